@@ -1,0 +1,1 @@
+"""From stored games to contributions, tables, figures, reports and payouts."""

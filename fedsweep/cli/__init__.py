@@ -1,0 +1,46 @@
+"""The command line: parse, call one public function, print.
+
+Commands import what they need when they run, which keeps ``--help`` instant.
+"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from fedsweep import InputError, __version__
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fedsweep {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Who contributed how much to a federation, and does that survive another strategy or seed?
+
+    Start with: fedsweep init && fedsweep run configs/quickstart.yaml
+    """
+
+
+def main() -> None:
+    """Exit 0 when done, 1 when some work failed, 2 on bad input."""
+    try:
+        app(prog_name="fedsweep")
+    except (InputError, OSError) as error:
+        print(f"fedsweep: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

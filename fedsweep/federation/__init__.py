@@ -1,0 +1,1 @@
+"""The engine: many federations trained at once, with each round's game."""

@@ -1,0 +1,1 @@
+"""Flower strategies inside a sweep, and valuation inside a Flower app."""

@@ -1,0 +1,1 @@
+"""The record: a sweep folder's stored format, written and read."""

@@ -1,0 +1,1 @@
+"""Sweeps: config, plan, scheduling on Ray, tuning."""

@@ -1,0 +1,94 @@
+"""Reading a YAML config into a typed model, with errors that name the key at fault."""
+
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
+
+from fedsweep.errors import InputError, unknown
+
+
+class Section(BaseModel):
+    """A frozen part of a config, in which an unknown key is an error that suggests the nearest."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if isinstance(given, dict) and cls.model_config.get("extra") == "forbid":
+            for key in given:
+                if key not in cls.model_fields:
+                    raise unknown("key", str(key), cls.model_fields)
+        return given
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_booleans_as_numbers(cls, given: Any, info: Any) -> Any:
+        types = set(_leaves(cls.model_fields[info.field_name].annotation))
+        items = given if isinstance(given, list) else [given]
+        if bool not in types and any(isinstance(item, bool) for item in items):
+            raise InputError("true or false is not a value for this key")
+        return given
+
+
+S = TypeVar("S", bound=Section)
+
+
+def _leaves(annotation: Any) -> Iterator[type]:
+    if isinstance(annotation, type):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _leaves(argument)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    line = key.start_mark.line + 1
+                    raise InputError(f"the key {key.value!r} is given twice (line {line})")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a YAML file, which may be UTF-8 or UTF-16 with any line ending."""
+    try:
+        content = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise InputError(f"cannot read the config {path}: {error.strerror}") from error
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold keys and values; `fedsweep init` writes examples")
+    return content
+
+
+def validated(model: type[S], content: dict[str, Any], source: object) -> S:
+    """Parse ``content``, or raise one error that lists each bad key of ``source``."""
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        problems = "; ".join(_describe(problem) for problem in error.errors()[:5])
+        raise InputError(f"{source}: {problems}") from None
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "missing":
+        return f"the key {key!r} is required"
+    if problem["type"] == "value_error":
+        message = str(problem["ctx"]["error"])
+    else:
+        message = f"{problem['msg'].replace('Input should', 'must')}, not {problem['input']!r:.80}"
+    return f"{key}: {message}" if key else message
