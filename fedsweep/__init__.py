@@ -33,6 +33,7 @@ _COMMANDS = {
     "ui": "fedsweep.tracking.server",
     "payout": "fedsweep.analysis.payout",
     "tune": "fedsweep.sweep.tuning",
+    "divide": "fedsweep.games.division",
 }
 
 __all__ = ["InputError", "__version__"]

@@ -1,5 +1,28 @@
 """Cooperative games: a game is a vector of 2^n values indexed by bit mask (player i is bit i)."""
 
+from fedsweep.games.bankruptcy import (
+    adjusted_proportional,
+    bankruptcy_game,
+    constrained_equal_awards,
+    constrained_equal_losses,
+    proportional,
+    random_arrival,
+    talmud,
+)
+from fedsweep.games.nucleoli import least_core, nucleolus, prenucleolus
 from fedsweep.games.semivalues import banzhaf, shapley
 
-__all__ = ["banzhaf", "shapley"]
+__all__ = [
+    "adjusted_proportional",
+    "bankruptcy_game",
+    "banzhaf",
+    "constrained_equal_awards",
+    "constrained_equal_losses",
+    "least_core",
+    "nucleolus",
+    "prenucleolus",
+    "proportional",
+    "random_arrival",
+    "shapley",
+    "talmud",
+]

@@ -1,0 +1,106 @@
+"""One bankruptcy problem, from an estate and claims to awards, shares and money."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedsweep.errors import unknown
+from fedsweep.games.bankruptcy import RULES, arrival_is_sampled, as_problem, sampled_arrival
+from fedsweep.games.money import apportion, as_budget
+
+_ALIASES = {
+    "nucleolus": "talmud",
+    "shapley": "random-arrival",
+    "cea": "constrained-equal-awards",
+    "cel": "constrained-equal-losses",
+}
+
+
+@dataclass(frozen=True)
+class Division:
+    rule: str
+    estate: float
+    claims: np.ndarray
+    """As given, negative ones included."""
+    awards: np.ndarray
+    shares: np.ndarray
+    """Award / estate. They sum to less than 1 where there is a surplus."""
+    surplus: float
+    """The part of the estate that nobody claims."""
+    stderr: np.ndarray | None
+    """Standard errors of the awards, where they were sampled."""
+    budget: Decimal | None
+    amounts: list[Decimal] | None
+    retained: Decimal | None
+    """The part of the budget that is not paid out. With the amounts it sums to the budget."""
+    notes: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "rule": self.rule,
+            "estate": self.estate,
+            "claims": self.claims.tolist(),
+            "awards": self.awards.tolist(),
+            "shares": self.shares.tolist(),
+            "surplus": self.surplus,
+            "stderr": None if self.stderr is None else self.stderr.tolist(),
+            "budget": None if self.budget is None else float(self.budget),
+            "amounts": None if self.amounts is None else [float(a) for a in self.amounts],
+            "retained": None if self.retained is None else float(self.retained),
+            "notes": self.notes,
+        }
+
+
+def rule_name(given: str) -> str:
+    """The key in ``RULES`` for a name or its alias."""
+    name = given.strip().lower().replace("_", "-").replace(" ", "-")
+    name = _ALIASES.get(name, name)
+    if name not in RULES:
+        raise unknown("rule", given, [*RULES, *_ALIASES])
+    return name
+
+
+def divide(
+    estate: float,
+    claims: ArrayLike,
+    rule: str = "talmud",
+    budget: str | float | Decimal | None = None,
+    seed: int = 0,
+) -> Division:
+    """Divide an estate among claims by a rule, and a budget as award / estate, to the cent.
+
+    ``seed`` matters only to random arrival with more than 20 positive claims.
+
+    >>> divide(200, [100, 200, 300]).awards
+    array([50., 75., 75.])
+    """
+    rule = rule_name(rule)
+    money = None if budget is None else as_budget(budget)
+    payable, _ = as_problem(estate, claims)
+    estate, claims = float(estate), np.asarray(claims, dtype=float)
+    notes, stderr = [], None
+    if rule == "random-arrival" and arrival_is_sampled(estate, claims):
+        awards, stderr = sampled_arrival(estate, claims, seed=seed)
+        notes.append("With more than 20 claims, random arrival is estimated from sampled queues.")
+    else:
+        awards = RULES[rule](estate, claims)
+    # Claims of 0.1 and 0.7 use up an estate of 0.8, whatever their floating-point sum says.
+    surplus = estate - payable if estate > payable * (1 + 1e-14) else 0.0
+    if (claims < 0).any():
+        notes.append("A negative claim counts as zero.")
+    if estate <= 0:
+        notes.append(
+            "The estate is not positive, so there is nothing to divide and nobody is paid."
+        )
+    elif surplus:
+        notes.append("The claims add up to less than the estate, so each is paid in full.")
+    shares = awards / estate if estate > 0 else np.zeros(len(awards))
+    amounts, retained = None, None
+    if money is not None:
+        *amounts, retained = apportion(money, [*awards, surplus if estate > 0 else 1])
+    return Division(
+        rule, estate, claims, awards, shares, surplus, stderr, money, amounts, retained, notes
+    )
