@@ -1,5 +1,6 @@
 """Reading a YAML config into a typed model, with errors that name the key at fault."""
 
+import re
 import typing
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,6 +58,20 @@ class _Loader(yaml.SafeLoader):
                     raise InputError(f"the key {key.value!r} is given twice (line {line})")
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-3 as text, because it has no decimal point.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def parse_value(text: str) -> Any:
+    """One value as a config would hold it, such as ``1e-3`` or ``[1, 10]``."""
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{text!r} is not a YAML value: {error}") from error
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

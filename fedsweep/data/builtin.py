@@ -1,0 +1,70 @@
+"""The datasets that need no path: four through torchvision, and scikit-learn's digits."""
+
+import contextlib
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fedsweep.data.dataset import Dataset, from_arrays
+from fedsweep.errors import InputError
+
+
+@dataclass(frozen=True)
+class Builtin:
+    """What planning needs to know of a dataset without loading it."""
+
+    torchvision_class: str | None
+    shape: tuple[int, int, int]
+    train_size: int
+    test_size: int
+
+
+BUILTINS = {
+    "digits": Builtin(None, (1, 8, 8), 1_437, 360),
+    "mnist": Builtin("MNIST", (1, 28, 28), 60_000, 10_000),
+    "fashion-mnist": Builtin("FashionMNIST", (1, 28, 28), 60_000, 10_000),
+    "cifar10": Builtin("CIFAR10", (3, 32, 32), 50_000, 10_000),
+    "cifar100": Builtin("CIFAR100", (3, 32, 32), 50_000, 10_000),
+}
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("FEDSWEEP_DATA") or "~/.cache/fedsweep").expanduser().absolute()
+
+
+def load_builtin(name: str) -> Dataset:
+    """Load a built-in dataset. Of the processes that start together, only one downloads it."""
+    class_name = BUILTINS[name].torchvision_class
+    if class_name is None:
+        return _digits()
+
+    import torchvision
+    from filelock import FileLock
+
+    source, root = getattr(torchvision.datasets, class_name), cache_folder()
+    root.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(root / f"{name}.lock"), contextlib.redirect_stdout(sys.stderr):
+            parts = [source(root, train=train, download=True) for train in (True, False)]
+    except (OSError, RuntimeError) as error:
+        if hasattr(source, "resources"):
+            files, folder = ", ".join(f for f, _ in source.resources), root / class_name / "raw"
+        else:
+            files, folder = source.filename, root
+        raise InputError(
+            f"cannot download or read {name} ({' '.join(str(error).split())[:200]}). "
+            f"Put {files} in {folder}, or give the dataset a `path:` in the config."
+        ) from error
+    return from_arrays(*(np.asarray(a) for part in parts for a in (part.data, part.targets)))
+
+
+def _digits() -> Dataset:
+    """Every fifth image is a test image."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images, test = digits.images / 16, np.arange(len(digits.target)) % 5 == 0
+    return from_arrays(images[~test], digits.target[~test], images[test], digits.target[test])

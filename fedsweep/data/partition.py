@@ -1,0 +1,96 @@
+"""Dealing a training set to clients, and planting a client whose data is not what it seems."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedsweep.errors import InputError
+
+
+@dataclass(frozen=True)
+class Split:
+    """``size``: Dirichlet sizes. ``label``: each class by its own Dirichlet draw.
+
+    ``explicit``: all rows, in proportion to ``sizes``.
+    """
+
+    kind: str = "size"
+    sizes: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """What is planted in ``client``: ``label_noise`` at ``rate``, a ``free_rider`` that returns the
+    model untrained, or a ``duplicate`` of client ``of``. ``clean`` plants nothing.
+    """
+
+    kind: str = "clean"
+    client: int | None = None
+    rate: float | None = None
+    of: int | None = None
+
+
+@dataclass(frozen=True)
+class Client:
+    """Rows of the training set, and the labels that this client has for them."""
+
+    rows: np.ndarray
+    labels: np.ndarray
+    trains: bool = True
+
+
+def partition(
+    labels: np.ndarray, clients: int, alpha: float, split: Split, rng: np.random.Generator
+) -> list[Client]:
+    """Deal every row to one client. Every client gets at least one."""
+    if clients > len(labels):
+        raise InputError(f"{clients} clients cannot share {len(labels)} training rows")
+    rows = rng.permutation(len(labels))
+    if split.kind == "label":
+        parts = _by_label(rows, labels[rows], clients, alpha, rng)
+    else:
+        shares = np.array(split.sizes) if split.sizes else rng.dirichlet([alpha] * clients)
+        sizes = _whole(shares, len(rows))
+        for empty in np.flatnonzero(sizes == 0):
+            sizes[sizes.argmax()] -= 1
+            sizes[empty] = 1
+        parts = np.split(rows, np.cumsum(sizes)[:-1])
+    return [Client(part, labels[part]) for part in parts]
+
+
+def _whole(shares: np.ndarray, total: int) -> np.ndarray:
+    """Whole numbers that sum to ``total``, each within one of its share."""
+    edges = np.round(np.cumsum(shares) / shares.sum() * total).astype(int)
+    return np.diff(edges, prepend=0)
+
+
+def _by_label(
+    rows: np.ndarray, labels: np.ndarray, clients: int, alpha: float, rng: np.random.Generator
+) -> list[np.ndarray]:
+    owner = np.empty(len(rows), dtype=int)
+    for label in np.unique(labels):
+        mine = labels == label
+        sizes = _whole(rng.dirichlet([alpha] * clients), int(mine.sum()))
+        owner[mine] = np.repeat(np.arange(clients), sizes)
+    for empty in np.setdiff1d(np.arange(clients), owner):
+        owner[np.argmax(owner == np.bincount(owner).argmax())] = empty
+    return [rows[owner == client] for client in range(clients)]
+
+
+def plant(
+    clients: list[Client], scenario: Scenario, classes: int, rng: np.random.Generator
+) -> list[Client]:
+    """The same clients, with the scenario applied to one of them."""
+    if scenario.client is None:
+        return clients
+    planted = clients[scenario.client]
+    if scenario.rate is not None:
+        labels = planted.labels.copy()
+        wrong = rng.permutation(len(labels))[: round(scenario.rate * len(labels))]
+        labels[wrong] = (labels[wrong] + rng.integers(1, classes, len(wrong))) % classes
+        planted = replace(planted, labels=labels)
+    elif scenario.of is not None:
+        planted = clients[scenario.of]
+    else:
+        planted = replace(planted, trains=False)
+    return [planted if i == scenario.client else client for i, client in enumerate(clients)]

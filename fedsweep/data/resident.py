@@ -1,0 +1,46 @@
+"""A dataset that lives on the device and hands out standardised batches."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsweep.data.augment import crop_and_flip, draws, jitter
+from fedsweep.data.dataset import Dataset
+
+
+class ResidentData:
+    """Every channel (or feature) is standardised by the training set's mean and deviation."""
+
+    def __init__(self, dataset: Dataset, device: torch.device, augment: bool = False) -> None:
+        self.dataset, self.device, self.augment = dataset, device, augment
+        self._train = torch.tensor(dataset.x_train, device=device)
+        self._scale = 1 / 255 if dataset.x_train.dtype == np.uint8 else 1.0
+        mean, deviation = _moments(dataset.x_train)
+        self._mean, self._deviation = (
+            torch.tensor(moment * self._scale, dtype=torch.float32, device=device)
+            for moment in (mean, deviation)
+        )
+        self.x_test = self._standard(torch.tensor(dataset.x_test, device=device) * self._scale)
+        self.y_test = torch.tensor(dataset.y_test, device=device)
+
+    def batch(self, rows: Tensor, keys: Tensor) -> Tensor:
+        """Training rows (lanes, batch) as examples (lanes, batch, ...), given a key per lane."""
+        if self.augment:
+            draw = draws(keys, rows.shape[1])
+            images = jitter(crop_and_flip(self._train, rows.flatten(), draw) * self._scale, draw)
+        else:
+            images = self._train.index_select(0, rows.flatten()) * self._scale
+        return self._standard(images).unflatten(0, rows.shape)
+
+    def _standard(self, examples: Tensor) -> Tensor:
+        return examples.sub_(self._mean).div_(self._deviation)
+
+
+def _moments(examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Mean and deviation along axis 1, in pieces, so that no float copy of the whole is made."""
+    axes = (0, *range(2, examples.ndim))
+    mean = examples.mean(axes, dtype=np.float64, keepdims=True)
+    pieces = np.array_split(examples, examples.size // 2**20 + 1)
+    squares = sum(np.square(piece - mean).sum(axes, keepdims=True) for piece in pieces)
+    deviation = np.sqrt(squares * examples.shape[1] / examples.size)
+    return mean[0], np.where(deviation > 0, deviation, 1)[0]

@@ -1,0 +1,84 @@
+"""A 5×5 convolution, ReLU and 2×2 max-pooling for a stack of models, as one matrix product.
+
+The four outputs that a pool compares read one 6×6 patch. So the kernel is shifted to each of the
+four positions, multiplied with the patches at stride 2, and the largest of the four is kept: a
+quarter of the patches of a plain convolution, and no grouped convolution.
+
+Images are laid out (models, channels, height, width, batch). With the batch last, every copy and
+comparison runs over contiguous memory. The backward passes are written out because autograd's for
+``unfold`` and ``maximum`` cost more than the products.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def patches(images: Tensor) -> Tensor:
+    """(L, C, H, W, B) images to (L, C × 36, H/2 − 2, W/2 − 2, B) patches."""
+    return _Patches.apply(images) if images.requires_grad else _unfold(images)
+
+
+def convolve_pool(unfolded: Tensor, kernels: Tensor, biases: Tensor) -> Tensor:
+    """Apply kernels (L, O, C, 5, 5) to L sets of patches, or to one set that all models share."""
+    models, outputs = biases.shape
+    framed = functional.pad(kernels, (1, 1, 1, 1))
+    shifted = torch.stack([framed[..., i : i + 6, j : j + 6] for i in (1, 0) for j in (1, 0)], 1)
+    shifted = shifted.view(models, 4 * outputs, -1)
+    if len(unfolded) == 1:
+        shifted = shifted.view(1, models * 4 * outputs, -1)
+    candidates = torch.bmm(shifted, unfolded.flatten(2)).view(models, 2, 2, outputs, -1)
+    return _Pool.apply(candidates, biases).view(models, outputs, *unfolded.shape[2:])
+
+
+def _unfold(images: Tensor) -> Tensor:
+    windows = images.unfold(2, 6, 2).unfold(3, 6, 2).permute(0, 1, 5, 6, 2, 3, 4)
+    return windows.contiguous().flatten(1, 3)
+
+
+class _Patches(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, images: Tensor) -> Tensor:
+        return _unfold(images)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        models, _, down, across, batch = grad.shape
+        # A patch is 3×3 blocks of 2×2 pixels, and within one block position no patches overlap.
+        blocks = grad.reshape(models, -1, 3, 2, 3, 2, down, across, batch)
+        blocks = blocks.permute(2, 4, 0, 1, 6, 3, 7, 5, 8)
+        images = grad.new_zeros(models, blocks.shape[3], down + 2, 2, across + 2, 2, batch)
+        for i in range(3):
+            for j in range(3):
+                images[:, :, i : i + down, :, j : j + across].add_(blocks[i, j])
+        return images.view(models, -1, 2 * down + 4, 2 * across + 4, batch)
+
+
+class _Pool(torch.autograd.Function):
+    """Maximum over (L, 2, 2, O, N) candidates, then bias and ReLU on the quarter that is left."""
+
+    @staticmethod
+    def forward(ctx: Any, candidates: Tensor, biases: Tensor) -> Tensor:
+        upper, lower = candidates.unbind(1)
+        columns = torch.maximum(upper, lower)
+        left, right = columns.unbind(1)
+        pooled = torch.maximum(left, right).add_(biases[..., None]).relu_()
+        if any(ctx.needs_input_grad):
+            upper_won = torch.ge(upper, lower, out=torch.empty_like(columns))
+            left_won = torch.ge(left, right, out=torch.empty_like(pooled))
+            ctx.save_for_backward(upper_won, left_won, pooled)
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        upper_won, left_won, pooled = ctx.saved_tensors
+        grad = torch.ops.aten.threshold_backward(grad.contiguous(), pooled, 0)
+        candidates = grad.new_empty(len(grad), 2, 2, *grad.shape[1:])
+        upper, lower = candidates.unbind(1)
+        torch.mul(grad, left_won, out=lower[:, 0])
+        torch.sub(grad, lower[:, 0], out=lower[:, 1])
+        torch.mul(lower, upper_won, out=upper)
+        lower.sub_(upper)
+        return candidates, grad.sum(2)

@@ -1,0 +1,121 @@
+"""Everything that decides one federation's result, and the seeds and name that follow from it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from fedsweep.data.partition import Scenario, Split
+from fedsweep.seeds import derive, digest
+
+RESULTS_VERSION = 1
+"""Raise it when the same settings would give other numbers, so that no stale run is reused."""
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """A built-in strategy with every argument spelt out, or a Flower class by import path."""
+
+    name: str
+    args: dict[str, Any] = field(default_factory=dict)
+    source: str | None = None
+    """A fingerprint of an imported class's code."""
+
+    @property
+    def imported(self) -> bool:
+        return ":" in self.name
+
+    def simplest(self) -> "Strategy":
+        """FedAvg, where these arguments make it exactly that."""
+        neutral = {
+            "FedAvgM": {"server_learning_rate": 1.0, "server_momentum": 0.0},
+            "FedProx": {"proximal_mu": 0.0},
+        }
+        return Strategy("FedAvg") if neutral.get(self.name) == self.args else self
+
+
+@dataclass(frozen=True)
+class Training:
+    """How a client trains. ``momentum`` is SGD's; ``source`` fingerprints an imported model."""
+
+    model: str = "lenet"
+    optimizer: str = "adam"
+    lr: float = 0.001
+    batch_size: int = 64
+    momentum: float | None = None
+    precision: str = "float32"
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class Valuation:
+    """``method`` is ``exact``, an estimator with a ``budget``, or ``none`` to train only.
+
+    With ``rule`` ``neutral``, FedAvg builds the coalitions' models instead of the run's strategy.
+    """
+
+    method: str = "exact"
+    budget: int | None = None
+    rule: str = "own"
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """One federation. ``data`` fingerprints the dataset's content."""
+
+    dataset: str
+    clients: int
+    rounds: int
+    alpha: float
+    seed: int
+    local_epochs: int
+    strategy: Strategy
+    replicate: int = 0
+    paired: bool = True
+    training: Training = Training()
+    valuation: Valuation = Valuation()
+    split: Split = field(default_factory=Split)
+    scenario: Scenario = field(default_factory=Scenario)
+    data: str = ""
+    train_size: int | None = None
+    test_size: int | None = None
+    augment: bool = False
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The settings as plain data, without those that do not apply (None).
+
+        A setting added later must be None wherever it reproduces the earlier behaviour, so that
+        existing runs keep their names.
+        """
+        return {
+            name: _given(vars(value)) if hasattr(value, "__dataclass_fields__") else value
+            for name, value in _given({n: getattr(self, n) for n in self.__annotations__}).items()
+        }
+
+    @cached_property
+    def run_id(self) -> str:
+        return digest(RESULTS_VERSION, self.settings)[:16]
+
+    def seed_for(self, purpose: str, *more: object) -> int:
+        """A seed that depends on dataset, α and seed, and on nothing else but ``more``."""
+        return derive(purpose, self.dataset, float(self.alpha), self.seed, *more)
+
+    def batch_seed(self, round_number: int, client: int) -> int:
+        """The seed of a client's batch order and augmentation in one round."""
+        own = None if self.paired else (self.strategy.name, self.strategy.args)
+        return self.seed_for("batches", self.replicate, round_number, client, own)
+
+    @cached_property
+    def origin(self) -> str:
+        """Equal for runs that hold the same clients and initial model, and train them alike."""
+        ignored = ("strategy", "valuation", "replicate", "paired", "rounds")
+        return digest({key: value for key, value in self.settings.items() if key not in ignored})
+
+    @cached_property
+    def trajectory(self) -> str:
+        """Equal for runs whose global models are the same in every round."""
+        return digest(self.origin, vars(self.strategy.simplest()), self.batch_seed(0, 0))
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None and value != ()}

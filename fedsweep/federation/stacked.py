@@ -1,0 +1,119 @@
+"""Local training of many models at once.
+
+A step has fixed shapes and reads its batch through a counter on the device, so it never waits for
+the host and a GPU can replay it as one graph.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsweep.data.resident import ResidentData
+from fedsweep.federation.hardware import captured
+from fedsweep.federation.network import Network
+from fedsweep.federation.schedule import PADDING, Job, Schedule
+from fedsweep.federation.settings import Training
+
+_BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8
+_WORTH_CAPTURING = 32
+"""Steps below which capturing a graph costs more than it saves."""
+
+
+def train_stacked(
+    network: Network,
+    data: ResidentData,
+    jobs: list[Job],
+    training: Training,
+    proximal_mu: float,
+    dtype: torch.dtype,
+    max_lanes: int,
+) -> Tensor:
+    """Each job's model after local training with a fresh optimiser, as (jobs, P)."""
+    schedule = Schedule(jobs, training.batch_size, max_lanes)
+    lanes = _Lanes(network, data, schedule, training, proximal_mu, dtype)
+    trained = torch.empty(len(jobs), network.size, device=data.device)
+    advance: Callable[[], None] = lanes.step
+    if data.device.type == "cuda" and network.capturable and schedule.steps >= _WORTH_CAPTURING:
+        advance = captured(lanes.step, lanes.rewind)
+    for step in range(schedule.steps):
+        for lane, job in schedule.starts.get(step, ()):
+            lanes.start(lane, jobs[job].start)
+        advance()
+        for lane, job in schedule.ends.get(step, ()):
+            trained[job] = lanes.weights[lane, : network.size]
+    return trained
+
+
+class _Lanes:
+    """The stack's weights and optimiser state."""
+
+    def __init__(
+        self,
+        network: Network,
+        data: ResidentData,
+        schedule: Schedule,
+        training: Training,
+        proximal_mu: float,
+        dtype: torch.dtype,
+    ) -> None:
+        self.network, self.data, self.training = network, data, training
+        self.proximal_mu, self.dtype = proximal_mu, dtype
+        ages = np.arange(1, schedule.ages.max() + 1)
+        # Adam's bias corrections, folded into the step size and epsilon.
+        root = np.sqrt(1 - _BETA_2**ages)
+        adam = np.stack([-training.lr * root / (1 - _BETA_1**ages), _EPSILON * root], axis=1)
+        self.plan = [
+            torch.from_numpy(array).to(data.device)
+            for array in (
+                schedule.rows,
+                schedule.labels,
+                schedule.keys,
+                adam.astype(np.float32)[schedule.ages - 1],
+            )
+        ]
+        self.clock = torch.zeros(1, dtype=torch.long, device=data.device)
+        # Whole SIMD vectors per lane: a scalar tail rounds differently, and would move with the
+        # number of lanes.
+        width = -(-network.size // 64) * 64
+        self.state = torch.zeros(6, schedule.lanes, width, device=data.device)
+        self.weights, self.anchor, self.first, self.second, self.grad, self.spare = self.state
+        self.leaves = [part.detach().requires_grad_() for part in network.split(self.weights)]
+        self.grads = network.split(self.grad)
+
+    def rewind(self) -> None:
+        self.clock.zero_()
+
+    def start(self, lane: int, model: Tensor) -> None:
+        self.state[:2, lane, : len(model)] = model
+        self.state[2:4, lane].zero_()
+
+    def step(self) -> None:
+        rows, labels, keys, adam = (part.index_select(0, self.clock)[0] for part in self.plan)
+        self.clock += 1
+        inputs = self.network.prepare(self.data.batch(rows, keys).to(self.dtype))
+        logits = self.network.logits([leaf.to(self.dtype) for leaf in self.leaves], inputs)
+        real = labels != PADDING
+        likelihood = logits.float().log_softmax(2).gather(2, (labels * real).long()[..., None])
+        # The derivative of each lane's mean loss, so that no sum ever joins two lanes.
+        seed = real / -real.sum(1, keepdim=True).clamp_min(1)
+        grads = torch.autograd.grad(
+            likelihood, self.leaves, seed[..., None], allow_unused=True, materialize_grads=True
+        )
+        for target, grad in zip(self.grads, grads, strict=True):
+            target.copy_(grad)
+        self._descend(adam)
+
+    def _descend(self, adam: Tensor) -> None:
+        grad, spare = self.grad, self.spare
+        if self.proximal_mu:
+            grad.add_(torch.sub(self.weights, self.anchor, out=spare), alpha=self.proximal_mu)
+        if self.training.optimizer == "sgd":
+            torch.add(grad, self.first, alpha=self.training.momentum or 0.0, out=self.first)
+            self.weights.add_(self.first, alpha=-self.training.lr)
+            return
+        self.first.lerp_(grad, 1 - _BETA_1)
+        self.second.mul_(_BETA_2).addcmul_(grad, grad, value=1 - _BETA_2)
+        torch.sqrt(self.second, out=spare).add_(adam[:, 1:])
+        self.weights.addcmul_(torch.div(self.first, spare, out=spare), adam[:, :1])

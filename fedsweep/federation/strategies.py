@@ -1,0 +1,222 @@
+"""Aggregation strategies as pure functions, batched over coalitions.
+
+Each maps (server state, the round's updates, coalitions) to a model per coalition and a new state.
+Training passes the grand coalition alone and keeps the state; valuation throws it away.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsweep.federation.settings import Strategy
+
+
+@dataclass(frozen=True)
+class Updates:
+    """A round's inputs: the global model (P,), and the clients' models (K, P) and sizes (K,).
+
+    The first ``trainable`` of the P entries are parameters; the rest are buffers, which no server
+    optimiser steps. ``order`` is a permutation of the clients that settles ties. ``draw`` is a
+    random number for rules that need one. Rounds count from 1.
+    """
+
+    model: Tensor
+    clients: Tensor
+    sizes: np.ndarray
+    round: int
+    order: np.ndarray
+    trainable: int
+    draw: int = 0
+
+    @cached_property
+    def distances(self) -> Tensor:
+        """Squared distances between clients, from differences: no cancellation, and symmetric."""
+        weights = self.clients[:, : self.trainable].double()
+        upper = torch.stack([(weights - one).square_().sum(1) for one in weights]).triu()
+        return upper + upper.T
+
+    def send(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array).to(self.model.device, non_blocking=True)
+
+
+class Aggregate(NamedTuple):
+    """A model per coalition; or, where a rule only picks clients, each coalition's pick."""
+
+    models: Tensor
+    state: Any = None
+    picks: Tensor | None = None
+
+    def each(self) -> Tensor:
+        """A model per coalition, either way."""
+        return self.models if self.picks is None else self.models.index_select(0, self.picks)
+
+
+Rule = Callable[[Any, Updates, np.ndarray], Aggregate]
+"""(state, updates, non-empty coalitions as a boolean C × K matrix). The first state is None."""
+
+
+def fed_avg(state: Any, updates: Updates, members: np.ndarray) -> Aggregate:
+    """The mean weighted by examples (McMahan et al., 2017)."""
+    weights = members * updates.sizes
+    return Aggregate(_mix(updates.send(weights / weights.sum(1, keepdims=True)), updates))
+
+
+def _mix(weights: Tensor, updates: Updates) -> Tensor:
+    # In double precision, which also keeps TF32 away from the weights themselves.
+    return (weights @ updates.clients.double()).to(updates.clients.dtype)
+
+
+def _server_step(
+    updates: Updates, members: np.ndarray, optimiser: Callable[[Tensor], tuple[Tensor, Any]]
+) -> Aggregate:
+    """Move the parameters by the step that ``optimiser`` makes of the mean update."""
+    models, count = fed_avg(None, updates, members).models, updates.trainable
+    step, state = optimiser(models[:, :count] - updates.model[:count])
+    models[:, :count] = updates.model[:count] + step
+    return Aggregate(models, state)
+
+
+def fed_avg_m(
+    state: Any,
+    updates: Updates,
+    members: np.ndarray,
+    *,
+    server_learning_rate: float,
+    server_momentum: float,
+) -> Aggregate:
+    """Server momentum (Hsu et al., 2019)."""
+
+    def optimiser(delta: Tensor) -> tuple[Tensor, Tensor]:
+        velocity = delta if state is None else server_momentum * state + delta
+        return server_learning_rate * velocity, velocity
+
+    return _server_step(updates, members, optimiser)
+
+
+def adaptive(
+    state: Any,
+    updates: Updates,
+    members: np.ndarray,
+    *,
+    variant: str,
+    eta: float,
+    tau: float,
+    beta_1: float = 0.0,
+    beta_2: float = 0.0,
+    bias_correction: bool = False,
+) -> Aggregate:
+    """FedAdagrad, FedAdam and FedYogi (Reddi et al., 2021), with moments that start at zero."""
+    first, second, steps = state or (0.0, 0.0, 0)
+    if bias_correction:
+        # Flower's exponent is the round plus one.
+        eta *= math.sqrt(1 - beta_2 ** (steps + 2)) / (1 - beta_1 ** (steps + 2))
+
+    def optimiser(delta: Tensor) -> tuple[Tensor, Any]:
+        m, square = beta_1 * first + (1 - beta_1) * delta, delta * delta
+        if variant == "FedAdagrad":
+            v = second + square
+        elif variant == "FedAdam":
+            v = beta_2 * second + (1 - beta_2) * square
+        else:
+            v = second - (1 - beta_2) * square * torch.sign(second - square)
+        return eta * m / (v.sqrt() + tau), (m, v, steps + 1)
+
+    return _server_step(updates, members, optimiser)
+
+
+def trimmed_mean(
+    state: Any, updates: Updates, members: np.ndarray, *, beta: float | None = None
+) -> Aggregate:
+    """The unweighted coordinate-wise trimmed mean, or with no ``beta`` the median (Yin, 2018)."""
+    models = []
+    for coalition in members:
+        rows = [updates.clients[client] for client in np.flatnonzero(coalition)]
+        cut = (len(rows) - 1) // 2 if beta is None else int(beta * len(rows))
+        kept = _sorted(rows)[cut:-cut] if cut else rows
+        models.append(sum(kept[1:], kept[0]) / len(kept))
+    return Aggregate(torch.stack(models))
+
+
+def _sorted(rows: list[Tensor]) -> list[Tensor]:
+    """Sort each coordinate. For a few rows, a network of minima and maxima is many times faster."""
+    if len(rows) > 16:
+        return list(torch.stack(rows).sort(dim=0).values)
+    rows = list(rows)
+    for sweep in range(len(rows)):
+        for i in range(sweep % 2, len(rows) - 1, 2):
+            rows[i : i + 2] = torch.minimum(*rows[i : i + 2]), torch.maximum(*rows[i : i + 2])
+    return rows
+
+
+def krum(
+    state: Any,
+    updates: Updates,
+    members: np.ndarray,
+    *,
+    num_malicious_nodes: int,
+    num_nodes_to_select: int = 1,
+) -> Aggregate:
+    """The client nearest its neighbours, or the mean of several such (Blanchard et al., 2017)."""
+    count = members.sum(1)
+    clients = np.arange(members.shape[1])
+    neighbours = np.minimum(np.maximum(1, count - num_malicious_nodes - 2), count - 1)
+    outside = updates.send(~members)
+    nearest = updates.distances.masked_fill(outside[:, None, :], math.inf).sort(dim=2).values
+    # Position 0 is the client itself, at distance zero.
+    counted = updates.send(clients <= neighbours[:, None])[:, None, :]
+    scores = torch.where(counted, nearest, 0).sum(2).masked_fill(outside, math.inf)
+    order = updates.send(updates.order)
+    ranking = order[scores[:, order].argsort(dim=1, stable=True)]
+    if num_nodes_to_select == 1:
+        return Aggregate(updates.clients, picks=ranking[:, 0])
+    chosen = (ranking.argsort(dim=1) < num_nodes_to_select) & ~outside
+    weights = chosen * updates.send(updates.sizes).double()
+    return Aggregate(_mix(weights / weights.sum(1, keepdim=True), updates))
+
+
+def fed_random(
+    state: Any, updates: Updates, members: np.ndarray, *, pool: list[dict[str, Any]]
+) -> Aggregate:
+    """A rule drawn anew each round (Geimer et al., 2026).
+
+    Every rule keeps a state of its own, which advances only in the rounds that draw it.
+    """
+    states, index = state or {}, updates.draw % len(pool)
+    result = rule_for(_member(pool[index]))(states.get(index), updates, members)
+    return result._replace(state=states | {index: result.state})
+
+
+def _member(entry: dict[str, Any]) -> Strategy:
+    return Strategy(entry["name"], {key: value for key, value in entry.items() if key != "name"})
+
+
+def rule_name(strategy: Strategy, updates: Updates) -> str:
+    """The name of the rule that aggregates this round."""
+    if strategy.name != "FedRandom":
+        return strategy.name
+    pool = strategy.args["pool"]
+    return str(pool[updates.draw % len(pool)]["name"])
+
+
+_RULES: dict[str, Callable[..., Aggregate]] = {
+    "FedAvg": fed_avg,
+    "FedAvgM": fed_avg_m,
+    **{name: partial(adaptive, variant=name) for name in ("FedAdagrad", "FedAdam", "FedYogi")},
+    "FedMedian": trimmed_mean,
+    "FedTrimmedAvg": trimmed_mean,
+    "Krum": krum,
+    "MultiKrum": krum,
+    "FedRandom": fed_random,
+}
+
+
+def rule_for(strategy: Strategy) -> Rule:
+    """A built-in strategy's rule. FedProx changes only how clients train."""
+    strategy = strategy.simplest()
+    return fed_avg if strategy.name == "FedProx" else partial(_RULES[strategy.name], **strategy.args)

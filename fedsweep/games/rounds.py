@@ -1,0 +1,53 @@
+"""One round's game: the accuracy and loss of the model that each coalition would have made."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsweep.games.coalitions import all_coalitions
+
+Evaluate = Callable[[np.ndarray], np.ndarray]
+"""Maps coalitions (C × players, boolean) to their accuracy and loss (C × 2)."""
+
+
+@dataclass(frozen=True)
+class RoundGame:
+    """What one round stores.
+
+    ``coalitions`` has a column for each entry of ``participants``, which are client numbers in
+    rising order. An ``exact`` game lists every coalition in bit-mask order; a sampled one lists
+    them as its estimator drew them. ``utilities`` holds their accuracy and loss. ``rule`` built
+    their models, and ``outcome`` is the accuracy and loss of the global model after the round.
+    """
+
+    participants: tuple[int, ...]
+    coalitions: np.ndarray
+    utilities: np.ndarray
+    method: str
+    rule: str
+    outcome: tuple[float, float]
+
+
+def play(
+    evaluate: Evaluate, players: int, method: str, budget: int, seed: int
+) -> tuple[np.ndarray, np.ndarray, str]:
+    """Evaluate every coalition if ``budget`` allows it, or else the sample that ``method`` draws.
+
+    Returns the coalitions, their utilities and the method really used.
+    """
+    if 2**players <= budget:
+        return all_coalitions(players), evaluate(all_coalitions(players)), "exact"
+
+    from fedsweep.games.estimators import estimate_shapley
+
+    seen: dict[bytes, np.ndarray] = {}
+
+    def accuracy(coalitions: np.ndarray) -> np.ndarray:
+        utilities = evaluate(coalitions)
+        seen.update(zip(map(np.ndarray.tobytes, coalitions), utilities, strict=True))
+        return utilities[:, 0]
+
+    sample = estimate_shapley(accuracy, players, budget, seed, method=method)
+    utilities = np.array([seen[coalition.tobytes()] for coalition in sample.coalitions])
+    return sample.coalitions, utilities, sample.method
