@@ -34,6 +34,7 @@ _COMMANDS = {
     "payout": "fedsweep.analysis.payout",
     "tune": "fedsweep.sweep.tuning",
     "divide": "fedsweep.games.division",
+    "vertical_payout": "fedsweep.vertical.payouts",
 }
 
 __all__ = ["InputError", "__version__"]

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from fedsweep import InputError, __version__
+from fedsweep.cli import vertical
 
 app = typer.Typer(
     add_completion=False,
@@ -35,6 +36,10 @@ def _options(
 
     Start with: fedsweep init && fedsweep run configs/quickstart.yaml
     """
+
+
+app.command()(vertical.divide)
+app.command()(vertical.vertical)
 
 
 def main() -> None:

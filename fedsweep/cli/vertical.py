@@ -1,0 +1,166 @@
+"""The ``divide`` and ``vertical`` commands."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedsweep.errors import InputError
+
+_RULES = (
+    "talmud (the nucleolus), proportional, cea, cel, adjusted-proportional or random-arrival "
+    "(the Shapley value)."
+)
+Budget = Annotated[str | None, typer.Option(metavar="X", help="Money to divide, to the cent.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def divide(
+    estate: Annotated[float, typer.Option(metavar="E", help="What there is to divide.")],
+    claims: Annotated[str, typer.Option(metavar="A,B,C", help="The claims; NAME=A names one.")],
+    rule: Annotated[str, typer.Option(metavar="R", help=_RULES)] = "talmud",
+    budget: Budget = None,
+    seed: Annotated[int, typer.Option(help="For random arrival beyond 20 claims.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Divide an estate among claims by a bankruptcy rule.
+
+    Example: fedsweep divide --estate 147 --claims 106,52,99 --budget 10000
+    """
+    from fedsweep.cli.vertical_text import division_text
+    from fedsweep.games.division import divide
+
+    names, amounts = _claims(claims)
+    division = divide(estate, amounts, rule, budget, seed)
+    if as_json:
+        print(json.dumps({"names": names, **division.as_json()}, indent=2))
+    else:
+        print(division_text(names, division))
+
+
+def _claims(text: str) -> tuple[list[str], list[float]]:
+    names, amounts = [], []
+    for position, item in enumerate(text.split(","), 1):
+        name, _, number = (part.strip() for part in item.rpartition("="))
+        try:
+            # The 000 of 1,000 would otherwise pass for a second claim.
+            if re.match(r"0\d", number):
+                raise ValueError
+            amounts.append(float(number))
+        except ValueError:
+            raise InputError(
+                f"claim {position} is {item!r}; write plain numbers between commas, with no "
+                "thousands separator, like --claims 1000,52.5,99"
+            ) from None
+        names.append(name or str(position))
+    return names, amounts
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, show_default=False)
+
+
+def vertical(
+    file: Annotated[Path, typer.Argument(help="A CSV or Parquet table, or a YAML config.")],
+    label: Annotated[str | None, _option("COL", "The column to predict.")] = None,
+    active: Annotated[list[str] | None, _option("COLS", "The label holder's own columns.")] = None,
+    party: Annotated[
+        list[str] | None, _option("NAME=COLS", "A passive party and its columns. Repeat for each.")
+    ] = None,
+    budget: Budget = None,
+    positive: Annotated[
+        str | None,
+        _option("VALUES", "The positive class. Default: 1, yes or true, else the rarer."),
+    ] = None,
+    metric: Annotated[str | None, _option("M", "f1 (default), accuracy or auc.")] = None,
+    rule: Annotated[str | None, _option("R", f"{_RULES} Default: talmud.")] = None,
+    repeats: Annotated[int | None, _option("N", "Splits to average over. Default: 20.")] = None,
+    test_size: Annotated[float | None, _option("F", "Share of test rows. Default: 0.3.")] = None,
+    c: Annotated[
+        float | None, typer.Option("--c", metavar="C", help="Inverse L2 penalty. Default: 1.")
+    ] = None,
+    seed: Annotated[int | None, _option("N", "Decides the splits. Default: 0.")] = None,
+    retrain: Annotated[
+        bool,
+        typer.Option("--retrain", help="Also give Shapley values from training every coalition."),
+    ] = False,
+    categorical: Annotated[
+        list[str] | None, _option("COLS", "Columns whose numbers are codes for categories.")
+    ] = None,
+    keep_duplicates: Annotated[
+        bool, typer.Option("--keep-duplicates", help="Keep rows that repeat an earlier row.")
+    ] = False,
+    delimiter: Annotated[str | None, _option("CHAR", "One character, tab or space.")] = None,
+    decimal: Annotated[str | None, _option("CHAR", "The decimal mark: . or ,")] = None,
+    header: Annotated[
+        bool | None, typer.Option("--header/--no-header", help="Whether the first row has names.")
+    ] = None,
+    skip_rows: Annotated[int | None, _option("N", "Lines above the table.")] = None,
+    encoding: Annotated[str | None, _option("NAME", "Such as cp1252. Default: UTF-8.")] = None,
+    missing: Annotated[
+        list[str] | None, _option("VALUE", "Another marker for a missing value. Repeatable.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Pay the parties of a vertical federation for what their columns add.
+
+    FILE is a CSV or Parquet table, or a YAML config, which options override. COLS is a
+    comma-separated list of names, positions from 1, ranges (age:chol, 3-7) and patterns (word_*).
+    Training is a simulation, with no encryption.
+
+    \b
+    Example:
+      fedsweep vertical customers.csv --label churn --active age,plan \\
+        --party bank=balance,loans --party telco=calls,roaming --budget 10000
+    """
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from fedsweep.cli.vertical_text import statement_text
+    from fedsweep.vertical.payouts import vertical_payout
+
+    layout = {
+        "delimiter": delimiter,
+        "decimal": decimal,
+        "header": header,
+        "skip_rows": skip_rows,
+        "encoding": encoding,
+        "missing": missing,
+    }
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Training", total=None)
+        statement = vertical_payout(
+            file,
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+            label=label,
+            active=active,
+            parties=_parties(party or []) or None,
+            budget=budget,
+            positive=positive,
+            metric=metric,
+            rule=rule,
+            repeats=repeats,
+            test_size=test_size,
+            c=c,
+            seed=seed,
+            retrain=retrain or None,
+            categorical=categorical,
+            keep_duplicates=keep_duplicates or None,
+            format={key: value for key, value in layout.items() if value is not None},
+        )
+    print(json.dumps(statement.as_json(), indent=2) if as_json else statement_text(statement))
+
+
+def _parties(options: list[str]) -> dict[str, str]:
+    parties: dict[str, str] = {}
+    for option in options:
+        name, _, columns = (part.strip() for part in option.partition("="))
+        if not name or not columns:
+            raise InputError(f"--party takes NAME=COLS, like bank=balance,loans, not {option!r}")
+        if name in parties:
+            raise InputError(f"the party {name!r} is given twice; list its columns in one --party")
+        parties[name] = columns
+    return parties

@@ -1,0 +1,99 @@
+"""Divisions and vertical statements as plain text."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rich.cells import cell_len
+
+from fedsweep.games.division import Division
+
+if TYPE_CHECKING:
+    from fedsweep.vertical.payouts import Interval, Statement
+
+
+def _table(columns: dict[str, Sequence[str]]) -> list[str]:
+    """Names to the left and figures to the right, never cut to fit a terminal."""
+    padded: list[list[str]] = []
+    for title, cells in columns.items():
+        width = max(map(cell_len, [title, *cells]))
+        gaps = [(cell, " " * (width - cell_len(cell))) for cell in [title, *cells]]
+        padded.append([gap + cell if padded else cell + gap for cell, gap in gaps])
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.2f}" if abs(value) >= 1e4 else f"{value:,.6g}"
+
+
+def division_text(names: list[str], division: Division) -> str:
+    columns: dict[str, Sequence[str]] = {
+        "claimant": names,
+        "claim": [_number(claim) for claim in division.claims],
+        "award": [_number(award) for award in division.awards],
+    }
+    if division.stderr is not None:
+        columns["std. error"] = [f"{error:.2g}" for error in division.stderr]
+    columns["share"] = [f"{share:.2%}" for share in division.shares]
+    if division.amounts:
+        columns["amount"] = [f"{amount:,}" for amount in division.amounts]
+    lines = [f"Estate {_number(division.estate)}, {division.rule} rule", "", *_table(columns), ""]
+    if division.surplus:
+        lines.append(f"Surplus: {_number(division.surplus)}")
+    if division.retained:
+        lines.append(f"Not paid out: {division.retained:,} of {division.budget:,}")
+    return "\n".join(lines + division.notes).rstrip()
+
+
+def _range(interval: "Interval", spec: str) -> str:
+    return "" if interval is None else f"{interval[0]:{spec}} to {interval[1]:{spec}}"
+
+
+def _classes(values: list[str]) -> str:
+    return ", ".join(values[:8]) + (", …" if len(values) > 8 else "")
+
+
+def statement_text(statement: "Statement") -> str:
+    from fedsweep.vertical.metrics import METRICS
+
+    s, parties = statement, statement.parties.values()
+    metric = METRICS[s.metric]
+    splits = "one split" if s.repeats == 1 else f"mean of {s.repeats} splits"
+    lines = [
+        f"Label: {s.label}. Positive class: {_classes(s.positive)} "
+        f"({s.positive_rows:,} of {s.rows:,} rows), against {_classes(s.negative)}.",
+        f"Test {metric}, {splits}: {s.active_score:.4f} for the active party alone, "
+        f"{s.federated_score:.4f} with every party.",
+        f"Estate: {s.estate:.4f}, divided by the {s.rule} rule.",
+        "",
+    ]
+    points: dict[str, Sequence[str]] = {
+        "party": list(s.parties),
+        "claim": [f"{party.raw_claim:.4f}" for party in parties],
+        "award": [f"{party.award:.4f}" for party in parties],
+        "Shapley": [f"{party.shapley:.4f}" for party in parties],
+        "share": [f"{party.share:.1%}" for party in parties],
+    }
+    ranges: dict[str, Sequence[str]] = {
+        "party": list(s.parties),
+        "claim": [_range(party.claim_interval, ".4f") for party in parties],
+        "award": [_range(party.award_interval, ".4f") for party in parties],
+        "share": [_range(party.share_interval, ".1%") for party in parties],
+    }
+    if s.budget:
+        points["amount"] = [f"{party.amount:,}" for party in parties]
+        ranges["amount"] = [_range(party.amount_interval, ",.2f") for party in parties]
+    if all(party.retrained_shapley is not None for party in parties):
+        points["retrained Shapley"] = [f"{party.retrained_shapley:.4f}" for party in parties]
+        ranges["retrained Shapley"] = [_range(p.retrained_shapley_interval, ".4f") for p in parties]
+    lines += [*_table(points), ""]
+    if s.surplus:
+        lines.append(f"Surplus: {s.surplus:.4f}, which stays with the active party.")
+    if s.retained:
+        lines.append(f"The active party keeps {s.retained:,} of the budget of {s.budget:,}.")
+    if s.repeats > 1:
+        lines += [""] if lines[-1] else []
+        lines.append(f"{s.level:.0%} intervals (estate: {_range(s.estate_interval, '.4f')})")
+        lines += _table(ranges)
+    lines += [""] if lines[-1] else []
+    lines += [f"Note: {note}" for note in s.notes] + [f"Warning: {text}" for text in s.warnings]
+    return "\n".join(lines).rstrip()

@@ -1,0 +1,60 @@
+"""A party's preprocessing: its own columns to a matrix, fitted on the training rows alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+MAX_CATEGORIES = 100
+"""A column's commonest categories get an indicator each. The others, and unseen ones, get none."""
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    values: np.ndarray
+    """Floats with NaN for missing, or integer codes of categories, of which missing is one."""
+
+    @classmethod
+    def of(cls, series: pl.Series) -> "Column":
+        if series.dtype.is_numeric():
+            return cls(series.name, series.cast(pl.Float64).to_numpy())
+        # Coded in order of appearance, so that how a category is spelt cannot affect a result.
+        text = series.fill_null("")
+        codes = text.cast(pl.Enum(text.unique(maintain_order=True))).to_physical()
+        return cls(series.name, codes.cast(pl.Int64).to_numpy())
+
+    @property
+    def categories(self) -> int:
+        """How many there are; 0 for a column of numbers."""
+        return int(self.values.max()) + 1 if self.values.dtype.kind == "i" else 0
+
+
+def encode(columns: list[Column], train: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Features × ``rows``, each feature centred on the rows that ``train`` indexes.
+
+    A number is standardised, and where missing it is the median, with an indicator that says so.
+    """
+    features = [
+        feature[rows] - feature[train].mean()
+        for column in columns
+        for feature in (_indicators if column.categories else _numbers)(column.values, train)
+    ]
+    return np.array(features).reshape(len(features), len(rows))
+
+
+def _indicators(codes: np.ndarray, train: np.ndarray) -> list[np.ndarray]:
+    counts = np.bincount(codes[train])
+    commonest = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
+    return [codes == code for code in commonest if counts[code]]
+
+
+def _numbers(values: np.ndarray, train: np.ndarray) -> list[np.ndarray]:
+    missing = np.isnan(values)
+    known = values[train][~missing[train]]
+    features = [missing] if 0 < len(known) < len(train) else []
+    if len(known) and known.min() < known.max():
+        # Dividing by the largest first keeps the squares in the standard deviation finite.
+        scaled = np.where(missing, np.median(known), values) / np.abs(known).max()
+        features.append(scaled / scaled[train].std())
+    return features

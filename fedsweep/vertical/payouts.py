@@ -1,0 +1,179 @@
+"""From a user's table to a statement of claims, awards and money."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsweep.games.division import divide
+from fedsweep.games.semivalues import solve
+from fedsweep.vertical.cautions import cautions, copies, like_noise
+from fedsweep.vertical.claims import LEVEL, Gains
+from fedsweep.vertical.config import PayoutConfig, payout_config
+from fedsweep.vertical.holdings import Holdings, load_holdings
+from fedsweep.vertical.trials import Trials, run_trials
+
+Interval = tuple[float, float] | None
+"""None where there was only one split."""
+
+
+@dataclass(frozen=True)
+class PartyPayout:
+    columns: list[str]
+    claim: float
+    """What the rule was given: ``raw_claim``, or zero if that is negative."""
+    raw_claim: float
+    claim_interval: Interval
+    award: float
+    award_interval: Interval
+    share: float
+    share_interval: Interval
+    amount: Decimal | None
+    amount_interval: Interval
+    shapley: float
+    """The Shapley value of the same bankruptcy game."""
+    shapley_stderr: float | None
+    """Its sampling error, where there are more than 20 claims."""
+    retrained_shapley: float | None
+    """The Shapley value from training every coalition, if that was asked for."""
+    retrained_shapley_interval: Interval
+    like_noise: bool | None
+    copies: list[str]
+
+
+@dataclass(frozen=True)
+class Statement:
+    label: str
+    positive: list[str]
+    negative: list[str]
+    rows: int
+    positive_rows: int
+    unmatched: dict[str, int]
+    active: list[str]
+    metric: str
+    rule: str
+    repeats: int
+    test_size: float
+    c: float
+    seed: int
+    trainings: int
+    level: float
+    active_score: float
+    federated_score: float
+    estate: float
+    estate_interval: Interval
+    surplus: float
+    budget: Decimal | None
+    retained: Decimal | None
+    parties: dict[str, PartyPayout]
+    notes: list[str]
+    warnings: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(
+            self,
+            dict_factory=lambda items: {
+                key: float(value) if isinstance(value, Decimal) else value for key, value in items
+            },
+        )
+
+
+def vertical_payout(
+    file: str | Path, *, progress: Callable[[int, int], None] | None = None, **settings: Any
+) -> Statement:
+    """Pay the passive parties of a vertical federation for what their columns add.
+
+    ``file`` is a CSV or Parquet table, or a YAML config. ``settings`` are the config's keys, and
+    override it. ``progress`` is called with the trainings done and their total::
+
+        vertical_payout(
+            "customers.csv",
+            label="churn",
+            active=["age", "plan"],
+            parties={"bank": ["balance", "loans"], "telco": ["calls_*"]},
+            budget=10_000,
+        )
+    """
+    config = payout_config(file, settings)
+    holdings = load_holdings(config)
+    return _statement(config, holdings, run_trials(holdings, config, config.seed, None, progress))
+
+
+def _interval(ends: np.ndarray, digits: int | None = None) -> Interval:
+    if np.isnan(ends).any():
+        return None
+    low, high = ends if digits is None else ends.round(digits)
+    return float(low), float(high)
+
+
+def _around(intervals: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Drawn intervals, widened to hold a point that lies at the rule's extreme."""
+    return np.column_stack(
+        [np.minimum(intervals[:, 0], points), np.maximum(intervals[:, 1], points)]
+    )
+
+
+def _statement(config: PayoutConfig, holdings: Holdings, trials: Trials) -> Statement:
+    names, scores = list(holdings.parties), trials.scores[config.metric]
+    gains = Gains.of(trials.coalitions, scores, range(len(names)), trials.test_ratio)
+    division = divide(gains.estate, gains.mean_claims, config.rule, config.budget)
+    shapley = divide(gains.estate, gains.mean_claims, "random-arrival")
+    awards, shares = gains.award_intervals(config.rule)
+    awards, shares = _around(awards, division.awards), _around(shares, division.shares)
+    claims, noise = gains.interval(gains.claims), like_noise(gains)
+    retrained = solve(scores, "shapley") if config.retrain else None
+    pairs = copies(trials.likeness)
+    parties = {
+        name: PartyPayout(
+            columns=[column.name for column in holdings.parties[name]],
+            claim=max(0.0, float(division.claims[i])),
+            raw_claim=float(division.claims[i]),
+            claim_interval=_interval(claims[i]),
+            award=float(division.awards[i]),
+            award_interval=_interval(awards[i]),
+            share=float(division.shares[i]),
+            share_interval=_interval(shares[i]),
+            amount=division.amounts[i] if division.amounts else None,
+            amount_interval=_interval(shares[i] * float(config.budget or np.nan), digits=2),
+            shapley=float(shapley.awards[i]),
+            shapley_stderr=None if shapley.stderr is None else float(shapley.stderr[i]),
+            retrained_shapley=None if retrained is None else float(retrained[:, i].mean()),
+            retrained_shapley_interval=(
+                None if retrained is None else _interval(gains.interval(retrained[:, i]))
+            ),
+            like_noise=bool(noise[i]) if config.repeats > 1 else None,
+            copies=[names[j] for pair in pairs if i in pair for j in pair if j != i],
+        )
+        for i, name in enumerate(names)
+    }
+    labels = holdings.labels
+    return Statement(
+        label=labels.name,
+        positive=labels.positive,
+        negative=labels.negative,
+        rows=len(labels.values),
+        positive_rows=int(labels.values.sum()),
+        unmatched=holdings.unmatched,
+        active=[column.name for column in holdings.active],
+        metric=config.metric,
+        rule=config.rule,
+        repeats=config.repeats,
+        test_size=config.test_size,
+        c=config.c,
+        seed=config.seed,
+        trainings=scores.size,
+        level=LEVEL,
+        active_score=float(scores[:, 0].mean()),
+        federated_score=float(scores[:, -1].mean()),
+        estate=gains.estate,
+        estate_interval=_interval(gains.interval(gains.estates)),
+        surplus=division.surplus,
+        budget=division.budget,
+        retained=division.retained,
+        parties=parties,
+        notes=list(dict.fromkeys(holdings.notes + division.notes + shapley.notes)),
+        warnings=[*holdings.warnings, *cautions(holdings, trials, gains, config.metric)],
+    )

@@ -1,0 +1,170 @@
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from scipy import stats
+from sklearn.compose import make_column_transformer
+from sklearn.impute import MissingIndicator, SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import get_scorer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+import fedsweep
+from fedsweep import InputError, games
+from fedsweep.vertical.claims import Gains
+from fedsweep.vertical.trials import split
+
+TABULAR = Path(__file__).parents[3] / "shared" / "data" / "tabular"
+
+
+def central_score(customers, columns, train, test, scorer):
+    steps = {
+        "age": [(StandardScaler(), ["age"])],
+        "income": [
+            (make_pipeline(SimpleImputer(strategy="median"), StandardScaler()), ["income"]),
+            (MissingIndicator(), ["income"]),
+        ],
+        "region": [(OneHotEncoder(), ["region"])],
+    }
+    model = make_pipeline(
+        make_column_transformer(*(step for column in columns for step in steps[column])),
+        LogisticRegression(solver="newton-cholesky", tol=1e-10),
+    )
+    x, y = customers.to_pandas(), (customers["churn"] == "yes").to_numpy()
+    return get_scorer(scorer)(model.fit(x.iloc[train], y[train]), x.iloc[test], y[test])
+
+
+@pytest.mark.parametrize(
+    ("metric", "scorer"), [("f1", "f1"), ("accuracy", "accuracy"), ("auc", "roc_auc")]
+)
+def test_estate_and_claims_match_a_scikit_learn_pipeline(pay, customers, metric, scorer):
+    parties = {"bank": "income", "post": "region"}
+    statement = pay(parties=parties, metric=metric, repeats=3, retrain=True)
+    labels = (customers["churn"] == "yes").to_numpy()
+    coalitions = ["age"], ["age", "income"], ["age", "region"], ["age", "income", "region"]
+    scores = np.array(
+        [
+            [central_score(customers, c, *split(labels, 0.3, 0, r), scorer) for c in coalitions]
+            for r in range(3)
+        ]
+    )
+    alone, bank, post, both = scores.mean(axis=0)
+    assert statement.estate == pytest.approx(both - alone, abs=1e-4)
+    found = statement.parties["bank"]
+    assert found.raw_claim == pytest.approx(bank - alone, abs=1e-4)
+    assert statement.parties["post"].raw_claim == pytest.approx(post - alone, abs=1e-4)
+    assert found.retrained_shapley == pytest.approx((bank - alone + both - post) / 2, abs=1e-4)
+    spread = (scores[:, 1] - scores[:, 0]).std(ddof=1) * np.sqrt(1 / 3 + 3 / 7)
+    expected = stats.t.interval(0.95, 2, bank - alone, spread)
+    assert found.claim_interval == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_statement_adds_up(pay):
+    progress = []
+    statement = pay(budget="1000.01", progress=lambda *step: progress.append(step))
+    parties = statement.parties.values()
+    assert statement.trainings == len(progress) == 5 * (3 + 2) and progress[-1] == (25, 25)
+    game = games.bankruptcy_game(statement.estate, [party.claim for party in parties])
+    assert [party.award for party in parties] == pytest.approx(games.nucleolus(game))
+    assert [party.shapley for party in parties] == pytest.approx(games.shapley(game))
+    assert sum(party.amount for party in parties) + statement.retained == statement.budget
+    for party in parties:
+        assert party.share == pytest.approx(party.award / statement.estate)
+        assert party.award_interval[0] <= party.award <= party.award_interval[1]
+        assert party.amount_interval[0] <= party.amount <= party.amount_interval[1]
+    assert statement.parties["bank"].amount > statement.parties["post"].amount
+
+
+def test_award_intervals_are_the_claims_where_claims_are_paid_in_full():
+    claims = np.random.default_rng(0).normal(10, 1, (20, 2))
+    gains = Gains(np.full(20, 100.0), claims, 3 / 7)
+    awards, shares = gains.award_intervals("talmud")
+    assert awards == pytest.approx(gains.interval(claims), abs=0.15)
+    assert shares == pytest.approx(awards / 100)
+
+
+def test_noise_is_flagged_and_signal_is_not(pay):
+    statement = pay(metric="auc", repeats=10)
+    assert [party.like_noise for party in statement.parties.values()] == [False, False, True]
+    assert statement.warnings == ["The claim of 'casino' can't be told from noise."]
+
+
+def test_few_noise_parties_pass_for_real(pay, customers):
+    noise = pl.DataFrame(np.random.default_rng(1).normal(size=(900, 40)))
+    parties = {name: name for name in noise.columns}
+    statement = pay(customers.hstack(noise), parties=parties, repeats=10)
+    assert sum(party.raw_claim > 0 for party in statement.parties.values()) >= 3
+    assert sum(not party.like_noise for party in statement.parties.values()) <= 2
+
+
+def test_a_disguised_copy_is_flagged_and_paid_the_same(pay, customers):
+    table = customers.with_columns(wealth=7 - pl.col("income") * 12)
+    statement = pay(table, parties={"bank": "income", "post": "region", "twin": "wealth"})
+    bank, post, twin = statement.parties.values()
+    assert (bank.copies, post.copies, twin.copies) == (["twin"], [], ["bank"])
+    assert bank.award == pytest.approx(twin.award)
+    assert any("'bank' and 'twin' look like copies" in text for text in statement.warnings)
+
+
+def test_a_column_that_gives_the_label_away_is_flagged(pay, customers):
+    statement = pay(customers.with_columns(left="churn"), parties={"spy": "left"})
+    assert any("'spy' predicts the label perfectly" in text for text in statement.warnings)
+
+
+def test_with_no_estate_nobody_is_paid(pay, customers):
+    statement = pay(customers.with_columns(same=1), parties={"idle": "same"}, budget=100)
+    assert statement.estate == 0 and statement.parties["idle"].amount == 0
+    assert statement.retained == 100 and any("not positive" in note for note in statement.notes)
+
+
+def test_one_split_has_no_intervals_and_says_so(pay):
+    statement = pay(repeats=1, budget=10)
+    bank = statement.parties["bank"]
+    assert bank.claim_interval is bank.amount_interval is bank.like_noise is None
+    assert "One split" in statement.warnings[0]
+
+
+def test_splits_are_stratified_and_differ_by_seed_and_repeat():
+    labels = np.arange(1000) < 100
+    tests = [split(labels, 0.3, *address)[1] for address in [(0, 0), (0, 1), (1, 0)]]
+    assert all(len(test) == 300 and labels[test].sum() == 30 for test in tests)
+    assert len({tuple(test) for test in tests}) == 3
+    train, test = split(np.arange(10) < 2, 0.01, 0, 0)
+    assert sorted([*train, *test]) == list(range(10)) and (train < 2).sum() == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"metric": "mse"}, "metric"),
+        ({"repeats": 0}, "repeats"),
+        ({"budget": "1.005"}, "fraction of a cent"),
+        ({"repeat": 3}, "did you mean 'repeats'"),
+        ({"active": None}, "--active"),
+        ({"label": None}, "--label"),
+        ({"retrain": True, "parties": {str(i): "age" for i in range(13)}}, "limit is 12"),
+    ],
+)
+def test_bad_settings_are_refused(pay, settings, cause):
+    with pytest.raises(InputError, match=cause):
+        pay(**settings)
+
+
+@pytest.mark.skipif(not TABULAR.exists(), reason="the UCI tables are not beside the project")
+@pytest.mark.parametrize(
+    ("name", "label", "positive", "rows", "floor"),
+    [
+        ("heart.csv", 14, None, 302, 0.75),
+        ("processed.cleveland.data", 14, "1,2,3,4", 303, 0.7),
+        ("bank.csv", 17, None, 11_162, 0.78),
+        ("spambase.data", 58, None, 4_210, 0.87),
+    ],
+)
+def test_the_uci_files_work_as_they_come(name, label, positive, rows, floor):
+    parties = {"a": "4-8", "b": f"9-{label - 1}"}
+    statement = fedsweep.vertical_payout(
+        TABULAR / name, label=label, positive=positive, active="1-3", parties=parties, repeats=2
+    )
+    assert statement.rows == rows and statement.federated_score > floor
