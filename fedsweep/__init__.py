@@ -30,7 +30,7 @@ _COMMANDS = {
     "export": "fedsweep.sweep.outputs",
     "report": "fedsweep.sweep.outputs",
     "sync": "fedsweep.sweep.outputs",
-    "ui": "fedsweep.tracking.server",
+    "ui": "fedsweep.sweep.outputs",
     "payout": "fedsweep.analysis.payout",
     "tune": "fedsweep.sweep.tuning",
     "divide": "fedsweep.games.division",

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fedsweep import InputError, __version__
-from fedsweep.cli import vertical
+from fedsweep.cli import results, sweeps, vertical
 
 app = typer.Typer(
     add_completion=False,
@@ -38,8 +38,12 @@ def _options(
     """
 
 
-app.command()(vertical.divide)
-app.command()(vertical.vertical)
+for _command in (
+    *(sweeps.init, sweeps.plan, sweeps.run, sweeps.status, sweeps.rerun, sweeps.ui, sweeps.sync),
+    *(results.report, results.export, results.payout, sweeps.tune),
+    *(vertical.divide, vertical.vertical),
+):
+    app.command()(_command)
 
 
 def main() -> None:

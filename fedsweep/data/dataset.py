@@ -65,8 +65,6 @@ class Dataset:
 def _sample(rows: int, wanted: int | None, key: str) -> np.ndarray | slice:
     if wanted is None:
         return slice(None)
-    if wanted > rows:
-        raise InputError(f"{key} is {wanted:,} but the data has only {rows:,} such rows")
     return np.sort(generator("subset", key).permutation(rows)[:wanted])
 
 

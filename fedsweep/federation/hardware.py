@@ -1,6 +1,8 @@
 """The device, and how much work to give it at once."""
 
 import contextlib
+import ctypes
+import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -24,6 +26,7 @@ class Hardware:
     def claim(cls, gpu_fraction: float) -> "Hardware":
         """That fraction of the GPU, to which this process is then held; or else the CPU."""
         if not gpu_fraction or not torch.cuda.is_available():
+            _keep_freed_memory()
             return cls(torch.device("cpu"))
         total = torch.cuda.get_device_properties(0).total_memory
         memory = usable_memory(total, gpu_fraction)
@@ -54,6 +57,14 @@ class Hardware:
         pairs = max(1, floats // network.floats_per_example())
         examples = max(min(pairs, 32), pairs // models)
         return max(1, pairs // examples), examples
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, and every step would page-fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def usable_memory(total: int, fraction: float) -> int:

@@ -1,0 +1,40 @@
+"""The look that all figures share."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+import matplotlib
+import numpy as np
+import seaborn as sns
+from matplotlib.figure import Figure
+
+
+@contextlib.contextmanager
+def theme() -> Iterator[None]:
+    """Draw and save figures inside this. Labels stay text: ``$`` starts no formula."""
+    style = {**sns.axes_style("ticks"), **sns.plotting_context("paper", font_scale=1.1)}
+    style |= {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    with matplotlib.rc_context(style), sns.color_palette("colorblind"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+def panels(
+    count: int, columns: int, size: tuple[float, float], **shared: bool
+) -> tuple[Figure, np.ndarray]:
+    """A figure of ``count`` axes, each ``size`` inches, in rows of ``columns``."""
+    columns = min(columns, count)
+    rows = -(-count // columns)
+    figure = Figure((max(4.5, size[0] * columns), size[1] * rows + 0.3), layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False, **shared).ravel()  # type: ignore[call-overload]
+    for index in range(count, len(axes)):
+        axes[index].remove()
+        axes[index - columns].tick_params(labelbottom=True)
+    return figure, axes[:count]
+
+
+def short(label: str, most: int = 28) -> str:
+    """A label cut to fit. The zero-width lead keeps a legend from hiding one that starts with _."""
+    label = label if len(label) <= most else f"{label[: most // 2]}…{label[1 - most // 2 :]}"
+    return "\u200b" + label if label.startswith("_") else label

@@ -1,0 +1,129 @@
+"""Tables as CSV, LaTeX and plain text, in which a user's text stays text."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import polars as pl
+
+
+def to_csv(frame: pl.DataFrame, header: bool = True) -> str:
+    """CSV in which text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    guarded = frame.with_columns(pl.col(pl.String).str.replace(r"^([=+\-@\t\r])", "'$1"))
+    return guarded.write_csv(include_header=header)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """``note`` is small print, such as an interval. ``span`` is a number of columns."""
+
+    text: str
+    note: str = ""
+    bold: bool = False
+    underline: bool = False
+    span: int = 1
+
+
+Row = Sequence[Cell | str]
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table for display. The first ``labels`` columns are text and the rest are numbers.
+
+    ``breaks`` are the numbers of the rows that start a new block.
+    """
+
+    header: Sequence[Row]
+    rows: Sequence[Row]
+    labels: int = 1
+    breaks: Sequence[int] = field(default_factory=tuple)
+
+    @staticmethod
+    def cells(row: Row) -> list[Cell]:
+        return [Cell(cell) if isinstance(cell, str) else cell for cell in row]
+
+    @property
+    def width(self) -> int:
+        return sum(cell.span for cell in self.cells(self.header[-1]))
+
+    def latex(self) -> str:
+        """A file that compiles on its own, and that a paper can also ``\\input``."""
+        lines = [rf"\begin{{tabular}}{{{'l' * self.labels}{'r' * (self.width - self.labels)}}}"]
+        lines += [r"\hline", *map(self._latex_row, self.header), r"\hline"]
+        for number, row in enumerate(self.rows):
+            lines += [r"\hline"] * (number > 0 and number in self.breaks) + [self._latex_row(row)]
+        return _LATEX_FILE.replace("TABLE", "\n".join([*lines, r"\hline", r"\end{tabular}"]))
+
+    def _latex_row(self, row: Row) -> str:
+        texts = []
+        for cell in self.cells(row):
+            text = f"{{{latex_text(cell.text)}}}"
+            text = rf"{{\underline{text}}}" if cell.underline else text
+            text = rf"{{\textbf{text}}}" if cell.bold else text
+            texts.append(rf"\multicolumn{{{cell.span}}}{{c}}{text}" if cell.span > 1 else text)
+        return " & ".join(texts) + r" \\"
+
+    def text(self) -> str:
+        """Aligned columns for a terminal, without the small print."""
+        rows = [self.cells(row) for row in (*self.header, *self.rows)]
+        widths = [0] * self.width
+        for row in reversed(rows):
+            column = 0
+            for cell in row:
+                room = sum(widths[column : column + cell.span]) + 2 * (cell.span - 1)
+                widths[column] += max(0, len(cell.text) - room)
+                column += cell.span
+        lines = []
+        for row in rows:
+            column, texts = 0, []
+            for cell in row:
+                room = sum(widths[column : column + cell.span]) + 2 * (cell.span - 1)
+                align = "^" if cell.span > 1 else "<" if column < self.labels else ">"
+                texts.append(f"{cell.text:{align}{room}}")
+                column += cell.span
+            lines.append("  ".join(texts).rstrip())
+        return "\n".join(lines)
+
+
+_LATEX_FILE = r"""% Compile this file, or \input it into a document.
+\expandafter\ifx\csname @onlypreamble\expandafter\endcsname\csname @notprerr\endcsname
+  \let\fedsweepend\relax
+\else
+  \documentclass{article}
+  \usepackage[a3paper,landscape,margin=1cm]{geometry}
+  \pagestyle{empty}
+  \def\fedsweepend{\end{document}}
+  \begin{document}
+\fi
+TABLE
+\fedsweepend
+"""
+
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    **{character: f"${character}$" for character in "<>|"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    '"': r"\texttt{\char34}",
+    "α": r"$\alpha$",
+    "×": r"$\times$",
+    "−": "$-$",
+    "–": "--",
+    "±": r"$\pm$",
+}
+
+
+def latex_text(text: str) -> str:
+    """Text for pdfLaTeX's default fonts. A character that they lack appears as its code point."""
+
+    def escaped(character: str) -> str:
+        if character in _LATEX:
+            return _LATEX[character]
+        letter = unicodedata.normalize("NFD", character)[0]
+        accented = "À" <= character <= "ÿ" and (letter.isascii() or character in "ßæÆøØ")
+        return character if " " <= character <= "~" or accented else f"[U+{ord(character):04X}]"
+
+    return "".join(map(escaped, re.sub(r"\s", " ", text)))

@@ -1,0 +1,124 @@
+"""Commands that read a sweep's record: report, export and payout."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import fedsweep
+from fedsweep.cli.sweeps import AsJson, Folder
+
+
+def _choice(choices: str, text: str) -> Any:
+    return typer.Option(metavar=choices, help=f"{text} Default: {choices.split('|')[0]}.")
+
+
+Utility = Annotated[str | None, _choice("accuracy|loss", "What a coalition is worth.")]
+Empty = Annotated[str | None, _choice("previous|zero|chance", "The empty coalition's worth.")]
+Weights = Annotated[str | None, _choice("linear|uniform", "The weight of each round.")]
+Negatives = Annotated[str | None, _choice("clip|raw", "What becomes of a negative total.")]
+Concept = Annotated[
+    str | None, _choice("shapley|banzhaf|leave-one-out|prenucleolus", "The solution concept.")
+]
+Halting = Annotated[
+    int | None, typer.Option(metavar="R", help="A fixed halting round. Default: each strategy's.")
+]
+_Select = typer.Option(help="Choose runs by this axis.")
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def report(
+    folder: Folder,
+    utility: Utility = None,
+    empty: Empty = None,
+    weights: Weights = None,
+    halting_round: Halting = None,
+    negatives: Negatives = None,
+    concept: Concept = None,
+) -> None:
+    """Write DIR/report/: index.html, figures, CSV and LaTeX tables."""
+    options = _given(utility=utility, empty=empty, weights=weights, negatives=negatives)
+    options |= _given(halting_round=halting_round, concept=concept)
+    written = fedsweep.report(folder, **options)
+    print(f"{written['summary']}\n\nReport:  {Path(written['report']).as_uri()}")
+
+
+def export(
+    folder: Folder,
+    table: Annotated[
+        str,
+        typer.Argument(
+            help="runs, clients, utilities, shapley, contributions, distances or noise; "
+            "a vertical study has tables of its own."
+        ),
+    ],
+    utility: Utility = None,
+    empty: Empty = None,
+    weights: Weights = None,
+    halting_round: Halting = None,
+    negatives: Negatives = None,
+    concept: Concept = None,
+) -> None:
+    """Print a table as CSV."""
+    from fedsweep.analysis.tabular import to_csv
+    from fedsweep.sweep.outputs import export_pieces
+
+    options = _given(utility=utility, empty=empty, weights=weights, negatives=negatives)
+    options |= _given(halting_round=halting_round, concept=concept)
+    for number, piece in enumerate(export_pieces(folder, table, **options)):
+        sys.stdout.write(to_csv(piece, header=number == 0))
+
+
+def payout(
+    folder: Folder,
+    budget: Annotated[str, typer.Option(metavar="AMOUNT", help="The money to divide.")],
+    halting_round: Annotated[
+        int | None, typer.Option(metavar="R", help="The last round that counts. Default: all.")
+    ] = None,
+    rounds: Annotated[
+        str | None, typer.Option(metavar="A:B", help="Pay for rounds A to B, both included.")
+    ] = None,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="Pay by this run alone.")] = None,
+    dataset: Annotated[str | None, _Select] = None,
+    alpha: Annotated[float | None, _Select] = None,
+    seed: Annotated[int | None, _Select] = None,
+    local_epochs: Annotated[int | None, _Select] = None,
+    strategy: Annotated[str | None, _Select] = None,
+    replicate: Annotated[int | None, _Select] = None,
+    split: Annotated[str | None, _Select] = None,
+    scenario: Annotated[str | None, _Select] = None,
+    valuation: Annotated[str | None, _Select] = None,
+    utility: Utility = None,
+    empty: Empty = None,
+    weights: Weights = None,
+    concept: Concept = None,
+    as_json: AsJson = False,
+) -> None:
+    """Divide a budget among one federation's clients; save a statement.
+
+    Where several strategies or replicates are chosen, the amounts follow their mean shares.
+    """
+    from fedsweep.analysis.statement import as_text
+
+    options = _given(run=run, dataset=dataset, alpha=alpha, seed=seed, local_epochs=local_epochs)
+    options |= _given(strategy=strategy, replicate=replicate, split=split, scenario=scenario)
+    options |= _given(valuation=valuation, utility=utility, empty=empty, weights=weights)
+    options |= _given(concept=concept, halting_round=halting_round, rounds=_period(rounds))
+    statement = fedsweep.payout(folder, budget, **options)
+    print(json.dumps(statement, indent=2) if as_json else as_text(statement))
+
+
+def _period(rounds: str | None) -> tuple[int, int] | None:
+    if rounds is None:
+        return None
+    first, _, last = rounds.partition(":")
+    if not (first.strip().isdecimal() and last.strip().isdecimal()):
+        raise fedsweep.InputError(
+            f"--rounds takes the first and last round, like 1:10, not {rounds}"
+        )
+    return int(first), int(last)

@@ -1,0 +1,184 @@
+"""Commands that plan, run and watch sweeps."""
+
+import contextlib
+import json
+import shlex
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import fedsweep
+
+Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="A sweep's YAML file.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A sweep's folder.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Address = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Join this Ray cluster ('auto' on one of its nodes)."),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in training.lr=0.01."),
+]
+NoReport = Annotated[bool, typer.Option("--no-report", help="Do not write the report.")]
+
+
+def _overrides(settings: list[str] | None) -> dict[str, Any]:
+    from fedsweep.yamlfile import parse_value
+
+    overrides = {}
+    for setting in settings or ():
+        key, equals, value = setting.partition("=")
+        if not equals or not key.strip():
+            raise fedsweep.InputError(f"--set takes KEY=VALUE, not {setting!r}")
+        overrides[key.strip()] = parse_value(value)
+    return overrides
+
+
+def _command(*words: object) -> str:
+    """A command to paste, spelt the way this one was called."""
+    called = Path(sys.argv[0])
+    on_path = called.name != "fedsweep" or shutil.which("fedsweep") == str(called.absolute())
+    return shlex.join(["fedsweep" if on_path else sys.argv[0], *map(str, words)])
+
+
+@contextlib.contextmanager
+def _resumable() -> Iterator[None]:
+    """On Ctrl-C or a failed write, say how to go on."""
+    again = f"Finished shards are saved. To resume: {_command(*sys.argv[1:])}"
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(f"\nInterrupted. {again}", file=sys.stderr)
+        raise typer.Exit(130) from None
+    except OSError as error:
+        raise OSError(f"{error.strerror or error}. {again}") from error
+
+
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Copy the example configs and cluster.yaml out for editing."""
+    written = fedsweep.init(folder)
+    print(*written or ["The examples are there already, and were left as they are."], sep="\n")
+    print(f"Next: {_command('run', folder / 'configs' / 'quickstart.yaml')}", file=sys.stderr)
+
+
+def plan(config: Config, settings: Settings = None, as_json: AsJson = False) -> None:
+    """Count a config's runs, shards and work. Needs no data."""
+    counts = fedsweep.plan(config, _overrides(settings))
+    if as_json:
+        print(json.dumps(counts, indent=2))
+        return
+    print(counts.pop("name"))
+    for key, count in counts.items():
+        print(f"  {key.replace('_', ' '):<18}{count:>18,}")
+
+
+def run(
+    config: Config,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: sweeps/<config's file name>.")
+    ] = None,
+    address: Address = None,
+    settings: Settings = None,
+    no_report: NoReport = False,
+) -> None:
+    """Run what is missing, log it to MLflow, write the report."""
+    overrides = _overrides(settings)
+    with _resumable():
+        state = fedsweep.run(
+            config, out, address=address, overrides=overrides, report=not no_report
+        )
+    _conclude(state, address)
+
+
+def rerun(
+    folder: Folder,
+    shard: Annotated[str | None, typer.Option(metavar="ID", help="Only this shard.")] = None,
+    address: Address = None,
+    no_report: NoReport = False,
+) -> None:
+    """Run failed and missing shards again."""
+    with _resumable():
+        state = fedsweep.rerun(folder, shard, address=address, report=not no_report)
+    _conclude(state, address)
+
+
+def _conclude(state: dict[str, Any], address: str | None) -> None:
+    folder = Path(state["folder"])
+    folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    if "summary" in state:
+        print(state["summary"], end="\n\n")
+    _print_status(state)
+    if "report" in state:
+        print(f"Report:  {Path(state['report']).as_uri()}")
+    print(f"MLflow:  {_command('ui', folder)}")
+    if state["runs"]["failed"]:
+        print(f"Retry:   {_command('rerun', folder, *(['--address', address] if address else []))}")
+        raise typer.Exit(1)
+
+
+def _print_status(state: dict[str, Any]) -> None:
+    runs = state["runs"]
+    diverged = f" ({state['diverged']:,} diverged)" if state["diverged"] else ""
+    print(
+        f"{state['name']}: {runs['done']:,} of {runs['total']:,} runs done{diverged}, "
+        f"{runs['failed']:,} failed, {runs['pending']:,} pending"
+    )
+    if state["superseded"]:
+        print(f"{state['superseded']:,} stored runs have other settings: kept, but not reported")
+    for path in state["damaged"]:
+        print(f"damaged, to be run again: {path}")
+    for failure in state["failures"]:
+        cause = failure["error"].splitlines()[0]
+        print(f"shard {failure['shard']}, {len(failure['runs'])} failed: {cause}")
+
+
+def status(folder: Folder, as_json: AsJson = False) -> None:
+    """Show progress and each failure's cause. Works during a run."""
+    state = fedsweep.status(folder)
+    if as_json:
+        print(json.dumps(state, indent=2))
+    else:
+        _print_status(state)
+
+
+def ui(
+    folder: Folder,
+    port: Annotated[int | None, typer.Option(help="Default: 5000, or any free port.")] = None,
+) -> None:
+    """Browse the sweep's runs in MLflow, until Ctrl-C."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), fedsweep.ui(folder, port) as link:
+        print(link, flush=True)
+        print("Press Ctrl-C to stop.", file=sys.stderr)
+        threading.Event().wait()
+
+
+def sync(folder: Folder) -> None:
+    """Bring MLflow up to date from the record."""
+    print(f"MLflow holds all {fedsweep.sync(folder):,} recorded runs.")
+
+
+def tune(
+    config: Config,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: sweeps/<config's file name>.")
+    ] = None,
+    address: Address = None,
+    settings: Settings = None,
+) -> None:
+    """Search each strategy's settings with Ray Tune; write a config of the winners."""
+    overrides = _overrides(settings)
+    with _resumable():
+        result = fedsweep.tune(config, out, address=address, overrides=overrides)
+    print(result["summary"])
+    print(f"\nMLflow:  {_command('ui', result['folder'])}")
+    print(f"Next:    {_command('run', result['config'])}")
+    if result["failed"]:
+        raise typer.Exit(1)

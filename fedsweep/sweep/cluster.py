@@ -1,0 +1,145 @@
+"""Joining a Ray cluster or starting a private one, and asking it for what it can give."""
+
+import contextlib
+import logging
+import os
+import site
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedsweep.data.builtin import cache_folder
+from fedsweep.errors import InputError
+from fedsweep.sweep.study import Resources
+
+_DEFAULT_GPU_FRACTION = 0.25
+_ACCELERATOR = "accelerator_type:"
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """The variables that keep a Ray started on this machine to loopback.
+
+    Ray asks cloud metadata services who it is unless its HOME holds a bootstrap config, and finds
+    its own address by routing towards a public one unless told that it is no cluster.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # What workers would otherwise look for under the real HOME.
+        "FEDSWEEP_DATA": str(cache_folder()),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextlib.contextmanager
+def connected(address: str | None, modules: Sequence[Path] = ()) -> Iterator[None]:
+    """Be connected to Ray inside the block, with the user's ``modules`` on every worker.
+
+    A program that has called ``ray.init`` itself keeps that connection.
+    """
+    import ray
+
+    if ray.is_initialized():
+        if modules:
+            raise InputError("to send your modules to the workers, call ray.shutdown() first")
+        yield
+        return
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if modules:
+        options["runtime_env"] = {"py_modules": [str(module) for module in modules]}
+    with contextlib.ExitStack() as stack:
+        if address is None:
+            _start(stack, options)
+        else:
+            _join(address, options)
+        stack.callback(ray.shutdown)
+        yield
+
+
+def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
+    import ray
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader
+
+    home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedsweep-ray-")))
+    # Ray reads the address switch on import, and the token once: both may have happened already.
+    stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    tokens = AuthenticationTokenLoader.instance()
+    tokens.reset_cache()
+    stack.callback(tokens.reset_cache)
+    with _environment(private_environment(home)):
+        ray.init("local", include_dashboard=False, **options)
+
+
+def _join(address: str, options: dict[str, Any]) -> None:
+    import ray
+
+    host, _, port = address.rpartition(":")
+    if address != "auto" and ("://" in address or not host or not port.isdigit()):
+        raise InputError(
+            f"--address is the head's HOST:PORT, or auto, not {address!r}. From outside the "
+            "cluster, submit the sweep as a Ray job"
+        )
+    try:
+        if address != "auto":  # Ray itself would keep trying for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address, **options)
+    except (OSError, OverflowError, RuntimeError, ValueError) as error:
+        raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
+
+
+def resource_request(resources: Resources, uses_gpu: bool) -> dict[str, Any]:
+    """A task's Ray options. Ray would keep one that no node can ever meet waiting for ever."""
+    nodes = _possible_nodes()
+    gpus = resources.gpus_per_task if uses_gpu else 0
+    if gpus is None:
+        offered = resources.accelerator or any(node.get("GPU") for node in nodes)
+        gpus = _DEFAULT_GPU_FRACTION if offered else 0
+    request: dict[str, Any] = {"num_cpus": resources.cpus_per_task, "num_gpus": gpus}
+    needs = {"CPU": resources.cpus_per_task, "GPU": gpus}
+    if gpus and resources.accelerator:
+        request["accelerator_type"] = resources.accelerator
+        needs[_ACCELERATOR + resources.accelerator] = 0.001
+    if not any(all(node.get(name, 0) >= need for name, need in needs.items()) for node in nodes):
+        raise InputError(
+            f"each shard asks for {_describe(needs)}, which no node has or can be started with. "
+            f"The cluster offers: {'; '.join(sorted(set(map(_describe, nodes))))}. Change the "
+            "config's resources; to run on CPUs, --set resources.gpus_per_task=0"
+        )
+    return request
+
+
+def _possible_nodes() -> list[dict[str, float]]:
+    """The resources of every live node, and of every kind that an autoscaler may start."""
+    import ray
+    from ray._private.state import state
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    scaling = state.get_cluster_config()
+    groups = scaling.node_group_configs if scaling else ()
+    return nodes + [dict(group.resources) for group in groups if group.max_count]
+
+
+def _describe(resources: dict[str, float]) -> str:
+    counts = [f"{resources.get(name, 0):g} {name}" for name in ("CPU", "GPU")]
+    cards = [name.removeprefix(_ACCELERATOR) for name in resources if name.startswith(_ACCELERATOR)]
+    return " and ".join(counts) + "".join(f" ({card})" for card in cards)

@@ -1,0 +1,55 @@
+"""A config's dataset: where it comes from, and whether it can serve the sweep."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedsweep.data.builtin import BUILTINS
+from fedsweep.data.dataset import Dataset
+from fedsweep.data.files import load_path
+from fedsweep.errors import InputError
+from fedsweep.sweep.config import DatasetConfig
+
+
+@dataclass(frozen=True)
+class Source:
+    """``content`` is None for a built-in dataset, which each node loads for itself."""
+
+    content: Dataset | None
+    fingerprint: str
+    shape: tuple[int, ...]
+
+    @property
+    def augmentable(self) -> bool:
+        """Whether it holds images of bytes, or of floats within [0, 1]."""
+        if self.content is None or self.content.x_train.dtype.kind == "u":
+            return True
+        x = self.content.x_train
+        return bool(x.ndim == 4 and x.min() >= 0 and x.max() <= 1)
+
+
+def open_source(name: str, config: DatasetConfig, folder: Path) -> Source:
+    if config.path is None:
+        known = BUILTINS[name]
+        source = Source(None, f"builtin {name}", known.shape)
+        rows = known.train_size, known.test_size
+    else:
+        content = _load(folder / Path(config.path).expanduser(), config)
+        source = Source(content, content.fingerprint(), content.shape)
+        rows = len(content.y_train), len(content.y_test)
+    for key, wanted, have in zip(
+        ("train_size", "test_size"), (config.train_size, config.test_size), rows, strict=True
+    ):
+        if wanted and wanted > have:
+            raise InputError(f"datasets.{name}: {key} is {wanted:,} but there are {have:,} rows")
+    if config.clients > (config.train_size or rows[0]):
+        raise InputError(
+            f"datasets.{name}: {config.clients} clients cannot share "
+            f"{config.train_size or rows[0]} training rows"
+        )
+    if config.augment and not source.augmentable:
+        raise InputError(f"datasets.{name}: augment needs images of bytes, or of floats in [0, 1]")
+    return source
+
+
+def _load(path: Path, config: DatasetConfig) -> Dataset:
+    return load_path(path)

@@ -1,0 +1,85 @@
+"""Dividing a grid into shards."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from fedsweep.seeds import digest
+from fedsweep.sweep.kinds import read_study
+from fedsweep.sweep.study import Run, Study
+
+_LARGEST_ON_GPU, _LARGEST_ON_CPU = 256, 128
+_MOST_STEPS = 2**17
+"""Run-rounds in one shard, which bounds the size of its result."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    runs: list[Run]
+
+    @property
+    def steps(self) -> int:
+        return sum(run.steps for run in self.runs)
+
+
+def plan(config: str | Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Count a config's ``runs``, ``shards`` and work, without reading any data.
+
+    Shards are counted for GPUs only if the config asks for them.
+    """
+    study = read_study(config, overrides)
+    runs = study.grid()
+    count = len(shards(study, runs, asks_for_gpus(study)))
+    return {"name": study.config.name, "runs": len(runs), "shards": count, **study.work(runs)}
+
+
+def asks_for_gpus(study: Study) -> bool:
+    resources = study.config.resources
+    if resources.gpus_per_task is None:
+        return study.uses_gpu and resources.accelerator is not None
+    return study.uses_gpu and bool(resources.gpus_per_task)
+
+
+def shards(study: Study, runs: list[Run], on_gpu: bool) -> list[Shard]:
+    """The same grid always gives the same shards, so a resumed shard finds its checkpoint.
+
+    A GPU needs many runs at once to be full. A CPU gains only from those that share work, so there
+    a sweep is cut finer, to keep all cores busy to the end.
+    """
+    groups: dict[Hashable, list[Run]] = defaultdict(list)
+    for run in runs:
+        groups[run.group].append(run)
+    found = []
+    for group in groups.values():
+        size = study.config.resources.runs_per_shard or _size(group, len(runs), on_gpu)
+        for start in range(0, len(group), size):
+            part = group[start : start + size]
+            found.append(Shard(digest([run.run_id for run in part])[:8], part))
+    return found
+
+
+def _size(group: list[Run], total: int, on_gpu: bool) -> int:
+    trial = max(Counter(run.trial for run in group).values())
+    quarter = math.ceil(total / 4)
+    most = min(quarter, _LARGEST_ON_GPU if on_gpu else _LARGEST_ON_CPU)
+    most = max(1, min(most, _MOST_STEPS // group[0].steps))
+    if most < trial:
+        return most
+    trials = most // trial if on_gpu else max(1, min(most, total // 32) // trial)
+    pieces = math.ceil(len(group) / trial / trials)
+    return math.ceil(len(group) / trial / pieces) * trial
+
+
+def plan_frame(study: Study, runs: list[Run], layout: list[Shard]) -> pl.DataFrame:
+    """The plan as it is stored, in grid order."""
+    shard_of = {run.run_id: shard.name for shard in layout for run in shard.runs}
+    columns = {name: [run.axes[name] for run in runs] for name in study.plan_schema}
+    return pl.DataFrame(
+        {"run_id": [run.run_id for run in runs], "shard": [shard_of[run.run_id] for run in runs]}
+    ).hstack(pl.DataFrame(columns, study.plan_schema))

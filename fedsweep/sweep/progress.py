@@ -1,0 +1,64 @@
+"""Progress on standard error: bars on a terminal, and a line now and then in a log."""
+
+import datetime
+import time
+from types import TracebackType
+from typing import Self
+
+from rich import progress
+from rich.console import Console
+
+_LOG_SECONDS = 15
+
+
+class Bars:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            console=self._console,
+            disable=not self._console.is_terminal,
+            speed_estimate_period=3600,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._logged = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._console.is_terminal:
+            self._bars.stop()
+        elif error is None:
+            self._log()
+
+    def add(self, title: str, total: int) -> progress.TaskID:
+        return self._bars.add_task(title, total=total)
+
+    def update(
+        self, bar: progress.TaskID, advance: int | None = None, completed: int | None = None
+    ) -> None:
+        self._bars.update(bar, advance=advance, completed=completed)
+        if not self._console.is_terminal and time.monotonic() - self._logged > _LOG_SECONDS:
+            self._log()
+
+    def say(self, message: str) -> None:
+        self._console.print(message)
+
+    def _log(self) -> None:
+        self._logged = time.monotonic()
+        parts = []
+        for bar in self._bars.tasks:
+            left = bar.time_remaining
+            clock = f", {datetime.timedelta(seconds=left)} left" if left else ""
+            parts.append(f"{bar.description} {bar.completed:,.0f}/{bar.total:,.0f}{clock}")
+        if parts:
+            self.say("; ".join(parts))

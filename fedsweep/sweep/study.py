@@ -1,0 +1,199 @@
+"""What a kind of study gives the sweep machinery, which does the rest.
+
+The machinery shards runs, schedules them on Ray, survives faults, stores results, mirrors them to
+MLflow, and answers ``status``, ``rerun``, ``export`` and ``report``. A kind is registered in
+``kinds.py``. Importing one should load neither PyTorch, MLflow nor seaborn.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+from urllib.parse import urlsplit
+
+import polars as pl
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+
+from fedsweep.errors import InputError
+from fedsweep.results.record import Record, Survey
+from fedsweep.tracking.entry import Entry
+from fedsweep.yamlfile import Section
+
+MAX_RUNS = 200_000
+
+
+def _printable(text: str) -> str:
+    if not text.strip() or len(text) > 120 or not text.isprintable():
+        raise InputError(f"a name is 1 to 120 printable characters, not {text!r:.130}")
+    return text
+
+
+Name = Annotated[
+    str,
+    BeforeValidator(lambda given: given if isinstance(given, dict | list | None) else str(given)),
+    AfterValidator(_printable),
+]
+"""A user's label. YAML reads 2024 as a number, which is a fine name too."""
+
+
+class Resources(Section):
+    """What each shard asks of Ray. None of it changes a result."""
+
+    gpus_per_task: float | None = Field(None, ge=0, le=1)
+    accelerator: str | None = Field(None, pattern=r"^[\w.-]+$")
+    cpus_per_task: float = Field(1, gt=0)
+    runs_per_shard: int | None = Field(None, ge=1, le=4096)
+    retries: int = Field(3, ge=0, le=100)
+    timeout_s: float = Field(7200, gt=0)
+    checkpoint_s: float = Field(180, ge=0)
+
+
+class Tracking(Section):
+    uri: str | None = None
+
+    @field_validator("uri")
+    @classmethod
+    def _server_or_database(cls, uri: str | None) -> str | None:
+        schemes = ("http", "https", "sqlite", "postgresql", "mysql", "mssql")
+        if uri is not None and urlsplit(uri).scheme.partition("+")[0] not in schemes:
+            raise InputError(f"{uri!r} must start with http://, https:// or a database's scheme")
+        if uri is not None and urlsplit(uri).password:
+            raise InputError(
+                "it would store a password in the sweep folder; set MLFLOW_TRACKING_USERNAME and "
+                "MLFLOW_TRACKING_PASSWORD instead"
+            )
+        return uri
+
+
+class SweepConfig(Section):
+    """The keys that every kind of sweep has. Its dump must parse again, for ``rerun``."""
+
+    name: Name
+    resources: Resources = Resources()
+    tracking: Tracking = Tracking()
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """One planned run.
+
+    ``axes`` is its row of the plan and ``spec`` what its executor needs. A shard holds runs of one
+    ``group``, and keeps those of one ``trial`` together, since they share work. ``steps`` is how
+    often it must be advanced. ``run_id`` is empty until the data has been read.
+    """
+
+    axes: dict[str, Any]
+    spec: Any
+    group: Hashable
+    trial: Hashable
+    steps: int = 1
+    run_id: str = ""
+
+
+@dataclass(frozen=True)
+class Report:
+    """``page`` is the saved index.html, and ``summary`` is what to print about it."""
+
+    page: Path
+    summary: str
+
+
+class Executor(ABC):
+    """Computes one shard's runs in a Ray worker, a step at a time."""
+
+    @abstractmethod
+    def __init__(self, specs: list[Any], cargo: Any, gpu_fraction: float) -> None:
+        """An ``InputError`` from here stops the sweep, since no shard could do better."""
+
+    @abstractmethod
+    def start(self, spec: Any) -> Any:
+        """A run's state before its first step. States are pickled for checkpoints."""
+
+    @abstractmethod
+    def advance(self, states: list[Any]) -> list[Any]:
+        """The states one step on. It must leave those it is given unchanged, even if it raises."""
+
+    @abstractmethod
+    def remaining(self, state: Any) -> int:
+        """How many steps are left; 0 once the run has finished."""
+
+    @abstractmethod
+    def results(self, states: list[Any]) -> pl.DataFrame:
+        """A row per finished run, with ``run_id``, ``status``, ``settings`` and ``provenance``."""
+
+    def stacks_trials(self) -> bool:
+        """Whether to advance the whole shard in one call, rather than a trial at a time."""
+        return False
+
+    def recover(self, error: Exception) -> bool:
+        """Make room after an error. True if the same step is worth another try."""
+        return False
+
+    def dump(self, states: dict[str, Any]) -> bytes:
+        import cloudpickle
+
+        return bytes(cloudpickle.dumps(states))
+
+    def load(self, checkpoint: bytes) -> dict[str, Any]:
+        import cloudpickle
+
+        return dict(cloudpickle.loads(checkpoint))
+
+
+class Study(ABC):
+    """A parsed config. ``folder`` is where its relative paths start."""
+
+    kind: ClassVar[str]
+    config_type: ClassVar[type[SweepConfig]]
+    plan_schema: ClassVar[dict[str, Any]]
+    tables: ClassVar[tuple[str, ...]]
+    uses_gpu: ClassVar[bool] = False
+
+    def __init__(self, config: Any, folder: Path) -> None:
+        self.config, self.folder = config, folder
+
+    @abstractmethod
+    def grid(self) -> list[Run]:
+        """Every run, without ids. Needs no data."""
+
+    @abstractmethod
+    def identified(self) -> list[Run]:
+        """Every run with its id. Reads the user's data, and raises ``InputError`` if it is bad."""
+
+    @abstractmethod
+    def cargo(self, group: Any) -> Any:
+        """What a group's executors need from the driver. Ray sends one object once per node."""
+
+    @classmethod
+    @abstractmethod
+    def executor(cls) -> type[Executor]:
+        """Called in the worker, so heavy imports belong inside."""
+
+    def work(self, runs: list[Run]) -> dict[str, int]:
+        """Amounts of work, by name, for ``plan`` to print."""
+        return {}
+
+    def check(self, runs: list[Run], local: bool) -> None:  # noqa: B027
+        """Slow checks, made before Ray starts and only when these runs have yet to be done."""
+
+    def modules(self) -> list[Path]:
+        """The user's Python files and packages that workers must be able to import."""
+        return []
+
+    @classmethod
+    @abstractmethod
+    def entries(cls, frame: pl.DataFrame) -> Iterable[Entry]:
+        """What MLflow shows of stored rows, which come with their plan columns."""
+
+    @classmethod
+    @abstractmethod
+    def export(
+        cls, record: Record, survey: Survey, table: str, options: dict[str, Any]
+    ) -> Iterator[pl.DataFrame]:
+        """One of ``tables``, in one or more pieces. ``options`` are the report options given."""
+
+    @classmethod
+    @abstractmethod
+    def report(cls, record: Record, survey: Survey, options: dict[str, Any]) -> Report:
+        """Write ``record.folder / "report" / "index.html"`` from whatever has finished."""

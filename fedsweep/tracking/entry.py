@@ -1,0 +1,29 @@
+"""A run as MLflow shows it."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Entry:
+    """``metrics`` are (name, value, step). An entry with an ``error`` shows as a failed run."""
+
+    run_id: str
+    name: str
+    params: dict[str, str]
+    tags: dict[str, str] = field(default_factory=dict)
+    metrics: list[tuple[str, float, int]] = field(default_factory=list)
+    error: str | None = None
+
+
+def as_params(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    """Nested settings as flat text, leaving out those that do not apply. 1.0 reads as 1."""
+    params = {}
+    for key, value in values.items():
+        if isinstance(value, dict) and all(str(inner).isidentifier() for inner in value):
+            params |= as_params(value, f"{prefix}{key}.")
+        elif value is not None:
+            text = value if isinstance(value, str) else json.dumps(value).removesuffix(".0")
+            params[f"{prefix}{key}"] = text[:5000]
+    return params

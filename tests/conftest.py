@@ -1,0 +1,17 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import fedsweep  # noqa: F401  Switches telemetry off before any test imports Flower or MLflow.
+
+# Read by Ray on import; it keeps every Ray that a test starts or joins on loopback.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the real data and published answers in ../shared")
+    return folder
