@@ -168,7 +168,8 @@ def sync(folder: Folder) -> None:
 def tune(
     config: Config,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Default: sweeps/<config's file name>.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Default: sweeps/<config's file name>-search."),
     ] = None,
     address: Address = None,
     settings: Settings = None,

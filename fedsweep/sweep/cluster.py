@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import site
 import socket
 import tempfile
@@ -25,6 +26,8 @@ def private_environment(home: Path) -> dict[str, str]:
     its own address by routing towards a public one unless told that it is no cluster.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / ".ray").mkdir(mode=0o700, exist_ok=True)
+    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
     return {
         "HOME": str(home),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -36,7 +39,7 @@ def private_environment(home: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
+def environment(variables: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -86,7 +89,7 @@ def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
     tokens = AuthenticationTokenLoader.instance()
     tokens.reset_cache()
     stack.callback(tokens.reset_cache)
-    with _environment(private_environment(home)):
+    with environment(private_environment(home)):
         ray.init("local", include_dashboard=False, **options)
 
 

@@ -13,7 +13,8 @@ from fedsweep.errors import InputError, unknown
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.settings import Strategy
 from fedsweep.seeds import digest
-from fedsweep.sweep.study import MAX_RUNS, Name, SweepConfig
+from fedsweep.sweep.search import TuneConfig
+from fedsweep.sweep.study import MAX_RUNS, Name, Seeds, SweepConfig
 from fedsweep.yamlfile import Section
 
 MAX_CLIENTS = 200
@@ -173,7 +174,7 @@ class ScenarioConfig(Section):
 class HorizontalConfig(SweepConfig):
     datasets: Annotated[dict[Name, DatasetConfig], _Some]
     alphas: Annotated[list[Annotated[float, Field(gt=0, le=1e9)]], _OneOrMany, _Some]
-    seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], _Some]
+    seeds: Seeds
     local_epochs: Annotated[list[Annotated[int, Field(ge=1, le=1000)]], _OneOrMany, _Some]
     strategies: Annotated[list[Annotated[StrategyConfig, _named("name")]], _OneOrMany, _Some]
     replicates: int = Field(1, ge=1, le=100)
@@ -186,18 +187,8 @@ class HorizontalConfig(SweepConfig):
     ]
     training: TrainingConfig = _DEFAULT_TRAINING
     valuation: ValuationConfig = ValuationConfig()
-    tune: dict[str, Any] | None = None
-
-    @field_validator("seeds", mode="before")
-    @classmethod
-    def _count_or_list(cls, seeds: Any) -> Any:
-        if type(seeds) is not int:
-            return seeds
-        if not 1 <= seeds <= MAX_RUNS:
-            raise InputError(
-                f"a count of seeds is from 1 to the limit of {MAX_RUNS:,}, not {seeds}"
-            )
-        return list(range(seeds))
+    modules: str | None = None
+    tune: TuneConfig | None = None
 
     @field_validator("training")
     @classmethod
@@ -258,7 +249,7 @@ class HorizontalConfig(SweepConfig):
         for scenario in self.scenarios:
             if max(scenario.client or 0, scenario.of or 0) >= dataset.clients:
                 raise InputError(
-                    f"its clients are 0 to {dataset.clients - 1}, but a scenario is {scenario.title}"
+                    f"its clients are 0 to {dataset.clients - 1}, but not so in {scenario.title!r}"
                 )
 
 

@@ -59,7 +59,7 @@ def rerun(
     record = Record.open(folder)
     manifest, plan = record.manifest, record.plan()
     if "config" not in manifest:
-        raise InputError(f"{folder} was recorded from a real federation, so it cannot be rerun")
+        raise InputError(f"{folder} holds a recorded federation or a search, not a sweep to rerun")
     if shard is not None and shard not in plan["shard"]:
         raise unknown("shard", shard, plan["shard"].unique(maintain_order=True).head(20))
     content = {"kind": manifest["kind"], **manifest["config"]}

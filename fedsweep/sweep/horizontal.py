@@ -42,7 +42,11 @@ class HorizontalStudy(Study):
         names = {s.name for s in strategies} | {
             self.config.training_for(s).model for s in strategies
         }
-        return {name: locate(name, self.folder) for name in names if name and ":" in name}
+        return {name: locate(name, self.module_folder) for name in names if name and ":" in name}
+
+    @property
+    def module_folder(self) -> Path:
+        return self.folder / Path(self.config.modules or "").expanduser()
 
     def grid(self) -> list[Run]:
         return [run for name in self.config.datasets for run in self._runs(name, None)]

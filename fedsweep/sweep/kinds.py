@@ -6,23 +6,30 @@ from pathlib import Path
 from typing import Any
 
 from fedsweep.errors import InputError, unknown
-from fedsweep.sweep.study import Study
+from fedsweep.results.record import Record
+from fedsweep.sweep.study import Study, Views
 from fedsweep.yamlfile import read_yaml, validated
 
 _KINDS = {
     "horizontal": "fedsweep.sweep.horizontal:HorizontalStudy",
+    "vertical": "fedsweep.sweep.vertical:VerticalStudy",
 }
+_RECORDS = _KINDS | {"tuning": "fedsweep.sweep.trials:Trials"}
 
 
-def study_type(kind: object) -> type[Study]:
-    if str(kind) not in _KINDS:
-        raise unknown("kind of study", str(kind), _KINDS)
-    found: type[Study] = pkgutil.resolve_name(_KINDS[str(kind)])
+def _resolve(kind: object, known: dict[str, str]) -> Any:
+    if str(kind) not in known:
+        raise unknown("kind of study", str(kind), known)
+    return pkgutil.resolve_name(known[str(kind)])
+
+
+def views_of(record: Record) -> type[Views]:
+    found: type[Views] = _resolve(record.manifest["kind"], _RECORDS)
     return found
 
 
 def parse_study(content: dict[str, Any], folder: Path, source: object) -> Study:
-    kind = study_type(content.get("kind", "horizontal"))
+    kind: type[Study] = _resolve(content.get("kind", "horizontal"), _KINDS)
     keys = {key: value for key, value in content.items() if key != "kind"}
     return kind(validated(kind.config_type, keys, source), folder)
 

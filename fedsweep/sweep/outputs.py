@@ -11,7 +11,7 @@ import polars as pl
 from fedsweep import __version__
 from fedsweep.errors import InputError, unknown
 from fedsweep.results.record import Record, Survey, write_atomically
-from fedsweep.sweep.kinds import study_type
+from fedsweep.sweep.kinds import views_of
 from fedsweep.sweep.progress import Bars
 from fedsweep.sweep.study import Report
 from fedsweep.tracking.store import Store
@@ -24,7 +24,7 @@ def export(folder: str | Path, table: str, **options: Any) -> pl.DataFrame:
 
 def export_pieces(folder: str | Path, table: str, **options: Any) -> Iterator[pl.DataFrame]:
     record = Record.open(folder)
-    study = study_type(record.manifest["kind"])
+    study = views_of(record)
     if table not in study.tables:
         raise unknown("table", table, study.tables)
     survey = record.survey()
@@ -34,7 +34,7 @@ def export_pieces(folder: str | Path, table: str, **options: Any) -> Iterator[pl
 
 
 def report(folder: str | Path, **options: Any) -> dict[str, str]:
-    """Write ``folder/report/`` and attach it to MLflow. Returns its ``report`` path and ``summary``.
+    """Write ``folder/report/`` and attach it to MLflow. Returns ``report`` and ``summary``.
 
     A horizontal sweep's ``options`` are ``utility``, ``empty``, ``weights``, ``halting_round``,
     ``negatives`` and ``concept``; see docs/report.md.
@@ -48,7 +48,7 @@ def report(folder: str | Path, **options: Any) -> dict[str, str]:
 
 
 def _write_report(record: Record, survey: Survey, options: dict[str, Any]) -> Report:
-    written = study_type(record.manifest["kind"]).report(record, survey, options)
+    written = views_of(record).report(record, survey, options)
     note = {"stamp": _report_stamp(record, survey, options), "summary": written.summary}
     write_atomically(record.folder / ".reported", json.dumps(note).encode())
     (record.folder / ".attached").unlink(missing_ok=True)
@@ -105,7 +105,7 @@ def _sync(store: Store, bars: Bars) -> int:
     from fedsweep.tracking.follower import catch_up
     from fedsweep.tracking.mirror import Mirror
 
-    survey, describe = store.record.survey(), study_type(store.record.manifest["kind"]).entries
+    survey, describe = store.record.survey(), views_of(store.record).entries
     total = len(survey.runs) - survey.count("pending")
     bar, mirror = bars.add("Runs in MLflow", total), Mirror(store)
     if not mirror.has_report:

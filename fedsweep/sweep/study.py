@@ -37,6 +37,21 @@ Name = Annotated[
 """A user's label. YAML reads 2024 as a number, which is a fine name too."""
 
 
+def _count_or_list(seeds: Any) -> Any:
+    if type(seeds) is not int:
+        return seeds
+    if not 1 <= seeds <= MAX_RUNS:
+        raise InputError(f"a count of seeds is from 1 to the limit of {MAX_RUNS:,}, not {seeds}")
+    return list(range(seeds))
+
+
+Seeds = Annotated[
+    list[Annotated[int, Field(ge=0, lt=2**63)]],
+    BeforeValidator(_count_or_list),
+    Field(min_length=1),
+]
+
+
 class Resources(Section):
     """What each shard asks of Ray. None of it changes a result."""
 
@@ -141,13 +156,35 @@ class Executor(ABC):
         return dict(cloudpickle.loads(checkpoint))
 
 
-class Study(ABC):
+class Views(ABC):
+    """What can be made of a record of some kind. None of it needs the config."""
+
+    tables: ClassVar[tuple[str, ...]]
+
+    @classmethod
+    @abstractmethod
+    def entries(cls, frame: pl.DataFrame) -> Iterable[Entry]:
+        """What MLflow shows of stored rows, which come with their plan columns."""
+
+    @classmethod
+    @abstractmethod
+    def export(
+        cls, record: Record, survey: Survey, table: str, options: dict[str, Any]
+    ) -> Iterator[pl.DataFrame]:
+        """One of ``tables``, in one or more pieces. ``options`` are the report options given."""
+
+    @classmethod
+    @abstractmethod
+    def report(cls, record: Record, survey: Survey, options: dict[str, Any]) -> Report:
+        """Write ``record.folder / "report" / "index.html"`` from whatever has finished."""
+
+
+class Study(Views):
     """A parsed config. ``folder`` is where its relative paths start."""
 
     kind: ClassVar[str]
     config_type: ClassVar[type[SweepConfig]]
     plan_schema: ClassVar[dict[str, Any]]
-    tables: ClassVar[tuple[str, ...]]
     uses_gpu: ClassVar[bool] = False
 
     def __init__(self, config: Any, folder: Path) -> None:
@@ -174,26 +211,9 @@ class Study(ABC):
         """Amounts of work, by name, for ``plan`` to print."""
         return {}
 
-    def check(self, runs: list[Run], local: bool) -> None:  # noqa: B027
+    def check(self, runs: list[Run], local: bool) -> None:
         """Slow checks, made before Ray starts and only when these runs have yet to be done."""
 
     def modules(self) -> list[Path]:
         """The user's Python files and packages that workers must be able to import."""
         return []
-
-    @classmethod
-    @abstractmethod
-    def entries(cls, frame: pl.DataFrame) -> Iterable[Entry]:
-        """What MLflow shows of stored rows, which come with their plan columns."""
-
-    @classmethod
-    @abstractmethod
-    def export(
-        cls, record: Record, survey: Survey, table: str, options: dict[str, Any]
-    ) -> Iterator[pl.DataFrame]:
-        """One of ``tables``, in one or more pieces. ``options`` are the report options given."""
-
-    @classmethod
-    @abstractmethod
-    def report(cls, record: Record, survey: Survey, options: dict[str, Any]) -> Report:
-        """Write ``record.folder / "report" / "index.html"`` from whatever has finished."""

@@ -29,7 +29,7 @@ class Store:
     def __init__(self, record: Record) -> None:
         self.record = record
         self.database = record.folder / "mlflow.db"
-        given = record.manifest.get("config", {}).get("tracking", {}).get("uri")
+        given = record.manifest.get("config", record.manifest).get("tracking", {}).get("uri")
         self.own: bool = given is None
         self.uri: str = given or _sqlite(self.database)
         self.served = urlsplit(self.uri).scheme in ("http", "https")

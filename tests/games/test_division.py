@@ -1,4 +1,6 @@
+import doctest
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
@@ -37,3 +39,9 @@ def test_only_sampled_awards_have_standard_errors():
 def test_an_unknown_rule_suggests_the_nearest():
     with pytest.raises(fedsweep.InputError, match="did you mean 'talmud'"):
         fedsweep.divide(1, [1], "talmut")
+
+
+def test_the_examples_in_the_manual():
+    page = Path(__file__).parents[2] / "docs" / "games.md"
+    results = doctest.testfile(str(page), module_relative=False, encoding="utf-8")
+    assert results.attempted and not results.failed

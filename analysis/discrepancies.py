@@ -1,0 +1,15 @@
+"""Each client's share under one strategy minus its share under another, as CSV.
+
+python analysis/discrepancies.py DIR
+"""
+
+import sys
+
+from fedsweep.analysis.measures import Measures
+from fedsweep.analysis.tabular import to_csv
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    measures = Measures.of(sys.argv[1])
+    print(to_csv(measures.discrepancies), end="")

@@ -1,0 +1,15 @@
+"""Mean distances to the size shares for each cell and strategy, as CSV.
+
+python analysis/distance_tables.py DIR
+"""
+
+import sys
+
+from fedsweep.analysis.measures import Measures
+from fedsweep.analysis.tabular import to_csv
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    measures = Measures.of(sys.argv[1])
+    print(to_csv(measures.distances), end="")

@@ -1,0 +1,15 @@
+"""Whether each strategy's payouts expose a planted client, as CSV.
+
+python analysis/planted_clients.py DIR
+"""
+
+import sys
+
+from fedsweep.analysis.measures import Measures
+from fedsweep.analysis.tabular import to_csv
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    measures = Measures.of(sys.argv[1])
+    print(to_csv(measures.planted), end="")

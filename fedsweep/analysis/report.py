@@ -1,0 +1,58 @@
+"""The horizontal study's report."""
+
+import textwrap
+from pathlib import Path
+
+from fedsweep.analysis import sections
+from fedsweep.analysis.canvas import theme
+from fedsweep.analysis.conventions import Conventions
+from fedsweep.analysis.exports import contribution_table
+from fedsweep.analysis.findings import findings
+from fedsweep.analysis.layouts import paper_table
+from fedsweep.analysis.measures import Measures
+from fedsweep.analysis.page import Page
+from fedsweep.results.record import Record, Survey
+
+_SECTIONS = (
+    sections.shares,
+    sections.noise_floor,
+    sections.sampling,
+    sections.distances,
+    sections.published,
+    sections.halting,
+    sections.discrepancies,
+    sections.planted,
+    sections.remedies,
+    sections.conventions,
+)
+
+
+def write_report(record: Record, survey: Survey, conventions: Conventions) -> tuple[Path, str]:
+    """Write the report. Returns its page, and its findings and main table as plain text."""
+    measures = Measures(record, survey, conventions)
+    page, found = Page(f"{record.manifest['name']}: who contributed how much"), findings(measures)
+    page.bullets(found)
+    for path in survey.damaged:
+        page.warning(f"{path.name} is damaged and left out; `fedsweep rerun` runs it again.")
+    with theme():
+        for section in _SECTIONS:
+            section(page, measures)
+    page.data("contributions", contribution_table(measures.contributions))
+    page.heading("About this report")
+    if survey.superseded:
+        page.paragraph(f"{survey.superseded:,} stored runs have other settings and are not used.")
+    page.paragraph(
+        "Small print under a mean is its 95% bootstrap interval over seeds: one seed gives none, "
+        "and a handful gives one that is too narrow. The folders beside this page hold each figure "
+        f"as PNG and PDF, and each table as CSV and LaTeX. The method follows “{sections.PAPER}”."
+    )
+    summary = [textwrap.fill(f"- {line}", 100, subsequent_indent="  ") for line in found]
+    if measures.sample.has_truth:
+        table = paper_table(
+            measures.distances,
+            measures.equal_payout,
+            "squared_euclidean",
+            measures.sample.strategies,
+        )
+        summary += ["", "Squared distance to the size shares × 100 (lower is better)", table.text()]
+    return page.save(record.folder / "report" / "index.html"), "\n".join(summary)

@@ -1,0 +1,132 @@
+"""How payouts move between strategies, between replicates, and between conventions."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from fedsweep.analysis.contributions import Contributions
+from fedsweep.analysis.conventions import CHOICES
+from fedsweep.analysis.intervals import means
+from fedsweep.analysis.sample import CELL, VARIANT
+from fedsweep.analysis.values import ROUNDING, round_values, round_weights, to_shares, unsupported
+from fedsweep.seeds import generator
+
+MOVES = ("budget_moved", "ranking_changed", "top_changed", "pairs_swapped")
+_KEYS = ["index", "trial", "replicate", "strategy", "order"]
+
+
+def budget_moved(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Half the L1 distance of shares: the part of the budget that changes hands."""
+    return np.abs(a - b).sum(axis=-1) / 2
+
+
+def strategy_pairs(runs: pl.DataFrame) -> pl.DataFrame:
+    """Runs that differ in strategy alone, each pair once. The second's columns end in ``_b``."""
+    return _pairs(runs, "replicate", "order")
+
+
+def replicate_pairs(runs: pl.DataFrame) -> pl.DataFrame:
+    """Runs that differ in batch order alone."""
+    return _pairs(runs, "strategy", "replicate")
+
+
+def _pairs(runs: pl.DataFrame, same: str, differs: str) -> pl.DataFrame:
+    left = runs.select(*_KEYS, *CELL, "seed", "panel", "clients")
+    return (
+        left.join(runs.select(_KEYS), on=["trial", same], suffix="_b")
+        .filter(pl.col(differs) < pl.col(f"{differs}_b"))
+        .sort("index", "index_b")
+    )
+
+
+def sides(pairs: pl.DataFrame, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return shares[pairs["index"].to_numpy()], shares[pairs["index_b"].to_numpy()]
+
+
+def movement(pairs: pl.DataFrame, shares: np.ndarray) -> pl.DataFrame:
+    """The pairs with their MOVES. Clients swap places only if each is strictly ahead once."""
+    (a, b), clients = sides(pairs, shares), pairs["clients"].to_numpy()
+    real, swaps = np.arange(a.shape[1]) < clients[:, None], np.zeros(len(a))
+    for client in range(a.shape[1]):
+        ahead, behind = a[:, [client]] - a > ROUNDING, b - b[:, [client]] > ROUNDING
+        swaps += (ahead & behind & real & real[:, [client]]).sum(axis=1)
+    tops = [side >= side.max(axis=1, keepdims=True) - ROUNDING for side in (a, b)]
+    return pairs.with_columns(
+        budget_moved=budget_moved(a, b),
+        ranking_changed=swaps > 0,
+        top_changed=~(tops[0] & tops[1]).any(axis=1),
+        pairs_swapped=swaps / np.maximum(1, clients * (clients - 1) / 2),
+    )
+
+
+def noise(contributions: Contributions) -> pl.DataFrame:
+    """The noise floor of each cell and strategy. Empty without replicates."""
+    moves = movement(replicate_pairs(contributions.runs), contributions.shares)
+    table = means(moves, [*CELL[:3], "strategy", *VARIANT], "budget_moved")
+    first = [*CELL[:3], "strategy", "budget_moved"]
+    return table.select(*first, pl.exclude(first)).rename({"count": "pairs"})
+
+
+def discrepancies(contributions: Contributions) -> pl.DataFrame:
+    """A row per pair of strategies and client: its share under the first minus the second."""
+    pairs = strategy_pairs(contributions.runs)
+    a, b = sides(pairs, contributions.shares)
+    pair, client = np.nonzero(np.arange(a.shape[1]) < pairs[["clients"]].to_numpy())
+    kept = pairs.select("panel", *CELL[1:3], "seed", "replicate", "strategy", "strategy_b")
+    return kept[pair].with_columns(client=client, discrepancy=(a - b)[pair, client])
+
+
+def sensitivity(contributions: Contributions) -> pl.DataFrame:
+    """The budget that moves when one convention changes and all else stays, R included."""
+    base, runs, stored = contributions.conventions, contributions.runs, contributions.sample.stored
+    variants: dict[tuple[str, str], np.ndarray] = {}
+    for option, choices in CHOICES.items():
+        for choice in choices:
+            other = replace(base, **{option: choice})  # type: ignore[arg-type]
+            if other == base or not other.coherent or choice == "prenucleolus":
+                continue
+            if any(unsupported(run, other) for run in stored):
+                continue
+            same = option == "negatives"
+            raw = contributions.totals if same else contributions.totals_at("halting_round", other)
+            variants[option, choice] = contributions.shares_of(raw, other.negatives)
+    if not runs["halting_round"].equals(runs["rounds"]):
+        fixed = contributions.totals_at("rounds") if base.halting_round else None
+        everything = contributions.paid if fixed is None else contributions.shares_of(fixed)
+        variants["halting round", "all rounds"] = everything
+    moves = pl.concat(
+        runs.select(
+            "seed",
+            option=pl.lit(option),
+            choice=pl.lit(choice),
+            budget_moved=budget_moved(shares, contributions.shares),
+        )
+        for (option, choice), shares in variants.items()
+    )
+    return means(moves, ["option", "choice"], "budget_moved")
+
+
+def sampling_noise(contributions: Contributions) -> pl.DataFrame:
+    """For sampled runs, the budget expected to move if only the sample were drawn again.
+
+    Totals are redrawn from their standard errors, and held to their sum as the estimators' are.
+    """
+    conventions, runs = contributions.conventions, contributions.runs
+    moved: list[float | None] = []
+    for run, last, raw in zip(
+        contributions.sample.stored, runs["halting_round"], contributions.totals, strict=True
+    ):
+        if run.irregular is None or all(game.method == "exact" for game in run.irregular):
+            moved.append(None)
+            continue
+        stderr = round_values(run, conventions).stderr[:last]
+        spread = np.sqrt(round_weights(len(stderr), conventions.weights) ** 2 @ stderr**2)
+        errors = generator("sampling", run.run_id).normal(size=(2, 200, run.clients)) * spread
+        errors -= errors.mean(axis=2, keepdims=True)
+        errors *= np.sqrt(run.clients / (run.clients - 1))
+        redrawn = to_shares(raw[: run.clients] + errors, conventions.negatives)
+        moved.append(float(budget_moved(*redrawn).mean()))
+    return runs.with_columns(pl.Series("budget_moved", moved, pl.Float64)).drop_nulls(
+        "budget_moved"
+    )

@@ -1,0 +1,56 @@
+"""A config's ``tune`` section: what to search over."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from fedsweep.errors import InputError
+from fedsweep.yamlfile import Section
+
+
+class Domain(Section):
+    """The values that one setting may take."""
+
+    loguniform: tuple[float, float] | None = None
+    uniform: tuple[float, float] | None = None
+    choice: list[Any] | None = Field(None, min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _list_is_a_choice(cls, given: Any) -> Any:
+        return {"choice": given} if isinstance(given, list) else given
+
+    @model_validator(mode="after")
+    def _one_valid_kind(self) -> Self:
+        if len(self.model_dump(exclude_none=True)) != 1:
+            raise InputError("give one of loguniform, uniform and choice")
+        low, high = self.loguniform or self.uniform or (0, 1)
+        if low >= high or (self.loguniform and low <= 0):
+            raise InputError("a range is [low, high], and above 0 for loguniform")
+        return self
+
+    @property
+    def extremes(self) -> list[Any]:
+        return list(self.loguniform or self.uniform or self.choice or ())
+
+
+class TuneConfig(Section):
+    samples: int = Field(12, ge=1, le=1000)
+    validation: float = Field(0.2, gt=0, le=0.5)
+    grace_rounds: int | None = Field(None, ge=1)
+    reduction_factor: float = Field(3, gt=1)
+    seed: int = Field(0, ge=0, lt=2**32)
+    training: dict[str, Domain] = {"lr": Domain(loguniform=(1e-4, 1e-1))}
+    strategies: dict[str, dict[str, Domain]] = {}
+
+
+_SERVER_STEP = {"eta": Domain(loguniform=(1e-3, 0.3))}
+
+DEFAULT_DOMAINS: dict[str, dict[str, Domain]] = {
+    "FedAvgM": {"server_momentum": Domain(uniform=(0, 0.9))},
+    "FedAdagrad": _SERVER_STEP,
+    "FedAdam": _SERVER_STEP,
+    "FedYogi": _SERVER_STEP,
+    "FedProx": {"proximal_mu": Domain(loguniform=(1e-3, 1))},
+}
+"""What is searched for a built-in strategy that ``tune.strategies`` does not mention."""

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Submit a sweep as a detached Ray job, which goes on when you disconnect.
+#   workflows/submit.sh CONFIG DIR [fedsweep run options...]
+# DIR is a path on the head. CONFIG's folder is uploaded, with any data or modules in it.
+# Needs the dashboard: `ray dashboard cluster.yaml`, or set RAY_API_SERVER_ADDRESS.
+set -euo pipefail
+[ $# -ge 2 ] || { sed -n '2,5s/^# //p' "$0" >&2; exit 2; }
+config=$1 out=$2
+shift 2
+
+fedsweep plan "$config" >&2
+# Ray deletes a job's upload when the job ends, so the sweep keeps a copy for reruns.
+ray job submit --no-wait --address "${RAY_API_SERVER_ADDRESS:-http://127.0.0.1:8265}" \
+  --working-dir "$(dirname "$config")" -- \
+  bash -c 'mkdir -p "$1/inputs" && cp -R . "$1/inputs" && exec fedsweep run "$1/inputs/$2" --out "$1" --address auto "${@:3}"' \
+  submit "$out" "$(basename "$config")" "$@"
