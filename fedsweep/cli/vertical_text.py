@@ -3,22 +3,15 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rich.cells import cell_len
-
+from fedsweep.analysis.tabular import Table
 from fedsweep.games.division import Division
 
 if TYPE_CHECKING:
     from fedsweep.vertical.payouts import Interval, Statement
 
 
-def _table(columns: dict[str, Sequence[str]]) -> list[str]:
-    """Names to the left and figures to the right, never cut to fit a terminal."""
-    padded: list[list[str]] = []
-    for title, cells in columns.items():
-        width = max(map(cell_len, [title, *cells]))
-        gaps = [(cell, " " * (width - cell_len(cell))) for cell in [title, *cells]]
-        padded.append([gap + cell if padded else cell + gap for cell, gap in gaps])
-    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+def _table(columns: dict[str, Sequence[str]]) -> str:
+    return Table([list(columns)], list(zip(*columns.values(), strict=True))).text()
 
 
 def _number(value: float) -> str:
@@ -36,7 +29,7 @@ def division_text(names: list[str], division: Division) -> str:
     columns["share"] = [f"{share:.2%}" for share in division.shares]
     if division.amounts:
         columns["amount"] = [f"{amount:,}" for amount in division.amounts]
-    lines = [f"Estate {_number(division.estate)}, {division.rule} rule", "", *_table(columns), ""]
+    lines = [f"Estate {_number(division.estate)}, {division.rule} rule", "", _table(columns), ""]
     if division.surplus:
         lines.append(f"Surplus: {_number(division.surplus)}")
     if division.retained:
@@ -85,7 +78,7 @@ def statement_text(statement: "Statement") -> str:
     if all(party.retrained_shapley is not None for party in parties):
         points["retrained Shapley"] = [f"{party.retrained_shapley:.4f}" for party in parties]
         ranges["retrained Shapley"] = [_range(p.retrained_shapley_interval, ".4f") for p in parties]
-    lines += [*_table(points), ""]
+    lines += [_table(points), ""]
     if s.surplus:
         lines.append(f"Surplus: {s.surplus:.4f}, which stays with the active party.")
     if s.retained:
@@ -93,7 +86,7 @@ def statement_text(statement: "Statement") -> str:
     if s.repeats > 1:
         lines += [""] if lines[-1] else []
         lines.append(f"{s.level:.0%} intervals (estate: {_range(s.estate_interval, '.4f')})")
-        lines += _table(ranges)
+        lines.append(_table(ranges))
     lines += [""] if lines[-1] else []
     lines += [f"Note: {note}" for note in s.notes] + [f"Warning: {text}" for text in s.warnings]
     return "\n".join(lines).rstrip()

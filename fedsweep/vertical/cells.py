@@ -21,11 +21,15 @@ def without_missing(cells: pl.Series, markers: Sequence[str]) -> pl.Series:
     return cells.set(cells.str.to_lowercase().is_in([m.lower() for m in markers]), None)
 
 
+def all_plain(cells: pl.Series) -> bool:
+    """Whether there are cells, and all are numbers as a program writes them."""
+    return cells.cast(pl.Float64, strict=False).count() == cells.count() > 0
+
+
 def readings(cells: pl.Series) -> dict[str, pl.Series]:
     """The numbers in ``cells`` under each decimal mark; null where a cell is no such number."""
-    plain = cells.cast(pl.Float64, strict=False)
-    if plain.null_count() == cells.null_count() and not cells.str.contains(".", literal=True).any():
-        return {".": plain, ",": plain}
+    if all_plain(cells) and not cells.str.contains(".", literal=True).any():
+        return dict.fromkeys(".,", cells.cast(pl.Float64))
     bare = (
         cells.str.replace_all("[−–]", "-")
         .str.replace(rf"^([+(-]?)\s*{_CURRENCY}\s*", "${1}")
@@ -45,6 +49,8 @@ def readings(cells: pl.Series) -> dict[str, pl.Series]:
 
 
 def is_number(cells: pl.Series) -> pl.Series:
+    if all_plain(cells):
+        return cells.is_not_null()
     numbers = readings(cells)
     return numbers["."].is_not_null() | numbers[","].is_not_null()
 

@@ -78,4 +78,9 @@ class Gains:
             awards = np.array([RULES[rule](p[0], p[1:]) for p in drawn])
         shares = awards / np.where(drawn[:, :1] > 0, drawn[:, :1], np.inf)
         tails = [(1 - LEVEL) / 2, (1 + LEVEL) / 2]
-        return np.quantile(awards, tails, axis=0).T, np.quantile(shares, tails, axis=0).T
+        # No award exceeds its claim, so only the luck of the draws could put its interval higher.
+        most = np.maximum(self.interval(self.claims), 0)
+        return (
+            np.minimum(np.quantile(awards, tails, axis=0).T, most),
+            np.quantile(shares, tails, axis=0).T * (most > 0),
+        )

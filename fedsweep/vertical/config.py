@@ -16,19 +16,19 @@ from fedsweep.yamlfile import Section, read_yaml, validated
 MAX_PARTIES = 100
 MAX_RETRAINED_PARTIES = 12
 
-Metric = Literal["f1", "accuracy", "auc"]
+Metric = Annotated[Literal["f1", "accuracy", "auc"], BeforeValidator(lambda m: str(m).lower())]
 
 
-def _listed(given: Any) -> Any:
+def listed(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else [given]
 
 
 def _classes(given: Any) -> Any:
-    items = split_list(given) if isinstance(given, str) else _listed(given)
+    items = split_list(given) if isinstance(given, str) else listed(given)
     return [item if isinstance(item, bool) else str(item) for item in items]
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
 Classes = Annotated[tuple[bool | str, ...], BeforeValidator(_classes)]
 
 
@@ -94,11 +94,6 @@ class PayoutConfig(Reading, Method):
     @classmethod
     def _money(cls, given: Any) -> Decimal | None:
         return None if given is None else as_budget(given)
-
-    @field_validator("metric", mode="before")
-    @classmethod
-    def _any_case(cls, given: Any) -> Any:
-        return given.lower() if isinstance(given, str) else given
 
     @field_validator("rule")
     @classmethod

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedsweep.errors import InputError
-from fedsweep.vertical.config import PayoutConfig, Reading
+from fedsweep.vertical.config import PayoutConfig
 from fedsweep.vertical.encoding import MAX_CATEGORIES, Column
 from fedsweep.vertical.labels import Labels, binary_labels
 from fedsweep.vertical.rows import joined, with_values, without_duplicates
@@ -57,33 +57,12 @@ def load_holdings(config: PayoutConfig) -> Holdings:
         tables = dict(zip(tables, aligned, strict=True))
     labels = binary_labels(tables[main].categories(label), config.positive)
     active, *passive = held_columns = [
-        _read_columns(tables[share.path], share.columns, share.categorical, warnings)
+        read_columns(tables[share.path], share.columns, share.categorical, warnings)
         for share in shares
     ]
-    _check_width([column for columns in held_columns for column in columns])
+    check_width([column for columns in held_columns for column in columns])
     parties = dict(zip(config.parties, passive, strict=True))
     return Holdings(labels, active, parties, notes, labels.warnings + warnings, unmatched)
-
-
-def load_pool(
-    path: Path, label: str | None, drop: Sequence[str], reading: Reading
-) -> tuple[Labels, list[Column], list[str]]:
-    """One table's labels, all its other columns, and notes. The label defaults to the last."""
-    table = open_table(path, reading.format)
-    notes = list(table.notes)
-    label = table.raw.columns[-1] if label is None else _column_of(table, label)
-    with _about(str(path)):
-        spare = {label, *select(drop, table.raw.columns)}
-        categorical = select(reading.categorical, table.raw.columns)
-    if not reading.keep_duplicates:
-        table = without_duplicates(table, notes)
-    table = with_values(table, table.categories(label), notes)
-    with _about(str(path)):
-        labels = binary_labels(table.categories(label), reading.positive)
-    names = [name for name in table.raw.columns if name not in spare]
-    columns = _read_columns(table, names, categorical, notes)
-    _check_width(columns)
-    return labels, columns, notes + labels.warnings
 
 
 @dataclass(frozen=True)
@@ -134,7 +113,7 @@ def _column_of(table: Table, given: str) -> str:
         return one_column(given, table.raw.columns)
 
 
-def _read_columns(
+def read_columns(
     table: Table, names: Sequence[str], categorical: Collection[str], warnings: list[str]
 ) -> list[Column]:
     columns = []
@@ -152,7 +131,7 @@ def _read_columns(
     return columns
 
 
-def _check_width(columns: list[Column]) -> None:
+def check_width(columns: list[Column]) -> None:
     cells = sum(len(c.values) * (min(c.categories, MAX_CATEGORIES) or 1) for c in columns)
     if cells > MAX_ENCODED_CELLS:
         raise InputError(

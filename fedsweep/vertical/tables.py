@@ -92,8 +92,9 @@ class Table:
 
     def _plain(self, text: pl.Series) -> bool:
         """The common case: all numbers as a program writes them, and no reason to doubt that."""
-        expected = self.format.decimal or ("." if self.delimiter == "," else None)
-        return expected == "." and text.cast(pl.Float64, strict=False).count() == text.count() > 0
+        if self.format.decimal == "," or not cells.all_plain(text):
+            return False
+        return self.delimiter == "," or bool(text.str.contains(r"\.(\d\d?|\d{4,})$").any())
 
     def _numbers(self, text: pl.Series) -> pl.Series | None:
         readings = cells.readings(text)
@@ -176,6 +177,9 @@ def open_table(path: str | Path, format: TableFormat | None = None) -> Table:
         table = _parquet(path, format) if suffix in (".parquet", ".pq") else _text(path, format)
         if table.raw.is_empty():
             raise InputError("there are no rows in it")
+        for name in table.raw.columns:
+            if name == "*" or (name.startswith("^") and name.endswith("$")):
+                raise InputError(f"polars takes the column name {name!r} for a pattern; rename it")
         return table
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
+from fedsweep.errors import InputError
 from fedsweep.vertical.encoding import Column, encode
 
 _TOLERANCE = 1e-7
@@ -83,7 +84,7 @@ def fit(labels: np.ndarray, parties: Sequence[Party], c: float = 1.0) -> Fit:
         weights += step * direction
         intercept += step * shift
         previous, previous_bias, previous_norm = gradient, bias, norm
-    raise ArithmeticError(f"training did not converge in {_MAX_ROUNDS:,} rounds; lower c")
+    raise InputError(f"training did not converge in {_MAX_ROUNDS:,} rounds; lower --c")
 
 
 def _search(

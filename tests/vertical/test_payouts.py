@@ -82,7 +82,8 @@ def test_award_intervals_are_the_claims_where_claims_are_paid_in_full():
     gains = Gains(np.full(20, 100.0), claims, 3 / 7)
     awards, shares = gains.award_intervals("talmud")
     assert awards == pytest.approx(gains.interval(claims), abs=0.15)
-    assert shares == pytest.approx(awards / 100)
+    assert shares == pytest.approx(gains.interval(claims) / 100, abs=0.0015)
+    assert (awards <= gains.interval(claims)).all()
 
 
 def test_noise_is_flagged_and_signal_is_not(pay):

@@ -1,0 +1,73 @@
+"""A vertical run as one stored row: every metric of every coalition it trained, on every split."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fedsweep.vertical.holdings import Holdings
+from fedsweep.vertical.metrics import METRICS
+from fedsweep.vertical.trials import Trials
+
+PLAN_SCHEMA = {"dataset": pl.String, "parties": pl.Int64, "seed": pl.Int64, "metric": pl.String}
+
+_MATRIX = pl.List(pl.List(pl.Float64))
+_SCHEMA: dict[str, Any] = {
+    **dict.fromkeys(("run_id", "status", "settings", "provenance", "label"), pl.String),
+    "positive": pl.List(pl.String),
+    "rows": pl.Int64,
+    "notes": pl.List(pl.String),
+    "columns": pl.List(pl.List(pl.String)),
+    "coalitions": pl.List(pl.Int64),
+    **dict.fromkeys((*METRICS, "likeness"), _MATRIX),
+    "test_ratio": pl.Float64,
+}
+
+
+@dataclass(frozen=True)
+class VerticalRun:
+    run_id: str
+    dataset: str
+    parties: int
+    """Passive parties, not counting the noise party and the clone that follow them."""
+    seed: int
+    label: str
+    positive: list[str]
+    rows: int
+    notes: list[str]
+    columns: list[list[str]]
+    """The active party's, then each passive party's."""
+    trials: Trials
+
+
+def to_frame(
+    run_id: str, settings: str, provenance: str, holdings: Holdings, trials: Trials
+) -> pl.DataFrame:
+    held = [holdings.active, *holdings.parties.values()]
+    row = {
+        "run_id": run_id,
+        "status": "done",
+        "settings": settings,
+        "provenance": provenance,
+        "label": holdings.labels.name,
+        "positive": holdings.labels.positive,
+        "rows": len(holdings.labels.values),
+        "notes": holdings.notes,
+        "columns": [[column.name for column in columns] for columns in held],
+        "coalitions": trials.coalitions,
+        **{metric: scores.tolist() for metric, scores in trials.scores.items()},
+        "likeness": trials.likeness.tolist(),
+        "test_ratio": trials.test_ratio,
+    }
+    return pl.DataFrame([row], _SCHEMA)
+
+
+def stored_runs(frame: pl.DataFrame) -> Iterator[VerticalRun]:
+    """The runs in stored rows that come with their plan columns."""
+    for row in frame.iter_rows(named=True):
+        scores = {metric: np.array(row[metric]) for metric in METRICS}
+        trials = Trials(row["coalitions"], scores, np.array(row["likeness"]), row["test_ratio"])
+        fields = VerticalRun.__annotations__.keys() - {"trials"}
+        yield VerticalRun(**{name: row[name] for name in fields}, trials=trials)

@@ -1,0 +1,148 @@
+"""The vertical study: datasets × numbers of passive parties × seeds that deal out the columns."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from fedsweep.errors import InputError
+from fedsweep.results.provenance import provenance
+from fedsweep.results.record import Record, Survey
+from fedsweep.results.vertical import PLAN_SCHEMA, to_frame
+from fedsweep.seeds import digest
+from fedsweep.sweep.study import Executor, Report, Run, Study
+from fedsweep.sweep.vertical_config import TableConfig, VerticalConfig
+from fedsweep.tracking.entry import Entry
+from fedsweep.vertical.config import Method
+from fedsweep.vertical.experiment import deal, experiment_coalitions
+from fedsweep.vertical.pool import Pool, load_pool, synthetic_pool
+from fedsweep.vertical.trials import run_trials
+
+RESULTS_VERSION = 1
+"""Raise this when the same settings would give other scores."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that decides a run's scores. The metric does not, since every metric is stored."""
+
+    dataset: str
+    data: str
+    parties: int
+    seed: int
+    method: Method
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {**vars(self), "method": self.method.model_dump()}
+
+    @property
+    def run_id(self) -> str:
+        return digest("vertical", RESULTS_VERSION, self.settings)[:16]
+
+
+class VerticalExecutor(Executor):
+    """A run is one step, from its ``Spec`` to its stored row."""
+
+    def __init__(self, specs: list[Spec], cargo: Pool, gpu_fraction: float) -> None:
+        self.pool = cargo
+
+    def start(self, spec: Spec) -> Spec:
+        return spec
+
+    def advance(self, states: list[Spec]) -> list[pl.DataFrame]:
+        return [self._run(spec) for spec in states]
+
+    def remaining(self, state: Spec | pl.DataFrame) -> int:
+        return int(isinstance(state, Spec))
+
+    def results(self, states: list[pl.DataFrame]) -> pl.DataFrame:
+        return pl.concat(states)
+
+    def _run(self, spec: Spec) -> pl.DataFrame:
+        holdings = deal(self.pool, spec.parties, spec.seed)
+        coalitions = experiment_coalitions(spec.parties, spec.method.retrain)
+        trials = run_trials(holdings, spec.method, spec.seed, coalitions)
+        return to_frame(spec.run_id, json.dumps(spec.settings), provenance("cpu"), holdings, trials)
+
+
+class VerticalStudy(Study):
+    kind = "vertical"
+    config_type = VerticalConfig
+    plan_schema = PLAN_SCHEMA
+    tables = ("runs", "parties", "axioms", "scores")
+    config: VerticalConfig
+
+    @cached_property
+    def pools(self) -> dict[str, Pool]:
+        pools = {}
+        for name, dataset in self.config.datasets.items():
+            try:
+                pools[name] = self._pool(dataset)
+            except InputError as error:
+                raise InputError(f"datasets.{name}: {error}") from None
+        return pools
+
+    def _pool(self, dataset: TableConfig) -> Pool:
+        if dataset.path is None:
+            pool = synthetic_pool(**dataset.synthetic)
+        else:
+            path = self.folder / Path(dataset.path).expanduser()
+            pool = load_pool(path, dataset.label, dataset.ignore, dataset)
+        if len(pool.columns) <= (most := max(self.config.parties)):
+            raise InputError(
+                f"its {len(pool.columns)} columns cannot go round an active party and {most} "
+                "passive ones"
+            )
+        return pool
+
+    def grid(self) -> list[Run]:
+        return self._runs(dict.fromkeys(self.config.datasets, ""))
+
+    def identified(self) -> list[Run]:
+        return self._runs({name: pool.fingerprint for name, pool in self.pools.items()})
+
+    def _runs(self, fingerprints: dict[str, str]) -> list[Run]:
+        config, method, runs = self.config, self.config.method, []
+        for name, seed, parties in product(fingerprints, config.seeds, config.parties):
+            spec = Spec(name, fingerprints[name], parties, seed, method)
+            axes = {"dataset": name, "parties": parties, "seed": seed, "metric": config.metric}
+            runs.append(Run(axes, spec, name, (seed, parties), run_id=spec.data and spec.run_id))
+        return runs
+
+    def work(self, runs: list[Run]) -> dict[str, int]:
+        config = self.config
+        sizes = {n: len(experiment_coalitions(n, config.retrain)) for n in config.parties}
+        return {"trainings": config.repeats * sum(sizes[run.spec.parties] for run in runs)}
+
+    def cargo(self, group: str) -> Pool:
+        return self.pools[group]
+
+    @classmethod
+    def executor(cls) -> type[Executor]:
+        return VerticalExecutor
+
+    @classmethod
+    def entries(cls, frame: pl.DataFrame) -> Iterable[Entry]:
+        from fedsweep.tracking.vertical import entries
+
+        return entries(frame)
+
+    @classmethod
+    def export(
+        cls, record: Record, survey: Survey, table: str, options: dict[str, Any]
+    ) -> Iterator[pl.DataFrame]:
+        from fedsweep.analysis.vertical.outcomes import Outcomes
+
+        yield getattr(Outcomes(record, survey, options), table)
+
+    @classmethod
+    def report(cls, record: Record, survey: Survey, options: dict[str, Any]) -> Report:
+        from fedsweep.analysis.vertical.report import write_report
+
+        return Report(*write_report(record, survey, options))
