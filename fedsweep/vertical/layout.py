@@ -129,23 +129,20 @@ def _is_header(line: int, first: list[str], body: list[list[str]]) -> bool:
     """A header has words above numbers; a row of data has numbers and categories like the rest."""
     if not body or first == [str(position) for position in range(len(first))]:
         return True
-    like_data, unlike = False, []
+    like_data, unlike = 0, []
     top_is_number = is_number(pl.Series(first, dtype=pl.String))
     for top, numeric, column in zip(first, top_is_number, zip(*body, strict=True), strict=False):
         below = without_missing(pl.Series(column).str.strip_chars(), NO_NUMBER).drop_nulls()
         if top.lower() in NO_NUMBER or below.is_empty():
             continue
-        if is_number(below).sum() > len(below) / 2:
-            if not numeric:
-                return True
-            like_data = True
-        elif top in below:
-            like_data = True
-        elif (below.unique_counts() > 1).all():
+        among_numbers = is_number(below).sum() > len(below) / 2
+        if numeric if among_numbers else top in below:
+            like_data += 1
+        elif among_numbers or (below.unique_counts() > 1).all():
             unlike.append(top)
-    if like_data and unlike:
+    if like_data >= len(unlike) > 0:
         raise InputError(
             f"line {line} could be a header or a row: it has values like those below it, but "
-            f"{unlike[0]!r} is not among its column's; pass --header or --no-header"
+            f"{unlike[0]!r} is unlike the rest of its column; pass --header or --no-header"
         )
     return not like_data

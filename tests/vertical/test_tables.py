@@ -139,6 +139,7 @@ def test_a_number_can_mark_missing_and_none_is_a_category(read):
         ("", "no rows"),
         ("a,b\n", "no rows"),
         ("a,a\n1,2\n", "'a' twice"),
+        ("tbd,1,2\n3,4,5\n6,7,8\n", "'tbd' is unlike .* --no-header"),
         ("a,*\n1,2\n", "rename it"),
         (CLEAN + "1,Lyon,2\n", "line 7 has 3 cells"),
         (CLEAN + '1,Lyon,2,"no\n' + BODY, "line 7 has a stray or unclosed quote"),
