@@ -90,7 +90,7 @@ def find_layout(sample: list[str], given: TableFormat) -> Layout:
     while given.skip_rows is None and len(table) > 1 and _is_title(table[0][1], width):
         titles.append(_joined(table.pop(0)[1], delimiter))
     line, first = table[0][0], _trimmed(table[0][1])
-    body = [cells for _, cells in table[1:] if len(cells) == width]
+    body = [cells for _, cells in table[1:] if len(cells) == width and cells != table[0][1]]
     if _is_header(line, first, body) if given.header is None else given.header:
         return Layout(delimiter, line - 1, titles, first, len(first))
     filled = max(len(_trimmed(cells)) for cells in [first, *body])
