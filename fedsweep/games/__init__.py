@@ -9,15 +9,18 @@ from fedsweep.games.bankruptcy import (
     random_arrival,
     talmud,
 )
+from fedsweep.games.estimators import Estimate, estimate_shapley
 from fedsweep.games.nucleoli import least_core, nucleolus, prenucleolus
 from fedsweep.games.semivalues import banzhaf, shapley
 
 __all__ = [
+    "Estimate",
     "adjusted_proportional",
     "bankruptcy_game",
     "banzhaf",
     "constrained_equal_awards",
     "constrained_equal_losses",
+    "estimate_shapley",
     "least_core",
     "nucleolus",
     "prenucleolus",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsweep.games.coalitions import all_coalitions
+from fedsweep.games.estimators import sample
 
 Evaluate = Callable[[np.ndarray], np.ndarray]
 """Maps coalitions (C × players, boolean) to their accuracy and loss (C × 2)."""
@@ -34,12 +35,11 @@ def play(
 ) -> tuple[np.ndarray, np.ndarray, str]:
     """Evaluate every coalition if ``budget`` allows it, or else the sample that ``method`` draws.
 
-    Returns the coalitions, their utilities and the method really used.
+    Returns the coalitions, their utilities and the method really used. Utilities that are not
+    finite are passed on, for the caller to see that the run has diverged.
     """
     if 2**players <= budget:
         return all_coalitions(players), evaluate(all_coalitions(players)), "exact"
-
-    from fedsweep.games.estimators import estimate_shapley
 
     seen: dict[bytes, np.ndarray] = {}
 
@@ -48,6 +48,5 @@ def play(
         seen.update(zip(map(np.ndarray.tobytes, coalitions), utilities, strict=True))
         return utilities[:, 0]
 
-    sample = estimate_shapley(accuracy, players, budget, seed, method=method)
-    utilities = np.array([seen[coalition.tobytes()] for coalition in sample.coalitions])
-    return sample.coalitions, utilities, sample.method
+    coalitions, _, method = sample(accuracy, players, budget, seed, method)
+    return coalitions, np.array([seen[coalition.tobytes()] for coalition in coalitions]), method
