@@ -118,9 +118,12 @@ def _regress(
     effect = (mass + ridge) * influence[:, :players] + mass * influence[:, players, None] * guess
 
     # Leave-one-out residuals, with the correction for a finite population.
-    variances = unseen * (residuals / np.maximum(1 - leverage, 1e-6)) ** 2
-    widening = stdtrit(max(2, pairs - leverage.sum()), 0.975) / 1.96
-    return lead @ effect, widening * np.sqrt(variances @ effect**2)
+    terms = effect**2 * (unseen * (residuals / np.maximum(1 - leverage, 1e-6)) ** 2)[:, None]
+    variances = terms.sum(0)
+    # A variance that rests on a few large residuals has few degrees of freedom (Satterthwaite).
+    spread = np.square(terms / np.where(variances > 0, variances, 1)).sum(0)
+    freedom = np.clip(2 / np.maximum(spread, 1 / pairs), 2, max(2, pairs - leverage.sum()))
+    return lead @ effect, stdtrit(freedom, 0.975) / 1.96 * np.sqrt(variances)
 
 
 def _levels(sizes: np.ndarray, players: int) -> np.ndarray:
@@ -128,5 +131,5 @@ def _levels(sizes: np.ndarray, players: int) -> np.ndarray:
     knots, most = np.unique(sizes[2 * sizes < players]), max(2, len(sizes) // 8)
     if len(knots) > most:
         knots = np.unique(np.geomspace(knots[0], knots[-1], most).round())
-    columns = [np.interp(np.log(sizes), np.log(knots), unit) for unit in np.eye(len(knots))]
+    columns = [np.interp(sizes, knots, unit) for unit in np.eye(len(knots))]
     return np.reshape(columns, (len(knots), len(sizes))).T * (2 * sizes < players)[:, None]

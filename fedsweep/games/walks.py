@@ -112,4 +112,4 @@ def _stderr(samples: np.ndarray, weights: np.ndarray) -> np.ndarray:
     count, players = samples.shape
     own = samples.var(0, ddof=1)
     variances = np.maximum(own, (count * own + players * own.mean()) / (count + players))
-    return stdtrit(count + 2, 0.975) / 1.96 * np.sqrt(variances * (weights @ weights))
+    return stdtrit(count, 0.975) / 1.96 * np.sqrt(variances * (weights @ weights))

@@ -175,7 +175,8 @@ def test_a_sample_drawn_for_accuracy_also_estimates_another_measure(method):
     ]
     estimates = [from_sample(method, rows, other(rows)) for rows in samples]
     assert coverage(estimates, truth) >= 0.9
-    assert np.mean([e.values for e in estimates], axis=0) == pytest.approx(truth, abs=0.006)
+    errors = np.array([estimate.values - truth for estimate in estimates])
+    assert (np.abs(errors.mean(0)) <= 4 * errors.std(0) / np.sqrt(len(errors)) + 1e-3).all()
 
 
 @pytest.mark.parametrize("method", METHODS)
