@@ -2,7 +2,7 @@
 # The data is downloaded once. To use files you have, add `path: FOLDER_OF_IDX_FILES`.
 name: fashion
 datasets:
-  fashion-mnist: {clients: 5, total_epochs: 30, train_size: 6000, test_size: 1000}
+  fashion-mnist: {clients: 5, total_epochs: 20, train_size: 6000, test_size: 1000}
 alphas: [1, 10, 100]
 seeds: 2
 local_epochs: [5]

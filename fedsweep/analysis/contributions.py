@@ -1,4 +1,4 @@
-"""Shares across a sweep: each run's optimal halting round, each strategy's, and the shares there."""
+"""Shares across a sweep: each run's optimal halting round, each strategy's, and shares there."""
 
 from dataclasses import replace
 from functools import cached_property

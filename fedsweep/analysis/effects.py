@@ -71,13 +71,22 @@ def _test(pairs: pl.DataFrame, shares: np.ndarray, flips: int) -> tuple[float | 
     a, b = sides(pairs, shares)
     if np.abs(a - b).max() <= ROUNDING:
         return None, 0.0
-    trials, trial = np.unique(pairs["trial"].to_numpy(), return_inverse=True)
-    if len(trials) == len(pairs):
+    # Trials of one dataset, α and seed share their batch order, so they are reversed together.
+    draw, slot, replicate = (
+        pairs.select(
+            pl.struct("dataset", "alpha", "seed").rank("dense") - 1,
+            slot=pl.col("trial").rank("dense").over("dataset", "alpha", "seed") - 1,
+            replicate="replicate",
+        )
+        .to_numpy()
+        .T
+    )
+    repeats = pairs.n_unique(["dataset", "alpha", "seed", "replicate"]) - (draw.max() + 1)
+    if not repeats:
         return None, 1.0
-    replicate = pairs["replicate"].to_numpy()
-    differences = np.zeros((len(trials), replicate.max() + 1, shares.shape[1]))
-    differences[trial, replicate] = a - b
-    return sign_flip_p(differences, flips), 0.5 ** (len(pairs) - len(trials))
+    differences = np.zeros((draw.max() + 1, replicate.max() + 1, slot.max() + 1, a.shape[1]))
+    differences[draw, replicate, slot] = a - b
+    return sign_flip_p(differences.reshape(*differences.shape[:2], -1), flips), 0.5**repeats
 
 
 def _holm(ascending: list[float]) -> list[float]:

@@ -1,4 +1,4 @@
-"""Means with bootstrap intervals. Seeds are resampled whole, since their runs are not independent."""
+"""Means with bootstrap intervals. Seeds are resampled whole, since their runs are dependent."""
 
 from collections.abc import Sequence
 from functools import lru_cache

@@ -151,7 +151,7 @@ def published(page: Page, measures: Measures) -> None:
         if dataset in table["dataset"] and (epochs, images) != PAPER_SETUP[dataset][1:]:
             page.warning(
                 f"{dataset} here has {epochs:,} epochs on {images:,} images, and the paper's "
-                f"{PAPER_SETUP[dataset][1]:,} on {PAPER_SETUP[dataset][2]:,}, so they need not agree."
+                f"{PAPER_SETUP[dataset][1]:,} on {PAPER_SETUP[dataset][2]:,}: expect a gap."
             )
     values = {
         "squared_euclidean": "Squared Euclidean",

@@ -15,7 +15,9 @@ def _choice(choices: str, text: str) -> Any:
     return typer.Option(metavar=choices, help=f"{text} Default: {choices.split('|')[0]}.")
 
 
-Utility = Annotated[str | None, _choice("accuracy|loss", "What a coalition is worth.")]
+Utility = Annotated[
+    str | None, _choice("accuracy|loss", "The score; in a vertical study, f1, accuracy or auc.")
+]
 Empty = Annotated[str | None, _choice("previous|zero|chance", "The empty coalition's worth.")]
 Weights = Annotated[str | None, _choice("linear|uniform", "The weight of each round.")]
 Negatives = Annotated[str | None, _choice("clip|raw", "What becomes of a negative total.")]
@@ -50,13 +52,7 @@ def report(
 
 def export(
     folder: Folder,
-    table: Annotated[
-        str,
-        typer.Argument(
-            help="runs, clients, utilities, shapley, contributions, distances or noise; "
-            "a vertical study has tables of its own."
-        ),
-    ],
+    table: str,
     utility: Utility = None,
     empty: Empty = None,
     weights: Weights = None,
@@ -64,7 +60,11 @@ def export(
     negatives: Negatives = None,
     concept: Concept = None,
 ) -> None:
-    """Print a table as CSV."""
+    """Print a table as CSV.
+
+    TABLE is runs, clients, utilities, shapley, contributions, distances or noise. For a vertical
+    study it is runs, parties, axioms or scores.
+    """
     from fedsweep.analysis.tabular import to_csv
     from fedsweep.sweep.outputs import export_pieces
 

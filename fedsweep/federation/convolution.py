@@ -33,6 +33,15 @@ def convolve_pool(unfolded: Tensor, kernels: Tensor, biases: Tensor) -> Tensor:
     return _Pool.apply(candidates, biases).view(models, outputs, *unfolded.shape[2:])
 
 
+def convolve_pool_grouped(images: Tensor, kernels: Tensor, biases: Tensor) -> Tensor:
+    """The same layer on channels-last images (B, L × C, H, W), or (B, C, H, W) that all share."""
+    groups = images.shape[1] // kernels.shape[2]
+    out = functional.conv2d(images, kernels.flatten(0, 1), biases.flatten(), groups=groups)
+    # max_pool2d would also work out which of the four won.
+    out = torch.maximum(out[:, :, 0::2], out[:, :, 1::2])
+    return torch.maximum(out[..., 0::2], out[..., 1::2]).relu_()
+
+
 def _unfold(images: Tensor) -> Tensor:
     windows = images.unfold(2, 6, 2).unfold(3, 6, 2).permute(0, 1, 5, 6, 2, 3, 4)
     return windows.contiguous().flatten(1, 3)

@@ -11,7 +11,7 @@ import torch
 from fedsweep.federation.network import Network
 
 _CUDA_CONTEXT = 600 * 2**20
-_CPU_SCORING = 2**22
+_CPU_SCORING = 3 * 2**22
 """Numbers per scoring chunk on a CPU: what stays in cache."""
 
 
@@ -55,7 +55,7 @@ class Hardware:
         """How many models, and how many test examples, to score at once."""
         floats = _CPU_SCORING if self.memory is None else min(self.memory // 12, 2**30)
         pairs = max(1, floats // network.floats_per_example())
-        examples = max(min(pairs, 32), pairs // models)
+        examples = max(min(pairs, 64), pairs // models)
         return max(1, pairs // examples), examples
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedsweep.federation.convolution import convolve_pool, patches
+from fedsweep.federation.convolution import convolve_pool, convolve_pool_grouped, patches
 from fedsweep.federation.custom import CustomNetwork
 from fedsweep.federation.network import Network
 
@@ -41,6 +41,8 @@ class MLP(Network):
 class LeNet(Network):
     """Images are padded to at least 32×32, and to a multiple of four."""
 
+    cpu_lanes = 2
+
     def __init__(self, shape: tuple[int, ...], classes: int) -> None:
         self.height, self.width = (max(32, -(-side // 4) * 4) for side in shape[1:])
         down, across = self.height - shape[1], self.width - shape[2]
@@ -60,12 +62,28 @@ class LeNet(Network):
         )
 
     def prepare(self, examples: Tensor) -> Tensor:
-        return patches(functional.pad(examples.permute(0, 2, 3, 4, 1), (0, 0, *self.padding)))
+        images = examples.permute(0, 2, 3, 4, 1)
+        return patches(functional.pad(images, (0, 0, *self.padding)).contiguous())
 
     def logits(self, weights: list[Tensor], inputs: Tensor) -> Tensor:
         hidden = convolve_pool(inputs, *weights[0:2])
         hidden = convolve_pool(patches(hidden), *weights[2:4])
         return _dense(hidden.flatten(1, 3).mT, weights[4:])
+
+    def shared_logits(self, stacks: list[list[Tensor]], examples: Tensor) -> Tensor:
+        if examples.device.type != "cpu":
+            return super().shared_logits(stacks, examples)
+        # With no backward pass, a CPU's own grouped convolution beats the patches by a third.
+        images = functional.pad(examples, self.padding)
+        images = torch.empty_like(images, memory_format=torch.channels_last).copy_(images)
+        logits = []
+        for weights in stacks:
+            hidden = convolve_pool_grouped(
+                convolve_pool_grouped(images, *weights[0:2]), *weights[2:4]
+            )
+            features = hidden.reshape(len(images), -1, self.features).transpose(0, 1)
+            logits.append(_dense(features, weights[4:]))
+        return torch.cat(logits)
 
     def floats_per_example(self) -> int:
         return self.height * self.width * (10 * self.shape[0] + 32) + 4 * self.classes

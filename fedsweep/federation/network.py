@@ -41,6 +41,11 @@ class Network(ABC):
         """The work on (batches, batch, ...) examples that needs no weights, so can be shared."""
         return examples
 
+    def shared_logits(self, stacks: list[list[Tensor]], examples: Tensor) -> Tensor:
+        """Logits (models, batch, classes) of several stacks on one batch, with no gradient."""
+        inputs = self.prepare(examples[None])
+        return torch.cat([self.logits(weights, inputs) for weights in stacks])
+
     def floats_per_example(self) -> int:
         """Roughly how many numbers a training step holds for each model and example."""
         return 4 * math.prod(self.shape) + 1024 + 4 * self.classes

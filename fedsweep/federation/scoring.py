@@ -18,8 +18,7 @@ def score(
     stacks = [network.split(stack.to(dtype, copy=True)) for stack in models.split(together)]
     totals = torch.zeros(len(models), 2, dtype=torch.float64, device=models.device)
     for x, y in zip(data.x_test.split(examples), data.y_test.split(examples), strict=True):
-        inputs = network.prepare(x[None].to(dtype))
-        logits = torch.cat([network.logits(weights, inputs) for weights in stacks]).float()
+        logits = network.shared_logits(stacks, x.to(dtype)).float()
         likelihood = logits.log_softmax(2).gather(2, y.expand(len(models), -1)[..., None])
         totals[:, 0] += (logits.argmax(2) == y).sum(1)
         totals[:, 1] -= likelihood.sum((1, 2), dtype=torch.float64)

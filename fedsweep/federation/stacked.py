@@ -96,11 +96,9 @@ class _Lanes:
         logits = self.network.logits([leaf.to(self.dtype) for leaf in self.leaves], inputs)
         real = labels != PADDING
         likelihood = logits.float().log_softmax(2).gather(2, (labels * real).long()[..., None])
-        # The derivative of each lane's mean loss, so that no sum ever joins two lanes.
-        seed = real / -real.sum(1, keepdim=True).clamp_min(1)
-        grads = torch.autograd.grad(
-            likelihood, self.leaves, seed[..., None], allow_unused=True, materialize_grads=True
-        )
+        # The sum of the lanes' mean losses: a NaN in it reaches no other lane's gradient.
+        loss = (likelihood[..., 0] * (real / -real.sum(1, keepdim=True).clamp_min(1))).sum()
+        grads = torch.autograd.grad(loss, self.leaves, allow_unused=True, materialize_grads=True)
         for target, grad in zip(self.grads, grads, strict=True):
             target.copy_(grad)
         self._descend(adam)

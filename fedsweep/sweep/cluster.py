@@ -27,7 +27,9 @@ def private_environment(home: Path) -> dict[str, str]:
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     (home / ".ray").mkdir(mode=0o700, exist_ok=True)
-    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    token = home / ".ray" / "auth_token"
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
     return {
         "HOME": str(home),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -15,6 +15,7 @@ from fedsweep.federation.settings import Strategy
 from fedsweep.seeds import digest
 from fedsweep.sweep.search import TuneConfig
 from fedsweep.sweep.study import MAX_RUNS, Name, Seeds, SweepConfig
+from fedsweep.sweep.tables import TableOptions
 from fedsweep.yamlfile import Section
 
 MAX_CLIENTS = 200
@@ -39,7 +40,8 @@ class DatasetConfig(Section):
     path: str | None = Field(None, min_length=1)
     label: Name | None = None
     ignore: Annotated[list[Name], _OneOrMany] | None = None
-    table: dict[str, Any] | None = None
+    table: TableOptions | None = None
+    image_size: int | None = Field(None, ge=4, le=1024)
     train_size: int | None = Field(None, ge=1)
     test_size: int | None = Field(None, ge=1)
     augment: bool | None = None
@@ -52,6 +54,8 @@ class DatasetConfig(Section):
             raise InputError("give either rounds or total_epochs, and not both")
         if (self.label or self.ignore or self.table) and not (self.path and self.label):
             raise InputError("a table needs both its path and its label column")
+        if self.image_size and (self.label or not self.path):
+            raise InputError("image_size applies only to a folder of image files")
         return self
 
     def rounds_at(self, local_epochs: int) -> int:

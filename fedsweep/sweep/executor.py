@@ -76,7 +76,7 @@ class FederationExecutor(Executor):
         return 0 if state.finished else state.spec.rounds - len(state.games)
 
     def stacks_trials(self) -> bool:
-        return self.engine.hardware.lanes(self.engine.network, 1) > 1
+        return self.engine.hardware.lanes(self.engine.network, 1) >= 8
 
     def recover(self, error: Exception) -> bool:
         if not isinstance(error, torch.OutOfMemoryError):

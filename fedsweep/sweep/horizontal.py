@@ -160,7 +160,8 @@ class HorizontalStudy(Study):
             if entry.strategy().imported:
                 from fedsweep.flower.rule import check_strategy
 
-                check_strategy(entry.strategy())
+                fewest = min(dataset.clients for dataset in self.config.datasets.values())
+                check_strategy(entry.strategy(), fewest)
 
     def dataset(self, name: str) -> Dataset:
         return self.sources[name].content or load_builtin(name)

@@ -1,4 +1,4 @@
-"""A search's trials as a record, so that ``status``, ``export``, ``sync`` and ``ui`` serve it too."""
+"""A search's trials as a record, so that ``status``, ``export``, ``sync`` and ``ui`` serve it."""
 
 import json
 from collections.abc import Iterator

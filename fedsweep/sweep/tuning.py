@@ -40,8 +40,8 @@ def tune(
 
     Trials are scored on a part of the training set; the test set never leaves this process. ``out``
     defaults to ``sweeps/<config's file name>-search``, and calling again resumes. Returns the
-    ``winners`` by strategy, the sweep ``config`` that holds them, a ``summary``, the ``folder``, and
-    how many trials ``failed``.
+    ``winners`` by strategy, the sweep ``config`` that holds them, a ``summary``, the ``folder``,
+    and how many trials ``failed``.
     """
     study = read_study(config, overrides)
     if not isinstance(study, HorizontalStudy):

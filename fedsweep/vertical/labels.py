@@ -24,7 +24,7 @@ class Labels:
     warnings: list[str]
 
 
-def _canonical(text: pl.Series) -> pl.Series:
+def canonical(text: pl.Series) -> pl.Series:
     """The same class however it is typed: Yes and yes, 1.0 and 1."""
     return text.str.strip_chars().str.to_lowercase().str.replace(r"^\+?(-?\d+)(?:[.,]0*)?$", "$1")
 
@@ -35,7 +35,7 @@ def binary_labels(text: pl.Series, positive: Sequence[str | bool] = ()) -> Label
     The default is the "yes" of a yes/no pair such as 1/0 or true/false, and otherwise the rarer
     class. True and False stand for such a yes and no, which is how YAML reads those words.
     """
-    keys = _canonical(text)
+    keys = canonical(text)
     first = keys.arg_unique()
     spelling = dict(zip(keys[first], text[first], strict=True))
     counts = dict(zip(spelling, keys.unique_counts(), strict=True))
@@ -60,7 +60,7 @@ def _chosen(given: str | bool, spelling: dict[str, str]) -> str:
     if isinstance(given, bool):
         matches = spelling.keys() & (_YES if given else _NO)
     else:
-        matches = spelling.keys() & {_canonical(pl.Series([given]))[0]}
+        matches = spelling.keys() & {canonical(pl.Series([given]))[0]}
     if len(matches) != 1:
         raise unknown("positive class", str(given), list(spelling.values())[:20])
     return matches.pop()

@@ -1,0 +1,86 @@
+"""A labelled CSV or Parquet table as a dataset whose rows are dealt to the clients."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from pydantic import Field
+
+from fedsweep.data.dataset import Dataset, from_arrays
+from fedsweep.data.holdout import TEST_SHARE, hold_out
+from fedsweep.errors import InputError
+from fedsweep.vertical.config import Names
+from fedsweep.vertical.encoding import Column, encode
+from fedsweep.vertical.holdings import check_width, read_columns
+from fedsweep.vertical.labels import canonical
+from fedsweep.vertical.layout import TableFormat
+from fedsweep.vertical.rows import with_values, without_duplicates
+from fedsweep.vertical.selection import one_column, select
+from fedsweep.vertical.tables import Table, open_table
+
+
+class TableOptions(TableFormat):
+    """A dataset's ``table`` key: the file's format, and how its rows are used."""
+
+    categorical: Names = ()
+    keep_duplicates: bool = False
+    test_share: float = Field(TEST_SHARE, gt=0, lt=1)
+
+
+_FLAG = re.compile(
+    rf"(?<= )--({'|'.join(TableOptions.model_fields).replace('_', '-')}|no-header)\b"
+)
+
+
+def load_table(
+    path: Path, label: str, ignore: Sequence[str], options: TableOptions
+) -> tuple[Dataset, list[str]]:
+    """The dataset, and notes on what was assumed or dropped. Encoding sees training rows only."""
+    try:
+        return _dataset(open_table(path, options), label, ignore, options)
+    except InputError as error:
+        # The reader words its advice for the command line.
+        message = _FLAG.sub(lambda flag: f"table.{flag[1].replace('-', '_')}", str(error))
+        message = message.replace("table.no_header", "table.header: false")
+        raise InputError(message if str(path) in message else f"{path}: {message}") from None
+
+
+def _dataset(
+    table: Table, label: str, ignore: Sequence[str], options: TableOptions
+) -> tuple[Dataset, list[str]]:
+    names, notes = table.raw.columns, list(table.notes)
+    label = one_column(label, names)
+    unused = {label, *select(ignore, names, {label})}
+    if not (features := [name for name in names if name not in unused]):
+        raise InputError("no column is left to learn from, besides the label and those ignored")
+    if not options.keep_duplicates:
+        table = without_duplicates(table, notes)
+    table = with_values(table, table.categories(label), notes)
+    labels = _classes(table, label, notes)
+    columns = read_columns(table, features, select(options.categorical, names), notes)
+    check_width(columns)
+    train, test = hold_out(labels, options.test_share)
+    x = encode(columns, train, np.arange(len(labels))).T
+    if not x[train].any():
+        raise InputError("every column but the label has one value throughout")
+    return from_arrays(x[train], labels[train], x[test], labels[test]), notes
+
+
+def _classes(table: Table, label: str, notes: list[str]) -> np.ndarray:
+    text = table.categories(label)
+    if (count := canonical(text).n_unique()) < 2:
+        found = f"only one class, {text[0]!r}" if count else "no values"
+        raise InputError(f"the label {label!r} has {found}; two or more classes are needed")
+    if count > max(2, len(text) / 3):
+        raise InputError(
+            f"the label {label!r} has {count:,} different values in {len(text):,} rows; it must "
+            "name classes, not amounts or ids"
+        )
+    labels = Column.of(canonical(text)).values
+    if len(lone := np.flatnonzero(np.bincount(labels)[labels] == 1).tolist()):
+        notes.append(
+            f"The label {text[lone[0]]!r:.40} occurs only {table.place(lone[0])}: is it a typo or "
+            "a total?"
+        )
+    return labels
