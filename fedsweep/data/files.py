@@ -1,4 +1,4 @@
-"""A user's images: an .npz file, or a folder of IDX files."""
+"""A user's images: an .npz file, a folder of IDX files, or a folder of class folders."""
 
 import gzip
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsweep.data.dataset import Dataset, from_arrays
+from fedsweep.data.folders import read_folder
 from fedsweep.errors import InputError
 
 _NPZ_KEYS = ("x_train", "y_train", "x_test", "y_test")
@@ -16,10 +17,14 @@ _IDX_NAMES = ("train-images", "train-labels", "(t10k|test)-images", "(t10k|test)
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
-def load_path(path: Path) -> Dataset:
+def load_path(path: Path, image_size: int | None = None) -> Dataset:
     if not path.exists():
         raise InputError(f"the data file {path} does not exist")
     try:
+        if path.is_dir() and not any(path.glob("*-images?idx*")):
+            return from_arrays(*read_folder(path, image_size))
+        if image_size:
+            raise InputError("image_size applies only to a folder of image files")
         return from_arrays(*(_idx_folder(path) if path.is_dir() else _npz(path)))
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"cannot use {path}: {error}") from error

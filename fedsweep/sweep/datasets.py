@@ -8,6 +8,8 @@ from fedsweep.data.dataset import Dataset
 from fedsweep.data.files import load_path
 from fedsweep.errors import InputError
 from fedsweep.sweep.config import DatasetConfig
+from fedsweep.sweep.progress import Bars
+from fedsweep.sweep.tables import TableOptions, load_table
 
 
 @dataclass(frozen=True)
@@ -52,4 +54,12 @@ def open_source(name: str, config: DatasetConfig, folder: Path) -> Source:
 
 
 def _load(path: Path, config: DatasetConfig) -> Dataset:
-    return load_path(path)
+    if config.label is None:
+        if path.suffix.lower() in (".csv", ".tsv", ".txt", ".data", ".parquet", ".pq", ".xlsx"):
+            raise InputError(f"{path} is a table, so the dataset needs `label`, its class column")
+        return load_path(path, config.image_size)
+    options = config.table or TableOptions()
+    dataset, notes = load_table(path, config.label, config.ignore or (), options)
+    for note in notes:
+        Bars().say(note)
+    return dataset
