@@ -1,1 +1,5 @@
-"""Flower strategies inside a sweep, and valuation inside a Flower app."""
+"""Flower strategies inside a sweep, and valuation inside a Flower app. See docs/flower.md."""
+
+from fedsweep.flower.wrapper import record
+
+__all__ = ["record"]

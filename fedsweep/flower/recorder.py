@@ -1,0 +1,133 @@
+"""Playing the round game of a live strategy, on copies of it."""
+
+import logging
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fedsweep.errors import InputError
+from fedsweep.federation.settings import Valuation
+from fedsweep.flower.apis import Api
+from fedsweep.flower.isolation import isolated, reseed
+from fedsweep.flower.journal import Journal
+from fedsweep.games.rounds import RoundGame, play
+from fedsweep.seeds import derive
+
+Names = Mapping[Any, str] | Callable[[Any], object]
+
+_log = logging.getLogger("flwr")
+
+
+@dataclass
+class Recorder:
+    """``open`` a round, ``value`` its replies before the real aggregation, and ``close`` it."""
+
+    api: Api
+    strategy: Any
+    evaluate_fn: Callable[..., Any]
+    keys: tuple[str, str]
+    """The names of accuracy and loss among ``evaluate_fn``'s metrics."""
+    names: Names | None
+    valuation: Valuation
+    journal: Journal
+    _round: int = 0
+    _scores: tuple[float, float] = (np.nan, np.nan)
+    _shared: dict[int, Any] = field(default_factory=dict)
+
+    def open(self, number: int, model: Any) -> None:
+        self._round = number
+        with isolated():
+            self._scores = self._score(model)
+
+    def share(self, connections: list[Any]) -> None:
+        """Name Flower's own objects, which cannot be copied with a strategy that keeps them."""
+        self._shared |= {id(connection): connection for connection in connections}
+
+    def value(self, replies: list[Any], failures: list[Any]) -> RoundGame:
+        """The game of the clients that replied. Its outcome is still the model before the round."""
+        named = {self._name(reply): reply for reply in replies}
+        if len(named) < len(replies):
+            given = sorted(map(self._name, replies))
+            twice = next(name for name in given if given.count(name) > 1)
+            raise InputError(f"two clients are called {twice!r} in round {self._round}")
+        if self.journal.diverged:
+            return self._play({}, {}, [])
+        sizes = {name: self.api.examples(self.strategy, reply) for name, reply in named.items()}
+        numbers = self.journal.enrol({name: round(size) for name, size in sizes.items()})
+        with isolated():
+            game = self._play(numbers, named, failures)
+            if not np.isfinite(game.utilities).all():
+                alone = {n: self._worth([named[n]], failures) for n in numbers}
+                sound = {n: k for n, k in numbers.items() if np.isfinite(alone[n]).all()}
+                game = self._play(sound, named, failures)
+            if not np.isfinite(game.utilities).all():
+                game = self._play({}, {}, [])
+        if left_out := [name for name, k in numbers.items() if k not in game.participants]:
+            _log.warning(
+                "fedsweep: round %d credits nothing to %s, whose models score NaN or infinity",
+                *(self._round, ", ".join(left_out)),
+            )
+        return game
+
+    def close(self, game: RoundGame, model: Any) -> None:
+        """Store the round, given the model that the strategy really made, if any."""
+        if self.journal.diverged:
+            return
+        with isolated():
+            outcome = self._score(model) if model else self._scores
+        if np.isfinite([outcome, self._scores]).all():
+            self.journal.add(replace(game, outcome=outcome))
+        else:
+            _log.warning("fedsweep: the global model scores NaN or infinity, so recording stops")
+            self.journal.add(None)
+
+    def _play(
+        self, numbers: dict[str, int], replies: dict[str, Any], failures: list[Any]
+    ) -> RoundGame:
+        names, method, budget = list(numbers), self.valuation.method, self.valuation.budget or 0
+        # Krum gives ties to the earlier reply, so neither arrival nor the alphabet may decide.
+        order = sorted(range(len(names)), key=lambda i: derive("ties", self._round, names[i]))
+
+        def evaluate(coalitions: np.ndarray) -> np.ndarray:
+            chosen = ([replies[names[i]] for i in order if members[i]] for members in coalitions)
+            return np.array([self._worth(coalition, failures) for coalition in chosen])
+
+        played = play(evaluate, len(names), method, budget, derive("coalitions", self._round))
+        rule = type(self.strategy).__name__ if self.valuation.rule == "own" else "FedAvg"
+        return RoundGame(tuple(numbers.values()), *played, rule, self._scores)
+
+    def _worth(self, replies: list[Any], failures: list[Any]) -> tuple[float, float]:
+        """A coalition that has no examples, or gets no model, leaves the model as it was."""
+        if not any(self.api.examples(self.strategy, reply) for reply in replies):
+            return self._scores
+        if self.valuation.rule == "own":
+            server = deepcopy(self.strategy, dict(self._shared))
+        else:
+            server = self.api.fed_avg(self.strategy)
+        reseed(derive("rule", self._round))
+        model = self.api.attempt(server, self._round, replies, failures)
+        return self._score(model) if model else self._scores
+
+    def _score(self, model: Any) -> tuple[float, float]:
+        reseed(derive("evaluation"))
+        metrics = self.api.metrics(self.evaluate_fn, self._round, model)
+        try:
+            return float(metrics[self.keys[0]]), float(metrics[self.keys[1]])
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"evaluate_fn must return the numbers {self.keys[0]!r} and {self.keys[1]!r} in "
+                f"every round, but returned {metrics!s:.200}; name yours with accuracy_key and "
+                "loss_key"
+            ) from error
+
+    def _name(self, reply: Any) -> str:
+        node = self.api.node(reply)
+        if callable(self.names):
+            name = self.names(reply)
+        else:
+            listed = {str(key): value for key, value in (self.names or {}).items()}
+            name = listed.get(node, self.api.stated_name(reply))
+        return node if name is None or name == "" else str(name)

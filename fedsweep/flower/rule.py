@@ -1,0 +1,153 @@
+"""Any Flower strategy class as a pure aggregation rule.
+
+The server state is the pickled strategy. Every coalition is aggregated by a fresh copy of it, so
+valuation cannot advance its moments.
+"""
+
+import inspect
+import pickle
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from flwr.common import ndarrays_to_parameters
+from torch import Tensor
+
+from fedsweep.errors import InputError, unknown
+from fedsweep.federation.models import MLP
+from fedsweep.federation.network import Network
+from fedsweep.federation.settings import Strategy
+from fedsweep.federation.strategies import Aggregate, Updates
+from fedsweep.flower.apis import LegacyApi, api_of
+from fedsweep.flower.isolation import isolated, reseed
+from fedsweep.flower.standins import LegacyClients, MessageClients, Weights
+
+
+@dataclass(frozen=True)
+class FlowerRule:
+    """The strategy sees trainable parameters only; buffers are averaged by examples.
+
+    A client that it does not sample is left out of that round. A coalition of which it makes no
+    model keeps the model from before the round.
+    """
+
+    strategy: Strategy
+    network: Network
+
+    def __call__(self, state: bytes | None, updates: Updates, members: np.ndarray) -> Aggregate:
+        before, number = _weights(self.network, updates.model), updates.round
+        with isolated():
+            reseed(updates.draw)
+            server = _build(self.strategy, before) if state is None else pickle.loads(state)
+            api = api_of(type(server))
+            clients = (LegacyClients if isinstance(api, LegacyApi) else MessageClients)(
+                len(updates.sizes)
+            )
+            asked = clients.configure(server, number, before)
+            replies = {
+                k: clients.reply(server, k, _weights(self.network, updates.clients[k]), int(size))
+                for k, size in zip(
+                    updates.order.tolist(), updates.sizes[updates.order], strict=True
+                )
+                if k in asked
+            }
+            configured, models = cloudpickle.dumps(server), []
+            for coalition in members:
+                server, present = pickle.loads(configured), [k for k in replies if coalition[k]]
+                aggregate = api.aggregate if coalition.all() else api.attempt
+                reseed(updates.draw + 1)
+                model = present and aggregate(server, number, [replies[k] for k in present], [])
+                models.append(
+                    _flat(clients.arrays(model, list(before)), updates, present)
+                    if model
+                    else updates.model
+                )
+        return Aggregate(torch.stack(models), cloudpickle.dumps(server))
+
+
+def _weights(network: Network, model: Tensor) -> Weights:
+    parts = zip(network.names, network.split(model.cpu()), np.cumsum(network.lengths), strict=True)
+    return {name: part.numpy() for name, part, end in parts if end <= network.trainable}
+
+
+def _flat(arrays: list[np.ndarray], updates: Updates, present: list[int]) -> Tensor:
+    parameters = updates.send(np.concatenate(arrays, axis=None, dtype=np.float32))
+    if len(parameters) != updates.trainable:
+        raise InputError(
+            f"the strategy returned {len(parameters):,} parameters for {updates.trainable:,}"
+        )
+    shares = updates.send(updates.sizes[present] / updates.sizes[present].sum())
+    buffers = shares @ updates.clients[:, updates.trainable :][present].double()
+    return torch.cat([parameters, buffers.float()])
+
+
+def _build(strategy: Strategy, model: Weights) -> Any:
+    kind, args = pkgutil.resolve_name(strategy.name), dict(strategy.args)
+    legacy = isinstance(api_of(kind), LegacyApi)
+    accepted, open_ended = _arguments(kind)
+    if not open_ended:
+        for key in args.keys() - set(accepted):
+            raise unknown("argument", key, accepted)
+    if isinstance(inner := args.get("strategy"), dict):
+        given = {key: value for key, value in inner.items() if key != "name"}
+        args["strategy"] = _build(Strategy(str(inner.get("name")), given), model)
+    if legacy and "initial_parameters" in accepted:
+        args["initial_parameters"] = ndarrays_to_parameters(list(model.values()))
+    return kind(**args)
+
+
+def _arguments(kind: type) -> tuple[list[str], bool]:
+    """The names that a class takes, following ``**kwargs`` up; and whether it may take others."""
+    names: list[str] = []
+    open_ended = False
+    for base in kind.__mro__[:-1]:
+        if "__init__" in vars(base):
+            own = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
+            names += [p.name for p in own if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+            if not any(p.kind is p.VAR_KEYWORD for p in own):
+                break
+            open_ended = True
+    return names, open_ended
+
+
+def check_strategy(strategy: Strategy, clients: int = 12) -> None:
+    """Build the strategy and try a round of it on a toy model, so that it fails here and early."""
+    network = MLP((2,), 2)
+    rule = FlowerRule(strategy, network)
+    models = torch.stack([network.initial(seed) for seed in range(clients + 1)])
+    updates = Updates(
+        models[0], models[1:], np.full(clients, 10), 1, np.arange(clients), network.trainable
+    )
+    with _explained(strategy, ""), isolated():
+        cloudpickle.dumps(_build(strategy, _weights(network, updates.model)))
+    # A user's class may rightly expect the user's model, so the toy convicts only Flower's own.
+    own = strategy.name.startswith("flwr.")
+    with _explained(strategy, ", whose clients reply with weights and example counts only"):
+        try:
+            after = rule(None, updates, np.ones((1, clients), dtype=bool)).models[0]
+        except Exception as error:
+            if own or isinstance(error, InputError):
+                raise
+            return
+    if own and torch.equal(after, updates.model):
+        raise InputError(
+            f"{strategy.name} makes no model of {clients} clients with these arguments"
+        )
+
+
+@contextmanager
+def _explained(strategy: Strategy, context: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"cannot use the strategy {strategy.name}: {error}") from error
+    except Exception as error:  # The user's code can raise anything.
+        raise InputError(
+            f"cannot use the strategy {strategy.name} in a sweep{context}: "
+            f"{type(error).__name__}: {error}"
+        ) from error

@@ -1,0 +1,125 @@
+"""Recording the round games of an existing Flower app."""
+
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, Literal, TypeVar, cast
+
+from fedsweep.errors import InputError, unknown
+from fedsweep.federation.settings import Valuation
+from fedsweep.flower.apis import LegacyApi, api_of
+from fedsweep.flower.journal import Journal
+from fedsweep.flower.recorder import Names, Recorder
+from fedsweep.games.estimators import check_budget
+
+S = TypeVar("S")
+
+
+def record(
+    strategy: S,
+    folder: str | Path,
+    evaluate_fn: Callable[..., Any],
+    *,
+    names: Names | None = None,
+    valuation: Literal["own", "neutral"] = "own",
+    budget: int = 1024,
+    method: str = "regression",
+    accuracy_key: str = "accuracy",
+    loss_key: str = "loss",
+    classes: int | None = None,
+    name: str | None = None,
+    tracking_uri: str | None = None,
+) -> S:
+    """A strategy that trains exactly as ``strategy`` does, and records each round in ``folder``.
+
+    ``evaluate_fn`` scores a model on the server, with Flower's signature for the strategy's API.
+    It is called for up to ``budget`` coalitions a round. A client is called by ``names`` (node ids
+    to names, or a function of its reply), else by the ``client-name`` in its reply, else by its
+    node id. See docs/flower.md for the rest.
+    """
+    if isinstance(strategy, type):
+        raise InputError(f"record takes a strategy, not its class: write {strategy.__name__}()")
+    api = api_of(type(strategy))
+    if not callable(evaluate_fn):
+        raise InputError("evaluate_fn must be a function that scores a model on the server")
+    if not (names is None or callable(names) or hasattr(names, "items")):
+        raise InputError("names must map node ids to names, or be a function of a reply")
+    if valuation not in ("own", "neutral"):
+        raise unknown("valuation", str(valuation), ("own", "neutral"))
+    if classes is not None and not (isinstance(classes, int) and classes >= 2):
+        raise InputError(f"classes is a whole number, at least 2, not {classes!r}")
+    check_budget(method, 1, budget)
+    if valuation == "own":
+        _check_copies(strategy)
+
+    kind, rules = type(strategy), Valuation(method, int(budget), valuation)
+    settings = {
+        "strategy": {"name": kind.__name__, "args": _plain_attributes(strategy)},
+        "valuation": vars(rules),
+        "classes": classes,
+    }
+    manifest: dict[str, Any] = {"name": str(name)} if name else {}
+    manifest |= {"tracking": {"uri": tracking_uri}} if tracking_uri else {}
+    journal = Journal(folder, manifest, settings)
+    recorder = Recorder(api, strategy, evaluate_fn, (accuracy_key, loss_key), names, rules, journal)
+    # A subclass that shares the strategy's attributes, so that its own start(), and whatever else
+    # the app reads or calls, work as before.
+    hooks = (_legacy_hooks if isinstance(api, LegacyApi) else _message_hooks)(strategy, recorder)
+    wrapped: Any = object.__new__(type(kind.__name__, (kind,), {h.__name__: h for h in hooks}))
+    wrapped.__dict__ = strategy.__dict__
+    return cast(S, wrapped)
+
+
+def _check_copies(strategy: object) -> None:
+    try:
+        deepcopy(strategy)
+    except Exception as error:  # The user's attributes can raise anything.
+        raise InputError(
+            f"each coalition needs a copy of the strategy, which cannot be copied ({error}); keep "
+            "open files and connections outside it, or pass valuation='neutral'"
+        ) from error
+
+
+def _plain_attributes(strategy: object) -> dict[str, Any]:
+    """Its numbers and switches. Text is left out, since it may hold a path or a key."""
+    public = ((key, value) for key, value in vars(strategy).items() if not key.startswith("_"))
+    return {key: value for key, value in public if isinstance(value, int | float)}
+
+
+# The real aggregation comes last: it may empty the replies, and if it saves a model to a file,
+# that file must end up holding the real one.
+
+
+def _message_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]]:
+    def configure_train(self: Any, server_round: int, arrays: Any, config: Any, grid: Any) -> Any:
+        recorder.open(server_round, arrays)
+        recorder.share([grid])
+        return strategy.configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(self: Any, server_round: int, replies: Iterable[Any]) -> Any:
+        replies = list(replies)
+        failures = sorted((r for r in replies if r.has_error()), key=recorder.api.node)
+        game = recorder.value([r for r in replies if not r.has_error()], failures)
+        result = strategy.aggregate_train(server_round, replies)
+        recorder.close(game, result[0])
+        return result
+
+    return [configure_train, aggregate_train]
+
+
+def _legacy_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]]:
+    def configure_fit(self: Any, server_round: int, parameters: Any, client_manager: Any) -> Any:
+        recorder.open(server_round, parameters)
+        sent = strategy.configure_fit(server_round, parameters, client_manager)
+        recorder.share([client_manager, *client_manager.all().values()])
+        if not sent:  # Flower then skips aggregation.
+            recorder.close(recorder.value([], []), None)
+        return sent
+
+    def aggregate_fit(self: Any, server_round: int, results: Any, failures: Any) -> Any:
+        game = recorder.value(results, failures)
+        result = strategy.aggregate_fit(server_round, results, failures)
+        recorder.close(game, result[0])
+        return result
+
+    return [configure_fit, aggregate_fit]
