@@ -55,9 +55,10 @@ class Bars:
 
     def _log(self) -> None:
         self._logged = time.monotonic()
-        parts = []
+        parts, waiting = [], False
         for bar in self._bars.tasks:
-            left = bar.time_remaining
+            # A later bar waits for an earlier one, so its own pace says nothing yet.
+            left, waiting = None if waiting else bar.time_remaining, waiting or not bar.finished
             clock = f", {datetime.timedelta(seconds=left)} left" if left else ""
             parts.append(f"{bar.description} {bar.completed:,.0f}/{bar.total:,.0f}{clock}")
         if parts:

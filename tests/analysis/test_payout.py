@@ -1,0 +1,90 @@
+import json
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+
+import fedsweep
+from fedsweep import InputError
+from tests.support import cli, shapley_by_orders, store
+
+VALUES = [[0.3, 0.1, 0.0], [0.0, 0.2, -0.1], [0.0, 0.0, 0.03]]
+
+
+def amounts(statement):
+    return [client["amount"] for client in statement["clients"]]
+
+
+def test_amounts_by_hand(tmp_path):
+    store(tmp_path, [{"values": VALUES}])
+    assert amounts(fedsweep.payout(tmp_path, 10_000)) == [5625.0, 4375.0, 0.0]
+    assert amounts(fedsweep.payout(tmp_path, 10_000, halting_round=1)) == [7500.0, 2500.0, 0.0]
+    assert amounts(fedsweep.payout(tmp_path, "99.99", rounds=(3, 3))) == [0.0, 0.0, 99.99]
+    assert amounts(fedsweep.payout(tmp_path, 100, rounds=(2, 3))) == [0.0, 100.0, 0.0]
+
+
+def test_with_nothing_positive_shares_are_equal_and_it_says_so(tmp_path):
+    statement = fedsweep.payout(store(tmp_path, [{"values": [[-0.01, -0.02, 0]]}]), 100)
+    assert amounts(statement) == [33.34, 33.33, 33.33]
+    assert any("shares are equal" in note for note in statement["notes"])
+
+
+def test_a_cell_pays_mean_shares_with_ranges(tmp_path):
+    first = {("A", 0): 0.5, ("A", 1): 0.6, ("B", 0): 0.8, ("B", 1): 0.9}
+    runs = [
+        {"values": [[x / 2, (1 - x) / 2]], "strategy": s, "replicate": r}
+        for (s, r), x in first.items()
+    ]
+    store(tmp_path, [*runs, runs[0] | {"strategy": "C", "status": "diverged"}])
+    statement = fedsweep.payout(tmp_path, 100)
+    client = statement["clients"][0]
+    assert (client["amount"], client["low"], client["high"]) == (70, 50, 90)
+    assert (client["replicate_range"], client["strategy_range"]) == ([65, 75], [55, 85])
+    assert any("1 diverged" in note for note in statement["notes"])
+    client = fedsweep.payout(tmp_path, 100, strategy="a", replicate=1)["clients"][0]
+    assert (client["amount"], client["replicate_range"]) == (60, [50, 60])
+    with pytest.raises(InputError, match="1 diverged"):
+        fedsweep.payout(tmp_path, 100, strategy="C")
+
+
+def test_a_runs_amounts_stay_when_the_sweep_grows(tmp_path):
+    run = {"values": VALUES, "sizes": [75, 25, 1]}
+    before = fedsweep.payout(store(tmp_path / "small", [run]), 1000)
+    more = [run | {"seed": 1, "sizes": [1, 1, 9]}, {"values": VALUES[::-1], "strategy": "B"}, run]
+    after = fedsweep.payout(store(tmp_path / "large", more), 1000, run=before["runs"][0]["run_id"])
+    assert amounts(after) == amounts(before)
+    assert "--seed 1" in fedsweep.payout(tmp_path / "large", 1000)["notes"][0]
+
+
+def test_a_partner_can_recompute_the_statement(tmp_path):
+    rng = np.random.default_rng(0)
+    store(tmp_path, [{"values": rng.normal(0.02, 0.03, (5, 3)), "replicate": r} for r in range(2)])
+    printed = cli("payout", tmp_path, "--budget", "12345.67", "--rounds", "2:4", "--json")
+    folder = Path(json.loads(printed.stdout)["statement"]).parent
+    weights = json.loads((folder / "statement.json").read_text())["round_weights"]
+    shares = []
+    for run in pl.read_csv(folder / "tables" / "utilities.csv").partition_by("run_id"):
+        games = run.sort("round", "coalition")["accuracy"].to_numpy().reshape(3, 8)
+        totals = np.maximum(0, weights @ np.array([shapley_by_orders(game) for game in games]))
+        shares.append(totals / totals.sum())
+    paid = pl.read_csv(folder / "tables" / "amounts.csv", infer_schema=False)["amount"]
+    assert sum(map(Decimal, paid)) == Decimal("12345.67")
+    assert paid.cast(float).to_list() == pytest.approx(np.mean(shares, 0) * 12345.67, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--rounds 2:9", "1:3"),
+        ("--rounds 3:2", "3:2"),
+        ("--rounds two", "like 1:10"),
+        ("--halting-round 4", "halting round 4"),
+        ("--strategy Krum", "there is FedAvg"),
+        ("--run nope", "no run has run_id nope"),
+    ],
+)
+def test_bad_input(tmp_path, flags, cause):
+    result = cli("payout", store(tmp_path, [{"values": VALUES}]), "--budget", 5, *flags.split())
+    assert result.returncode == 2 and cause in result.stderr

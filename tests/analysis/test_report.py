@@ -1,0 +1,148 @@
+import csv
+import html
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import polars as pl
+import pytest
+
+from fedsweep import InputError
+from fedsweep.analysis.conventions import Conventions
+from fedsweep.analysis.layouts import paper_table
+from fedsweep.analysis.measures import Measures
+from fedsweep.analysis.report import write_report
+from fedsweep.results.record import Record
+from tests.support import ROOT, store
+
+LABELS = ["FedAvg", "<b>a&b_%", r"=$\bad{$ #~^ 中é", "_[x]"]
+
+
+def report(folder, **options):
+    record = Record.open(folder)
+    page, summary = write_report(record, record.survey(), Conventions(**options))
+    return page.read_text(), " ".join(summary.split())
+
+
+def run(rng, **axes):
+    return {"values": rng.uniform(0, 0.05, (4, 5)), "sizes": [10, 20, 30, 40, 50], **axes}
+
+
+@pytest.fixture(scope="module")
+def full(tmp_path_factory):
+    rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("full")
+    runs = [
+        run(rng, dataset="mnist", local_epochs=2, alpha=a, seed=s, strategy=label, replicate=r)
+        for a in (1.0, 10.0)
+        for s in range(3)
+        for r in range(2)
+        for label in LABELS
+    ]
+    runs[0]["status"], runs[5]["status"], runs[6]["status"] = "diverged", "failed", "pending"
+    runs.append(run(rng, scenario="free_rider", planted=0))
+    store(folder, runs, name="<i>study</i>")
+    return folder / "report", *report(folder)
+
+
+def test_one_self_contained_page_with_files_beside_it(full):
+    folder, page, _ = full
+    assert not re.search(r'(src|href)="(?!data:)', page)
+    for name in (
+        "halting_density",
+        "discrepancies_by_dataset",
+        "discrepancies_by_pair",
+        "noise_floor",
+    ):
+        assert (folder / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+        assert (folder / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+    assert "size is no longer the ground truth" in page
+
+
+def test_it_counts_what_it_left_out(full):
+    assert "46 of 49 runs (left out: 1 diverged (NaN or infinity); 1 failed; 1 not fin" in full[2]
+
+
+def test_published_figures_stand_beside_ours(full):
+    table = pl.read_csv(full[0] / "tables" / "published.csv")
+    assert table.sort("alpha")["published_squared_euclidean"].to_list() == pytest.approx(
+        [0.0342, 0.013]
+    )
+    assert "On the Volatility of Shapley-Based" in full[1]
+
+
+def test_labels_stay_text(full):
+    folder, page, _ = full
+    assert "<b>" not in page and "<i>" not in page
+    assert all(label in html.unescape(page) for label in LABELS)
+    stored = set(pl.read_csv(folder / "tables" / "distances.csv")["strategy"])
+    assert stored == {"'" + label if label[0] == "=" else label for label in LABELS}
+    assert r"$<$b$>$a\&b\_\%" in (folder / "tables" / "chebyshev.tex").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_latex_compiles_alone_and_inside_a_paper(full, tmp_path):
+    tables = sorted((full[0] / "tables").glob("*.tex"))
+    inputs = "\n\n".join(rf"\input{{{table}}}" for table in tables)
+    paper = tmp_path / "paper.tex"
+    paper.write_text(
+        rf"\documentclass{{article}}\begin{{document}}{inputs}\typeout{{the end}}\end{{document}}"
+    )
+    for source in (full[0] / "tables" / "squared_euclidean.tex", paper):
+        command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", source]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True)
+        assert result.returncode == 0, result.stdout[-1500:]
+    assert len(tables) >= 8 and b"the end" in result.stdout
+
+
+def test_table_marks(tmp_path):
+    runs = [
+        {"values": [[share / 2, (1 - share) / 2]], "strategy": name}
+        for name, share in (("best", 0.5), ("good", 0.7), ("bad", 0.9))
+    ]
+    measures = Measures.of(store(tmp_path, runs))
+    table = paper_table(
+        measures.distances, measures.equal_payout, "squared_euclidean", ["best", "good", "bad"]
+    )
+    cells = [(c.text, c.bold, c.underline) for row in table.rows for c in table.cells(row)[2:]]
+    assert cells == [
+        ("0.00", True, True),
+        ("8.00", False, True),
+        ("32.00", False, False),
+        ("16.67", False, False),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("axes", "options"),
+    [
+        ([{}], {}),
+        ([{"strategy": "A"}, {"strategy": "B"}], {"halting_round": 9, "negatives": "raw"}),
+        ([{"seed": 0}, {"seed": 1}], {"concept": "prenucleolus"}),
+        ([{"alpha": None, "local_epochs": None}], {"utility": "loss"}),
+    ],
+)
+def test_small_sweeps(tmp_path, axes, options):
+    rng = np.random.default_rng(0)
+    page, summary = report(store(tmp_path, [run(rng, **given) for given in axes]), **options)
+    assert "not measured" in summary and "replicates: 3" in summary
+    assert not re.search(r"\b(nan|inf|None)\b", re.sub(r'src="[^"]*"', "", page))
+
+
+def test_nothing_finished(tmp_path):
+    with pytest.raises(InputError, match="no finished run to report on: 1 failed"):
+        report(store(tmp_path, [{"values": [[0.1, 0.1]], "status": "failed"}]))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [path for path in sorted(ROOT.glob("analysis/*.py")) if "vertical" not in path.name],
+    ids=lambda p: p.stem,
+)
+def test_analysis_scripts(full, script, tmp_path):
+    command = [sys.executable, script, full[0].parent]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    header, first, *_ = csv.reader(result.stdout.splitlines())
+    assert len(header) == len(first) > 3

@@ -1,0 +1,58 @@
+import functools
+import gzip
+import hashlib
+import http.server
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from torchvision.datasets import MNIST
+
+from fedsweep import InputError
+from fedsweep.data.builtin import BUILTINS, load_builtin
+from tests.data.test_files import CLEAN, IDX, idx_bytes
+from tests.support import free_port
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDSWEEP_DATA", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+def test_digits_is_as_planning_expects():
+    digits, known = load_builtin("digits"), BUILTINS["digits"]
+    assert digits.shape == known.shape
+    assert (len(digits.y_train), len(digits.y_test)) == (known.train_size, known.test_size)
+
+
+def test_tasks_that_start_together_download_once(tmp_path, monkeypatch):
+    resources, requests = [], []
+    for name, array in IDX.items():
+        content = gzip.compress(idx_bytes(array))
+        (tmp_path / f"{name}.gz").write_bytes(content)
+        resources.append((f"{name}.gz", hashlib.md5(content).hexdigest()))
+
+    class Mirror(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            super().do_GET()
+
+    handler = functools.partial(Mirror, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setattr(MNIST, "mirrors", [f"http://127.0.0.1:{server.server_port}/"])
+        monkeypatch.setattr(MNIST, "resources", resources)
+        with ThreadPoolExecutor(4) as pool:
+            loaded = list(pool.map(load_builtin, ["mnist"] * 4))
+        server.shutdown()
+    assert {dataset.fingerprint() for dataset in loaded} == {CLEAN.fingerprint()}
+    assert len(requests) == 4
+
+
+def test_without_a_network_the_message_says_where_the_files_go(tmp_path, monkeypatch):
+    monkeypatch.setattr(MNIST, "mirrors", [f"http://127.0.0.1:{free_port()}/"])
+    with pytest.raises(InputError) as error:
+        load_builtin("mnist")
+    assert "train-images-idx3-ubyte.gz" in str(error.value)
+    assert str(tmp_path / "cache" / "MNIST" / "raw") in str(error.value)

@@ -1,0 +1,47 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from fedsweep.sweep.cluster import environment, private_environment
+from tests.support import free_port
+
+
+class Loopback:
+    """A real Ray cluster on this machine: a head without CPUs, and a worker with a declared V100."""
+
+    def __init__(self, home):
+        from ray._raylet import AuthenticationTokenLoader
+        from ray.cluster_utils import Cluster
+
+        self.variables = private_environment(home) | {"no_proxy": "127.0.0.1"}
+        self.variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        self.env = os.environ | self.variables
+        self.dashboard = f"http://127.0.0.1:{(port := free_port())}"
+        AuthenticationTokenLoader.instance().reset_cache()
+        head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": True, "dashboard_port": port}
+        with environment(self.variables):
+            self.cluster = Cluster(True, head_node_args=head | {"dashboard_host": "127.0.0.1"})
+        self.address = self.cluster.address
+        self.worker = None
+
+    def replace_worker(self, cpus=1):
+        with environment(self.variables):
+            if self.worker:
+                self.cluster.remove_node(self.worker, allow_graceful=False)
+            card = {"accelerator_type:V100": 1}
+            self.worker = self.cluster.add_node(num_cpus=cpus, num_gpus=1, resources=card)
+
+
+@pytest.fixture(scope="module")
+def loopback(tmp_path_factory):
+    from ray._raylet import AuthenticationTokenLoader
+
+    cluster = Loopback(tmp_path_factory.mktemp("home"))
+    try:
+        cluster.replace_worker()
+        yield cluster
+    finally:
+        cluster.cluster.shutdown()
+        AuthenticationTokenLoader.instance().reset_cache()

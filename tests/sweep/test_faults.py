@@ -1,0 +1,227 @@
+"""After each fault the results equal an undisturbed sweep's, and MLflow holds each run once."""
+
+import contextlib
+import random
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+
+import fedsweep
+from tests.support import FEDSWEEP, cli, free_port, images, mlflow_runs, wait_until, write_config
+from tests.tracking.test_sync import mlflow_server
+
+
+class Sweep:
+    """Two shards of two runs on a user's data file, one in each under the troublesome strategy."""
+
+    def __init__(self, loopback, inputs, out):
+        self.loopback, self.inputs, self.out = loopback, inputs, out
+        for name in ("orders", "rounds", "hanging"):
+            (inputs / name).unlink(missing_ok=True)
+
+    def command(self, *settings):
+        flags = [f"--set={setting}" for setting in settings]
+        where = ["--out", self.out, "--address", self.loopback.address, "--no-report"]
+        return ["run", self.inputs / "sweep.yaml", *where, *flags]
+
+    def run(self, *settings):
+        return cli(*self.command(*settings), env=self.loopback.env)
+
+    def rerun(self, *flags):
+        where = ["--address", self.loopback.address, "--no-report"]
+        return cli("rerun", self.out, *where, *flags, env=self.loopback.env)
+
+    @contextlib.contextmanager
+    def running(self, *settings):
+        command = [*FEDSWEEP, *map(str, self.command(*settings))]
+        options = {"env": self.loopback.env, "stdout": -1, "stderr": -1, "text": True}
+        # A shell's background job would pass on an ignored SIGINT.
+        options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        with subprocess.Popen(command, **options) as driver:
+            try:
+                yield driver
+            finally:
+                driver.kill()
+
+    def order(self, order):
+        (self.inputs / "orders").write_text(order)
+
+    def until_hanging(self):
+        wait_until(lambda: (self.inputs / "hanging").exists())
+        wait_until(lambda: list(self.out.glob("checkpoints/*.pt")))
+        time.sleep(1)
+
+    def times_begun(self):
+        """How often round 1 was played; each play aggregates once per coalition."""
+        return (self.inputs / "rounds").read_text().split().count("1") // 3
+
+    def results(self):
+        return fedsweep.export(self.out, "utilities").sort(pl.all())
+
+    def check(self, undisturbed, uri=None):
+        assert self.results().equals(undisturbed)
+        logged = [(r.data.params["run_id"], r.info.status) for r in mlflow_runs(self.out, uri=uri)]
+        assert sorted(logged) == [
+            (run_id, "FINISHED") for run_id in undisturbed["run_id"].unique().sort()
+        ]
+        assert not list(self.out.glob("checkpoints/*")) and not list(self.out.glob("shards/.*"))
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    shutil.copy(Path(__file__).with_name("trouble.py"), folder)
+    np.savez(folder / "own.npz", **images(shape=(8, 8, 1)))
+    write_config(
+        folder,
+        datasets={"own": {"path": "own.npz", "clients": 2, "rounds": 4}},
+        strategies=["FedAdam", {"name": "trouble:Trouble", "folder": str(folder)}],
+        resources={
+            "runs_per_shard": 2,
+            "checkpoint_s": 0,
+            "gpus_per_task": 0.25,
+            "accelerator": "V100",
+        },
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def finished(loopback, inputs, tmp_path_factory):
+    """The undisturbed sweep, in another shard layout."""
+    sweep = Sweep(loopback, inputs, tmp_path_factory.mktemp("undisturbed"))
+    result = sweep.run("resources.runs_per_shard=3")
+    assert result.returncode == 0, result.stderr
+    return sweep
+
+
+@pytest.fixture(scope="module")
+def undisturbed(finished):
+    return finished.results()
+
+
+@pytest.fixture
+def sweep(loopback, inputs, undisturbed, tmp_path):
+    return Sweep(loopback, inputs, tmp_path / "out")
+
+
+def test_a_worker_killed(sweep, undisturbed):
+    sweep.order("die once")
+    result = sweep.run()
+    assert result.returncode == 0 and "WorkerCrashedError" in result.stderr
+    sweep.check(undisturbed)
+
+
+def test_a_lost_node_costs_no_retry_and_no_finished_round(sweep, undisturbed):
+    sweep.order("hang once")
+    with sweep.running("resources.retries=0") as driver:
+        sweep.until_hanging()
+        assert fedsweep.status(sweep.out)["runs"]["pending"] >= 2
+        sweep.loopback.replace_worker()
+        _, said = driver.communicate(timeout=300)
+    assert driver.returncode == 0 and "lost its node" in said, said
+    assert sweep.times_begun() == 2
+    sweep.check(undisturbed)
+
+
+def test_a_hung_shard_times_out(sweep, undisturbed):
+    sweep.order("hang once")
+    result = sweep.run("resources.timeout_s=20")
+    assert result.returncode == 0 and "timed out" in result.stderr
+    sweep.check(undisturbed)
+
+
+@pytest.mark.parametrize(("order", "cause"), [("raise", "as ordered"), ("die", "WorkerCrashed")])
+def test_a_bad_run_fails_alone_and_is_rerun(sweep, undisturbed, order, cause):
+    sweep.order(order)
+    result = sweep.run("resources.retries=0")
+    assert result.returncode == 1 and cause in result.stdout and "fedsweep rerun" in result.stdout
+    state = fedsweep.status(sweep.out)
+    assert state["runs"] == {"total": 4, "done": 2, "failed": 2, "pending": 0}
+    failed = [run for run in mlflow_runs(sweep.out) if run.info.status == "FAILED"]
+    assert [cause in run.data.tags["error"] for run in failed] == [True, True]
+
+    (sweep.inputs / "orders").unlink()
+    if order == "raise":
+        one = sweep.rerun("--shard", state["failures"][0]["shard"])
+        assert "1 to do" in one.stderr and fedsweep.status(sweep.out)["runs"]["failed"] == 1
+    assert sweep.rerun().returncode == 0
+    sweep.check(undisturbed)
+
+
+def test_ctrl_c_says_how_to_resume(sweep, undisturbed):
+    sweep.order("hang once")
+    with sweep.running() as driver:
+        sweep.until_hanging()
+        driver.send_signal(signal.SIGINT)
+        _, said = driver.communicate(timeout=120)
+    assert (
+        driver.returncode == 130 and "To resume: fedsweep run" in said and "Traceback" not in said
+    )
+    assert sweep.run().returncode == 0
+    assert sweep.times_begun() == 2
+    sweep.check(undisturbed)
+
+
+def test_the_driver_killed_at_random_moments(sweep, undisturbed):
+    rng = random.Random(0)
+    for sign in (".mlflow*/mlflow.db", "checkpoints/*", "shards/*.parquet"):
+        with sweep.running() as driver:
+            wait_until(lambda s=sign, d=driver: list(sweep.out.glob(s)) or d.poll() is not None)
+            time.sleep(rng.uniform(0, 0.1))
+    # What a kill in the middle of a write leaves.
+    (sweep.out / "shards" / ".0.0123456789abcdef.parquet.partial").write_bytes(b"PAR1")
+    assert sweep.run().returncode == 0
+    sweep.check(undisturbed)
+
+
+def test_a_truncated_file_is_found_named_and_run_again(sweep, finished, undisturbed):
+    shutil.copytree(finished.out, sweep.out)
+    victim = sorted(sweep.out.glob("shards/*"))[0]
+    victim.write_bytes(victim.read_bytes()[:500])
+    assert victim.name in cli("status", sweep.out).stdout
+    result = sweep.rerun()
+    assert result.returncode == 0 and victim.name in result.stderr
+    assert (sweep.out / "damaged" / victim.name).stat().st_size == 500
+    sweep.check(undisturbed)
+
+
+def test_a_full_disk(sweep, undisturbed):
+    if not Path("/dev/full").exists():
+        pytest.skip("needs /dev/full")
+    sweep.order("hang once")
+    with sweep.running("resources.timeout_s=20") as driver:
+        sweep.until_hanging()
+        (saved,) = sweep.out.glob("checkpoints/*.pt")
+        saved.with_name(f".{saved.name}.partial").symlink_to("/dev/full")
+        _, said = driver.communicate(timeout=300)
+    assert driver.returncode == 1 and "No space left on device" in said and "To resume" in said
+    assert sweep.run().returncode == 0
+    sweep.check(undisturbed)
+
+
+def test_mlflow_down_for_all_and_for_part_of_the_sweep(sweep, undisturbed, tmp_path):
+    uri = f"http://127.0.0.1:{(port := free_port())}"
+    result = sweep.run(f"tracking.uri={uri}", "seeds=1")
+    assert result.returncode == 0 and "fedsweep sync" in result.stderr
+    assert cli("sync", sweep.out).returncode == 1
+
+    sweep.order("hang once")
+    with contextlib.ExitStack() as stack:
+        with mlflow_server(tmp_path, port):
+            driver = stack.enter_context(
+                sweep.running(f"tracking.uri={uri}", "resources.timeout_s=20")
+            )
+            sweep.until_hanging()
+            wait_until(lambda: len(mlflow_runs(uri=uri)) == 2)
+        _, said = driver.communicate(timeout=300)
+    assert driver.returncode == 0 and "is behind" in said
+    with mlflow_server(tmp_path, port):
+        assert cli("sync", sweep.out).returncode == 0
+        sweep.check(undisturbed, uri)

@@ -1,0 +1,66 @@
+import os
+import re
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import fedsweep
+from tests.support import ROOT, cli
+
+COMMANDS = ["init", "plan", "run", "status", "rerun", "ui", "sync", "report", "export", "payout", "tune", "divide", "vertical"]
+
+
+def python(*args, **options):
+    result = subprocess.run([sys.executable, *args], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_command_line_loads_nothing_heavy():
+    loaded = python("-c", "import sys, fedsweep.cli; print(*sys.modules)").split()
+    assert not {"numpy", "torch", "ray", "mlflow", "polars", "pydantic", "flwr"} & set(loaded)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help_a_function_and_documentation(command):
+    assert f"fedsweep {command}" in cli(command, "--help").stdout
+    assert getattr(fedsweep, command.replace("vertical", "vertical_payout")).__doc__
+    assert f"`{command}" in (ROOT / "docs" / "commands.md").read_text()
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_init_keeps_what_the_user_has_edited(tmp_path):
+    assert tmp_path / "cluster.yaml" in fedsweep.init(tmp_path)
+    (tmp_path / "configs" / "paper.yaml").write_text("mine")
+    assert fedsweep.init(tmp_path) == []
+    assert (tmp_path / "configs" / "paper.yaml").read_text() == "mine"
+
+
+def test_the_wheel_runs_the_quickstart_from_an_empty_folder(tmp_path):
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"fedsweep"}
+        wheel.extractall(tmp_path / "site")
+    (tmp_path / "empty").mkdir()
+    there = {"cwd": tmp_path / "empty", "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    assert str(tmp_path) in python("-c", "import fedsweep; print(fedsweep.__file__)", **there)
+    python("-m", "fedsweep", "init", **there)
+    printed = python(
+        "-m", "fedsweep", "run", "configs/quickstart.yaml", "--set", "seeds=1", **there
+    )
+    assert "72 of 72 runs done" in printed and "noise floor of a" in " ".join(printed.split())
+    accuracy = fedsweep.export(tmp_path / "empty" / "sweeps" / "quickstart", "runs")["accuracy"]
+    assert accuracy.min() > 0.8
+
+
+def test_the_engine_benchmark_runs_and_its_methods_agree():
+    script = ROOT / "workflows" / "benchmark.py"
+    printed = python(script, "--datasets", "mnist", "--scale", "0.01", "--seeds", "1")
+    assert re.search(r"mnist +stacked .* plain .*×", printed) and "project to" in printed
