@@ -28,10 +28,14 @@ class Api(ABC):
         """
 
     def attempt(self, strategy: Any, number: int, replies: list[Any], failures: list[Any]) -> Any:
-        """As ``aggregate``, for a coalition. ValueError is how Flower refuses too few replies."""
+        """As ``aggregate``, for a coalition, which may be one that the strategy cannot serve.
+
+        Flower raises ValueError for too few replies, and divides by zero if those that it selects
+        have no examples.
+        """
         try:
             return self.aggregate(strategy, number, replies, failures)
-        except ValueError:
+        except (ValueError, ZeroDivisionError):
             return None
 
     @abstractmethod

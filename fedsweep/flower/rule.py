@@ -4,6 +4,7 @@ The server state is the pickled strategy. Every coalition is aggregated by a fre
 valuation cannot advance its moments.
 """
 
+import gc
 import inspect
 import pickle
 import pkgutil
@@ -41,7 +42,7 @@ class FlowerRule:
 
     def __call__(self, state: bytes | None, updates: Updates, members: np.ndarray) -> Aggregate:
         before, number = _weights(self.network, updates.model), updates.round
-        with isolated():
+        with isolated(), _cheap_collections():
             reseed(updates.draw)
             server = _build(self.strategy, before) if state is None else pickle.loads(state)
             api = api_of(type(server))
@@ -68,6 +69,17 @@ class FlowerRule:
                     else updates.model
                 )
         return Aggregate(torch.stack(models), cloudpickle.dumps(server))
+
+
+@contextmanager
+def _cheap_collections() -> Iterator[None]:
+    """Bulyan collects garbage for every reply, which takes 0.2 s beside PyTorch's objects."""
+    gc.collect(1)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _weights(network: Network, model: Tensor) -> Weights:

@@ -92,7 +92,7 @@ def solve_guided(coalitions: np.ndarray, worths: np.ndarray) -> tuple[np.ndarray
 
 def _marginals(walk: np.ndarray, worths: np.ndarray, empty: float, grand: float) -> np.ndarray:
     """What each player adds in one walk. Those beyond a truncation share what is left."""
-    mark = walk.all(1)
+    mark = np.asarray(walk.all(1))
     places = (~walk[~mark]).sum(0)
     marginals = np.diff(worths[~mark], prepend=empty, append=grand)[places]
     if mark.any():

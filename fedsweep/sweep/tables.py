@@ -25,7 +25,7 @@ class TableOptions(TableFormat):
 
     categorical: Names = ()
     keep_duplicates: bool = False
-    test_share: float = Field(TEST_SHARE, gt=0, lt=1)
+    test_share: float = Field(default=TEST_SHARE, gt=0, lt=1)
 
 
 _FLAG = re.compile(
@@ -57,7 +57,8 @@ def _dataset(
     if not options.keep_duplicates:
         table = without_duplicates(table, notes)
     table = with_values(table, table.categories(label), notes)
-    labels = _classes(table, label, notes)
+    table = _in_classes(table, label, notes)
+    labels = Column.of(canonical(table.categories(label))).values
     columns = read_columns(table, features, select(options.categorical, names), notes)
     check_width(columns)
     train, test = hold_out(labels, options.test_share)
@@ -67,20 +68,22 @@ def _dataset(
     return from_arrays(x[train], labels[train], x[test], labels[test]), notes
 
 
-def _classes(table: Table, label: str, notes: list[str]) -> np.ndarray:
+def _in_classes(table: Table, label: str, notes: list[str]) -> Table:
+    """Keep the rows whose label another row shares. A lone one is often units or a total."""
     text = table.categories(label)
-    if (count := canonical(text).n_unique()) < 2:
-        found = f"only one class, {text[0]!r}" if count else "no values"
-        raise InputError(f"the label {label!r} has {found}; two or more classes are needed")
-    if count > max(2, len(text) / 3):
+    classes = canonical(text)
+    if classes.n_unique() > max(2, len(text) / 3):
         raise InputError(
-            f"the label {label!r} has {count:,} different values in {len(text):,} rows; it must "
-            "name classes, not amounts or ids"
+            f"the label {label!r} has {classes.n_unique():,} different values in {len(text):,} "
+            "rows; it must name classes, not amounts or ids"
         )
-    labels = Column.of(canonical(text)).values
-    if len(lone := np.flatnonzero(np.bincount(labels)[labels] == 1).tolist()):
+    shared = classes.is_duplicated()
+    if classes.filter(shared).n_unique() < 2:
+        found = f"only one class, {text.filter(shared)[0]!r}," if shared.any() else "no class"
+        raise InputError(f"the label {label!r} has {found} with two rows or more; two are needed")
+    if lone := (~shared).arg_true().to_list():
         notes.append(
-            f"The label {text[lone[0]]!r:.40} occurs only {table.place(lone[0])}: is it a typo or "
-            "a total?"
+            f"{table.path.name}: dropped every row whose label occurs only once ({len(lone):,}), "
+            f"such as {text[lone[0]]!r:.40} {table.place(lone[0])}."
         )
-    return labels
+    return table.keep(shared.arg_true())

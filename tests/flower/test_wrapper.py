@@ -248,6 +248,15 @@ def test_a_client_without_examples_is_a_null_player_under_fed_avg(tmp_path):
     assert values(tmp_path)["b"][0] > 0
 
 
+@pytest.mark.parametrize("name", PAPER_STRATEGIES)
+def test_a_client_without_examples_never_stops_a_federation_that_would_go_on(name, tmp_path):
+    sizes = SIZES | {"idle": 0}
+    plain = run(new(name), Grid(sizes), rounds=1)
+    assert (run(record(new(name), tmp_path, evaluate), Grid(sizes), rounds=1) == plain).all()
+    assert present(tmp_path) == [set(sizes)]
+    assert np.isfinite(list(values(tmp_path).values())).all()
+
+
 def test_a_client_that_sends_nan_is_left_out_and_a_diverged_model_ends_the_recording(
     tmp_path, caplog
 ):

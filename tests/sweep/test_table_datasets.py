@@ -54,11 +54,13 @@ def test_how_the_table_is_saved_does_not_matter(wine, tmp_path, capsys):
     messy = pl.concat([wine, wine[:2], unlabelled])
     messy[5, "grape"] = " NEBBIOLO "
     text = messy.write_csv(separator=";", decimal_comma=True, line_terminator="\r\n")
+    text += "Total;" * 15 + "3 grapes\r\n"
     (tmp_path / "excel.csv").write_bytes(f"Wines of Piedmont\r\n{text}".encode("utf-8-sig"))
     assert source(tmp_path / "excel.csv").fingerprint == clean
     notes = " ".join(capsys.readouterr().err.split())
     assert "dropped 2 rows repeating" in notes
     assert "dropped 1 row with no 'grape'" in notes
+    assert "only once (1), such as '3 grapes' on line 184" in notes
     bare = written(wine, tmp_path / "wine.data", include_header=False)
     assert source(bare, label=16, ignore=14).fingerprint == clean
 
