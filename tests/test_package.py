@@ -7,9 +7,10 @@ import zipfile
 import pytest
 
 import fedsweep
+from fedsweep.cli import app
 from tests.support import ROOT, cli
 
-COMMANDS = ["init", "plan", "run", "status", "rerun", "ui", "sync", "report", "export", "payout", "tune", "divide", "vertical"]
+COMMANDS = [command.callback.__name__ for command in app.registered_commands]
 
 
 def python(*args, **options):

@@ -7,6 +7,7 @@ import importlib.machinery
 import importlib.util
 import re
 import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def locate(path: str, folder: Path) -> UserCode:
         source = home.joinpath(*module.split("."))
         if found is None or not (source.with_suffix(".py").is_file() or source.is_dir()):
             continue
-        if home.absolute().is_relative_to(sys.prefix) or home.name.endswith("-packages"):
+        if home == Path(sysconfig.get_path("stdlib")) or home.name.endswith("-packages"):
             break
         return _beside(module, home.absolute())
     try:

@@ -45,9 +45,12 @@ def test_tasks_that_start_together_download_once(tmp_path, monkeypatch):
         monkeypatch.setattr(MNIST, "resources", resources)
         with ThreadPoolExecutor(4) as pool:
             loaded = list(pool.map(load_builtin, ["mnist"] * 4))
+        together = len(requests)
+        monkeypatch.setenv("FEDSWEEP_DATA", str(tmp_path / "another"))
+        load_builtin("mnist")
         server.shutdown()
     assert {dataset.fingerprint() for dataset in loaded} == {CLEAN.fingerprint()}
-    assert len(requests) == 4
+    assert together == len(requests) - together > 0
 
 
 def test_without_a_network_the_message_says_where_the_files_go(tmp_path, monkeypatch):

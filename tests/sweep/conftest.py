@@ -9,7 +9,7 @@ from tests.support import free_port
 
 
 class Loopback:
-    """A real Ray cluster on this machine: a head without CPUs, and a worker with a declared V100."""
+    """A real Ray cluster on this machine: a head without CPUs, a worker with a declared V100."""
 
     def __init__(self, home):
         from ray._raylet import AuthenticationTokenLoader

@@ -169,7 +169,7 @@ def unshared(*flags):
 
 
 def test_a_local_sweep_contacts_only_loopback(tmp_path):
-    script = 'ip link set lo up && exec strace -f --seccomp-bpf -e trace=connect,bind,sendto -o trace "$@"'
+    script = 'ip link set lo up && strace -f --seccomp-bpf -e connect,bind,sendto -o trace "$@"'
     command = [
         *unshared("-n"),
         script,
