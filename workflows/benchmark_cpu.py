@@ -142,7 +142,7 @@ def main() -> None:
                 ratio = seconds / len(some) / (ours / len(specs))
                 means = [sum(values[: len(some)]) / len(some) for values in (theirs, accuracy)]
                 print(
-                    f"{name}: {len(some)} in {seconds:.0f} s, {ratio:.2f}× the time per federation; "
+                    f"{name}: {len(some)} in {seconds:.0f} s, {ratio:.2f}× as long each; "
                     f"mean accuracy {means[0]:.1%} against {means[1]:.1%}",
                     flush=True,
                 )

@@ -61,12 +61,16 @@ def measure(folder: Path, seeds: int) -> None:
         sys.exit("The sweep failed.")
     (first, before, _), (last, after, _) = samples[0], samples[-1]
     per_run = (after - before) / ((last - first) / plan["shards"] * plan["runs"])
+    logged, worker = time.perf_counter() - start, max(memory for *_, memory in samples)
     print(
-        f"{plan['runs']:,} runs in {plan['shards']} shards: stored after {trained:.0f} s, in MLflow "
-        f"after {time.perf_counter() - start:.0f} s. Scheduling and storing {per_run * 1e3:.2f} ms "
-        f"a run. Peak memory: driver {peak / 2**30:.2f} GiB, worker "
-        f"{max(memory for *_, memory in samples) / 2**30:.2f} GiB. status {seconds('status', out):.1f}"
-        f" s, resume {seconds('run', config, '--out', out):.1f} s, sync {seconds('sync', out):.0f} s.",
+        f"{plan['runs']:,} runs in {plan['shards']} shards",
+        f"  stored after {trained:.0f} s, all done after {logged:.0f} s",
+        f"  scheduling and storing: {per_run * 1e3:.2f} ms a run",
+        f"  peak memory: driver {peak / 2**30:.2f} GiB, worker {worker / 2**30:.2f} GiB",
+        f"  status {seconds('status', out):.1f} s",
+        f"  resume {seconds('run', config, '--out', out):.1f} s",
+        f"  sync {seconds('sync', out):.0f} s",
+        sep="\n",
         flush=True,
     )
 

@@ -5,6 +5,7 @@ import ctypes
 import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -108,9 +109,15 @@ def arithmetic(precision: str) -> Iterator[torch.dtype]:
             backend.allow_tf32 = value
 
 
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    """Always the same one, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream()
+
+
 def captured(step: Callable[[], None], rewind: Callable[[], None]) -> Callable[[], None]:
     """``step`` as a CUDA graph. Warming up runs it, so ``rewind`` must undo that."""
-    side = torch.cuda.Stream()
+    side = _side_stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         for _ in range(2):

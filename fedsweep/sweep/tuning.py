@@ -126,7 +126,7 @@ def _write_plan(study: HorizontalStudy, record: Record, searches: list[Search]) 
     plan = pl.DataFrame(rows, ["run_id", "shard", "strategy", "trial"], orient="row")
     tracking = study.config.tracking.model_dump(exclude_none=True)
     manifest = {"kind": "tuning", "name": f"{study.config.name} search", "tracking": tracking}
-    record.write_plan(manifest, plan)
+    record.write_plan(manifest | {"config_folder": str(study.folder)}, plan)
 
 
 def _conclude(study: HorizontalStudy, record: Record) -> dict[str, Any]:

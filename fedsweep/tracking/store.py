@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from fedsweep.results.record import Record, Survey
 
@@ -30,6 +30,9 @@ class Store:
         self.record = record
         self.database = record.folder / "mlflow.db"
         given = record.manifest.get("config", record.manifest).get("tracking", {}).get("uri")
+        if given and given.startswith("sqlite:///"):  # A relative path starts at the config.
+            home = Path(record.manifest.get("config_folder", record.folder))
+            given = _sqlite(home / unquote(given.removeprefix("sqlite:///")))
         self.own: bool = given is None
         self.uri: str = given or _sqlite(self.database)
         self.served = urlsplit(self.uri).scheme in ("http", "https")
