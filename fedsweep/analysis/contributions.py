@@ -103,7 +103,7 @@ class Contributions:
             share=self.shares[index, client],
             size_share=self.sample.size_shares[index, client],
             total=self.totals[index, client],
-            equal_fallback=(self.totals <= ROUNDING).all(axis=1)[index],
+            equal_fallback=(self.totals.max(axis=1) <= ROUNDING)[index],
         )
 
 

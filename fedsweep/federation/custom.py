@@ -66,7 +66,8 @@ class CustomNetwork(Network):
         except RuntimeError:
             self._template.eval()
             return False
-        return torch.equal(trained, scored) and torch.allclose(*trained[:, 0], atol=1e-6)
+        independent = torch.allclose(trained[0, 0], trained[1, 0], atol=1e-6)
+        return independent and torch.equal(trained, scored)
 
     def module(self) -> nn.Module:
         module = self._factory()

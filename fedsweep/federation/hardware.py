@@ -6,6 +6,7 @@ import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -94,7 +95,7 @@ def arithmetic(precision: str) -> Iterator[torch.dtype]:
 
     With a second thread, a CPU's rounding would depend on how many models are stacked.
     """
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn)
+    backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
     threads, allowed = torch.get_num_threads(), [backend.allow_tf32 for backend in backends]
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)

@@ -82,7 +82,7 @@ def connected(address: str | None, modules: Sequence[Path] = ()) -> Iterator[Non
 def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
     import ray
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedsweep-ray-")))
     # Ray reads the address switch on import, and the token once: both may have happened already.

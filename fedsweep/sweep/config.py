@@ -35,15 +35,15 @@ def _named(key: str) -> Any:
 
 class DatasetConfig(Section):
     clients: int = Field(ge=2)
-    rounds: int | None = Field(None, ge=1)
-    total_epochs: int | None = Field(None, ge=1)
-    path: str | None = Field(None, min_length=1)
+    rounds: int | None = Field(default=None, ge=1)
+    total_epochs: int | None = Field(default=None, ge=1)
+    path: str | None = Field(default=None, min_length=1)
     label: Name | None = None
     ignore: Annotated[list[Name], _OneOrMany] | None = None
     table: TableOptions | None = None
-    image_size: int | None = Field(None, ge=4, le=1024)
-    train_size: int | None = Field(None, ge=1)
-    test_size: int | None = Field(None, ge=1)
+    image_size: int | None = Field(default=None, ge=4, le=1024)
+    train_size: int | None = Field(default=None, ge=1)
+    test_size: int | None = Field(default=None, ge=1)
     augment: bool | None = None
 
     @model_validator(mode="after")
@@ -67,9 +67,9 @@ class TrainingConfig(Section):
 
     model: str | None = None
     optimizer: Annotated[Literal["adam", "sgd"], _Lower] | None = None
-    lr: float | None = Field(None, gt=0)
-    momentum: float | None = Field(None, ge=0, lt=1)
-    batch_size: int | None = Field(None, ge=1, le=8192)
+    lr: float | None = Field(default=None, gt=0)
+    momentum: float | None = Field(default=None, ge=0, lt=1)
+    batch_size: int | None = Field(default=None, ge=1, le=8192)
     precision: Annotated[Literal["float32", "tf32", "bf16"], _Lower] | None = None
 
     @field_validator("model")
@@ -117,7 +117,7 @@ class StrategyConfig(Section):
 
 
 class ValuationConfig(Section):
-    budget: int = Field(1024, ge=2, le=65_536)
+    budget: int = Field(default=1024, ge=2, le=65_536)
     method: Annotated[Literal["regression", "permutation", "gtg"], _Lower] = "regression"
     rule: Annotated[list[Literal["own", "neutral"]], _OneOrMany, _Some] = ["own"]
 
@@ -142,9 +142,9 @@ class SplitConfig(Section):
 
 class ScenarioConfig(Section):
     kind: Literal["clean", "label_noise", "free_rider", "duplicate"]
-    client: int | None = Field(None, ge=0)
-    rate: float | None = Field(None, gt=0, le=1)
-    of: int | None = Field(None, ge=0)
+    client: int | None = Field(default=None, ge=0)
+    rate: float | None = Field(default=None, gt=0, le=1)
+    of: int | None = Field(default=None, ge=0)
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
@@ -181,7 +181,7 @@ class HorizontalConfig(SweepConfig):
     seeds: Seeds
     local_epochs: Annotated[list[Annotated[int, Field(ge=1, le=1000)]], _OneOrMany, _Some]
     strategies: Annotated[list[Annotated[StrategyConfig, _named("name")]], _OneOrMany, _Some]
-    replicates: int = Field(1, ge=1, le=100)
+    replicates: int = Field(default=1, ge=1, le=100)
     paired: bool = True
     splits: Annotated[list[Annotated[SplitConfig, _named("kind")]], _OneOrMany, _Some] = [
         SplitConfig(kind="size")

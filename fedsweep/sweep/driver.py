@@ -171,7 +171,7 @@ def _store(
     left = Counter({shard.name: len(shard.runs) for shard in todo})
     errors: dict[str, dict[str, str]] = defaultdict(dict)
     for shard, outcome in outcomes:
-        rows = [(run_id, "failed", None, error) for run_id, error in outcome.errors.items()]
+        rows: list[Any] = [(run, "failed", None, why) for run, why in outcome.errors.items()]
         if outcome.rows is not None:
             file = record.write_results(shard.name, outcome.rows).name
             rows += [(*row, file, None) for row in outcome.rows.select("run_id", "status").rows()]

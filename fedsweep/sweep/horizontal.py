@@ -60,8 +60,10 @@ class HorizontalStudy(Study):
         methods = {s.title: self._method(s, source) for s in config.strategies}
         _refuse_twins(methods)
         exact = 2**dataset.clients <= config.valuation.budget
-        sampling = ("exact", None) if exact else (config.valuation.method, config.valuation.budget)
-        valuations = [Valuation(*sampling, rule) for rule in config.valuation.rule]
+        played = (
+            Valuation() if exact else Valuation(config.valuation.method, config.valuation.budget)
+        )
+        valuations = [replace(played, rule=rule) for rule in config.valuation.rule]
         augment = dataset.augment
         if augment is None:
             augment = name in ("cifar10", "cifar100") and (source is None or source.augmentable)

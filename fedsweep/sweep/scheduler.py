@@ -6,7 +6,7 @@ again with its latest checkpoint.
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +53,7 @@ class Scheduler:
         self.running: dict[Any, _Task] = {}
         self.cargo: dict[int, Any] = {}
 
-    def run(self, shards: list[Shard]) -> Iterator[tuple[Shard, Outcome]]:
+    def run(self, shards: list[Shard]) -> Generator[tuple[Shard, Outcome], None, None]:
         """Yield each shard's outcome as it comes; in several parts, if it had to be split."""
         self.waiting += (_Task(shard, self.resources.retries) for shard in shards)
         busy = time.monotonic()

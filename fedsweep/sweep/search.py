@@ -13,7 +13,7 @@ class Domain(Section):
 
     loguniform: tuple[float, float] | None = None
     uniform: tuple[float, float] | None = None
-    choice: list[Any] | None = Field(None, min_length=1)
+    choice: list[Any] | None = Field(default=None, min_length=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -35,11 +35,11 @@ class Domain(Section):
 
 
 class TuneConfig(Section):
-    samples: int = Field(12, ge=1, le=1000)
-    validation: float = Field(0.2, gt=0, le=0.5)
-    grace_rounds: int | None = Field(None, ge=1)
-    reduction_factor: float = Field(3, gt=1)
-    seed: int = Field(0, ge=0, lt=2**32)
+    samples: int = Field(default=12, ge=1, le=1000)
+    validation: float = Field(default=0.2, gt=0, le=0.5)
+    grace_rounds: int | None = Field(default=None, ge=1)
+    reduction_factor: float = Field(default=3, gt=1)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     training: dict[str, Domain] = {"lr": Domain(loguniform=(1e-4, 1e-1))}
     strategies: dict[str, dict[str, Domain]] = {}
 

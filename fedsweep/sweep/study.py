@@ -55,13 +55,13 @@ Seeds = Annotated[
 class Resources(Section):
     """What each shard asks of Ray. None of it changes a result."""
 
-    gpus_per_task: float | None = Field(None, ge=0, le=1)
-    accelerator: str | None = Field(None, pattern=r"^[\w.-]+$")
-    cpus_per_task: float = Field(1, gt=0)
-    runs_per_shard: int | None = Field(None, ge=1, le=4096)
-    retries: int = Field(3, ge=0, le=100)
-    timeout_s: float = Field(7200, gt=0)
-    checkpoint_s: float = Field(180, ge=0)
+    gpus_per_task: float | None = Field(default=None, ge=0, le=1)
+    accelerator: str | None = Field(default=None, pattern=r"^[\w.-]+$")
+    cpus_per_task: float = Field(default=1, gt=0)
+    runs_per_shard: int | None = Field(default=None, ge=1, le=4096)
+    retries: int = Field(default=3, ge=0, le=100)
+    timeout_s: float = Field(default=7200, gt=0)
+    checkpoint_s: float = Field(default=180, ge=0)
 
 
 class Tracking(Section):

@@ -19,7 +19,7 @@ class Entry:
 
 def as_params(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
     """Nested settings as flat text, leaving out those that do not apply. 1.0 reads as 1."""
-    params = {}
+    params: dict[str, str] = {}
     for key, value in values.items():
         if isinstance(value, dict) and all(str(inner).isidentifier() for inner in value):
             params |= as_params(value, f"{prefix}{key}.")
