@@ -5,7 +5,7 @@ datasets:
 alphas: [1, 10]
 seeds: 1
 local_epochs: [5]
-strategies: [FedAvg, FedYogi, FedMedian]
+strategies: [FedAvg, FedYogi]
 replicates: 2
 training: {model: mlp, lr: 0.01, batch_size: 32}
 valuation: {budget: 1024, method: regression}
