@@ -11,7 +11,7 @@ from fedsweep.analysis.values import ROUNDING
 
 NO_REPLICATES = (
     "The noise floor was not measured, so these differences cannot be told from chance. To measure "
-    "it, set `replicates: 3` in the config and run it again; finished runs are reused."
+    "it, set “replicates: 3” in the config and run it again; finished runs are reused."
 )
 
 
@@ -96,7 +96,7 @@ def _truth(measures: Measures) -> Iterator[str]:
         yield (
             f"{worst['strategy']} reaches only {worst['accuracy']:.0%} accuracy on "
             f"{worst['panel']}, where the best strategy reaches {worst['best']:.0%}, so its "
-            "settings may explain its shares; `fedsweep tune` searches for better ones."
+            "settings may explain its shares; “fedsweep tune” searches for better ones."
         )
     if len(planted := measures.planted):
         yield (
@@ -115,7 +115,7 @@ def _recorded(measures: Measures) -> Iterator[str]:
     )
     yield (
         "This is a recorded federation, so it has no ground truth, and its noise floor was not "
-        "measured. To measure that, simulate it as a sweep with `replicates: 3`."
+        "measured. To measure that, simulate it as a sweep with “replicates: 3”."
     )
 
 

@@ -33,7 +33,7 @@ def write_report(record: Record, survey: Survey, conventions: Conventions) -> tu
     page, found = Page(f"{record.manifest['name']}: who contributed how much"), findings(measures)
     page.bullets(found)
     for path in survey.damaged:
-        page.warning(f"{path.name} is damaged and left out; `fedsweep rerun` runs it again.")
+        page.warning(f"{path.name} is damaged and left out; “fedsweep rerun” runs it again.")
     with theme():
         for section in _SECTIONS:
             section(page, measures)

@@ -262,8 +262,8 @@ def remedies(page: Page, measures: Measures) -> None:
         table,
     )
     for remedy, how in (
-        ("neutral valuation", "set `valuation: {rule: [own, neutral]}`"),
-        ("FedRandom", "add FedRandom to `strategies`"),
+        ("neutral valuation", "set “valuation: {rule: [own, neutral]}”"),
+        ("FedRandom", "add FedRandom to “strategies”"),
     ):
         if remedy not in table["remedy"]:
             page.paragraph(f"To compare {remedy} too, {how}.")
@@ -282,7 +282,7 @@ def conventions(page: Page, measures: Measures) -> None:
             {"budget_moved": "Budget moved, %"},
         ),
         "How far payouts move when one option changes and the halting rounds stay. Each is a flag "
-        "of `fedsweep report`, and needs no retraining. Options that some run cannot support "
+        "of “fedsweep report”, and needs no retraining. Options that some run cannot support "
         "(a sampled game has only Shapley values) are not listed.",
         "sensitivity",
         measures.sensitivity,

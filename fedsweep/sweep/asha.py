@@ -10,6 +10,7 @@ from fedsweep.data.dataset import Dataset
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.settings import RunSpec
 from fedsweep.seeds import digest
+from fedsweep.sweep.capacity import needs
 from fedsweep.sweep.cluster import environment
 from fedsweep.sweep.search import Domain, TuneConfig
 
@@ -92,9 +93,7 @@ def run_search(
     """Run or resume a search. Returns the stored trials' rows, and the causes of failed ones."""
     from ray import tune
 
-    resources = {"CPU": request["num_cpus"], "GPU": request["num_gpus"]}
-    if "accelerator_type" in request:
-        resources[f"accelerator_type:{request['accelerator_type']}"] = 0.001
+    resources = needs(request)
     bound = tune.with_parameters(_trial, specs=search.specs, dataset=dataset, gpus=resources["GPU"])
     trainable = tune.with_resources(bound, tune.PlacementGroupFactory([resources]))
     quiet = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_GLOBAL_CHECKPOINT_S": "5"}

@@ -1,4 +1,4 @@
-"""Joining a Ray cluster or starting a private one, and asking it for what it can give."""
+"""Joining a Ray cluster or starting a private one."""
 
 import contextlib
 import logging
@@ -13,10 +13,6 @@ from typing import Any
 
 from fedsweep.data.builtin import cache_folder
 from fedsweep.errors import InputError
-from fedsweep.sweep.study import Resources
-
-_DEFAULT_GPU_FRACTION = 0.25
-_ACCELERATOR = "accelerator_type:"
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -110,41 +106,3 @@ def _join(address: str, options: dict[str, Any]) -> None:
         ray.init(address, **options)
     except (OSError, OverflowError, RuntimeError, ValueError) as error:
         raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
-
-
-def resource_request(resources: Resources, uses_gpu: bool) -> dict[str, Any]:
-    """A task's Ray options. Ray would keep one that no node can ever meet waiting for ever."""
-    nodes = _possible_nodes()
-    gpus = resources.gpus_per_task if uses_gpu else 0
-    if gpus is None:
-        offered = resources.accelerator or any(node.get("GPU") for node in nodes)
-        gpus = _DEFAULT_GPU_FRACTION if offered else 0
-    request: dict[str, Any] = {"num_cpus": resources.cpus_per_task, "num_gpus": gpus}
-    needs = {"CPU": resources.cpus_per_task, "GPU": gpus}
-    if gpus and resources.accelerator:
-        request["accelerator_type"] = resources.accelerator
-        needs[_ACCELERATOR + resources.accelerator] = 0.001
-    if not any(all(node.get(name, 0) >= need for name, need in needs.items()) for node in nodes):
-        raise InputError(
-            f"each shard asks for {_describe(needs)}, which no node has or can be started with. "
-            f"The cluster offers: {'; '.join(sorted(set(map(_describe, nodes))))}. Change the "
-            "config's resources; to run on CPUs, --set resources.gpus_per_task=0"
-        )
-    return request
-
-
-def _possible_nodes() -> list[dict[str, float]]:
-    """The resources of every live node, and of every kind that an autoscaler may start."""
-    import ray
-    from ray._private.state import state
-
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    scaling = state.get_cluster_config()
-    groups = scaling.node_group_configs if scaling else ()
-    return nodes + [dict(group.resources) for group in groups if group.max_count]
-
-
-def _describe(resources: dict[str, float]) -> str:
-    counts = [f"{resources.get(name, 0):g} {name}" for name in ("CPU", "GPU")]
-    cards = [name.removeprefix(_ACCELERATOR) for name in resources if name.startswith(_ACCELERATOR)]
-    return " and ".join(counts) + "".join(f" ({card})" for card in cards)

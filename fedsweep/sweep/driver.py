@@ -12,7 +12,8 @@ from fedsweep.errors import InputError, unknown
 from fedsweep.results.record import Record
 from fedsweep.results.status import status
 from fedsweep.sweep import outputs
-from fedsweep.sweep.cluster import connected, resource_request
+from fedsweep.sweep.capacity import resource_request
+from fedsweep.sweep.cluster import connected
 from fedsweep.sweep.kinds import parse_study, read_study
 from fedsweep.sweep.planning import Shard, asks_for_gpus, plan_frame, shards
 from fedsweep.sweep.progress import Bars
@@ -141,7 +142,7 @@ def _execute(
     with connected(address, study.modules()):
         from fedsweep.tracking.follower import Follower
 
-        request = resource_request(study.config.resources, study.uses_gpu)
+        request = resource_request(study.config.resources, study.uses_gpu, address is not None)
         layout = shards(study, runs, on_gpu=bool(request["num_gpus"]))
         _write_plan(study, record, plan_frame(study, runs, layout))
         todo = [Shard(s.name, [run for run in s.runs if run.run_id in missing]) for s in layout]

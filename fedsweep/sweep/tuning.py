@@ -14,7 +14,8 @@ from fedsweep.errors import InputError, unknown
 from fedsweep.federation.settings import Valuation
 from fedsweep.results.record import Record, write_atomically
 from fedsweep.sweep.asha import Search, divide, run_search
-from fedsweep.sweep.cluster import connected, resource_request
+from fedsweep.sweep.capacity import resource_request
+from fedsweep.sweep.cluster import connected
 from fedsweep.sweep.config import StrategyConfig
 from fedsweep.sweep.horizontal import HorizontalStudy
 from fedsweep.sweep.kinds import read_study
@@ -69,7 +70,7 @@ def tune(
         if todo:
             bar = bars.add("Trials", sum(search.trials for search in todo))
             with connected(address, study.modules()):
-                request = resource_request(study.config.resources, uses_gpu=True)
+                request = resource_request(study.config.resources, True, address is not None)
                 for search in todo:
                     rows, errors = run_search(search, dataset, request, record.folder / "tune")
                     if rows:

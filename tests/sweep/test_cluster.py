@@ -11,7 +11,8 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 
 import fedsweep
 from fedsweep import InputError
-from fedsweep.sweep.cluster import connected, environment, resource_request
+from fedsweep.sweep.capacity import resource_request
+from fedsweep.sweep.cluster import connected, environment
 from fedsweep.sweep.study import Resources
 from tests.support import ROOT, wait_until, write_config
 
@@ -37,8 +38,8 @@ def test_four_quarter_gpu_tasks_share_a_card_and_a_fifth_waits(loopback, tmp_pat
     loopback.replace_worker(cpus=6)
     with environment(loopback.variables), connected(loopback.address):
         with pytest.raises(InputError, match=r"\(A100\), which no node has.*\(V100\)"):
-            resource_request(Resources(accelerator="A100"), True)
-        request = resource_request(Resources(), True)
+            resource_request(Resources(accelerator="A100"), True, joined=True)
+        request = resource_request(Resources(), True, joined=True)
         task = ray.remote(max_calls=0, **request)(hold)
         tasks = [task.remote(str(tmp_path), number) for number in range(5)]
         wait_until(lambda: len(list(tmp_path.glob("*.started"))) >= 4)
