@@ -17,12 +17,15 @@ class Loopback:
 
         self.variables = private_environment(home) | {"no_proxy": "127.0.0.1"}
         self.variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        # A job would otherwise join whichever Ray on this machine it finds first.
+        self.variables["RAY_ADDRESS"] = f"127.0.0.1:{(gcs := free_port())}"
         self.env = os.environ | self.variables
         self.dashboard = f"http://127.0.0.1:{(port := free_port())}"
         AuthenticationTokenLoader.instance().reset_cache()
         head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": True, "dashboard_port": port}
+        head |= {"dashboard_host": "127.0.0.1", "gcs_server_port": gcs}
         with environment(self.variables):
-            self.cluster = Cluster(True, head_node_args=head | {"dashboard_host": "127.0.0.1"})
+            self.cluster = Cluster(True, head_node_args=head)
         self.address = self.cluster.address
         self.worker = None
 
