@@ -140,7 +140,7 @@ def _execute(
     """Compute and store the missing runs. MLflow may still be catching up on return."""
     record = store.record
     with connected(address, study.modules()):
-        from fedsweep.tracking.follower import Follower
+        from fedsweep.sweep.scheduler import Scheduler
 
         request = resource_request(study.config.resources, study.uses_gpu, address is not None)
         layout = shards(study, runs, on_gpu=bool(request["num_gpus"]))
@@ -149,16 +149,18 @@ def _execute(
         todo = [shard for shard in todo if shard.runs]
 
         work = bars.add("Rounds" if study.uses_gpu else "Steps", sum(s.steps for s in todo))
+        scheduler = Scheduler(study, record, request, lambda n: bars.update(work, n), bars.say)
+        scheduler.start(todo)
+
+        # Importing MLflow takes seconds, which the workers spend starting.
+        from fedsweep.tracking.follower import Follower
+
         logging = bars.add("Runs in MLflow", len(runs))
         follower = Follower(store, study.entries, lambda n: bars.update(logging, completed=n))
         stack.callback(follower.abandon)
         surveyed = record.survey().runs
         follower.add(surveyed.filter(~pl.col("run_id").is_in(missing)))
-
-        from fedsweep.sweep.scheduler import Scheduler
-
-        scheduler = Scheduler(study, record, request, lambda n: bars.update(work, n), bars.say)
-        with contextlib.closing(scheduler.run(todo)) as outcomes:
+        with contextlib.closing(scheduler.outcomes()) as outcomes:
             for finished in _store(record, surveyed, todo, outcomes):
                 follower.add(finished)
     return follower

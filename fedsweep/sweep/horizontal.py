@@ -109,7 +109,9 @@ class HorizontalStudy(Study):
                     "copy_of": scenario.of,
                 }
                 group = (name, epochs, training.model, training.precision)
-                yield Run(axes, spec, group, trial, spec.rounds, spec.run_id if source else "")
+                stored = spec.rounds * (valuation.budget or 2**spec.clients)
+                run_id = spec.run_id if source else ""
+                yield Run(axes, spec, group, trial, spec.rounds, run_id, stored)
 
     def _method(self, entry: StrategyConfig, source: Source | None) -> tuple[Strategy, Training]:
         """A strategy and its clients' training, with what depends on data and code filled in."""

@@ -14,8 +14,8 @@ from fedsweep.sweep.kinds import read_study
 from fedsweep.sweep.study import Run, Study
 
 _LARGEST_ON_GPU, _LARGEST_ON_CPU = 256, 128
-_MOST_STEPS = 2**17
-"""Run-rounds in one shard, which bounds the size of its result."""
+_MOST_STORED = 2**22
+"""Values in one shard's result, which bounds its worker's memory."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _size(group: list[Run], total: int, on_gpu: bool) -> int:
     trial = max(Counter(run.trial for run in group).values())
     quarter = math.ceil(total / 4)
     most = min(quarter, _LARGEST_ON_GPU if on_gpu else _LARGEST_ON_CPU)
-    most = max(1, min(most, _MOST_STEPS // group[0].steps))
+    most = max(1, min(most, _MOST_STORED // group[0].stored))
     if most < trial:
         return most
     trials = most // trial if on_gpu else max(1, min(most, total // 32) // trial)

@@ -53,9 +53,12 @@ class Scheduler:
         self.running: dict[Any, _Task] = {}
         self.cargo: dict[int, Any] = {}
 
-    def run(self, shards: list[Shard]) -> Generator[tuple[Shard, Outcome], None, None]:
-        """Yield each shard's outcome as it comes; in several parts, if it had to be split."""
+    def start(self, shards: list[Shard]) -> None:
         self.waiting += (_Task(shard, self.resources.retries) for shard in shards)
+        self._submit()
+
+    def outcomes(self) -> Generator[tuple[Shard, Outcome], None, None]:
+        """Yield each shard's outcome as it comes; in several parts, if it had to be split."""
         busy = time.monotonic()
         try:
             while self.waiting or self.running:

@@ -95,7 +95,8 @@ class Run:
 
     ``axes`` is its row of the plan and ``spec`` what its executor needs. A shard holds runs of one
     ``group``, and keeps those of one ``trial`` together, since they share work. ``steps`` is how
-    often it must be advanced. ``run_id`` is empty until the data has been read.
+    often it must be advanced. ``run_id`` is empty until the data has been read. ``stored`` is
+    about how many values its result holds.
     """
 
     axes: dict[str, Any]
@@ -104,6 +105,7 @@ class Run:
     trial: Hashable
     steps: int = 1
     run_id: str = ""
+    stored: int = 1
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import polars as pl
@@ -11,6 +12,7 @@ import pytest
 
 from fedsweep import InputError
 from fedsweep.analysis.conventions import Conventions
+from fedsweep.analysis.findings import findings
 from fedsweep.analysis.layouts import paper_table
 from fedsweep.analysis.measures import Measures
 from fedsweep.analysis.report import write_report
@@ -146,3 +148,28 @@ def test_analysis_scripts(full, script, tmp_path):
     assert result.returncode == 0, result.stderr
     header, first, *_ = csv.reader(result.stdout.splitlines())
     assert len(header) == len(first) > 3
+
+
+def test_any_part_of_a_sweep_can_be_reported(tmp_path):
+    rng = np.random.default_rng(0)
+    grid = list(product((0, 1), (0, 1), ("A", "B", "FedRandom"), ("own", "neutral")))
+    names = ("seed", "replicate", "strategy", "valuation")
+    for case in range(40):
+        done = rng.choice(len(grid), rng.integers(1, 7), replace=False)
+        runs = [
+            run(
+                rng,
+                **dict(zip(names, axes, strict=True)),
+                status="done" if i in done else "pending",
+            )
+            for i, axes in enumerate(grid)
+        ]
+        measures = Measures.of(store(tmp_path / str(case), runs))
+        assert f"rests on {len(done)} of 24 runs" in findings(measures)[-1]
+        assert measures.effects["count"].sum() <= 15 and len(measures.moves_by_strategy) <= 6
+
+
+def test_one_strategy_with_replicates(tmp_path):
+    rng = np.random.default_rng(0)
+    _, summary = report(store(tmp_path, [run(rng, replicate=r) for r in range(2)]))
+    assert "none are compared" in summary and "noise floor of a single payout" in summary
