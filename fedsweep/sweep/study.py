@@ -5,6 +5,7 @@ MLflow, and answers ``status``, ``rerun``, ``export`` and ``report``. A kind is 
 ``kinds.py``. Importing one should load neither PyTorch, MLflow nor seaborn.
 """
 
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -24,7 +25,8 @@ MAX_RUNS = 200_000
 
 
 def _printable(text: str) -> str:
-    if not text.strip() or len(text) > 120 or not text.isprintable():
+    controls = any(unicodedata.category(character) in ("Cc", "Cs") for character in text)
+    if not text.strip() or len(text) > 120 or controls:
         raise InputError(f"a name is 1 to 120 printable characters, not {text!r:.130}")
     return text
 
@@ -38,6 +40,7 @@ Name = Annotated[
 
 
 def _count_or_list(seeds: Any) -> Any:
+    seeds = int(seeds) if isinstance(seeds, str) and seeds.isdecimal() else seeds
     if type(seeds) is not int:
         return seeds
     if not 1 <= seeds <= MAX_RUNS:

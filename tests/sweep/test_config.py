@@ -80,7 +80,7 @@ def test_the_command_exits_2_with_one_message(tmp_path, text, cause):
 def test_a_config_as_people_write_it(tmp_path, encoding):
     typed = (
         "datasets:\r\n  digits: {clients: 3, total_epochs: 3}  # α below\r\n"
-        "alphas: 1\r\nseeds: [0, 1]\r\n"
+        "alphas: 1\r\nseeds: '2'\r\n"
         "local_epochs: 1\r\nstrategies: [fedavg, {name: FEDYOGI, tau: 1e-3}]\r\n"
         "training: {lr: 1e-3, optimizer: Adam}\r\n"
     )
