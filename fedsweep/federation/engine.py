@@ -106,7 +106,9 @@ class Engine:
             steps: dict[tuple[str, int], _Step] = {}
             games: dict[tuple[Any, ...], tuple[np.ndarray, Tensor, str]] = {}
             played = []
-            for federation, models in zip(federations, self._train(federations, dtype), strict=True):
+            for federation, models in zip(
+                federations, self._train(federations, dtype), strict=True
+            ):
                 spec = federation.spec
                 key = (spec.trajectory, federation.round)
                 if key not in steps:

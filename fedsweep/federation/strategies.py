@@ -219,4 +219,6 @@ _RULES: dict[str, Callable[..., Aggregate]] = {
 def rule_for(strategy: Strategy) -> Rule:
     """A built-in strategy's rule. FedProx changes only how clients train."""
     strategy = strategy.simplest()
-    return fed_avg if strategy.name == "FedProx" else partial(_RULES[strategy.name], **strategy.args)
+    return (
+        fed_avg if strategy.name == "FedProx" else partial(_RULES[strategy.name], **strategy.args)
+    )
