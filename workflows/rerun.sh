@@ -5,4 +5,4 @@ set -euo pipefail
 [ $# -ge 1 ] || { sed -n '2,3s/^# //p' "$0" >&2; exit 2; }
 
 ray job submit --no-wait --address "${RAY_API_SERVER_ADDRESS:-http://127.0.0.1:8265}" -- \
-  fedsweep rerun "$@" --address auto
+  bash -c 'cd && exec fedsweep rerun "$@" --address auto' rerun "$@"
