@@ -24,6 +24,7 @@ class Loopback:
         AuthenticationTokenLoader.instance().reset_cache()
         head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": True, "dashboard_port": port}
         head |= {"dashboard_host": "127.0.0.1", "gcs_server_port": gcs}
+        head |= {"dashboard_agent_listen_port": free_port()}
         with environment(self.variables):
             self.cluster = Cluster(True, head_node_args=head)
         self.address = self.cluster.address
