@@ -66,7 +66,8 @@ def mlflow_runs(folder=None, name="sweep", uri=None):
     from mlflow import MlflowClient
 
     client = MlflowClient(uri or f"sqlite:///{folder}/mlflow.db")
-    runs = client.search_runs([client.get_experiment_by_name(name).experiment_id], max_results=5000)
+    experiment = client.get_experiment_by_name(name)
+    runs = client.search_runs([experiment.experiment_id], max_results=5000) if experiment else []
     return [run for run in runs if "fedsweep.run_id" in run.data.tags]
 
 

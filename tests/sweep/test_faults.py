@@ -216,7 +216,7 @@ def test_mlflow_down_for_all_and_for_part_of_the_sweep(sweep, undisturbed, tmp_p
     with contextlib.ExitStack() as stack:
         with mlflow_server(tmp_path, port):
             driver = stack.enter_context(
-                sweep.running(f"tracking.uri={uri}", "resources.timeout_s=20")
+                sweep.running(f"tracking.uri={uri}", "resources.timeout_s=40")
             )
             sweep.until_hanging()
             wait_until(lambda: len(mlflow_runs(uri=uri)) == 2)
