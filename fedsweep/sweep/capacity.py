@@ -60,18 +60,19 @@ def _node_types() -> list[dict[str, float]]:
 def _autoscaler_obliges(request: dict[str, Any]) -> bool:
     """Ask with an empty task, since an autoscaler does not say what it could start."""
     import ray
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
     from ray.autoscaler.v2.utils import is_autoscaler_v2
-    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+    from ray.core.generated import autoscaler_pb2
 
     if not is_autoscaler_v2(fetch_from_server=True):
         return False
+    reply = autoscaler_pb2.GetClusterStatusReply  # type: ignore[attr-defined]
     gcs = GcsClient(ray.get_runtime_context().gcs_address)
     probe = ray.remote(**request)(lambda: None).remote()
     try:
         for _ in range(_AUTOSCALER_SECONDS):
             time.sleep(1)
-            state = GetClusterStatusReply.FromString(gcs.get_cluster_status()).autoscaling_state
+            state = reply.FromString(gcs.get_cluster_status()).autoscaling_state
             refused = (dict(r.resources_bundle) for r in state.infeasible_resource_requests)
             if any(bundle == {k: v for k, v in needs(request).items() if v} for bundle in refused):
                 return False
