@@ -1,0 +1,69 @@
+"""Folders that the release at cfb244e wrote open with the numbers that it gave, and resume.
+
+``answers`` holds that release's exports of each folder, its payouts of 10,000, and the utilities
+with which it finished the interrupted sweep.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import fedsweep
+from fedsweep.results.record import Record
+from tests.support import cli
+
+RELEASED = Path(__file__).with_name("cfb244e")
+ANSWERS = RELEASED / "answers"
+
+
+def copy(name, tmp_path):
+    return shutil.copytree(RELEASED / name, tmp_path / name)
+
+
+def results(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("shards/*")}
+
+
+@pytest.mark.parametrize(
+    "name", ["exact", "sampled", "vertical", "tuned", "recorded", "interrupted"]
+)
+def test_it_opens_with_the_same_numbers(name, tmp_path):
+    folder, answers = copy(name, tmp_path), list((ANSWERS / name).iterdir())
+    assert answers and not fedsweep.status(folder)["damaged"]
+    for answer in answers:
+        wanted = pl.read_parquet(answer)
+        if answer.stem == "payout":
+            found = pl.DataFrame(fedsweep.payout(folder, 10_000)["clients"])
+        else:
+            found = fedsweep.export(folder, answer.stem)
+        assert_frame_equal(found.select(wanted.columns), wanted, rel_tol=1e-9, abs_tol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["exact", "sampled", "vertical", "tuned"])
+def test_its_config_finds_every_run_done(name, tmp_path):
+    folder = copy(name, tmp_path)
+    command = ["tune"] if name == "tuned" else ["run", "--no-report"]
+    result = cli(*command, folder / "sweep.yaml", "--out", folder)
+    assert result.returncode == 0, result.stderr
+    assert ("0 of 1 strategies to do" if name == "tuned" else "runs, 0 to do") in result.stderr
+    assert results(folder) == results(RELEASED / name)
+
+
+def test_an_interrupted_sweep_resumes_from_its_checkpoint(tmp_path):
+    folder = copy("interrupted", tmp_path)
+    state = fedsweep.rerun(folder, report=False)
+    assert state["runs"] == {"total": 2, "done": 2, "failed": 0, "pending": 0}
+    assert results(folder).items() > results(RELEASED / "interrupted").items()
+    found = fedsweep.export(folder, "utilities")
+    wanted = pl.read_parquet(ANSWERS / "resumed" / "utilities.parquet")
+    # The kernels round differently, so equal bits show that the three saved rounds were kept.
+    saved = pl.col("round") <= 3
+    assert found.filter(saved).equals(wanted.filter(saved))
+    assert_frame_equal(found, wanted, abs_tol=0.02)
+    record = Record.open(folder)
+    made_by = [frame["provenance"][0] for frame in record.read(record.survey().runs)]
+    assert [json.loads(each).get("backend") for each in made_by] == [None, "kernels"]
