@@ -24,10 +24,12 @@ strategies:
 # This FedAvgM is FedAvg, yet the paper's rows for them differ: its runs did not share batch order.
 paired: false
 
-# The paper names no client optimiser, so this one is our choice. Its authors' code also has
-# {optimizer: sgd, lr: 0.001, momentum: 0.9, batch_size: 32}.
+# The paper states neither its client optimiser nor the worth of the empty coalition. Its authors'
+# code has this SGD for LeNet, and scores non-empty coalitions only. With both, FedAvg comes near
+# Table II, which fedsweep's defaults miss by about 4×: see docs/paper.md.
 # TF32 takes effect on cards that have it; a V100 or a CPU computes in float32.
-training: {model: lenet, optimizer: adam, lr: 0.001, batch_size: 64, precision: tf32}
+training: {model: lenet, optimizer: sgd, lr: 0.001, momentum: 0.9, batch_size: 32, precision: tf32}
+report: {empty: omit}
 
 # Add `accelerator: V100` to hold shards to one kind of card.
 resources: {gpus_per_task: 0.25}

@@ -9,6 +9,12 @@ import fedsweep  # noqa: F401  Switches telemetry off before any test imports Fl
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Tests share one cache of compiled kernels, and not the user's unless it is named."""
+    os.environ.setdefault("FEDSWEEP_KERNELS", str(tmp_path_factory.mktemp("kernels")))
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(__file__).parents[2] / "shared"

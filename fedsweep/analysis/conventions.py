@@ -4,14 +4,18 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from fedsweep.errors import InputError, unknown
+from fedsweep.results.record import Record
 
 CHOICES = {
     "utility": ("accuracy", "loss"),
-    "empty": ("previous", "zero", "chance"),
+    "empty": ("previous", "zero", "chance", "omit"),
     "weights": ("linear", "uniform"),
     "negatives": ("clip", "raw"),
     "concept": ("shapley", "banzhaf", "leave-one-out", "prenucleolus"),
 }
+
+MAX_PRENUCLEOLUS = 12
+"""Clients."""
 
 MEANINGS = {
     "accuracy": "a coalition is worth its model's test accuracy",
@@ -19,6 +23,7 @@ MEANINGS = {
     "previous": "the empty coalition is worth what the model before the round is",
     "zero": "the empty coalition is worth zero",
     "chance": "the empty coalition is worth what guessing is",
+    "omit": "what a client adds to the empty coalition is left out of its value",
     "linear": "of R rounds, the first has weight R/R, the next (R − 1)/R, and the last 1/R",
     "uniform": "every round has weight 1",
     "clip": "a negative total counts as zero; if none is positive, shares are equal",
@@ -54,13 +59,32 @@ class Conventions:
         halting = conventions.halting_round
         if halting is not None and (int(halting) != halting or halting < 1):
             raise InputError(f"the halting round counts from 1, so it cannot be {halting}")
-        if not conventions.coherent:
-            raise InputError("a loss of zero is a perfect model; with loss, use empty chance")
+        if conventions.conflict:
+            raise InputError(conventions.conflict)
         return conventions
+
+    @classmethod
+    def of(cls, record: Record, options: dict[str, Any]) -> "Conventions":
+        """Those of a sweep's report: the options given, and otherwise its config's."""
+        given = {key: value for key, value in options.items() if value is not None}
+        return cls.parse(configured(record) | given)
+
+    @property
+    def conflict(self) -> str | None:
+        if (self.utility, self.empty) == ("loss", "zero"):
+            return "a loss of zero is a perfect model; with loss, use empty chance"
+        if (self.concept, self.empty) == ("prenucleolus", "omit"):
+            return "the prenucleolus is no sum with a term to omit; with it, use empty previous"
+        return None
 
     @property
     def coherent(self) -> bool:
-        return (self.utility, self.empty) != ("loss", "zero")
+        return self.conflict is None
 
     def meanings(self) -> dict[str, str]:
         return {f"{key} = {getattr(self, key)}": MEANINGS[getattr(self, key)] for key in CHOICES}
+
+
+def configured(record: Record) -> dict[str, Any]:
+    """The ``report`` section of the sweep's config."""
+    return dict(record.manifest.get("config", {}).get("report", {}))

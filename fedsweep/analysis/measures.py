@@ -35,7 +35,7 @@ class Measures:
         record = Record.open(folder)
         if record.manifest["kind"] != "horizontal":
             raise InputError(f"{folder} holds a {record.manifest['kind']} study")
-        return cls(record, record.survey(), Conventions.parse(options))
+        return cls(record, record.survey(), Conventions.of(record, options))
 
     @cached_property
     def distances(self) -> pl.DataFrame:

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from fedsweep import __version__
-from fedsweep.analysis.conventions import CHOICES, Conventions
+from fedsweep.analysis.conventions import CHOICES, Conventions, configured
 from fedsweep.analysis.sample import TRIAL
 from fedsweep.analysis.statement import save_statement
 from fedsweep.analysis.values import (
@@ -52,7 +52,13 @@ def payout(
     record = Record.open(folder)
     if record.manifest["kind"] != "horizontal":
         raise InputError(f"{folder} holds a vertical study; `fedsweep vertical` pays its parties")
-    notes: list[str] = []
+    notes = [
+        f"The sweep's report uses {key} = {value}. A payout does so only when it is asked to."
+        for key, value in configured(record).items()
+        if key in CHOICES
+        and key not in (*options, "negatives")
+        and value != getattr(conventions, key)
+    ]
     trial, paying = _choose(record.survey().runs, chosen, notes)
     stored = {found.run_id: found for found in read_runs(record, trial)}
     runs = [stored[run_id] for run_id in trial["run_id"]]

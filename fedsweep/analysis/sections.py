@@ -3,6 +3,7 @@
 import polars as pl
 
 from fedsweep.analysis import figures, stability
+from fedsweep.analysis.conventions import MEANINGS
 from fedsweep.analysis.distances import MEASURES, PAPER_SETUP, beside_published
 from fedsweep.analysis.exports import distance_table
 from fedsweep.analysis.findings import NO_REPLICATES
@@ -160,7 +161,10 @@ def published(page: Page, measures: Measures) -> None:
         "published_chebyshev": "Published",
     }
     labels = {"dataset": "Dataset", "local_epochs": "e", "alpha": "α", "strategy": "Strategy"}
-    caption = "All × 100. The paper does not state its client optimiser or its empty coalition."
+    caption = (
+        "All × 100. The paper states neither its client optimiser nor its empty coalition. Here "
+        f"{MEANINGS[measures.conventions.empty]}."
+    )
     page.table(listing(table, labels, values, 2), caption, "published", distance_table(table))
 
 

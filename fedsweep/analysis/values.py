@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from fedsweep.analysis.conventions import Conventions
+from fedsweep.analysis.conventions import MAX_PRENUCLEOLUS, Conventions
 from fedsweep.games.semivalues import Semivalue, solve
 from fedsweep.results.horizontal import StoredRun
 
@@ -25,8 +25,8 @@ def unsupported(run: StoredRun, conventions: Conventions) -> str | None:
     if conventions.empty == "chance" and run.classes is None:
         return "the number of classes, and so chance, is not recorded"
     if run.irregular is None or conventions.concept == "shapley":
-        too_many = conventions.concept == "prenucleolus" and run.clients > 12
-        return "the prenucleolus is limited to 12 clients" if too_many else None
+        too_many = conventions.concept == "prenucleolus" and run.clients > MAX_PRENUCLEOLUS
+        return f"the prenucleolus is limited to {MAX_PRENUCLEOLUS} clients" if too_many else None
     if conventions.concept == "prenucleolus":
         return "the prenucleolus needs every coalition of the same clients in every round"
     if any(game.method != "exact" for game in run.irregular):
@@ -54,7 +54,7 @@ def _games(run: StoredRun, conventions: Conventions) -> np.ndarray:
 def round_values(run: StoredRun, conventions: Conventions) -> Values:
     concept = cast(Semivalue, conventions.concept)
     if run.irregular is None:
-        values = solve(_games(run, conventions), concept)
+        values = solve(_games(run, conventions), concept, conventions.empty == "omit")
         return Values(values, np.zeros(values.shape))
     key: Any = (conventions.utility, conventions.empty, concept)
     if key not in run.solved:
@@ -64,7 +64,7 @@ def round_values(run: StoredRun, conventions: Conventions) -> Values:
 
 def _irregular_values(run: StoredRun, conventions: Conventions, concept: Semivalue) -> Values:
     values, stderr = np.zeros((2, run.rounds, run.clients))
-    empty = _empty_worth(run, conventions)
+    empty, omit = _empty_worth(run, conventions), conventions.empty == "omit"
     for number, game in enumerate(run.games()):
         if not (present := list(game.participants)):
             continue
@@ -72,11 +72,11 @@ def _irregular_values(run: StoredRun, conventions: Conventions, concept: Semival
         worths = accuracy.copy() if conventions.utility == "accuracy" else -loss
         if game.method == "exact":
             worths[0] = worths[0] if empty is None else empty
-            values[number, present] = solve(worths, concept)
+            values[number, present] = solve(worths, concept, omit)
             continue
         from fedsweep.games.estimators import from_sample
 
-        estimate = from_sample(game.method, game.coalitions, worths)
+        estimate = from_sample(game.method, game.coalitions, worths, omit)
         # The empty coalition's worth moves every Shapley value alike, so it needs no estimate.
         stored = worths[np.argmin(game.coalitions.any(axis=1))]
         shift = 0.0 if empty is None else (stored - empty) / len(present)
@@ -98,7 +98,7 @@ def totals(run: StoredRun, conventions: Conventions, first: int, last: int) -> n
         from fedsweep.games import prenucleolus
 
         return prenucleolus(game - game[0])
-    return solve(game, cast(Semivalue, conventions.concept))
+    return solve(game, cast(Semivalue, conventions.concept), conventions.empty == "omit")
 
 
 def totals_by_halting_round(values: np.ndarray, scheme: str) -> np.ndarray:

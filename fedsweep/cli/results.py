@@ -18,7 +18,10 @@ def _choice(choices: str, text: str) -> Any:
 Utility = Annotated[
     str | None, _choice("accuracy|loss", "The score; in a vertical study, f1, accuracy or auc.")
 ]
-Empty = Annotated[str | None, _choice("previous|zero|chance", "The empty coalition's worth.")]
+Empty = Annotated[
+    str | None,
+    _choice("previous|zero|chance|omit", "The empty coalition's worth, or omit its term."),
+]
 Weights = Annotated[str | None, _choice("linear|uniform", "The weight of each round.")]
 Negatives = Annotated[str | None, _choice("clip|raw", "What becomes of a negative total.")]
 Concept = Annotated[
@@ -43,7 +46,10 @@ def report(
     negatives: Negatives = None,
     concept: Concept = None,
 ) -> None:
-    """Write DIR/report/: index.html, figures, CSV and LaTeX tables."""
+    """Write DIR/report/: index.html, figures, CSV and LaTeX tables.
+
+    Here and in export, the config's `report` section takes the place of the defaults.
+    """
     options = _given(utility=utility, empty=empty, weights=weights, negatives=negatives)
     options |= _given(halting_round=halting_round, concept=concept)
     written = fedsweep.report(folder, **options)

@@ -4,6 +4,8 @@ Draws come from a hash of (batch key, position in the batch) rather than from a 
 are the same on every device, whatever else is in the stack, and replay inside a CUDA graph.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,15 +14,24 @@ JITTER = 0.2
 """Brightness, contrast and saturation are each scaled by a factor within 1 ± JITTER."""
 HUE = 0.05
 """The largest turn of the hue circle."""
+GREY = (0.2989, 0.587, 0.114)
+DRAWS = 7
+"""For each image: the crop's top and left, the flip, brightness, contrast, saturation and hue."""
+
+
+def hashed(key: Any, counter: Any) -> Any:
+    """24 random bits of 64-bit integers, be they tensors or a kernel's numbers."""
+    low = 0xFFFFFFFF
+    x = (key + counter * 0x9E3779B1) & low
+    for _ in range(2):
+        x = ((x ^ (x >> 16)) * 0x45D9F3B) & low
+    return (x ^ (x >> 16)) >> 8
 
 
 def draws(keys: Tensor, batch: int) -> Tensor:
-    """Seven uniform numbers for each image: 32-bit keys (lanes,) to (lanes × batch, 7)."""
-    low = 0xFFFFFFFF
-    x = (keys[:, None] + torch.arange(batch * 7, device=keys.device) * 0x9E3779B1) & low
-    for _ in range(2):
-        x = ((x ^ (x >> 16)) * 0x45D9F3B) & low
-    return (((x ^ (x >> 16)) >> 8) / 2**24).view(-1, 7)
+    """Uniform numbers for each image: 32-bit keys (lanes,) to (lanes × batch, DRAWS)."""
+    counters = torch.arange(batch * DRAWS, device=keys.device)
+    return (hashed(keys[:, None], counters) / 2**24).view(-1, DRAWS)
 
 
 def crop_and_flip(images: Tensor, rows: Tensor, draw: Tensor) -> Tensor:

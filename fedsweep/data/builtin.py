@@ -1,15 +1,14 @@
 """The datasets that need no path: four through torchvision, and scikit-learn's digits."""
 
 import contextlib
-import os
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from fedsweep.data.dataset import Dataset, from_arrays
 from fedsweep.errors import InputError
+from fedsweep.folders import cache_folder
 
 
 @dataclass(frozen=True)
@@ -29,10 +28,6 @@ BUILTINS = {
     "cifar10": Builtin("CIFAR10", (3, 32, 32), 50_000, 10_000),
     "cifar100": Builtin("CIFAR100", (3, 32, 32), 50_000, 10_000),
 }
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("FEDSWEEP_DATA") or "~/.cache/fedsweep").expanduser().absolute()
 
 
 def load_builtin(name: str) -> Dataset:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,16 +12,20 @@ from torch import Tensor
 
 from fedsweep.data.partition import Client, partition, plant
 from fedsweep.data.resident import ResidentData
+from fedsweep.federation.backends import Backend, choose_backend
 from fedsweep.federation.hardware import Hardware, arithmetic
 from fedsweep.federation.network import Network
 from fedsweep.federation.schedule import Job
-from fedsweep.federation.scoring import score
+from fedsweep.federation.scoring import outputs, score
 from fedsweep.federation.settings import RunSpec, Strategy, Training
 from fedsweep.federation.single import train_singly
 from fedsweep.federation.stacked import train_stacked
 from fedsweep.federation.strategies import Rule, Updates, fed_avg, rule_for, rule_name
 from fedsweep.games.coalitions import all_coalitions
 from fedsweep.games.rounds import RoundGame, play
+
+if TYPE_CHECKING:
+    from fedsweep.federation.kernels.model import FusedModel
 
 _COALITIONS_AT_ONCE = 64
 
@@ -62,7 +66,8 @@ class Engine:
     """Runs federations that share a dataset, a network and a precision.
 
     ``advance`` changes nothing that it is given, so a round that raises can be tried again on
-    fewer federations. Work that several runs have in common is done once.
+    fewer federations. Work that several runs have in common is done once. ``backend`` is ``auto``
+    or ``plain``.
     """
 
     def __init__(
@@ -71,8 +76,10 @@ class Engine:
         network: Network,
         hardware: Hardware,
         rules: Callable[[Strategy], Rule] = rule_for,
+        backend: str = "auto",
     ) -> None:
         self.data, self.network, self.hardware, self.rules = data, network, hardware, rules
+        self._wanted, self._fused = backend, dict[torch.dtype, "FusedModel | None"]()
         self._clients: dict[str, list[Client]] = {}
         self._initial: dict[str, tuple[Tensor, tuple[float, float]]] = {}
 
@@ -123,13 +130,37 @@ class Engine:
 
     def train(self, jobs: list[Job], training: Training, mu: float, dtype: torch.dtype) -> Tensor:
         """Each job's trained model. ``mu`` is FedProx's."""
+        if fused := self._kernels(dtype):
+            return fused.train(jobs, training, mu)
         if not self.network.stackable:
             return train_singly(self.network, self.data, jobs, training, mu, dtype)
         lanes = self.hardware.lanes(self.network, training.batch_size)
         return train_stacked(self.network, self.data, jobs, training, mu, dtype, lanes)
 
     def score(self, models: Tensor, dtype: torch.dtype) -> Tensor:
+        """Test accuracy and mean cross-entropy, (models × 2)."""
+        if fused := self._kernels(dtype):
+            return fused.score(models)
         return score(self.network, self.data, models, dtype, self.hardware)
+
+    def outputs(self, models: Tensor, dtype: torch.dtype) -> Tensor:
+        """The outputs that are scored, (models × test examples × classes)."""
+        if fused := self._kernels(dtype):
+            return fused.outputs(models)
+        return torch.cat(list(outputs(self.network, self.data, models, dtype, self.hardware)), 1)
+
+    def backend(self, dtype: torch.dtype) -> Backend:
+        return choose_backend(self._wanted, self.network, self.hardware.device, dtype)
+
+    def _kernels(self, dtype: torch.dtype) -> "FusedModel | None":
+        if dtype not in self._fused:
+            fused = None
+            if layers := self.backend(dtype).layers:
+                from fedsweep.federation.kernels.model import FusedModel
+
+                fused = FusedModel(self.network, layers, self.data)
+            self._fused[dtype] = fused
+        return self._fused[dtype]
 
     def _train(self, federations: list[Federation], dtype: torch.dtype) -> list[list[Tensor]]:
         """Every federation's client models. Paired strategies share all of round 1."""

@@ -89,6 +89,10 @@ def driver_problem(capability: tuple[int, int], built_for: list[str]) -> str | N
     )
 
 
+def activations(precision: str) -> torch.dtype:
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
 @contextlib.contextmanager
 def arithmetic(precision: str) -> Iterator[torch.dtype]:
     """Make results repeatable at this precision, and yield the type of the activations.
@@ -102,7 +106,7 @@ def arithmetic(precision: str) -> Iterator[torch.dtype]:
     for backend in backends:
         backend.allow_tf32 = precision != "float32"
     try:
-        yield torch.bfloat16 if precision == "bf16" else torch.float32
+        yield activations(precision)
     finally:
         torch.set_num_threads(threads)
         torch.set_flush_denormal(False)

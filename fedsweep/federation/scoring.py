@@ -1,4 +1,6 @@
-"""Test accuracy and loss of many models, on inputs that they share."""
+"""Test outputs, accuracy and loss of many models, on inputs that they share."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -9,16 +11,24 @@ from fedsweep.federation.network import Network
 
 
 @torch.no_grad()
+def outputs(
+    network: Network, data: ResidentData, models: Tensor, dtype: torch.dtype, hardware: Hardware
+) -> Iterator[Tensor]:
+    """Flat models' outputs (models × examples × classes), a part of the test set at a time."""
+    together, examples = hardware.scoring_chunk(network, len(models))
+    # A fresh copy, so that rounding cannot depend on where the models lay in memory.
+    stacks = [network.split(stack.to(dtype, copy=True)) for stack in models.split(together)]
+    for x in data.x_test.split(examples):
+        yield network.shared_logits(stacks, x.to(dtype)).float()
+
+
 def score(
     network: Network, data: ResidentData, models: Tensor, dtype: torch.dtype, hardware: Hardware
 ) -> Tensor:
     """Accuracy and mean cross-entropy (models × 2) of flat models, left on the device."""
-    together, examples = hardware.scoring_chunk(network, len(models))
-    # A fresh copy, so that rounding cannot depend on where the models lay in memory.
-    stacks = [network.split(stack.to(dtype, copy=True)) for stack in models.split(together)]
-    totals = torch.zeros(len(models), 2, dtype=torch.float64, device=models.device)
-    for x, y in zip(data.x_test.split(examples), data.y_test.split(examples), strict=True):
-        logits = network.shared_logits(stacks, x.to(dtype)).float()
+    totals, done = torch.zeros(len(models), 2, dtype=torch.float64, device=models.device), 0
+    for logits in outputs(network, data, models, dtype, hardware):
+        y = data.y_test[done : (done := done + logits.shape[1])]
         likelihood = logits.log_softmax(2).gather(2, y.expand(len(models), -1)[..., None])
         totals[:, 0] += (logits.argmax(2) == y).sum(1)
         totals[:, 1] -= likelihood.sum((1, 2), dtype=torch.float64)

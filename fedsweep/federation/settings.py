@@ -10,6 +10,8 @@ from fedsweep.seeds import derive, digest
 RESULTS_VERSION = 1
 """Raise it when the same settings would give other numbers, so that no stale run is reused."""
 
+ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+
 
 @dataclass(frozen=True)
 class Strategy:

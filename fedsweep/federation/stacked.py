@@ -14,9 +14,9 @@ from fedsweep.data.resident import ResidentData
 from fedsweep.federation.hardware import captured
 from fedsweep.federation.network import Network
 from fedsweep.federation.schedule import PADDING, Job, Schedule
-from fedsweep.federation.settings import Training
+from fedsweep.federation.settings import ADAM_BETAS, ADAM_EPSILON, Training
 
-_BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8
+_BETA_1, _BETA_2 = ADAM_BETAS
 _WORTH_CAPTURING = 32
 """Steps below which capturing a graph costs more than it saves."""
 
@@ -63,7 +63,7 @@ class _Lanes:
         ages = np.arange(1, schedule.ages.max() + 1)
         # Adam's bias corrections, folded into the step size and epsilon.
         root = np.sqrt(1 - _BETA_2**ages)
-        adam = np.stack([-training.lr * root / (1 - _BETA_1**ages), _EPSILON * root], axis=1)
+        adam = np.stack([-training.lr * root / (1 - _BETA_1**ages), ADAM_EPSILON * root], axis=1)
         self.plan = [
             torch.from_numpy(array).to(data.device)
             for array in (

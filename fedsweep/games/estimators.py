@@ -9,8 +9,8 @@ import numpy as np
 
 from fedsweep.errors import InputError, unknown
 from fedsweep.games import regression, walks
-from fedsweep.games.coalitions import all_coalitions
-from fedsweep.games.semivalues import shapley
+from fedsweep.games.coalitions import all_coalitions, as_game
+from fedsweep.games.semivalues import solve
 
 MAX_SAMPLED_PLAYERS = 200
 MAX_BUDGET = 65_536
@@ -39,7 +39,7 @@ class Estimate:
 class _Method(NamedTuple):
     least_budget: Callable[[int], int]
     draw: Callable[[Worth, int, int, np.random.Generator], np.ndarray]
-    solve: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+    solve: Callable[[np.ndarray, np.ndarray, bool], tuple[np.ndarray, np.ndarray]]
 
 
 _METHODS = {
@@ -100,15 +100,21 @@ def sample(
     return coalitions, once(coalitions), method
 
 
-def from_sample(method: str, coalitions: np.ndarray, worths: np.ndarray) -> Estimate:
-    """The estimate from rows in the order that ``method`` drew them, for any measure of worth."""
+def from_sample(
+    method: str, coalitions: np.ndarray, worths: np.ndarray, omit_empty: bool = False
+) -> Estimate:
+    """The estimate from rows in the order that ``method`` drew them, for any measure of worth.
+
+    ``omit_empty`` leaves out what a player adds to the empty coalition.
+    """
     coalitions, worths = np.asarray(coalitions, dtype=bool), np.asarray(worths, dtype=float)
     if not np.isfinite(worths).all():
         raise InputError("a game's values must be finite")
     if method == "exact":
-        values, stderr = shapley(worths), np.zeros(coalitions.shape[1])
+        values = solve(as_game(worths)[0], "shapley", omit_empty)
+        stderr = np.zeros(coalitions.shape[1])
     elif method in _METHODS:
-        values, stderr = _METHODS[method].solve(coalitions, worths)
+        values, stderr = _METHODS[method].solve(coalitions, worths, omit_empty)
     else:
         raise unknown("valuation method", method, _METHODS)
     return Estimate(values, stderr, method, len(set(_keys(coalitions))), coalitions, worths)

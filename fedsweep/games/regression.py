@@ -68,7 +68,9 @@ def _distinct(players: int, size: int, count: int, rng: np.random.Generator) -> 
     return np.array(list(found.values()))
 
 
-def solve(coalitions: np.ndarray, worths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def solve(
+    coalitions: np.ndarray, worths: np.ndarray, omit_empty: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """Values and standard errors from the rows of ``draw``. O(rows × players²)."""
     players = coalitions.shape[1]
     members, lead = coalitions[2::2], worths[2::2] - worths[3::2]
@@ -82,6 +84,8 @@ def solve(coalitions: np.ndarray, worths: np.ndarray) -> tuple[np.ndarray, np.nd
 
     sampled = unseen > 0
     values = (worths[1] - worths[0]) / players + (weights * lead * ~sampled) @ centred
+    if omit_empty:
+        values -= (worths[2::2][sizes == 1] - worths[0]) @ members[sizes == 1] / players
     alone = lead[sizes == 1] @ centred[sizes == 1]
     slopes, stderr = _regress(
         *(array[sampled] for array in (centred, lead, sizes, weights, unseen)),

@@ -22,14 +22,16 @@ def banzhaf(values: ArrayLike) -> np.ndarray:
     return solve(as_game(values)[0], "banzhaf")
 
 
-def solve(games: np.ndarray, concept: Semivalue) -> np.ndarray:
+def solve(games: np.ndarray, concept: Semivalue, omit_empty: bool = False) -> np.ndarray:
     """Solve many games at once: (..., 2^n) values to (..., n).
 
     Marginals are taken first, so that a null player gets exactly zero rather than rounding error.
+    ``omit_empty`` leaves out each player's first, which is what it adds to the empty coalition.
     """
     players = games.shape[-1].bit_length() - 1
     without, joined, weights = _marginals(players, concept)
-    return (games[..., joined] - games[..., without]) @ weights
+    first = int(omit_empty)
+    return (games[..., joined[:, first:]] - games[..., without[:, first:]]) @ weights[first:]
 
 
 @lru_cache(maxsize=16)

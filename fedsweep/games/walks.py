@@ -69,19 +69,27 @@ def draw_guided(worth: Worth, players: int, budget: int, rng: np.random.Generato
     return np.array(rows)
 
 
-def solve_antithetic(coalitions: np.ndarray, worths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def solve_antithetic(
+    coalitions: np.ndarray, worths: np.ndarray, omit_empty: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     players = coalitions.shape[1]
     walks = coalitions[2:].reshape(-1, players - 1, players)
     steps = np.diff(worths[2:].reshape(-1, players - 1), prepend=worths[0], append=worths[1])
+    if omit_empty:
+        steps[:, 0] = 0
     marginals = np.take_along_axis(steps, (~walks).sum(1), axis=1)
     pairs = marginals.reshape(-1, 2, players).mean(1)
     return pairs.mean(0), _stderr(pairs, np.full(len(pairs), 1 / len(pairs)))
 
 
-def solve_guided(coalitions: np.ndarray, worths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def solve_guided(
+    coalitions: np.ndarray, worths: np.ndarray, omit_empty: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     starts = np.flatnonzero(coalitions.sum(1) == 1)
     walks = zip(np.split(coalitions, starts)[1:], np.split(worths, starts)[1:], strict=True)
     marginals = np.array([_marginals(*walk, *worths[:2]) for walk in walks])
+    if omit_empty:
+        marginals *= ~coalitions[starts]
     firsts = coalitions[starts].argmax(1)
     turns = np.bincount(firsts, minlength=coalitions.shape[1])
     weights = 1 / turns[firsts] / np.count_nonzero(turns)

@@ -11,14 +11,16 @@ _PACKAGES = ("numpy", "scipy", "scikit-learn", "torch", "torchvision", "ray", "f
 
 
 @cache
-def provenance(device: str) -> str:
-    """This process's versions and device, as JSON."""
+def provenance(device: str, backend: str | None = None) -> str:
+    """This process's versions, device and back end, as JSON."""
+    packages = (*_PACKAGES, "numba") if backend == "kernels" else _PACKAGES
     return json.dumps(
         {
             "device": device,
+            **({"backend": backend} if backend else {}),
             "machine": platform.machine(),
             "python": platform.python_version(),
             "fedsweep": __version__,
-            **{package: version(package) for package in _PACKAGES},
+            **{package: version(package) for package in packages},
         }
     )

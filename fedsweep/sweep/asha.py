@@ -62,17 +62,23 @@ def _at(spec: RunSpec, point: dict[str, Any]) -> RunSpec:
     return replace(spec, strategy=strategy, training=replace(spec.training, **training))
 
 
-def _trial(point: dict[str, Any], specs: list[RunSpec], dataset: Dataset, gpus: float) -> None:
+def _trial(
+    point: dict[str, Any], specs: list[RunSpec], dataset: Dataset, gpus: float, backend: str
+) -> None:
     """Report the federations' mean validation scores after every round."""
     from ray import tune
 
     from fedsweep.data.resident import ResidentData
+    from fedsweep.federation.hardware import activations
     from fedsweep.results.provenance import provenance
     from fedsweep.sweep.executor import build_engine, claim_hardware
 
     hardware = claim_hardware(gpus)
     data = ResidentData(dataset, hardware.device, specs[0].augment)
-    engine = build_engine(data, specs[0].training.model, hardware)
+    engine = build_engine(data, specs[0].training.model, hardware, backend)
+    made_by = provenance(
+        hardware.name, engine.backend(activations(specs[0].training.precision)).name
+    )
     federations, curves = [engine.start(_at(spec, point)) for spec in specs], []
     for number in range(1, specs[0].rounds + 1):
         federations = engine.advance(federations)
@@ -80,7 +86,7 @@ def _trial(point: dict[str, Any], specs: list[RunSpec], dataset: Dataset, gpus: 
         if not diverged:
             scores = zip(*(federation.scores for federation in federations), strict=True)
             curves.append([sum(score) / len(federations) for score in scores])
-        history = {"curves": curves, "diverged": diverged, "provenance": provenance(hardware.name)}
+        history = {"curves": curves, "diverged": diverged, "provenance": made_by}
         accuracy = -1.0 if diverged else curves[-1][0]
         tune.report({"round": number, "accuracy": accuracy, "history": json.dumps(history)})
         if diverged:
@@ -88,13 +94,15 @@ def _trial(point: dict[str, Any], specs: list[RunSpec], dataset: Dataset, gpus: 
 
 
 def run_search(
-    search: Search, dataset: Dataset, request: dict[str, Any], storage: Path
+    search: Search, dataset: Dataset, request: dict[str, Any], storage: Path, backend: str = "auto"
 ) -> tuple[list[dict[str, Any]], dict[str, str]]:
     """Run or resume a search. Returns the stored trials' rows, and the causes of failed ones."""
     from ray import tune
 
     resources = needs(request)
-    bound = tune.with_parameters(_trial, specs=search.specs, dataset=dataset, gpus=resources["GPU"])
+    bound = tune.with_parameters(
+        _trial, specs=search.specs, dataset=dataset, gpus=resources["GPU"], backend=backend
+    )
     trainable = tune.with_resources(bound, tune.PlacementGroupFactory([resources]))
     quiet = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_GLOBAL_CHECKPOINT_S": "5"}
     # Tune would otherwise answer Ctrl-C by returning as if it had finished.

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedsweep.data.builtin import cache_folder
 from fedsweep.errors import InputError
+from fedsweep.folders import cache_folder, kernel_folder
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -32,6 +32,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         # What workers would otherwise look for under the real HOME.
         "FEDSWEEP_DATA": str(cache_folder()),
+        "FEDSWEEP_KERNELS": str(kernel_folder()),
         "PYTHONUSERBASE": site.getuserbase(),
     }
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from fedsweep.analysis.conventions import MAX_PRENUCLEOLUS, Conventions
 from fedsweep.data.builtin import BUILTINS
 from fedsweep.data.partition import Scenario, Split
 from fedsweep.errors import InputError, unknown
@@ -122,6 +123,22 @@ class ValuationConfig(Section):
     rule: Annotated[list[Literal["own", "neutral"]], _OneOrMany, _Some] = ["own"]
 
 
+class ReportConfig(Section):
+    """What the report and exported tables use where no option is given."""
+
+    utility: Annotated[str, _Lower] | None = None
+    empty: Annotated[str, _Lower] | None = None
+    weights: Annotated[str, _Lower] | None = None
+    negatives: Annotated[str, _Lower] | None = None
+    concept: Annotated[str, _Lower] | None = None
+    halting_round: int | None = None
+
+    @model_validator(mode="after")
+    def _valid(self) -> Self:
+        Conventions.parse(self.model_dump())
+        return self
+
+
 class SplitConfig(Section):
     kind: Literal["size", "label", "explicit"] = "explicit"
     sizes: list[Annotated[float, Field(gt=0)]] | None = None
@@ -191,6 +208,7 @@ class HorizontalConfig(SweepConfig):
     ]
     training: TrainingConfig = _DEFAULT_TRAINING
     valuation: ValuationConfig = ValuationConfig()
+    report: ReportConfig | None = None
     modules: str | None = None
     tune: TuneConfig | None = None
 
@@ -236,6 +254,11 @@ class HorizontalConfig(SweepConfig):
             from fedsweep.games.estimators import check_budget
 
             check_budget(self.valuation.method, dataset.clients, self.valuation.budget)
+        concept = self.report and self.report.concept
+        if concept not in (None, "shapley") and coalitions < 2**dataset.clients:
+            raise InputError(f"its games are sampled, so report.concept cannot be {concept}")
+        if concept == "prenucleolus" and dataset.clients > MAX_PRENUCLEOLUS:
+            raise InputError(f"the prenucleolus is limited to {MAX_PRENUCLEOLUS} clients")
         for epochs in self.local_epochs:
             if dataset.total_epochs and dataset.total_epochs % epochs:
                 raise InputError(

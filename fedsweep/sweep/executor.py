@@ -13,7 +13,7 @@ from fedsweep.data.dataset import Dataset
 from fedsweep.data.resident import ResidentData
 from fedsweep.errors import InputError
 from fedsweep.federation.engine import Engine, Federation
-from fedsweep.federation.hardware import Hardware, driver_problem
+from fedsweep.federation.hardware import Hardware, activations, driver_problem
 from fedsweep.federation.models import build_network
 from fedsweep.federation.network import Network
 from fedsweep.federation.settings import RunSpec, Strategy
@@ -43,9 +43,11 @@ def claim_hardware(gpu_fraction: float) -> Hardware:
     return Hardware.claim(gpu_fraction)
 
 
-def build_engine(data: ResidentData, model: str, hardware: Hardware) -> Engine:
+def build_engine(
+    data: ResidentData, model: str, hardware: Hardware, backend: str = "auto"
+) -> Engine:
     network = build_network(model, data.dataset.shape, data.dataset.classes)
-    return Engine(data, network, hardware, partial(_rule, network))
+    return Engine(data, network, hardware, partial(_rule, network), backend)
 
 
 def _rule(network: Network, strategy: Strategy) -> Rule:
@@ -57,14 +59,22 @@ def _rule(network: Network, strategy: Strategy) -> Rule:
 
 
 class FederationExecutor(Executor):
-    def __init__(self, specs: list[RunSpec], cargo: Dataset | None, gpu_fraction: float) -> None:
+    def __init__(
+        self,
+        specs: list[RunSpec],
+        cargo: Dataset | None,
+        gpu_fraction: float,
+        backend: str = "auto",
+    ) -> None:
         spec, hardware = specs[0], claim_hardware(gpu_fraction)
         key = (spec.data, spec.train_size, spec.test_size, spec.augment, hardware.device)
         if key not in _resident:
             _resident.clear()
             dataset = (cargo or load_builtin(spec.dataset)).subset(spec.train_size, spec.test_size)
             _resident[key] = ResidentData(dataset, hardware.device, spec.augment)
-        self.engine = build_engine(_resident[key], spec.training.model, hardware)
+        self.engine = build_engine(_resident[key], spec.training.model, hardware, backend)
+        self.backend = self.engine.backend(activations(spec.training.precision))
+        self.note = f"The model {spec.training.model} runs on {self.backend}."
 
     def start(self, spec: RunSpec) -> Federation:
         return self.engine.start(spec)
@@ -89,7 +99,7 @@ class FederationExecutor(Executor):
             to_row(
                 state.spec.run_id,
                 state.spec.settings,
-                provenance(self.engine.hardware.name),
+                provenance(self.engine.hardware.name, self.backend.name),
                 [str(client) for client in range(state.spec.clients)],
                 state.sizes,
                 self.engine.data.dataset.classes,

@@ -182,6 +182,9 @@ class HorizontalStudy(Study):
 
         return FederationExecutor
 
+    def executor_options(self) -> dict[str, Any]:
+        return {"backend": self.config.resources.backend}
+
     @classmethod
     def entries(cls, frame: pl.DataFrame) -> Iterable[Entry]:
         from fedsweep.tracking.horizontal import entries
@@ -195,14 +198,14 @@ class HorizontalStudy(Study):
         from fedsweep.analysis.conventions import Conventions
         from fedsweep.analysis.exports import export
 
-        return export(record, survey, table, Conventions.parse(options))
+        return export(record, survey, table, Conventions.of(record, options))
 
     @classmethod
     def report(cls, record: Record, survey: Survey, options: dict[str, Any]) -> Report:
         from fedsweep.analysis.conventions import Conventions
         from fedsweep.analysis.report import write_report
 
-        return Report(*write_report(record, survey, Conventions.parse(options)))
+        return Report(*write_report(record, survey, Conventions.of(record, options)))
 
 
 def _refuse_twins(methods: dict[str, tuple[Strategy, Training]]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from fedsweep import __version__
+from fedsweep.analysis.conventions import configured
 from fedsweep.errors import InputError, unknown
 from fedsweep.results.record import Record, Survey, write_atomically
 from fedsweep.sweep.kinds import views_of
@@ -37,7 +38,7 @@ def report(folder: str | Path, **options: Any) -> dict[str, str]:
     """Write ``folder/report/`` and attach it to MLflow. Returns ``report`` and ``summary``.
 
     A horizontal sweep's ``options`` are ``utility``, ``empty``, ``weights``, ``halting_round``,
-    ``negatives`` and ``concept``; see docs/report.md.
+    ``negatives`` and ``concept``. They override its config's ``report``; see docs/report.md.
     """
     record = Record.open(folder)
     written = _write_report(record, record.survey(), options)
@@ -56,7 +57,7 @@ def _write_report(record: Record, survey: Survey, options: dict[str, Any]) -> Re
 
 
 def _report_stamp(record: Record, survey: Survey, options: dict[str, Any]) -> str:
-    return survey.stamp(__version__, record.manifest["name"], options)
+    return survey.stamp(__version__, record.manifest["name"], configured(record) | options)
 
 
 def refresh_report(record: Record) -> Report | None:

@@ -17,7 +17,7 @@ from fedsweep.errors import InputError
 from fedsweep.results.record import Record, write_atomically
 from fedsweep.sweep.planning import Shard
 from fedsweep.sweep.study import Study
-from fedsweep.sweep.worker import Outcome, Progress, Refusal, run_shard
+from fedsweep.sweep.worker import Note, Outcome, Progress, Refusal, run_shard
 
 _QUEUED = 64
 """Shards submitted beyond those running: enough for an autoscaler to see the demand."""
@@ -52,6 +52,7 @@ class Scheduler:
         self.waiting: deque[_Task] = deque()
         self.running: dict[Any, _Task] = {}
         self.cargo: dict[int, Any] = {}
+        self.said: set[Note] = set()
 
     def start(self, shards: list[Shard]) -> None:
         self.waiting += (_Task(shard, self.resources.retries) for shard in shards)
@@ -91,6 +92,7 @@ class Scheduler:
                 saved.read_bytes() if saved.exists() else None,
                 self.gpus,
                 self.resources.checkpoint_s,
+                **self.study.executor_options(),
             )
             self.running[stream] = task
 
@@ -110,6 +112,11 @@ class Scheduler:
             return
         if isinstance(event, Refusal):
             raise InputError(event.cause)
+        if isinstance(event, Note):
+            if event not in self.said:
+                self.said.add(event)
+                self.say(event.text)
+            return
         if isinstance(event, Progress):
             task.heard = time.monotonic()
             self._count(task, event.steps)

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
 import polars as pl
@@ -56,7 +56,7 @@ Seeds = Annotated[
 
 
 class Resources(Section):
-    """What each shard asks of Ray. None of it changes a result."""
+    """Where and how shards run. None of it changes a run's id."""
 
     gpus_per_task: float | None = Field(default=None, ge=0, le=1)
     accelerator: str | None = Field(default=None, pattern=r"^[\w.-]+$")
@@ -65,6 +65,7 @@ class Resources(Section):
     retries: int = Field(default=3, ge=0, le=100)
     timeout_s: float = Field(default=7200, gt=0)
     checkpoint_s: float = Field(default=180, ge=0)
+    backend: Literal["auto", "plain"] = "auto"
 
 
 class Tracking(Section):
@@ -121,6 +122,9 @@ class Report:
 
 class Executor(ABC):
     """Computes one shard's runs in a Ray worker, a step at a time."""
+
+    note: str = ""
+    """How the runs are computed. The user is told once."""
 
     @abstractmethod
     def __init__(self, specs: list[Any], cargo: Any, gpu_fraction: float) -> None:
@@ -211,6 +215,10 @@ class Study(Views):
     @abstractmethod
     def executor(cls) -> type[Executor]:
         """Called in the worker, so heavy imports belong inside."""
+
+    def executor_options(self) -> dict[str, Any]:
+        """Further keyword arguments for the executor."""
+        return {}
 
     def work(self, runs: list[Run]) -> dict[str, int]:
         """Amounts of work, by name, for ``plan`` to print."""

@@ -72,7 +72,13 @@ def tune(
             with connected(address, study.modules()):
                 request = resource_request(study.config.resources, True, address is not None)
                 for search in todo:
-                    rows, errors = run_search(search, dataset, request, record.folder / "tune")
+                    rows, errors = run_search(
+                        search,
+                        dataset,
+                        request,
+                        record.folder / "tune",
+                        study.config.resources.backend,
+                    )
                     if rows:
                         record.write_results(search.key, pl.DataFrame(rows, SCHEMA))
                     record.write_failures(search.key, errors)

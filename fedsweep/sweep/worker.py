@@ -25,6 +25,13 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Note:
+    """Something for the user to read, once however many shards say it."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Outcome:
     """The finished runs' rows, and the cause for each run that failed."""
 
@@ -46,13 +53,16 @@ def run_shard(
     checkpoint: bytes | None,
     gpu_fraction: float,
     checkpoint_seconds: float,
-) -> Iterator[Progress | Outcome | Refusal]:
+    **options: Any,
+) -> Iterator[Progress | Note | Outcome | Refusal]:
     yield Progress(0)
     try:
-        executor = study.executor()([run.spec for run in runs], cargo, gpu_fraction)
+        executor = study.executor()([run.spec for run in runs], cargo, gpu_fraction, **options)
     except InputError as error:
         yield Refusal(str(error))
         return
+    if executor.note:
+        yield Note(executor.note)
     shard = _Shard(executor, runs, checkpoint)
     beat = saved = time.monotonic()
     for _ in shard.steps():

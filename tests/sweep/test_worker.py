@@ -7,16 +7,18 @@ from fedsweep.federation.engine import Engine
 from fedsweep.federation.hardware import Hardware
 from fedsweep.sweep import executor
 from fedsweep.sweep.kinds import read_study
-from fedsweep.sweep.worker import run_shard
+from fedsweep.sweep.worker import Note, run_shard
 from tests.support import write_config
 
 
 @pytest.fixture
 def shard(tmp_path):
     study = read_study(write_config(tmp_path, strategies=["FedAvg", "FedAdam", "Krum"]))
-    return lambda checkpoint=None: list(
-        run_shard(type(study), study.identified(), None, checkpoint, 0, 0)
-    )
+    return lambda checkpoint=None: [
+        event
+        for event in run_shard(type(study), study.identified(), None, checkpoint, 0, 0)
+        if not isinstance(event, Note)
+    ]
 
 
 def test_resuming_from_any_checkpoint_gives_the_same_bits(shard):

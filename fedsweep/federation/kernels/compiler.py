@@ -1,0 +1,148 @@
+"""From a kernel's Python source to machine code, once for each machine and shape.
+
+A kernel is a function of pointers, written inside a factory whose arguments become constants. Its
+annotations say what each pointer must reach, and no array is passed without that check.
+
+Numba's own cache cannot tell such closures apart, has no checksum, and must load the whole compiler
+to read an entry. So entries are kept here, as plain object code.
+"""
+
+import contextlib
+import hashlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial, wraps
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+import numba
+import numpy as np
+from filelock import FileLock
+from llvmlite import binding as llvm
+
+from fedsweep.folders import kernel_folder
+from fedsweep.seeds import digest
+
+Floats: TypeAlias = Annotated[Any, np.float32]
+Doubles: TypeAlias = Annotated[Any, np.float64]
+Bytes: TypeAlias = Annotated[Any, np.int8]
+Shorts: TypeAlias = Annotated[Any, np.int16]
+Ints: TypeAlias = Annotated[Any, np.int32]
+Longs: TypeAlias = Annotated[Any, np.int64]
+"""A pointer's type. ``Annotated[Floats, n]`` reaches at least n numbers."""
+
+SWITCHED_OFF = bool(numba.config.DISABLE_JIT)
+
+# NUMBA_CPU_NAME and NUMBA_CPU_FEATURES lower the target.
+CPU: str = numba.config.CPU_NAME or llvm.get_host_cpu_name()
+FEATURES: str = numba.config.CPU_FEATURES
+if FEATURES is None:
+    FEATURES = numba.core.codegen.get_host_cpu_features()
+_NAMED = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+neon": "NEON"}
+INSTRUCTIONS = next((name for flag, name in _NAMED.items() if flag in FEATURES.split(",")), CPU)
+
+_compiled = partial(
+    numba.njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
+)
+inlined: Callable[[Callable[..., Any]], Any] = _compiled(forceinline=True)
+"""For a kernel's helpers."""
+
+_ENTRY = "fedsweep_kernel"
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel's address and then its arguments', and all that must live as long as they."""
+
+    name: str
+    addresses: list[int]
+    owners: tuple[object, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    needs: dict[str, tuple[Any, int]]
+    address: int
+    owner: Any = field(repr=False)
+
+    def on(self, *arrays: np.ndarray) -> Call:
+        """The call on these arrays, if they are what the kernel was compiled for."""
+        for array, (name, (dtype, size)) in zip(arrays, self.needs.items(), strict=True):
+            if array.dtype != dtype or array.size < size or not array.flags.c_contiguous:
+                raise ValueError(
+                    f"{self.name} needs {size:,} contiguous {np.dtype(dtype)} as {name}, "
+                    f"not {array.dtype} {array.shape}"
+                )
+        return Call(self.name, [self.address, *(array.ctypes.data for array in arrays)], arrays)
+
+
+def kernel(factory: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:
+    """Compile what the factory returns. Its arguments' ``repr`` must say all that they are."""
+
+    @cache
+    @wraps(factory)
+    def specialised(*shape: Any) -> Kernel:
+        function = factory(*shape)
+        parameters = inspect.signature(function).parameters
+        needs = {name: each.annotation.__metadata__ for name, each in parameters.items()}
+        name = f"{factory.__module__.rpartition('.')[2]}.{factory.__name__}"
+        entry = kernel_folder() / f"{name}.{digest(_identity(), repr(shape))[:32]}.o"
+        code = _cached(entry, partial(_compile, function, [dtype for dtype, _ in needs.values()]))
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return Kernel(name, needs, engine.get_function_address(_ENTRY), engine)
+
+    return specialised
+
+
+@cache
+def _identity() -> str:
+    """All that decides the machine code, but for the shape."""
+    # Kernels take constants from their neighbours, too.
+    package = Path(__file__).parents[2]
+    files = [*package.glob("federation/**/*.py"), *package.glob("data/*.py")]
+    sources = [path.read_text("utf-8") for path in sorted(files)]
+    versions = numba.__version__, llvm.llvm_version_info
+    return digest(sources, versions, llvm.get_process_triple(), CPU, FEATURES)
+
+
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(CPU, FEATURES, opt=3, jit=True)
+
+
+def _compile(function: Callable[..., None], dtypes: list[Any]) -> bytes:
+    signature = tuple(numba.types.CPointer(numba.from_dtype(dtype)) for dtype in dtypes)
+    dispatcher = _compiled(signature)(function)
+    module = llvm.parse_assembly(dispatcher.inspect_llvm(signature))
+    module.get_function(dispatcher.overloads[signature].fndesc.mangled_name).name = _ENTRY
+    return bytes(_machine().emit_object(module))
+
+
+def _cached(entry: Path, make: Callable[[], bytes]) -> bytes:
+    """The entry's code. One process makes what is missing or damaged while the others wait.
+
+    Where the folder cannot be written, each process compiles for itself.
+    """
+
+    def checksum(code: bytes) -> bytes:
+        return hashlib.sha256(entry.name.encode() + code).digest()
+
+    def stored() -> bytes | None:
+        with contextlib.suppress(OSError):
+            content = entry.read_bytes()
+            return content[32:] if content[:32] == checksum(content[32:]) else None
+        return None
+
+    if code := stored():
+        return code
+    with contextlib.suppress(OSError), FileLock(entry.with_suffix(".lock")):
+        if not (code := stored()):
+            code = make()
+            entry.write_bytes(checksum(code) + code)
+    return code or make()
