@@ -5,10 +5,12 @@ import json
 
 import numpy as np
 
+_JSON = json.JSONEncoder(sort_keys=True)
+
 
 def digest(*content: object) -> str:
     """SHA-256 of JSON-like content, the same on every machine and in every key order."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(_JSON.encode(content).encode()).hexdigest()
 
 
 def derive(*address: object) -> int:

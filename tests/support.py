@@ -87,10 +87,11 @@ def images(train=150, test=40, shape=(28, 28, 1), classes=4):
     }
 
 
-def engine(model="mlp", shape=(8, 8, 1), augment=False, hardware=CPU):
+def engine(model="mlp", shape=(8, 8, 1), augment=False, hardware=CPU, backend="auto"):
     dataset = from_arrays(**images(shape=shape))
     data = ResidentData(dataset, hardware.device, augment)
-    return Engine(data, build_network(model, dataset.shape, dataset.classes), hardware)
+    network = build_network(model, dataset.shape, dataset.classes)
+    return Engine(data, network, hardware, backend=backend)
 
 
 def shapley_by_orders(game):

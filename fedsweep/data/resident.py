@@ -13,27 +13,34 @@ class ResidentData:
 
     def __init__(self, dataset: Dataset, device: torch.device, augment: bool = False) -> None:
         self.dataset, self.device, self.augment = dataset, device, augment
-        self._train = torch.tensor(dataset.x_train, device=device)
+        self._train = _tensor(dataset.x_train, device)
         self.scale = 1 / 255 if dataset.x_train.dtype == np.uint8 else 1.0
         mean, deviation = _moments(dataset.x_train)
         self.mean, self.deviation = (
             torch.tensor(moment * self.scale, dtype=torch.float32, device=device)
             for moment in (mean, deviation)
         )
-        self.x_test = self._standard(torch.tensor(dataset.x_test, device=device) * self.scale)
+        self.x_test = self._standard(_tensor(dataset.x_test, device) * self.scale)
         self.y_test = torch.tensor(dataset.y_test, device=device)
 
     def batch(self, rows: Tensor, keys: Tensor) -> Tensor:
         """Training rows (lanes, batch) as examples (lanes, batch, ...), given a key per lane."""
         if self.augment:
             draw = draws(keys, rows.shape[1])
-            images = jitter(crop_and_flip(self._train, rows.flatten(), draw) * self.scale, draw)
+            images = jitter(crop_and_flip(self._train, rows.flatten(), draw), draw, self.scale)
+            # Within [0, 1], one pass standardises as precisely as two.
+            examples = torch.addcmul(-self.mean / self.deviation, images, 1 / self.deviation)
         else:
-            images = self._train.index_select(0, rows.flatten()) * self.scale
-        return self._standard(images).unflatten(0, rows.shape)
+            examples = self._standard(self._train.index_select(0, rows.flatten()) * self.scale)
+        return examples.unflatten(0, rows.shape)
 
     def _standard(self, examples: Tensor) -> Tensor:
         return examples.sub_(self.mean).div_(self.deviation)
+
+
+def _tensor(examples: np.ndarray, device: torch.device) -> Tensor:
+    """With plain strides. A single channel's can pass for channels-last, which breaks ``view``."""
+    return torch.tensor(examples.reshape(-1), device=device).view(examples.shape)
 
 
 def _moments(examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

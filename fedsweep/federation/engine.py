@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -194,7 +194,7 @@ class Engine:
             clients,
             np.array(federation.sizes),
             number,
-            np.random.default_rng(spec.seed_for("ties", number)).permutation(spec.clients),
+            _tie_order(spec.seed_for("ties", number), spec.clients).copy(),
             self.network.trainable,
             spec.seed_for("rule", spec.replicate, number),
         )
@@ -229,6 +229,11 @@ class Engine:
         return coalitions, torch.from_numpy(utilities), method
 
 
+@lru_cache(maxsize=64)
+def _tie_order(seed: int, clients: int) -> np.ndarray:
+    return np.random.default_rng(seed).permutation(clients)
+
+
 @dataclass
 class _Worth:
     """Scores coalitions, reusing what is known: the empty one, the grand one, a picked client."""
@@ -240,16 +245,16 @@ class _Worth:
     singles: Tensor | None = None
 
     def __call__(self, members: np.ndarray) -> Tensor:
-        count = members.sum(1)
+        counts = members.sum(1).tolist()
         known = {0: self.empty} | ({} if self.grand is None else {members.shape[1]: self.grand})
-        new = np.flatnonzero(~np.isin(count, list(known)))
+        new = members[[count not in known for count in counts]]
         scores = [
-            self._fresh(members[new[start : start + _COALITIONS_AT_ONCE]])
+            self._fresh(new[start : start + _COALITIONS_AT_ONCE])
             for start in range(0, len(new), _COALITIONS_AT_ONCE)
         ]
-        source = np.where(count == 0, len(new), len(new) + 1)
-        source[new] = np.arange(len(new))
-        index = torch.from_numpy(source).to(self.empty.device, non_blocking=True)
+        fresh = iter(range(len(new)))
+        source = [len(new) + bool(n) if n in known else next(fresh) for n in counts]
+        index = torch.from_numpy(np.array(source, int)).to(self.empty.device, non_blocking=True)
         return torch.cat([*scores, *known.values()]).index_select(0, index)
 
     def _fresh(self, members: np.ndarray) -> Tensor:

@@ -63,7 +63,9 @@ class LeNet(Network):
 
     def prepare(self, examples: Tensor) -> Tensor:
         images = examples.permute(0, 2, 3, 4, 1)
-        return patches(functional.pad(images, (0, 0, *self.padding)).contiguous())
+        if any(self.padding):
+            images = functional.pad(images, (0, 0, *self.padding))
+        return patches(images.contiguous())
 
     def logits(self, weights: list[Tensor], inputs: Tensor) -> Tensor:
         hidden = convolve_pool(inputs, *weights[0:2])

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ class Updates:
         return upper + upper.T
 
     def send(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array).to(self.model.device, non_blocking=True)
+        return torch.from_numpy(array.copy()).to(self.model.device, non_blocking=True)
 
 
 class Aggregate(NamedTuple):
@@ -77,8 +78,9 @@ def _server_step(
 ) -> Aggregate:
     """Move the parameters by the step that ``optimiser`` makes of the mean update."""
     models, count = fed_avg(None, updates, members).models, updates.trainable
-    step, state = optimiser(models[:, :count] - updates.model[:count])
-    models[:, :count] = updates.model[:count] + step
+    parameters, before = models[:, :count], updates.model[:count]
+    step, state = optimiser(parameters - before)
+    torch.add(before, step, out=parameters)
     return Aggregate(models, state)
 
 
@@ -134,9 +136,9 @@ def trimmed_mean(
     state: Any, updates: Updates, members: np.ndarray, *, beta: float | None = None
 ) -> Aggregate:
     """The unweighted coordinate-wise trimmed mean, or with no ``beta`` the median (Yin, 2018)."""
-    models = []
-    for coalition in members:
-        rows = [updates.clients[client] for client in np.flatnonzero(coalition)]
+    models, clients = [], updates.clients.unbind()
+    for coalition in members.tolist():
+        rows = list(compress(clients, coalition))
         cut = (len(rows) - 1) // 2 if beta is None else int(beta * len(rows))
         kept = _sorted(rows)[cut:-cut] if cut else rows
         models.append(sum(kept[1:], kept[0]) / len(kept))

@@ -11,7 +11,7 @@ from fedsweep.federation.hardware import Hardware, driver_problem, usable_memory
 from fedsweep.federation.models import LeNet
 from fedsweep.federation.settings import RunSpec, Training, Valuation
 from fedsweep.games import shapley
-from tests.federation.test_training import HARDWARE
+from tests.federation.test_training import PATHS
 from tests.support import engine
 
 BASE = RunSpec("toy", 4, 3, 1.0, 0, 1, builtin("FedAvg"), training=Training("mlp", batch_size=16))
@@ -31,10 +31,10 @@ def eight():
     return engine().run(EIGHT)
 
 
-@pytest.mark.parametrize("hardware", HARDWARE)
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("graphed", [False, True])
-def test_whole_federations_match_the_plain_loop(hardware, graphed):
-    stack = engine(hardware=hardware)
+def test_whole_federations_match_the_plain_loop(path, graphed):
+    stack = engine(**path)
     for spec, federation in zip(EIGHT, stack.run(EIGHT), strict=True):
         wanted = PlainLoop(stack, graphed).run(spec)
         np.testing.assert_allclose(
@@ -57,10 +57,12 @@ def test_valuation_does_not_change_the_model(eight):
         assert all(torch.equal(a.model, b.model) for a, b in zip(eight, others, strict=True))
 
 
-def test_results_depend_on_neither_order_nor_company(eight):
+@pytest.mark.parametrize("backend", ["auto", "plain"])
+def test_results_depend_on_neither_order_nor_company(backend):
     strangers = [replace(spec, seed=5, alpha=9.0) for spec in EIGHT]
-    mixed = engine().run(strangers + EIGHT[::-1])[8:][::-1]
-    alone = [engine().run([spec])[0] for spec in EIGHT]
+    eight = engine(backend=backend).run(EIGHT)
+    mixed = engine(backend=backend).run(strangers + EIGHT[::-1])[8:][::-1]
+    alone = [engine(backend=backend).run([spec])[0] for spec in EIGHT]
     assert all(same(a, b) and same(a, c) for a, b, c in zip(eight, mixed, alone, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""The stacked engine against an ordinary PyTorch loop on the same batches."""
+"""The kernels and the stacked operators against an ordinary PyTorch loop on the same batches."""
 
 import numpy as np
 import pytest
@@ -11,13 +11,15 @@ from fedsweep.data.partition import Client
 from fedsweep.federation.hardware import Hardware, arithmetic
 from fedsweep.federation.schedule import PADDING, Job, Schedule
 from fedsweep.federation.settings import Training
+from fedsweep.federation.traffic import Counter, step_traffic
 from tests.support import CPU, engine
 
 GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-HARDWARE = [
-    pytest.param(CPU, id="cpu"),
-    pytest.param(Hardware(CPU.device, 2**31), id="cpu-sized-as-gpu"),
-    pytest.param(Hardware(torch.device("cuda"), 2**31), id="cuda", marks=GPU),
+PATHS = [
+    pytest.param({}, id="kernels"),
+    pytest.param({"backend": "plain"}, id="cpu"),
+    pytest.param({"backend": "plain", "hardware": Hardware(CPU.device, 2**31)}, id="sized-as-gpu"),
+    pytest.param({"hardware": Hardware(torch.device("cuda"), 2**31)}, id="cuda", marks=GPU),
 ]
 SHAPES = [
     ("mlp", (8, 8, 1)),
@@ -81,11 +83,11 @@ def ragged_jobs(stack, epochs=2):
     return jobs
 
 
-@pytest.mark.parametrize("hardware", HARDWARE)
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(("model", "shape"), SHAPES)
 @pytest.mark.parametrize(("optimizer", "mu"), [("sgd", 0.0), ("sgd", 0.5), ("adam", 0.0)])
-def test_same_weights_as_a_plain_loop(hardware, model, shape, optimizer, mu):
-    stack = engine(model, shape, augment=shape[2] == 3, hardware=hardware)
+def test_same_weights_as_a_plain_loop(path, model, shape, optimizer, mu):
+    stack = engine(model, shape, augment=shape[2] == 3, **path)
     training = Training(model, optimizer, 0.01 if optimizer == "sgd" else 0.001, 16, 0.9)
     jobs = ragged_jobs(stack)
     with arithmetic("float32") as dtype:
@@ -109,22 +111,27 @@ def test_a_captured_graph_trains_like_a_plain_loop(optimizer):
             assert (got - wanted).norm() < 0.05 * (wanted - job.start).norm()
 
 
-@pytest.mark.parametrize("hardware", HARDWARE)
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(("model", "shape"), SHAPES)
 @pytest.mark.parametrize("count", [1, 7])
-def test_same_scores_as_a_plain_module(hardware, model, shape, count):
-    stack = engine(model, shape, hardware=hardware)
+def test_same_scores_as_a_plain_module(path, model, shape, count):
+    stack = engine(model, shape, **path)
     models = torch.stack([stack.network.initial(seed) * 2 for seed in range(count)])
-    models, data = models.to(hardware.device), stack.data
+    models, data = models.to(stack.data.device), stack.data
     with arithmetic("float32") as dtype, torch.no_grad():
         # How a GPU scores, whatever the device.
         shared = stack.network.prepare(data.x_test[None])
         by_patches = stack.network.logits(stack.network.split(models), shared)
-        for weights, logits, got in zip(
-            models, by_patches, stack.score(models, dtype), strict=True
+        for weights, logits, outputs, got in zip(
+            models,
+            by_patches,
+            stack.outputs(models, dtype),
+            stack.score(models, dtype),
+            strict=True,
         ):
             wanted = ordinary(model, shape, weights)(data.x_test)
             torch.testing.assert_close(logits, wanted, atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(outputs, wanted, atol=1e-4, rtol=1e-4)
             assert got[0].item() == (wanted.argmax(1) == data.y_test).sum().item() / 40
             loss = functional.cross_entropy(wanted, data.y_test).item()
             assert got[1].item() == pytest.approx(loss, rel=1e-4)
@@ -132,8 +139,9 @@ def test_same_scores_as_a_plain_module(hardware, model, shape, count):
 
 @pytest.mark.parametrize(("model", "shape"), SHAPES[:3])
 @pytest.mark.parametrize("batch", [16, 7])
-def test_bit_for_bit_whatever_is_stacked_alongside(model, shape, batch):
-    stack = engine(model, shape, augment=shape[2] == 3)
+@pytest.mark.parametrize("backend", ["auto", "plain"])
+def test_bit_for_bit_whatever_is_stacked_alongside(model, shape, batch, backend):
+    stack = engine(model, shape, augment=shape[2] == 3, backend=backend)
     jobs, training = ragged_jobs(stack), Training(model, batch_size=batch)
     poisoned = Job(jobs[0].start * torch.nan, jobs[0].client, 1, 0)
     with arithmetic("float32") as dtype:
@@ -143,9 +151,9 @@ def test_bit_for_bit_whatever_is_stacked_alongside(model, shape, batch):
     assert torch.equal(together[1:], alone)
 
 
-@pytest.mark.parametrize("hardware", HARDWARE)
-def test_bf16_follows_float32(hardware):
-    stack = engine("lenet", (28, 28, 1), hardware=hardware)
+@pytest.mark.parametrize("path", PATHS)
+def test_bf16_follows_float32(path):
+    stack = engine("lenet", (28, 28, 1), **path)
     jobs, training = ragged_jobs(stack, epochs=1)[:2], Training("lenet", "sgd", 0.01, 16, 0.9)
     start = torch.stack([job.start for job in jobs])
     exact, rough = (
@@ -169,3 +177,14 @@ def test_lanes_stay_full_with_ragged_clients():
     schedule = Schedule(jobs, 64, max_lanes=256)
     assert schedule.lanes >= 64
     assert (schedule.labels != PADDING).any(axis=2).mean() > 0.95
+
+
+def test_a_gpu_moves_at_most_one_and_a_half_megabytes_for_a_cifar_image():
+    with Counter() as counter:
+        images = torch.empty(10, 100, device="meta").relu_().view(20, 50)
+        images.index_select(0, torch.empty(2, dtype=torch.long, device="meta"))
+    assert (counter.kernels, counter.moved) == (2, 2 * 4000 + 2 * 400 + 16)
+    stack = engine("lenet", (32, 32, 3))
+    for training in (Training(), Training(optimizer="sgd", momentum=0.9, batch_size=32)):
+        traffic = step_traffic(stack.network, stack.data.dataset, True, training)
+        assert 1e6 < traffic.bytes_per_example <= 1.5e6

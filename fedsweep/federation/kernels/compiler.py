@@ -8,11 +8,12 @@ to read an entry. So entries are kept here, as plain object code.
 """
 
 import contextlib
+import ctypes
 import hashlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial, wraps
+from functools import cache, cached_property, partial, wraps
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
@@ -39,7 +40,7 @@ CPU: str = numba.config.CPU_NAME or llvm.get_host_cpu_name()
 FEATURES: str = numba.config.CPU_FEATURES
 if FEATURES is None:
     FEATURES = numba.core.codegen.get_host_cpu_features()
-_NAMED = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+neon": "NEON"}
+_NAMED = {"+avx512vl": "AVX-512", "+avx2": "AVX2", "+neon": "NEON"}
 INSTRUCTIONS = next((name for flag, name in _NAMED.items() if flag in FEATURES.split(",")), CPU)
 
 _compiled = partial(
@@ -51,6 +52,17 @@ inlined: Callable[[Callable[..., Any]], Any] = _compiled(forceinline=True)
 _ENTRY = "fedsweep_kernel"
 
 
+def in_turn(earlier: Any, later: Any) -> Any:
+    """One helper that calls two on the same three arguments, and returns as the later does."""
+
+    @inlined
+    def both(a: Any, b: Any, c: Any) -> Any:
+        earlier(a, b, c)
+        return later(a, b, c)
+
+    return both
+
+
 @dataclass(frozen=True)
 class Call:
     """A kernel's address and then its arguments', and all that must live as long as they."""
@@ -58,6 +70,17 @@ class Call:
     name: str
     addresses: list[int]
     owners: tuple[object, ...] = field(repr=False)
+
+    def __call__(self) -> None:
+        self._bound()
+
+    @cached_property
+    def _bound(self) -> Callable[[], int]:
+        """Numba expects two pointers first, for a result and an error. Neither is read."""
+        address, *arguments = self.addresses
+        function = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * (2 + len(arguments)))
+        result = ctypes.byref(ctypes.c_void_p())
+        return partial(function(address), result, result, *map(ctypes.c_void_p, arguments))
 
 
 @dataclass(frozen=True)

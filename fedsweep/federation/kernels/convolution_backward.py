@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from fedsweep.federation.kernels.compiler import Bytes, Floats, Ints, inlined, kernel
+from fedsweep.federation.kernels.compiler import Bytes, Floats, Ints, in_turn, inlined, kernel
 from fedsweep.federation.kernels.convolution import DEAD, winners_size
 from fedsweep.federation.kernels.layout import LANES, NARROW, Convolution
 from fedsweep.federation.kernels.vectors import (
@@ -36,7 +36,7 @@ def backward(layer: Convolution, first: bool) -> Any:
     vectors = list(product(range(layer.height), range(0, layer.line, NARROW)))
     pieces = np.array_split(vectors, -(-len(vectors) // (room(NARROW) - 2)))
     list_live = _lister(layer)
-    visit = reduce(_both, (_piece(layer, piece, first) for piece in pieces))
+    visit = reduce(in_turn, (_piece(layer, piece, first) for piece in pieces))
 
     def run(
         count: Annotated[Ints, 1],
@@ -104,14 +104,5 @@ def _piece(layer: Convolution, vectors: np.ndarray, first: bool) -> Any:
             for j in range(live):
                 add_to(dx + places[j], patch, values + j, tile)
         return summed
-
-    return visit
-
-
-def _both(earlier: Any, later: Any) -> Any:
-    @inlined
-    def visit(listing: Any, kernel: Any, image: Any) -> Any:
-        earlier(listing, kernel, image)
-        return later(listing, kernel, image)
 
     return visit

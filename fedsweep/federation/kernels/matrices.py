@@ -1,9 +1,8 @@
-"""The matrix product that every layer is built on, and the move between lanes and rows."""
+"""The matrix product that every layer is built on, and moves between layouts."""
 
-from itertools import product
 from typing import Annotated, Any
 
-from fedsweep.federation.kernels.compiler import Floats, inlined, kernel
+from fedsweep.federation.kernels.compiler import Floats, Longs, in_turn, inlined, kernel
 from fedsweep.federation.kernels.layout import LANES
 from fedsweep.federation.kernels.vectors import (
     add_products,
@@ -17,13 +16,15 @@ from fedsweep.federation.kernels.vectors import (
 
 
 def _tile_shape(rows: int, columns: int) -> tuple[int, int]:
-    """The tile of a product that needs the fewest loads, of those that divide it and fit.
+    """The tile of a product that needs the fewest loads. Its width divides the columns.
 
-    A row of b's vectors must fit beside it, and one of a's numbers.
+    A row of b's vectors must fit in the registers beside it, and one of a's numbers.
     """
-    shapes = product(*([d for d in range(1, room()) if n % d == 0] for n in (rows, columns)))
-    fitting = [(high, wide) for high, wide in shapes if (high + 1) * wide + 1 <= room()]
-    return min(fitting, key=lambda shape: 2 / shape[0] + 1 / shape[1])
+    shapes = []
+    for wide in (n for n in range(1, room() // 2) if columns % n == 0):
+        tiles = -(-rows // ((room() - 1) // wide - 1))
+        shapes.append((-(-rows // tiles), wide))
+    return min(shapes, key=lambda shape: 2 / shape[0] + 1 / shape[1])
 
 
 def multiplier(
@@ -38,22 +39,28 @@ def multiplier(
     ``shape`` is (rows, depth, columns). ``a`` and ``b`` are each matrix's steps down and across.
     """
     (rows, depth, columns), (a_down, a_across), (b_down, b_across) = shape, a, b
-    high, wide = _tile_shape(rows, columns)
-    numbers, vectors = grid(high, a_down), grid(wide, b_across)
-    tile = grid(high, c_down, wide, LANES)
+    tallest, wide = _tile_shape(rows, columns)
 
-    @inlined
-    def multiply(a: Any, b: Any, c: Any) -> None:
-        for row in range(0, rows, high):
-            for column in range(0, columns, wide):
-                target = c + row * c_down + column * LANES
-                sums = load_tile(target, tile) if add else zeros(tile)
-                for k in range(depth):
-                    operands = load_tile(b + k * b_down + column * b_across, vectors)
-                    sums = add_products(sums, a + row * a_down + k * a_across, numbers, operands)
-                store_tile(target, tile, sums)
+    def band(first: int, last: int, high: int) -> Any:
+        numbers, vectors = grid(high, a_down), grid(wide, b_across)
+        tile = grid(high, c_down, wide, LANES)
 
-    return multiply
+        @inlined
+        def multiply(a: Any, b: Any, c: Any) -> None:
+            for row in range(first, last, high):
+                for column in range(0, columns, wide):
+                    target, factors = c + row * c_down + column * LANES, a + row * a_down
+                    sums = load_tile(target, tile) if add else zeros(tile)
+                    for k in range(depth):
+                        operands = load_tile(b + k * b_down + column * b_across, vectors)
+                        sums = add_products(sums, factors + k * a_across, numbers, operands)
+                    store_tile(target, tile, sums)
+
+        return multiply
+
+    rest = rows % tallest
+    whole = band(0, rows - rest, tallest)
+    return in_turn(whole, band(rows - rest, rows, rest)) if rest else whole
 
 
 @kernel
@@ -76,5 +83,22 @@ def to_lanes(size: int, dtype: Any) -> Any:
     ) -> None:
         for i in range(0, size, LANES):
             store_tile(lanes + i * LANES, in_lanes, transposed(load_tile(rows + i, in_rows)))
+
+    return run
+
+
+@kernel
+def arrange(count: int, size: int) -> Any:
+    """Puts numbers in their places, with zeros between them."""
+
+    def run(
+        numbers: Annotated[Floats, count],
+        places: Annotated[Longs, count],
+        arranged: Annotated[Floats, size],
+    ) -> None:
+        for i in range(size):
+            arranged[i] = 0
+        for i in range(count):
+            arranged[places[i]] = numbers[i]
 
     return run

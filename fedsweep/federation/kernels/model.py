@@ -1,5 +1,6 @@
 """A network on the kernels: its buffers, and the calls that train and score it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,8 +15,8 @@ from fedsweep.federation.kernels import convolution, dense, inputs, losses, opti
 from fedsweep.federation.kernels.compiler import Call
 from fedsweep.federation.kernels.convolution_backward import backward, listing_size
 from fedsweep.federation.kernels.layout import LANES, Convolution, Dense, Plane, lay_out
-from fedsweep.federation.kernels.matrices import to_lanes, to_rows
-from fedsweep.federation.kernels.program import Block, Program, allocate, execute
+from fedsweep.federation.kernels.matrices import arrange, to_lanes, to_rows
+from fedsweep.federation.kernels.program import Block, Program, allocate
 from fedsweep.federation.kernels.tracing import Layer
 from fedsweep.federation.network import Network
 from fedsweep.federation.schedule import Job
@@ -111,7 +112,12 @@ class FusedModel:
             start, x = own.stop, y
         self.places = np.concatenate([places[name] for name in network.names])
         """Where each entry of the network's flat vector lies among the weights."""
-        self.output = x
+        self.output, self._flat = x, np.empty(len(self.places), np.float32)
+        if not 0 <= self.places.min() <= self.places.max() < self.size:
+            raise IndexError("a weight's place is outside the model")
+        self._arrange = arrange(len(self.places), self.size).on(
+            self._flat, self.places, self.weights
+        )
 
     def train(self, jobs: list[Job], training: Training, mu: float) -> Tensor:
         """Each job's model after local training with a fresh optimiser, as (jobs, P)."""
@@ -130,21 +136,27 @@ class FusedModel:
         examples = len(self.data.dataset.x_train)
         program = Program(self.block, examples, self._prepare, self._learn, step)
         trained = np.empty((len(jobs), len(self.places)), np.float32)
+        # Paired strategies train on the same batches.
+        alike = defaultdict(list)
         for job, model in zip(jobs, trained, strict=True):
-            self._load(job.start.numpy())
-            anchor[:], state[:], settings[:] = self.weights, 0, fresh
-            execute(program.on(*job.batches(training.batch_size)))
-            self.weights.take(self.places, out=model, mode="clip")
+            alike[id(job.client), job.epochs, job.seed].append((job, model))
+        for group in alike.values():
+            learn = program.on(*group[0][0].batches(training.batch_size))
+            for job, model in group:
+                self._load(job.start.numpy())
+                anchor[:], state[:], settings[:] = self.weights, 0, fresh
+                learn()
+                self.weights.take(self.places, out=model, mode="clip")
         return torch.from_numpy(trained)
 
     def score(self, models: Tensor) -> Tensor:
         """Test accuracy and mean cross-entropy, (models × 2)."""
         scores, (totals, call) = np.empty((len(models), 2)), self._scoring
-        for model, own in zip(models.numpy(), scores, strict=True):
+        for number, model in enumerate(models.numpy()):
             self._load(model)
-            totals[:] = 0
-            execute(call)
-            own[:] = totals
+            totals.fill(0)
+            call()
+            scores[number] = totals
         return torch.from_numpy(scores / len(self.data.dataset.y_test))
 
     def outputs(self, models: Tensor) -> Tensor:
@@ -154,14 +166,14 @@ class FusedModel:
         for model, own in zip(models.numpy(), kept, strict=True):
             self._load(model)
             program = self._testing(keep.on(block.count, block.rows, self.output.lanes, own))
-            execute(program.on(*self._test_batch))
+            program.on(*self._test_batch)()
         return torch.from_numpy(kept)
 
     def _load(self, model: np.ndarray) -> None:
         if model.shape != self.places.shape:
             raise ValueError(f"a model has {len(self.places):,} weights, not {model.shape}")
-        self.weights[:] = 0  # Padding, which a diverged model leaves as NaN.
-        self.weights[self.places] = model
+        self._flat[:] = model
+        self._arrange()
 
     @cached_property
     def _prepare(self) -> list[Call]:

@@ -1,6 +1,5 @@
 """Kernel calls in a list, and the one loop that runs them over batches without any Python."""
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -74,17 +73,9 @@ class Program:
         return replace(call, owners=(call.owners, self.calls))
 
 
-def execute(call: Call) -> None:
-    """Numba's convention puts two pointers first, for a result and an error. Neither is read."""
-    address, *arguments = call.addresses
-    function = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * (2 + len(arguments)))
-    result = ctypes.byref(ctypes.c_void_p())
-    function(address)(result, result, *arguments)
-
-
 @intrinsic
 def _call(_: Any, entry: Any) -> Any:
-    """``execute``, for an entry of a program's table."""
+    """Make the ``Call`` that is an entry of a program's table."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         word = ir.IntType(64)
