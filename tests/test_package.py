@@ -8,6 +8,7 @@ import pytest
 
 import fedsweep
 from fedsweep.cli import app
+from fedsweep.sweep.kinds import read_study
 from tests.support import ROOT, cli
 
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
@@ -64,4 +65,21 @@ def test_the_wheel_runs_the_quickstart_from_an_empty_folder(tmp_path):
 def test_the_engine_benchmark_runs_and_its_methods_agree():
     script = ROOT / "workflows" / "benchmark.py"
     printed = python(script, "--datasets", "mnist", "--scale", "0.01", "--seeds", "1")
-    assert re.search(r"mnist +stacked .* plain .*×", printed) and "project to" in printed
+    assert re.search(r"mnist +engine .* plain .*×", printed) and "project to" in printed
+    assert "fused kernels" in printed and re.search(r"0\.7\d MB an image", printed)
+
+
+def test_the_kernel_benchmark_runs_and_its_paths_agree():
+    options = "--images", "1024", "--repeats", "1", "--no-compile"
+    printed = python("-m", "workflows.benchmark_kernels", *options, cwd=ROOT)
+    assert len(re.findall(r"× the loop, \d+% of the peak", printed)) == 6
+    assert re.search(r"MNIST accuracy .* kernels (9\d|100)\.\d%", printed)
+    assert "paper.yaml, core-hours" in printed
+
+
+def test_the_smaller_paper_configs_are_slices_of_the_papers_grid():
+    whole, *slices = (
+        {run.run_id for run in read_study(ROOT / "configs" / f"{name}.yaml").identified()}
+        for name in ("paper", "paper-cpu", "paper-fashion")
+    )
+    assert len(whole) == 20_160 and all(set() < ids < whole for ids in slices)

@@ -1,9 +1,10 @@
-"""Time whole federations on the stacked engine against the plain PyTorch loop.
+"""Time whole federations on the engine against the plain PyTorch loop.
 
     PYTHONPATH=. python workflows/benchmark.py [--precision tf32] [--seeds N] [--scale X]
 
 It needs only numpy and torch. The images are synthetic, in the paper's four shapes, and learnable.
-Each federation runs as in configs/paper.yaml (unpaired, LeNet, Adam, batch 64) at α = 1.
+Each federation runs as in configs/paper.yaml (unpaired, LeNet, SGD, batch 32) at α = 1, but at a
+higher learning rate. What a GPU's training step reads and writes is counted without a card.
 """
 
 import argparse
@@ -23,9 +24,10 @@ from fedsweep.data.resident import ResidentData
 from fedsweep.federation.baseline import PlainLoop
 from fedsweep.federation.catalogue import PAPER_STRATEGIES, builtin
 from fedsweep.federation.engine import Engine
-from fedsweep.federation.hardware import Hardware
+from fedsweep.federation.hardware import Hardware, activations
 from fedsweep.federation.models import LeNet
 from fedsweep.federation.settings import RunSpec, Training, Valuation
+from fedsweep.federation.traffic import step_traffic
 
 T = TypeVar("T")
 
@@ -38,6 +40,7 @@ PAPER = {
 }
 LOCAL_EPOCHS, RUNS_PER_CELL = (2, 5, 10), 3 * 70 * 8
 EPOCHS, ROUNDS, TOLERANCE = 2, 2, 0.05
+TRAINING = Training(optimizer="sgd", lr=0.02, momentum=0.9, batch_size=32)
 
 
 def synthetic(shape: tuple[int, ...], classes: int, train: int, test: int) -> Dataset:
@@ -63,7 +66,7 @@ def measure(name: str, hardware: Hardware, options: argparse.Namespace) -> dict[
     dataset = synthetic(shape, classes, int(train * options.scale), int(10_000 * options.scale))
     data = ResidentData(dataset, hardware.device, augment=name.startswith("cifar"))
     engine = Engine(data, LeNet(shape, classes), hardware)
-    training = Training(precision=options.precision)
+    training = replace(TRAINING, precision=options.precision)
     specs = [
         RunSpec(
             name, clients, ROUNDS, 1.0, seed, EPOCHS, builtin(s), paired=False, training=training
@@ -79,8 +82,13 @@ def measure(name: str, hardware: Hardware, options: argparse.Namespace) -> dict[
     seconds = sum(
         total_epochs * (training_round / EPOCHS + valuing_round / epochs) for epochs in LOCAL_EPOCHS
     )
+    traffic = step_traffic(engine.network, dataset, data.augment, training)
+    print(
+        f"{name:<14} runs on {engine.backend(activations(options.precision))}. A GPU's step is "
+        f"{traffic.kernels_per_step} kernels and {traffic.bytes_per_example / 1e6:.2f} MB an image."
+    )
     result = {
-        "stacked": whole / len(specs),
+        "engine": whole / len(specs),
         "hours": seconds * RUNS_PER_CELL / options.scale / 3600,
     }
 
@@ -109,10 +117,10 @@ def main() -> None:
     hours, agree = 0.0, True
     for name in options.datasets:
         result = measure(name, hardware, options)
-        line = f"{name:<14} stacked {result['stacked']:.3f} s ({result['accuracy']:.1%})"
+        line = f"{name:<14} engine {result['engine']:.3f} s ({result['accuracy']:.1%})"
         for method in ("plain", "graphed"):
             if method in result:
-                accuracy, ratio = result[f"{method} accuracy"], result[method] / result["stacked"]
+                accuracy, ratio = result[f"{method} accuracy"], result[method] / result["engine"]
                 line += f"  {method} {result[method]:.2f} s ({accuracy:.1%}), {ratio:.1f}×"
                 agree &= abs(accuracy - result["accuracy"]) <= TOLERANCE
         hours += result["hours"]

@@ -4,7 +4,8 @@ against Flower's own simulation doing the same valuation.
     python workflows/benchmark_cpu.py mnist.npz [--seeds N] [--rounds N] [--flower N]
 
 All run LeNet under the paper's eight strategies with five clients. Every time includes start-up;
-fedsweep's also includes Ray, the record, MLflow and the report.
+fedsweep's also includes Ray, the record, MLflow and the report. A file named cifar10 is augmented.
+A sweep of one tiny run is timed first, to show what start-up costs.
 """
 
 import argparse
@@ -27,9 +28,14 @@ from fedsweep.federation.settings import RunSpec
 from fedsweep.sweep.cluster import private_environment
 from fedsweep.sweep.kinds import read_study
 
+TINY = {
+    "datasets": {"digits": {"clients": 2, "rounds": 1}},
+    **{"alphas": [1], "seeds": 1, "local_epochs": [1], "strategies": ["FedAvg"]},
+}
+
 
 @cache
-def plain_loop(data: Path) -> Any:
+def plain_loop(data: Path, augment: bool) -> Any:
     """The baseline gets the engine's memory and thread settings too."""
     from fedsweep.data.files import load_path
     from fedsweep.data.resident import ResidentData
@@ -40,11 +46,13 @@ def plain_loop(data: Path) -> Any:
 
     dataset, cpu = load_path(data), Hardware.claim(0)
     network = LeNet(dataset.shape, dataset.classes)
-    return PlainLoop(Engine(ResidentData(dataset, cpu.device), network, cpu))
+    return PlainLoop(
+        Engine(ResidentData(dataset, cpu.device, augment), network, cpu, backend="plain")
+    )
 
 
 def plainly(data: Path, spec: RunSpec) -> float:
-    return float(plain_loop(data).run(spec)[-1, -1, 0])
+    return float(plain_loop(data, spec.augment).run(spec)[-1, -1, 0])
 
 
 def with_flower(data: Path, scratch: Path, spec: RunSpec) -> float:
@@ -60,7 +68,7 @@ def with_flower(data: Path, scratch: Path, spec: RunSpec) -> float:
     from fedsweep.federation.schedule import Job
     from fedsweep.flower import record
 
-    client, server, loop = ClientApp(), ServerApp(), plain_loop(data)
+    client, server, loop = ClientApp(), ServerApp(), plain_loop(data, spec.augment)
 
     @client.train()
     def train(message: Any, context: Any) -> Any:
@@ -102,6 +110,13 @@ def timed(work: Any, specs: list[RunSpec], **pool: Any) -> tuple[float, list[flo
     return time.perf_counter() - start, accuracies
 
 
+def run(config: Path, out: Path, *flags: str) -> float:
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "fedsweep", "run", str(config), "--out", str(out), *flags]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    return time.perf_counter() - start
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=lambda path: Path(path).absolute())
@@ -113,14 +128,18 @@ def main() -> None:
         scratch, config = Path(folder), Path(folder) / "benchmark.yaml"
         dataset = {"path": str(options.data), "clients": 5, "rounds": options.rounds}
         grid = {"alphas": [1], "seeds": options.seeds, "local_epochs": [2]}
-        content = {"datasets": {"data": dataset}, **grid, "strategies": list(PAPER_STRATEGIES)}
+        content = {
+            "datasets": {options.data.stem: dataset},
+            **grid,
+            "strategies": list(PAPER_STRATEGIES),
+        }
         config.write_text(yaml.safe_dump(content | {"resources": {"gpus_per_task": 0}}))
-        specs = [run.spec for run in read_study(config).identified()]
+        specs = [each.spec for each in read_study(config).identified()]
 
-        start = time.perf_counter()
-        command = [sys.executable, "-m", "fedsweep", "run", str(config), "--out", f"{folder}/out"]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-        ours = time.perf_counter() - start
+        (scratch / "tiny.yaml").write_text(yaml.safe_dump(TINY))
+        tiny = [run(scratch / "tiny.yaml", scratch / f"tiny{n}", "--no-report") for n in range(4)]
+        print(f"one tiny run: {tiny[0]:.1f} s at first, then at best {min(tiny):.1f} s", flush=True)
+        ours = run(config, scratch / "out")
         accuracy = fedsweep.export(scratch / "out", "runs")["accuracy"].to_list()
         print(f"fedsweep run: {len(specs)} federations in {ours:.0f} s", flush=True)
 

@@ -3,6 +3,7 @@
 Commands import what they need when they run, which keeps ``--help`` instant.
 """
 
+import gc
 import sys
 from typing import Annotated
 
@@ -47,8 +48,12 @@ for _command in (
 
 def main() -> None:
     """Exit 0 when done, 1 when some work failed, 2 on bad input."""
+    # Importing Ray and MLflow makes so many objects that scanning them takes a second.
+    gc.set_threshold(100_000)
     try:
         app(prog_name="fedsweep")
     except (InputError, OSError) as error:
         print(f"fedsweep: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        gc.freeze()

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from dataclasses import dataclass
+from importlib.metadata import distribution
 
 import numpy as np
 
@@ -57,9 +58,9 @@ def load_builtin(name: str) -> Dataset:
 
 
 def _digits() -> Dataset:
-    """Every fifth image is a test image."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    images, test = digits.images / 16, np.arange(len(digits.target)) % 5 == 0
-    return from_arrays(images[~test], digits.target[~test], images[test], digits.target[test])
+    """Every fifth image is a test image. Importing scikit-learn would take longer than a run."""
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(file), delimiter=",")
+    images, labels = table[:, :-1].reshape(-1, 8, 8) / 16, table[:, -1].astype(int)
+    test = np.arange(len(labels)) % 5 == 0
+    return from_arrays(images[~test], labels[~test], images[test], labels[test])

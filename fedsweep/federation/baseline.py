@@ -21,8 +21,8 @@ from fedsweep.games.coalitions import all_coalitions
 
 
 class PlainLoop:
-    """Borrows an engine's data, split and initial model. ``graphed`` replays each Adam step as a
-    CUDA graph; on a CPU that same fixed-shape step simply runs.
+    """Borrows an engine's data, split and initial model. ``graphed`` replays each step as a CUDA
+    graph; on a CPU that same fixed-shape step simply runs.
     """
 
     def __init__(self, engine: Engine, graphed: bool = False) -> None:
@@ -82,8 +82,11 @@ class PlainLoop:
     def _fixed_step(self, spec: RunSpec, dtype: torch.dtype) -> Callable[[], None]:
         device, size = self.data.device, spec.training.batch_size
         on_gpu = device.type == "cuda"
-        self._optimizer = torch.optim.Adam(
-            self.module.parameters(), spec.training.lr, fused=True, capturable=on_gpu
+        parameters, training = self.module.parameters(), spec.training
+        self._optimizer = (
+            torch.optim.Adam(parameters, training.lr, fused=True, capturable=on_gpu)
+            if training.optimizer == "adam"
+            else torch.optim.SGD(parameters, training.lr, training.momentum or 0.0)
         )
         self._batch = torch.zeros(2 * size + 1, dtype=torch.long, device=device)
         rows, labels, key = self._batch.split(size)

@@ -12,7 +12,6 @@ from itertools import combinations
 from math import comb
 
 import numpy as np
-from scipy.special import stdtrit
 
 _SHRINKAGE = 3.0
 """Chosen on round games of digits; errors hardly change from 2 to 6."""
@@ -111,6 +110,8 @@ def _regress(
     towards a multiple of ``guess``, and the residuals' own slopes are added back, which removes
     most of that bias. An additive game is recovered exactly.
     """
+    from scipy.special import stdtrit
+
     pairs, players = centred.shape
     design = np.column_stack([centred, centred @ guess, _levels(sizes, players)])
     ridge = mass * _SHRINKAGE * (players / pairs) ** 2

@@ -7,7 +7,6 @@ n − 1 players of an order. Where GTG truncates a walk, a grand coalition marks
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import stdtrit
 
 Worth = Callable[[np.ndarray], np.ndarray]
 
@@ -117,6 +116,8 @@ def _stderr(samples: np.ndarray, weights: np.ndarray) -> np.ndarray:
     Most of a round's gain goes to whoever comes first, and in few walks a player may never be
     seen there. So a variance that looks small is raised towards the mean over all players.
     """
+    from scipy.special import stdtrit
+
     count, players = samples.shape
     own = samples.var(0, ddof=1)
     variances = np.maximum(own, (count * own + players * own.mean()) / (count + players))

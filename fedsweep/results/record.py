@@ -74,6 +74,7 @@ class Survey:
 class Record:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser().absolute()
+        self._checked: dict[tuple[str, int, int], pl.DataFrame | None] = {}
 
     @classmethod
     def open(cls, folder: str | Path) -> "Record":
@@ -173,12 +174,10 @@ class Record:
             if not (name := _RESULT_NAME.fullmatch(path.name)):
                 continue
             with contextlib.suppress(FileNotFoundError):  # A live recorder replaced it.
-                content = path.read_bytes()
-                if _checksum(content) != name[1]:
+                if (runs := self._runs_in(path, name[1])) is None:
                     damaged.append(path)
-                    continue
-                runs = pl.read_parquet(content, columns=["run_id", "status"])
-                stored.append(runs.with_columns(file=pl.lit(path.name)))
+                else:
+                    stored.append(runs)
         results = pl.concat(stored).unique("run_id", keep="last", maintain_order=True)
         failures = pl.DataFrame(
             list(self.failures().items()), {"run_id": pl.String, "error": pl.String}, orient="row"
@@ -193,6 +192,18 @@ class Record:
             )
         )
         return Survey(runs, damaged, len(results) - runs["file"].count())
+
+    def _runs_in(self, path: Path, checksum: str) -> pl.DataFrame | None:
+        """None for a damaged file. One that has not changed is read only once."""
+        state = path.stat()
+        key = path.name, state.st_size, state.st_ctime_ns
+        if key not in self._checked:
+            content, runs = path.read_bytes(), None
+            if _checksum(content) == checksum:
+                runs = pl.read_parquet(content, columns=["run_id", "status"])
+                runs = runs.with_columns(file=pl.lit(path.name))
+            self._checked[key] = runs
+        return self._checked[key]
 
     def read(
         self, runs: pl.DataFrame, columns: Iterable[str] | None = None

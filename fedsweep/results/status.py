@@ -14,7 +14,10 @@ def status(folder: str | Path) -> dict[str, Any]:
     ``runs`` holds ``total``, ``done``, ``failed`` and ``pending``. Diverged runs count as done,
     and again under ``diverged``. ``damaged`` names result files that fail their checksum.
     """
-    record = Record.open(folder)
+    return status_of(Record.open(folder))
+
+
+def status_of(record: Record) -> dict[str, Any]:
     survey = record.survey()
     failures = (
         survey.runs.filter(pl.col("status") == "failed")

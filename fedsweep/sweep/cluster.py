@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from fedsweep.errors import InputError
 from fedsweep.folders import cache_folder, kernel_folder
@@ -79,6 +80,7 @@ def connected(address: str | None, modules: Sequence[Path] = ()) -> Iterator[Non
 def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
     import ray
     from ray._private import ray_constants
+    from ray._private.node import Node
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedsweep-ray-")))
@@ -88,7 +90,12 @@ def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
     tokens = AuthenticationTokenLoader.instance()
     tokens.reset_cache()
     stack.callback(tokens.reset_cache)
-    with environment(private_environment(home)):
+    # It needs no autoscaler, dashboard or log monitor, and has no switch for their slow starts.
+    unneeded: dict[str, Any] = {
+        f"start_{name}": lambda *args, **kwargs: None
+        for name in ("monitor", "api_server", "log_monitor")
+    }
+    with environment(private_environment(home)), patch.multiple(Node, create=True, **unneeded):
         ray.init("local", include_dashboard=False, **options)
 
 

@@ -10,7 +10,7 @@ import polars as pl
 
 from fedsweep.errors import InputError, unknown
 from fedsweep.results.record import Record
-from fedsweep.results.status import status
+from fedsweep.results.status import status_of
 from fedsweep.sweep import outputs
 from fedsweep.sweep.capacity import resource_request
 from fedsweep.sweep.cluster import connected
@@ -87,7 +87,8 @@ def _drive(
         # A new folder appears only once the input has passed its checks.
         if existing := record.exists():
             stack.enter_context(record.lock())
-        plan = plan_frame(study, runs, shards(study, runs, asks_for_gpus(study)))
+        layout = shards(study, runs, asks_for_gpus(study))
+        plan = plan_frame(study, runs, layout)
         survey = record.survey(plan)
         missing = set(survey.runs.filter(pl.col("file").is_null())["run_id"])
         missing = missing if only is None else missing & only
@@ -105,7 +106,7 @@ def _drive(
         store = Store(record)
         if missing:
             stack.enter_context(store.lock())
-            follower = _execute(study, runs, missing, store, address, bars, stack)
+            follower = _execute(study, runs, layout, missing, store, address, bars, stack)
         written = outputs.refresh_report(record) if report else None
         if missing:
             follower.finish()
@@ -115,7 +116,7 @@ def _drive(
         if written and logged:
             outputs.attach(store, written, bars)
     extra = {"report": str(written.page), "summary": written.summary} if written else {}
-    return status(record.folder) | extra
+    return status_of(record) | extra
 
 
 def _write_plan(study: Study, record: Record, plan: pl.DataFrame) -> None:
@@ -131,6 +132,7 @@ def _write_plan(study: Study, record: Record, plan: pl.DataFrame) -> None:
 def _execute(
     study: Study,
     runs: list[Run],
+    layout: list[Shard],
     missing: set[str],
     store: Store,
     address: str | None,
@@ -143,8 +145,9 @@ def _execute(
         from fedsweep.sweep.scheduler import Scheduler
 
         request = resource_request(study.config.resources, study.uses_gpu, address is not None)
-        layout = shards(study, runs, on_gpu=bool(request["num_gpus"]))
-        _write_plan(study, record, plan_frame(study, runs, layout))
+        if bool(request["num_gpus"]) != asks_for_gpus(study):  # The cluster has some unasked.
+            layout = shards(study, runs, on_gpu=bool(request["num_gpus"]))
+            _write_plan(study, record, plan_frame(study, runs, layout))
         todo = [Shard(s.name, [run for run in s.runs if run.run_id in missing]) for s in layout]
         todo = [shard for shard in todo if shard.runs]
 

@@ -5,6 +5,7 @@ import http.server
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from torchvision.datasets import MNIST
 
@@ -24,6 +25,14 @@ def test_digits_is_as_planning_expects():
     digits, known = load_builtin("digits"), BUILTINS["digits"]
     assert digits.shape == known.shape
     assert (len(digits.y_train), len(digits.y_test)) == (known.train_size, known.test_size)
+
+
+def test_digits_are_scikit_learns():
+    from sklearn.datasets import load_digits
+
+    ours, theirs = load_builtin("digits"), load_digits()
+    assert np.array_equal(ours.x_test[:, 0], theirs.images[::5] / 16)
+    assert np.array_equal(ours.y_train, np.delete(theirs.target, slice(None, None, 5)))
 
 
 def test_tasks_that_start_together_download_once(tmp_path, monkeypatch):

@@ -43,6 +43,12 @@ def test_whole_federations_match_the_plain_loop(path, graphed):
         assert np.abs(utilities(federation)[..., 0] - wanted[..., 0]).mean() < 0.002
 
 
+def test_the_graphed_loop_also_takes_sgd():
+    stack, spec = engine(), replace(BASE, training=Training("mlp", "sgd", 0.01, 16, 0.9))
+    wanted = PlainLoop(stack).run(spec)
+    np.testing.assert_allclose(PlainLoop(stack, graphed=True).run(spec), wanted, atol=1e-4)
+
+
 def test_each_game_runs_from_the_old_model_to_the_new(eight):
     for federation in eight:
         games = utilities(federation)

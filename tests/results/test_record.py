@@ -68,3 +68,11 @@ def test_one_flipped_bit_is_found(tmp_path):
 def test_a_folder_that_is_no_sweep(tmp_path):
     with pytest.raises(InputError, match="not a sweep folder"):
         fedsweep.status(tmp_path)
+
+
+def test_damage_after_a_first_look_is_found(tmp_path):
+    record = Record.open(store(tmp_path, [{"values": [[0.3, 0.1]]}]))
+    (path,) = tmp_path.glob("shards/*")
+    assert not record.survey().damaged
+    path.write_bytes(path.read_bytes()[:-1])
+    assert record.survey().damaged == [path]

@@ -14,7 +14,9 @@ import pytest
 from mlflow import MlflowClient
 
 import fedsweep
+from fedsweep.results import record as record_module
 from fedsweep.results.record import Record
+from fedsweep.sweep import driver
 from tests.support import FEDSWEEP, cli, free_port, mlflow_runs, shapley_by_orders, write_config
 
 WILD = {"name": "FedAvgM", "server_learning_rate": 1e30, "label": "<b>a&b_%'"}
@@ -184,3 +186,14 @@ def test_a_local_sweep_contacts_only_loopback(tmp_path):
     trace = (tmp_path / "trace").read_text()
     addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace))
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_a_run_plans_once_and_checks_each_result_file_once(sweep, monkeypatch):
+    next(sweep.glob("shards/*")).unlink()
+    checksum, shards, hashed, planned = record_module._checksum, driver.shards, [], []
+    monkeypatch.setattr(record_module, "_checksum", lambda c: hashed.append(c) or checksum(c))
+    monkeypatch.setattr(driver, "shards", lambda *a, **k: planned.append(a) or shards(*a, **k))
+    overrides = {"resources.gpus_per_task": 0}
+    state = fedsweep.run(sweep.parent / "sweep.yaml", sweep, overrides=overrides)
+    assert state["runs"]["done"] == 9 and len(planned) == 1
+    assert len(hashed) == len(files(sweep)) + 1  # The new file is hashed for its name, too.

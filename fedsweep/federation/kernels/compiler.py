@@ -33,11 +33,12 @@ Ints: TypeAlias = Annotated[Any, np.int32]
 Longs: TypeAlias = Annotated[Any, np.int64]
 """A pointer's type. ``Annotated[Floats, n]`` reaches at least n numbers."""
 
-SWITCHED_OFF = bool(numba.config.DISABLE_JIT)
+_CONFIG: Any = numba.config
+SWITCHED_OFF = bool(_CONFIG.DISABLE_JIT)
 
 # NUMBA_CPU_NAME and NUMBA_CPU_FEATURES lower the target.
-CPU: str = numba.config.CPU_NAME or llvm.get_host_cpu_name()
-FEATURES: str = numba.config.CPU_FEATURES
+CPU: str = _CONFIG.CPU_NAME or llvm.get_host_cpu_name()
+FEATURES: str = _CONFIG.CPU_FEATURES
 if FEATURES is None:
     FEATURES = numba.core.codegen.get_host_cpu_features()
 _NAMED = {"+avx512vl": "AVX-512", "+avx2": "AVX2", "+neon": "NEON"}
@@ -141,7 +142,7 @@ def _machine() -> Any:
 
 def _compile(function: Callable[..., None], dtypes: list[Any]) -> bytes:
     signature = tuple(numba.types.CPointer(numba.from_dtype(dtype)) for dtype in dtypes)
-    dispatcher = _compiled(signature)(function)
+    dispatcher: Any = _compiled(signature)(function)
     module = llvm.parse_assembly(dispatcher.inspect_llvm(signature))
     module.get_function(dispatcher.overloads[signature].fndesc.mangled_name).name = _ENTRY
     return bytes(_machine().emit_object(module))

@@ -91,7 +91,7 @@ def _call(_: Any, entry: Any) -> Any:
 @inlined
 def _call_all(table: Any, first: int, count: int) -> None:
     for number in range(first, first + count):
-        _call(table + number * _ENTRY)
+        _call(table + number * _ENTRY)  # type: ignore[call-arg]
 
 
 @kernel
