@@ -130,9 +130,10 @@ def one_by_one(loop: PlainLoop, models: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.stack([loop.score(model, dtype) for model in models])
 
 
-def digits(repeats: int) -> tuple[Rates, Rates]:
+def digits(epochs: int, repeats: int) -> tuple[Rates, Rates]:
     """Federation-rounds a second, with their games, and the mean final accuracy."""
-    study = read_study(CONFIGS / "quickstart.yaml", {"seeds": 1, "replicates": 1})
+    smaller = {"alphas": 1, "seeds": 1, "replicates": 1, "local_epochs": epochs}
+    study = read_study(CONFIGS / "quickstart.yaml", smaller)
     specs, cpu = [run.spec for run in study.identified()], Hardware.claim(0)
     data = ResidentData(load_builtin("digits"), cpu.device)
     paths = {
@@ -173,8 +174,10 @@ def main() -> None:
             used = rate["kernels"] * lenet_multiply_adds(shape[0], task != SCORE) / most
             more = f"{rate['kernels'] / rate['plain loop']:.1f}× the loop, {used:.0%} of the peak"
             row(f"{name} {task}, images/s", rate, ",.0f", more)
-    rate, accuracies["digits"] = digits(options.repeats)
-    row("digits, rounds/s", rate, ",.0f", f"{rate['kernels'] / rate['operators']:.1f}×")
+    for epochs in (2, 10):
+        name = f"digits, {epochs} epochs"
+        rate, accuracies[name] = digits(epochs, options.repeats)
+        row(f"{name}, rounds/s", rate, ",.0f", f"{rate['kernels'] / rate['operators']:.1f}×")
     for name, accuracy in accuracies.items():
         row(f"{name} accuracy", accuracy, ".1%")
     for config in ("paper.yaml", "paper-cpu.yaml"):
