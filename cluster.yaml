@@ -1,4 +1,4 @@
-# A Ray cluster on Google Cloud: a CPU head for the driver, the record and MLflow, and preemptible
+# A Ray cluster on Google Cloud: a CPU head for the driver, the record and MLflow, and Spot
 # V100 workers that come and go with the work. docs/cluster.md walks through it.
 #
 # Set project_id, put the wheel in ./dist, and then: ray up cluster.yaml
@@ -15,8 +15,8 @@ provider:
   region: us-central1
   availability_zone: us-central1-a
   project_id: my-project
-  # Nodes get no public address. You reach the head through your VPN or from a machine in the same
-  # network, and the network needs Cloud NAT for nodes to install packages and download datasets.
+  # You reach the head through your VPN or from a machine in the same network, and the network
+  # needs Cloud NAT for nodes to install packages and for the head to download datasets.
   use_internal_ips: true
 
 auth:
@@ -30,6 +30,9 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       machineType: n2-standard-8
+      # Ray gives a public address to every node type that has no interface of its own.
+      networkInterfaces:
+        - subnetwork: regions/us-central1/subnetworks/default
       disks:
         - boot: true
           autoDelete: true
@@ -45,7 +48,14 @@ available_node_types:
       machineType: n1-highmem-8
       guestAccelerators:
         - {acceleratorType: nvidia-tesla-v100, acceleratorCount: 1}
-      scheduling: {preemptible: true, onHostMaintenance: TERMINATE, automaticRestart: false}
+      networkInterfaces:
+        - subnetwork: regions/us-central1/subnetworks/default
+      # A preempted VM that is only stopped drops out of Ray's list, and keeps its disk for ever.
+      scheduling:
+        provisioningModel: SPOT
+        instanceTerminationAction: DELETE
+        onHostMaintenance: TERMINATE
+        automaticRestart: false
       disks:
         - boot: true
           autoDelete: true
@@ -56,6 +66,7 @@ available_node_types:
 
 file_mounts:
   ~/dist: ./dist
+  ~/constraints.txt: ./constraints.txt
 
 initialization_commands: []
 
@@ -66,10 +77,13 @@ setup_commands:
   - sudo apt-get update -q && sudo apt-get install -qy python3-venv
   - python3 -m venv ~/venv
   - grep -q venv/bin ~/.bashrc || echo 'export PATH=~/venv/bin:$PATH RAY_USAGE_STATS_ENABLED=0' >> ~/.bashrc
-  - ~/venv/bin/pip install -q torch==2.10.0 torchvision==0.25.0 ray==2.61.0 ~/dist/fedsweep-*.whl
+  - grep -v '^torch' ~/constraints.txt > ~/pins.txt
+  - ~/venv/bin/pip install -q -c ~/pins.txt torch==2.10.0 torchvision==0.25.0 ~/dist/fedsweep-*.whl
+  # pip would skip a rebuilt wheel of the same version.
+  - ~/venv/bin/pip install -q --force-reinstall --no-deps ~/dist/fedsweep-*.whl
 
 head_setup_commands:
-  - ~/venv/bin/pip install -q google-api-python-client
+  - ~/venv/bin/pip install -q -c ~/pins.txt google-api-python-client
 
 # 580 is the last driver series for the V100, and the card needs its proprietary modules.
 worker_setup_commands:

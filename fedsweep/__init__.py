@@ -24,6 +24,7 @@ for _name, _value in {
 _COMMANDS = {
     "init": "fedsweep.sweep.examples",
     "plan": "fedsweep.sweep.planning",
+    "check": "fedsweep.sweep.forecast",
     "run": "fedsweep.sweep.driver",
     "rerun": "fedsweep.sweep.driver",
     "status": "fedsweep.results.status",

@@ -1,7 +1,24 @@
-"""The one error that means "fix the input", and help with wording it."""
+"""The one error that means "fix the input", and help with wording errors."""
 
 import difflib
+import linecache
+import sys
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
+
+_LIBRARIES = {
+    "fedsweep",
+    "cloudpickle",
+    "flwr",
+    "numba",
+    "numpy",
+    "polars",
+    "ray",
+    "scipy",
+    "torch",
+}
+_OWN_LINE = "  at "
 
 
 class InputError(ValueError):
@@ -14,3 +31,23 @@ def unknown(what: str, given: str, known: Iterable[str]) -> InputError:
     nearest = difflib.get_close_matches(given.lower(), names, n=1)
     hint = f"did you mean {names[nearest[0]]!r}? " if nearest else ""
     return InputError(f"unknown {what} {given!r}; {hint}choose from: {', '.join(names.values())}")
+
+
+def explain(error: BaseException) -> str:
+    """An exception, followed by the lines of the user's own code that it passed through."""
+    lines, causes = [], [error]
+    while (cause := causes[-1].__cause__) and cause not in causes:
+        causes.append(cause)
+    for frame, number in (at for each in causes for at in traceback.walk_tb(each.__traceback__)):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _LIBRARIES and package not in sys.stdlib_module_names:
+            file, function = frame.f_code.co_filename, frame.f_code.co_name
+            source = linecache.getline(file, number).strip()
+            lines.append(f"{_OWN_LINE}{Path(file).name}, line {number}, in {function}: {source}")
+    return "\n".join([f"{type(error).__name__}: {error}", *lines[-5:]])
+
+
+def headline(cause: str) -> str:
+    """A stored cause's first line, and the user's own lines from ``explain``."""
+    first, *rest = cause.splitlines() or [""]
+    return "\n".join([first, *(line for line in rest if line.startswith(_OWN_LINE))])

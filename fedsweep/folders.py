@@ -14,5 +14,10 @@ def kernel_folder() -> Path:
     return _folder("FEDSWEEP_KERNELS", "~/.cache/fedsweep/kernels")
 
 
+def state_folder() -> Path:
+    """What fedsweep remembers of its user's choices."""
+    return _folder("XDG_STATE_HOME", "~/.local/state") / "fedsweep"
+
+
 def _folder(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or default).expanduser().absolute()

@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, mo
 
 from fedsweep.errors import InputError, unknown
 
+MAX_DEPTH, MAX_REPEATED = 32, 1_000_000
+
 
 class Section(BaseModel):
     """A frozen part of a config, in which an unknown key is an error that suggests the nearest."""
@@ -66,22 +68,58 @@ _Loader.add_implicit_resolver(
 )
 
 
+def _load(text: str | bytes) -> Any:
+    """Sizes are counted first, since a few lines of aliases can stand for billions of values."""
+    anchored: dict[str | None, tuple[int, int]] = {}
+    opened: list[list[Any]] = [[None, 0, 0]]  # Each unfinished collection's anchor, size and depth.
+    repeated = 0
+    for event in yaml.parse(text, _Loader):
+        line = event.start_mark.line + 1  # type: ignore[union-attr]
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append([event.anchor, 1, 1])
+            anchored[event.anchor] = 0, MAX_DEPTH + 1  # An alias inside it would never end.
+            size = depth = 0
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, size, depth = opened.pop()
+            anchored[anchor] = size, depth
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = size, depth = 1 + len(event.value), 0
+        elif isinstance(event, yaml.AliasEvent):
+            size, depth = anchored.get(event.anchor, (0, 0))
+            repeated += size
+        else:
+            continue
+        if len(opened) - 1 + depth > MAX_DEPTH:
+            raise InputError(
+                f"line {line} is nested past the limit of {MAX_DEPTH} levels, or its alias refers "
+                "to itself"
+            )
+        if repeated > MAX_REPEATED:
+            raise InputError(
+                f"by line {line}, aliases repeat more than the limit of {MAX_REPEATED:,} characters"
+            )
+        opened[-1][1:] = opened[-1][1] + size, max(opened[-1][2], depth + 1)
+    return yaml.load(text, _Loader)
+
+
 def parse_value(text: str) -> Any:
     """One value as a config would hold it, such as ``1e-3`` or ``[1, 10]``."""
     try:
-        return yaml.load(text, _Loader)
+        return _load(text)
     except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{text!r} is not a YAML value: {error}") from error
+        raise InputError(f"{text!r:.200} is not a YAML value: {error}") from error
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping in a YAML file, which may be UTF-8 or UTF-16 with any line ending."""
     try:
-        content = yaml.load(path.read_bytes(), _Loader)
+        content = _load(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from error
     except yaml.reader.ReaderError as error:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(content, dict):

@@ -15,6 +15,12 @@ def kernel_cache(tmp_path_factory):
     os.environ.setdefault("FEDSWEEP_KERNELS", str(tmp_path_factory.mktemp("kernels")))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_choices(tmp_path_factory):
+    """The addresses and folders that tests trust are not added to the user's."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(__file__).parents[2] / "shared"

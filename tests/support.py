@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pytest
 import torch
 import yaml
 
@@ -46,6 +48,18 @@ def write_config(folder, file="sweep.yaml", **changes):
 def cli(*args, **options):
     command = [*FEDSWEEP, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def unshared(flag, *tools):
+    """The start of a shell command that runs in a namespace of its own."""
+    tools = ("unshare", *tools)
+    if not all(map(shutil.which, tools)) or subprocess.run(["unshare", flag, "true"]).returncode:
+        pytest.skip(f"needs {', '.join(tools)} and the right to make namespaces")
+    return ["unshare", flag, "sh", "-c"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def free_port():

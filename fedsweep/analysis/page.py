@@ -11,7 +11,7 @@ import jinja2
 import polars as pl
 
 from fedsweep.analysis.tabular import Table, to_csv
-from fedsweep.results.record import write_atomically
+from fedsweep.results.files import write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -73,10 +73,10 @@ class Page:
         """Save ``tables/NAME.csv`` without showing it."""
         self._files[f"tables/{name}.csv"] = to_csv(frame).encode()
 
-    def save(self, path: Path) -> Path:
-        """Write the page, in place of any earlier one with its figures and tables."""
+    def save(self, path: Path, clear: bool = False) -> Path:
+        """Write the page. ``clear`` first removes an earlier one's figures and tables."""
         html = _TEMPLATES.get_template("page.html").render(title=self.title, blocks=self._blocks)
-        for folder in ("figures", "tables"):
+        for folder in ("figures", "tables") if clear else ():
             shutil.rmtree(path.parent / folder, ignore_errors=True)
         for name, content in self._files.items():
             write_atomically(path.parent / name, content)

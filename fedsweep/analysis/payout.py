@@ -34,6 +34,7 @@ def payout(
     halting_round: int | None = None,
     rounds: tuple[int, int] | None = None,
     run: str | None = None,
+    out: str | Path | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Divide a budget among one federation's clients, save a statement, and return it.
@@ -41,7 +42,8 @@ def payout(
     Choose a ``run`` by id, or runs by ``dataset``, ``alpha``, ``seed``, ``local_epochs``,
     ``split``, ``scenario``, ``valuation``, ``strategy`` and ``replicate``. Amounts follow the
     chosen runs' mean shares. ``rounds`` is a period, both ends included, weighted as if it were the
-    whole run. ``utility``, ``empty``, ``weights`` and ``concept`` are as in ``report``.
+    whole run. ``utility``, ``empty``, ``weights`` and ``concept`` are as in ``report``. The
+    statement gets a folder of its own in ``out``, which defaults to ``folder/payouts``.
     """
     amount = as_budget(budget)
     chosen = {axis: value for axis in _AXES if (value := options.pop(axis, None)) is not None}
@@ -52,6 +54,7 @@ def payout(
     record = Record.open(folder)
     if record.manifest["kind"] != "horizontal":
         raise InputError(f"{folder} holds a vertical study; `fedsweep vertical` pays its parties")
+    payouts = record.destination("payouts", out)
     notes = [
         f"The sweep's report uses {key} = {value}. A payout does so only when it is asked to."
         for key, value in configured(record).items()
@@ -112,7 +115,7 @@ def payout(
         ],
         "notes": notes,
     }
-    return statement | {"statement": str(save_statement(record, statement, paid))}
+    return statement | {"statement": str(save_statement(payouts, statement, paid))}
 
 
 def _choose(

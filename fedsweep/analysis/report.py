@@ -27,7 +27,9 @@ _SECTIONS = (
 )
 
 
-def write_report(record: Record, survey: Survey, conventions: Conventions) -> tuple[Path, str]:
+def write_report(
+    record: Record, survey: Survey, conventions: Conventions, out: Path | None = None
+) -> tuple[Path, str]:
     """Write the report. Returns its page, and its findings and main table as plain text."""
     measures = Measures(record, survey, conventions)
     page, found = Page(f"{record.manifest['name']}: who contributed how much"), findings(measures)
@@ -55,4 +57,5 @@ def write_report(record: Record, survey: Survey, conventions: Conventions) -> tu
             measures.sample.strategies,
         )
         summary += ["", "Squared distance to the size shares × 100 (lower is better)", table.text()]
-    return page.save(record.folder / "report" / "index.html"), "\n".join(summary)
+    path = (out or record.folder / "report") / "index.html"
+    return page.save(path, clear=out is None), "\n".join(summary)

@@ -10,8 +10,8 @@ from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.exports import shapley_table
 from fedsweep.analysis.page import Page
 from fedsweep.analysis.tabular import Table
+from fedsweep.results.files import write_atomically
 from fedsweep.results.horizontal import StoredRun
-from fedsweep.results.record import Record, write_atomically
 from fedsweep.seeds import digest
 
 _STEPS = (
@@ -76,9 +76,9 @@ def as_text(statement: dict[str, Any]) -> str:
     )
 
 
-def save_statement(record: Record, statement: dict[str, Any], runs: list[StoredRun]) -> Path:
+def save_statement(payouts: Path, statement: dict[str, Any], runs: list[StoredRun]) -> Path:
     """Save it in a folder named by its content, so that no payout overwrites another."""
-    folder = record.folder / "payouts" / digest(statement)[:12]
+    folder = payouts / digest(statement)[:12]
     conventions = Conventions(**statement["conventions"])
     period = pl.col("round").is_between(*statement["rounds"])
     page = Page(f"Payout statement: {statement['sweep']}")

@@ -4,6 +4,7 @@ Commands import what they need when they run, which keeps ``--help`` instant.
 """
 
 import gc
+import os
 import sys
 from typing import Annotated
 
@@ -11,6 +12,7 @@ import typer
 
 from fedsweep import InputError, __version__
 from fedsweep.cli import results, sweeps, vertical
+from fedsweep.signals import interruptible
 
 app = typer.Typer(
     add_completion=False,
@@ -39,7 +41,8 @@ def _options(
 
 
 for _command in (
-    *(sweeps.init, sweeps.plan, sweeps.run, sweeps.status, sweeps.rerun, sweeps.ui, sweeps.sync),
+    *(sweeps.init, sweeps.plan, sweeps.check, sweeps.run, sweeps.status, sweeps.rerun),
+    *(sweeps.ui, sweeps.sync),
     *(results.report, results.export, results.payout, sweeps.tune),
     *(vertical.divide, vertical.vertical),
 ):
@@ -51,9 +54,14 @@ def main() -> None:
     # Importing Ray and MLflow makes so many objects that scanning them takes a second.
     gc.set_threshold(100_000)
     try:
-        app(prog_name="fedsweep")
+        with interruptible():
+            app(prog_name="fedsweep")
     except (InputError, OSError) as error:
         print(f"fedsweep: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     finally:
         gc.freeze()
+        try:
+            sys.stdout.flush()
+        except BrokenPipeError:  # Python would try again as it exits, and complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

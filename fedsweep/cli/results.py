@@ -1,5 +1,6 @@
 """Commands that read a sweep's record: report, export and payout."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import fedsweep
-from fedsweep.cli.sweeps import AsJson, Folder
+from fedsweep.cli.sweeps import AsJson, Folder, TrackingUri
 
 
 def _choice(choices: str, text: str) -> Any:
@@ -45,6 +46,10 @@ def report(
     halting_round: Halting = None,
     negatives: Negatives = None,
     concept: Concept = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write it here, and leave the sweep alone.")
+    ] = None,
+    tracking_uri: TrackingUri = None,
 ) -> None:
     """Write DIR/report/: index.html, figures, CSV and LaTeX tables.
 
@@ -52,7 +57,7 @@ def report(
     """
     options = _given(utility=utility, empty=empty, weights=weights, negatives=negatives)
     options |= _given(halting_round=halting_round, concept=concept)
-    written = fedsweep.report(folder, **options)
+    written = fedsweep.report(folder, out=out, tracking_uri=tracking_uri, **options)
     print(f"{written['summary']}\n\nReport:  {Path(written['report']).as_uri()}")
 
 
@@ -76,8 +81,9 @@ def export(
 
     options = _given(utility=utility, empty=empty, weights=weights, negatives=negatives)
     options |= _given(halting_round=halting_round, concept=concept)
-    for number, piece in enumerate(export_pieces(folder, table, **options)):
-        sys.stdout.write(to_csv(piece, header=number == 0))
+    with contextlib.suppress(BrokenPipeError):  # The reader, such as head, has all that it wants.
+        for number, piece in enumerate(export_pieces(folder, table, **options)):
+            sys.stdout.write(to_csv(piece, header=number == 0))
 
 
 def payout(
@@ -103,6 +109,9 @@ def payout(
     empty: Empty = None,
     weights: Weights = None,
     concept: Concept = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where statements go. Default: DIR/payouts.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Divide a budget among one federation's clients; save a statement.
@@ -115,7 +124,7 @@ def payout(
     options |= _given(strategy=strategy, replicate=replicate, split=split, scenario=scenario)
     options |= _given(valuation=valuation, utility=utility, empty=empty, weights=weights)
     options |= _given(concept=concept, halting_round=halting_round, rounds=_period(rounds))
-    statement = fedsweep.payout(folder, budget, **options)
+    statement = fedsweep.payout(folder, budget, out=out, **options)
     print(json.dumps(statement, indent=2) if as_json else as_text(statement))
 
 

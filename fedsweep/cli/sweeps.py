@@ -4,7 +4,6 @@ import contextlib
 import json
 import shlex
 import shutil
-import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import fedsweep
+from fedsweep.errors import headline
 
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="A sweep's YAML file.")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A sweep's folder.")]
@@ -25,6 +25,10 @@ Address = Annotated[
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in training.lr=0.01."),
+]
+TrackingUri = Annotated[
+    str | None,
+    typer.Option(metavar="URI", help="Log to this MLflow, and remember that you allow it."),
 ]
 NoReport = Annotated[bool, typer.Option("--no-report", help="Do not write the report.")]
 
@@ -50,12 +54,13 @@ def _command(*words: object) -> str:
 
 @contextlib.contextmanager
 def _resumable() -> Iterator[None]:
-    """On Ctrl-C or a failed write, say how to go on."""
+    """On an interrupt or a failed write, say how to go on."""
     again = f"Finished shards are saved. To resume: {_command(*sys.argv[1:])}"
     try:
         yield
     except KeyboardInterrupt:
-        print(f"\nInterrupted. {again}", file=sys.stderr)
+        with contextlib.suppress(OSError):  # After SIGHUP there is no terminal.
+            print(f"\nInterrupted. {again}", file=sys.stderr)
         raise typer.Exit(130) from None
     except OSError as error:
         raise OSError(f"{error.strerror or error}. {again}") from error
@@ -77,6 +82,40 @@ def plan(config: Config, settings: Settings = None, as_json: AsJson = False) -> 
     print(counts.pop("name"))
     for key, count in counts.items():
         print(f"  {key.replace('_', ' '):<18}{count:>18,}")
+
+
+def check(
+    config: Config, address: Address = None, settings: Settings = None, as_json: AsJson = False
+) -> None:
+    """Read the data, try the work on each kind of node, and say how long `run` will take."""
+    overrides = _overrides(settings)
+    with contextlib.redirect_stdout(sys.stderr):  # A user's model may print.
+        found = fedsweep.check(config, address=address, overrides=overrides)
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return
+    print(f"{found['name']}: {found['runs']:,} runs in {found['shards']:,} shards")
+    for name, facts in found["datasets"].items():
+        print(f"  {name}: {', '.join(f'{key} {_shown(value)}' for key, value in facts.items())}")
+    for node in found["nodes"]:
+        print(
+            f"  {node['count']} × {node['kind']}: {node['slots']} shards at once; one such node "
+            f"trains it all in {_duration(node['node_seconds'])}"
+        )
+    parts = ", ".join(f"{name} {_duration(s)}" for name, s in found["parts"].items() if s >= 1)
+    print(f"About {_duration(found['seconds'])} on the nodes now running ({parts}).")
+
+
+def _shown(fact: object) -> str:
+    if isinstance(fact, list):
+        return "×".join(map(str, fact))
+    return f"{fact:,}" if isinstance(fact, int) else str(fact)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
 
 
 def run(
@@ -102,10 +141,13 @@ def rerun(
     shard: Annotated[str | None, typer.Option(metavar="ID", help="Only this shard.")] = None,
     address: Address = None,
     no_report: NoReport = False,
+    tracking_uri: TrackingUri = None,
 ) -> None:
-    """Run failed and missing shards again."""
+    """Run failed and missing shards again. This runs the folder's code, so it must be trusted."""
     with _resumable():
-        state = fedsweep.rerun(folder, shard, address=address, report=not no_report)
+        state = fedsweep.rerun(
+            folder, shard, address=address, report=not no_report, tracking_uri=tracking_uri
+        )
     _conclude(state, address)
 
 
@@ -135,7 +177,7 @@ def _print_status(state: dict[str, Any]) -> None:
     for path in state["damaged"]:
         print(f"damaged, to be run again: {path}")
     for failure in state["failures"]:
-        cause = failure["error"].splitlines()[0]
+        cause = headline(failure["error"])
         print(f"shard {failure['shard']}, {len(failure['runs'])} failed: {cause}")
 
 
@@ -151,18 +193,22 @@ def status(folder: Folder, as_json: AsJson = False) -> None:
 def ui(
     folder: Folder,
     port: Annotated[int | None, typer.Option(help="Default: 5000, or any free port.")] = None,
+    tracking_uri: TrackingUri = None,
 ) -> None:
     """Browse the sweep's runs in MLflow, until Ctrl-C."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), fedsweep.ui(folder, port) as link:
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        fedsweep.ui(folder, port, tracking_uri=tracking_uri) as link,
+    ):
         print(link, flush=True)
         print("Press Ctrl-C to stop.", file=sys.stderr)
         threading.Event().wait()
 
 
-def sync(folder: Folder) -> None:
+def sync(folder: Folder, tracking_uri: TrackingUri = None) -> None:
     """Bring MLflow up to date from the record."""
-    print(f"MLflow holds all {fedsweep.sync(folder):,} recorded runs.")
+    count = fedsweep.sync(folder, tracking_uri=tracking_uri)
+    print(f"MLflow holds all {count:,} recorded runs.")
 
 
 def tune(

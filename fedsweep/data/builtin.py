@@ -1,6 +1,7 @@
 """The datasets that need no path: four through torchvision, and scikit-learn's digits."""
 
 import contextlib
+import os
 import sys
 from dataclasses import dataclass
 from importlib.metadata import distribution
@@ -41,10 +42,18 @@ def load_builtin(name: str) -> Dataset:
     from filelock import FileLock
 
     source, root = getattr(torchvision.datasets, class_name), cache_folder()
-    root.mkdir(parents=True, exist_ok=True)
+    writable = os.access(root, os.W_OK) or not root.exists()
+    lock = FileLock(root / f"{name}.lock") if writable else contextlib.nullcontext()
     try:
-        with FileLock(root / f"{name}.lock"), contextlib.redirect_stdout(sys.stderr):
+        with lock, contextlib.redirect_stdout(sys.stderr):
             parts = [source(root, train=train, download=True) for train in (True, False)]
+            dataset = from_arrays(*(np.asarray(a) for p in parts for a in (p.data, p.targets)))
+            # torchvision checks what it downloads, but not what it has unpacked.
+            first, fingerprint = root / f"{name}.sha256", dataset.fingerprint().encode()
+            if first.exists() and first.read_bytes() != fingerprint:
+                raise RuntimeError(f"its files no longer match {first.name}; delete them and it")
+            if writable and not first.exists():
+                first.write_bytes(fingerprint)
     except (OSError, RuntimeError) as error:
         if hasattr(source, "resources"):
             files, folder = ", ".join(f for f, _ in source.resources), root / class_name / "raw"
@@ -54,7 +63,7 @@ def load_builtin(name: str) -> Dataset:
             f"cannot download or read {name} ({' '.join(str(error).split())[:200]}). "
             f"Put {files} in {folder}, or give the dataset a `path:` in the config."
         ) from error
-    return from_arrays(*(np.asarray(a) for part in parts for a in (part.data, part.targets)))
+    return dataset
 
 
 def _digits() -> Dataset:

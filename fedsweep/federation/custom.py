@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fedsweep.errors import InputError
+from fedsweep.errors import InputError, explain
 from fedsweep.federation.network import Network
 
 
@@ -27,7 +27,7 @@ class CustomNetwork(Network):
                 self._template = self.module().eval()
                 self._probe()
         except Exception as error:  # The user's code can raise anything.
-            cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+            cause = error if isinstance(error, InputError) else explain(error)
             raise InputError(f"cannot use the model {path}: {cause}") from error
 
     def _probe(self) -> None:

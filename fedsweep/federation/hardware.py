@@ -76,6 +76,8 @@ def usable_memory(total: int, fraction: float) -> int:
 
 def driver_problem(capability: tuple[int, int], built_for: list[str]) -> str | None:
     """Why a torch build for these architectures cannot drive such a card, if it cannot."""
+    if torch.version.hip:  # ROCm names architectures its own way, and has its own overrides.
+        return None
     card = capability[0] * 10 + capability[1]
     for architecture in built_for:
         kind, _, number = architecture.partition("_")
@@ -99,19 +101,24 @@ def arithmetic(precision: str) -> Iterator[torch.dtype]:
 
     With a second thread, a CPU's rounding would depend on how many models are stacked.
     """
-    backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
-    threads, allowed = torch.get_num_threads(), [backend.allow_tf32 for backend in backends]
+    # Reading the older ``allow_tf32`` raises once a program has used these.
+    switches: Any = torch.backends
+    on_gpu = "ieee" if precision == "float32" else "tf32"
+    wanted = [(switches.cuda.matmul, on_gpu), (switches.cudnn.conv, on_gpu)]
+    wanted += [(switches.cudnn.rnn, on_gpu), (switches.mkldnn.matmul, "ieee")]
+    wanted += [(switches.mkldnn.conv, "ieee"), (switches.mkldnn.rnn, "ieee")]
+    threads, before = torch.get_num_threads(), [(op, op.fp32_precision) for op, _ in wanted]
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    for backend in backends:
-        backend.allow_tf32 = precision != "float32"
+    for operator, value in wanted:
+        operator.fp32_precision = value
     try:
         yield activations(precision)
     finally:
         torch.set_num_threads(threads)
         torch.set_flush_denormal(False)
-        for backend, value in zip(backends, allowed, strict=True):
-            backend.allow_tf32 = value
+        for operator, value in before:
+            operator.fp32_precision = value
 
 
 @cache

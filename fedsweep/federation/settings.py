@@ -1,6 +1,6 @@
 """Everything that decides one federation's result, and the seeds and name that follow from it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,13 @@ class Strategy:
     @property
     def imported(self) -> bool:
         return ":" in self.name
+
+    @property
+    def inner(self) -> "Strategy | None":
+        """The strategy that this one wraps."""
+        if not isinstance(given := self.args.get("strategy"), dict):
+            return None
+        return Strategy(str(given.get("name")), {k: v for k, v in given.items() if k != "name"})
 
     def simplest(self) -> "Strategy":
         """FedAvg, where these arguments make it exactly that."""
@@ -89,9 +96,10 @@ class RunSpec:
         A setting added later must be None wherever it reproduces the earlier behaviour, so that
         existing runs keep their names.
         """
+        given = _given({each.name: getattr(self, each.name) for each in fields(self)})
         return {
             name: _given(vars(value)) if hasattr(value, "__dataclass_fields__") else value
-            for name, value in _given({n: getattr(self, n) for n in self.__annotations__}).items()
+            for name, value in given.items()
         }
 
     @cached_property

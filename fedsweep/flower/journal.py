@@ -11,6 +11,7 @@ from fedsweep.games.rounds import RoundGame
 from fedsweep.results.horizontal import PLAN_SCHEMA, to_frame, to_row
 from fedsweep.results.provenance import provenance
 from fedsweep.results.record import Record
+from fedsweep.tracking.address import trust_address
 
 
 class Journal:
@@ -58,11 +59,12 @@ class Journal:
         with self.record.lock():
             if self._file is None:
                 self._refuse_if_taken()
-            # Should both files survive a crash, readers take the one whose name sorts last.
-            name = f"rounds_{len(self.games) + self.diverged:06}"
-            old, self._file = self._file, self.record.write_results(name, to_frame([row]))
+            played = len(self.games) + self.diverged
+            old, self._file = self._file, self.record.write_recording(played, to_frame([row]))
             self.record.write_plan(self.manifest, self._plan())
-            if old is not None:
+            if old is None:
+                trust_address(self.record)
+            else:
                 old.unlink(missing_ok=True)
 
     def _plan(self) -> pl.DataFrame:

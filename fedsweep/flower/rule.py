@@ -19,7 +19,7 @@ import torch
 from flwr.common import ndarrays_to_parameters
 from torch import Tensor
 
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, explain, unknown
 from fedsweep.federation.models import MLP
 from fedsweep.federation.network import Network
 from fedsweep.federation.settings import Strategy
@@ -105,9 +105,8 @@ def _build(strategy: Strategy, model: Weights) -> Any:
     if not open_ended:
         for key in args.keys() - set(accepted):
             raise unknown("argument", key, accepted)
-    if isinstance(inner := args.get("strategy"), dict):
-        given = {key: value for key, value in inner.items() if key != "name"}
-        args["strategy"] = _build(Strategy(str(inner.get("name")), given), model)
+    if strategy.inner:
+        args["strategy"] = _build(strategy.inner, model)
     if legacy and "initial_parameters" in accepted:
         args["initial_parameters"] = ndarrays_to_parameters(list(model.values()))
     return kind(**args)
@@ -160,6 +159,5 @@ def _explained(strategy: Strategy, context: str) -> Iterator[None]:
         raise InputError(f"cannot use the strategy {strategy.name}: {error}") from error
     except Exception as error:  # The user's code can raise anything.
         raise InputError(
-            f"cannot use the strategy {strategy.name} in a sweep{context}: "
-            f"{type(error).__name__}: {error}"
+            f"cannot use the strategy {strategy.name} in a sweep{context}: {explain(error)}"
         ) from error

@@ -13,6 +13,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +21,16 @@ import polars as pl
 from filelock import FileLock, Timeout
 
 from fedsweep.errors import InputError
+from fedsweep.results.files import BLANK_CHECKSUM, checksum_holds, with_checksum, write_atomically
 from fedsweep.seeds import digest
 
 FORMAT_VERSION = 1
 
 _RESULT_NAME = re.compile(r"\w+\.([0-9a-f]{16})\.parquet")
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
+_RECORDING = "rounds_"
+"""Starts the name of a recording's one result file, which is replaced after every round."""
+_MOST_LOG = 2**20
+_DERIVED = ("report", "payouts", "mlartifacts", "mlflow.db*", ".*.lock")
 
 
 def _parquet(frame: pl.DataFrame, **metadata: str) -> bytes:
@@ -49,6 +41,11 @@ def _parquet(frame: pl.DataFrame, **metadata: str) -> bytes:
 
 def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _manifest_checksum(manifest: dict[str, Any]) -> str:
+    """Of what decides a reader's answer. The plan holds the rest, and ``rerun`` compares them."""
+    return digest(manifest["kind"], manifest.get("config", {}).get("report"))[:16]
 
 
 @dataclass(frozen=True)
@@ -75,6 +72,7 @@ class Record:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser().absolute()
         self._checked: dict[tuple[str, int, int], pl.DataFrame | None] = {}
+        self._recorded: dict[str, pl.DataFrame] = {}
 
     @classmethod
     def open(cls, folder: str | Path) -> "Record":
@@ -94,7 +92,11 @@ class Record:
         try:
             manifest: dict[str, Any] = json.loads(path.read_bytes())
             newer = manifest["format"] > FORMAT_VERSION
-        except (ValueError, KeyError, TypeError) as error:
+            if not newer:
+                checksum, _ = _manifest_checksum(manifest), manifest["name"]
+                if manifest.get("checksum", checksum) != checksum:
+                    raise ValueError("its checksum fails")
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(
                 f"{path} is damaged; delete it and `fedsweep run` the config again, which keeps "
                 "every result"
@@ -106,19 +108,48 @@ class Record:
             )
         return manifest
 
+    @property
+    def config_folder(self) -> Path:
+        """Where the config's paths start, allowing for a config that moved with the sweep."""
+        config = Path(self.manifest.get("config_folder", self.folder))
+        written_in = self.manifest.get("folder", self.folder)
+        if not config.is_relative_to(written_in) and os.access(config, os.F_OK):
+            return config
+        return Path(os.path.normpath(self.folder / os.path.relpath(config, written_in)))
+
+    def unwritable(self) -> str | None:
+        """Why nothing derived may be written here: it would fail, or land somewhere else."""
+        if not os.access(self.folder, os.W_OK):
+            return f"{self.folder} is read-only"
+        inside = self.folder.resolve()
+        for entry in (entry for pattern in _DERIVED for entry in self.folder.glob(pattern)):
+            for path in chain([entry], entry.rglob("*")):
+                if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(inside):
+                    return f"{path} is a link that leads out of the sweep's folder"
+        return None
+
+    def destination(self, name: str, out: str | Path | None) -> Path:
+        """Where something derived goes: to ``out``, or else to ``name`` in this folder."""
+        if out is not None:
+            return Path(out).expanduser().absolute()
+        if reason := self.unwritable():
+            raise InputError(f"{reason}; choose another place with --out")
+        return self.folder / name
+
     def lock(self) -> contextlib.AbstractContextManager[None]:
         """Be this folder's only writer. The system frees the lock when its holder dies."""
         return self.exclusive(".lock", f"another fedsweep is already running in {self.folder}")
 
     @contextlib.contextmanager
-    def exclusive(self, name: str, refusal: str) -> Iterator[None]:
-        lock = FileLock(self.folder / name, timeout=0, thread_local=False)
+    def exclusive(self, name: str, refusal: str | None = None) -> Iterator[None]:
+        """Hold a lock. Without a ``refusal``, wait for it."""
+        lock = FileLock(self.folder / name, timeout=0 if refusal else -1, thread_local=False)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout:
             raise InputError(refusal) from None
-        except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        except OSError as error:
             raise InputError(f"cannot use {self.folder} as a folder: {error.strerror}") from error
         try:
             yield
@@ -127,18 +158,22 @@ class Record:
 
     def write_plan(self, manifest: dict[str, Any], plan: pl.DataFrame) -> None:
         """``plan`` has a row per run: ``run_id``, ``shard`` and the grid's axes."""
-        self.manifest = {"format": FORMAT_VERSION, **manifest}
-        write_atomically(self.folder / "plan.parquet", _parquet(plan))
+        self.manifest = {"format": FORMAT_VERSION, **manifest, "folder": str(self.folder)}
+        self.manifest["checksum"] = _manifest_checksum(manifest)
+        content = _parquet(plan, checksum=BLANK_CHECKSUM.decode())
+        write_atomically(self.folder / "plan.parquet", with_checksum(content))
         write_atomically(self.folder / "sweep.json", json.dumps(self.manifest, indent=2).encode())
 
     def plan(self) -> pl.DataFrame:
-        try:
-            return pl.read_parquet((self.folder / "plan.parquet").read_bytes())
-        except (OSError, pl.exceptions.PolarsError) as error:
-            raise InputError(
-                f"{self.folder / 'plan.parquet'} is missing or damaged; `fedsweep run` the config "
-                "again, which keeps every result"
-            ) from error
+        path, required = self.folder / "plan.parquet", "checksum" in self.manifest
+        with contextlib.suppress(OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
+            holds = checksum_holds(content := path.read_bytes())
+            if holds or (holds is None and not required):
+                return pl.read_parquet(content)
+        raise InputError(
+            f"{path} is missing or damaged; `fedsweep run` the config again, which keeps every "
+            "result"
+        )
 
     def write_results(self, shard: str, rows: pl.DataFrame) -> Path:
         """Store finished runs: ``run_id``, ``status``, ``settings``, ``provenance`` and more."""
@@ -146,6 +181,10 @@ class Record:
         path = self.folder / "shards" / f"{shard}.{_checksum(content)}.parquet"
         write_atomically(path, content)
         return path
+
+    def write_recording(self, rounds: int, row: pl.DataFrame) -> Path:
+        """Should an earlier file survive a crash, readers take the one whose name sorts last."""
+        return self.write_results(f"{_RECORDING}{rounds:06}", row)
 
     def write_failures(self, shard: str, errors: dict[str, str]) -> None:
         """Set the cause for each of a shard's failed runs; with none, forget earlier ones."""
@@ -159,26 +198,32 @@ class Record:
         errors: dict[str, str] = {}
         for path in sorted(self.folder.glob("failures/*.json")):
             # Without its cause a failed run is merely pending, and runs again all the same.
-            with contextlib.suppress(FileNotFoundError, ValueError):
+            with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
                 errors |= json.loads(path.read_bytes())
         return errors
 
     def checkpoint(self, shard: str) -> Path:
         return self.folder / "checkpoints" / f"{shard}.pt"
 
+    def append_log(self, shard: str, text: bytes) -> Path:
+        """Keep the last of what a shard's workers printed."""
+        path = self.folder / "logs" / f"{shard}.log"
+        write_atomically(path, ((path.read_bytes() if path.exists() else b"") + text)[-_MOST_LOG:])
+        return path
+
     def survey(self, plan: pl.DataFrame | None = None) -> Survey:
         """Check every result file against its checksum, and match the results to the plan."""
-        plan, damaged = self.plan() if plan is None else plan, []
-        stored = [pl.DataFrame(schema=dict.fromkeys(("run_id", "status", "file"), pl.String))]
-        for path in sorted(self.folder.glob("shards/*.parquet")):
-            if not (name := _RESULT_NAME.fullmatch(path.name)):
-                continue
-            with contextlib.suppress(FileNotFoundError):  # A live recorder replaced it.
-                if (runs := self._runs_in(path, name[1])) is None:
-                    damaged.append(path)
-                else:
-                    stored.append(runs)
-        results = pl.concat(stored).unique("run_id", keep="last", maintain_order=True)
+        plan = self.plan() if plan is None else plan
+        stored, damaged = self._result_files()
+        none = pl.DataFrame(schema=dict.fromkeys(("run_id", "status", "file"), pl.String))
+        results = pl.concat([none, *stored]).unique("run_id", keep="last", maintain_order=True)
+        for name in self._recorded.keys() & results["file"]:  # It may be ahead of its plan.
+            lengths = self._recorded[name].select(
+                "run_id",
+                rounds=pl.col("round_accuracy").list.len().cast(pl.Int64),
+                clients=pl.col("names").list.len().cast(pl.Int64),
+            )
+            plan = plan.update(lengths, on="run_id")
         failures = pl.DataFrame(
             list(self.failures().items()), {"run_id": pl.String, "error": pl.String}, orient="row"
         )
@@ -193,6 +238,20 @@ class Record:
         )
         return Survey(runs, damaged, len(results) - runs["file"].count())
 
+    def _result_files(self) -> tuple[list[pl.DataFrame], list[Path]]:
+        """The runs in each sound file, and the damaged files."""
+        while True:
+            paths = sorted(self.folder.glob("shards/*.parquet"))
+            names = {path: _RESULT_NAME.fullmatch(path.name) for path in paths}
+            try:
+                found = {path: self._runs_in(path, name[1]) for path, name in names.items() if name}
+            except FileNotFoundError as error:
+                if Path(error.filename).is_symlink():  # Or else a live recorder replaced it.
+                    raise
+            else:
+                sound = [runs for runs in found.values() if runs is not None]
+                return sound, [path for path, runs in found.items() if runs is None]
+
     def _runs_in(self, path: Path, checksum: str) -> pl.DataFrame | None:
         """None for a damaged file. One that has not changed is read only once."""
         state = path.stat()
@@ -202,6 +261,8 @@ class Record:
             if _checksum(content) == checksum:
                 runs = pl.read_parquet(content, columns=["run_id", "status"])
                 runs = runs.with_columns(file=pl.lit(path.name))
+                if path.name.startswith(_RECORDING):  # It may be gone by the time it is wanted.
+                    self._recorded[path.name] = pl.read_parquet(content)
             self._checked[key] = runs
         return self._checked[key]
 
@@ -211,7 +272,10 @@ class Record:
         """The stored rows of surveyed runs, a file at a time, beside their plan columns."""
         wanted = None if columns is None else ["run_id", *columns]
         for (name,), planned in runs.drop_nulls("file").group_by("file", maintain_order=True):
-            rows = pl.read_parquet((self.folder / "shards" / name).read_bytes(), columns=wanted)
+            if name in self._recorded:
+                rows = self._recorded[name].select(wanted or pl.all())
+            else:
+                rows = pl.read_parquet((self.folder / "shards" / name).read_bytes(), columns=wanted)
             own = ["run_id", *(column for column in rows.columns if column not in planned.columns)]
             yield planned.join(rows.select(own), on="run_id", maintain_order="left")
 
@@ -220,6 +284,6 @@ class Record:
         for path in damaged:
             (self.folder / "damaged").mkdir(exist_ok=True)
             path.replace(self.folder / "damaged" / path.name)
-        for folder in ("shards", "failures", "checkpoints"):
+        for folder in ("shards", "failures", "checkpoints", "logs"):
             for partial in self.folder.glob(f"{folder}/.*.partial"):
                 partial.unlink()

@@ -1,7 +1,7 @@
 """A vertical run as one stored row: every metric of every coalition it trained, on every split."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -69,5 +69,5 @@ def stored_runs(frame: pl.DataFrame) -> Iterator[VerticalRun]:
     for row in frame.iter_rows(named=True):
         scores = {metric: np.array(row[metric]) for metric in METRICS}
         trials = Trials(row["coalitions"], scores, np.array(row["likeness"]), row["test_ratio"])
-        fields = VerticalRun.__annotations__.keys() - {"trials"}
-        yield VerticalRun(**{name: row[name] for name in fields}, trials=trials)
+        names = {field.name for field in fields(VerticalRun)} - {"trials"}
+        yield VerticalRun(**{name: row[name] for name in names}, trials=trials)

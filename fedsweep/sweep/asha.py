@@ -71,7 +71,8 @@ def _trial(
     from fedsweep.data.resident import ResidentData
     from fedsweep.federation.hardware import activations
     from fedsweep.results.provenance import provenance
-    from fedsweep.sweep.executor import build_engine, claim_hardware
+    from fedsweep.sweep.devices import claim_hardware
+    from fedsweep.sweep.executor import build_engine
 
     hardware = claim_hardware(gpus)
     data = ResidentData(dataset, hardware.device, specs[0].augment)

@@ -14,6 +14,11 @@ from unittest.mock import patch
 
 from fedsweep.errors import InputError
 from fedsweep.folders import cache_folder, kernel_folder
+from fedsweep.signals import deadline, interruptible
+
+START_SECONDS = 90
+_LONGEST_SCRATCH = 20
+"""A socket's path has at most 103 bytes, and Ray takes the rest."""
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -53,40 +58,53 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def connected(address: str | None, modules: Sequence[Path] = ()) -> Iterator[None]:
+def connected(address: str | None, modules: Sequence[Path] = ()) -> Iterator[bool]:
     """Be connected to Ray inside the block, with the user's ``modules`` on every worker.
 
-    A program that has called ``ray.init`` itself keeps that connection.
+    Yields whether it was started for this block alone. A program that has called ``ray.init``
+    itself keeps that connection.
     """
     import ray
+    from ray._private import ray_constants, utils
 
     if ray.is_initialized():
         if modules:
             raise InputError("to send your modules to the workers, call ray.shutdown() first")
-        yield
+        yield False
         return
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if modules:
         options["runtime_env"] = {"py_modules": [str(module) for module in modules]}
-    with contextlib.ExitStack() as stack:
-        if address is None:
-            _start(stack, options)
-        else:
-            _join(address, options)
-        stack.callback(ray.shutdown)
-        yield
+    with interruptible(), contextlib.ExitStack() as stack:
+        # Ray would take SIGTERM over, to print a stack trace and exit.
+        with (
+            patch.object(utils, "set_sigterm_handler", lambda handler: None),
+            patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        ):
+            if address is None:
+                _start(stack, options)
+            else:
+                _join(address, options)
+                stack.callback(ray.shutdown)
+        yield address is None
 
 
 def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
+    import psutil  # Ray's own copy.
     import ray
-    from ray._private import ray_constants
+    from ray._private import ray_constants, utils
     from ray._private.node import Node
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-    home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedsweep-ray-")))
+    scratch = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    scratch = scratch if len(os.fsencode(scratch)) <= _LONGEST_SCRATCH else "/tmp"
+    home = Path(
+        stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="ray-", dir=scratch, ignore_cleanup_errors=True)
+        )
+    )
     # Ray reads the address switch on import, and the token once: both may have happened already.
-    stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-    ray_constants.ENABLE_RAY_CLUSTER = False
+    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
     tokens = AuthenticationTokenLoader.instance()
     tokens.reset_cache()
     stack.callback(tokens.reset_cache)
@@ -95,8 +113,57 @@ def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
         f"start_{name}": lambda *args, **kwargs: None
         for name in ("monitor", "api_server", "log_monitor")
     }
-    with environment(private_environment(home)), patch.multiple(Node, create=True, **unneeded):
-        ray.init("local", include_dashboard=False, **options)
+    cpus = int(utils.get_num_cpus(override_docker_cpu_warning=True))
+    if hasattr(os, "sched_getaffinity"):  # A batch queue grants cores this way, and Ray ignores it.
+        cpus = min(cpus, len(os.sched_getaffinity(0)))
+    options |= {"num_cpus": max(1, cpus), "include_dashboard": False, "_temp_dir": str(home)}
+    others = set(psutil.Process().children())
+    try:
+        with (
+            environment(private_environment(home)),
+            patch.multiple(Node, create=True, **unneeded),
+            deadline(START_SECONDS),
+        ):
+            ray.init("local", **options)
+    except Exception as error:  # Ray raises the plain class too.
+        raise OSError(f"Ray did not start: {error!s:.300}{_complaints(home)}") from error
+    finally:
+        stack.enter_context(_ending(set(psutil.Process().children()) - others))
+    stack.push(lambda kind, error, trace: _add_complaints(error, home))
+
+
+def _add_complaints(error: BaseException | None, home: Path) -> None:
+    if isinstance(error, TimeoutError):
+        raise OSError(f"{error}{_complaints(home)}") from error
+
+
+def _complaints(home: Path) -> str:
+    """The last of Ray's error logs, which are deleted with it."""
+    logs = sorted(home.glob("session_latest/logs/*.err"), key=lambda log: log.stat().st_mtime)
+    said = "".join(log.read_text(errors="replace") for log in logs).strip()[-1000:]
+    limits = "It needs loopback ports, 1 GB of memory and some 100 threads a core (ulimit -u)"
+    return f". {limits}" + (f". Its logs end:\n{said}" if said else "")
+
+
+@contextlib.contextmanager
+def _ending(processes: set[Any]) -> Iterator[None]:
+    """Ray's workers and agents take seconds to notice that it has gone, so they are killed."""
+    import psutil
+    import ray
+
+    try:
+        yield
+    finally:
+        family = set(processes)
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                family |= set(process.children(recursive=True))
+        try:
+            ray.shutdown()
+        finally:
+            for process in family:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
 
 
 def _join(address: str, options: dict[str, Any]) -> None:
@@ -111,6 +178,7 @@ def _join(address: str, options: dict[str, Any]) -> None:
     try:
         if address != "auto":  # Ray itself would keep trying for minutes.
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        ray.init(address, **options)
-    except (OSError, OverflowError, RuntimeError, ValueError) as error:
+        with deadline(START_SECONDS):
+            ray.init(address, **options)
+    except (OSError, OverflowError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error

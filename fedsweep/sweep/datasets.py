@@ -1,9 +1,10 @@
 """A config's dataset: where it comes from, and whether it can serve the sweep."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from fedsweep.data.builtin import BUILTINS
+from fedsweep.data.builtin import BUILTINS, load_builtin
 from fedsweep.data.dataset import Dataset
 from fedsweep.data.files import load_path
 from fedsweep.errors import InputError
@@ -14,11 +15,16 @@ from fedsweep.sweep.tables import TableOptions, load_table
 
 @dataclass(frozen=True)
 class Source:
-    """``content`` is None for a built-in dataset, which each node loads for itself."""
+    """``content`` is None for a built-in dataset, which is fetched only if there is work."""
 
+    name: str
     content: Dataset | None
     fingerprint: str
     shape: tuple[int, ...]
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return self.content or load_builtin(self.name)
 
     @property
     def augmentable(self) -> bool:
@@ -32,11 +38,11 @@ class Source:
 def open_source(name: str, config: DatasetConfig, folder: Path) -> Source:
     if config.path is None:
         known = BUILTINS[name]
-        source = Source(None, f"builtin {name}", known.shape)
+        source = Source(name, None, f"builtin {name}", known.shape)
         rows = known.train_size, known.test_size
     else:
         content = _load(folder / Path(config.path).expanduser(), config)
-        source = Source(content, content.fingerprint(), content.shape)
+        source = Source(name, content, content.fingerprint(), content.shape)
         rows = len(content.y_train), len(content.y_test)
     for key, wanted, have in zip(
         ("train_size", "test_size"), (config.train_size, config.test_size), rows, strict=True

@@ -2,7 +2,8 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,9 @@ from fedsweep.sweep.kinds import parse_study, read_study
 from fedsweep.sweep.planning import Shard, asks_for_gpus, plan_frame, shards
 from fedsweep.sweep.progress import Bars
 from fedsweep.sweep.study import Run, Study
+from fedsweep.tracking.address import trust_address
 from fedsweep.tracking.store import Store
+from fedsweep.trust import trust
 
 if TYPE_CHECKING:
     from fedsweep.tracking.follower import Follower
@@ -46,7 +49,13 @@ def run(
         raise InputError(f"{record.folder} holds a recorded federation; choose another --out")
     if (record.folder / "report").exists() and not (record.folder / "shards").exists():
         raise InputError(f"{record.folder} has a report folder of its own; choose another --out")
-    return _drive(study, study.identified(), record, address, report)
+    return _drive(study, study.identified(), record, address, report, partial(_own_store, record))
+
+
+def _own_store(record: Record) -> Store:
+    """The address in a config that the user runs is one that they have chosen."""
+    trust_address(record)
+    return Store(record)
 
 
 def default_folder(config: str | Path) -> Path:
@@ -54,9 +63,17 @@ def default_folder(config: str | Path) -> Path:
 
 
 def rerun(
-    folder: str | Path, shard: str | None = None, *, address: str | None = None, report: bool = True
+    folder: str | Path,
+    shard: str | None = None,
+    *,
+    address: str | None = None,
+    report: bool = True,
+    tracking_uri: str | None = None,
 ) -> dict[str, Any]:
-    """Run a sweep's failed and missing runs again, or only those of one shard. See ``run``."""
+    """Run a sweep's failed and missing runs again, or only those of one shard. See ``run``.
+
+    This trusts the folder: it imports the modules that it names, and unpickles its checkpoints.
+    """
     record = Record.open(folder)
     manifest, plan = record.manifest, record.plan()
     if "config" not in manifest:
@@ -64,15 +81,22 @@ def rerun(
     if shard is not None and shard not in plan["shard"]:
         raise unknown("shard", shard, plan["shard"].unique(maintain_order=True).head(20))
     content = {"kind": manifest["kind"], **manifest["config"]}
-    study = parse_study(content, Path(manifest["config_folder"]), record.folder / "sweep.json")
+    study = parse_study(content, record.config_folder, record.folder / "sweep.json")
     runs = study.identified()
     if {run.run_id for run in runs} != set(plan["run_id"]):
         raise InputError(
             "the sweep's data or code has changed since it was planned, so no result would be "
             "reused; `fedsweep run` its config to start on the new version"
         )
+    if not plan_frame(study, runs, [Shard("", runs)]).drop("shard").equals(plan.drop("shard")):
+        raise InputError(
+            f"sweep.json and plan.parquet in {folder} disagree, so one is damaged; `fedsweep run` "
+            "the config again, which keeps every result"
+        )
     only = None if shard is None else set(plan.filter(shard=shard)["run_id"])
-    return _drive(study, runs, record, address, report, only)
+    store = Store(record, tracking_uri, strangers=True)
+    trust(record.folder)
+    return _drive(study, runs, record, address, report, lambda: store, only)
 
 
 def _drive(
@@ -81,6 +105,7 @@ def _drive(
     record: Record,
     address: str | None,
     report: bool,
+    open_store: Callable[[], Store],
     only: set[str] | None = None,
 ) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
@@ -93,7 +118,7 @@ def _drive(
         missing = set(survey.runs.filter(pl.col("file").is_null())["run_id"])
         missing = missing if only is None else missing & only
         if missing:
-            study.check([run for run in runs if run.run_id in missing], local=address is None)
+            study.check([run for run in runs if run.run_id in missing])
         if not existing:
             stack.enter_context(record.lock())
         bars = stack.enter_context(Bars())
@@ -102,10 +127,13 @@ def _drive(
         record.tidy(survey.damaged)
         _write_plan(study, record, plan)
         bars.say(f"{study.config.name}: {len(runs):,} runs, {len(missing):,} to do.")
+        if not any(record.folder.glob("checkpoints/*")):
+            trust(record.folder)
 
-        store = Store(record)
+        store = open_store()
+        bars.say(store.note)
+        stack.enter_context(store.lock(wait=True))
         if missing:
-            stack.enter_context(store.lock())
             follower = _execute(study, runs, layout, missing, store, address, bars, stack)
         written = outputs.refresh_report(record) if report else None
         if missing:
@@ -114,7 +142,7 @@ def _drive(
         else:
             logged = outputs.sync_if_behind(store, bars)
         if written and logged:
-            outputs.attach(store, written, bars)
+            outputs.try_to_attach(store, bars)
     extra = {"report": str(written.page), "summary": written.summary} if written else {}
     return status_of(record) | extra
 
@@ -141,10 +169,10 @@ def _execute(
 ) -> "Follower":
     """Compute and store the missing runs. MLflow may still be catching up on return."""
     record = store.record
-    with connected(address, study.modules()):
+    with connected(address, study.modules()) as private:
         from fedsweep.sweep.scheduler import Scheduler
 
-        request = resource_request(study.config.resources, study.uses_gpu, address is not None)
+        request = resource_request(study.config.resources, study.uses_gpu, bool(address), bars.say)
         if bool(request["num_gpus"]) != asks_for_gpus(study):  # The cluster has some unasked.
             layout = shards(study, runs, on_gpu=bool(request["num_gpus"]))
             _write_plan(study, record, plan_frame(study, runs, layout))
@@ -152,7 +180,7 @@ def _execute(
         todo = [shard for shard in todo if shard.runs]
 
         work = bars.add("Rounds" if study.uses_gpu else "Steps", sum(s.steps for s in todo))
-        scheduler = Scheduler(study, record, request, lambda n: bars.update(work, n), bars.say)
+        scheduler = Scheduler(study, record, request, partial(bars.update, work), bars.say, private)
         scheduler.start(todo)
 
         # Importing MLflow takes seconds, which the workers spend starting.

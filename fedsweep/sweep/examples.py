@@ -6,7 +6,7 @@ from fedsweep.errors import InputError
 
 
 def init(folder: str | Path = ".") -> list[Path]:
-    """Copy the example configs and cluster.yaml into a folder, and return the files written.
+    """Copy the example configs, cluster.yaml and its constraints.txt; return the files written.
 
     A file that is there already stays as it is.
     """
@@ -14,7 +14,11 @@ def init(folder: str | Path = ".") -> list[Path]:
     # A wheel carries them inside the package; an editable install has them in its checkout.
     source = package / "examples" if (package / "examples").is_dir() else package.parent
     written = []
-    for file in [*sorted(source.glob("configs/*.*")), source / "cluster.yaml"]:
+    for file in [
+        *sorted(source.glob("configs/*.*")),
+        source / "cluster.yaml",
+        source / "constraints.txt",
+    ]:
         target = Path(folder).expanduser() / file.relative_to(source)
         if target.exists():
             continue

@@ -1,46 +1,55 @@
 """A shard of federations inside a Ray worker."""
 
 import io
+import pickle
+import re
+import zipfile
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
-import cloudpickle
 import polars as pl
 import torch
 
-from fedsweep.data.builtin import load_builtin
 from fedsweep.data.dataset import Dataset
 from fedsweep.data.resident import ResidentData
-from fedsweep.errors import InputError
 from fedsweep.federation.engine import Engine, Federation
-from fedsweep.federation.hardware import Hardware, activations, driver_problem
+from fedsweep.federation.hardware import Hardware, activations
 from fedsweep.federation.models import build_network
 from fedsweep.federation.network import Network
 from fedsweep.federation.settings import RunSpec, Strategy
 from fedsweep.federation.strategies import Rule, rule_for
 from fedsweep.results.horizontal import to_frame, to_row
 from fedsweep.results.provenance import provenance
+from fedsweep.sweep.devices import claim_hardware, fallback_note
 from fedsweep.sweep.study import Executor
 
 _resident: dict[tuple[Any, ...], ResidentData] = {}
 """The dataset that this worker used last. Workers are reused, and shards come by dataset."""
 
+_CARD_ERROR = re.compile(r"\b(CUDA|HIP|cuDNN)( driver)? error|\b(CU|HIP)(BLAS|DNN)_STATUS_")
 
-def claim_hardware(gpu_fraction: float) -> Hardware:
-    """The task's device. A GPU that Ray was merely told of is no card, and means the CPU."""
-    from ray._private.accelerators import NvidiaGPUAcceleratorManager
+_STATE_PARTS = {
+    "collections": {"OrderedDict"},
+    "fedsweep.data.partition": {"Scenario", "Split"},
+    "fedsweep.federation.engine": {"Federation"},
+    "fedsweep.federation.settings": {"RunSpec", "Strategy", "Training", "Valuation"},
+    "fedsweep.games.rounds": {"RoundGame"},
+    "numpy": {"dtype", "ndarray"},
+    "numpy._core.multiarray": {"_reconstruct", "scalar"},
+    "numpy._core.numeric": {"_frombuffer"},
+    "torch._utils": {"_rebuild_tensor_v2"},
+}
 
-    problem = None
-    if gpu_fraction and torch.cuda.is_available():
-        problem = driver_problem(torch.cuda.get_device_capability(), torch.cuda.get_arch_list())
-    elif gpu_fraction and NvidiaGPUAcceleratorManager.get_current_node_num_accelerators():
-        problem = (
-            f"a node has a GPU that torch {torch.__version__} (CUDA {torch.version.cuda}) cannot "
-            "use; install a torch build that suits its driver"
-        )
-    if problem:
-        raise InputError(f"{problem}; or set resources.gpus_per_task to 0")
-    return Hardware.claim(gpu_fraction)
+
+class _StateReader(pickle.Unpickler):
+    """Builds what a federation is made of, and calls nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _STATE_PARTS.get(module, ()):
+            raise pickle.UnpicklingError(f"{module}.{name} is no part of a federation")
+        return super().find_class(module, name)
 
 
 def build_engine(
@@ -62,19 +71,20 @@ class FederationExecutor(Executor):
     def __init__(
         self,
         specs: list[RunSpec],
-        cargo: Dataset | None,
+        cargo: Dataset,
         gpu_fraction: float,
         backend: str = "auto",
     ) -> None:
-        spec, hardware = specs[0], claim_hardware(gpu_fraction)
+        self.specs, spec, hardware = specs, specs[0], claim_hardware(gpu_fraction)
         key = (spec.data, spec.train_size, spec.test_size, spec.augment, hardware.device)
         if key not in _resident:
             _resident.clear()
-            dataset = (cargo or load_builtin(spec.dataset)).subset(spec.train_size, spec.test_size)
+            dataset = cargo.subset(spec.train_size, spec.test_size)
             _resident[key] = ResidentData(dataset, hardware.device, spec.augment)
         self.engine = build_engine(_resident[key], spec.training.model, hardware, backend)
         self.backend = self.engine.backend(activations(spec.training.precision))
-        self.note = f"The model {spec.training.model} runs on {self.backend}."
+        path = f"The model {spec.training.model} runs on {self.backend}."
+        self.notes = fallback_note(gpu_fraction, hardware), path
 
     def start(self, spec: RunSpec) -> Federation:
         return self.engine.start(spec)
@@ -94,6 +104,9 @@ class FederationExecutor(Executor):
         before, self.engine.hardware = self.engine.hardware, self.engine.hardware.halved()
         return before != self.engine.hardware
 
+    def sticks(self, error: Exception) -> bool:
+        return bool(_CARD_ERROR.search(str(error)))
+
     def results(self, states: list[Federation]) -> pl.DataFrame:
         rows = [
             to_row(
@@ -112,9 +125,17 @@ class FederationExecutor(Executor):
 
     def dump(self, states: dict[str, Any]) -> bytes:
         buffer = io.BytesIO()
-        torch.save(states, buffer, pickle_module=cloudpickle, pickle_protocol=5)
+        torch.save(states, buffer, pickle_protocol=5)
         return buffer.getvalue()
 
     def load(self, checkpoint: bytes) -> dict[str, Any]:
+        # Anything but a zip file, or one of TorchScript, would take PyTorch past the reader.
+        names = zipfile.ZipFile(io.BytesIO(checkpoint)).namelist()
+        if not checkpoint.startswith(b"PK\3\4") or any("constants.pkl" in n.lower() for n in names):
+            raise pickle.UnpicklingError("not a checkpoint")
+        reader = SimpleNamespace(__name__="reader", Unpickler=_StateReader)
         device = self.engine.hardware.device
-        return dict(torch.load(io.BytesIO(checkpoint), device, weights_only=False))
+        states = torch.load(io.BytesIO(checkpoint), device, reader, weights_only=False)
+        # The settings, which name code to import, are the plan's and never the checkpoint's.
+        saved = (spec for spec in self.specs if spec.run_id in states)
+        return {spec.run_id: replace(states[spec.run_id], spec=spec) for spec in saved}

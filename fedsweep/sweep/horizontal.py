@@ -1,5 +1,6 @@
 """The horizontal study: a grid of federations, each valued round by round."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from fedsweep.data.builtin import BUILTINS, load_builtin
+from fedsweep.data.builtin import BUILTINS
 from fedsweep.data.dataset import Dataset
 from fedsweep.errors import InputError
 from fedsweep.federation.settings import RunSpec, Strategy, Training, Valuation
@@ -39,10 +40,9 @@ class HorizontalStudy(Study):
     def code(self) -> dict[str, UserCode]:
         """The imported models and strategies, by import path."""
         strategies = self.config.strategies
-        names = {s.name for s in strategies} | {
-            self.config.training_for(s).model for s in strategies
-        }
-        return {name: locate(name, self.module_folder) for name in names if name and ":" in name}
+        names = {name for entry in strategies for name in _classes(entry.strategy())}
+        names |= {self.config.training_for(entry).model or "" for entry in strategies}
+        return {name: locate(name, self.module_folder) for name in names if ":" in name}
 
     @property
     def module_folder(self) -> Path:
@@ -111,7 +111,7 @@ class HorizontalStudy(Study):
                 group = (name, epochs, training.model, training.precision)
                 stored = spec.rounds * (valuation.budget or 2**spec.clients)
                 run_id = spec.run_id if source else ""
-                yield Run(axes, spec, group, trial, spec.rounds, run_id, stored)
+                yield Run(axes, spec, group, trial, spec.rounds, run_id, stored, strategy.imported)
 
     def _method(self, entry: StrategyConfig, source: Source | None) -> tuple[Strategy, Training]:
         """A strategy and its clients' training, with what depends on data and code filled in."""
@@ -129,7 +129,8 @@ class HorizontalStudy(Study):
         if training.model in self.code:
             training = replace(training, source=self.code[training.model].fingerprint)
         if strategy.imported:
-            strategy = replace(strategy, source=self.code[strategy.name].fingerprint)
+            fingerprints = (self.code[name].fingerprint for name in _classes(strategy))
+            strategy = replace(strategy, source="+".join(fingerprints))
         return strategy, training
 
     def work(self, runs: list[Run]) -> dict[str, int]:
@@ -148,15 +149,13 @@ class HorizontalStudy(Study):
             work["examples_scored"] += spec.rounds * (coalitions - 1) * test
         return {key: n for key, n in work.items() if known or not key.startswith("examples")}
 
-    def check(self, runs: list[Run], local: bool) -> None:
+    def check(self, runs: list[Run]) -> None:
         for code in self.code.values():
             code.make_importable()
         for name in dict.fromkeys(run.spec.dataset for run in runs):
             specs = [run.spec for run in runs if run.spec.dataset == name]
-            models = {spec.training.model for spec in specs} & self.code.keys()
-            if models or (local and name != "digits"):
-                dataset = self.dataset(name)
-            for model in models:
+            dataset = self.dataset(name)
+            for model in {spec.training.model for spec in specs} & self.code.keys():
                 from fedsweep.federation.models import build_network
 
                 build_network(model, dataset.shape, dataset.classes)
@@ -168,13 +167,30 @@ class HorizontalStudy(Study):
                 check_strategy(entry.strategy(), fewest)
 
     def dataset(self, name: str) -> Dataset:
-        return self.sources[name].content or load_builtin(name)
+        return self.sources[name].dataset
+
+    def datasets(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: dict(zip(("train", "test"), self._sizes(name), strict=True))
+            | {"shape": list(source.shape), "classes": source.dataset.classes}
+            for name, source in self.sources.items()
+        }
+
+    def _sizes(self, name: str) -> tuple[int, int]:
+        config, dataset = self.config.datasets[name], self.dataset(name)
+        return config.train_size or len(dataset.y_train), config.test_size or len(dataset.y_test)
+
+    def shrunk(self, run: Run, fraction: float, steps: int) -> tuple[Run, float]:
+        train, test = (math.ceil(fraction * size) for size in self._sizes(run.spec.dataset))
+        rounds, train = min(steps, run.steps), max(train, run.spec.clients)
+        spec = replace(run.spec, rounds=rounds, train_size=train, test_size=test)
+        return replace(run, axes=run.axes | {"rounds": rounds}, spec=spec, steps=rounds), fraction
 
     def modules(self) -> list[Path]:
         return sorted({path for code in self.code.values() for path in code.shipped})
 
-    def cargo(self, group: Any) -> Dataset | None:
-        return self.sources[group[0]].content
+    def cargo(self, group: Any) -> Dataset:
+        return self.dataset(group[0])
 
     @classmethod
     def executor(cls) -> type[Executor]:
@@ -201,11 +217,24 @@ class HorizontalStudy(Study):
         return export(record, survey, table, Conventions.of(record, options))
 
     @classmethod
-    def report(cls, record: Record, survey: Survey, options: dict[str, Any]) -> Report:
+    def report(
+        cls, record: Record, survey: Survey, options: dict[str, Any], out: Path | None
+    ) -> Report:
         from fedsweep.analysis.conventions import Conventions
         from fedsweep.analysis.report import write_report
 
-        return Report(*write_report(record, survey, Conventions.of(record, options)))
+        return Report(*write_report(record, survey, Conventions.of(record, options), out))
+
+
+def _classes(strategy: Strategy) -> Iterator[str]:
+    """A strategy's import path, and those of any that it wraps and that are not Flower's own."""
+    yield strategy.name
+    inner = strategy.inner
+    while inner:
+        path = inner.name if ":" in inner.name else ":".join(inner.name.rsplit(".", 1))
+        if ":" in path and not path.startswith("flwr."):
+            yield path
+        inner = inner.inner
 
 
 def _refuse_twins(methods: dict[str, tuple[Strategy, Training]]) -> None:

@@ -51,7 +51,8 @@ class Bars:
             self._log()
 
     def say(self, message: str) -> None:
-        self._console.print(message)
+        if message:
+            self._console.print(message)
 
     def _log(self) -> None:
         self._logged = time.monotonic()

@@ -11,13 +11,13 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
-from urllib.parse import urlsplit
 
 import polars as pl
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedsweep.errors import InputError
 from fedsweep.results.record import Record, Survey
+from fedsweep.tracking.address import checked_address
 from fedsweep.tracking.entry import Entry
 from fedsweep.yamlfile import Section
 
@@ -69,20 +69,7 @@ class Resources(Section):
 
 
 class Tracking(Section):
-    uri: str | None = None
-
-    @field_validator("uri")
-    @classmethod
-    def _server_or_database(cls, uri: str | None) -> str | None:
-        schemes = ("http", "https", "sqlite", "postgresql", "mysql", "mssql")
-        if uri is not None and urlsplit(uri).scheme.partition("+")[0] not in schemes:
-            raise InputError(f"{uri!r} must start with http://, https:// or a database's scheme")
-        if uri is not None and urlsplit(uri).password:
-            raise InputError(
-                "it would store a password in the sweep folder; set MLFLOW_TRACKING_USERNAME and "
-                "MLFLOW_TRACKING_PASSWORD instead"
-            )
-        return uri
+    uri: Annotated[str, AfterValidator(checked_address)] | None = None
 
 
 class SweepConfig(Section):
@@ -100,7 +87,8 @@ class Run:
     ``axes`` is its row of the plan and ``spec`` what its executor needs. A shard holds runs of one
     ``group``, and keeps those of one ``trial`` together, since they share work. ``steps`` is how
     often it must be advanced. ``run_id`` is empty until the data has been read. ``stored`` is
-    about how many values its result holds.
+    about how many values its result holds. With ``pickles_code``, advancing it from a checkpoint
+    can run whatever that holds.
     """
 
     axes: dict[str, Any]
@@ -110,6 +98,7 @@ class Run:
     steps: int = 1
     run_id: str = ""
     stored: int = 1
+    pickles_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,7 +112,7 @@ class Report:
 class Executor(ABC):
     """Computes one shard's runs in a Ray worker, a step at a time."""
 
-    note: str = ""
+    notes: tuple[str, ...] = ()
     """How the runs are computed. The user is told once."""
 
     @abstractmethod
@@ -132,7 +121,7 @@ class Executor(ABC):
 
     @abstractmethod
     def start(self, spec: Any) -> Any:
-        """A run's state before its first step. States are pickled for checkpoints."""
+        """A run's state before its first step."""
 
     @abstractmethod
     def advance(self, states: list[Any]) -> list[Any]:
@@ -154,15 +143,17 @@ class Executor(ABC):
         """Make room after an error. True if the same step is worth another try."""
         return False
 
+    def sticks(self, error: Exception) -> bool:
+        """Whether this process is of no more use after an error."""
+        return False
+
+    @abstractmethod
     def dump(self, states: dict[str, Any]) -> bytes:
-        import cloudpickle
+        """A checkpoint of states by run id."""
 
-        return bytes(cloudpickle.dumps(states))
-
+    @abstractmethod
     def load(self, checkpoint: bytes) -> dict[str, Any]:
-        import cloudpickle
-
-        return dict(cloudpickle.loads(checkpoint))
+        """The checkpoint may be a stranger's, so this must run no code from it."""
 
 
 class Views(ABC):
@@ -184,8 +175,10 @@ class Views(ABC):
 
     @classmethod
     @abstractmethod
-    def report(cls, record: Record, survey: Survey, options: dict[str, Any]) -> Report:
-        """Write ``record.folder / "report" / "index.html"`` from whatever has finished."""
+    def report(
+        cls, record: Record, survey: Survey, options: dict[str, Any], out: Path | None
+    ) -> Report:
+        """Report on whatever has finished, into ``out`` or else the folder's ``report``."""
 
 
 class Study(Views):
@@ -216,6 +209,18 @@ class Study(Views):
     def executor(cls) -> type[Executor]:
         """Called in the worker, so heavy imports belong inside."""
 
+    @abstractmethod
+    def datasets(self) -> dict[str, dict[str, Any]]:
+        """What was read of each dataset, for ``check`` to show."""
+
+    @abstractmethod
+    def shrunk(self, run: Run, fraction: float, steps: int) -> tuple[Run, float]:
+        """A run cut to at most ``steps``, each about that fraction of the work; and how much."""
+
+    def cost_key(self, run: Run) -> Hashable:
+        """Equal for runs that are timed together."""
+        return run.group
+
     def executor_options(self) -> dict[str, Any]:
         """Further keyword arguments for the executor."""
         return {}
@@ -224,7 +229,7 @@ class Study(Views):
         """Amounts of work, by name, for ``plan`` to print."""
         return {}
 
-    def check(self, runs: list[Run], local: bool) -> None:
+    def check(self, runs: list[Run]) -> None:
         """Slow checks, made before Ray starts and only when these runs have yet to be done."""
 
     def modules(self) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -59,5 +60,7 @@ class Trials(Views):
         yield final_scores(record, survey)
 
     @classmethod
-    def report(cls, record: Record, survey: Survey, options: dict[str, Any]) -> Report:
+    def report(
+        cls, record: Record, survey: Survey, options: dict[str, Any], out: Path | None
+    ) -> Report:
         raise InputError(f"{record.folder} holds a search; run its tuned.yaml to get a report")

@@ -1,6 +1,7 @@
 """Searching each strategy's settings, so that defaults do not confound the comparison."""
 
 import json
+import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,8 @@ import yaml
 from fedsweep.analysis.tabular import Table
 from fedsweep.errors import InputError, unknown
 from fedsweep.federation.settings import Valuation
-from fedsweep.results.record import Record, write_atomically
+from fedsweep.results.files import write_atomically
+from fedsweep.results.record import Record
 from fedsweep.sweep.asha import Search, divide, run_search
 from fedsweep.sweep.capacity import resource_request
 from fedsweep.sweep.cluster import connected
@@ -24,7 +26,9 @@ from fedsweep.sweep.progress import Bars
 from fedsweep.sweep.search import DEFAULT_DOMAINS, Domain, TuneConfig
 from fedsweep.sweep.study import Run
 from fedsweep.sweep.trials import SCHEMA, final_scores
+from fedsweep.tracking.address import trust_address
 from fedsweep.tracking.store import Store
+from fedsweep.trust import trust, trusted
 from fedsweep.yamlfile import validated
 
 _TUNABLE = ("lr", "momentum", "batch_size")
@@ -52,7 +56,7 @@ def tune(
         raise InputError(f"{record.folder} holds a sweep; choose another --out")
     runs = _first_federations(study)
     searches = _searches(study, runs)
-    study.check(runs, local=False)
+    study.check(runs)
     first = runs[0].spec
     dataset = study.dataset(first.dataset).subset(first.train_size, None)
     dataset = dataset.held_out(searches[0].config.validation)
@@ -67,23 +71,34 @@ def tune(
             f"Tuning on {first.dataset} with seed {first.seed} and local_epochs "
             f"{first.local_epochs}: {len(todo)} of {len(searches)} strategies to do."
         )
+        saved = record.folder / "tune"
+        if todo and saved.exists() and not trusted(record.folder):
+            aside = saved.rename(saved.with_name(f"tune-{secrets.token_hex(4)}"))
+            bars.say(
+                "Unfinished searches start afresh: Ray Tune's state can hold code, and this folder "
+                f"is not known to be yours. That state is now in {aside}."
+            )
         if todo:
+            trust(record.folder)
             bar = bars.add("Trials", sum(search.trials for search in todo))
             with connected(address, study.modules()):
-                request = resource_request(study.config.resources, True, address is not None)
+                request = resource_request(study.config.resources, True, bool(address), bars.say)
                 for search in todo:
                     rows, errors = run_search(
                         search,
                         dataset,
                         request,
-                        record.folder / "tune",
+                        saved,
                         study.config.resources.backend,
                     )
                     if rows:
                         record.write_results(search.key, pl.DataFrame(rows, SCHEMA))
                     record.write_failures(search.key, errors)
                     bars.update(bar, search.trials)
-        sync_if_behind(Store(record), bars)
+        trust_address(record)
+        store = Store(record)
+        with store.lock(wait=True):
+            sync_if_behind(store, bars)
         return _conclude(study, record)
 
 

@@ -1,8 +1,10 @@
 """The vertical study: datasets × numbers of passive parties × seeds that deal out the columns."""
 
+import io
 import json
+import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -64,6 +66,14 @@ class VerticalExecutor(Executor):
     def results(self, states: list[pl.DataFrame]) -> pl.DataFrame:
         return pl.concat(states)
 
+    def dump(self, states: dict[str, Spec | pl.DataFrame]) -> bytes:
+        buffer = io.BytesIO()
+        pl.concat(row for row in states.values() if not isinstance(row, Spec)).write_parquet(buffer)
+        return buffer.getvalue()
+
+    def load(self, checkpoint: bytes) -> dict[str, pl.DataFrame]:
+        return {row["run_id"][0]: row for row in pl.read_parquet(checkpoint).iter_slices(1)}
+
     def _run(self, spec: Spec) -> pl.DataFrame:
         holdings = deal(self.pool, spec.parties, spec.seed)
         coalitions = experiment_coalitions(spec.parties, spec.method.retrain)
@@ -120,6 +130,21 @@ class VerticalStudy(Study):
         sizes = {n: len(experiment_coalitions(n, config.retrain)) for n in config.parties}
         return {"trainings": config.repeats * sum(sizes[run.spec.parties] for run in runs)}
 
+    def datasets(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {"rows": len(pool.labels.values), "columns": len(pool.columns)}
+            | {"label": pool.labels.name}
+            for name, pool in self.pools.items()
+        }
+
+    def shrunk(self, run: Run, fraction: float, steps: int) -> tuple[Run, float]:
+        method = run.spec.method
+        fewer = method.model_copy(update={"repeats": math.ceil(fraction * method.repeats)})
+        return replace(run, spec=replace(run.spec, method=fewer)), fewer.repeats / method.repeats
+
+    def cost_key(self, run: Run) -> tuple[str, int]:
+        return run.spec.dataset, run.spec.parties
+
     def cargo(self, group: str) -> Pool:
         return self.pools[group]
 
@@ -142,7 +167,9 @@ class VerticalStudy(Study):
         yield getattr(Outcomes(record, survey, options), table)
 
     @classmethod
-    def report(cls, record: Record, survey: Survey, options: dict[str, Any]) -> Report:
+    def report(
+        cls, record: Record, survey: Survey, options: dict[str, Any], out: Path | None
+    ) -> Report:
         from fedsweep.analysis.vertical.report import write_report
 
-        return Report(*write_report(record, survey, options))
+        return Report(*write_report(record, survey, options, out))

@@ -1,4 +1,4 @@
-"""One shard, as the Ray task that runs it: a stream of events that ends with its outcome."""
+"""One shard at work: a stream of events that ends with its outcome."""
 
 import contextlib
 import time
@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from fedsweep.errors import InputError
+from fedsweep.errors import InputError, explain
 from fedsweep.sweep.study import Executor, Run, Study
 
 _HEARTBEAT_SECONDS = 0.5
@@ -46,6 +46,13 @@ class Refusal:
     cause: str
 
 
+@dataclass(frozen=True)
+class Crash:
+    """The shard must go on in another process."""
+
+    cause: str
+
+
 def run_shard(
     study: type[Study],
     runs: list[Run],
@@ -54,30 +61,23 @@ def run_shard(
     gpu_fraction: float,
     checkpoint_seconds: float,
     **options: Any,
-) -> Iterator[Progress | Note | Outcome | Refusal]:
+) -> Iterator[Progress | Note | Outcome | Refusal | Crash]:
     yield Progress(0)
     try:
         executor = study.executor()([run.spec for run in runs], cargo, gpu_fraction, **options)
+        yield from map(Note, filter(None, executor.notes))
+        yield from ShardWork(executor, runs, checkpoint).events(checkpoint_seconds)
     except InputError as error:
         yield Refusal(str(error))
-        return
-    if executor.note:
-        yield Note(executor.note)
-    shard = _Shard(executor, runs, checkpoint)
-    beat = saved = time.monotonic()
-    for _ in shard.steps():
-        now = time.monotonic()
-        if now - saved >= checkpoint_seconds:
-            yield Progress(shard.steps_done(), executor.dump(shard.states))
-            beat = saved = time.monotonic()
-        elif now - beat >= _HEARTBEAT_SECONDS:
-            yield Progress(shard.steps_done())
-            beat = now
-    finished = [shard.states[run.run_id] for run in runs if run.run_id not in shard.errors]
-    yield Outcome(executor.results(finished) if finished else None, shard.errors)
+    except Exception as error:
+        yield Crash(_cause(error))
 
 
-class _Shard:
+def _cause(error: Exception) -> str:
+    return f"{explain(error)}\n{''.join(traceback.format_exception(error))}"
+
+
+class ShardWork:
     """Advances runs in groups. A group that raises is halved until the run at fault is alone."""
 
     def __init__(self, executor: Executor, runs: list[Run], checkpoint: bytes | None) -> None:
@@ -87,6 +87,19 @@ class _Shard:
         # Starting afresh gives the same results, so an unreadable checkpoint only costs time.
         with contextlib.suppress(Exception):
             self.states = executor.load(checkpoint) if checkpoint else {}
+
+    def events(self, checkpoint_seconds: float) -> Iterator[Progress | Outcome]:
+        beat = saved = time.monotonic()
+        for _ in self.steps():
+            now = time.monotonic()
+            if now - saved >= checkpoint_seconds:
+                yield Progress(self.steps_done(), self.executor.dump(self.states))
+                beat = saved = time.monotonic()
+            elif now - beat >= _HEARTBEAT_SECONDS:
+                yield Progress(self.steps_done())
+                beat = now
+        finished = [self.states[run.run_id] for run in self.runs if run.run_id not in self.errors]
+        yield Outcome(self.executor.results(finished) if finished else None, self.errors)
 
     def steps_done(self) -> int:
         started = (run for run in self.runs if run.run_id in self.states)
@@ -103,7 +116,9 @@ class _Shard:
                     yield
                 continue
             except Exception as error:  # A user's model or strategy can raise anything.
-                cause, failure = traceback.format_exc(limit=-4), error.with_traceback(None)
+                if self.executor.sticks(error):
+                    raise
+                cause, failure = _cause(error), error.with_traceback(None)
             # Outside the handler, so that the failed step's tensors are free again.
             retry = self.executor.recover(failure)
             if len(group) > 1:
@@ -111,7 +126,7 @@ class _Shard:
             elif retry:
                 groups.insert(0, group)
             else:
-                self.errors[group[0].run_id] = f"{type(failure).__name__}: {failure}\n{cause}"
+                self.errors[group[0].run_id] = cause
 
     def _advance(self, group: list[Run]) -> bool:
         for run in group:

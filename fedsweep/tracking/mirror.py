@@ -36,7 +36,7 @@ class Mirror:
         while True:
             page = self.client.search_runs([self.experiment], max_results=_PAGE, page_token=token)
             for run in page:
-                self.has_report |= _REPORT in run.data.tags
+                self.has_report |= _REPORT in run.data.tags and run.info.status == "FINISHED"
                 run_id, version = run.data.tags.get(_ID), run.data.tags.get(_VERSION)
                 if run_id is not None:
                     logged = _Logged(run.info.run_id, version, run.info.status != "RUNNING")
@@ -56,7 +56,7 @@ class Mirror:
             self.client.delete_run(stale.mlflow_id)
         tags = {**entry.tags, _ID: entry.run_id, _VERSION: version}
         if entry.error:
-            tags["error"] = entry.error[-4000:]
+            tags["error"] = entry.error[:4000]
         run = self.client.create_run(self.experiment, tags=tags, run_name=entry.name[:250]).info
         self.client.log_batch(
             run.run_id,
@@ -82,6 +82,8 @@ def attach_report(store: Store, folder: Path, findings: str) -> None:
         client.delete_run(earlier.info.run_id)
     note = "\n".join(f"    {line}" for line in findings.splitlines())  # Markdown for "verbatim".
     tags = {_REPORT: "true", "mlflow.note.content": note[:4000]}
-    run_id = client.create_run(experiment, tags=tags, run_name="report").info.run_id
-    client.log_artifacts(run_id, str(folder))
-    client.set_terminated(run_id)
+    run = client.create_run(experiment, tags=tags, run_name="report").info
+    if not store.may_write_to(run.artifact_uri, run.run_id):
+        raise PermissionError(f"it wants the report written to {run.artifact_uri!r}")
+    client.log_artifacts(run.run_id, str(folder))
+    client.set_terminated(run.run_id)

@@ -23,15 +23,16 @@ def serving(store: Store, port: int | None) -> Iterator[str]:
     # Without the last part the page opens in MLflow's GenAI mode, which hides the runs.
     page = f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
     if store.served:
-        yield store.uri.rstrip("/") + page
+        yield store.uri + page
         return
     port = _free_port(port)
     command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", store.uri]
     command += ["--host", _HOST, "--port", str(port), "--workers", "1"]
     quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with tempfile.TemporaryFile() as log:
+    # Python imports from the folder that it starts in, so that is an empty one.
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory() as empty:
         server = subprocess.Popen(
-            command, stdout=log, stderr=log, cwd=store.record.folder, env=os.environ | quiet
+            command, stdout=log, stderr=log, cwd=empty, env=os.environ | quiet
         )
         try:
             while not _answers(port):

@@ -61,6 +61,11 @@ def test_tasks_that_start_together_download_once(tmp_path, monkeypatch):
     assert {dataset.fingerprint() for dataset in loaded} == {CLEAN.fingerprint()}
     assert together == len(requests) - together > 0
 
+    images = tmp_path / "another" / "MNIST" / "raw" / "train-images-idx3-ubyte"
+    images.write_bytes(images.read_bytes()[:-50] + bytes(50))
+    with pytest.raises(InputError, match=r"no longer match mnist\.sha256"):
+        load_builtin("mnist")
+
 
 def test_without_a_network_the_message_says_where_the_files_go(tmp_path, monkeypatch):
     monkeypatch.setattr(MNIST, "mirrors", [f"http://127.0.0.1:{free_port()}/"])

@@ -30,12 +30,19 @@ class Loopback:
         self.address = self.cluster.address
         self.worker = None
 
-    def replace_worker(self, cpus=1):
+    def add_node(self, **resources):
         with environment(self.variables):
-            if self.worker:
-                self.cluster.remove_node(self.worker, allow_graceful=False)
-            card = {"accelerator_type:V100": 1}
-            self.worker = self.cluster.add_node(num_cpus=cpus, num_gpus=1, resources=card)
+            return self.cluster.add_node(**resources)
+
+    def remove_node(self, node):
+        with environment(self.variables):
+            self.cluster.remove_node(node, allow_graceful=False)
+
+    def replace_worker(self, cpus=1, gpus=1, card="V100"):
+        if self.worker:
+            self.remove_node(self.worker)
+        resources = {f"accelerator_type:{card}": 1}
+        self.worker = self.add_node(num_cpus=cpus, num_gpus=gpus, resources=resources)
 
 
 @pytest.fixture(scope="module")

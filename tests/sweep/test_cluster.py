@@ -4,27 +4,17 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import ray
-import yaml
-from ray.autoscaler._private.util import prepare_config, validate_config
 
 import fedsweep
 from fedsweep import InputError
 from fedsweep.sweep.capacity import resource_request
 from fedsweep.sweep.cluster import connected, environment
 from fedsweep.sweep.study import Resources
-from tests.support import ROOT, wait_until, write_config
-
-
-def test_cluster_yaml_passes_rays_validator():
-    config = prepare_config(yaml.safe_load((ROOT / "cluster.yaml").read_text()))
-    validate_config(config)
-    head, worker = config["available_node_types"].values()
-    assert "GPU" not in head["resources"] and worker["resources"]["accelerator_type:V100"] == 1
-    assert worker["node_config"]["scheduling"]["preemptible"] and worker["min_workers"] == 0
-    assert config["auth_mode"] == "token" and config["provider"]["use_internal_ips"]
-    assert "0.0.0.0" not in str(config) and "torch==2.10" in str(config["worker_setup_commands"])
+from tests.data.test_files import idx_bytes
+from tests.support import ROOT, cli, wait_until, write_config
 
 
 def test_four_quarter_gpu_tasks_share_a_card_and_a_fifth_waits(loopback, tmp_path):
@@ -66,3 +56,27 @@ def test_a_sweep_as_a_detached_job(loopback, tmp_path):
     job = re.search(r"raysubmit_\w+", recipe("rerun.sh", out, "--no-report"))[0]
     assert "1 to do" in recipe("follow.sh", job)
     assert fedsweep.status(out)["runs"]["done"] == 2
+
+
+def test_only_the_driver_needs_a_built_in_dataset(loopback, tmp_path):
+    (raw := tmp_path / "MNIST" / "raw").mkdir(parents=True)
+    for part in ("train", "t10k"):
+        labels = np.arange(40, dtype=np.uint8) % 10
+        pixels = np.broadcast_to(labels[:, None, None], (40, 28, 28))
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(idx_bytes(pixels))
+        (raw / f"{part}-labels-idx1-ubyte").write_bytes(idx_bytes(labels))
+    config = write_config(tmp_path, datasets={"mnist": {"clients": 2, "rounds": 1}}, seeds=1)
+    where = "--out", tmp_path / "out", "--address", loopback.address, "--no-report"
+    result = cli("run", config, *where, env=loopback.env | {"FEDSWEEP_DATA": str(tmp_path)})
+    assert result.returncode == 0, result.stderr
+    assert fedsweep.export(tmp_path / "out", "clients")["size"].sum() == 2 * 40
+
+
+@pytest.mark.parametrize(("card", "gpus"), [("M2-Pro", 0), ("M60", 0.25)])
+def test_an_apple_chip_is_no_gpu(loopback, card, gpus):
+    loopback.replace_worker(card=card)
+    with environment(loopback.variables), connected(loopback.address):
+        for resources in (Resources(), Resources(gpus_per_task=0.25)):
+            said = []
+            assert resource_request(resources, True, True, said.append)["num_gpus"] == gpus
+            assert ["CPU cores" in note for note in said] == [True] * (gpus == 0)

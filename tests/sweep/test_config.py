@@ -157,3 +157,36 @@ def test_shards_hold_every_run_once_and_fill_the_cores(tmp_path, on_gpu, seeds):
     assert sorted(r.run_id for s in layout for r in s.runs) == sorted(r.run_id for r in runs)
     assert len(runs) == seeds * 2 * len(TINY["strategies"]) and len(layout) >= 4
     assert all(len({run.group for run in shard.runs}) == 1 for shard in layout)
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+MERGES = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12)
+)
+CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        (BOMB, "1,000,000 characters"),
+        (MERGES, "1,000,000 characters"),
+        (f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 200}]", "1,000,000 characters"),
+        ("strategies: [&s {name: FedRandom, pool: [*s]}]", "32 levels"),
+        ("a: " + "[" * 100_000, "32 levels"),
+        (CHAIN, "32 levels"),
+    ],
+    ids=["bomb", "merges", "long", "cycle", "deep", "chain"],
+)
+def test_yaml_past_a_limit_is_refused(tmp_path, text, limit):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(InputError, match=f"limit of {limit}"):
+        fedsweep.plan(tmp_path / "bad.yaml")
+
+
+def test_ordinary_aliases_still_work(tmp_path):
+    (tmp_path / "good.yaml").write_text(
+        "datasets: {digits: &d {clients: 3, rounds: 2}, mnist: {<<: *d, clients: 4}}\n"
+        "alphas: &one [1]\nseeds: 1\nlocal_epochs: *one\nstrategies: [FedAvg]"
+    )
+    assert fedsweep.plan(tmp_path / "good.yaml")["utilities"] == 2 * (8 + 16)

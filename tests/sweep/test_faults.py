@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import resource
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
+import torch
 
 import fedsweep
 from tests.support import FEDSWEEP, cli, free_port, images, mlflow_runs, wait_until, write_config
@@ -22,7 +24,7 @@ class Sweep:
 
     def __init__(self, loopback, inputs, out):
         self.loopback, self.inputs, self.out = loopback, inputs, out
-        for name in ("orders", "rounds", "hanging"):
+        for name in ("orders", "rounds", "hanging", "dying", "cards"):
             (inputs / name).unlink(missing_ok=True)
 
     def command(self, *settings):
@@ -115,7 +117,46 @@ def test_a_worker_killed(sweep, undisturbed):
     sweep.order("die once")
     result = sweep.run()
     assert result.returncode == 0 and "WorkerCrashedError" in result.stderr
+    assert "asked for a GPU, but PyTorch finds none" in result.stderr or torch.cuda.is_available()
+    assert [log.read_text() for log in sweep.out.glob("logs/*")] == ["last words\n"]
     sweep.check(undisturbed)
+
+
+def test_a_cuda_error_costs_its_process_and_no_other_run(sweep, undisturbed):
+    sweep.order("poison once")
+    result = sweep.run("resources.gpus_per_task=0")  # Where workers are reused.
+    assert result.returncode == 0 and result.stderr.count("CUDA error") == 1, result.stderr
+    sweep.check(undisturbed)
+
+
+def test_no_process_serves_two_gpu_tasks(sweep):
+    assert sweep.run().returncode == 0
+    processes = {line.split()[0] for line in (sweep.inputs / "cards").read_text().splitlines()}
+    assert len(processes) == 2
+
+
+def test_a_worker_that_dies_just_before_its_node_costs_no_retry(sweep, undisturbed):
+    sweep.order("die once")
+    with sweep.running("resources.retries=0", "resources.runs_per_shard=1") as driver:
+        wait_until((sweep.inputs / "dying").exists)
+        time.sleep(2)
+        sweep.loopback.replace_worker()
+        _, said = driver.communicate(timeout=300)
+    assert driver.returncode == 0 and "lost its node" in said and "Crashed" not in said, said
+    sweep.check(undisturbed)
+
+
+def test_a_shard_that_kills_its_node_is_given_up(sweep):
+    sweep.order("hang")
+    hanging, losses = sweep.inputs / "hanging", 0
+    with sweep.running("seeds=1") as driver:
+        while wait_until(lambda: hanging.exists() or driver.poll()) and driver.poll() is None:
+            hanging.unlink()
+            sweep.loopback.replace_worker()
+            assert (losses := losses + 1) <= 7
+        printed, _ = driver.communicate()
+    assert driver.returncode == 1 and "takes its node down" in printed
+    assert fedsweep.export(sweep.out, "runs")["status"].to_list() == ["done", "failed"]
 
 
 def test_a_lost_node_costs_no_retry_and_no_finished_round(sweep, undisturbed):
@@ -193,15 +234,15 @@ def test_a_truncated_file_is_found_named_and_run_again(sweep, finished, undistur
 
 
 def test_a_full_disk(sweep, undisturbed):
-    if not Path("/dev/full").exists():
-        pytest.skip("needs /dev/full")
+    if not hasattr(resource, "prlimit"):
+        pytest.skip("needs prlimit")
     sweep.order("hang once")
     with sweep.running("resources.timeout_s=20") as driver:
         sweep.until_hanging()
-        (saved,) = sweep.out.glob("checkpoints/*.pt")
-        saved.with_name(f".{saved.name}.partial").symlink_to("/dev/full")
+        resource.prlimit(driver.pid, resource.RLIMIT_FSIZE, (1000, 1000))
         _, said = driver.communicate(timeout=300)
-    assert driver.returncode == 1 and "No space left on device" in said and "To resume" in said
+    assert driver.returncode == 1 and "cannot write" in said and "To resume" in said, said
+    assert not list(sweep.out.glob("*/*.partial"))
     assert sweep.run().returncode == 0
     sweep.check(undisturbed)
 

@@ -17,7 +17,15 @@ import fedsweep
 from fedsweep.results import record as record_module
 from fedsweep.results.record import Record
 from fedsweep.sweep import driver
-from tests.support import FEDSWEEP, cli, free_port, mlflow_runs, shapley_by_orders, write_config
+from tests.support import (
+    FEDSWEEP,
+    cli,
+    free_port,
+    mlflow_runs,
+    shapley_by_orders,
+    unshared,
+    write_config,
+)
 
 WILD = {"name": "FedAvgM", "server_learning_rate": 1e30, "label": "<b>a&b_%'"}
 CONFIG = {"strategies": ["FedAvg", "Krum", WILD], "seeds": 3, "training": {"lr": 0.01}}
@@ -163,17 +171,10 @@ def test_ui_serves_the_runs_and_stops(sweep):
     assert len(found["runs"]) == 3 and ui.returncode == 0
 
 
-def unshared(*flags):
-    tools = all(map(shutil.which, ("unshare", "strace", "ip")))
-    if not tools or subprocess.run(["unshare", *flags, "true"], capture_output=True).returncode:
-        pytest.skip("needs strace, ip and the right to make namespaces")
-    return ["unshare", *flags, "sh", "-c"]
-
-
 def test_a_local_sweep_contacts_only_loopback(tmp_path):
     script = 'ip link set lo up && strace -f --seccomp-bpf -e connect,bind,sendto -o trace "$@"'
     command = [
-        *unshared("-n"),
+        *unshared("-n", "strace", "ip"),
         script,
         "sh",
         *FEDSWEEP,

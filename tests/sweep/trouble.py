@@ -8,6 +8,8 @@ from pathlib import Path
 import ray
 from flwr.serverapp.strategy import FedAvg
 
+poisoned = []
+
 
 class Trouble(FedAvg):
     def __init__(self, folder):
@@ -16,6 +18,10 @@ class Trouble(FedAvg):
 
     def aggregate_train(self, server_round, replies):
         if ray.is_initialized():
+            if poisoned:
+                raise RuntimeError("CUDA error: an illegal memory access was encountered")
+            with (self.folder / "cards").open("a") as log:
+                log.write(f"{os.getpid()} {os.environ.get('CUDA_VISIBLE_DEVICES')}\n")
             with (self.folder / "rounds").open("a") as log:
                 log.write(f"{server_round}\n")
             orders = self.folder / "orders"
@@ -29,7 +35,12 @@ class Trouble(FedAvg):
             orders.unlink()
         if "raise" in order:
             raise RuntimeError("as ordered")
+        if "poison" in order:
+            poisoned.append(True)
+            raise RuntimeError("CUDA error: device-side assert triggered")
         if "die" in order:
+            print("last words")
+            (self.folder / "dying").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         (self.folder / "hanging").touch()
         time.sleep(600)

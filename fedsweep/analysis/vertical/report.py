@@ -18,7 +18,9 @@ from fedsweep.vertical.metrics import METRICS
 _MOST_PANELS = 24
 
 
-def write_report(record: Record, survey: Survey, options: dict[str, Any]) -> tuple[Path, str]:
+def write_report(
+    record: Record, survey: Survey, options: dict[str, Any], out: Path | None = None
+) -> tuple[Path, str]:
     """Write the page from the finished runs; return its path and a summary to print."""
     outcomes = Outcomes(record, survey, options)
     if not outcomes.finished:
@@ -35,7 +37,7 @@ def write_report(record: Record, survey: Survey, options: dict[str, Any]) -> tup
         _axioms(page, outcomes, shown)
         _speed(page)
     _data(page, record, shown)
-    return page.save(record.folder / "report" / "index.html"), summary
+    return page.save((out or record.folder / "report") / "index.html", clear=out is None), summary
 
 
 def _overview(page: Page, outcomes: Outcomes) -> str:

@@ -1,0 +1,38 @@
+"""Files that appear whole or not at all, and that carry their own checksum."""
+
+import hashlib
+import os
+import secrets
+from pathlib import Path
+
+_MARK, _DIGITS = b"fedsweep-sha256:", 64
+BLANK_CHECKSUM = _MARK + b"0" * _DIGITS
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Of several writers at once, one wins."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
+
+
+def with_checksum(content: bytes) -> bytes:
+    """Fill in the last checksum in ``content`` with the hash of it all, that field being blank."""
+    before, _, after = content.rpartition(_MARK)
+    checksum = hashlib.sha256(before + BLANK_CHECKSUM + after[_DIGITS:]).hexdigest()
+    return before + _MARK + checksum.encode() + after[_DIGITS:]
+
+
+def checksum_holds(content: bytes) -> bool | None:
+    """None if the content has no checksum."""
+    return with_checksum(content) == content if _MARK in content else None

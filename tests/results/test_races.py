@@ -1,0 +1,69 @@
+"""Readers beside a live writer, and beside each other."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import fedsweep
+from fedsweep.flower.journal import Journal
+from fedsweep.results.files import write_atomically
+from fedsweep.results.horizontal import read_runs
+from fedsweep.results.record import Record
+from tests.support import additive, cli, store
+
+(GAME,) = additive([[0.3, 0.1]])
+
+
+@pytest.fixture
+def journal(tmp_path):
+    settings = {"strategy": {"name": "FedAvg"}, "valuation": {"rule": "own"}}
+    journal = Journal(tmp_path, {}, settings)
+    journal.enrol({"a": 1, "b": 1})
+    journal.add(GAME)
+    return journal
+
+
+def test_a_round_recorded_between_survey_and_read(journal, tmp_path):
+    record = Record.open(tmp_path)
+    survey = record.survey()
+    journal.add(GAME)
+    assert [run.rounds for run in read_runs(record, survey.runs)] == [1]
+
+
+def test_a_round_recorded_while_the_files_are_listed(journal, tmp_path, monkeypatch):
+    runs_in = Record._runs_in
+
+    def overtaken(self, *args):
+        if len(journal.games) == 1:
+            journal.add(GAME)
+        return runs_in(self, *args)
+
+    monkeypatch.setattr(Record, "_runs_in", overtaken)
+    assert fedsweep.export(tmp_path, "runs")["status", "rounds"].rows() == [("done", 2)]
+
+
+def test_payouts_during_a_recording(journal, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        recording = pool.submit(lambda: [journal.add(GAME) for _ in range(150)])
+        while True:
+            statement = fedsweep.payout(tmp_path, 100)
+            assert [client["amount"] for client in statement["clients"]] == [75, 25]
+            if recording.done():
+                break
+    assert len(recording.result()) == 150
+
+
+def test_of_several_writers_one_wins(tmp_path):
+    versions = [bytes([n]) * 100_000 for n in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write_atomically, [tmp_path / "file"] * 100, versions * 25))
+    assert [path.read_bytes() in versions for path in tmp_path.iterdir()] == [True]
+
+
+def test_reports_at_once(tmp_path):
+    store(tmp_path, [{"values": [[0.3, 0.1]], "seed": seed} for seed in range(2)])
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda _: cli("report", tmp_path), range(3)))
+    assert [(result.returncode, result.stderr) for result in results] == [(0, "")] * 3
+    assert Path(tmp_path, "report", "tables", "contributions.csv").exists()

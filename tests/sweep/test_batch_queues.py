@@ -1,0 +1,125 @@
+"""A local sweep as a batch queue runs it."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import ray
+
+import fedsweep
+from fedsweep import InputError
+from fedsweep.sweep import cluster
+from fedsweep.sweep.cluster import connected, environment, private_environment
+from tests.support import FEDSWEEP, ROOT, cli, store, wait_until, write_config
+
+psutil = pytest.importorskip("psutil")  # Ray's own copy.
+
+
+def running(processes):
+    left = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            left += [process] if process.status() != psutil.STATUS_ZOMBIE else []
+    return left
+
+
+@pytest.mark.parametrize(
+    ("name", "everyone", "moment"),
+    [
+        ("SIGTERM", False, "training"),
+        ("SIGTERM", True, "training"),
+        ("SIGHUP", True, "training"),
+        ("SIGTERM", False, "starting"),
+    ],
+)
+def test_a_signal_ends_it_like_ctrl_c(tmp_path, name, everyone, moment):
+    config = write_config(
+        tmp_path,
+        datasets={"digits": {"clients": 3, "rounds": 1000}},
+        local_epochs=[100],
+        resources={"checkpoint_s": 0, "gpus_per_task": 0},
+    )
+    (scratch := tmp_path / ("long" * 30)).mkdir()
+    command = [*FEDSWEEP, "run", config, "--out", tmp_path / "out"]
+    options = {"env": os.environ | {"TMPDIR": str(scratch)}, "stderr": -1, "text": True}
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    with subprocess.Popen(command, **options) as driver:
+        try:
+            process = psutil.Process(driver.pid)
+            if moment == "training":
+                wait_until(lambda: list(tmp_path.glob("out/checkpoints/*.pt")) or driver.poll())
+            else:
+                wait_until(
+                    lambda: any(p.name() == "gcs_server" for p in running(process.children()))
+                )
+            family = process.children(recursive=True)
+            for target in [process, *family * everyone]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    target.send_signal(getattr(signal, name))
+            said = driver.communicate(timeout=120)[1]
+        finally:
+            driver.kill()
+    assert driver.returncode == 130 and "To resume" in said and "Traceback" not in said, said
+    wait_until(lambda: not running(family), seconds=3)
+    assert bool(list(tmp_path.glob("out/checkpoints/*.pt"))) == (moment == "training")
+    assert (
+        not list(tmp_path.glob("out/*/*.partial"))
+        and not fedsweep.status(tmp_path / "out")["failures"]
+    )
+
+
+def test_nohup_is_respected():
+    script = (
+        "import os, signal; from fedsweep.signals import interruptible\n"
+        "with interruptible(): os.kill(os.getpid(), signal.SIGHUP); print('going on')"
+    )
+    result = subprocess.run(["nohup", sys.executable, "-c", script], capture_output=True, cwd=ROOT)
+    assert result.stdout == b"going on\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_workers_follow_cpu_affinity():
+    granted = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(granted)])
+    try:
+        with connected(None):
+            assert ray.cluster_resources()["CPU"] == 1
+    finally:
+        os.sched_setaffinity(0, granted)
+
+
+def test_a_ray_that_does_not_start_times_out_with_a_cause(tmp_path, monkeypatch):
+    (stuck := tmp_path / "gcs_server").write_text("#!/bin/sh\necho no ports >&2\nexec sleep 600")
+    stuck.chmod(0o700)
+    monkeypatch.setattr(ray._private.services, "GCS_SERVER_EXECUTABLE", str(stuck))
+    monkeypatch.setattr(cluster, "START_SECONDS", 5)
+    before = set(running(psutil.Process().children()))
+    with pytest.raises(OSError, match=r"(?s)Ray did not start: .*no ports"), connected(None):
+        pass
+    wait_until(lambda: set(running(psutil.Process().children())) <= before, seconds=3)
+
+
+def test_an_address_that_never_answers_times_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "START_SECONDS", 3)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        environment(private_environment(tmp_path)),
+        pytest.raises(InputError, match="no answer within 3 s"),
+        connected(f"127.0.0.1:{silent.getsockname()[1]}"),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("table", ["runs", "utilities"])
+def test_export_into_a_closed_pipe_is_quiet(tmp_path, table):
+    store(tmp_path, [{"values": [[0.1] * 8] * 40}])
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([*FEDSWEEP, "export", tmp_path, table], stdout=writer, stderr=-1)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert cli("export", tmp_path, table).stdout.startswith("run_id,")

@@ -1,0 +1,80 @@
+"""Several sweeps that log to one database."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import fedsweep
+from fedsweep import InputError
+from tests.support import FEDSWEEP, cli, free_port, mlflow_runs, store, write_config
+
+VALUES = [[0.3, 0.1]]
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    """The address of a real server, whose password is ``secret``."""
+    found = [
+        *filter(None, [shutil.which("initdb")]),
+        *Path("/usr/lib").glob("postgresql/*/*/initdb"),
+    ]
+    if not found:
+        pytest.skip("needs PostgreSQL's server programs")
+    programs, port = Path(found[0]).resolve().parent, free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"check": True, "cwd": folder, "stdout": subprocess.DEVNULL}
+        if os.geteuid() == 0:  # It refuses to run as root.
+            shutil.chown(folder, "nobody")
+            options["user"] = "nobody"
+        Path(folder, "password").write_text("secret")
+        login = ["-U", "me", "-A", "scram-sha-256", "--pwfile", "password"]
+        subprocess.run([programs / "initdb", "-D", "data", "-E", "UTF8", *login], **options)
+        control = [programs / "pg_ctl", "-D", "data", "-w"]
+        subprocess.run([*control, "-o", f"-h 127.0.0.1 -p {port} -k ''", "start"], **options)
+        try:
+            yield f"postgresql+psycopg://me@127.0.0.1:{port}/postgres"
+        finally:
+            subprocess.run([*control, "-m", "immediate", "stop"], **options)
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_four_processes_sync_into_one_new_database(tmp_path, request, monkeypatch, kind):
+    monkeypatch.setenv("PGPASSWORD", "secret")
+    uri = f"sqlite:///{tmp_path}/new/all.db" if kind == "sqlite" else request.getfixturevalue(kind)
+    folders = [store(tmp_path / str(n), [{"values": VALUES, "seed": n}]) for n in range(4)]
+    commands = [[*FEDSWEEP, "sync", folder, "--tracking-uri", uri] for folder in folders]
+    processes = [subprocess.Popen(command, stderr=-1, text=True) for command in commands]
+    said = [process.communicate(timeout=300)[1] for process in processes]
+    assert [process.returncode for process in processes] == [0] * 4, said
+    assert sorted(run.data.params["seed"] for run in mlflow_runs(uri=uri)) == list("0123")
+
+
+def test_the_advice_for_a_postgres_password_works(postgres, tmp_path):
+    for uri in (postgres.replace("me@", "me:secret@"), postgres + "?password=secret"):
+        with pytest.raises(InputError, match=r"set PGPASSWORD, or put it in ~/\.pgpass") as error:
+            fedsweep.plan(write_config(tmp_path, tracking={"uri": uri}))
+        assert "secret" not in str(error.value)
+    folder = store(tmp_path / "out", [{"values": VALUES}], name="advice")
+    fedsweep.report(folder)
+    sync, env = ("sync", folder, "--tracking-uri", postgres), os.environ | {"HOME": str(tmp_path)}
+    refused = cli(*sync, env=env)
+    assert refused.returncode == 1 and "no password supplied" in refused.stderr
+    assert cli(*sync, env=env | {"PGPASSWORD": "secret"}).returncode == 0
+    (tmp_path / ".pgpass").touch(0o600)
+    (tmp_path / ".pgpass").write_text("*:*:*:me:secret\n")
+    assert cli(*sync, env=env).returncode == 0
+    assert list(folder.glob("mlartifacts/*/artifacts/index.html"))
+
+
+def test_sync_fails_if_the_report_cannot_be_attached(tmp_path):
+    folder = store(tmp_path, [{"values": VALUES}])
+    (folder / "mlartifacts").write_text("in the way")
+    fedsweep.report(folder)
+    result = cli("sync", folder)
+    assert result.returncode == 1 and "is behind" in result.stderr
+    (folder / "mlartifacts").unlink()
+    assert fedsweep.sync(folder) == 1 and list(folder.glob("mlartifacts/*/artifacts/index.html"))
