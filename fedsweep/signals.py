@@ -3,28 +3,18 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-
-@contextlib.contextmanager
-def _handled(name: str, handler: Callable[[int, Any], None]) -> Iterator[bool]:
-    """Whether the signal is now ours. One that the program handles, or nohup ignores, is not."""
-    number = getattr(signal, name, None)
-    main = threading.current_thread() is threading.main_thread()
-    if number is None or not main or signal.getsignal(number) != signal.SIG_DFL:
-        yield False
-        return
-    signal.signal(number, handler)
-    try:
-        yield True
-    finally:
-        signal.signal(number, signal.SIG_DFL)
+ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """Inside, SIGTERM and SIGHUP act as Ctrl-C does. A second one does not cut the ending short."""
+    """Inside, SIGTERM and SIGHUP act as Ctrl-C does. A second one does not cut the ending short.
+
+    A signal that the program handles itself, or that nohup ignores, is left alone.
+    """
     received = []
 
     def interrupt(number: int, frame: Any) -> None:
@@ -32,28 +22,12 @@ def interruptible() -> Iterator[None]:
         if len(received) == 1:
             raise KeyboardInterrupt
 
-    with _handled("SIGTERM", interrupt), _handled("SIGHUP", interrupt):
+    main = threading.current_thread() is threading.main_thread()
+    ours = [number for number in ENDINGS if main and signal.getsignal(number) == signal.SIG_DFL]
+    for number in ours:
+        signal.signal(number, interrupt)
+    try:
         yield
-
-
-class _Late(BaseException):
-    """No ``Exception``, which a library's loop of retries would swallow."""
-
-
-@contextlib.contextmanager
-def deadline(seconds: int) -> Iterator[None]:
-    """Raise ``TimeoutError`` if the block takes longer. Only the main thread can be stopped."""
-
-    def expire(number: int, frame: Any) -> None:
-        raise _Late
-
-    with _handled("SIGALRM", expire) as ours:
-        try:
-            if ours:
-                signal.alarm(seconds)
-            yield
-        except _Late:
-            raise TimeoutError(f"no answer within {seconds} s") from None
-        finally:
-            if ours:
-                signal.alarm(0)
+    finally:
+        for number in ours:
+            signal.signal(number, signal.SIG_DFL)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 from fedsweep.data.dataset import Dataset
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.settings import RunSpec
+from fedsweep.results.record import Record
 from fedsweep.seeds import digest
+from fedsweep.sweep.attempts import advised
 from fedsweep.sweep.capacity import needs
 from fedsweep.sweep.cluster import environment
 from fedsweep.sweep.search import Domain, TuneConfig
@@ -62,19 +65,39 @@ def _at(spec: RunSpec, point: dict[str, Any]) -> RunSpec:
     return replace(spec, strategy=strategy, training=replace(spec.training, **training))
 
 
-def _trial(
-    point: dict[str, Any], specs: list[RunSpec], dataset: Dataset, gpus: float, backend: str
-) -> None:
-    """Report the federations' mean validation scores after every round."""
+class _TrialError(Exception):
+    """Carries a failed trial's cause, and what it printed, to the driver."""
+
+
+def _trial(point: dict[str, Any], **work: Any) -> None:
     from ray import tune
 
+    from fedsweep.sweep.task import MOST_PRINTED, printing_to_file, take_printed
+    from fedsweep.sweep.worker import full_cause
+
+    with printing_to_file() as log:
+        printed = ""
+        try:
+            for report in _rounds(point, **work):
+                printed = (printed + take_printed(log).decode(errors="replace"))[-MOST_PRINTED:]
+                tune.report(report | {"printed": printed})
+        except Exception as error:  # A user's model or strategy can raise anything.
+            printed += take_printed(log).decode(errors="replace")
+            raise _TrialError(full_cause(error), printed) from None
+
+
+def _rounds(
+    point: dict[str, Any], specs: list[RunSpec], dataset: Dataset, gpus: float, backend: str
+) -> Iterator[dict[str, Any]]:
+    """The federations' mean validation scores after every round."""
     from fedsweep.data.resident import ResidentData
     from fedsweep.federation.hardware import activations
     from fedsweep.results.provenance import provenance
-    from fedsweep.sweep.devices import claim_hardware
+    from fedsweep.sweep.devices import claim_hardware, fallback_note
     from fedsweep.sweep.executor import build_engine
 
     hardware = claim_hardware(gpus)
+    note = fallback_note(gpus, hardware)
     data = ResidentData(dataset, hardware.device, specs[0].augment)
     engine = build_engine(data, specs[0].training.model, hardware, backend)
     made_by = provenance(
@@ -89,13 +112,18 @@ def _trial(
             curves.append([sum(score) / len(federations) for score in scores])
         history = {"curves": curves, "diverged": diverged, "provenance": made_by}
         accuracy = -1.0 if diverged else curves[-1][0]
-        tune.report({"round": number, "accuracy": accuracy, "history": json.dumps(history)})
+        yield {"round": number, "accuracy": accuracy, "history": json.dumps(history), "note": note}
         if diverged:
             return
 
 
 def run_search(
-    search: Search, dataset: Dataset, request: dict[str, Any], storage: Path, backend: str = "auto"
+    search: Search,
+    dataset: Dataset,
+    request: dict[str, Any],
+    backend: str,
+    record: Record,
+    say: Callable[[str], None],
 ) -> tuple[list[dict[str, Any]], dict[str, str]]:
     """Run or resume a search. Returns the stored trials' rows, and the causes of failed ones."""
     from ray import tune
@@ -108,15 +136,24 @@ def run_search(
     quiet = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_GLOBAL_CHECKPOINT_S": "5"}
     # Tune would otherwise answer Ctrl-C by returning as if it had finished.
     with environment(quiet | {"TUNE_DISABLE_SIGINT_HANDLER": "1", "RAY_AIR_NEW_OUTPUT": "0"}):
-        results = _tuner(search, trainable, storage).fit()
+        results = _tuner(search, trainable, record.folder / "tune").fit()
     rows, errors = [], {}
     for result in results:
         number = int(Path(result.path).name.rpartition("_")[2])
-        if result.error is not None:
-            cause = getattr(result.error, "cause", result.error)
-            errors[search.run_id(number)] = f"{type(cause).__name__}: {cause}"
+        last = result.metrics or {}
+        error, printed = getattr(result.error, "cause", result.error), last.get("printed")
+        if isinstance(error, _TrialError):
+            cause, printed = error.args
+        else:
+            cause = f"{type(error).__name__}: {error}"
+        say(last.get("note", ""))
+        if printed:
+            log = record.append_log(search.key, f"Trial {number}:\n{printed}\n".encode())
+            say(f"What trials print is kept in {log.parent}, a file for each strategy.")
+        if error is not None:
+            errors[search.run_id(number)] = advised(cause)
             continue
-        history = json.loads((result.metrics or {})["history"])
+        history = json.loads(last["history"])
         rows.append(
             {
                 "run_id": search.run_id(number),

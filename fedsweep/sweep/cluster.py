@@ -4,17 +4,21 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import tempfile
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from fedsweep.errors import InputError
 from fedsweep.folders import cache_folder, kernel_folder
-from fedsweep.signals import deadline, interruptible
+from fedsweep.signals import ENDINGS, interruptible
 
 START_SECONDS = 90
 _LONGEST_SCRATCH = 20
@@ -65,7 +69,7 @@ def connected(address: str | None, modules: Sequence[Path] = ()) -> Iterator[boo
     itself keeps that connection.
     """
     import ray
-    from ray._private import ray_constants, utils
+    from ray._private import ray_constants
 
     if ray.is_initialized():
         if modules:
@@ -77,16 +81,40 @@ def connected(address: str | None, modules: Sequence[Path] = ()) -> Iterator[boo
         options["runtime_env"] = {"py_modules": [str(module) for module in modules]}
     with interruptible(), contextlib.ExitStack() as stack:
         # Ray would take SIGTERM over, to print a stack trace and exit.
-        with (
-            patch.object(utils, "set_sigterm_handler", lambda handler: None),
-            patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-        ):
+        with patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
             if address is None:
                 _start(stack, options)
             else:
-                _join(address, options)
-                stack.callback(ray.shutdown)
+                _join(stack, address, options)
         yield address is None
+
+
+def _initialise(stack: contextlib.ExitStack, init: Callable[[], object]) -> None:
+    """Call ``init`` with a time limit, on a thread: no signal stops Ray's compiled code.
+
+    The thread lasts as long as the ``stack``, since the processes that it starts die with it. They
+    inherit its deafness to the signal that a batch queue sends to all, so the driver ends first.
+    """
+    outcome, over = futures.Future[object](), threading.Event()
+
+    def hold() -> None:
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, ENDINGS)
+        try:
+            outcome.set_result(init())
+        except BaseException as error:
+            outcome.set_exception(error)
+        over.wait()
+
+    stack.callback(over.set)
+    threading.Thread(target=hold, name="ray", daemon=True).start()
+    try:
+        if not futures.wait([outcome], START_SECONDS).done:
+            raise TimeoutError(f"no answer within {START_SECONDS} s")
+    except KeyboardInterrupt:  # Only a Ray that has finished starting can be ended in good order.
+        futures.wait([outcome], 10)
+        raise
+    outcome.result()
 
 
 def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
@@ -118,13 +146,13 @@ def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
         cpus = min(cpus, len(os.sched_getaffinity(0)))
     options |= {"num_cpus": max(1, cpus), "include_dashboard": False, "_temp_dir": str(home)}
     others = set(psutil.Process().children())
-    try:
-        with (
-            environment(private_environment(home)),
-            patch.multiple(Node, create=True, **unneeded),
-            deadline(START_SECONDS),
-        ):
+
+    def init() -> None:
+        with environment(private_environment(home)), patch.multiple(Node, create=True, **unneeded):
             ray.init("local", **options)
+
+    try:
+        _initialise(stack, init)
     except Exception as error:  # Ray raises the plain class too.
         raise OSError(f"Ray did not start: {error!s:.300}{_complaints(home)}") from error
     finally:
@@ -150,7 +178,12 @@ def _ending(processes: set[Any]) -> Iterator[None]:
     """Ray's workers and agents take seconds to notice that it has gone, so they are killed."""
     import psutil
     import ray
+    from ray._private.node import Node
 
+    def kill(node: Any, **options: Any) -> None:
+        kill_all(node, **options | {"allow_graceful": False})
+
+    kill_all = Node.kill_all_processes
     try:
         yield
     finally:
@@ -159,14 +192,16 @@ def _ending(processes: set[Any]) -> Iterator[None]:
             with contextlib.suppress(psutil.Error):
                 family |= set(process.children(recursive=True))
         try:
-            ray.shutdown()
+            with patch.object(Node, "kill_all_processes", kill):
+                if ray.is_initialized():
+                    ray.shutdown()
         finally:
             for process in family:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
 
 
-def _join(address: str, options: dict[str, Any]) -> None:
+def _join(stack: contextlib.ExitStack, address: str, options: dict[str, Any]) -> None:
     import ray
 
     host, _, port = address.rpartition(":")
@@ -178,7 +213,7 @@ def _join(address: str, options: dict[str, Any]) -> None:
     try:
         if address != "auto":  # Ray itself would keep trying for minutes.
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        with deadline(START_SECONDS):
-            ray.init(address, **options)
+        _initialise(stack, partial(ray.init, address, **options))
     except (OSError, OverflowError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
+    stack.callback(ray.shutdown)

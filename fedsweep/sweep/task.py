@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import sys
 import time
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import ray
 
 from fedsweep.sweep.worker import Crash, run_shard
 
-_MOST_PRINTED = 2**16
+MOST_PRINTED = 2**16
 """Bytes sent on at a time. Of more, the last are kept."""
 
 
@@ -32,13 +33,10 @@ class Printed:
 
 def shard_task(*args: Any, **options: Any) -> Iterator[Any]:
     """The events of ``run_shard``, after a ``Started`` and between what was ``Printed``."""
-    context = ray.get_runtime_context()
-    logs = Path(context.get_temp_dir(), context.get_session_name(), "logs")
-    log = logs / f"fedsweep-{context.get_task_id()}.txt"
-    with _printing_to(log):
-        yield Started(context.get_node_id(), str(log))
+    with printing_to_file() as log:
+        yield Started(ray.get_runtime_context().get_node_id(), str(log))
         for event in run_shard(*args, **options):
-            if text := _take(log):
+            if text := take_printed(log):
                 yield Printed(text)
             yield event
             if isinstance(event, Crash):  # Until the scheduler ends this process.
@@ -50,30 +48,33 @@ def last_output(log: str, delay: float) -> bytes:
     """What a dead worker printed last. If this returns, its node has outlived it by ``delay``."""
     time.sleep(delay)
     with contextlib.suppress(FileNotFoundError):
-        return _take(Path(log))
+        return take_printed(Path(log))
     return b""
 
 
-def _take(log: Path) -> bytes:
+def take_printed(log: Path) -> bytes:
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     with log.open("r+b") as file:
-        cut = file.seek(max(0, log.stat().st_size - _MOST_PRINTED))
+        cut = file.seek(max(0, log.stat().st_size - MOST_PRINTED))
         text = file.read()
         file.truncate(0)
     return (f"[{cut:,} bytes left out]\n".encode() if cut else b"") + text
 
 
 @contextlib.contextmanager
-def _printing_to(log: Path) -> Iterator[None]:
+def printing_to_file() -> Iterator[Path]:
     """By file descriptor, which also catches compiled code and the report of a crash."""
+    context = ray.get_runtime_context()
+    logs = Path(context.get_temp_dir(), context.get_session_name(), "logs")
+    log = logs / f"fedsweep-{secrets.token_hex(8)}.txt"
     log.parent.mkdir(parents=True, exist_ok=True)
     before = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     with log.open("ab") as file:
         for descriptor in before:
             os.dup2(file.fileno(), descriptor)
     try:
-        yield
+        yield log
     finally:
         for descriptor, saved in before.items():
             os.dup2(saved, descriptor)

@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -83,14 +84,9 @@ def tune(
             bar = bars.add("Trials", sum(search.trials for search in todo))
             with connected(address, study.modules()):
                 request = resource_request(study.config.resources, True, bool(address), bars.say)
+                backend, say = study.config.resources.backend, cache(bars.say)
                 for search in todo:
-                    rows, errors = run_search(
-                        search,
-                        dataset,
-                        request,
-                        saved,
-                        study.config.resources.backend,
-                    )
+                    rows, errors = run_search(search, dataset, request, backend, record, say)
                     if rows:
                         record.write_results(search.key, pl.DataFrame(rows, SCHEMA))
                     record.write_failures(search.key, errors)

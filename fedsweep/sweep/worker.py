@@ -70,10 +70,10 @@ def run_shard(
     except InputError as error:
         yield Refusal(str(error))
     except Exception as error:
-        yield Crash(_cause(error))
+        yield Crash(full_cause(error))
 
 
-def _cause(error: Exception) -> str:
+def full_cause(error: Exception) -> str:
     return f"{explain(error)}\n{''.join(traceback.format_exception(error))}"
 
 
@@ -118,7 +118,7 @@ class ShardWork:
             except Exception as error:  # A user's model or strategy can raise anything.
                 if self.executor.sticks(error):
                     raise
-                cause, failure = _cause(error), error.with_traceback(None)
+                cause, failure = full_cause(error), error.with_traceback(None)
             # Outside the handler, so that the failed step's tensors are free again.
             retry = self.executor.recover(failure)
             if len(group) > 1:

@@ -71,7 +71,9 @@ def test_lenet_with_augmentation_keeps_to_the_device(optimizer, precision):
 
 
 @pytest.mark.parametrize("name", ["dense", "dropping"])
-def test_a_users_model_keeps_to_the_device(name):
+def test_a_users_model_keeps_to_the_device(name, monkeypatch):
+    autocast = torch.autocast  # It does not know the meta device.
+    monkeypatch.setattr(torch, "autocast", lambda _, *args, **more: autocast("cpu", *args, **more))
     model = f"tests.federation.test_custom:{name}"
     spec = replace(BASE, rounds=1, local_epochs=1, training=Training(model))
     assert rounds_on_meta([spec], model) == [1]

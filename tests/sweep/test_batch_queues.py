@@ -11,9 +11,7 @@ import pytest
 import ray
 
 import fedsweep
-from fedsweep import InputError
-from fedsweep.sweep import cluster
-from fedsweep.sweep.cluster import connected, environment, private_environment
+from fedsweep.sweep.cluster import connected, private_environment
 from tests.support import FEDSWEEP, ROOT, cli, store, wait_until, write_config
 
 psutil = pytest.importorskip("psutil")  # Ray's own copy.
@@ -92,26 +90,35 @@ def test_workers_follow_cpu_affinity():
         os.sched_setaffinity(0, granted)
 
 
-def test_a_ray_that_does_not_start_times_out_with_a_cause(tmp_path, monkeypatch):
-    (stuck := tmp_path / "gcs_server").write_text("#!/bin/sh\necho no ports >&2\nexec sleep 600")
+def impatient_run(tmp_path, *args, before="", **variables):
+    """In a process of its own, since a Ray that has timed out goes on trying."""
+    script = (
+        f"import ray, fedsweep.sweep.cluster as cluster; cluster.START_SECONDS = 5; {before}\n"
+        "from fedsweep.cli import main; main()"
+    )
+    command = [sys.executable, "-c", script, "run", write_config(tmp_path), *args]
+    options = {"cwd": tmp_path, "env": os.environ | variables, "capture_output": True, "text": True}
+    return subprocess.run(command, timeout=120, **options)
+
+
+def test_a_ray_that_does_not_start_times_out_with_a_cause(tmp_path):
+    stuck = tmp_path / "gcs_server"
+    stuck.write_text(f"#!/bin/sh\necho $$ > {tmp_path}/pid\necho no ports >&2\nexec sleep 600")
     stuck.chmod(0o700)
-    monkeypatch.setattr(ray._private.services, "GCS_SERVER_EXECUTABLE", str(stuck))
-    monkeypatch.setattr(cluster, "START_SECONDS", 5)
-    before = set(running(psutil.Process().children()))
-    with pytest.raises(OSError, match=r"(?s)Ray did not start: .*no ports"), connected(None):
-        pass
-    wait_until(lambda: set(running(psutil.Process().children())) <= before, seconds=3)
+    result = impatient_run(
+        tmp_path, before=f"ray._private.services.GCS_SERVER_EXECUTABLE = {str(stuck)!r}"
+    )
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+    assert "did not start: no answer within 5 s" in result.stderr and "no ports" in result.stderr
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert not running([psutil.Process(int((tmp_path / "pid").read_text()))])
 
 
-def test_an_address_that_never_answers_times_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "START_SECONDS", 3)
-    with (
-        socket.create_server(("127.0.0.1", 0)) as silent,
-        environment(private_environment(tmp_path)),
-        pytest.raises(InputError, match="no answer within 3 s"),
-        connected(f"127.0.0.1:{silent.getsockname()[1]}"),
-    ):
-        pass
+def test_an_address_that_never_answers_times_out(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        result = impatient_run(tmp_path, "--address", address, **private_environment(tmp_path))
+    assert result.returncode == 2 and "no answer within 5 s" in result.stderr, result.stderr
 
 
 @pytest.mark.parametrize("table", ["runs", "utilities"])

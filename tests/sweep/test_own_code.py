@@ -80,6 +80,19 @@ def test_an_exception_shows_their_line_and_their_prints_are_kept(tmp_path):
     assert checked.returncode == 1 and line in checked.stderr
 
 
+def test_so_does_one_in_a_search(tmp_path):
+    (tmp_path / "mine.py").write_text(MODEL.format(batch=17))
+    search = {"samples": 2, "training": {"batch_size": {"choice": [17]}}}
+    config = write_config(
+        tmp_path, strategies=["FedAvg"], training={"model": "mine:Net"}, tune=search
+    )
+    result = cli("tune", config, "--out", tmp_path / "out")
+    assert result.returncode == 1 and "1 trials failed" in result.stdout, result.stderr
+    assert "at mine.py, line 14, in forward" in cli("status", tmp_path / "out").stdout
+    (log,) = tmp_path.glob("out/logs/*.log")
+    assert "Trial 1:\na batch of 17\nfrom compiled code" in log.read_text()
+
+
 def test_so_does_one_before_the_sweep_starts(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "early.py").write_text(MODEL.format(batch=2))

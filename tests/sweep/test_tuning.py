@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 
 import numpy as np
@@ -31,9 +32,19 @@ def test_a_search_finds_better_settings_resumes_and_never_sees_the_test_set(tmp_
     with subprocess.Popen([*FEDSWEEP, "tune", config, "--out", out], stderr=-3) as interrupted:
         wait_until(lambda: len(list(out.glob("tune/*/experiment_state*"))) == 2)
         interrupted.terminate()
+    theirs = shutil.copytree(out, tmp_path / "theirs")
     result = cli("tune", config, "--out", out)
     assert result.returncode == 0, result.stderr
-    assert "1 of 2 strategies to do" in result.stderr
+    assert "1 of 2 strategies to do" in result.stderr and "afresh" not in result.stderr
+
+    # Ray Tune's state is pickled, so that in a folder from elsewhere is not read.
+    ran = tmp_path / "ran"
+    pickles = list(theirs.glob("tune/*/*.pkl"))
+    assert pickles
+    for path in pickles:
+        path.write_bytes(f"cos\nmkdir\n(V{ran}\ntR.".encode())
+    result = cli("tune", config, "--out", theirs)
+    assert result.returncode == 0 and "start afresh" in result.stderr and not ran.exists()
 
     trials = fedsweep.export(out, "runs")
     assert len(trials) == len(mlflow_runs(out, "sweep search")) == 16
