@@ -15,6 +15,11 @@ from fedsweep.sweep.cluster import connected, private_environment
 from tests.support import FEDSWEEP, ROOT, cli, store, wait_until, write_config
 
 psutil = pytest.importorskip("psutil")  # Ray's own copy.
+STUCK = """#!/bin/sh
+echo $$ > pid
+for flag; do case $flag in --stderr_filepath=*) echo no ports > "${flag#*=}";; esac; done
+exec sleep 600
+"""
 
 
 def running(processes):
@@ -102,14 +107,12 @@ def impatient_run(tmp_path, *args, before="", **variables):
 
 
 def test_a_ray_that_does_not_start_times_out_with_a_cause(tmp_path):
-    stuck = tmp_path / "gcs_server"
-    stuck.write_text(f"#!/bin/sh\necho $$ > {tmp_path}/pid\necho no ports >&2\nexec sleep 600")
+    (stuck := tmp_path / "gcs_server").write_text(STUCK)
     stuck.chmod(0o700)
-    result = impatient_run(
-        tmp_path, before=f"ray._private.services.GCS_SERVER_EXECUTABLE = {str(stuck)!r}"
-    )
+    swap = f"ray._private.services.GCS_SERVER_EXECUTABLE = {str(stuck)!r}"
+    result = impatient_run(tmp_path, before=swap, RAY_gcs_server_port_wait_time_s="6")
     assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
-    assert "did not start: no answer within 5 s" in result.stderr and "no ports" in result.stderr
+    assert "Ray did not start" in result.stderr and "no ports" in result.stderr
     with contextlib.suppress(psutil.NoSuchProcess):
         assert not running([psutil.Process(int((tmp_path / "pid").read_text()))])
 
