@@ -5,10 +5,10 @@ python analysis/halting_densities.py DIR
 
 import sys
 
-from fedsweep.analysis.canvas import theme
-from fedsweep.analysis.figures import halting_density
 from fedsweep.analysis.measures import Measures
-from fedsweep.analysis.tabular import to_csv
+from fedsweep.reports.canvas import theme
+from fedsweep.reports.figures import halting_density
+from fedsweep.reports.tabular import to_csv
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:

@@ -33,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Budget moved between train/test splits.")
     parser.add_argument("folder", type=Path, help="a vertical sweep with two or more repeats")
     record = Record.open(parser.parse_args().folder)
-    outcomes, rows = Outcomes(record, record.survey(), {}), []
+    outcomes, rows = Outcomes(record, record.scan(), {}), []
     for run in outcomes.finished:
         gains = solve(run, outcomes.metric).gains
         sizes = [size for size in (1, 2, 5, 10, 20) if 2 * size <= len(gains.estates)]

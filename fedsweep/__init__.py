@@ -5,9 +5,11 @@ Every command is one function here. They load on first use, so importing fedswee
 
 import importlib
 import os
-from typing import Any
+import sys
+from typing import TYPE_CHECKING
 
 from fedsweep.errors import InputError
+from fedsweep.moved import Finder
 
 __version__ = "0.1.0"
 
@@ -21,28 +23,57 @@ for _name, _value in {
 }.items():
     os.environ.setdefault(_name, _value)
 
-_COMMANDS = {
-    "init": "fedsweep.sweep.examples",
-    "plan": "fedsweep.sweep.planning",
-    "check": "fedsweep.sweep.forecast",
-    "run": "fedsweep.sweep.driver",
-    "rerun": "fedsweep.sweep.driver",
-    "status": "fedsweep.results.status",
-    "export": "fedsweep.sweep.outputs",
-    "report": "fedsweep.sweep.outputs",
-    "sync": "fedsweep.sweep.outputs",
-    "ui": "fedsweep.sweep.outputs",
-    "payout": "fedsweep.analysis.payout",
-    "tune": "fedsweep.sweep.tuning",
-    "divide": "fedsweep.games.division",
-    "vertical_payout": "fedsweep.vertical.payouts",
-}
+sys.meta_path.append(Finder())
 
-__all__ = ["InputError", "__version__"]
-__all__ += list(_COMMANDS)
+if TYPE_CHECKING:
+    from fedsweep.api.check import check
+    from fedsweep.api.examples import init
+    from fedsweep.api.mirroring import sync, ui
+    from fedsweep.api.payout import payout
+    from fedsweep.api.plan import plan
+    from fedsweep.api.reading import export, status
+    from fedsweep.api.reporting import report
+    from fedsweep.api.run import rerun, run
+    from fedsweep.api.tune import tune
+    from fedsweep.games.division import divide
+    from fedsweep.vertical.payouts import vertical_payout
+else:
+    _MODULES = {
+        **{name: f"api.{name}" for name in ("check", "payout", "plan", "run", "tune")},
+        **dict.fromkeys(("sync", "ui"), "api.mirroring"),
+        **dict.fromkeys(("export", "status"), "api.reading"),
+        "init": "api.examples",
+        "report": "api.reporting",
+        "rerun": "api.run",
+        "divide": "games.division",
+        "vertical_payout": "vertical.payouts",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'fedsweep' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"fedsweep.{_MODULES[name]}"), name)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _COMMANDS:
-        raise AttributeError(f"module 'fedsweep' has no attribute {name!r}")
-    return getattr(importlib.import_module(_COMMANDS[name]), name)
+__all__ = [
+    "InputError",
+    "__version__",
+    "check",
+    "divide",
+    "export",
+    "init",
+    "payout",
+    "plan",
+    "report",
+    "rerun",
+    "run",
+    "status",
+    "sync",
+    "tune",
+    "ui",
+    "vertical_payout",
+]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -4,14 +4,29 @@ import re
 import typing
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from fedsweep.errors import InputError, unknown
 
 MAX_DEPTH, MAX_REPEATED = 32, 1_000_000
+
+
+def listed(given: Any) -> Any:
+    """Let a list of one be written as that one."""
+    return given if isinstance(given, list | tuple) else [given]
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
 
 
 class Section(BaseModel):
@@ -125,6 +140,20 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys and values; `fedsweep init` writes examples")
     return content
+
+
+def set_key(content: dict[str, Any], path: list[str], value: Any) -> None:
+    *parents, last = path
+    for parent in parents:
+        inner = content.get(parent) or {}
+        if not isinstance(inner, dict):
+            raise InputError(
+                f"cannot set {'.'.join(path)}: {parent} holds no keys; set {parent} as a whole"
+            )
+        # A copy, in case a YAML anchor shares it.
+        content[parent] = dict(inner)
+        content = content[parent]
+    content[last] = value
 
 
 def validated(model: type[S], content: dict[str, Any], source: object) -> S:

@@ -7,12 +7,16 @@ import fedsweep  # noqa: F401  Switches telemetry off before any test imports Fl
 
 # Read by Ray on import; it keeps every Ray that a test starts or joins on loopback.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+# Else each of the hundreds of processes that the tests start would compile fedsweep again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
     """Tests share one cache of compiled kernels, and not the user's unless it is named."""
-    os.environ.setdefault("FEDSWEEP_KERNELS", str(tmp_path_factory.mktemp("kernels")))
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    os.environ.setdefault("FEDSWEEP_KERNELS", str(folder / "kernels"))
 
 
 @pytest.fixture(scope="session", autouse=True)

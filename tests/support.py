@@ -22,9 +22,11 @@ from fedsweep.federation.hardware import Hardware
 from fedsweep.federation.models import build_network
 from fedsweep.games.coalitions import all_coalitions
 from fedsweep.games.rounds import RoundGame
-from fedsweep.results.horizontal import PLAN_SCHEMA, to_frame, to_row
+from fedsweep.results.axes import PLAN_SCHEMA
+from fedsweep.results.horizontal import to_frame, to_row
 from fedsweep.results.record import Record
 from fedsweep.seeds import digest
+from tests.forked import run_forked
 
 ROOT = Path(__file__).parents[1]
 CPU = Hardware(torch.device("cpu"))
@@ -45,7 +47,10 @@ def write_config(folder, file="sweep.yaml", **changes):
     return path
 
 
-def cli(*args, **options):
+def cli(*args, fresh=False, **options):
+    """With ``fresh``, in a new interpreter."""
+    if not fresh and options.keys() <= {"env", "cwd"}:
+        return run_forked(list(map(str, args)), **options)
     command = [*FEDSWEEP, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
 

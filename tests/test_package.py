@@ -8,7 +8,7 @@ import pytest
 
 import fedsweep
 from fedsweep.cli import app
-from fedsweep.sweep.kinds import read_study
+from fedsweep.studies.kinds import read_study
 from tests.support import ROOT, cli
 
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
@@ -71,7 +71,7 @@ def test_the_engine_benchmark_runs_and_its_methods_agree():
 
 def test_the_kernel_benchmark_runs_and_its_paths_agree():
     options = "--images", "1024", "--repeats", "1", "--no-compile"
-    printed = python("-m", "workflows.benchmark_kernels", *options, cwd=ROOT)
+    printed = python("-m", "workflows.benchmarks.kernels", *options, cwd=ROOT)
     assert len(re.findall(r"× the loop, \d+% of the peak", printed)) == 6
     assert re.search(r"MNIST accuracy .* kernels (9\d|100)\.\d%", printed)
     assert "paper.yaml, core-hours" in printed

@@ -1,1 +1,1 @@
-"""From stored games to contributions, tables, figures, reports and payouts."""
+"""From stored games to numbers: contributions, frames and payouts."""

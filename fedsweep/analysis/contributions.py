@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from fedsweep.analysis.conventions import Conventions
-from fedsweep.analysis.sample import VARIANT, Sample
+from fedsweep.analysis.sample import Sample
 from fedsweep.analysis.values import (
     ROUNDING,
     round_values,
@@ -15,8 +15,6 @@ from fedsweep.analysis.values import (
     totals,
     totals_by_halting_round,
 )
-
-_STRATEGY = ["strategy", *VARIANT]
 
 
 class Contributions:
@@ -27,12 +25,12 @@ class Contributions:
     def __init__(self, sample: Sample, conventions: Conventions) -> None:
         self.sample, self.conventions = sample, conventions
         optimal = [self._optimal(i) if sample.has_truth else None for i in sample.runs["index"]]
-        fraction = pl.col("optimal_fraction")
+        fraction, alike = pl.col("optimal_fraction"), ["strategy", *sample.axes.variant]
         others = [
-            (total.over(_STRATEGY) - total.over(*_STRATEGY, "seed"))
+            (total.over(alike) - total.over(*alike, "seed"))
             for total in (fraction.sum(), fraction.count())
         ]
-        in_sample = _round_at(fraction.mean().over(_STRATEGY)).fill_null(pl.col("rounds"))
+        in_sample = _round_at(fraction.mean().over(alike)).fill_null(pl.col("rounds"))
         fixed = pl.min_horizontal("rounds", pl.lit(conventions.halting_round, pl.Int64))
         self.runs = (
             sample.runs.with_columns(pl.Series("optimal_round", optimal, pl.Int64))
@@ -47,7 +45,7 @@ class Contributions:
     def _optimal(self, index: int) -> int:
         """The earliest R whose shares are nearest the size shares."""
         run, conventions = self.sample.stored[index], self.conventions
-        if conventions.concept == "prenucleolus":  # One linear programme per R would take days.
+        if not conventions.solver.linear:  # One linear programme per R would take days.
             conventions = replace(conventions, concept="shapley")
         raw = totals_by_halting_round(round_values(run, conventions).values, conventions.weights)
         gaps = to_shares(raw, conventions.negatives) - self.sample.size_shares[index, : run.clients]

@@ -7,7 +7,6 @@ import polars as pl
 
 from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.intervals import means
-from fedsweep.analysis.sample import CELL, VARIANT
 
 MEASURES = ("squared_euclidean", "chebyshev")
 
@@ -34,10 +33,11 @@ def run_distances(contributions: Contributions, shares: np.ndarray) -> pl.DataFr
 
 
 def distances(contributions: Contributions) -> pl.DataFrame:
-    """Mean distances and final accuracy for each cell and strategy, not multiplied by 100."""
-    by = [*CELL[:3], "strategy", *VARIANT, "panel", "algorithm", "clients", "rounds"]
+    """Mean distances and final score for each cell and strategy, not multiplied by 100."""
+    sample = contributions.sample
+    by = [*sample.axes.table_row, "panel", "algorithm", "clients", "rounds"]
     runs = run_distances(contributions, contributions.shares)
-    return means(runs, by, *MEASURES, "accuracy").rename({"count": "runs"})
+    return sample.named(means(runs, by, *MEASURES, "score")).rename({"count": "runs"})
 
 
 def equal_payout(contributions: Contributions) -> pl.DataFrame:
@@ -66,7 +66,8 @@ def held_out(contributions: Contributions) -> pl.DataFrame:
         in_sample="squared_euclidean",
         held_out=pl.when(pl.col("held_out_round").is_not_null()).then(outside),
     ).sort("order", maintain_order=True)
-    return means(runs, ["strategy", *VARIANT], "optimal_fraction", "in_sample", "held_out")
+    by = ["strategy", *contributions.sample.axes.variant]
+    return means(runs, by, "optimal_fraction", "in_sample", "held_out")
 
 
 def published() -> pl.DataFrame:

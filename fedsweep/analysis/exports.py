@@ -1,6 +1,7 @@
 """The tables that ``fedsweep export`` prints."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -8,14 +9,15 @@ import polars as pl
 from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.distances import distances
-from fedsweep.analysis.sample import VARIANT, load_sample
+from fedsweep.analysis.sample import load_sample
 from fedsweep.analysis.stability import noise
 from fedsweep.analysis.values import round_values, unsupported
 from fedsweep.errors import InputError
-from fedsweep.results.horizontal import StoredRun, read_runs
-from fedsweep.results.record import Record, Survey
+from fedsweep.results.axes import AXES, USUAL, Axes, paid_metric
+from fedsweep.results.horizontal import StoredRun, final_scores, read_runs
+from fedsweep.results.record import Record, Scan
 
-AXES = ["dataset", "alpha", "seed", "local_epochs", "strategy", "replicate"]
+TABLES = ("runs", "clients", "utilities", "shapley", "contributions", "distances", "noise")
 
 _PER_RUN = {
     "clients": {"client": pl.Int64, "size": pl.Int64, "name": pl.String},
@@ -36,15 +38,16 @@ _PER_RUN = {
 
 
 def export(
-    record: Record, survey: Survey, table: str, conventions: Conventions
+    record: Record, scan: Scan, table: str, options: Mapping[str, Any]
 ) -> Iterator[pl.DataFrame]:
     """A table in pieces. Those of single runs include a diverged run's finite rounds."""
+    conventions = Conventions.of(record, options)
     if table == "runs":
-        yield _runs(record, survey)
+        yield _runs(record, scan)
     elif table in _PER_RUN:
-        yield from _per_run(record, survey, table, conventions)
+        yield from _per_run(record, scan, table, conventions)
     else:
-        contributions = Contributions(load_sample(record, survey, conventions), conventions)
+        contributions = Contributions(load_sample(record, scan, conventions), conventions)
         if table == "contributions":
             yield contribution_table(contributions)
         else:
@@ -55,25 +58,27 @@ def export(
             )
 
 
-def _runs(record: Record, survey: Survey) -> pl.DataFrame:
-    stored = [f.select("run_id", "accuracy") for f in record.read(survey.runs, ["accuracy"])]
-    none = pl.DataFrame(schema={"run_id": pl.String, "accuracy": pl.Float64})
-    runs = survey.runs.join(pl.concat([none, *stored]), "run_id", "left", maintain_order="left")
-    return runs.select(
-        "run_id", *AXES, "rounds", "status", "accuracy", "clients", *VARIANT, "shard"
-    )
+def _runs(record: Record, scan: Scan) -> pl.DataFrame:
+    axes, stored = Axes(scan.runs), list(final_scores(record, scan.runs))
+    none = pl.DataFrame(schema={"run_id": pl.String, paid_metric(scan.runs): pl.Float64})
+    scores = pl.concat(stored or [none])
+    runs = scan.runs.join(scores, "run_id", "left", maintain_order="left")
+    named = [axis.name for axis in AXES if axis.key and not axis.usual]
+    first, *others = scores.columns[1:]
+    columns = ["run_id", *named, "rounds", "status", first, "clients", *USUAL, "shard"]
+    return pl.DataFrame([runs[name] for name in (*columns, *axes.grid, *others)])
 
 
 def _per_run(
-    record: Record, survey: Survey, table: str, conventions: Conventions
+    record: Record, scan: Scan, table: str, conventions: Conventions
 ) -> Iterator[pl.DataFrame]:
-    narrow = table == "utilities" and (survey.runs["clients"] < 64).all()
+    narrow = table == "utilities" and (scan.runs["clients"] < 64).all()
     masks = {"coalition": pl.Int64} if narrow else {}
     pieces = (
         {"clients": _clients, "utilities": _utilities, "shapley": shapley_table}[table](
             run, conventions
         )
-        for run in read_runs(record, survey.runs)
+        for run in read_runs(record, scan.runs)
     )
     empty = pl.DataFrame(schema={"run_id": pl.String, **_PER_RUN[table]})
     yield next(pieces, empty).cast(masks)  # type: ignore[arg-type]
@@ -90,12 +95,14 @@ def _utilities(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
 
 
 def shapley_table(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
-    if conventions.concept == "prenucleolus":
-        raise InputError("the prenucleolus solves a run's weighted game, so no round has values")
+    if not conventions.solver.linear:
+        raise InputError(
+            f"the {conventions.concept} solves a run's weighted game, so no round has values"
+        )
     if reason := unsupported(run, conventions):
         raise InputError(f"run {run.run_id}: {reason}")
     values, stderr = round_values(run, conventions)
-    methods = [game.method for game in run.irregular] if run.irregular else ["exact"] * run.rounds
+    methods = [game.method for game in run.sparse] if run.sparse else ["exact"] * run.rounds
     number, client = np.divmod(np.arange(values.size), run.clients)
     columns = {"round": number + 1, "client": client, "value": values.ravel()}
     frame = pl.DataFrame(columns | {"stderr": stderr.ravel()})

@@ -15,15 +15,15 @@ from fedsweep.analysis.planted import planted
 from fedsweep.analysis.remedies import remedies
 from fedsweep.analysis.sample import load_sample
 from fedsweep.errors import InputError
-from fedsweep.results.record import Record, Survey
+from fedsweep.results.record import Record, Scan
 
 STRATEGY_CHANGE, ORDER_CHANGE = "another strategy", "another batch order"
 
 
 class Measures:
-    def __init__(self, record: Record, survey: Survey, conventions: Conventions) -> None:
-        self.record, self.survey, self.conventions = record, survey, conventions
-        self.sample = load_sample(record, survey, conventions)
+    def __init__(self, record: Record, scan: Scan, conventions: Conventions) -> None:
+        self.record, self.scan, self.conventions = record, scan, conventions
+        self.sample = load_sample(record, scan, conventions)
         if not self.sample.stored:
             why = "; ".join(f"{count:,} {reason}" for reason, count in self.sample.left_out.items())
             raise InputError(f"{record.folder} has no finished run to report on: {why}")
@@ -35,7 +35,7 @@ class Measures:
         record = Record.open(folder)
         if record.manifest["kind"] != "horizontal":
             raise InputError(f"{folder} holds a {record.manifest['kind']} study")
-        return cls(record, record.survey(), Conventions.of(record, options))
+        return cls(record, record.scan(), Conventions.of(record, options))
 
     @cached_property
     def distances(self) -> pl.DataFrame:

@@ -1,16 +1,14 @@
 """Money per client, from one federation's stored games and from nothing else."""
 
+import shlex
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from fedsweep import __version__
-from fedsweep.analysis.conventions import CHOICES, Conventions, configured
-from fedsweep.analysis.sample import TRIAL
-from fedsweep.analysis.statement import save_statement
+from fedsweep.analysis.conventions import OPTIONS, Conventions, configured
 from fedsweep.analysis.values import (
     ROUNDING,
     round_values,
@@ -19,50 +17,34 @@ from fedsweep.analysis.values import (
     totals,
     unsupported,
 )
-from fedsweep.errors import InputError
-from fedsweep.games.money import apportion, as_budget
+from fedsweep.errors import InputError, unknown
+from fedsweep.games.money import apportion
+from fedsweep.results.axes import Axes, as_text, paid_metric
 from fedsweep.results.horizontal import StoredRun, read_runs
 from fedsweep.results.record import Record
 
-_AXES = (*TRIAL, "strategy", "replicate")
 
-
-def payout(
-    folder: str | Path,
-    budget: str | float | Decimal,
-    *,
-    halting_round: int | None = None,
-    rounds: tuple[int, int] | None = None,
-    run: str | None = None,
-    out: str | Path | None = None,
-    **options: Any,
-) -> dict[str, Any]:
-    """Divide a budget among one federation's clients, save a statement, and return it.
-
-    Choose a ``run`` by id, or runs by ``dataset``, ``alpha``, ``seed``, ``local_epochs``,
-    ``split``, ``scenario``, ``valuation``, ``strategy`` and ``replicate``. Amounts follow the
-    chosen runs' mean shares. ``rounds`` is a period, both ends included, weighted as if it were the
-    whole run. ``utility``, ``empty``, ``weights`` and ``concept`` are as in ``report``. The
-    statement gets a folder of its own in ``out``, which defaults to ``folder/payouts``.
-    """
-    amount = as_budget(budget)
-    chosen = {axis: value for axis in _AXES if (value := options.pop(axis, None)) is not None}
-    chosen |= {} if run is None else {"run_id": run}
-    conventions = Conventions.parse(options)
+def compute_payout(
+    record: Record,
+    amount: Decimal,
+    chosen: dict[str, Any],
+    options: dict[str, Any],
+    rounds: tuple[int, int] | None,
+    halting_round: int | None,
+) -> tuple[dict[str, Any], list[StoredRun]]:
+    """A statement's content, and the runs that decide it. Those are ``chosen`` by their axes."""
+    scanned = record.scan().runs
+    axes, conventions = Axes(scanned), Conventions.parse(options, paid_metric(scanned))
     if conventions.negatives != "clip":
         raise InputError("an amount is never negative, so a payout always clips negative totals")
-    record = Record.open(folder)
-    if record.manifest["kind"] != "horizontal":
-        raise InputError(f"{folder} holds a vertical study; `fedsweep vertical` pays its parties")
-    payouts = record.destination("payouts", out)
     notes = [
         f"The sweep's report uses {key} = {value}. A payout does so only when it is asked to."
         for key, value in configured(record).items()
-        if key in CHOICES
+        if key in OPTIONS
         and key not in (*options, "negatives")
         and value != getattr(conventions, key)
     ]
-    trial, paying = _choose(record.survey().runs, chosen, notes)
+    trial, paying = _choose(scanned, axes, chosen, notes)
     stored = {found.run_id: found for found in read_runs(record, trial)}
     runs = [stored[run_id] for run_id in trial["run_id"]]
     for found in runs:
@@ -87,11 +69,11 @@ def payout(
     statement = {
         "fedsweep": __version__,
         "sweep": record.manifest["name"],
-        "federation": trial.select(TRIAL).row(0, named=True),
+        "federation": trial.select(axes.trial).row(0, named=True),
         "budget": float(amount),
         "rounds": [first, last],
         "round_weights": round_weights(last - first + 1, conventions.weights).tolist(),
-        "conventions": {key: getattr(conventions, key) for key in CHOICES},
+        "conventions": {key: getattr(conventions, key) for key in OPTIONS},
         "clients": [
             {
                 "client": client,
@@ -115,29 +97,31 @@ def payout(
         ],
         "notes": notes,
     }
-    return statement | {"statement": str(save_statement(payouts, statement, paid))}
+    return statement, paid
 
 
 def _choose(
-    runs: pl.DataFrame, chosen: dict[str, Any], notes: list[str]
+    runs: pl.DataFrame, axes: Axes, chosen: dict[str, Any], notes: list[str]
 ) -> tuple[pl.DataFrame, list[str]]:
     """The finished runs of one trial, and the ids of those among them that decide the amounts."""
     matching = runs
     for axis, value in chosen.items():
+        if axis not in (*axes.selectors, "run_id"):
+            raise unknown("axis", axis, axes.selectors)
         known = matching[axis].unique(maintain_order=True).to_list()
         found = [k for k in known if k == value] or [
-            k for k in known if str(k).lower() == str(value).lower()
+            k for k in known if as_text(k).lower() == as_text(value).lower()
         ]
         if not found:
-            listed = ", ".join(_shown(k) for k in known[:12]) + ", …" * (len(known) > 12)
-            raise InputError(f"no run has {axis} {_shown(value)}; there is {listed}")
-        matching = matching.filter(pl.col(axis) == found[0])
-    same = [pl.col(axis).eq_missing(matching[axis][0]) for axis in TRIAL]
-    if open_axes := [axis for axis in TRIAL if matching[axis].n_unique() > 1]:
-        flags = " ".join(f"--{a.replace('_', '-')} {_shown(matching[a][0])}" for a in open_axes)
+            listed = ", ".join(as_text(k) for k in known[:12]) + ", …" * (len(known) > 12)
+            raise InputError(f"no run has {axis} {as_text(value)}; there is {listed}")
+        matching = matching.filter(pl.col(axis).eq_missing(found[0]))
+    same = [pl.col(axis).eq_missing(matching[axis][0]) for axis in axes.trial]
+    if open_axes := [axis for axis in axes.trial if matching[axis].n_unique() > 1]:
+        flags = " ".join(_option(a, matching[a][0], axes) for a in open_axes)
         notes.append(
-            f"The sweep holds {matching.n_unique(TRIAL):,} such federations, each with its own "
-            f"clients. This is the first ({flags}); those options choose another."
+            f"The sweep holds {matching.n_unique(axes.trial):,} such federations, each with its "
+            f"own clients. This is the first ({flags}); those options choose another."
         )
     matching = matching.filter(same)
     paying = matching.filter(status="done")["run_id"].to_list()
@@ -150,8 +134,10 @@ def _choose(
     return runs.filter(*same, status="done").sort("run_id"), paying
 
 
-def _shown(value: object) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
+def _option(axis: str, value: object, axes: Axes) -> str:
+    if axis in axes.grid:
+        return f"--where {shlex.quote(f'{axis}={as_text(value)}')}"
+    return f"--{axis.replace('_', '-')} {as_text(value)}"
 
 
 def _period(rounds: tuple[int, int] | None, halting: int | None, count: int) -> tuple[int, int]:
@@ -190,7 +176,7 @@ def _sampling_error(
     budget: Decimal,
 ) -> np.ndarray | None:
     """Each amount's standard error from sampling coalitions, to first order; None if exact."""
-    if all(run.irregular is None for run in runs):
+    if all(run.sparse is None for run in runs):
         return None
     weights = round_weights(last - first + 1, conventions.weights) ** 2
     spread = [

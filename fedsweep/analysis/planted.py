@@ -19,18 +19,11 @@ def planted(contributions: Contributions) -> pl.DataFrame:
     other two. ``clean_share`` is the same client's share with nothing planted, if that was run.
     """
     paid, sizes, runs = contributions.paid, contributions.sample.size_shares, contributions.runs
-    same = [
-        "dataset",
-        "alpha",
-        "local_epochs",
-        "seed",
-        "split",
-        "valuation",
-        "strategy",
-        "replicate",
-    ]
+    same = [axis for axis in contributions.sample.axes.selectors if axis != "scenario"]
     clean = runs.filter(scenario="clean").select(*same, clean="index")
-    runs = runs.drop_nulls("planted").join(clean, on=same, how="left", maintain_order="left")
+    runs = runs.drop_nulls("planted").join(
+        clean, on=same, how="left", nulls_equal=True, maintain_order="left"
+    )
     rows = []
     for index, count, client, original, before in runs.select(
         "index", "clients", "planted", "copy_of", "clean"

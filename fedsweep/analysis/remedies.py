@@ -19,7 +19,7 @@ from fedsweep.analysis.intervals import means
 from fedsweep.analysis.stability import budget_moved
 from fedsweep.seeds import generator
 
-MEASURES = ("between_replicates", "between_strategies", "distance", "accuracy", "federations")
+MEASURES = ("between_replicates", "between_strategies", "distance", "score", "federations")
 
 
 def remedies(contributions: Contributions) -> pl.DataFrame:
@@ -28,36 +28,36 @@ def remedies(contributions: Contributions) -> pl.DataFrame:
     Where a remedy was run for only some trials, all are compared on those.
     """
     runs = contributions.runs.drop_nulls("alpha").filter(split="size", scenario="clean")
-    keys = ["dataset", "alpha", "local_epochs", "seed"]
+    keys = [axis for axis in contributions.sample.axes.trial if axis != "valuation"]
     rows = []
-    for (*_, seed), trial in runs.partition_by(keys, as_dict=True).items():
+    for trial in runs.partition_by(keys):
         truth = contributions.sample.size_shares[trial["index"][0]]
         found = list(_trial(trial, contributions.paid, truth))
-        rows.append([{"seed": seed, **row} for row in found])
+        rows.append([{"seed": trial["seed"][0], **row} for row in found])
     most = max(map(len, rows), default=0)
     schema = {"seed": pl.Int64, "remedy": pl.String, **dict.fromkeys(MEASURES, pl.Float64)}
     frame = pl.DataFrame([row for trial in rows if len(trial) == most for row in trial], schema)
-    return means(frame, ["remedy"], *MEASURES)
+    return contributions.sample.named(means(frame, ["remedy"], *MEASURES))
 
 
 def _trial(trial: pl.DataFrame, paid: np.ndarray, truth: np.ndarray) -> Iterator[dict[str, Any]]:
     families: dict[tuple[str, bool], dict[str, list[tuple[int, float]]]] = defaultdict(dict)
-    for valuation, algorithm, strategy, index, accuracy in trial.select(
-        "valuation", "algorithm", "strategy", "index", "accuracy"
+    for valuation, algorithm, strategy, index, score in trial.select(
+        "valuation", "algorithm", "strategy", "index", "score"
     ).iter_rows():
         family = families[valuation, algorithm == "FedRandom"]
-        family.setdefault(strategy, []).append((index, accuracy))
+        family.setdefault(strategy, []).append((index, score))
     for (valuation, random), family in sorted(families.items(), key=_reading_order):
         replicates = min(map(len, family.values()))
         table = np.array([members[:replicates] for members in family.values()])
-        shares, accuracy = paid[table[..., 0].astype(int)], table[..., 1].mean()
+        shares, score = paid[table[..., 0].astype(int)], table[..., 1].mean()
         neutral = valuation == "neutral"
         if not random:
             name = "neutral valuation" if neutral else "plain"
-            yield _row(name, shares, (), truth, accuracy)
+            yield _row(name, shares, (), truth, score)
         if random or shares[..., 0].size > 1:
             name = ("FedRandom" if random else "consensus") + ", neutral" * neutral
-            yield _row(name, shares, (1,) if random else (0, 1), truth, accuracy)
+            yield _row(name, shares, (1,) if random else (0, 1), truth, score)
 
 
 def _reading_order(item: tuple[tuple[str, bool], Any]) -> tuple[bool, bool]:
@@ -65,7 +65,7 @@ def _reading_order(item: tuple[tuple[str, bool], Any]) -> tuple[bool, bool]:
 
 
 def _row(
-    remedy: str, shares: np.ndarray, averaged: tuple[int, ...], truth: np.ndarray, accuracy: float
+    remedy: str, shares: np.ndarray, averaged: tuple[int, ...], truth: np.ndarray, score: float
 ) -> dict[str, Any]:
     """``shares`` is (strategies × replicates × clients); a payout is its mean over ``averaged``."""
     return {
@@ -73,7 +73,7 @@ def _row(
         "between_strategies": _moved(shares, 0, averaged),
         "between_replicates": _moved(shares, 1, averaged),
         "distance": np.square(shares.mean(averaged) - truth).sum(-1).mean(),
-        "accuracy": accuracy,
+        "score": score,
         "federations": float(np.prod([shares.shape[axis] for axis in averaged])),
     }
 

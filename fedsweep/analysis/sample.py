@@ -10,28 +10,29 @@ import polars as pl
 from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.values import unsupported
 from fedsweep.errors import InputError
+from fedsweep.results.axes import USUAL, Axes, as_text, paid_metric
 from fedsweep.results.horizontal import StoredRun, read_runs
-from fedsweep.results.record import Record, Survey
-
-VARIANT = ["split", "scenario", "valuation"]
-"""Axes that change what a share means, so that nothing is pooled across them unannounced."""
-CELL = ["dataset", "alpha", "local_epochs", *VARIANT]
-"""One column block of the paper's tables."""
-TRIAL = [*CELL, "seed"]
-"""Runs that have the same clients and initial model, so that their shares can be compared."""
+from fedsweep.results.record import Record, Scan
 
 
 @dataclass(frozen=True)
 class Sample:
     """``runs`` has a row for each of ``stored``, numbered by ``index``, in the plan's order.
 
-    Beside the plan's columns it has ``trial``, a number for each TRIAL; ``panel``, the dataset with
-    any variant; and ``order``, the strategy's place in the config.
+    Beside the plan's columns it has ``trial``, a number for each trial; ``panel``, the dataset with
+    any variant; ``order``, the strategy's place in the config; and ``score``, the final model's in
+    the ``metric`` that the sweep pays on.
     """
 
     runs: pl.DataFrame
     stored: list[StoredRun]
     left_out: dict[str, int]
+    axes: Axes
+    metric: str
+
+    def named(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """The frame with ``score`` and its interval under the metric's name."""
+        return frame.rename({f"score{end}": self.metric + end for end in ("", "_low", "_high")})
 
     @cached_property
     def size_shares(self) -> np.ndarray:
@@ -54,33 +55,29 @@ class Sample:
         return self.runs.sort("order")["strategy"].unique(maintain_order=True).to_list()
 
 
-def load_sample(record: Record, survey: Survey, conventions: Conventions) -> Sample:
+def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
     left_out = Counter(
         {
-            "diverged (NaN or infinity)": survey.count("diverged"),
-            "failed": survey.count("failed"),
-            "not finished, or in a damaged file": survey.count("pending"),
+            "diverged (NaN or infinity)": scan.count("diverged"),
+            "failed": scan.count("failed"),
+            "not finished, or in a damaged file": scan.count("pending"),
         }
     )
     usable, reason = {}, None
-    for run in read_runs(record, survey.runs.filter(status="done")):
+    for run in read_runs(record, scan.runs.filter(status="done")):
         if why := unsupported(run, conventions) or (None if run.rounds else "no round recorded"):
             left_out[reason := why] += 1
         else:
             usable[run.run_id] = run
     if reason and not usable:
         raise InputError(f"no run can be valued this way: {reason}")
-    variant = [
-        pl.when(pl.col("split") == "label").then(pl.lit("label skew")),
-        pl.when(~pl.col("split").is_in(["size", "label"])).then("split"),
-        pl.when(pl.col("scenario") != "clean").then("scenario"),
-        pl.when(pl.col("valuation") != "own").then("valuation"),
-    ]
+    axes, metric = Axes(scan.runs), paid_metric(scan.runs)
+    variant = [_in_words(scan.runs[name]) for name in axes.variant]
     runs = (
-        survey.runs.with_row_index("place")
+        scan.runs.with_row_index("place")
         .with_columns(
             order=pl.col("place").min().over("strategy"),
-            trial=pl.col("place").min().over(TRIAL),
+            trial=pl.col("place").min().over(axes.trial),
             panel=pl.concat_str("dataset", *variant, separator=", ", ignore_nulls=True),
         )
         .filter(pl.col("run_id").is_in(list(usable)))
@@ -88,5 +85,18 @@ def load_sample(record: Record, survey: Survey, conventions: Conventions) -> Sam
         .with_row_index("index")
     )
     stored = [usable[run_id] for run_id in runs["run_id"]]
-    accuracy = pl.Series("accuracy", [run.round_accuracy[-1] for run in stored], pl.Float64)
-    return Sample(runs.with_columns(accuracy), stored, dict(+left_out))
+    score = pl.Series("score", [run.outcomes[metric][-1] for run in stored], pl.Float64)
+    return Sample(runs.with_columns(score), stored, dict(+left_out), axes, metric)
+
+
+def _in_words(axis: pl.Series) -> pl.Series:
+    """A variant as a panel's title has it; null where it goes without saying."""
+
+    def words(value: object) -> str | None:
+        if value in (None, USUAL.get(axis.name)):
+            return None
+        if axis.name not in USUAL:
+            return f"{axis.name}={as_text(value)}"
+        return "label skew" if (axis.name, value) == ("split", "label") else str(value)
+
+    return pl.Series([words(value) for value in axis], dtype=pl.String)

@@ -8,7 +8,6 @@ import polars as pl
 from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.conventions import CHOICES
 from fedsweep.analysis.intervals import means
-from fedsweep.analysis.sample import CELL, VARIANT
 from fedsweep.analysis.values import ROUNDING, round_values, round_weights, to_shares, unsupported
 from fedsweep.seeds import generator
 
@@ -32,9 +31,8 @@ def replicate_pairs(runs: pl.DataFrame) -> pl.DataFrame:
 
 
 def _pairs(runs: pl.DataFrame, same: str, differs: str) -> pl.DataFrame:
-    left = runs.select(*_KEYS, *CELL, "seed", "panel", "clients")
     return (
-        left.join(runs.select(_KEYS), on=["trial", same], suffix="_b")
+        runs.join(runs.select(_KEYS), on=["trial", same], suffix="_b")
         .filter(pl.col(differs) < pl.col(f"{differs}_b"))
         .sort("index", "index_b")
     )
@@ -63,8 +61,9 @@ def movement(pairs: pl.DataFrame, shares: np.ndarray) -> pl.DataFrame:
 def noise(contributions: Contributions) -> pl.DataFrame:
     """The noise floor of each cell and strategy. Empty without replicates."""
     moves = movement(replicate_pairs(contributions.runs), contributions.shares)
-    table = means(moves, [*CELL[:3], "strategy", *VARIANT], "budget_moved")
-    first = [*CELL[:3], "strategy", "budget_moved"]
+    axes = contributions.sample.axes
+    table = means(moves, axes.table_row, "budget_moved")
+    first = [*axes.cell, "strategy", "budget_moved"]
     return table.select(*first, pl.exclude(first)).rename({"count": "pairs"})
 
 
@@ -73,7 +72,8 @@ def discrepancies(contributions: Contributions) -> pl.DataFrame:
     pairs = strategy_pairs(contributions.runs)
     a, b = sides(pairs, contributions.shares)
     pair, client = np.nonzero(np.arange(a.shape[1]) < pairs[["clients"]].to_numpy())
-    kept = pairs.select("panel", *CELL[1:3], "seed", "replicate", "strategy", "strategy_b")
+    axes = contributions.sample.axes
+    kept = pairs.select("panel", *axes.cell[1:], "seed", "replicate", "strategy", "strategy_b")
     return kept[pair].with_columns(client=client, discrepancy=(a - b)[pair, client])
 
 
@@ -81,10 +81,11 @@ def sensitivity(contributions: Contributions) -> pl.DataFrame:
     """The budget that moves when one convention changes and all else stays, R included."""
     base, runs, stored = contributions.conventions, contributions.runs, contributions.sample.stored
     variants: dict[tuple[str, str], np.ndarray] = {}
-    for option, choices in CHOICES.items():
+    metrics = dict.fromkeys(stored[0].metrics, "")
+    for option, choices in {"utility": metrics, **CHOICES}.items():
         for choice in choices:
             other = replace(base, **{option: choice})  # type: ignore[arg-type]
-            if other == base or not other.coherent or choice == "prenucleolus":
+            if other == base or (option == "concept" and not other.solver.linear):
                 continue
             if any(unsupported(run, other) for run in stored):
                 continue
@@ -117,7 +118,7 @@ def sampling_noise(contributions: Contributions) -> pl.DataFrame:
     for run, last, raw in zip(
         contributions.sample.stored, runs["halting_round"], contributions.totals, strict=True
     ):
-        if run.irregular is None or all(game.method == "exact" for game in run.irregular):
+        if run.sparse is None or all(game.method == "exact" for game in run.sparse):
             moved.append(None)
             continue
         stderr = round_values(run, conventions).stderr[:last]

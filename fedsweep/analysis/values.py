@@ -1,12 +1,11 @@
 """One run's numbers: per-round values, their weighted totals (Eq. 2), and shares."""
 
-import math
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from fedsweep.analysis.conventions import MAX_PRENUCLEOLUS, Conventions
-from fedsweep.games.semivalues import Semivalue, solve
+from fedsweep.analysis.conventions import Conventions
+from fedsweep.errors import unknown
 from fedsweep.results.horizontal import StoredRun
 
 ROUNDING = 1e-12
@@ -22,57 +21,69 @@ class Values(NamedTuple):
 
 def unsupported(run: StoredRun, conventions: Conventions) -> str | None:
     """Why the stored games cannot be solved under these conventions, if they cannot."""
-    if conventions.empty == "chance" and run.classes is None:
-        return "the number of classes, and so chance, is not recorded"
-    if run.irregular is None or conventions.concept == "shapley":
-        too_many = conventions.concept == "prenucleolus" and run.clients > MAX_PRENUCLEOLUS
-        return f"the prenucleolus is limited to {MAX_PRENUCLEOLUS} clients" if too_many else None
-    if conventions.concept == "prenucleolus":
-        return "the prenucleolus needs every coalition of the same clients in every round"
-    if any(game.method != "exact" for game in run.irregular):
-        return f"a sampled game estimates Shapley values only, not {conventions.concept}"
+    utility, name, concept = conventions.utility, conventions.concept, conventions.solver
+    if utility not in run.scores:
+        return f"{unknown('utility', utility, run.scores)}. A config's `metrics` stores more"
+    if conflict := conventions.conflict(run.metric(utility).lower_is_better):
+        return conflict
+    if not np.isfinite(run.scores[utility]).all():
+        return f"some coalitions have no finite {utility}"
+    if conventions.empty == "chance" and run.chance(utility) is None:
+        lacking = f"the base rate's {utility}" if run.classes else "the number of classes"
+        return f"{lacking}, and so chance, is not recorded"
+    if run.sparse is not None and not concept.linear:
+        return f"the {name} needs every coalition of the same clients in every round"
+    if not concept.estimated and any(game.method != "exact" for game in run.sparse or ()):
+        return f"a sampled game estimates Shapley values only, not {name}"
+    if run.clients > (concept.most_clients or run.clients):
+        return f"the {name} is limited to {concept.most_clients} clients"
     return None
+
+
+def _sign(run: StoredRun, conventions: Conventions) -> int:
+    return -1 if run.metric(conventions.utility).lower_is_better else 1
 
 
 def _empty_worth(run: StoredRun, conventions: Conventions) -> float | None:
     if conventions.empty != "chance":
         return 0.0 if conventions.empty == "zero" else None
-    classes = run.classes or 1
-    return 1 / classes if conventions.utility == "accuracy" else -math.log(classes)
+    return _sign(run, conventions) * (run.chance(conventions.utility) or 0.0)
 
 
 def _games(run: StoredRun, conventions: Conventions) -> np.ndarray:
-    """A regular run's games, (rounds × coalitions)."""
-    worths = run.accuracy if conventions.utility == "accuracy" else -run.loss
+    """Those of a run that is not sparse, (rounds × coalitions)."""
+    worths = _sign(run, conventions) * run.scores[conventions.utility]
     games = worths.reshape(run.rounds, 2**run.clients)
     if (empty := _empty_worth(run, conventions)) is not None:
-        games = games.copy()
         games[:, 0] = empty
     return games
 
 
+def _solve(games: np.ndarray, conventions: Conventions) -> np.ndarray:
+    return conventions.solver.solve(games, omit_empty=conventions.empty == "omit")
+
+
 def round_values(run: StoredRun, conventions: Conventions) -> Values:
-    concept = cast(Semivalue, conventions.concept)
-    if run.irregular is None:
-        values = solve(_games(run, conventions), concept, conventions.empty == "omit")
+    if run.sparse is None:
+        values = _solve(_games(run, conventions), conventions)
         return Values(values, np.zeros(values.shape))
-    key: Any = (conventions.utility, conventions.empty, concept)
+    key: Any = (conventions.utility, conventions.empty, conventions.concept)
     if key not in run.solved:
-        run.solved[key] = _irregular_values(run, conventions, concept)
+        run.solved[key] = _sparse_values(run, conventions)
     return cast(Values, run.solved[key])
 
 
-def _irregular_values(run: StoredRun, conventions: Conventions, concept: Semivalue) -> Values:
+def _sparse_values(run: StoredRun, conventions: Conventions) -> Values:
+    column = list(run.scores).index(conventions.utility)
     values, stderr = np.zeros((2, run.rounds, run.clients))
     empty, omit = _empty_worth(run, conventions), conventions.empty == "omit"
     for number, game in enumerate(run.games()):
         if not (present := list(game.participants)):
             continue
-        accuracy, loss = game.utilities.T
-        worths = accuracy.copy() if conventions.utility == "accuracy" else -loss
+        worths = _sign(run, conventions) * game.utilities[:, column]
         if game.method == "exact":
             worths[0] = worths[0] if empty is None else empty
-            values[number, present] = solve(worths, concept, omit)
+            values[number, present] = _solve(worths, conventions)
             continue
         from fedsweep.games.estimators import from_sample
 
@@ -91,14 +102,9 @@ def round_weights(rounds: int, scheme: str) -> np.ndarray:
 def totals(run: StoredRun, conventions: Conventions, first: int, last: int) -> np.ndarray:
     """Each client's weighted sum over rounds ``first`` to ``last``, which count from 1."""
     weights = round_weights(last - first + 1, conventions.weights)
-    if run.irregular is not None:
+    if run.sparse is not None:
         return weights @ round_values(run, conventions).values[first - 1 : last]
-    game = weights @ _games(run, conventions)[first - 1 : last]
-    if conventions.concept == "prenucleolus":
-        from fedsweep.games import prenucleolus
-
-        return prenucleolus(game - game[0])
-    return solve(game, cast(Semivalue, conventions.concept), conventions.empty == "omit")
+    return _solve(weights @ _games(run, conventions)[first - 1 : last], conventions)
 
 
 def totals_by_halting_round(values: np.ndarray, scheme: str) -> np.ndarray:

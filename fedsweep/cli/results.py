@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import fedsweep
-from fedsweep.cli.sweeps import AsJson, Folder, TrackingUri
+from fedsweep.cli.sweeps import AsJson, Folder, TrackingUri, assignments
 
 
 def _choice(choices: str, text: str) -> Any:
@@ -17,7 +17,8 @@ def _choice(choices: str, text: str) -> Any:
 
 
 Utility = Annotated[
-    str | None, _choice("accuracy|loss", "The score; in a vertical study, f1, accuracy or auc.")
+    str | None,
+    typer.Option(metavar="METRIC", help="Any that is stored. Default: the first of the config's."),
 ]
 Empty = Annotated[
     str | None,
@@ -26,7 +27,11 @@ Empty = Annotated[
 Weights = Annotated[str | None, _choice("linear|uniform", "The weight of each round.")]
 Negatives = Annotated[str | None, _choice("clip|raw", "What becomes of a negative total.")]
 Concept = Annotated[
-    str | None, _choice("shapley|banzhaf|leave-one-out|prenucleolus", "The solution concept.")
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="A solution concept, such as banzhaf or prenucleolus. Default: shapley.",
+    ),
 ]
 Halting = Annotated[
     int | None, typer.Option(metavar="R", help="A fixed halting round. Default: each strategy's.")
@@ -76,8 +81,8 @@ def export(
     TABLE is runs, clients, utilities, shapley, contributions, distances or noise. For a vertical
     study it is runs, parties, axioms or scores.
     """
-    from fedsweep.analysis.tabular import to_csv
-    from fedsweep.sweep.outputs import export_pieces
+    from fedsweep.api.reading import export_pieces
+    from fedsweep.reports.tabular import to_csv
 
     options = _given(utility=utility, empty=empty, weights=weights, negatives=negatives)
     options |= _given(halting_round=halting_round, concept=concept)
@@ -105,6 +110,10 @@ def payout(
     split: Annotated[str | None, _Select] = None,
     scenario: Annotated[str | None, _Select] = None,
     valuation: Annotated[str | None, _Select] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="AXIS=VALUE", help="Choose runs by any axis, as in training.lr=0.01."),
+    ] = None,
     utility: Utility = None,
     empty: Empty = None,
     weights: Weights = None,
@@ -118,13 +127,15 @@ def payout(
 
     Where several strategies or replicates are chosen, the amounts follow their mean shares.
     """
-    from fedsweep.analysis.statement import as_text
+    from fedsweep.reports.statement import as_text
 
     options = _given(run=run, dataset=dataset, alpha=alpha, seed=seed, local_epochs=local_epochs)
     options |= _given(strategy=strategy, replicate=replicate, split=split, scenario=scenario)
     options |= _given(valuation=valuation, utility=utility, empty=empty, weights=weights)
     options |= _given(concept=concept, halting_round=halting_round, rounds=_period(rounds))
-    statement = fedsweep.payout(folder, budget, out=out, **options)
+    statement = fedsweep.payout(
+        folder, budget, where=assignments(where, "--where"), out=out, **options
+    )
     print(json.dumps(statement, indent=2) if as_json else as_text(statement))
 
 

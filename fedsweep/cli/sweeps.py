@@ -6,7 +6,7 @@ import shlex
 import shutil
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,14 +33,14 @@ TrackingUri = Annotated[
 NoReport = Annotated[bool, typer.Option("--no-report", help="Do not write the report.")]
 
 
-def _overrides(settings: list[str] | None) -> dict[str, Any]:
+def assignments(settings: list[str] | None, option: str = "--set") -> dict[str, Any]:
     from fedsweep.yamlfile import parse_value
 
     overrides = {}
     for setting in settings or ():
         key, equals, value = setting.partition("=")
         if not equals or not key.strip():
-            raise fedsweep.InputError(f"--set takes KEY=VALUE, not {setting!r}")
+            raise fedsweep.InputError(f"{option} takes KEY=VALUE, not {setting!r}")
         overrides[key.strip()] = parse_value(value)
     return overrides
 
@@ -69,18 +69,20 @@ def _resumable() -> Iterator[None]:
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
     """Copy the example configs and cluster.yaml out for editing."""
     written = fedsweep.init(folder)
-    print(*written or ["The examples are there already, and were left as they are."], sep="\n")
+    print(
+        "\n".join(map(str, written)) or "The examples are there already, and were left as they are."
+    )
     print(f"Next: {_command('run', folder / 'configs' / 'quickstart.yaml')}", file=sys.stderr)
 
 
 def plan(config: Config, settings: Settings = None, as_json: AsJson = False) -> None:
     """Count a config's runs, shards and work. Needs no data."""
-    counts = fedsweep.plan(config, _overrides(settings))
+    counts = fedsweep.plan(config, assignments(settings))
     if as_json:
         print(json.dumps(counts, indent=2))
         return
-    print(counts.pop("name"))
-    for key, count in counts.items():
+    print(counts["name"])
+    for key, count in list(counts.items())[1:]:
         print(f"  {key.replace('_', ' '):<18}{count:>18,}")
 
 
@@ -88,7 +90,7 @@ def check(
     config: Config, address: Address = None, settings: Settings = None, as_json: AsJson = False
 ) -> None:
     """Read the data, try the work on each kind of node, and say how long `run` will take."""
-    overrides = _overrides(settings)
+    overrides = assignments(settings)
     with contextlib.redirect_stdout(sys.stderr):  # A user's model may print.
         found = fedsweep.check(config, address=address, overrides=overrides)
     if as_json:
@@ -128,7 +130,7 @@ def run(
     no_report: NoReport = False,
 ) -> None:
     """Run what is missing, log it to MLflow, write the report."""
-    overrides = _overrides(settings)
+    overrides = assignments(settings)
     with _resumable():
         state = fedsweep.run(
             config, out, address=address, overrides=overrides, report=not no_report
@@ -151,7 +153,7 @@ def rerun(
     _conclude(state, address)
 
 
-def _conclude(state: dict[str, Any], address: str | None) -> None:
+def _conclude(state: Mapping[str, Any], address: str | None) -> None:
     folder = Path(state["folder"])
     folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     if "summary" in state:
@@ -165,7 +167,7 @@ def _conclude(state: dict[str, Any], address: str | None) -> None:
         raise typer.Exit(1)
 
 
-def _print_status(state: dict[str, Any]) -> None:
+def _print_status(state: Mapping[str, Any]) -> None:
     runs = state["runs"]
     diverged = f" ({state['diverged']:,} diverged)" if state["diverged"] else ""
     print(
@@ -221,7 +223,7 @@ def tune(
     settings: Settings = None,
 ) -> None:
     """Search each strategy's settings with Ray Tune; write a config of the winners."""
-    overrides = _overrides(settings)
+    overrides = assignments(settings)
     with _resumable():
         result = fedsweep.tune(config, out, address=address, overrides=overrides)
     print(result["summary"])

@@ -74,7 +74,9 @@ def vertical(
         str | None,
         _option("VALUES", "The positive class. Default: 1, yes or true, else the rarer."),
     ] = None,
-    metric: Annotated[str | None, _option("M", "f1 (default), accuracy or auc.")] = None,
+    metric: Annotated[
+        str | None, _option("M", "f1 (default), auc, or another metric of classes.")
+    ] = None,
     rule: Annotated[str | None, _option("R", f"{_RULES} Default: talmud.")] = None,
     repeats: Annotated[int | None, _option("N", "Splits to average over. Default: 20.")] = None,
     test_size: Annotated[float | None, _option("F", "Share of test rows. Default: 0.3.")] = None,

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fedsweep.analysis.tabular import Table
 from fedsweep.games.division import Division
+from fedsweep.reports.tabular import Table
 
 if TYPE_CHECKING:
     from fedsweep.vertical.payouts import Interval, Statement
@@ -46,10 +46,10 @@ def _classes(values: list[str]) -> str:
 
 
 def statement_text(statement: "Statement") -> str:
-    from fedsweep.vertical.metrics import METRICS
+    from fedsweep.metrics import title
 
     s, parties = statement, statement.parties.values()
-    metric = METRICS[s.metric]
+    metric = title(s.metric)
     splits = "one split" if s.repeats == 1 else f"mean of {s.repeats} splits"
     lines = [
         f"Label: {s.label}. Positive class: {_classes(s.positive)} "

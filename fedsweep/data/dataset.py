@@ -1,21 +1,26 @@
 """A labelled dataset in the one layout that the engine reads."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from fedsweep.errors import InputError
+from fedsweep.metrics import Predictions, base_rate_outputs, evaluate
 from fedsweep.seeds import generator
 
 MAX_CLASSES = 10_000
+MAX_AMOUNTS = 2**24
+"""Training rows. The kernels hold their numbers as floats."""
 
 
 @dataclass(frozen=True)
 class Dataset:
     """Examples as (N, channels, height, width) or (N, features), uint8 or float32.
 
-    Labels count from 0.
+    Labels count from 0 and stand for the classes in ``names``. With one class, they are amounts.
     """
 
     x_train: np.ndarray
@@ -23,6 +28,41 @@ class Dataset:
     x_test: np.ndarray
     y_test: np.ndarray
     classes: int
+    names: tuple[str, ...] = ()
+
+    @property
+    def amounts(self) -> bool:
+        return self.classes == 1
+
+    @cached_property
+    def label_moments(self) -> tuple[float, float]:
+        """The training amounts' mean and deviation, by which a model's output is scaled."""
+        return float(self.y_train.mean()), float(self.y_train.std()) or 1.0
+
+    def class_weights(self, given: str | tuple[float, ...]) -> np.ndarray:
+        """One for each class. ``balanced`` ones are inverse to the classes' sizes."""
+        if given != "balanced":
+            return np.array(given)
+        counts = np.bincount(self.y_train, minlength=self.classes)
+        return counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
+
+    def scores(
+        self, outputs: np.ndarray | None, metrics: Sequence[str], positive: int | None
+    ) -> np.ndarray:
+        """Those (models × metrics) of outputs on the test set; of None, the base rate's."""
+        mean, deviation = self.label_moments
+        if outputs is None:
+            outputs = base_rate_outputs(self.y_train, self.classes, len(self.y_test))
+        elif self.amounts:
+            outputs = mean + deviation * outputs.astype(float)
+        return evaluate(metrics, Predictions(outputs, self.y_test, positive or 0, deviation))
+
+    def check_test_set(self, name: str) -> None:
+        if self.y_test.min() == self.y_test.max():
+            raise InputError(
+                f"datasets.{name}: all {len(self.y_test):,} test rows have the same label, on "
+                "which the metrics mean nothing; use a larger test set"
+            )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,12 +81,12 @@ class Dataset:
         """A fixed random sample, so that a file sorted by class still yields every class."""
         train = _sample(len(self.y_train), train_size, "train_size")
         test = _sample(len(self.y_test), test_size, "test_size")
-        return Dataset(
-            self.x_train[train],
-            self.y_train[train],
-            self.x_test[test],
-            self.y_test[test],
-            self.classes,
+        return replace(
+            self,
+            x_train=self.x_train[train],
+            y_train=self.y_train[train],
+            x_test=self.x_test[test],
+            y_test=self.y_test[test],
         )
 
     def held_out(self, fraction: float) -> "Dataset":
@@ -69,9 +109,14 @@ def _sample(rows: int, wanted: int | None, key: str) -> np.ndarray | slice:
 
 
 def from_arrays(
-    x_train: np.ndarray, y_train: np.ndarray, x_test: np.ndarray, y_test: np.ndarray
+    x_train: np.ndarray,
+    y_train: np.ndarray,
+    x_test: np.ndarray,
+    y_test: np.ndarray,
+    *,
+    amounts: bool = False,
 ) -> Dataset:
-    """Check arrays as users store them. Labels may be any whole numbers, or text."""
+    """Check arrays as users store them. Classes may be any whole numbers, or text."""
     x_train, x_test = _examples(x_train, "x_train"), _examples(x_test, "x_test")
     y_train, y_test = _labels(y_train, x_train, "train"), _labels(y_test, x_test, "test")
     if x_train.shape[1:] != x_test.shape[1:]:
@@ -80,7 +125,15 @@ def from_arrays(
         )
     if x_train.dtype != x_test.dtype:
         raise InputError("one of x_train and x_test holds bytes (0 to 255) and the other does not")
-    names, labels = np.unique(np.concatenate([y_train, y_test]), return_inverse=True)
+    if amounts:
+        return Dataset(x_train, _amounts(y_train, "train"), x_test, _amounts(y_test, "test"), 1)
+    labels = np.concatenate([y_train, y_test])
+    if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all():
+        raise InputError(
+            "y_train and y_test must hold class labels, but have fractions or NaN; for amounts, "
+            "set metrics: [r2]"
+        )
+    names, labels = np.unique(labels, return_inverse=True)
     y_train, y_test = np.split(labels.astype(np.int64), [len(y_train)])
     if y_train.min() == y_train.max():
         raise InputError("y_train has only one class; classification needs at least two")
@@ -88,7 +141,18 @@ def from_arrays(
         raise InputError("y_train and y_test have no label in common")
     if len(names) > MAX_CLASSES:
         raise InputError(f"the labels have {len(names):,} classes; the limit is {MAX_CLASSES:,}")
-    return Dataset(x_train, y_train, x_test, y_test, len(names))
+    names = names.astype(int) if names.dtype.kind == "f" else names
+    return Dataset(x_train, y_train, x_test, y_test, len(names), tuple(names.astype(str).tolist()))
+
+
+def _amounts(y: np.ndarray, part: str) -> np.ndarray:
+    if y.dtype.kind not in "buif" or not np.isfinite(y).all():
+        raise InputError(f"the metrics score amounts, so y_{part} must hold finite numbers")
+    if part == "train" and y.min() == y.max():
+        raise InputError("y_train has one value throughout")
+    if len(y) > MAX_AMOUNTS:
+        raise InputError(f"y_{part} has {len(y):,} amounts; the limit is {MAX_AMOUNTS:,}")
+    return y.astype(float)
 
 
 def _examples(x: np.ndarray, name: str) -> np.ndarray:
@@ -114,6 +178,4 @@ def _labels(y: np.ndarray, x: np.ndarray, part: str) -> np.ndarray:
             f"y_{part} has shape {y.shape} but must hold one label for each of x_{part}'s "
             f"{len(x):,} examples (class numbers, not one-hot rows)"
         )
-    if y.dtype.kind == "f" and not (np.isfinite(y) & (y == np.round(y))).all():
-        raise InputError(f"y_{part} must hold class labels, but has fractions or NaN")
     return y.ravel()

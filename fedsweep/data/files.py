@@ -17,15 +17,19 @@ _IDX_NAMES = ("train-images", "train-labels", "(t10k|test)-images", "(t10k|test)
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
-def load_path(path: Path, image_size: int | None = None) -> Dataset:
+def load_path(path: Path, image_size: int | None = None, amounts: bool = False) -> Dataset:
     if not path.exists():
         raise InputError(f"the data file {path} does not exist")
     try:
         if path.is_dir() and not any(path.glob("*-images?idx*")):
-            return from_arrays(*read_folder(path, image_size))
-        if image_size:
+            if amounts:
+                raise InputError("its folders name classes, but the metrics score amounts")
+            x_train, y_train, x_test, y_test = read_folder(path, image_size)
+        elif image_size:
             raise InputError("image_size applies only to a folder of image files")
-        return from_arrays(*(_idx_folder(path) if path.is_dir() else _npz(path)))
+        else:
+            x_train, y_train, x_test, y_test = _idx_folder(path) if path.is_dir() else _npz(path)
+        return from_arrays(x_train, y_train, x_test, y_test, amounts=amounts)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"cannot use {path}: {error}") from error
 

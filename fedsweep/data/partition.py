@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fedsweep.data.dataset import Dataset
 from fedsweep.errors import InputError
 
 
@@ -32,11 +33,31 @@ class Scenario:
 
 @dataclass(frozen=True)
 class Client:
-    """Rows of the training set, and the labels that this client has for them."""
+    """Rows of the training set, and the labels that this client has for them.
+
+    Where amounts are learnt, a label is the number of the row whose amount it stands for.
+    """
 
     rows: np.ndarray
     labels: np.ndarray
     trains: bool = True
+
+
+def deal(
+    dataset: Dataset,
+    count: int,
+    alpha: float,
+    split: Split,
+    scenario: Scenario,
+    rng: np.random.Generator,
+) -> list[Client]:
+    """A federation's clients. For label skew, amounts count as ten classes of equal size."""
+    labels = dataset.y_train
+    if not dataset.amounts:
+        return plant(partition(labels, count, alpha, split, rng), scenario, dataset.classes, rng)
+    deciles = np.sort(labels).searchsorted(labels) * 10 // len(labels)
+    parts = partition(deciles, count, alpha, split, rng)
+    return plant([Client(part.rows, part.rows) for part in parts], scenario, len(labels), rng)
 
 
 def partition(

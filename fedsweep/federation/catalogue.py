@@ -1,4 +1,4 @@
-"""The built-in strategies' names and arguments. Defaults are those of Flower's Message API."""
+"""Checking a built-in strategy's name and arguments."""
 
 import math
 from collections.abc import Callable
@@ -6,32 +6,9 @@ from typing import Any
 
 from fedsweep.errors import InputError, unknown
 from fedsweep.federation.settings import Strategy
+from fedsweep.federation.strategies import STRATEGIES
 
-PAPER_STRATEGIES = (
-    "FedAvg",
-    "FedAvgM",
-    "FedAdagrad",
-    "FedAdam",
-    "FedYogi",
-    "FedMedian",
-    "FedTrimmedAvg",
-    "Krum",
-)
-
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "FedAvg": {},
-    "FedAvgM": {"server_learning_rate": 1.0, "server_momentum": 0.0},
-    "FedAdagrad": {"eta": 0.1, "tau": 1e-3},
-    "FedAdam": {"eta": 0.1, "beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3, "bias_correction": True},
-    "FedYogi": {"eta": 0.01, "beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3},
-    "FedMedian": {},
-    "FedTrimmedAvg": {"beta": 0.2},
-    "Krum": {"num_malicious_nodes": 0},
-    "MultiKrum": {"num_malicious_nodes": 0, "num_nodes_to_select": 1},
-    "FedProx": {"proximal_mu": 0.0},
-    "FedRandom": {"pool": list(PAPER_STRATEGIES)},
-}
-
+DEFAULTS = {name: defaults for name, (_, defaults) in STRATEGIES.items()}
 _NAMES = {name.lower(): name for name in DEFAULTS} | {"fedtrimavg": "FedTrimmedAvg"}
 
 _Range = tuple[type, Callable[[float], bool], str]
@@ -67,11 +44,11 @@ def builtin(name: str, /, **args: Any) -> Strategy:
 def _checked(strategy: str, key: str, value: Any) -> Any:
     if key == "pool":
         return _pool(value)
-    if key == "bias_correction":
+    if isinstance(DEFAULTS[strategy][key], bool):
         if isinstance(value, bool):
             return value
         raise InputError(f"{strategy}'s {key} must be true or false, not {value!r}")
-    kind, allowed, wanted = _RANGES[key]
+    kind, allowed, wanted = _RANGES.get(key, (float, math.isfinite, "a number"))
     if type(value) not in (int, float) or not math.isfinite(value) or not allowed(value):
         raise InputError(f"{strategy}'s {key} must be {wanted}, not {value!r}")
     return kind(value)

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsweep.data.partition import Client, partition, plant
+from fedsweep.data.partition import Client, deal
 from fedsweep.data.resident import ResidentData
 from fedsweep.federation.backends import Backend, choose_backend
 from fedsweep.federation.hardware import Hardware, arithmetic
+from fedsweep.federation.losses import Loss
 from fedsweep.federation.network import Network
 from fedsweep.federation.schedule import Job
-from fedsweep.federation.scoring import outputs, score
-from fedsweep.federation.settings import RunSpec, Strategy, Training
+from fedsweep.federation.scoring import named_scores, outputs, score
+from fedsweep.federation.settings import RunSpec, Scoring, Strategy, Training
 from fedsweep.federation.single import train_singly
 from fedsweep.federation.stacked import train_stacked
 from fedsweep.federation.strategies import Rule, Updates, fed_avg, rule_for, rule_name
@@ -32,12 +33,12 @@ _COALITIONS_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class Federation:
-    """One run between rounds. ``scores`` is the global model's accuracy and loss."""
+    """One run between rounds. ``scores`` are the global model's, in the spec's metrics."""
 
     spec: RunSpec
     sizes: tuple[int, ...]
     model: Tensor
-    scores: tuple[float, float]
+    scores: tuple[float, ...]
     server: Any = None
     games: tuple[RoundGame, ...] = ()
     diverged: bool = False
@@ -81,7 +82,7 @@ class Engine:
         self.data, self.network, self.hardware, self.rules = data, network, hardware, rules
         self._wanted, self._fused = backend, dict[torch.dtype, "FusedModel | None"]()
         self._clients: dict[str, list[Client]] = {}
-        self._initial: dict[str, tuple[Tensor, tuple[float, float]]] = {}
+        self._initial: dict[str, tuple[Tensor, tuple[float, ...]]] = {}
 
     def run(self, specs: list[RunSpec]) -> list[Federation]:
         """Run federations from start to finish."""
@@ -95,16 +96,17 @@ class Engine:
         if spec.origin not in self._initial:
             model = self.network.initial(spec.seed_for("model")).to(self.hardware.device)
             with arithmetic(spec.training.precision) as dtype:
-                accuracy, loss = self.score(model[None], dtype)[0].tolist()
-            self._initial[spec.origin] = model, (accuracy, loss)
+                scores = self.score(model[None], dtype, spec.scoring)[0].tolist()
+            self._initial[spec.origin] = model, tuple(scores)
         sizes = tuple(len(client.rows) for client in self.clients(spec))
         return Federation(spec, sizes, *self._initial[spec.origin])
 
     def clients(self, spec: RunSpec) -> list[Client]:
         if spec.origin not in self._clients:
-            dataset, rng = self.data.dataset, np.random.default_rng(spec.seed_for("split"))
-            clients = partition(dataset.y_train, spec.clients, spec.alpha, spec.split, rng)
-            self._clients[spec.origin] = plant(clients, spec.scenario, dataset.classes, rng)
+            rng = np.random.default_rng(spec.seed_for("split"))
+            self._clients[spec.origin] = deal(
+                self.data.dataset, spec.clients, spec.alpha, spec.split, spec.scenario, rng
+            )
         return self._clients[spec.origin]
 
     def advance(self, federations: list[Federation]) -> list[Federation]:
@@ -121,7 +123,7 @@ class Engine:
                 if key not in steps:
                     steps[key] = self._aggregate(federation, torch.stack(models), dtype)
                 own = spec.valuation.rule == "own" or spec.strategy.simplest().name == "FedAvg"
-                game = (key, own, spec.valuation.method, spec.valuation.budget)
+                game = (key, own, replace(spec.valuation, rule="own"))
                 if game not in games:
                     games[game] = self._value(federation, steps[key], own, dtype)
                 played.append((federation, steps[key], *games[game]))
@@ -130,15 +132,18 @@ class Engine:
 
     def train(self, jobs: list[Job], training: Training, mu: float, dtype: torch.dtype) -> Tensor:
         """Each job's trained model. ``mu`` is FedProx's."""
+        loss = Loss.of(self.data.dataset, training, self.data.device)
         if fused := self._kernels(dtype):
-            return fused.train(jobs, training, mu)
+            return fused.train(jobs, training, mu, loss)
         if not self.network.stackable:
-            return train_singly(self.network, self.data, jobs, training, mu, dtype)
+            return train_singly(self.network, self.data, jobs, training, mu, dtype, loss)
         lanes = self.hardware.lanes(self.network, training.batch_size)
-        return train_stacked(self.network, self.data, jobs, training, mu, dtype, lanes)
+        return train_stacked(self.network, self.data, jobs, training, mu, dtype, lanes, loss)
 
-    def score(self, models: Tensor, dtype: torch.dtype) -> Tensor:
-        """Test accuracy and mean cross-entropy, (models × 2)."""
+    def score(self, models: Tensor, dtype: torch.dtype, scoring: Scoring | None = None) -> Tensor:
+        """Test scores (models × metrics). Accuracy and loss alone need no outputs kept."""
+        if scoring is not None:
+            return named_scores(partial(self.outputs, dtype=dtype), models, self.data, scoring)
         if fused := self._kernels(dtype):
             return fused.score(models)
         return score(self.network, self.data, models, dtype, self.hardware)
@@ -201,7 +206,7 @@ class Engine:
         everyone = np.ones((1, spec.clients), dtype=bool)
         result = self.rules(spec.strategy)(federation.server, updates, everyone)
         model = result.each()
-        return _Step(updates, model[0], result.state, self.score(model, dtype))
+        return _Step(updates, model[0], result.state, self.score(model, dtype, spec.scoring))
 
     def _value(
         self, federation: Federation, step: _Step, own: bool, dtype: torch.dtype
@@ -211,7 +216,7 @@ class Engine:
         rule = self.rules(spec.strategy) if own else fed_avg
         worth = _Worth(
             partial(rule, federation.server, step.updates),
-            partial(self.score, dtype=dtype),
+            partial(self.score, dtype=dtype, scoring=spec.scoring),
             step.updates.send(np.array([federation.scores])),
             step.scores if own else None,
         )
@@ -225,6 +230,7 @@ class Engine:
             spec.valuation.method,
             spec.valuation.budget,
             spec.seed_for("coalitions", spec.batch_seed(federation.round, -1)),
+            spec.metrics.index(spec.valuation.guide or spec.metrics[0]),
         )
         return coalitions, torch.from_numpy(utilities), method
 
@@ -271,18 +277,18 @@ def _after(
 ) -> Federation:
     """The federation after its round. A round with any NaN or infinity is not kept."""
     spec, utilities = federation.spec, scores.cpu().numpy()
-    accuracy, loss = step.scores[0].tolist()
+    outcome = tuple(step.scores[0].tolist())
     # A sum is finite only if every term is.
     weights = float(step.updates.clients.sum()) + float(step.model.sum())
-    if not np.isfinite(weights + loss + utilities.sum()):
+    if not np.isfinite(weights + sum(outcome) + utilities.sum()):
         return replace(federation, diverged=True)
     rule = rule_name(spec.strategy, step.updates) if spec.valuation.rule == "own" else "FedAvg"
     everyone = tuple(range(spec.clients))
-    game = RoundGame(everyone, coalitions, utilities, method, rule, (accuracy, loss))
+    game = RoundGame(everyone, coalitions, utilities, method, rule, outcome)
     return replace(
         federation,
         model=step.model,
-        scores=(accuracy, loss),
+        scores=outcome,
         server=step.server,
         games=(*federation.games, game),
     )

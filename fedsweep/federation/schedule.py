@@ -36,7 +36,7 @@ class Job:
         count, steps = len(self.client.rows), self.steps(batch_size)
         slots = steps // self.epochs * batch_size
         rows = np.zeros((self.epochs, slots), dtype=np.int32)
-        labels = np.full((self.epochs, slots), PADDING, dtype=np.int16)
+        labels = np.full((self.epochs, slots), PADDING, dtype=np.int32)
         for epoch in range(self.epochs):
             order = rng.permutation(count)
             rows[epoch, :count] = self.client.rows[order]
@@ -62,7 +62,7 @@ class Schedule:
 
         grid = (self.steps, self.lanes)
         self.rows = np.zeros((*grid, batch_size), dtype=np.int32)
-        self.labels = np.full((*grid, batch_size), PADDING, dtype=np.int16)
+        self.labels = np.full((*grid, batch_size), PADDING, dtype=np.int32)
         self.keys = np.zeros(grid, dtype=np.int64)
         self.ages = np.ones(grid, dtype=np.int64)
         self.starts: dict[int, list[tuple[int, int]]] = defaultdict(list)

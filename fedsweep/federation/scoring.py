@@ -1,13 +1,17 @@
-"""Test outputs, accuracy and loss of many models, on inputs that they share."""
+"""Test outputs and scores of many models, on inputs that they share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedsweep.data.resident import ResidentData
 from fedsweep.federation.hardware import Hardware
 from fedsweep.federation.network import Network
+from fedsweep.federation.settings import Scoring
+
+_OUTPUTS_AT_ONCE = 2**22
 
 
 @torch.no_grad()
@@ -33,3 +37,13 @@ def score(
         totals[:, 0] += (logits.argmax(2) == y).sum(1)
         totals[:, 1] -= likelihood.sum((1, 2), dtype=torch.float64)
     return totals / len(data.y_test)
+
+
+def named_scores(
+    outputs_of: Callable[[Tensor], Tensor], models: Tensor, data: ResidentData, scoring: Scoring
+) -> Tensor:
+    """Any metrics (models × metrics), which the host computes from the models' outputs."""
+    dataset, scores = data.dataset, []
+    for part in models.split(max(1, _OUTPUTS_AT_ONCE // (len(dataset.y_test) * dataset.classes))):
+        scores.append(dataset.scores(outputs_of(part).cpu().numpy(), **vars(scoring)))
+    return torch.from_numpy(np.concatenate(scores)).to(models.device)

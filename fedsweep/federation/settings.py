@@ -44,7 +44,10 @@ class Strategy:
 
 @dataclass(frozen=True)
 class Training:
-    """How a client trains. ``momentum`` is SGD's; ``source`` fingerprints an imported model."""
+    """How a client trains. ``momentum`` is SGD's; ``source`` fingerprints an imported model.
+
+    ``class_weights`` is ``balanced``, or a weight for each class.
+    """
 
     model: str = "lenet"
     optimizer: str = "adam"
@@ -53,6 +56,18 @@ class Training:
     momentum: float | None = None
     precision: str = "float32"
     source: str | None = None
+    weight_decay: float | None = None
+    class_weights: str | tuple[float, ...] | None = None
+
+    @property
+    def penalty(self) -> float:
+        """Weight decay as a term of the gradient, which is how Adam and SGD take it."""
+        return 0.0 if self.optimizer == "adamw" else self.weight_decay or 0.0
+
+    @property
+    def shrinkage(self) -> float:
+        """The part of each weight that AdamW takes off before a step."""
+        return self.lr * (self.weight_decay or 0.0) if self.optimizer == "adamw" else 0.0
 
 
 @dataclass(frozen=True)
@@ -60,11 +75,21 @@ class Valuation:
     """``method`` is ``exact``, an estimator with a ``budget``, or ``none`` to train only.
 
     With ``rule`` ``neutral``, FedAvg builds the coalitions' models instead of the run's strategy.
+    GTG truncates its walks by the metric ``guide``, or else by the first that is stored.
     """
 
     method: str = "exact"
     budget: int | None = None
     rule: str = "own"
+    guide: str | None = None
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The stored metrics, and which of two classes they take as positive."""
+
+    metrics: tuple[str, ...] = ("accuracy", "loss")
+    positive: int | None = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +113,11 @@ class RunSpec:
     train_size: int | None = None
     test_size: int | None = None
     augment: bool = False
+    scoring: Scoring | None = None
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return (self.scoring or Scoring()).metrics
 
     @cached_property
     def settings(self) -> dict[str, Any]:

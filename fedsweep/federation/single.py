@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedsweep.data.resident import ResidentData
+from fedsweep.federation.losses import Loss
 from fedsweep.federation.network import Network
 from fedsweep.federation.schedule import PADDING, Job
 from fedsweep.federation.settings import Training
@@ -17,6 +18,7 @@ def train_singly(
     training: Training,
     proximal_mu: float,
     dtype: torch.dtype,
+    objective: Loss | None = None,
 ) -> Tensor:
     """Each job's model after local training with a fresh optimiser, as (jobs, P)."""
     trained, device = [], data.device
@@ -27,11 +29,7 @@ def train_singly(
         for job in jobs:
             torch.manual_seed(job.seed)  # For dropout.
             network.load(module, job.start)
-            optimizer = (
-                torch.optim.Adam(parameters, training.lr)
-                if training.optimizer == "adam"
-                else torch.optim.SGD(parameters, training.lr, training.momentum or 0.0)
-            )
+            optimizer = _optimizer(parameters, training)
             plan = job.batches(training.batch_size)
             rows, labels, keys = (torch.from_numpy(array).to(device).long() for array in plan)
             for step, count in enumerate((plan[1] != PADDING).sum(1)):
@@ -39,7 +37,10 @@ def train_singly(
                 module.train(bool(count > 1) or not norms)
                 examples = data.batch(rows[step : step + 1, :count], keys[step : step + 1])[0]
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                    loss = functional.cross_entropy(module(examples), labels[step, :count])
+                    if objective is None or objective.table is None:
+                        loss = functional.cross_entropy(module(examples), labels[step, :count])
+                    else:
+                        loss = -objective.negated(module(examples), labels[step, :count]).mean()
                 if proximal_mu:
                     drift = torch.cat([p.flatten() for p in parameters])
                     drift = drift - job.start[: network.trainable]
@@ -49,3 +50,11 @@ def train_singly(
                 optimizer.step()
             trained.append(network.flatten(module))
     return torch.stack(trained)
+
+
+def _optimizer(parameters: list[torch.nn.Parameter], training: Training) -> torch.optim.Optimizer:
+    decay = training.weight_decay or 0.0
+    if training.optimizer == "sgd":
+        return torch.optim.SGD(parameters, training.lr, training.momentum or 0, weight_decay=decay)
+    adam = torch.optim.AdamW if training.optimizer == "adamw" else torch.optim.Adam
+    return adam(parameters, training.lr, weight_decay=decay)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedsweep.data.resident import ResidentData
 from fedsweep.federation.hardware import captured
+from fedsweep.federation.losses import Loss
 from fedsweep.federation.network import Network
 from fedsweep.federation.schedule import PADDING, Job, Schedule
 from fedsweep.federation.settings import ADAM_BETAS, ADAM_EPSILON, Training
@@ -29,10 +30,11 @@ def train_stacked(
     proximal_mu: float,
     dtype: torch.dtype,
     max_lanes: int,
+    loss: Loss | None = None,
 ) -> Tensor:
     """Each job's model after local training with a fresh optimiser, as (jobs, P)."""
     schedule = Schedule(jobs, training.batch_size, max_lanes)
-    lanes = _Lanes(network, data, schedule, training, proximal_mu, dtype)
+    lanes = _Lanes(network, data, schedule, training, proximal_mu, dtype, loss or Loss())
     trained = torch.empty(len(jobs), network.size, device=data.device)
     advance: Callable[[], None] = lanes.step
     if data.device.type == "cuda" and network.capturable and schedule.steps >= _WORTH_CAPTURING:
@@ -57,9 +59,10 @@ class _Lanes:
         training: Training,
         proximal_mu: float,
         dtype: torch.dtype,
+        loss: Loss,
     ) -> None:
         self.network, self.data, self.training = network, data, training
-        self.proximal_mu, self.dtype = proximal_mu, dtype
+        self.proximal_mu, self.dtype, self.loss = proximal_mu, dtype, loss
         ages = np.arange(1, schedule.ages.max() + 1)
         # Adam's bias corrections, folded into the step size and epsilon.
         root = np.sqrt(1 - _BETA_2**ages)
@@ -95,9 +98,9 @@ class _Lanes:
         inputs = self.network.prepare(self.data.batch(rows, keys).to(self.dtype))
         logits = self.network.logits([leaf.to(self.dtype) for leaf in self.leaves], inputs)
         real = labels != PADDING
-        likelihood = logits.float().log_softmax(2).gather(2, (labels * real).long()[..., None])
+        negated = self.loss.negated(logits, (labels * real).long())
         # The sum of the lanes' mean losses: a NaN in it reaches no other lane's gradient.
-        loss = (likelihood[..., 0] * (real / -real.sum(1, keepdim=True).clamp_min(1))).sum()
+        loss = (negated * (real / -real.sum(1, keepdim=True).clamp_min(1))).sum()
         grads = torch.autograd.grad(loss, self.leaves, allow_unused=True, materialize_grads=True)
         for target, grad in zip(self.grads, grads, strict=True):
             target.copy_(grad)
@@ -107,6 +110,10 @@ class _Lanes:
         grad, spare = self.grad, self.spare
         if self.proximal_mu:
             grad.add_(torch.sub(self.weights, self.anchor, out=spare), alpha=self.proximal_mu)
+        if self.training.penalty:
+            grad.add_(self.weights, alpha=self.training.penalty)
+        if self.training.shrinkage:
+            self.weights.mul_(1 - self.training.shrinkage)
         if self.training.optimizer == "sgd":
             torch.add(grad, self.first, alpha=self.training.momentum or 0.0, out=self.first)
             self.weights.add_(self.first, alpha=-self.training.lr)

@@ -2,20 +2,25 @@
 
 Each maps (server state, the round's updates, coalitions) to a model per coalition and a new state.
 Training passes the grand coalition alone and keeps the state; valuation throws it away.
+
+Reading a config needs ``STRATEGIES``, so importing this does not load PyTorch.
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fedsweep.federation.settings import Strategy
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -39,11 +44,19 @@ class Updates:
     def distances(self) -> Tensor:
         """Squared distances between clients, from differences: no cancellation, and symmetric."""
         weights = self.clients[:, : self.trainable].double()
-        upper = torch.stack([(weights - one).square_().sum(1) for one in weights]).triu()
+        upper = _stack([(weights - one).square_().sum(1) for one in weights]).triu()
         return upper + upper.T
 
     def send(self, array: np.ndarray) -> Tensor:
+        import torch
+
         return torch.from_numpy(array.copy()).to(self.model.device, non_blocking=True)
+
+
+def _stack(rows: list[Tensor]) -> Tensor:
+    import torch
+
+    return torch.stack(rows)
 
 
 class Aggregate(NamedTuple):
@@ -80,7 +93,7 @@ def _server_step(
     models, count = fed_avg(None, updates, members).models, updates.trainable
     parameters, before = models[:, :count], updates.model[:count]
     step, state = optimiser(parameters - before)
-    torch.add(before, step, out=parameters)
+    parameters.copy_(step).add_(before)
     return Aggregate(models, state)
 
 
@@ -126,7 +139,7 @@ def adaptive(
         elif variant == "FedAdam":
             v = beta_2 * second + (1 - beta_2) * square
         else:
-            v = second - (1 - beta_2) * square * torch.sign(second - square)
+            v = second - (1 - beta_2) * square * (second - square).sign()
         return eta * m / (v.sqrt() + tau), (m, v, steps + 1)
 
     return _server_step(updates, members, optimiser)
@@ -142,17 +155,17 @@ def trimmed_mean(
         cut = (len(rows) - 1) // 2 if beta is None else int(beta * len(rows))
         kept = _sorted(rows)[cut:-cut] if cut else rows
         models.append(sum(kept[1:], kept[0]) / len(kept))
-    return Aggregate(torch.stack(models))
+    return Aggregate(_stack(models))
 
 
 def _sorted(rows: list[Tensor]) -> list[Tensor]:
     """Sort each coordinate. For a few rows, a network of minima and maxima is many times faster."""
     if len(rows) > 16:
-        return list(torch.stack(rows).sort(dim=0).values)
+        return list(_stack(rows).sort(dim=0).values)
     rows = list(rows)
     for sweep in range(len(rows)):
         for i in range(sweep % 2, len(rows) - 1, 2):
-            rows[i : i + 2] = torch.minimum(*rows[i : i + 2]), torch.maximum(*rows[i : i + 2])
+            rows[i : i + 2] = rows[i].minimum(rows[i + 1]), rows[i].maximum(rows[i + 1])
     return rows
 
 
@@ -172,7 +185,7 @@ def krum(
     nearest = updates.distances.masked_fill(outside[:, None, :], math.inf).sort(dim=2).values
     # Position 0 is the client itself, at distance zero.
     counted = updates.send(clients <= neighbours[:, None])[:, None, :]
-    scores = torch.where(counted, nearest, 0).sum(2).masked_fill(outside, math.inf)
+    scores = nearest.where(counted, 0).sum(2).masked_fill(outside, math.inf)
     order = updates.send(updates.order)
     ranking = order[scores[:, order].argsort(dim=1, stable=True)]
     if num_nodes_to_select == 1:
@@ -206,21 +219,33 @@ def rule_name(strategy: Strategy, updates: Updates) -> str:
     return str(pool[updates.draw % len(pool)]["name"])
 
 
-_RULES: dict[str, Callable[..., Aggregate]] = {
-    "FedAvg": fed_avg,
-    "FedAvgM": fed_avg_m,
-    **{name: partial(adaptive, variant=name) for name in ("FedAdagrad", "FedAdam", "FedYogi")},
-    "FedMedian": trimmed_mean,
-    "FedTrimmedAvg": trimmed_mean,
-    "Krum": krum,
-    "MultiKrum": krum,
-    "FedRandom": fed_random,
+PAPER_STRATEGIES = (
+    *("FedAvg", "FedAvgM", "FedAdagrad", "FedAdam"),
+    *("FedYogi", "FedMedian", "FedTrimmedAvg", "Krum"),
+)
+_MOMENTS = {"beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3}
+
+STRATEGIES: dict[str, tuple[Callable[..., Aggregate], dict[str, Any]]] = {
+    "FedAvg": (fed_avg, {}),
+    "FedAvgM": (fed_avg_m, {"server_learning_rate": 1.0, "server_momentum": 0.0}),
+    "FedAdagrad": (partial(adaptive, variant="FedAdagrad"), {"eta": 0.1, "tau": 1e-3}),
+    "FedAdam": (
+        partial(adaptive, variant="FedAdam"),
+        {"eta": 0.1, **_MOMENTS, "bias_correction": True},
+    ),
+    "FedYogi": (partial(adaptive, variant="FedYogi"), {"eta": 0.01, **_MOMENTS}),
+    "FedMedian": (trimmed_mean, {}),
+    "FedTrimmedAvg": (trimmed_mean, {"beta": 0.2}),
+    "Krum": (krum, {"num_malicious_nodes": 0}),
+    "MultiKrum": (krum, {"num_malicious_nodes": 0, "num_nodes_to_select": 1}),
+    # FedProx changes only how clients train.
+    "FedProx": (lambda *round_, proximal_mu: fed_avg(*round_), {"proximal_mu": 0.0}),
+    "FedRandom": (fed_random, {"pool": list(PAPER_STRATEGIES)}),
 }
+"""Each rule, and its arguments with the defaults of Flower's Message API."""
 
 
 def rule_for(strategy: Strategy) -> Rule:
-    """A built-in strategy's rule. FedProx changes only how clients train."""
+    """A built-in strategy's rule."""
     strategy = strategy.simplest()
-    return (
-        fed_avg if strategy.name == "FedProx" else partial(_RULES[strategy.name], **strategy.args)
-    )
+    return partial(STRATEGIES[strategy.name][0], **strategy.args)

@@ -12,7 +12,8 @@ from fedsweep.errors import InputError
 from fedsweep.federation.settings import Valuation
 from fedsweep.flower.apis import Api
 from fedsweep.flower.isolation import isolated, reseed
-from fedsweep.flower.journal import Journal
+from fedsweep.flower.recording import Recording
+from fedsweep.flower.scores import Scores
 from fedsweep.games.rounds import RoundGame, play
 from fedsweep.seeds import derive
 
@@ -28,19 +29,20 @@ class Recorder:
     api: Api
     strategy: Any
     evaluate_fn: Callable[..., Any]
-    keys: tuple[str, str]
-    """The names of accuracy and loss among ``evaluate_fn``'s metrics."""
+    scores: Scores
     names: Names | None
     valuation: Valuation
-    journal: Journal
+    recording: Recording
     _round: int = 0
-    _scores: tuple[float, float] = (np.nan, np.nan)
+    _before: tuple[float, ...] = ()
     _shared: dict[int, Any] = field(default_factory=dict)
 
     def open(self, number: int, model: Any) -> None:
         self._round = number
         with isolated():
-            self._scores = self._score(model)
+            returned = self._evaluate(model)
+        self.recording.metrics = self.scores.learn(returned)
+        self._before = self.scores.row(returned)
 
     def share(self, connections: list[Any]) -> None:
         """Name Flower's own objects, which cannot be copied with a strategy that keeps them."""
@@ -53,17 +55,17 @@ class Recorder:
             given = sorted(map(self._name, replies))
             twice = next(name for name in given if given.count(name) > 1)
             raise InputError(f"two clients are called {twice!r} in round {self._round}")
-        if self.journal.diverged:
+        if self.recording.diverged:
             return self._play({}, {}, [])
         sizes = {name: self.api.examples(self.strategy, reply) for name, reply in named.items()}
-        numbers = self.journal.enrol({name: round(size) for name, size in sizes.items()})
+        numbers = self.recording.enrol({name: round(size) for name, size in sizes.items()})
         with isolated():
             game = self._play(numbers, named, failures)
-            if not np.isfinite(game.utilities).all():
+            if not self._finite(game.utilities):
                 alone = {n: self._worth([named[n]], failures) for n in numbers}
-                sound = {n: k for n, k in numbers.items() if np.isfinite(alone[n]).all()}
+                sound = {n: k for n, k in numbers.items() if self._finite([alone[n]])}
                 game = self._play(sound, named, failures)
-            if not np.isfinite(game.utilities).all():
+            if not self._finite(game.utilities):
                 game = self._play({}, {}, [])
         if left_out := [name for name, k in numbers.items() if k not in game.participants]:
             _log.warning(
@@ -74,15 +76,15 @@ class Recorder:
 
     def close(self, game: RoundGame, model: Any) -> None:
         """Store the round, given the model that the strategy really made, if any."""
-        if self.journal.diverged:
+        if self.recording.diverged:
             return
         with isolated():
-            outcome = self._score(model) if model else self._scores
-        if np.isfinite([outcome, self._scores]).all():
-            self.journal.add(replace(game, outcome=outcome))
+            outcome = self._score(model) if model else self._before
+        if self._finite([outcome, self._before]):
+            self.recording.add(replace(game, outcome=outcome))
         else:
             _log.warning("fedsweep: the global model scores NaN or infinity, so recording stops")
-            self.journal.add(None)
+            self.recording.add(None)
 
     def _play(
         self, numbers: dict[str, int], replies: dict[str, Any], failures: list[Any]
@@ -97,31 +99,29 @@ class Recorder:
 
         played = play(evaluate, len(names), method, budget, derive("coalitions", self._round))
         rule = type(self.strategy).__name__ if self.valuation.rule == "own" else "FedAvg"
-        return RoundGame(tuple(numbers.values()), *played, rule, self._scores)
+        return RoundGame(tuple(numbers.values()), *played, rule, self._before)
 
-    def _worth(self, replies: list[Any], failures: list[Any]) -> tuple[float, float]:
+    def _worth(self, replies: list[Any], failures: list[Any]) -> tuple[float, ...]:
         """A coalition that has no examples, or gets no model, leaves the model as it was."""
         if not any(self.api.examples(self.strategy, reply) for reply in replies):
-            return self._scores
+            return self._before
         if self.valuation.rule == "own":
             server = deepcopy(self.strategy, dict(self._shared))
         else:
             server = self.api.fed_avg(self.strategy)
         reseed(derive("rule", self._round))
         model = self.api.attempt(server, self._round, replies, failures)
-        return self._score(model) if model else self._scores
+        return self._score(model) if model else self._before
 
-    def _score(self, model: Any) -> tuple[float, float]:
+    def _finite(self, rows: Any) -> bool:
+        return bool(np.isfinite(np.asarray(rows)[:, self.scores.decisive]).all())
+
+    def _score(self, model: Any) -> tuple[float, ...]:
+        return self.scores.row(self._evaluate(model))
+
+    def _evaluate(self, model: Any) -> Any:
         reseed(derive("evaluation"))
-        metrics = self.api.metrics(self.evaluate_fn, self._round, model)
-        try:
-            return float(metrics[self.keys[0]]), float(metrics[self.keys[1]])
-        except (LookupError, TypeError, ValueError) as error:
-            raise InputError(
-                f"evaluate_fn must return the numbers {self.keys[0]!r} and {self.keys[1]!r} in "
-                f"every round, but returned {metrics!s:.200}; name yours with accuracy_key and "
-                "loss_key"
-            ) from error
+        return self.api.metrics(self.evaluate_fn, self._round, model)
 
     def _name(self, reply: Any) -> str:
         node = self.api.node(reply)

@@ -1,6 +1,6 @@
 """Recording the round games of an existing Flower app."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
@@ -8,8 +8,9 @@ from typing import Any, Literal, TypeVar, cast
 from fedsweep.errors import InputError, unknown
 from fedsweep.federation.settings import Valuation
 from fedsweep.flower.apis import LegacyApi, api_of
-from fedsweep.flower.journal import Journal
 from fedsweep.flower.recorder import Names, Recorder
+from fedsweep.flower.recording import Recording
+from fedsweep.flower.scores import Scores, stored_name
 from fedsweep.games.estimators import check_budget
 
 S = TypeVar("S")
@@ -26,6 +27,7 @@ def record(
     method: str = "regression",
     accuracy_key: str = "accuracy",
     loss_key: str = "loss",
+    lower_is_better: Collection[str] | None = None,
     classes: int | None = None,
     name: str | None = None,
     tracking_uri: str | None = None,
@@ -33,9 +35,9 @@ def record(
     """A strategy that trains exactly as ``strategy`` does, and records each round in ``folder``.
 
     ``evaluate_fn`` scores a model on the server, with Flower's signature for the strategy's API.
-    It is called for up to ``budget`` coalitions a round. A client is called by ``names`` (node ids
-    to names, or a function of its reply), else by the ``client-name`` in its reply, else by its
-    node id. See docs/flower.md for the rest.
+    It is called for up to ``budget`` coalitions a round, and every number that it returns is kept.
+    A client is called by ``names`` (node ids to names, or a function of its reply), else by the
+    ``client-name`` in its reply, else by its node id. See docs/flower.md for the rest.
     """
     if isinstance(strategy, type):
         raise InputError(f"record takes a strategy, not its class: write {strategy.__name__}()")
@@ -55,13 +57,15 @@ def record(
     kind, rules = type(strategy), Valuation(method, int(budget), valuation)
     settings = {
         "strategy": {"name": kind.__name__, "args": _plain_attributes(strategy)},
-        "valuation": vars(rules),
+        "valuation": {"method": method, "budget": rules.budget, "rule": valuation},
         "classes": classes,
     }
     manifest: dict[str, Any] = {"name": str(name)} if name else {}
     manifest |= {"tracking": {"uri": tracking_uri}} if tracking_uri else {}
-    journal = Journal(folder, manifest, settings)
-    recorder = Recorder(api, strategy, evaluate_fn, (accuracy_key, loss_key), names, rules, journal)
+    recording = Recording(folder, manifest, settings, stored_name(accuracy_key))
+    lower = [lower_is_better] if isinstance(lower_is_better, str) else lower_is_better
+    scores = Scores((accuracy_key, loss_key), lower)
+    recorder = Recorder(api, strategy, evaluate_fn, scores, names, rules, recording)
     # A subclass that shares the strategy's attributes, so that its own start(), and whatever else
     # the app reads or calls, work as before.
     hooks = (_legacy_hooks if isinstance(api, LegacyApi) else _message_hooks)(strategy, recorder)

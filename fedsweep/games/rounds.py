@@ -1,4 +1,4 @@
-"""One round's game: the accuracy and loss of the model that each coalition would have made."""
+"""One round's game: the scores of the model that each coalition would have made."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from fedsweep.games.coalitions import all_coalitions
 from fedsweep.games.estimators import sample
 
 Evaluate = Callable[[np.ndarray], np.ndarray]
-"""Maps coalitions (C × players, boolean) to their accuracy and loss (C × 2)."""
+"""Maps coalitions (C × players, boolean) to their scores (C × metrics)."""
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class RoundGame:
 
     ``coalitions`` has a column for each entry of ``participants``, which are client numbers in
     rising order. An ``exact`` game lists every coalition in bit-mask order; a sampled one lists
-    them as its estimator drew them. ``utilities`` holds their accuracy and loss. ``rule`` built
-    their models, and ``outcome`` is the accuracy and loss of the global model after the round.
+    them as its estimator drew them. ``utilities`` holds their scores, a column for each metric.
+    ``rule`` built their models, and ``outcome`` is the global model's scores after the round.
     """
 
     participants: tuple[int, ...]
@@ -27,26 +27,27 @@ class RoundGame:
     utilities: np.ndarray
     method: str
     rule: str
-    outcome: tuple[float, float]
+    outcome: tuple[float, ...]
 
 
 def play(
-    evaluate: Evaluate, players: int, method: str, budget: int, seed: int
+    evaluate: Evaluate, players: int, method: str, budget: int, seed: int, guide: int = 0
 ) -> tuple[np.ndarray, np.ndarray, str]:
     """Evaluate every coalition if ``budget`` allows it, or else the sample that ``method`` draws.
 
     Returns the coalitions, their utilities and the method really used. Utilities that are not
-    finite are passed on, for the caller to see that the run has diverged.
+    finite are passed on, for the caller to see that the run has diverged. An estimator that
+    looks at the scores as it draws sees the column ``guide``.
     """
     if 2**players <= budget:
         return all_coalitions(players), evaluate(all_coalitions(players)), "exact"
 
     seen: dict[bytes, np.ndarray] = {}
 
-    def accuracy(coalitions: np.ndarray) -> np.ndarray:
+    def worth(coalitions: np.ndarray) -> np.ndarray:
         utilities = evaluate(coalitions)
         seen.update(zip(map(np.ndarray.tobytes, coalitions), utilities, strict=True))
-        return utilities[:, 0]
+        return utilities[:, guide]
 
-    coalitions, _, method = sample(accuracy, players, budget, seed, method)
+    coalitions, _, method = sample(worth, players, budget, seed, method)
     return coalitions, np.array([seen[coalition.tobytes()] for coalition in coalitions]), method

@@ -1,9 +1,11 @@
 """A horizontal run's stored row: its clients, and every coalition's utility in every round."""
 
 import json
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -11,27 +13,6 @@ import polars as pl
 from fedsweep.games.coalitions import all_coalitions
 from fedsweep.games.rounds import RoundGame
 from fedsweep.results.record import Record
-
-PLAN_SCHEMA: dict[str, Any] = {
-    "dataset": pl.String,
-    "alpha": pl.Float64,
-    "seed": pl.Int64,
-    "local_epochs": pl.Int64,
-    "strategy": pl.String,
-    "replicate": pl.Int64,
-    "rounds": pl.Int64,
-    "split": pl.String,
-    "scenario": pl.String,
-    "valuation": pl.String,
-    "clients": pl.Int64,
-    "algorithm": pl.String,
-    "planted": pl.Int64,
-    "copy_of": pl.Int64,
-}
-"""A plan's columns. ``strategy`` is a label and ``algorithm`` the strategy behind it.
-
-A run recorded from a real federation has no ``alpha``, and so no ground truth.
-"""
 
 _SCHEMA: dict[str, Any] = {
     "run_id": pl.String,
@@ -47,12 +28,24 @@ _SCHEMA: dict[str, Any] = {
     "round_method": pl.List(pl.String),
     "round_rule": pl.List(pl.String),
     "round_coalitions": pl.List(pl.Int64),
-    "round_accuracy": pl.List(pl.Float64),
-    "round_loss": pl.List(pl.Float64),
     "coalition": pl.List(pl.Binary),
-    "coalition_accuracy": pl.List(pl.Float64),
-    "coalition_loss": pl.List(pl.Float64),
+    "metrics": pl.String,
 }
+"""Beside these, each metric has the lists ``round_NAME`` and ``coalition_NAME``."""
+
+RESERVED = {"participants", "method", "rule", "coalitions", "round", "coalition", "run_id"}
+"""No metric can have one of these names, since the columns would clash."""
+
+
+class StoredMetric(NamedTuple):
+    """``base_rate`` is the score of a model that knows only the labels' base rate."""
+
+    lower_is_better: bool = False
+    base_rate: float | None = None
+    aliases: Sequence[str] = ()
+
+
+DEFAULT_METRICS = {"accuracy": StoredMetric(), "loss": StoredMetric(lower_is_better=True)}
 
 
 def to_row(
@@ -64,10 +57,20 @@ def to_row(
     classes: int | None,
     games: Sequence[RoundGame],
     diverged: bool = False,
+    metrics: Mapping[str, StoredMetric] = DEFAULT_METRICS,
 ) -> dict[str, Any]:
-    """One run as a row for ``to_frame``. ``games`` are rounds 1, 2, ... in order."""
+    """One run as a row for ``to_frame``. ``games`` are rounds 1, 2, ... in order.
+
+    A game has a column for each of the ``metrics``, or for the first few.
+    """
     clients = len(names)
-    utilities = np.concatenate([np.empty((0, 2)), *(game.utilities for game in games)])
+    utilities = _stacked([game.utilities for game in games], len(metrics))
+    outcomes = _stacked([np.array([game.outcome]) for game in games], len(metrics))
+    scores = {
+        f"{part}_{name}": table[:, column].tolist()
+        for part, table in (("round", outcomes), ("coalition", utilities))
+        for column, name in enumerate(metrics)
+    }
     return {
         "run_id": run_id,
         "status": "diverged" if diverged else "done",
@@ -76,7 +79,7 @@ def to_row(
         "names": list(names),
         "sizes": list(sizes),
         "classes": classes,
-        "accuracy": games[-1].outcome[0] if games and not diverged else None,
+        "accuracy": None if diverged else (scores.get("round_accuracy") or [None])[-1],
         "complete_games": all(
             game.method == "exact" and len(game.participants) == clients for game in games
         ),
@@ -87,16 +90,23 @@ def to_row(
         "round_method": [game.method for game in games],
         "round_rule": [game.rule for game in games],
         "round_coalitions": [len(game.coalitions) for game in games],
-        "round_accuracy": [game.outcome[0] for game in games],
-        "round_loss": [game.outcome[1] for game in games],
         "coalition": [mask for game in games for mask in _masks(game.coalitions, game, clients)],
-        "coalition_accuracy": utilities[:, 0].tolist(),
-        "coalition_loss": utilities[:, 1].tolist(),
+        "metrics": json.dumps({name: metric._asdict() for name, metric in metrics.items()}),
+        **scores,
     }
 
 
+def _stacked(tables: list[np.ndarray], width: int) -> np.ndarray:
+    stacked, start = np.full((sum(map(len, tables)), width), np.nan), 0
+    for table in tables:
+        stacked[start : (start := start + len(table)), : table.shape[1]] = table
+    return stacked
+
+
 def to_frame(rows: list[dict[str, Any]]) -> pl.DataFrame:
-    return pl.DataFrame({name: [row[name] for row in rows] for name in _SCHEMA}, _SCHEMA)
+    """Of runs that have the same metrics."""
+    schema = {name: _SCHEMA.get(name, pl.List(pl.Float64)) for name in rows[0]}
+    return pl.DataFrame({name: [row[name] for row in rows] for name in schema}, schema)
 
 
 def _masks(coalitions: np.ndarray, game: RoundGame, clients: int) -> list[bytes]:
@@ -114,39 +124,54 @@ def _members(masks: list[bytes], clients: int) -> np.ndarray:
 
 @dataclass
 class StoredRun:
-    """A run read back. ``accuracy`` and ``loss`` hold all rounds' coalitions, end to end.
+    """A run read back. By metric, ``scores`` has all rounds' coalitions end to end.
 
-    Where every round is an exact game of all clients, ``irregular`` is None and each of those
-    reshapes to (rounds, 2^clients).
+    ``outcomes`` has the global model's after each round. Both also have them under each alias.
+    Where every round is an exact game of all clients, ``sparse`` is None and scores reshape to
+    (rounds, 2^clients).
     """
 
     run_id: str
     names: list[str]
     sizes: np.ndarray
     classes: int | None
-    accuracy: np.ndarray
-    loss: np.ndarray
-    round_accuracy: np.ndarray
-    round_loss: np.ndarray
+    metrics: Mapping[str, StoredMetric]
+    scores: dict[str, np.ndarray]
+    outcomes: dict[str, np.ndarray]
     rules: list[str]
-    irregular: list[RoundGame] | None
+    sparse: list[RoundGame] | None
     solved: dict[Any, Any] = field(default_factory=dict)
     """Room for analysis to keep what was costly to compute."""
 
     @property
     def rounds(self) -> int:
-        return len(self.round_accuracy)
+        return len(self.rules)
 
     @property
     def clients(self) -> int:
         return len(self.sizes)
 
+    def metric(self, name: str) -> StoredMetric:
+        return self.metrics[_own_names(self.metrics)[name]]
+
+    def chance(self, name: str) -> float | None:
+        """The score of guessing: uniformly for accuracy and loss, else by the base rate."""
+        if self.classes and self.classes > 1:
+            uniform = {"accuracy": 1 / self.classes, "loss": math.log(self.classes)}
+            for known in (name, *self.metric(name).aliases):
+                if known in uniform:
+                    return uniform[known]
+        return self.metric(name).base_rate
+
     def games(self) -> list[RoundGame]:
-        if self.irregular is not None:
-            return self.irregular
-        utilities = np.stack([self.accuracy, self.loss], 1).reshape(-1, 2**self.clients, 2)
+        """Their columns are in the order of ``scores``."""
+        if self.sparse is not None:
+            return self.sparse
+        utilities = np.stack([*self.scores.values()], 1).reshape(
+            -1, 2**self.clients, len(self.scores)
+        )
         everyone, coalitions = tuple(range(self.clients)), all_coalitions(self.clients)
-        outcomes = zip(self.round_accuracy, self.round_loss, strict=True)
+        outcomes = zip(*self.outcomes.values(), strict=True)
         return [
             RoundGame(everyone, coalitions, game, "exact", rule, outcome)
             for game, rule, outcome in zip(utilities, self.rules, outcomes, strict=True)
@@ -154,57 +179,88 @@ class StoredRun:
 
     def utilities(self) -> pl.DataFrame:
         """A row per round and distinct coalition. Masks are text, since they have any width."""
-        if self.irregular is None:
+        if self.sparse is None:
             count = 2**self.clients
             rounds = np.repeat(np.arange(1, self.rounds + 1), count)
             masks = pl.Series(np.tile(np.arange(count), self.rounds)).cast(pl.String)
         else:
-            counts = [len(game.coalitions) for game in self.irregular]
+            counts = [len(game.coalitions) for game in self.sparse]
             rounds = np.repeat(np.arange(1, self.rounds + 1), counts)
-            packed = (m for g in self.irregular for m in _masks(g.coalitions, g, self.clients))
+            packed = (m for g in self.sparse for m in _masks(g.coalitions, g, self.clients))
             masks = pl.Series([str(int.from_bytes(m, "little")) for m in packed], dtype=pl.String)
-        columns = {"round": rounds, "coalition": masks, "accuracy": self.accuracy}
-        frame = pl.DataFrame(columns | {"loss": self.loss})
-        if self.irregular is not None:
+        frame = pl.DataFrame({"round": rounds, "coalition": masks, **self.scores})
+        if self.sparse is not None:
             frame = frame.unique(["round", "coalition"], keep="first", maintain_order=True)
         return frame.select(pl.lit(self.run_id).alias("run_id"), pl.all())
 
 
+def _own_names(metrics: Mapping[str, StoredMetric]) -> dict[str, str]:
+    """Each name and alias with the name that it is stored under, accuracy and loss first."""
+    names = {name: own for own, metric in metrics.items() for name in (own, *metric.aliases)}
+    return {name: names[name] for name in (*DEFAULT_METRICS, *names) if name in names}
+
+
+@lru_cache(maxsize=64)
+def _parsed(text: str) -> Mapping[str, StoredMetric]:
+    return {name: StoredMetric(**metric) for name, metric in json.loads(text).items()}
+
+
+def _metrics_of(frame: pl.DataFrame) -> list[Mapping[str, StoredMetric]]:
+    """Format 1 has no such column."""
+    if "metrics" not in frame.columns:
+        return [DEFAULT_METRICS] * len(frame)
+    return list(map(_parsed, frame["metrics"]))
+
+
+def final_scores(record: Record, runs: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    """``run_id`` and the last round's score in each metric, for scanned runs that are done."""
+
+    def wanted(column: str) -> bool:
+        return column == "metrics" or (column.startswith("round_") and column not in _SCHEMA)
+
+    for frame in record.read(runs.filter(status="done"), wanted):
+        names = _own_names(_metrics_of(frame)[0])
+        last = {name: frame[f"round_{own}"].list.last() for name, own in names.items()}
+        yield pl.DataFrame({"run_id": frame["run_id"], **last})
+
+
 def read_runs(record: Record, runs: pl.DataFrame) -> Iterator[StoredRun]:
-    """The stored games of surveyed runs, file by file."""
+    """The stored games of scanned runs, file by file."""
     for frame in record.read(runs):
         yield from stored_runs(frame)
 
 
 def stored_runs(frame: pl.DataFrame) -> Iterator[StoredRun]:
-    arrays = [
-        np.split(
-            frame[name].explode().to_numpy(),
-            frame[name].list.len().cum_sum().to_numpy()[:-1],
-        )
-        for name in (
-            "sizes",
-            "coalition_accuracy",
-            "coalition_loss",
-            "round_accuracy",
-            "round_loss",
-        )
-    ]
+    def each(column: str) -> list[np.ndarray]:
+        ends = frame[column].list.len().cum_sum().to_numpy()
+        return np.split(frame[column].explode().drop_nulls().to_numpy(), ends[:-1])
+
+    metrics, sizes = _metrics_of(frame), each("sizes")
+    names = _own_names(metrics[0])
+    scores, outcomes = (
+        {name: each(f"{part}_{own}") for name, own in names.items()}
+        for part in ("coalition", "round")
+    )
     small = frame.select("run_id", "names", "classes", "round_rule", "complete_games")
-    for index, (run_id, names, classes, rules, complete) in enumerate(small.iter_rows()):
-        sizes, accuracy, loss, round_accuracy, round_loss = (array[index] for array in arrays)
+    for index, (run_id, clients, classes, rules, complete) in enumerate(small.iter_rows()):
         distinct = {rule: rule for rule in rules}
-        yield StoredRun(
-            *(run_id, names, sizes, classes, accuracy, loss, round_accuracy, round_loss),
+        run = StoredRun(
+            *(run_id, clients, sizes[index], classes, metrics[index]),
+            scores={name: arrays[index] for name, arrays in scores.items()},
+            outcomes={name: arrays[index] for name, arrays in outcomes.items()},
             rules=[distinct[rule] for rule in rules],
-            irregular=None if complete else _games(frame.row(index, named=True)),
+            sparse=None,
         )
+        run.sparse = None if complete else _games(frame.row(index, named=True), run)
+        yield run
 
 
-def _games(row: dict[str, Any]) -> list[RoundGame]:
-    clients, edges = len(row["sizes"]), np.cumsum([0, *row["round_coalitions"]])
-    members = _members(row["coalition"], clients)
-    utilities = np.array([row["coalition_accuracy"], row["coalition_loss"]]).T
+def _games(row: dict[str, Any], run: StoredRun) -> list[RoundGame]:
+    edges, members = (
+        np.cumsum([0, *row["round_coalitions"]]),
+        _members(row["coalition"], run.clients),
+    )
+    utilities = np.stack(list(run.scores.values()), axis=1)
     return [
         RoundGame(
             tuple(np.flatnonzero(present).tolist()),
@@ -212,7 +268,7 @@ def _games(row: dict[str, Any]) -> list[RoundGame]:
             utilities[edges[i] : edges[i + 1]],
             row["round_method"][i],
             row["round_rule"][i],
-            (row["round_accuracy"][i], row["round_loss"][i]),
+            tuple(outcomes[i] for outcomes in run.outcomes.values()),
         )
-        for i, present in enumerate(_members(row["round_participants"], clients))
+        for i, present in enumerate(_members(row["round_participants"], run.clients))
     ]

@@ -10,7 +10,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -24,7 +24,7 @@ from fedsweep.errors import InputError
 from fedsweep.results.files import BLANK_CHECKSUM, checksum_holds, with_checksum, write_atomically
 from fedsweep.seeds import digest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _RESULT_NAME = re.compile(r"\w+\.([0-9a-f]{16})\.parquet")
 _RECORDING = "rounds_"
@@ -49,7 +49,7 @@ def _manifest_checksum(manifest: dict[str, Any]) -> str:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Scan:
     """The plan with each run's ``status``, ``file`` and ``error``.
 
     A status is ``done``, ``diverged``, ``failed`` or ``pending``. ``superseded`` counts stored runs
@@ -211,7 +211,7 @@ class Record:
         write_atomically(path, ((path.read_bytes() if path.exists() else b"") + text)[-_MOST_LOG:])
         return path
 
-    def survey(self, plan: pl.DataFrame | None = None) -> Survey:
+    def scan(self, plan: pl.DataFrame | None = None) -> Scan:
         """Check every result file against its checksum, and match the results to the plan."""
         plan = self.plan() if plan is None else plan
         stored, damaged = self._result_files()
@@ -220,7 +220,7 @@ class Record:
         for name in self._recorded.keys() & results["file"]:  # It may be ahead of its plan.
             lengths = self._recorded[name].select(
                 "run_id",
-                rounds=pl.col("round_accuracy").list.len().cast(pl.Int64),
+                rounds=pl.col("round_rule").list.len().cast(pl.Int64),
                 clients=pl.col("names").list.len().cast(pl.Int64),
             )
             plan = plan.update(lengths, on="run_id")
@@ -236,7 +236,10 @@ class Record:
                 error=pl.when(pl.col("status").is_null()).then("error"),
             )
         )
-        return Survey(runs, damaged, len(results) - runs["file"].count())
+        return Scan(runs, damaged, len(results) - runs["file"].count())
+
+    survey = scan
+    """The name that released scripts use."""
 
     def _result_files(self) -> tuple[list[pl.DataFrame], list[Path]]:
         """The runs in each sound file, and the damaged files."""
@@ -267,15 +270,15 @@ class Record:
         return self._checked[key]
 
     def read(
-        self, runs: pl.DataFrame, columns: Iterable[str] | None = None
+        self, runs: pl.DataFrame, wanted: Callable[[str], bool] = lambda column: True
     ) -> Iterator[pl.DataFrame]:
-        """The stored rows of surveyed runs, a file at a time, beside their plan columns."""
-        wanted = None if columns is None else ["run_id", *columns]
+        """The stored rows of scanned runs, a file at a time, beside their plan columns."""
         for (name,), planned in runs.drop_nulls("file").group_by("file", maintain_order=True):
-            if name in self._recorded:
-                rows = self._recorded[name].select(wanted or pl.all())
-            else:
-                rows = pl.read_parquet((self.folder / "shards" / name).read_bytes(), columns=wanted)
+            rows = self._recorded.get(name)
+            if rows is None:
+                content = (self.folder / "shards" / name).read_bytes()
+                columns = [c for c in pl.read_parquet_schema(content) if c == "run_id" or wanted(c)]
+                rows = pl.read_parquet(content, columns=columns)
             own = ["run_id", *(column for column in rows.columns if column not in planned.columns)]
             yield planned.join(rows.select(own), on="run_id", maintain_order="left")
 

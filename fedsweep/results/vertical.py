@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from fedsweep.vertical.holdings import Holdings
-from fedsweep.vertical.metrics import METRICS
-from fedsweep.vertical.trials import Trials
+from fedsweep.vertical.parties import VerticalData
+from fedsweep.vertical.trials import STUDY_METRICS, Trials
 
 PLAN_SCHEMA = {"dataset": pl.String, "parties": pl.Int64, "seed": pl.Int64, "metric": pl.String}
 
@@ -21,7 +20,7 @@ _SCHEMA: dict[str, Any] = {
     "notes": pl.List(pl.String),
     "columns": pl.List(pl.List(pl.String)),
     "coalitions": pl.List(pl.Int64),
-    **dict.fromkeys((*METRICS, "likeness"), _MATRIX),
+    **dict.fromkeys((*STUDY_METRICS, "likeness"), _MATRIX),
     "test_ratio": pl.Float64,
 }
 
@@ -43,18 +42,18 @@ class VerticalRun:
 
 
 def to_frame(
-    run_id: str, settings: str, provenance: str, holdings: Holdings, trials: Trials
+    run_id: str, settings: str, provenance: str, data: VerticalData, trials: Trials
 ) -> pl.DataFrame:
-    held = [holdings.active, *holdings.parties.values()]
+    held = [data.active, *data.parties.values()]
     row = {
         "run_id": run_id,
         "status": "done",
         "settings": settings,
         "provenance": provenance,
-        "label": holdings.labels.name,
-        "positive": holdings.labels.positive,
-        "rows": len(holdings.labels.values),
-        "notes": holdings.notes,
+        "label": data.labels.name,
+        "positive": data.labels.positive,
+        "rows": len(data.labels.values),
+        "notes": data.notes,
         "columns": [[column.name for column in columns] for columns in held],
         "coalitions": trials.coalitions,
         **{metric: scores.tolist() for metric, scores in trials.scores.items()},
@@ -67,7 +66,7 @@ def to_frame(
 def stored_runs(frame: pl.DataFrame) -> Iterator[VerticalRun]:
     """The runs in stored rows that come with their plan columns."""
     for row in frame.iter_rows(named=True):
-        scores = {metric: np.array(row[metric]) for metric in METRICS}
+        scores = {metric: np.array(row[metric]) for metric in STUDY_METRICS}
         trials = Trials(row["coalitions"], scores, np.array(row["likeness"]), row["test_ratio"])
         names = {field.name for field in fields(VerticalRun)} - {"trials"}
         yield VerticalRun(**{name: row[name] for name in names}, trials=trials)

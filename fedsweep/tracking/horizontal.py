@@ -7,16 +7,19 @@ import polars as pl
 
 from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.values import round_values, to_shares, totals
-from fedsweep.results.horizontal import PLAN_SCHEMA, StoredRun, stored_runs
+from fedsweep.results.axes import AXES, USUAL, grid_columns, paid_metric
+from fedsweep.results.horizontal import StoredRun, stored_runs
 from fedsweep.tracking.entry import Entry, as_params
 
-_AXES = [name for name in PLAN_SCHEMA if name not in ("planted", "copy_of")]
+_UNSHOWN = ("planted", "copy_of")
 
 
 def entries(frame: pl.DataFrame) -> Iterator[Entry]:
-    rows = frame.select(*_AXES, "status", "settings", "provenance").iter_rows(named=True)
+    grid, conventions = grid_columns(frame), Conventions(paid_metric(frame))
+    shown = [*(axis.name for axis in AXES if axis.name not in _UNSHOWN), *grid]
+    rows = frame.select(*shown, "status", "settings", "provenance").iter_rows(named=True)
     for row, run in zip(rows, stored_runs(frame), strict=True):
-        settings, axes = json.loads(row["settings"]), as_params({a: row[a] for a in _AXES})
+        settings, axes = json.loads(row["settings"]), as_params({a: row[a] for a in shown})
         settings["strategy"] = settings.get("strategy", {}).get("args")
         params = as_params(settings) | axes | {"run_id": run.run_id}
         tags = {
@@ -26,18 +29,19 @@ def entries(frame: pl.DataFrame) -> Iterator[Entry]:
             "clients": json.dumps(run.names, ensure_ascii=False)[:4000],
             "provenance": row["provenance"],
         }
-        shown = {"α": "alpha", "e": "local_epochs", "seed": "seed", "rep": "replicate"}
         name = [row["strategy"], row["dataset"]]
-        name += [f"{short}={axes[axis]}" for short, axis in shown.items() if row["alpha"]]
-        name += [row[axis] for axis in ("split", "scenario", "valuation")]
-        title = " ".join(part for part in name if part not in ("size", "clean", "own", None))
-        yield Entry(run.run_id, title, params, tags, _metrics(run, row["status"] == "done"))
+        name += [f"{a.short}={axes[a.name]}" for a in AXES if a.short and row["alpha"]]
+        name += [row[axis] for axis, usual in USUAL.items() if row[axis] != usual]
+        name += [f"{a}={axes[a]}" for a in grid if a in axes and not a.startswith("strategies.")]
+        metrics = _metrics(run, conventions, row["status"] == "done")
+        yield Entry(run.run_id, " ".join(name), params, tags, metrics)
 
 
-def _metrics(run: StoredRun, finished: bool) -> list[tuple[str, float, int]]:
+def _metrics(
+    run: StoredRun, conventions: Conventions, finished: bool
+) -> list[tuple[str, float, int]]:
     """Curves by round, and shares over all rounds: those depend on no other run."""
-    values = round_values(run, Conventions()).values
-    curves = {"accuracy": run.round_accuracy, "loss": run.round_loss}
+    values, curves = round_values(run, conventions).values, dict(run.outcomes)
     curves |= {f"shapley/client_{client}": curve for client, curve in enumerate(values.T)}
     metrics = [
         (name, value, step)
@@ -45,6 +49,6 @@ def _metrics(run: StoredRun, finished: bool) -> list[tuple[str, float, int]]:
         for step, value in enumerate(curve.tolist(), start=1)
     ]
     if finished and run.rounds:
-        shares = to_shares(totals(run, Conventions(), 1, run.rounds), "clip")
+        shares = to_shares(totals(run, conventions, 1, run.rounds), "clip")
         metrics += [(f"share/client_{i}", s, run.rounds) for i, s in enumerate(shares.tolist())]
     return metrics

@@ -1,5 +1,6 @@
 """Writing entries to MLflow so that each run is there exactly once, however often it is tried."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,16 +62,21 @@ class Mirror:
         self.client.log_batch(
             run.run_id,
             metrics=[
-                Metric(key, value, run.start_time, step) for key, value, step in entry.metrics
+                Metric(_key(key), value, run.start_time, step) for key, value, step in entry.metrics
             ],
-            params=[Param(key, value) for key, value in entry.params.items()],
+            params=[Param(_key(key), value) for key, value in entry.params.items()],
         )
         self.client.set_terminated(run.run_id, "FAILED" if entry.error else "FINISHED")
         self._logged[entry.run_id] = _Logged(run.run_id, version, True)
 
 
+def _key(name: str) -> str:
+    """MLflow takes few characters in a name, and none that reads as another path."""
+    return re.sub(r"[^\w ./-]|^[./]+|/\.*(?=/|$)", "_", name)[:250]
+
+
 def version_of(row: dict[str, object]) -> str:
-    """What MLflow shows of a surveyed run follows from these, without reading its results."""
+    """What MLflow shows of a scanned run follows from these, without reading its results."""
     return digest({key: value for key, value in row.items() if key not in ("shard", "file")})[:16]
 
 

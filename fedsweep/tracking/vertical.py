@@ -8,7 +8,7 @@ import polars as pl
 from fedsweep.analysis.vertical.outcomes import solve
 from fedsweep.results.vertical import VerticalRun, stored_runs
 from fedsweep.tracking.entry import Entry, as_params
-from fedsweep.vertical.metrics import METRICS
+from fedsweep.vertical.trials import STUDY_METRICS
 
 
 def entries(frame: pl.DataFrame) -> Iterator[Entry]:
@@ -28,7 +28,7 @@ def entries(frame: pl.DataFrame) -> Iterator[Entry]:
 
 def _metrics(run: VerticalRun) -> Iterator[tuple[str, float, int]]:
     """Every metric's payout, since a run does not depend on which one the config reports."""
-    for metric in METRICS:
+    for metric in STUDY_METRICS:
         solution = solve(run, metric)
         alone, estate = run.trials.scores[metric][:, 0].mean(), solution.division.estate
         figures = {"active": alone, "federated": alone + estate, "estate": estate}

@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from fedsweep.vertical.claims import Gains
-from fedsweep.vertical.holdings import Holdings
+from fedsweep.vertical.parties import VerticalData
 from fedsweep.vertical.trials import Trials
 
 COPY_CORRELATION = 0.95
@@ -23,8 +23,8 @@ def copies(likeness: np.ndarray) -> list[tuple[int, int]]:
     return [pair for pair in pairs if likeness[pair] >= COPY_CORRELATION]
 
 
-def cautions(holdings: Holdings, trials: Trials, gains: Gains, metric: str) -> Iterator[str]:
-    names, labels = list(holdings.parties), holdings.labels.values
+def cautions(data: VerticalData, trials: Trials, gains: Gains, metric: str) -> Iterator[str]:
+    names, labels = list(data.parties), data.labels.values
     if len(gains.estates) < 2:
         yield "One split gives no intervals and no test against noise; raise --repeats to pay."
     if gains.estate > 0 and gains.interval(gains.estates)[0] <= 0:

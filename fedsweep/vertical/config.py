@@ -2,25 +2,29 @@
 
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from fedsweep.errors import InputError
 from fedsweep.games.division import rule_name
 from fedsweep.games.money import as_budget
-from fedsweep.vertical.layout import TableFormat
-from fedsweep.vertical.selection import split_list
-from fedsweep.yamlfile import Section, read_yaml, validated
+from fedsweep.metrics import METRICS, metric_name
+from fedsweep.tables.layout import TableFormat
+from fedsweep.tables.selection import split_list
+from fedsweep.yamlfile import Names, Section, listed, read_yaml, validated
 
 MAX_PARTIES = 100
 MAX_RETRAINED_PARTIES = 12
 
-Metric = Annotated[Literal["f1", "accuracy", "auc"], BeforeValidator(lambda m: str(m).lower())]
+
+def _metric(given: object) -> str:
+    if METRICS[name := metric_name(given)].labels == "amounts":
+        raise InputError(f"{name} scores amounts, and a vertical federation learns two classes")
+    return name
 
 
-def listed(given: Any) -> Any:
-    return given if isinstance(given, list | tuple) else [given]
+Metric = Annotated[str, BeforeValidator(_metric)]
 
 
 def _classes(given: Any) -> Any:
@@ -28,7 +32,6 @@ def _classes(given: Any) -> Any:
     return [item if isinstance(item, bool) else str(item) for item in items]
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
 Classes = Annotated[tuple[bool | str, ...], BeforeValidator(_classes)]
 
 

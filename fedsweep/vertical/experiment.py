@@ -9,8 +9,8 @@ Gaussian noise and party n + 1 holds a copy of party n − 1's columns.
 import numpy as np
 
 from fedsweep.seeds import generator
-from fedsweep.vertical.encoding import Column
-from fedsweep.vertical.holdings import Holdings
+from fedsweep.tables.encoding import Column
+from fedsweep.vertical.parties import VerticalData
 from fedsweep.vertical.pool import Pool
 from fedsweep.vertical.trials import needed_coalitions
 
@@ -27,7 +27,7 @@ def party_names(parties: int) -> list[str]:
     return [*(f"H{party + 1}" for party in range(parties)), NOISE, CLONE]
 
 
-def deal(pool: Pool, parties: int, seed: int) -> Holdings:
+def deal(pool: Pool, parties: int, seed: int) -> VerticalData:
     """Hands that differ by at most one column. A column's indicators stay with its holder."""
     rng = generator("vertical deal", parties, seed)
     active, *hands = (
@@ -36,7 +36,7 @@ def deal(pool: Pool, parties: int, seed: int) -> Holdings:
     )
     noise = [Column(NOISE, rng.normal(size=len(pool.labels.values))) for _ in hands[-1]]
     held = zip(party_names(parties), [*hands, noise, hands[-1]], strict=True)
-    return Holdings(pool.labels, active, dict(held), pool.notes)
+    return VerticalData(pool.labels, active, dict(held), pool.notes)
 
 
 def experiment_coalitions(parties: int, retrain: bool) -> list[int]:

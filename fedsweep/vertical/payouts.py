@@ -1,19 +1,20 @@
 """From a user's table to a statement of claims, awards and money."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
 from fedsweep.games.division import divide
 from fedsweep.games.semivalues import solve
+from fedsweep.metrics import METRICS
 from fedsweep.vertical.cautions import cautions, copies, like_noise
 from fedsweep.vertical.claims import LEVEL, Gains
 from fedsweep.vertical.config import PayoutConfig, payout_config
-from fedsweep.vertical.holdings import Holdings, load_holdings
+from fedsweep.vertical.parties import VerticalData, load_data
 from fedsweep.vertical.trials import Trials, run_trials
 
 Interval = tuple[float, float] | None
@@ -81,8 +82,32 @@ class Statement:
         )
 
 
+class Settings(TypedDict, total=False):
+    """The keys of ``PayoutConfig``, as they may be given."""
+
+    label: str | None
+    active: str | Sequence[str] | None
+    parties: Mapping[str, Any] | None
+    id: str | None
+    budget: str | float | Decimal | None
+    metric: str | None
+    rule: str | None
+    seed: int | None
+    repeats: int | None
+    test_size: float | None
+    c: float | None
+    retrain: bool | None
+    positive: str | int | Sequence[str | int] | None
+    categorical: str | Sequence[str] | None
+    keep_duplicates: bool | None
+    format: Any
+
+
 def vertical_payout(
-    file: str | Path, *, progress: Callable[[int, int], None] | None = None, **settings: Any
+    file: str | Path,
+    *,
+    progress: Callable[[int, int], None] | None = None,
+    **settings: Unpack[Settings],
 ) -> Statement:
     """Pay the passive parties of a vertical federation for what their columns add.
 
@@ -97,9 +122,10 @@ def vertical_payout(
             budget=10_000,
         )
     """
-    config = payout_config(file, settings)
-    holdings = load_holdings(config)
-    return _statement(config, holdings, run_trials(holdings, config, config.seed, None, progress))
+    config = payout_config(file, dict(settings))
+    data = load_data(config)
+    metrics = config.metric, "auc"
+    return _statement(config, data, run_trials(data, config, config.seed, None, progress, metrics))
 
 
 def _interval(ends: np.ndarray, digits: int | None = None) -> Interval:
@@ -116,19 +142,20 @@ def _around(intervals: np.ndarray, points: np.ndarray) -> np.ndarray:
     )
 
 
-def _statement(config: PayoutConfig, holdings: Holdings, trials: Trials) -> Statement:
-    names, scores = list(holdings.parties), trials.scores[config.metric]
-    gains = Gains.of(trials.coalitions, scores, range(len(names)), trials.test_ratio)
+def _statement(config: PayoutConfig, data: VerticalData, trials: Trials) -> Statement:
+    names, scores = list(data.parties), trials.scores[config.metric]
+    worths = -scores if METRICS[config.metric].lower_is_better else scores
+    gains = Gains.of(trials.coalitions, worths, range(len(names)), trials.test_ratio)
     division = divide(gains.estate, gains.mean_claims, config.rule, config.budget)
     shapley = divide(gains.estate, gains.mean_claims, "random-arrival")
     awards, shares = gains.award_intervals(config.rule)
     awards, shares = _around(awards, division.awards), _around(shares, division.shares)
     claims, noise = gains.interval(gains.claims), like_noise(gains)
-    retrained = solve(scores, "shapley") if config.retrain else None
+    retrained = solve(worths, "shapley") if config.retrain else None
     pairs = copies(trials.likeness)
     parties = {
         name: PartyPayout(
-            columns=[column.name for column in holdings.parties[name]],
+            columns=[column.name for column in data.parties[name]],
             claim=max(0.0, float(division.claims[i])),
             raw_claim=float(division.claims[i]),
             claim_interval=_interval(claims[i]),
@@ -149,15 +176,15 @@ def _statement(config: PayoutConfig, holdings: Holdings, trials: Trials) -> Stat
         )
         for i, name in enumerate(names)
     }
-    labels = holdings.labels
+    labels = data.labels
     return Statement(
         label=labels.name,
         positive=labels.positive,
         negative=labels.negative,
         rows=len(labels.values),
         positive_rows=int(labels.values.sum()),
-        unmatched=holdings.unmatched,
-        active=[column.name for column in holdings.active],
+        unmatched=data.unmatched,
+        active=[column.name for column in data.active],
         metric=config.metric,
         rule=config.rule,
         repeats=config.repeats,
@@ -174,6 +201,6 @@ def _statement(config: PayoutConfig, holdings: Holdings, trials: Trials) -> Stat
         budget=division.budget,
         retained=division.retained,
         parties=parties,
-        notes=list(dict.fromkeys(holdings.notes + division.notes + shapley.notes)),
-        warnings=[*holdings.warnings, *cautions(holdings, trials, gains, config.metric)],
+        notes=list(dict.fromkeys(data.notes + division.notes + shapley.notes)),
+        warnings=[*data.warnings, *cautions(data, trials, gains, config.metric)],
     )

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from fedsweep.seeds import digest
+from fedsweep.tables.columns import check_width, read_columns
+from fedsweep.tables.encoding import Column
+from fedsweep.tables.labels import Labels, binary_labels
+from fedsweep.tables.reader import open_table
+from fedsweep.tables.rows import with_values, without_duplicates
+from fedsweep.tables.selection import one_column, select
 from fedsweep.vertical.config import Reading
-from fedsweep.vertical.encoding import Column
-from fedsweep.vertical.holdings import check_width, read_columns
-from fedsweep.vertical.labels import Labels, binary_labels
-from fedsweep.vertical.rows import with_values, without_duplicates
-from fedsweep.vertical.selection import one_column, select
-from fedsweep.vertical.tables import open_table
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ import numpy as np
 from scipy.special import expit
 
 from fedsweep.errors import InputError
-from fedsweep.vertical.encoding import Column, encode
+from fedsweep.tables.encoding import Column, encode
 
 _TOLERANCE = 1e-7
 """On the norm of the gradient, per training row."""

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedsweep.metrics import Predictions, evaluate
 from fedsweep.seeds import generator
 from fedsweep.vertical.config import Method
-from fedsweep.vertical.holdings import Holdings
-from fedsweep.vertical.metrics import METRICS, evaluate
+from fedsweep.vertical.parties import VerticalData
 from fedsweep.vertical.training import Party, fit
+
+STUDY_METRICS = ("f1", "accuracy", "auc")
+"""Those that a vertical study stores."""
 
 
 @dataclass(frozen=True)
@@ -43,36 +46,38 @@ def split(labels: np.ndarray, test_size: float, seed: int, repeat: int) -> list[
 
 
 def run_trials(
-    holdings: Holdings,
+    data: VerticalData,
     method: Method,
     seed: int,
     coalitions: Sequence[int] | None = None,
     progress: Callable[[int, int], None] | None = None,
+    metrics: Sequence[str] = STUDY_METRICS,
 ) -> Trials:
     """Train and score ``coalitions`` (default: the needed ones) on each of the same splits."""
-    count, labels = len(holdings.parties), holdings.labels.values
+    count, labels = len(data.parties), data.labels.values
     coalitions = list(coalitions or needed_coalitions(count, method.retrain))
-    scores = {metric: np.empty((method.repeats, len(coalitions))) for metric in METRICS}
+    scores = np.empty((len(metrics), method.repeats, len(coalitions)))
     likeness = np.zeros((count, count))
     for repeat in range(method.repeats):
         train, test = split(labels, method.test_size, seed, repeat)
-        active = Party(holdings.active, train, test)
-        parties = [Party(columns, train, test) for columns in holdings.parties.values()]
+        active = Party(data.active, train, test)
+        parties = [Party(columns, train, test) for columns in data.parties.values()]
         singly = np.zeros((count, len(test)))
         for position, coalition in enumerate(coalitions):
             members = [active, *(party for i, party in enumerate(parties) if coalition >> i & 1)]
             intercept = fit(labels[train].astype(float), members, method.c).intercept
             partial = [party.test_scores() for party in members]
-            for metric, score in evaluate(
-                labels[test], intercept + np.sum(partial, axis=0)
-            ).items():
-                scores[metric][repeat, position] = score
+            logits = np.column_stack([np.zeros(len(test)), intercept + np.sum(partial, axis=0)])
+            predictions = Predictions(logits[None], labels[test].astype(int))
+            scores[:, repeat, position] = evaluate(metrics, predictions)[0]
             if coalition.bit_count() == 1:
                 singly[coalition.bit_length() - 1] = partial[1]
             if progress:
                 progress(repeat * len(coalitions) + position + 1, method.repeats * len(coalitions))
         likeness += _correlations(singly) / method.repeats
-    return Trials(coalitions, scores, likeness, len(test) / len(train))
+    return Trials(
+        coalitions, dict(zip(metrics, scores, strict=True)), likeness, len(test) / len(train)
+    )
 
 
 def _correlations(rows: np.ndarray) -> np.ndarray:

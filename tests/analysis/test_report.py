@@ -11,11 +11,10 @@ import polars as pl
 import pytest
 
 from fedsweep import InputError
-from fedsweep.analysis.conventions import Conventions
-from fedsweep.analysis.findings import findings
-from fedsweep.analysis.layouts import paper_table
 from fedsweep.analysis.measures import Measures
-from fedsweep.analysis.report import write_report
+from fedsweep.reports.findings import findings
+from fedsweep.reports.horizontal import write_report
+from fedsweep.reports.layouts import paper_table
 from fedsweep.results.record import Record
 from tests.support import ROOT, store
 
@@ -24,7 +23,7 @@ LABELS = ["FedAvg", "<b>a&b_%", r"=$\bad{$ #~^ 中é", "_[x]"]
 
 def report(folder, **options):
     record = Record.open(folder)
-    page, summary = write_report(record, record.survey(), Conventions(**options))
+    page, summary = write_report(record, record.scan(), options)
     return page.read_text(), " ".join(summary.split())
 
 

@@ -14,7 +14,7 @@ from fedsweep import InputError
 from fedsweep.federation.backends import choose_backend
 from fedsweep.federation.single import train_singly
 from fedsweep.results.record import Record
-from fedsweep.sweep.kinds import read_study
+from fedsweep.studies.kinds import read_study
 from tests.federation.test_engine import BASE
 from tests.federation.test_training import ragged_jobs
 from tests.support import cli, engine, write_config
@@ -135,7 +135,7 @@ def test_a_run_says_its_path_once_and_keeps_its_ids(tmp_path):
         assert result.returncode == 0, result.stderr
         assert result.stderr.count("The model mlp runs on") == 1 and said in result.stderr
         record = Record.open(tmp_path / out)
-        made_by = [p for frame in record.read(record.survey().runs) for p in frame["provenance"]]
+        made_by = [p for frame in record.read(record.scan().runs) for p in frame["provenance"]]
         assert [json.loads(each)["backend"] for each in made_by] == [backend] * 4
         tables[out] = fedsweep.export(tmp_path / out, "utilities")
     assert tables["plain"].equals(tables["without"])

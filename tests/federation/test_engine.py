@@ -6,10 +6,11 @@ import torch
 
 from fedsweep.data.partition import Scenario
 from fedsweep.federation.baseline import PlainLoop
-from fedsweep.federation.catalogue import PAPER_STRATEGIES, builtin
+from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.hardware import Hardware, driver_problem, usable_memory
 from fedsweep.federation.models import LeNet
 from fedsweep.federation.settings import RunSpec, Training, Valuation
+from fedsweep.federation.strategies import PAPER_STRATEGIES
 from fedsweep.games import shapley
 from tests.federation.test_training import PATHS
 from tests.support import engine

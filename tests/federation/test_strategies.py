@@ -9,8 +9,8 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 
-from fedsweep.federation.catalogue import PAPER_STRATEGIES, builtin
-from fedsweep.federation.strategies import Updates, rule_for, rule_name
+from fedsweep.federation.catalogue import builtin
+from fedsweep.federation.strategies import PAPER_STRATEGIES, Updates, rule_for, rule_name
 from fedsweep.games.coalitions import all_coalitions
 
 CLIENTS, WEIGHTS = 6, 30

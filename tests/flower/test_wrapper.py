@@ -16,7 +16,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 import fedsweep
 from fedsweep import InputError
-from fedsweep.federation.catalogue import PAPER_STRATEGIES
+from fedsweep.federation.strategies import PAPER_STRATEGIES
 from fedsweep.flower import record
 from fedsweep.results.horizontal import read_runs
 from fedsweep.results.record import Record
@@ -140,7 +140,7 @@ def run_legacy(strategy, **fails_in):
 
 def stored(folder):
     opened = Record.open(folder)
-    (found,) = read_runs(opened, opened.survey().runs)
+    (found,) = read_runs(opened, opened.scan().runs)
     return found
 
 
@@ -160,19 +160,19 @@ def test_training_is_bit_identical_in_both_apis(name, tmp_path):
     plain = run(new(name, fraction_train=0.8))
     wrapped = run(record(new(name, fraction_train=0.8), tmp_path / "new", evaluate))
     assert wrapped.tobytes() == plain.tobytes()
-    assert stored(tmp_path / "new").round_loss[-1] == scores(plain)["loss"]
+    assert stored(tmp_path / "new").outcomes["loss"][-1] == scores(plain)["loss"]
     assert [len(names) for names in present(tmp_path / "new")] == [4, 4, 4]
 
     plain = run_legacy(old(name, fraction_fit=0.8))
     wrapped = run_legacy(record(old(name, fraction_fit=0.8), tmp_path / "old", evaluate_legacy))
     assert wrapped.tobytes() == plain.tobytes()
-    assert stored(tmp_path / "old").round_loss[-1] == scores(plain)["loss"]
+    assert stored(tmp_path / "old").outcomes["loss"][-1] == scores(plain)["loss"]
 
 
 @pytest.mark.parametrize("name", ["FedAvgM", "FedAdam", "FedMedian"])
 def test_a_rounds_game_runs_from_the_model_before_it_to_the_model_after(name, tmp_path):
     run(record(new(name), tmp_path, evaluate))
-    gains = np.diff([scores(START)["accuracy"], *stored(tmp_path).round_accuracy])
+    gains = np.diff([scores(START)["accuracy"], *stored(tmp_path).outcomes["accuracy"]])
     assert np.sum(list(values(tmp_path).values()), axis=0) == pytest.approx(gains, abs=1e-6)
 
 
@@ -182,7 +182,7 @@ def test_games_do_not_depend_on_the_order_of_replies(name, tmp_path):
     for number, order in enumerate(permutations(range(3))):
         run(record(new(name), tmp_path / str(number), evaluate), Grid(sizes, order=order), rounds=1)
         found = stored(tmp_path / str(number))
-        games.add((tuple(found.names), found.accuracy.tobytes(), found.loss.tobytes()))
+        games.add((tuple(found.names), *(scores.tobytes() for scores in found.scores.values())))
     assert len(games) == 1
 
 

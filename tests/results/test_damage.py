@@ -11,9 +11,9 @@ import pytest
 import fedsweep
 from fedsweep import InputError
 from fedsweep.results.record import Record
-from fedsweep.sweep.checkpoints import Checkpoints
-from fedsweep.sweep.kinds import read_study
-from fedsweep.sweep.planning import Shard
+from fedsweep.runner.checkpoints import Checkpoints
+from fedsweep.runner.shards import Shard
+from fedsweep.studies.kinds import read_study
 from tests.support import store, write_config
 
 RELEASED = Path(__file__).with_name("cfb244e")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fedsweep
-from fedsweep.flower.journal import Journal
+from fedsweep.flower.recording import Recording
 from fedsweep.results.files import write_atomically
 from fedsweep.results.horizontal import read_runs
 from fedsweep.results.record import Record
@@ -16,36 +16,36 @@ from tests.support import additive, cli, store
 
 
 @pytest.fixture
-def journal(tmp_path):
+def recording(tmp_path):
     settings = {"strategy": {"name": "FedAvg"}, "valuation": {"rule": "own"}}
-    journal = Journal(tmp_path, {}, settings)
-    journal.enrol({"a": 1, "b": 1})
-    journal.add(GAME)
-    return journal
+    recording = Recording(tmp_path, {}, settings)
+    recording.enrol({"a": 1, "b": 1})
+    recording.add(GAME)
+    return recording
 
 
-def test_a_round_recorded_between_survey_and_read(journal, tmp_path):
+def test_a_round_recorded_between_survey_and_read(recording, tmp_path):
     record = Record.open(tmp_path)
-    survey = record.survey()
-    journal.add(GAME)
-    assert [run.rounds for run in read_runs(record, survey.runs)] == [1]
+    scan = record.scan()
+    recording.add(GAME)
+    assert [run.rounds for run in read_runs(record, scan.runs)] == [1]
 
 
-def test_a_round_recorded_while_the_files_are_listed(journal, tmp_path, monkeypatch):
+def test_a_round_recorded_while_the_files_are_listed(recording, tmp_path, monkeypatch):
     runs_in = Record._runs_in
 
     def overtaken(self, *args):
-        if len(journal.games) == 1:
-            journal.add(GAME)
+        if len(recording.games) == 1:
+            recording.add(GAME)
         return runs_in(self, *args)
 
     monkeypatch.setattr(Record, "_runs_in", overtaken)
     assert fedsweep.export(tmp_path, "runs")["status", "rounds"].rows() == [("done", 2)]
 
 
-def test_payouts_during_a_recording(journal, tmp_path):
+def test_payouts_during_a_recording(recording, tmp_path):
     with ThreadPoolExecutor() as pool:
-        recording = pool.submit(lambda: [journal.add(GAME) for _ in range(150)])
+        recording = pool.submit(lambda: [recording.add(GAME) for _ in range(150)])
         while True:
             statement = fedsweep.payout(tmp_path, 100)
             assert [client["amount"] for client in statement["clients"]] == [75, 25]

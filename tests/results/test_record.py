@@ -36,7 +36,7 @@ def test_format_1_opens_whole(tmp_path):
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "new")
-    manifest = json.loads((folder / "sweep.json").read_text()) | {"format": 2}
+    manifest = json.loads((folder / "sweep.json").read_text()) | {"format": 3}
     (folder / "sweep.json").write_text(json.dumps(manifest))
     with pytest.raises(InputError, match=r"format version 2.*upgrade"):
         fedsweep.rerun(folder)
@@ -47,7 +47,7 @@ def test_more_than_64_clients_of_whom_some_take_part(tmp_path):
     (game,) = additive([[0.3, 0.1]])
     games = [RoundGame(present, *list(vars(game).values())[1:]) for present in ((0, 69), (5, 64))]
     record = Record.open(store(tmp_path, [{"games": games, "sizes": [1] * 70}]))
-    (run,) = read_runs(record, record.survey().runs)
+    (run,) = read_runs(record, record.scan().runs)
     assert [g.participants for g in run.games()] == [(0, 69), (5, 64)]
     assert all(np.array_equal(g.coalitions, game.coalitions) for g in run.games())
     masks = fedsweep.export(tmp_path, "utilities").filter(round=1)["coalition"]
@@ -73,6 +73,6 @@ def test_a_folder_that_is_no_sweep(tmp_path):
 def test_damage_after_a_first_look_is_found(tmp_path):
     record = Record.open(store(tmp_path, [{"values": [[0.3, 0.1]]}]))
     (path,) = tmp_path.glob("shards/*")
-    assert not record.survey().damaged
+    assert not record.scan().damaged
     path.write_bytes(path.read_bytes()[:-1])
-    assert record.survey().damaged == [path]
+    assert record.scan().damaged == [path]

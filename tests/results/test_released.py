@@ -65,5 +65,5 @@ def test_an_interrupted_sweep_resumes_from_its_checkpoint(tmp_path):
     assert found.filter(saved).equals(wanted.filter(saved))
     assert_frame_equal(found, wanted, abs_tol=0.02)
     record = Record.open(folder)
-    made_by = [frame["provenance"][0] for frame in record.read(record.survey().runs)]
+    made_by = [frame["provenance"][0] for frame in record.read(record.scan().runs)]
     assert [json.loads(each).get("backend") for each in made_by] == [None, "kernels"]

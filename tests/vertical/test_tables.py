@@ -5,9 +5,9 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from fedsweep import InputError
-from fedsweep.vertical import tables
-from fedsweep.vertical.layout import TableFormat
-from fedsweep.vertical.tables import open_table, read_table
+from fedsweep.tables import reader as tables
+from fedsweep.tables.layout import TableFormat
+from fedsweep.tables.reader import open_table, read_table
 
 CLEAN = """age,city,balance,churn
 34,Zürich,1234.5,yes

@@ -4,11 +4,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 from sklearn.preprocessing import StandardScaler
 
-from fedsweep.vertical.encoding import MAX_CATEGORIES, Column, encode
-from fedsweep.vertical.metrics import evaluate
+from fedsweep.tables.encoding import MAX_CATEGORIES, Column, encode
 from fedsweep.vertical.training import Party, fit
 
 TRAIN, TEST = np.arange(300), np.arange(300, 400)
@@ -117,17 +115,3 @@ def test_huge_numbers_and_many_categories_stay_bounded():
     columns = [Column("huge", rows * 1e300), Column.of(pl.Series(rows).cast(pl.String))]
     matrix = encode(columns, rows, rows)
     assert len(matrix) == 1 + MAX_CATEGORIES and matrix[0].std() == pytest.approx(1)
-
-
-@pytest.mark.parametrize("shift", [0, -100])
-def test_metrics_agree_with_scikit_learn_ties_included(shift):
-    rng = np.random.default_rng(0)
-    labels = rng.random(200) < 0.3
-    scores = (labels + rng.normal(size=200)).round() + shift
-    assert evaluate(labels, scores) == pytest.approx(
-        {
-            "f1": f1_score(labels, scores > 0),
-            "accuracy": accuracy_score(labels, scores > 0),
-            "auc": roc_auc_score(labels, scores),
-        }
-    )

@@ -1,1 +1,1 @@
-"""From a vertical sweep's stored scores to awards, figures and its report."""
+"""From a vertical sweep's stored scores to awards."""

@@ -1,5 +1,6 @@
 """A vertical sweep's bankruptcy problems, solved, as the tables that ``export`` prints."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,13 +12,14 @@ from fedsweep.errors import InputError, unknown
 from fedsweep.games.bankruptcy import random_arrival
 from fedsweep.games.division import Division, divide
 from fedsweep.games.semivalues import shapley
-from fedsweep.results.record import Record, Survey
+from fedsweep.results.record import Record, Scan
 from fedsweep.results.vertical import VerticalRun, stored_runs
 from fedsweep.vertical.cautions import copies, like_noise
 from fedsweep.vertical.claims import Gains
 from fedsweep.vertical.experiment import federations, party_names
-from fedsweep.vertical.metrics import METRICS
+from fedsweep.vertical.trials import STUDY_METRICS
 
+TABLES = ("runs", "parties", "axioms", "scores")
 _KEYS = {"run_id": pl.String, "dataset": pl.String, "parties": pl.Int64, "seed": pl.Int64}
 
 
@@ -51,13 +53,13 @@ def solve(run: VerticalRun, metric: str, federation: str = "efficiency") -> Solu
     return Solution(members, names, gains, divide(*problem), random_arrival(*problem))
 
 
-def _metric(survey: Survey, options: dict[str, Any]) -> str:
+def _metric(scan: Scan, options: dict[str, Any]) -> str:
     given = {key: value for key, value in options.items() if value is not None}
-    metric = str(given.pop("utility", survey.runs["metric"][0])).lower()
+    metric = str(given.pop("utility", scan.runs["metric"][0])).lower()
     if given:
         raise InputError(f"a vertical study has no option {next(iter(given))!r}, only 'utility'")
-    if metric not in METRICS:
-        raise unknown("utility", metric, METRICS)
+    if metric not in STUDY_METRICS:
+        raise unknown("utility", metric, STUDY_METRICS)
     return metric
 
 
@@ -72,10 +74,10 @@ def _key(run: VerticalRun) -> tuple[str, str, int, int]:
 class Outcomes:
     """The finished runs in plan order. ``options`` may name another metric as ``utility``."""
 
-    def __init__(self, record: Record, survey: Survey, options: dict[str, Any]) -> None:
-        self.survey, self.metric = survey, _metric(survey, options)
-        found = {run.run_id: run for part in record.read(survey.runs) for run in stored_runs(part)}
-        self.finished = [found[run_id] for run_id in survey.runs["run_id"] if run_id in found]
+    def __init__(self, record: Record, scan: Scan, options: dict[str, Any]) -> None:
+        self.scan, self.metric = scan, _metric(scan, options)
+        found = {run.run_id: run for part in record.read(scan.runs) for run in stored_runs(part)}
+        self.finished = [found[run_id] for run_id in scan.runs["run_id"] if run_id in found]
 
     @cached_property
     def runs(self) -> pl.DataFrame:
@@ -88,7 +90,7 @@ class Outcomes:
             rows.append((run.run_id, alone, alone + estate, estate, *totals))
         figures = "active_score", "federated_score", "estate", "claims", "surplus", "budget_moved"
         solved = pl.DataFrame(rows, {"run_id": pl.String, **_floats(*figures)}, orient="row")
-        planned = self.survey.runs.select(*_KEYS, "status", metric=pl.lit(self.metric))
+        planned = self.scan.runs.select(*_KEYS, "status", metric=pl.lit(self.metric))
         return planned.join(solved, on="run_id", how="left", maintain_order="left")
 
     @cached_property
@@ -105,7 +107,7 @@ class Outcomes:
     def scores(self) -> pl.DataFrame:
         """A row per run, split and coalition."""
         schema = {"run_id": pl.String, "split": pl.Int64, "coalition": pl.Int64}
-        frames = [pl.DataFrame(schema=schema | _floats(*METRICS))]
+        frames = [pl.DataFrame(schema=schema | _floats(*STUDY_METRICS))]
         for run in self.finished:
             splits, positions = np.indices(run.trials.scores["f1"].shape).reshape(2, -1)
             columns = {"split": splits, "coalition": np.array(run.trials.coalitions)[positions]}
@@ -151,3 +153,9 @@ class Outcomes:
             )
             for i, member in enumerate(members)
         ]
+
+
+def export(
+    record: Record, scan: Scan, table: str, options: dict[str, Any]
+) -> Iterator[pl.DataFrame]:
+    yield getattr(Outcomes(record, scan, options), table)

@@ -28,7 +28,6 @@ from fedsweep.seeds import digest
 Floats: TypeAlias = Annotated[Any, np.float32]
 Doubles: TypeAlias = Annotated[Any, np.float64]
 Bytes: TypeAlias = Annotated[Any, np.int8]
-Shorts: TypeAlias = Annotated[Any, np.int16]
 Ints: TypeAlias = Annotated[Any, np.int32]
 Longs: TypeAlias = Annotated[Any, np.int64]
 """A pointer's type. ``Annotated[Floats, n]`` reaches at least n numbers."""

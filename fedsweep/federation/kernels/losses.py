@@ -41,6 +41,38 @@ def cross_entropy_gradient(classes: int) -> Any:
 
 
 @kernel
+def squared_error_gradient() -> Any:
+    """The same for its squared error. A label is a place in ``amounts``."""
+
+    def run(
+        outputs: Annotated[Floats, LANES],
+        labels: Annotated[Floats, LANES],
+        weights: Annotated[Floats, LANES],
+        amounts: Annotated[Floats, 1],
+        gradient: Annotated[Floats, LANES],
+    ) -> None:
+        for n in range(LANES):
+            gradient[n] = 2 * weights[n] * (outputs[n] - amounts[int(labels[n])])
+
+    return run
+
+
+@kernel
+def weigh(classes: int) -> Any:
+    """Multiplies each example's weight by that of its class."""
+
+    def run(
+        labels: Annotated[Floats, LANES],
+        by_class: Annotated[Floats, classes],
+        weights: Annotated[Floats, LANES],
+    ) -> None:
+        for n in range(LANES):
+            weights[n] *= by_class[int(labels[n])]
+
+    return run
+
+
+@kernel
 def tally(classes: int) -> Any:
     """Adds the block's hits and cross-entropy to ``totals``."""
 

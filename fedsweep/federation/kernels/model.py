@@ -18,6 +18,7 @@ from fedsweep.federation.kernels.layout import LANES, Convolution, Dense, Plane,
 from fedsweep.federation.kernels.matrices import arrange, to_lanes, to_rows
 from fedsweep.federation.kernels.program import Block, Program, allocate
 from fedsweep.federation.kernels.tracing import Layer
+from fedsweep.federation.losses import Loss
 from fedsweep.federation.network import Network
 from fedsweep.federation.schedule import Job
 from fedsweep.federation.settings import Training
@@ -119,22 +120,21 @@ class FusedModel:
             self._flat, self.places, self.weights
         )
 
-    def train(self, jobs: list[Job], training: Training, mu: float) -> Tensor:
+    def train(
+        self, jobs: list[Job], training: Training, mu: float, loss: Loss | None = None
+    ) -> Tensor:
         """Each job's model after local training with a fresh optimiser, as (jobs, P)."""
         state, anchor = allocate(2 * self.size), allocate(self.size)
-        if training.optimizer == "adam":
-            optimiser, fresh = optimisers.adam, [training.lr, 1.0, 1.0]
-        else:
+        if training.optimizer == "sgd":
             optimiser, fresh = optimisers.sgd, [training.lr, training.momentum or 0.0]
+        else:
+            optimiser, fresh = optimisers.adam, [training.lr, 1.0, 1.0]
         settings = np.array(fresh, float)
-        step = [optimiser(self.size).on(settings, self.weights, self.gradient, state)]
-        if mu:
-            pull = np.array([mu], float)
-            step[:0] = [
-                optimisers.proximal(self.size).on(pull, self.weights, anchor, self.gradient)
-            ]
+        step = self._regularise(training, mu, anchor)
+        step.append(optimiser(self.size).on(settings, self.weights, self.gradient, state))
+        learn_block = [*self._forward, *self._loss(loss or Loss(), jobs), *self._backward]
         examples = len(self.data.dataset.x_train)
-        program = Program(self.block, examples, self._prepare, self._learn, step)
+        program = Program(self.block, examples, self._prepare, learn_block, step)
         trained = np.empty((len(jobs), len(self.places)), np.float32)
         # Paired strategies train on the same batches.
         alike = defaultdict(list)
@@ -162,12 +162,40 @@ class FusedModel:
     def outputs(self, models: Tensor) -> Tensor:
         """The models' outputs on the test set, (models × examples × classes)."""
         kept = np.empty((len(models), len(self.data.dataset.y_test), self.classes), np.float32)
-        block, keep = self.block, losses.keep_outputs(self.classes)
-        for model, own in zip(models.numpy(), kept, strict=True):
+        latest, call = self._keeping
+        for number, model in enumerate(models.numpy()):
             self._load(model)
-            program = self._testing(keep.on(block.count, block.rows, self.output.lanes, own))
-            program.on(*self._test_batch)()
+            call()
+            kept[number] = latest
         return torch.from_numpy(kept)
+
+    def _regularise(self, training: Training, mu: float, anchor: np.ndarray) -> list[Call]:
+        calls = [
+            optimisers.proximal(self.size).on(
+                np.array([pull], float), self.weights, towards, self.gradient
+            )
+            for pull, towards in ((mu, anchor), (training.penalty, allocate(self.size)))
+            if pull
+        ]
+        if training.shrinkage:
+            factor = np.array([1 - training.shrinkage])
+            calls.append(optimisers.shrink(self.size).on(factor, self.weights))
+        return calls
+
+    def _loss(self, loss: Loss, jobs: list[Job]) -> list[Call]:
+        """The calls that turn a block's outputs into their gradient."""
+        block, gradient, calls = self.block, self.output.gradient_lanes, []
+        given = self.output.lanes, block.labels, block.weights
+        if loss.table is not None:
+            table = loss.table.numpy()
+            if any(
+                not 0 <= j.client.labels.min() <= j.client.labels.max() < len(table) for j in jobs
+            ):
+                raise IndexError(f"a label is outside the {len(table):,} that there are")
+            if loss.amounts:
+                return [losses.squared_error_gradient().on(*given, table, gradient)]
+            calls.append(losses.weigh(self.classes).on(block.labels, table, block.weights))
+        return [*calls, losses.cross_entropy_gradient(self.classes).on(*given, gradient)]
 
     def _load(self, model: np.ndarray) -> None:
         if model.shape != self.places.shape:
@@ -180,31 +208,35 @@ class FusedModel:
         return [call for layer in self.passes for call in layer.prepare()]
 
     @cached_property
-    def _learn(self) -> list[Call]:
-        """The calls that add a block's gradient."""
-        block, output = self.block, self.output
+    def _forward(self) -> list[Call]:
         calls = self._fetch(self.data.dataset.x_train, self.data.augment)
         for layer in self.passes:
             calls += [to_rows(layer.x.size).on(layer.x.lanes, layer.x.rows), layer.forward(True)]
-        loss = losses.cross_entropy_gradient(self.classes)
-        calls.append(loss.on(output.lanes, block.labels, block.weights, output.gradient_lanes))
-        for layer, previous in reversed([*zip(self.passes, [None, *self.passes], strict=False)]):
-            calls += layer.backward(block, previous)
         return calls
+
+    @cached_property
+    def _backward(self) -> list[Call]:
+        pairs = reversed([*zip(self.passes, [None, *self.passes], strict=False)])
+        return [call for layer, previous in pairs for call in layer.backward(self.block, previous)]
 
     @cached_property
     def _infer(self) -> list[Call]:
         forward = [layer.forward(False) for layer in self.passes]
         return self._fetch(self.data.dataset.x_test, False) + forward
 
-    def _testing(self, last: Call) -> Program:
-        examples = len(self.data.dataset.x_test)
-        return Program(self.block, examples, self._prepare, [*self._infer, last])
+    def _testing(self, last: Call) -> Call:
+        """The call that runs the test set as one batch."""
+        dataset = self.data.dataset
+        rows = np.arange(len(dataset.y_test), dtype=np.int32)
+        labels = rows if dataset.amounts else dataset.y_test.astype(np.int32)
+        program = Program(self.block, len(rows), self._prepare, [*self._infer, last])
+        return program.on(rows[None], labels[None], np.zeros(1, np.int64))
 
     @cached_property
-    def _test_batch(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        labels = self.data.dataset.y_test.astype(np.int16)
-        return np.arange(len(labels), dtype=np.int32)[None], labels[None], np.zeros(1, np.int64)
+    def _keeping(self) -> tuple[np.ndarray, Call]:
+        block, kept = self.block, np.empty((len(self.data.dataset.y_test), self.classes), "float32")
+        keep = losses.keep_outputs(self.classes)
+        return kept, self._testing(keep.on(block.count, block.rows, self.output.lanes, kept))
 
     @cached_property
     def _scoring(self) -> tuple[np.ndarray, Call]:
@@ -212,7 +244,7 @@ class FusedModel:
         tally = losses.tally(self.classes).on(
             block.count, self.output.lanes, block.labels, allocate(3 * LANES), totals
         )
-        return totals, self._testing(tally).on(*self._test_batch)
+        return totals, self._testing(tally)
 
     def _fetch(self, examples: np.ndarray, augment: bool) -> list[Call]:
         """The calls that fill the first layer's input."""

@@ -11,7 +11,7 @@ from fedsweep.federation.settings import ADAM_BETAS, ADAM_EPSILON
 
 @kernel
 def proximal(size: int) -> Any:
-    """Adds the gradient of FedProx's term."""
+    """Adds a pull towards the anchor: FedProx's term or, towards zero, weight decay."""
 
     def run(
         mu: Annotated[Doubles, 1],
@@ -22,6 +22,18 @@ def proximal(size: int) -> Any:
         pull = splat(mu[0])
         for i in range(0, size, LANES):
             store(gradient + i, load(gradient + i) + pull * (load(weights + i) - load(anchor + i)))
+
+    return run
+
+
+@kernel
+def shrink(size: int) -> Any:
+    """AdamW's weight decay."""
+
+    def run(factor: Annotated[Doubles, 1], weights: Annotated[Floats, size]) -> None:
+        kept = splat(factor[0])
+        for i in range(0, size, LANES):
+            store(weights + i, kept * load(weights + i))
 
     return run
 

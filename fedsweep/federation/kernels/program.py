@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from fedsweep.federation.kernels.compiler import Call, Floats, Ints, Longs, Shorts, inlined, kernel
+from fedsweep.federation.kernels.compiler import Call, Floats, Ints, Longs, inlined, kernel
 from fedsweep.federation.kernels.layout import LANES
 from fedsweep.federation.schedule import PADDING
 
@@ -100,7 +100,7 @@ def _loop() -> Any:
         plan: Annotated[Longs, 5],
         table: Annotated[Longs, 0],
         batch_rows: Annotated[Ints, 0],
-        batch_labels: Annotated[Shorts, 0],
+        batch_labels: Annotated[Ints, 0],
         keys: Annotated[Longs, 0],
         count: Annotated[Ints, 1],
         origin: Annotated[Longs, 2],

@@ -1,0 +1,114 @@
+"""Trying a sweep before it runs, and saying how long it will take."""
+
+import tempfile
+import time
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from fedsweep.api.types import Check, Config
+from fedsweep.api.views import Views
+from fedsweep.progress import Bars
+from fedsweep.results.record import Record
+from fedsweep.runner.capacity import resource_request
+from fedsweep.runner.cluster import connected
+from fedsweep.runner.forecast import shard_ends, slot_seconds, time_nodes
+from fedsweep.runner.shards import Shard, plan_frame, shards
+from fedsweep.runner.study import Run, Study
+from fedsweep.studies.kinds import read_study
+from fedsweep.tracking.store import Store
+
+if TYPE_CHECKING:
+    from fedsweep.runner.timing import Cost
+
+_REPORTED, _LOGGED = 2000, 12
+"""The runs with which a report and MLflow are timed."""
+
+
+def check(
+    config: Config, *, address: str | None = None, overrides: Mapping[str, Any] | None = None
+) -> Check:
+    """Read a config's data, try its work on each kind of node, and estimate how long ``run`` takes.
+
+    Returns ``seconds`` for the whole sweep on the nodes that are running, its ``parts``, and what
+    was found of the ``datasets`` and ``nodes``. Nothing is kept but downloads and compiled kernels.
+    """
+    began = time.perf_counter()
+    study = read_study(config, overrides)
+    runs, say = study.identified(), cache(Bars().say)
+    study.check(runs)
+    with connected(address, study.modules()) as private:
+        start = time.perf_counter() - began
+        request = resource_request(study.config.resources, study.uses_gpu, bool(address), say)
+        layout = shards(study, runs, on_gpu=bool(request["num_gpus"]))
+        kinds = time_nodes(study, layout, request, say)
+    say("Timing MLflow and the report.")
+    logging, report = _time_outputs(study, runs, kinds[0].costs)
+    ends = shard_ends(study, layout, kinds, new_workers=bool(request["num_gpus"]))
+    # MLflow is written from the first result on, by the process that then writes the report. On
+    # one machine that takes a core from training.
+    shared = min(logging, ends[-1] - ends[0]) / kinds[0].slots
+    busy = private and not request["num_gpus"] and len(layout) >= kinds[0].slots
+    training = ends[-1] + shared * busy
+    parts = {"start": start, "training": training, "mlflow": max(0, ends[0] + logging - training)}
+    parts["report"] = report
+    return {
+        "name": study.config.name,
+        "runs": len(runs),
+        "shards": len(layout),
+        "seconds": round(sum(parts.values()), 1),
+        "parts": {name: round(seconds, 1) for name, seconds in parts.items()},
+        "datasets": study.datasets(),
+        "nodes": [
+            {
+                "kind": kind.name,
+                "count": kind.count,
+                "slots": kind.slots,
+                "node_seconds": round(slot_seconds(study, runs, kind) / kind.slots, 1),
+            }
+            for kind in kinds
+        ],
+    }
+
+
+def _time_outputs(
+    study: Study, runs: list[Run], costs: dict[Hashable, "Cost"]
+) -> tuple[float, float]:
+    """The seconds to log every run, and to report, from a record filled with sampled results."""
+    seeds = list(dict.fromkeys(run.axes["seed"] for run in runs))[:3]
+    some = [run for run in runs if run.axes["seed"] in seeds][:_REPORTED]
+    rows, short = [], [study.shrunk(run, 1, 2)[0] for run in some]
+    for number, run in enumerate(some):
+        sample = costs[study.cost_key(run)].rows
+        row = sample[number % len(sample)]
+        rows.append(row.with_columns(run_id=pl.lit(run.run_id), status=pl.lit("done")))
+    config = study.config.model_dump(mode="json", exclude={"report", "tracking"})
+    with tempfile.TemporaryDirectory() as scratch:
+        record = Record(scratch)
+        manifest = {"kind": study.kind, "name": study.config.name, "config": config}
+        record.write_plan(manifest, plan_frame(study, short, [Shard("sample", short)]))
+        record.write_results("sample", pl.concat(rows))
+        repeats = sum(run.steps for run in some) / sum(run.steps for run in short)
+        logging = _time_logging(record, round(repeats)) * len(runs)
+        began = time.perf_counter()
+        Views(record).report(record.scan(), {})
+        return logging, time.perf_counter() - began
+
+
+def _time_logging(record: Record, repeats: int) -> float:
+    """The seconds for one run, whose curves are ``repeats`` times as long as those stored."""
+    from fedsweep.tracking.mirror import Mirror
+
+    mirror, (frame,) = Mirror(Store(record)), record.read(record.scan().runs.head(_LOGGED))
+    clock = [time.perf_counter()]
+    for entry in Views(record).entries(frame):
+        curves = [(name, y, x + 2 * k) for name, y, x in entry.metrics for k in range(repeats)]
+        mirror.log(replace(entry, metrics=curves), "")
+        clock.append(time.perf_counter())
+        if clock[-1] - clock[0] > 2:
+            break
+    warm = clock[1:] if len(clock) > 2 else clock
+    return (warm[-1] - warm[0]) / (len(warm) - 1)

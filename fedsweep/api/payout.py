@@ -1,0 +1,45 @@
+"""Paying a federation's clients."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Unpack, cast
+
+from fedsweep.analysis.payout import compute_payout
+from fedsweep.api.types import Payout, PayoutOptions
+from fedsweep.errors import InputError
+from fedsweep.games.money import as_budget
+from fedsweep.reports.statement import save_statement
+from fedsweep.results.axes import AXES
+from fedsweep.results.record import Record
+
+
+def payout(
+    folder: str | Path,
+    budget: str | float | Decimal,
+    *,
+    halting_round: int | None = None,
+    rounds: tuple[int, int] | None = None,
+    run: str | None = None,
+    where: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    **options: Unpack[PayoutOptions],
+) -> Payout:
+    """Divide a budget among one federation's clients, save a statement, and return it.
+
+    Choose a ``run`` by id, or runs by ``dataset``, ``alpha``, ``seed``, ``local_epochs``,
+    ``split``, ``scenario``, ``valuation``, ``strategy`` and ``replicate``, and ``where`` by any
+    axis, as in ``{"training.lr": 0.01}``. Amounts follow the chosen runs' mean shares. ``rounds``
+    is a period, both ends included, weighted as if it were the whole run. ``utility``, ``empty``,
+    ``weights`` and ``concept`` are as in ``report``. The statement gets a folder of its own in
+    ``out``, which defaults to ``folder/payouts``.
+    """
+    amount, record = as_budget(budget), Record.open(folder)
+    if record.manifest["kind"] != "horizontal":
+        raise InputError(f"{folder} holds a vertical study; `fedsweep vertical` pays its parties")
+    payouts = record.destination("payouts", out)
+    given = {key: value for key, value in options.items() if value is not None}
+    chosen = {axis.name: given.pop(axis.name) for axis in AXES if axis.name in given}
+    chosen |= dict(where or {}) | ({} if run is None else {"run_id": run})
+    statement, paid = compute_payout(record, amount, chosen, given, rounds, halting_round)
+    return cast(Payout, statement | {"statement": str(save_statement(payouts, statement, paid))})

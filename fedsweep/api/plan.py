@@ -1,0 +1,20 @@
+"""Counting a config's work."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from fedsweep.api.types import Config, Plan
+from fedsweep.runner.shards import asks_for_gpus, shards
+from fedsweep.studies.kinds import read_study
+
+
+def plan(config: Config, overrides: Mapping[str, Any] | None = None) -> Plan:
+    """Count a config's ``runs``, ``shards`` and work, without reading any data.
+
+    Shards are counted for GPUs only if the config asks for them.
+    """
+    study = read_study(config, overrides)
+    runs = study.grid()
+    count = len(shards(study, runs, asks_for_gpus(study)))
+    counts = {"name": study.config.name, "runs": len(runs), "shards": count}
+    return cast(Plan, counts | study.work(runs))

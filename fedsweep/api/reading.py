@@ -1,0 +1,59 @@
+"""How far a sweep has come, and its tables."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Unpack, cast
+
+import polars as pl
+
+from fedsweep.api.types import Failure, ReportOptions, Status
+from fedsweep.api.views import Views
+from fedsweep.results.record import Record
+
+
+def status(folder: str | Path) -> Status:
+    """Count a sweep's runs and give each failure's cause. Safe while the sweep runs.
+
+    ``runs`` holds ``total``, ``done``, ``failed`` and ``pending``. Diverged runs count as done,
+    and again under ``diverged``. ``damaged`` names result files that fail their checksum.
+    """
+    return status_of(Record.open(folder))
+
+
+def status_of(record: Record) -> Status:
+    scan = record.scan()
+    failures = (
+        scan.runs.filter(pl.col("status") == "failed")
+        .group_by("shard", "error", maintain_order=True)
+        .agg(runs="run_id")
+    )
+    return {
+        "name": record.manifest["name"],
+        "folder": str(record.folder),
+        "runs": {
+            "total": len(scan.runs),
+            "done": scan.count("done", "diverged"),
+            "failed": scan.count("failed"),
+            "pending": scan.count("pending"),
+        },
+        "diverged": scan.count("diverged"),
+        "superseded": scan.superseded,
+        "failures": cast(list[Failure], failures.to_dicts()),
+        "damaged": [str(path) for path in scan.damaged],
+    }
+
+
+def export(folder: str | Path, table: str, **options: Unpack[ReportOptions]) -> pl.DataFrame:
+    """One of a sweep's tables. ``options`` are those of ``report``."""
+    return pl.concat(export_pieces(folder, table, **options))
+
+
+def export_pieces(
+    folder: str | Path, table: str, **options: Unpack[ReportOptions]
+) -> Iterator[pl.DataFrame]:
+    record = Record.open(folder)
+    scan = record.scan()
+    for path in scan.damaged:
+        print(f"{path} is damaged and left out; `fedsweep rerun` runs it again.", file=sys.stderr)
+    return Views(record).export(scan, table, options)

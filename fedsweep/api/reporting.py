@@ -1,0 +1,64 @@
+"""Writing a sweep's report."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Unpack
+
+from fedsweep import __version__
+from fedsweep.analysis.conventions import configured
+from fedsweep.api.mirroring import try_to_attach
+from fedsweep.api.types import Report, ReportOptions
+from fedsweep.api.views import Views
+from fedsweep.errors import InputError
+from fedsweep.progress import Bars
+from fedsweep.reports.saved import REPORT_LOCK, last_report, note_report
+from fedsweep.results.record import Record, Scan
+from fedsweep.tracking.store import Store
+
+
+def report(
+    folder: str | Path,
+    *,
+    out: str | Path | None = None,
+    tracking_uri: str | None = None,
+    **options: Unpack[ReportOptions],
+) -> Report:
+    """Write ``folder/report/`` and attach it to MLflow. Returns ``report`` and ``summary``.
+
+    A horizontal sweep's ``options`` are ``utility``, ``empty``, ``weights``, ``halting_round``,
+    ``negatives`` and ``concept``. They override its config's ``report``; see docs/report.md. With
+    ``out`` the report goes there, and neither the folder nor MLflow is touched.
+    """
+    record = Record.open(folder)
+    destination = record.destination("report", out)
+    if out is not None:
+        return Views(record).report(record.scan(), options, destination)
+    store, bars = Store(record, tracking_uri), Bars()
+    bars.say(store.note)
+    written = _write(record, record.scan(), options)
+    with contextlib.suppress(InputError), store.lock():  # Else a running sweep will attach it.
+        try_to_attach(store, bars)
+    return written
+
+
+def refresh_report(record: Record) -> Report | None:
+    """The default report, written anew only if the record has changed. None with nothing done."""
+    scan, last = record.scan(), last_report(record)
+    if not scan.count("done"):
+        return None
+    if last and last.stamp == _stamp(record, scan, {}, last.summary):
+        return {"report": str(last.page), "summary": last.summary}
+    return _write(record, scan, {})
+
+
+def _write(record: Record, scan: Scan, options: Mapping[str, Any]) -> Report:
+    with record.exclusive(REPORT_LOCK):
+        written = Views(record).report(scan, options)
+        note_report(record, written["summary"], _stamp(record, scan, options, written["summary"]))
+    return written
+
+
+def _stamp(record: Record, scan: Scan, options: Mapping[str, Any], summary: str) -> str:
+    conventions = {**configured(record), **options}
+    return scan.stamp(__version__, record.manifest["name"], conventions, summary)

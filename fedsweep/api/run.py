@@ -1,0 +1,150 @@
+"""Running what a sweep lacks."""
+
+import contextlib
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from fedsweep.api import mirroring, reporting
+from fedsweep.api.reading import status_of
+from fedsweep.api.types import Config, RunResult
+from fedsweep.api.views import Views
+from fedsweep.errors import InputError, unknown
+from fedsweep.progress import Bars
+from fedsweep.results.record import Record
+from fedsweep.runner.driver import execute, write_plan
+from fedsweep.runner.shards import Shard, asks_for_gpus, plan_frame, shards
+from fedsweep.runner.study import Run, Study
+from fedsweep.studies.kinds import parse_study, read_study
+from fedsweep.tracking.address import trust_address
+from fedsweep.tracking.store import Store
+from fedsweep.trust import trust
+
+
+def run(
+    config: Config,
+    out: str | Path | None = None,
+    *,
+    address: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    report: bool = True,
+) -> RunResult:
+    """Run a config's missing runs into the folder ``out``, log them, and write the report.
+
+    ``config`` is a YAML file or a dict. ``out`` defaults to ``sweeps/`` and the file's name, or the
+    dict's ``name``. Without ``address``, Ray starts on this machine. ``overrides`` replace config
+    values by dotted key. Returns what ``status`` does, with the ``report``'s path and its
+    ``summary`` if there is one. Failed runs raise nothing.
+    """
+    study = read_study(config, overrides)
+    record = Record(default_folder(config, study) if out is None else out)
+    if record.exists() and (kind := record.manifest["kind"]) != study.kind:
+        raise InputError(f"{record.folder} holds a {kind} study; choose another --out")
+    if record.exists() and "config" not in record.manifest:
+        raise InputError(f"{record.folder} holds a recorded federation; choose another --out")
+    if (record.folder / "report").exists() and not (record.folder / "shards").exists():
+        raise InputError(f"{record.folder} has a report folder of its own; choose another --out")
+    return _drive(study, study.identified(), record, address, report, partial(_own_store, record))
+
+
+def _own_store(record: Record) -> Store:
+    """The address in a config that the user runs is one that they have chosen."""
+    trust_address(record)
+    return Store(record)
+
+
+def default_folder(config: Config, study: Study, suffix: str = "") -> Path:
+    named = isinstance(config, Mapping)
+    stem = re.sub(r"[^\w-]+", "-", study.config.name) if named else Path(str(config)).stem
+    return Path("sweeps") / f"{stem}{suffix}"
+
+
+def rerun(
+    folder: str | Path,
+    shard: str | None = None,
+    *,
+    address: str | None = None,
+    report: bool = True,
+    tracking_uri: str | None = None,
+) -> RunResult:
+    """Run a sweep's failed and missing runs again, or only those of one shard. See ``run``.
+
+    This trusts the folder: it imports the modules that it names, and unpickles its checkpoints.
+    """
+    record = Record.open(folder)
+    manifest, plan = record.manifest, record.plan()
+    if "config" not in manifest:
+        raise InputError(f"{folder} holds a recorded federation or a search, not a sweep to rerun")
+    if shard is not None and shard not in plan["shard"]:
+        raise unknown("shard", shard, plan["shard"].unique(maintain_order=True).head(20))
+    content = {"kind": manifest["kind"], **manifest["config"]}
+    study = parse_study(content, record.config_folder, record.folder / "sweep.json")
+    runs = study.identified()
+    if {run.run_id for run in runs} != set(plan["run_id"]):
+        raise InputError(
+            "the sweep's data or code has changed since it was planned, so no result would be "
+            "reused; `fedsweep run` its config to start on the new version"
+        )
+    if not plan_frame(study, runs, [Shard("", runs)]).drop("shard").equals(plan.drop("shard")):
+        raise InputError(
+            f"sweep.json and plan.parquet in {folder} disagree, so one is damaged; `fedsweep run` "
+            "the config again, which keeps every result"
+        )
+    only = None if shard is None else set(plan.filter(shard=shard)["run_id"])
+    store = Store(record, tracking_uri, strangers=True)
+    trust(record.folder)
+    return _drive(study, runs, record, address, report, lambda: store, only)
+
+
+def _drive(
+    study: Study,
+    runs: list[Run],
+    record: Record,
+    address: str | None,
+    report: bool,
+    open_store: Callable[[], Store],
+    only: set[str] | None = None,
+) -> RunResult:
+    with contextlib.ExitStack() as stack:
+        # A new folder appears only once the input has passed its checks.
+        if existing := record.exists():
+            stack.enter_context(record.lock())
+        layout = shards(study, runs, asks_for_gpus(study))
+        plan = plan_frame(study, runs, layout)
+        scan = record.scan(plan)
+        missing = set(scan.runs.filter(pl.col("file").is_null())["run_id"])
+        missing = missing if only is None else missing & only
+        if missing:
+            study.check([run for run in runs if run.run_id in missing])
+        if not existing:
+            stack.enter_context(record.lock())
+        bars = stack.enter_context(Bars())
+        for path in scan.damaged:
+            bars.say(f"{path} is damaged: it moves to damaged/ and its runs are run again.")
+        record.tidy(scan.damaged)
+        write_plan(study, record, plan)
+        bars.say(f"{study.config.name}: {len(runs):,} runs, {len(missing):,} to do.")
+        if not any(record.folder.glob("checkpoints/*")):
+            trust(record.folder)
+
+        store = open_store()
+        bars.say(store.note)
+        stack.enter_context(store.lock(wait=True))
+        if missing:
+            describe = Views(record).entries
+            logger = execute(study, runs, layout, missing, store, describe, address, bars, stack)
+        written = reporting.refresh_report(record) if report else None
+        if missing:
+            logger.finish()
+            logged = mirroring.settle(store, logger.error, bars)
+        else:
+            logged = mirroring.sync_if_behind(store, bars)
+        if written and logged:
+            mirroring.try_to_attach(store, bars)
+    if written is None:
+        return {**status_of(record)}
+    return {**status_of(record), **written}

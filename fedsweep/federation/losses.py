@@ -1,0 +1,38 @@
+"""What clients minimise."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsweep.data.dataset import Dataset
+from fedsweep.federation.settings import Training
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Cross-entropy, which a ``table`` weights by label.
+
+    With ``amounts`` it is the squared error, and the table holds each label's standardised amount.
+    """
+
+    table: Tensor | None = None
+    amounts: bool = False
+
+    @classmethod
+    def of(cls, dataset: Dataset, training: Training, device: torch.device) -> "Loss":
+        if dataset.amounts:
+            mean, deviation = dataset.label_moments
+            table = (dataset.y_train - mean) / deviation
+        elif training.class_weights:
+            table = dataset.class_weights(training.class_weights)
+        else:
+            return cls()
+        return cls(torch.from_numpy(table).float().to(device), dataset.amounts)
+
+    def negated(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Minus each example's loss, from outputs (..., classes) and labels (...)."""
+        if self.table is not None and self.amounts:
+            return -(outputs[..., 0].float() - self.table[labels]).square()
+        likelihood = outputs.float().log_softmax(-1).gather(-1, labels[..., None])[..., 0]
+        return likelihood if self.table is None else likelihood * self.table[labels]

@@ -1,0 +1,181 @@
+"""The named scores of a model's predictions, for sweeps, recordings and vertical payouts alike."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedsweep.errors import InputError, unknown
+
+
+@dataclass
+class Predictions:
+    """Several models' ``outputs`` (models × examples × classes) on examples with these ``labels``.
+
+    Of two classes, ``positive`` is the one to be found. Amounts have one output, and their loss is
+    in units of ``scale``.
+    """
+
+    outputs: np.ndarray
+    labels: np.ndarray
+    positive: int = 1
+    scale: float = 1.0
+
+    @property
+    def classes(self) -> int:
+        return self.outputs.shape[2]
+
+    @cached_property
+    def errors(self) -> np.ndarray:
+        return self.outputs[..., 0].astype(float) - self.labels
+
+    @cached_property
+    def log_probabilities(self) -> np.ndarray:
+        shifted = self.outputs.astype(float) - self.outputs.max(2, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(2, keepdims=True))
+
+    @cached_property
+    def counts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """By model and class, the hits and the predictions; and by class, the examples."""
+        chosen = self.outputs.argmax(2)
+        hits = [np.bincount(row[row == self.labels], minlength=self.classes) for row in chosen]
+        predicted = [np.bincount(row, minlength=self.classes) for row in chosen]
+        return np.array(hits), np.array(predicted), np.bincount(self.labels, minlength=self.classes)
+
+    def rankings(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """The examples by falling score, for the positive class or else for each that occurs.
+
+        Gives which are of that class, how many score higher, and how many at least as high.
+        """
+        for label in [self.positive] if self.classes == 2 else np.unique(self.labels):
+            if self.classes == 2:
+                scores = self.outputs[..., label].astype(float) - self.outputs[..., 1 - label]
+            else:
+                scores = self.log_probabilities[..., label]
+            order = np.argsort(-scores, axis=1)
+            rising = -np.take_along_axis(scores, order, 1)
+            above, upto = (
+                np.array([row.searchsorted(row, side) for row in rising])
+                for side in ("left", "right")
+            )
+            yield self.labels[order] == label, above, upto
+
+
+def _among_first(marked: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return np.take_along_axis(np.pad(marked.cumsum(1), ((0, 0), (1, 0))), counts, 1)
+
+
+def _accuracy(p: Predictions) -> np.ndarray:
+    return p.counts[0].sum(1) / len(p.labels)
+
+
+def _loss(p: Predictions) -> np.ndarray:
+    if p.classes == 1:
+        return np.square(p.errors / p.scale).mean(1)
+    return -p.log_probabilities[:, np.arange(len(p.labels)), p.labels].mean(1)
+
+
+def _balanced_accuracy(p: Predictions) -> np.ndarray:
+    hits, _, examples = p.counts
+    return (hits[:, examples > 0] / examples[examples > 0]).mean(1)
+
+
+def _f1(p: Predictions) -> np.ndarray:
+    hits, predicted, examples = p.counts
+    each = 2 * hits / np.maximum(predicted + examples, 1)
+    return (
+        each[:, p.positive] if p.classes == 2 else each.sum(1) / (predicted + examples > 0).sum(1)
+    )
+
+
+def _auc(p: Predictions) -> np.ndarray:
+    each = []
+    for own, above, upto in p.rankings():
+        others = (~own).sum(1)
+        # Counting from both sides gives a tie half a point.
+        lost = (own * (_among_first(~own, above) + _among_first(~own, upto))).sum(1)
+        pairs = 2 * own.sum(1) * others
+        each.append((pairs - lost) / pairs)
+    return np.mean(each, axis=0)
+
+
+def _average_precision(p: Predictions) -> np.ndarray:
+    each = [
+        (own * _among_first(own, upto) / upto).sum(1) / np.maximum(own.sum(1), 1)
+        for own, _, upto in p.rankings()
+    ]
+    return np.mean(each, axis=0)
+
+
+def _r2(p: Predictions) -> np.ndarray:
+    error = np.square(p.errors).mean(1)
+    return 1 - error / p.labels.var() if np.ptp(p.labels) else (error == 0).astype(float)
+
+
+@dataclass(frozen=True)
+class Metric:
+    """``labels`` is what it scores: ``classes``, ``amounts`` or ``any``."""
+
+    title: str
+    score: Callable[[Predictions], np.ndarray]
+    labels: str = "classes"
+    lower_is_better: bool = False
+
+
+METRICS = {
+    "accuracy": Metric("accuracy", _accuracy),
+    "loss": Metric("loss", _loss, "any", lower_is_better=True),
+    "balanced_accuracy": Metric("balanced accuracy", _balanced_accuracy),
+    "f1": Metric("F1", _f1),
+    "auc": Metric("AUC", _auc),
+    "average_precision": Metric("average precision", _average_precision),
+    "r2": Metric("R²", _r2, "amounts"),
+    "rmse": Metric("RMSE", lambda p: np.sqrt(np.square(p.errors).mean(1)), "amounts", True),
+    "mae": Metric("MAE", lambda p: np.abs(p.errors).mean(1), "amounts", True),
+}
+
+
+def evaluate(names: Sequence[str], predictions: Predictions) -> np.ndarray:
+    """Scores (models × names). One that these labels leave undefined is NaN."""
+    with np.errstate(all="ignore"):
+        return np.stack([METRICS[name].score(predictions) for name in names], axis=1)
+
+
+def base_rate_outputs(labels: np.ndarray, classes: int, examples: int) -> np.ndarray:
+    """Those of one model that knows only how often each of these classes occurs, or their mean."""
+    if classes == 1:
+        return np.full((1, examples, 1), labels.mean())
+    counts = np.bincount(labels, minlength=classes)
+    return np.broadcast_to(np.log(np.maximum(counts, 1e-9)), (1, examples, classes))
+
+
+def metric_name(given: object) -> str:
+    name = str(given).lower().replace("-", "_").replace(" ", "_")
+    if name not in METRICS:
+        raise unknown("metric", str(given), METRICS)
+    return name
+
+
+def score_amounts(names: Sequence[str]) -> bool:
+    """Whether these metrics are for amounts rather than classes."""
+    first = {METRICS[name].labels: name for name in reversed(names)}
+    if "amounts" in first and "classes" in first:
+        raise InputError(f"{first['classes']} scores classes, but {first['amounts']} amounts")
+    return "amounts" in first
+
+
+def stored_metrics(asked: Sequence[str]) -> tuple[str, ...]:
+    """What a run stores when these are asked for, in whatever order."""
+    always = ("loss",) if score_amounts(asked) else ("accuracy", "loss")
+    return (*always, *sorted(set(asked) - set(always)))
+
+
+def title(name: str) -> str:
+    """A metric in print. A recording's may have any name."""
+    return METRICS[name].title if name in METRICS else name
+
+
+def is_fraction(name: str) -> bool:
+    """Whether it reads well as a percentage."""
+    return name in METRICS and METRICS[name].labels == "classes"

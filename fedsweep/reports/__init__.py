@@ -1,0 +1,1 @@
+"""Everything drawn or worded: pages, figures and statements."""

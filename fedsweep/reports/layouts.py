@@ -1,0 +1,83 @@
+"""Result frames laid out as tables to read."""
+
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+import polars as pl
+
+from fedsweep.metrics import METRICS, is_fraction, title
+from fedsweep.reports.tabular import Cell, Row, Table
+from fedsweep.results.axes import as_text
+
+
+def mean_cell(row: Mapping[str, Any], name: str, digits: int = 1, **style: Any) -> Cell:
+    """A mean times 100, with its interval as small print. A score in units of its own is kept."""
+    if row.get(name) is None:
+        return Cell("–")
+
+    def shown(value: float) -> str:
+        plain = name in METRICS and not is_fraction(name)
+        return score_text(name, value) if plain else f"{100 * value:.{digits}f}"
+
+    low = row.get(f"{name}_low")
+    note = "" if low is None else f"{shown(low)} to {shown(row[f'{name}_high'])}"
+    return Cell(shown(row[name]), note, **style)
+
+
+def score_text(metric: str, value: float) -> str:
+    if is_fraction(metric):
+        return f"{value:.1%}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
+
+
+def score_heading(metric: str) -> str:
+    return f"Final {title(metric)}{', %' * is_fraction(metric)}"
+
+
+def listing(
+    frame: pl.DataFrame, labels: dict[str, str], values: dict[str, str], digits: int = 1
+) -> Table:
+    """A row per row: the ``labels`` columns as text, then the ``values`` as means times 100.
+
+    Both map a column to its heading. A value that is text already is shown as it is.
+    """
+    rows = [
+        ["–" if row[name] is None else as_text(row[name]) for name in labels]
+        + [row[v] if isinstance(row[v], str) else mean_cell(row, v, digits) for v in values]
+        for row in frame.iter_rows(named=True)
+    ]
+    return Table([[*labels.values(), *values.values()]], rows, len(labels))
+
+
+def paper_table(table: pl.DataFrame, equal: pl.DataFrame, measure: str, order: list[str]) -> Table:
+    """Tables II and III: datasets and α across, local epochs and strategies down.
+
+    What beats the equal payout is underlined, and the best of each column is bold.
+    """
+    panels = table["panel"].unique(maintain_order=True).to_list()
+    baseline = {(row["panel"], row["alpha"]): row[measure] for row in equal.iter_rows(named=True)}
+    columns = sorted(baseline, key=lambda column: (panels.index(column[0]), column[1]))
+    cells = {
+        (row["local_epochs"], row["strategy"], row["panel"], row["alpha"]): row
+        for row in table.with_columns(
+            best=pl.col(measure) <= pl.col(measure).min().over("panel", "alpha") + 1e-12
+        ).iter_rows(named=True)
+    }
+    lines = sorted({key[:2] for key in cells}, key=lambda line: (line[0], order.index(line[1])))
+    rows: list[Row] = []
+    breaks = []
+    for epochs, block in groupby(lines, lambda line: line[0]):
+        breaks.append(len(rows))
+        for number, line in enumerate(block):
+            row: list[Cell | str] = ["" if number else str(epochs), line[1]]
+            for column in columns:
+                found = cells.get((*line, *column), {})
+                beats = bool(found) and found[measure] < baseline[column]
+                row.append(mean_cell(found, measure, 2, bold=found.get("best"), underline=beats))
+            rows.append(row)
+    breaks.append(len(rows))
+    rows.append(["", "Equal payout", *(f"{100 * baseline[column]:.2f}" for column in columns)])
+    spans = [Cell(name, span=len(list(group))) for name, group in groupby(c[0] for c in columns)]
+    header: list[Row] = [["", "", *spans], ["e", "Strategy", *(f"α = {c[1]:g}" for c in columns)]]
+    return Table(header, rows, labels=2, breaks=breaks[1:])

@@ -1,0 +1,84 @@
+"""One self-contained HTML page, with its figures and tables also saved as files beside it."""
+
+import base64
+import io
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+import polars as pl
+
+from fedsweep.reports.tabular import Table, to_csv
+from fedsweep.results.files import write_atomically
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_MOST_ROWS = 400
+
+
+class Page:
+    """Add blocks in reading order, then ``save``. All text is escaped."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self._blocks: list[dict[str, Any]] = []
+        self._files: dict[str, bytes] = {}
+
+    def heading(self, text: str) -> None:
+        self._blocks.append({"kind": "heading", "text": text})
+
+    def paragraph(self, text: str) -> None:
+        self._blocks.append({"kind": "paragraph", "text": text})
+
+    def warning(self, text: str) -> None:
+        self._blocks.append({"kind": "warning", "text": text})
+
+    def bullets(self, items: Sequence[str]) -> None:
+        self._blocks.append({"kind": "bullets", "lines": items})
+
+    def figure(self, name: str, figure: "Figure", caption: str) -> None:
+        """Embed a figure, and save it as ``figures/NAME.png`` and ``.pdf``."""
+        for kind, metadata in (("png", None), ("pdf", {"CreationDate": None})):
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=kind, dpi=130, metadata=metadata)
+            self._files[f"figures/{name}.{kind}"] = buffer.getvalue()
+            figure.set_layout_engine("none")  # Laid out once is enough.
+        image = base64.b64encode(self._files[f"figures/{name}.png"]).decode()
+        width = round(figure.get_figwidth() * 96)
+        self._blocks.append({"kind": "figure", "image": image, "text": caption, "width": width})
+
+    def table(
+        self, table: Table, caption: str = "", name: str = "", data: pl.DataFrame | None = None
+    ) -> None:
+        """Show a table. With a name, save ``tables/NAME.tex``, and ``data`` as ``NAME.csv``."""
+        if name:
+            self._files[f"tables/{name}.tex"] = table.latex().encode()
+            if data is not None:
+                self.data(name, data)
+        if len(table.rows) > _MOST_ROWS:
+            caption += f" The first {_MOST_ROWS} of {len(table.rows):,} rows."
+        block = {"kind": "table", "table": table, "rows": table.rows[:_MOST_ROWS], "text": caption}
+        self._blocks.append(block)
+
+    def data(self, name: str, frame: pl.DataFrame) -> None:
+        """Save ``tables/NAME.csv`` without showing it."""
+        self._files[f"tables/{name}.csv"] = to_csv(frame).encode()
+
+    def save(self, path: Path, clear: bool = False) -> Path:
+        """Write the page. ``clear`` first removes an earlier one's figures and tables."""
+        html = _TEMPLATES.get_template("page.html").render(title=self.title, blocks=self._blocks)
+        for folder in ("figures", "tables") if clear else ():
+            shutil.rmtree(path.parent / folder, ignore_errors=True)
+        for name, content in self._files.items():
+            write_atomically(path.parent / name, content)
+        write_atomically(path, html.encode())
+        return path

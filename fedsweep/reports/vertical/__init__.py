@@ -1,0 +1,1 @@
+"""The vertical study's report."""

@@ -1,0 +1,93 @@
+"""The axes of a horizontal sweep, for its config, plan, analysis, MLflow runs and payouts."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import polars as pl
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A column of the plan, whose values the config lists under ``key``.
+
+    The ``role`` says how runs that differ in it are treated. A ``cell`` or a ``variant`` gets a
+    cell of its own in tables, and a variant also changes what a share means. A ``seed`` is averaged
+    over. Runs that differ ``within`` a trial have the same clients, so their shares are compared.
+    A ``fact`` follows from the other axes. The ``usual`` value goes without saying, and ``short``
+    names the axis in a run's title.
+    """
+
+    name: str
+    dtype: Any
+    role: Literal["cell", "variant", "seed", "within", "fact"]
+    key: str | None = None
+    usual: str | None = None
+    short: str | None = None
+
+
+AXES = (
+    Axis("dataset", pl.String, "cell", "datasets"),
+    Axis("alpha", pl.Float64, "cell", "alphas", short="α"),
+    Axis("seed", pl.Int64, "seed", "seeds", short="seed"),
+    Axis("local_epochs", pl.Int64, "cell", "local_epochs", short="e"),
+    Axis("strategy", pl.String, "within", "strategies"),
+    Axis("replicate", pl.Int64, "within", "replicates", short="rep"),
+    Axis("rounds", pl.Int64, "fact"),
+    Axis("split", pl.String, "variant", "splits", usual="size"),
+    Axis("scenario", pl.String, "variant", "scenarios", usual="clean"),
+    Axis("valuation", pl.String, "variant", "valuation.rule", usual="own"),
+    Axis("clients", pl.Int64, "fact"),
+    Axis("algorithm", pl.String, "fact"),
+    Axis("planted", pl.Int64, "fact"),
+    Axis("copy_of", pl.Int64, "fact"),
+)
+"""``strategy`` is a label, and ``algorithm`` what is behind it. A recording has no ``alpha``."""
+
+PLAN_SCHEMA = {axis.name: axis.dtype for axis in AXES}
+USUAL = {axis.name: axis.usual for axis in AXES if axis.usual}
+GRID_SECTIONS = ("training", "valuation", "datasets", "strategies")
+
+
+def is_setting(key: str) -> bool:
+    """Whether a key of the config may be in its ``grid``."""
+    return key == "paired" or ("." in key and key.partition(".")[0] in GRID_SECTIONS)
+
+
+def grid_columns(frame: pl.DataFrame) -> list[str]:
+    return list(filter(is_setting, frame.columns))
+
+
+def _setting_axis(key: str, dtype: Any) -> Axis:
+    """A key of the config's ``grid``. A strategy's own setting makes further strategies."""
+    return Axis(key, dtype, "within" if key.startswith("strategies.") else "variant")
+
+
+class Axes:
+    """Those of one plan: the standard ones, and then the settings in its ``grid``."""
+
+    def __init__(self, plan: pl.DataFrame) -> None:
+        self.grid = grid_columns(plan)
+        self.all = [*AXES, *(_setting_axis(name, plan[name].dtype) for name in self.grid)]
+        self.cell, self.variant = self._names("cell"), self._names("variant")
+        self.trial = [*self.cell, *self.variant, *self._names("seed")]
+        """Runs that are equal in these have the same clients and initial model."""
+        self.selectors = [*self.trial, *self._names("within")]
+        self.table_row = [*self.cell, "strategy", *USUAL, *self.grid]
+
+    def _names(self, role: str) -> list[str]:
+        return [axis.name for axis in self.all if axis.role == role]
+
+
+def paid_metric(plan: pl.DataFrame) -> str:
+    """The first of the config's metrics, which the plan names unless it is accuracy."""
+    return str(plan["metric"][0]) if "metric" in plan.columns else "accuracy"
+
+
+def as_text(value: object) -> str:
+    """An axis's value as a user would write it."""
+    if isinstance(value, bool | None):
+        return str(value).lower()
+    if isinstance(value, dict | list):
+        return json.dumps(value)
+    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)

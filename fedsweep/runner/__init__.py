@@ -1,0 +1,1 @@
+"""Shards on Ray, for any kind of study."""

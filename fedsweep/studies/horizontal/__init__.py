@@ -1,0 +1,1 @@
+"""A grid of federations, each valued round by round."""

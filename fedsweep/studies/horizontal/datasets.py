@@ -1,0 +1,111 @@
+"""A config's dataset: where it comes from, and whether it can serve the sweep."""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+import polars as pl
+
+from fedsweep.data.builtin import BUILTINS, load_builtin
+from fedsweep.data.dataset import Dataset
+from fedsweep.data.files import load_path
+from fedsweep.errors import InputError
+from fedsweep.progress import Bars
+from fedsweep.studies.horizontal.config import DatasetConfig
+from fedsweep.studies.horizontal.tables import TableOptions, load_table
+from fedsweep.tables.labels import binary_labels, class_number
+
+
+@dataclass(frozen=True)
+class Source:
+    """``content`` is None for a built-in dataset, which is fetched only if there is work."""
+
+    name: str
+    content: Dataset | None
+    fingerprint: str
+    shape: tuple[int, ...]
+    rows: tuple[int, int]
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return self.content or load_builtin(self.name)
+
+    @property
+    def augmentable(self) -> bool:
+        """Whether it holds images of bytes, or of floats within [0, 1]."""
+        if self.content is None or self.content.x_train.dtype.kind == "u":
+            return True
+        x = self.content.x_train
+        return bool(x.ndim == 4 and x.min() >= 0 and x.max() <= 1)
+
+    def by_class(self, weights: dict[str, float]) -> tuple[float, ...]:
+        """Weights by a class's name as one for every class, 1 where none is given."""
+        given = {class_number(name, self.dataset.names): value for name, value in weights.items()}
+        return tuple(given.get(number, 1.0) for number in range(self.dataset.classes))
+
+
+class Sources:
+    """A study's datasets, each read once. Relative paths start at ``folder``."""
+
+    def __init__(self, folder: Path, amounts: bool = False) -> None:
+        self.folder, self.amounts, self.say = folder, amounts, cache(Bars().say)
+        self._read: dict[tuple[str, str], Source] = {}
+
+    def open(self, name: str, config: DatasetConfig) -> Source:
+        key = (
+            name,
+            config.model_dump_json(include={"path", "label", "ignore", "table", "image_size"}),
+        )
+        if key not in self._read:
+            self._read[key] = self._source(name, config)
+        source = self._read[key]
+        wanted = {"train_size": config.train_size, "test_size": config.test_size}
+        for (setting, size), rows in zip(wanted.items(), source.rows, strict=True):
+            if size and size > rows:
+                raise InputError(
+                    f"datasets.{name}: {setting} is {size:,} but there are {rows:,} rows"
+                )
+        if config.clients > (rows := config.train_size or source.rows[0]):
+            raise InputError(
+                f"datasets.{name}: {config.clients} clients cannot share {rows} training rows"
+            )
+        if config.augment and not source.augmentable:
+            raise InputError(
+                f"datasets.{name}: augment needs images of bytes, or of floats in [0, 1]"
+            )
+        return source
+
+    def positive(self, source: Source, given: str | bool | None) -> int | None:
+        """Of two classes, the one that F1, AUC and average precision are about."""
+        if (dataset := source.content) is None or dataset.classes != 2:
+            if given is not None:
+                raise InputError(f"datasets.{source.name}: positive needs exactly two classes")
+            return None
+        if given is not None:
+            return class_number(str(given), dataset.names)
+        labels = pl.Series(source.name, dataset.names).gather(dataset.y_train)
+        (name,) = binary_labels(labels).positive
+        self.say(f"{source.name}: the positive class is {name!r}; the key `positive` changes that.")
+        return dataset.names.index(name)
+
+    def _source(self, name: str, config: DatasetConfig) -> Source:
+        if config.path is None:
+            known = BUILTINS[name]
+            rows = known.train_size, known.test_size
+            return Source(name, None, f"builtin {name}", known.shape, rows)
+        content = self._load(self.folder / Path(config.path).expanduser(), config)
+        rows = len(content.y_train), len(content.y_test)
+        return Source(name, content, content.fingerprint(), content.shape, rows)
+
+    def _load(self, path: Path, config: DatasetConfig) -> Dataset:
+        if config.label is None:
+            if path.suffix.lower() in (".csv", ".tsv", ".txt", ".data", ".parquet", ".pq", ".xlsx"):
+                raise InputError(
+                    f"{path} is a table, so the dataset needs `label`, its class column"
+                )
+            return load_path(path, config.image_size, self.amounts)
+        options = config.table or TableOptions()
+        dataset, notes = load_table(path, config.label, config.ignore or (), options, self.amounts)
+        for note in notes:
+            self.say(note)
+        return dataset

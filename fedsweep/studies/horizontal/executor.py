@@ -1,0 +1,150 @@
+"""A shard of federations inside a Ray worker."""
+
+import io
+import pickle
+import re
+import zipfile
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import polars as pl
+import torch
+
+from fedsweep.data.dataset import Dataset
+from fedsweep.data.resident import ResidentData
+from fedsweep.federation.engine import Engine, Federation
+from fedsweep.federation.hardware import Hardware, activations
+from fedsweep.federation.models import build_network
+from fedsweep.federation.network import Network
+from fedsweep.federation.settings import RunSpec, Strategy
+from fedsweep.federation.strategies import Rule, rule_for
+from fedsweep.metrics import METRICS
+from fedsweep.results.horizontal import DEFAULT_METRICS, StoredMetric, to_frame, to_row
+from fedsweep.results.provenance import provenance
+from fedsweep.runner.devices import claim_hardware, fallback_note
+from fedsweep.runner.study import Executor
+
+_resident: dict[tuple[Any, ...], ResidentData] = {}
+"""The dataset that this worker used last. Workers are reused, and shards come by dataset."""
+
+_CARD_ERROR = re.compile(r"\b(CUDA|HIP|cuDNN)( driver)? error|\b(CU|HIP)(BLAS|DNN)_STATUS_")
+
+_STATE_PARTS = {
+    "collections": {"OrderedDict"},
+    "fedsweep.data.partition": {"Scenario", "Split"},
+    "fedsweep.federation.engine": {"Federation"},
+    "fedsweep.federation.settings": {"RunSpec", "Scoring", "Strategy", "Training", "Valuation"},
+    "fedsweep.games.rounds": {"RoundGame"},
+    "numpy": {"dtype", "ndarray"},
+    "numpy._core.multiarray": {"_reconstruct", "scalar"},
+    "numpy._core.numeric": {"_frombuffer"},
+    "torch._utils": {"_rebuild_tensor_v2"},
+}
+
+
+class _StateReader(pickle.Unpickler):
+    """Builds what a federation is made of, and calls nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _STATE_PARTS.get(module, ()):
+            raise pickle.UnpicklingError(f"{module}.{name} is no part of a federation")
+        return super().find_class(module, name)
+
+
+def build_engine(
+    data: ResidentData, model: str, hardware: Hardware, backend: str = "auto"
+) -> Engine:
+    network = build_network(model, data.dataset.shape, data.dataset.classes)
+    return Engine(data, network, hardware, partial(_rule, network), backend)
+
+
+def _rule(network: Network, strategy: Strategy) -> Rule:
+    if not strategy.imported:
+        return rule_for(strategy)
+    from fedsweep.flower.rule import FlowerRule
+
+    return FlowerRule(strategy, network)
+
+
+class FederationExecutor(Executor):
+    def __init__(
+        self,
+        specs: list[RunSpec],
+        data: Dataset,
+        gpu_fraction: float,
+        backend: str = "auto",
+    ) -> None:
+        self.specs, spec, hardware = specs, specs[0], claim_hardware(gpu_fraction)
+        key = (spec.data, spec.train_size, spec.test_size, spec.augment, hardware.device)
+        if key not in _resident:
+            _resident.clear()
+            dataset = data.subset(spec.train_size, spec.test_size)
+            _resident[key] = ResidentData(dataset, hardware.device, spec.augment)
+        self.engine = build_engine(_resident[key], spec.training.model, hardware, backend)
+        self.backend = self.engine.backend(activations(spec.training.precision))
+        path = f"The model {spec.training.model} runs on {self.backend}."
+        self.notes = fallback_note(gpu_fraction, hardware), path
+
+    def start(self, spec: RunSpec) -> Federation:
+        return self.engine.start(spec)
+
+    def advance(self, states: list[Federation]) -> list[Federation]:
+        return self.engine.advance(states)
+
+    def remaining(self, state: Federation) -> int:
+        return 0 if state.finished else state.spec.rounds - len(state.games)
+
+    def stacks_trials(self) -> bool:
+        return self.engine.hardware.lanes(self.engine.network, 1) >= 8
+
+    def recover(self, error: Exception) -> bool:
+        if not isinstance(error, torch.OutOfMemoryError):
+            return False
+        before, self.engine.hardware = self.engine.hardware, self.engine.hardware.halved()
+        return before != self.engine.hardware
+
+    def sticks(self, error: Exception) -> bool:
+        return bool(_CARD_ERROR.search(str(error)))
+
+    def results(self, states: list[Federation]) -> pl.DataFrame:
+        metrics = DEFAULT_METRICS
+        if scoring := self.specs[0].scoring:
+            (rates,) = self.engine.data.dataset.scores(None, **vars(scoring)).tolist()
+            metrics = {
+                name: StoredMetric(METRICS[name].lower_is_better, rate)
+                for name, rate in zip(scoring.metrics, rates, strict=True)
+            }
+        rows = [
+            to_row(
+                state.spec.run_id,
+                state.spec.settings,
+                provenance(self.engine.hardware.name, self.backend.name),
+                [str(client) for client in range(state.spec.clients)],
+                state.sizes,
+                self.engine.data.dataset.classes,
+                state.games,
+                state.diverged,
+                metrics,
+            )
+            for state in states
+        ]
+        return to_frame(rows)
+
+    def dump(self, states: dict[str, Any]) -> bytes:
+        buffer = io.BytesIO()
+        torch.save(states, buffer, pickle_protocol=5)
+        return buffer.getvalue()
+
+    def load(self, checkpoint: bytes) -> dict[str, Any]:
+        # Anything but a zip file, or one of TorchScript, would take PyTorch past the reader.
+        names = zipfile.ZipFile(io.BytesIO(checkpoint)).namelist()
+        if not checkpoint.startswith(b"PK\3\4") or any("constants.pkl" in n.lower() for n in names):
+            raise pickle.UnpicklingError("not a checkpoint")
+        reader = SimpleNamespace(__name__="reader", Unpickler=_StateReader)
+        device = self.engine.hardware.device
+        states = torch.load(io.BytesIO(checkpoint), device, reader, weights_only=False)
+        # The settings, which name code to import, are the plan's and never the checkpoint's.
+        saved = (spec for spec in self.specs if spec.run_id in states)
+        return {spec.run_id: replace(states[spec.run_id], spec=spec) for spec in saved}

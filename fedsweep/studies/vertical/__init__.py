@@ -1,0 +1,1 @@
+"""Tables whose columns are dealt to parties, each paid by the nucleolus."""

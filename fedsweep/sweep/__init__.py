@@ -1,1 +1,0 @@
-"""Sweeps: config, plan, scheduling on Ray, tuning."""

@@ -1,0 +1,1 @@
+"""Reading, typing, checking and encoding a user's table."""

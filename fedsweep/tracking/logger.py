@@ -1,0 +1,92 @@
+"""Keeping MLflow up with the record: all at once, or in the background while a sweep runs."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+import polars as pl
+
+from fedsweep.tracking.entry import Entry, as_params
+from fedsweep.tracking.mirror import Mirror, version_of
+from fedsweep.tracking.store import Store
+
+Describe = Callable[[pl.DataFrame], Iterable[Entry]]
+"""Turns stored rows, with their plan columns, into entries."""
+
+_RETRY_SECONDS = 20
+
+
+def catch_up(store: Store, mirror: Mirror, runs: pl.DataFrame, describe: Describe) -> Iterator[int]:
+    """Log the scanned runs that MLflow lacks. Yields how many more runs are now up to date."""
+    runs = runs.filter(pl.col("status") != "pending")
+    versions = {row["run_id"]: version_of(row) for row in runs.iter_rows(named=True)}
+    wanted = [run_id for run_id, version in versions.items() if not mirror.has(run_id, version)]
+    yield len(versions) - len(wanted)
+    runs = runs.filter(pl.col("run_id").is_in(wanted))
+    for row in runs.filter(pl.col("status") == "failed").iter_rows(named=True):
+        mirror.log(_failure(row), versions[row["run_id"]])
+        yield 1
+    for frame in store.record.read(runs):
+        for entry in describe(frame):
+            mirror.log(entry, versions[entry.run_id])
+            yield 1
+
+
+def _failure(row: dict[str, object]) -> Entry:
+    axes = {k: v for k, v in row.items() if k not in ("shard", "status", "file", "error")}
+    tags = {"status": "failed", "shard": str(row["shard"])}
+    run_id = str(row["run_id"])
+    return Entry(run_id, f"failed {run_id}", as_params(axes), tags, error=str(row["error"]))
+
+
+class BackgroundLogger:
+    """Logs on a thread of its own, so that neither a slow MLflow nor a dead one holds up training.
+
+    ``error`` is why MLflow is behind, if it is.
+    """
+
+    def __init__(self, store: Store, describe: Describe, progress: Callable[[int], None]) -> None:
+        self.store, self.describe, self.progress = store, describe, progress
+        self.error: Exception | None = None
+        self._queue: queue.SimpleQueue[pl.DataFrame | None] = queue.SimpleQueue()
+        self._abandoned = threading.Event()
+        self._thread = threading.Thread(target=self._log, daemon=True)
+        self._thread.start()
+
+    def add(self, runs: pl.DataFrame) -> None:
+        """Queue scanned runs."""
+        self._queue.put(runs)
+
+    def finish(self) -> None:
+        """Wait until everything queued is logged, or has had a last try."""
+        self._queue.put(None)
+        self._thread.join()
+
+    def abandon(self) -> None:
+        """Stop after the run that is being logged."""
+        self._abandoned.set()
+        self._queue.put(None)
+        self._thread.join(timeout=5)
+
+    def _log(self) -> None:
+        mirror, backlog, settled, retry_at, last = None, [], 0, 0.0, False
+        while not last:
+            runs = self._queue.get()
+            last = runs is None
+            backlog += [] if runs is None else [runs]
+            if self._abandoned.is_set() or (not last and time.monotonic() < retry_at):
+                continue
+            try:
+                mirror = mirror or Mirror(self.store)
+                while backlog:
+                    done = settled
+                    for count in catch_up(self.store, mirror, backlog[0], self.describe):
+                        self.progress(done := done + count)
+                        if self._abandoned.is_set():
+                            return
+                    settled = done
+                    del backlog[0]
+                self.error = None
+            except Exception as error:  # Whatever went wrong there, the record is unharmed.
+                mirror, self.error, retry_at = None, error, time.monotonic() + _RETRY_SECONDS

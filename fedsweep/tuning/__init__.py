@@ -1,0 +1,1 @@
+"""Searching each strategy's settings with Ray Tune."""

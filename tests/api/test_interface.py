@@ -1,0 +1,112 @@
+"""What programs, editors and type checkers see of fedsweep."""
+
+import importlib
+import os
+import subprocess
+import sys
+from dataclasses import fields
+
+import numpy as np
+import pytest
+
+import fedsweep
+from fedsweep.analysis.conventions import Conventions
+from fedsweep.api import types
+from fedsweep.results.axes import AXES
+from fedsweep.vertical.config import PayoutConfig
+from fedsweep.vertical.payouts import Settings
+from tests.support import ROOT, TINY, store, write_config
+
+TAUGHT = {
+    "fedsweep.analysis.canvas": "theme",
+    "fedsweep.analysis.figures": "halting_density",
+    "fedsweep.analysis.measures": "Measures",
+    "fedsweep.analysis.tabular": "to_csv",
+    "fedsweep.analysis.vertical.outcomes": "Outcomes solve",
+    "fedsweep.flower": "record",
+    "fedsweep.games": "estimate_shapley",
+    "fedsweep.results.record": "Record",
+    "fedsweep.vertical.claims": "Gains",
+    "fedsweep.vertical.layout": "TableFormat",
+    "fedsweep.vertical.tables": "read_table",
+}
+"""Every import in the manual and the analysis scripts of cfb244e."""
+PROGRAM = """
+import fedsweep
+
+state = fedsweep.run({"seeds": 2}, "out", report=False)
+done: int = state["runs"]["done"]
+amount: float = fedsweep.payout("out", 10, utility="auc", seed=1)["clients"][0]["amount"]
+fedsweep.run("sweep.yaml", adress="auto")
+fedsweep.export("out", "runs", utilty="auc")
+fedsweep.vertical_payout("table.csv", lable="y")
+state["rnus"]
+fedsweep.runn
+"""
+
+
+@pytest.mark.parametrize("module", TAUGHT)
+def test_released_imports_work(module):
+    found = importlib.import_module(module)
+    assert all(callable(getattr(found, name)) for name in TAUGHT[module].split())
+
+
+def test_released_scripts_work(tmp_path):
+    from fedsweep.vertical.layout import TableFormat
+    from fedsweep.vertical.tables import read_table
+
+    from fedsweep.results.record import Record
+
+    (tmp_path / "t.csv").write_text("a;b\n1,5;2\n2,5;3\n")
+    assert read_table(tmp_path / "t.csv", TableFormat(decimal=","))["a"].to_list() == [1.5, 2.5]
+    assert Record.open(ROOT / "tests/results/cfb244e/vertical").survey().count("done")
+
+
+def test_dir_lists_the_commands():
+    assert {"run", "payout", "vertical_payout", "InputError"} <= set(dir(fedsweep))
+    assert all(getattr(fedsweep, name) for name in dir(fedsweep))
+
+
+@pytest.mark.slow
+def test_mypy_catches_each_misspelling(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "program.py"]
+    env = os.environ | {"MYPYPATH": str(ROOT)}
+    said = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True).stdout
+    errors = [line for line in said.splitlines() if ": error:" in line]
+    wanted = "adress", "utilty", "lable", "rnus", "runn"
+    assert all(word in line for word, line in zip(wanted, errors, strict=True)), said
+
+
+def test_the_typed_keywords_are_the_real_ones():
+    options = {field.name for field in fields(Conventions)}
+    assert types.ReportOptions.__optional_keys__ == options
+    axes = {axis.name for axis in AXES if axis.key}
+    assert types.PayoutOptions.__optional_keys__ == options - {"halting_round"} | axes
+    assert Settings.__optional_keys__ == PayoutConfig.model_fields.keys() - {"file"}
+
+
+def test_results_are_dicts_with_the_typed_keys(tmp_path):
+    folder = store(tmp_path, [{"values": [[0.1, 0.2]]}])
+    payout = fedsweep.payout(folder, 1)
+    for found, kind in (
+        (fedsweep.status(folder), types.Status),
+        (payout, types.Payout),
+        (payout["clients"][0], types.ClientPayout),
+    ):
+        assert type(found) is dict and found.keys() == kind.__required_keys__
+
+
+def test_a_config_can_be_a_dict(tmp_path):
+    given = TINY | {"seeds": range(2), "alphas": np.ones(1), "local_epochs": (1,)}
+    assert fedsweep.plan(given, {"training.lr": 0.1}) == fedsweep.plan(write_config(tmp_path))
+    assert "training" not in given
+
+
+def test_reading_a_folder_loads_nothing_that_runs_one(tmp_path):
+    store(tmp_path, [{"values": [[0.1, 0.2]]}])
+    script = "import sys, fedsweep; fedsweep.export(sys.argv[1], 'runs'); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split()
+    ours = {name.split(".")[1] for name in loaded if name.startswith("fedsweep.")}
+    assert not {"runner", "studies", "federation", "data", "reports", "tracking"} & ours
+    assert not {"pydantic", "torch", "ray", "mlflow", "matplotlib"} & set(loaded)
