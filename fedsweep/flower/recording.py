@@ -23,7 +23,11 @@ class Recording:
     """
 
     def __init__(
-        self, folder: str | Path, manifest: dict[str, Any], settings: dict[str, Any], paid: str
+        self,
+        folder: str | Path,
+        manifest: dict[str, Any],
+        settings: dict[str, Any],
+        paid: str = "accuracy",
     ) -> None:
         self.record, self.settings = Record(folder), settings
         self.manifest = {"kind": "horizontal", "name": self.record.folder.name, **manifest}

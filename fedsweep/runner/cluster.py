@@ -69,7 +69,7 @@ def connected(address: str | None, modules: Sequence[Path] = ()) -> Iterator[boo
     itself keeps that connection.
     """
     import ray
-    from ray._private import ray_constants
+    from ray._private import ray_constants, worker
 
     if ray.is_initialized():
         if modules:
@@ -80,8 +80,12 @@ def connected(address: str | None, modules: Sequence[Path] = ()) -> Iterator[boo
     if modules:
         options["runtime_env"] = {"py_modules": [str(module) for module in modules]}
     with interruptible(), contextlib.ExitStack() as stack:
-        # Ray would take SIGTERM over, to print a stack trace and exit.
-        with patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
+        # Ray would take SIGTERM over, to print a stack trace and exit. Its listener would print
+        # lost nodes among our results, and can then hold its shutdown up for minutes.
+        with (
+            patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+            patch.object(worker, "listen_error_messages", lambda *args: None),
+        ):
             if address is None:
                 _start(stack, options)
             else:

@@ -70,9 +70,9 @@ def test_dir_lists_the_commands():
 @pytest.mark.slow
 def test_mypy_catches_each_misspelling(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "program.py"]
-    env = os.environ | {"MYPYPATH": str(ROOT)}
-    said = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True).stdout
+    options = "--follow-imports=silent", "--no-site-packages", f"--cache-dir={os.devnull}"
+    command = [sys.executable, "-m", "mypy", *options, tmp_path / "program.py"]
+    said = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     errors = [line for line in said.splitlines() if ": error:" in line]
     wanted = "adress", "utilty", "lable", "rnus", "runn"
     assert all(word in line for word, line in zip(wanted, errors, strict=True)), said

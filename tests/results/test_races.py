@@ -24,7 +24,7 @@ def recording(tmp_path):
     return recording
 
 
-def test_a_round_recorded_between_survey_and_read(recording, tmp_path):
+def test_a_round_recorded_between_scan_and_read(recording, tmp_path):
     record = Record.open(tmp_path)
     scan = record.scan()
     recording.add(GAME)

@@ -38,7 +38,7 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "new")
     manifest = json.loads((folder / "sweep.json").read_text()) | {"format": 3}
     (folder / "sweep.json").write_text(json.dumps(manifest))
-    with pytest.raises(InputError, match=r"format version 2.*upgrade"):
+    with pytest.raises(InputError, match=r"format version 3.*upgrade"):
         fedsweep.rerun(folder)
     assert json.loads((folder / "sweep.json").read_text()) == manifest
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ import torch
 import fedsweep
 from tests.support import FEDSWEEP, cli, free_port, images, mlflow_runs, wait_until, write_config
 from tests.tracking.test_sync import mlflow_server
+
+ON_A_GPU = "resources.gpus_per_task=0.25", "resources.accelerator=V100"
 
 
 class Sweep:
@@ -87,8 +90,7 @@ def inputs(tmp_path_factory):
         resources={
             "runs_per_shard": 2,
             "checkpoint_s": 0,
-            "gpus_per_task": 0.25,
-            "accelerator": "V100",
+            "gpus_per_task": 0,
         },
     )
     return folder
@@ -115,7 +117,7 @@ def sweep(loopback, inputs, undisturbed, tmp_path):
 
 def test_a_worker_killed(sweep, undisturbed):
     sweep.order("die once")
-    result = sweep.run()
+    result = sweep.run(*ON_A_GPU)
     assert result.returncode == 0 and "WorkerCrashedError" in result.stderr
     assert "asked for a GPU, but PyTorch finds none" in result.stderr or torch.cuda.is_available()
     assert [log.read_text() for log in sweep.out.glob("logs/*")] == ["last words\n"]
@@ -124,13 +126,15 @@ def test_a_worker_killed(sweep, undisturbed):
 
 def test_a_cuda_error_costs_its_process_and_no_other_run(sweep, undisturbed):
     sweep.order("poison once")
-    result = sweep.run("resources.gpus_per_task=0")  # Where workers are reused.
-    assert result.returncode == 0 and result.stderr.count("CUDA error") == 1, result.stderr
+    result = sweep.run()  # On a CPU, where workers are reused.
+    assert result.returncode == 0 and result.stderr.count("RuntimeError: CUDA error") == 1, (
+        result.stderr
+    )
     sweep.check(undisturbed)
 
 
 def test_no_process_serves_two_gpu_tasks(sweep):
-    assert sweep.run().returncode == 0
+    assert sweep.run(*ON_A_GPU).returncode == 0
     processes = {line.split()[0] for line in (sweep.inputs / "cards").read_text().splitlines()}
     assert len(processes) == 2
 
@@ -211,11 +215,26 @@ def test_ctrl_c_says_how_to_resume(sweep, undisturbed):
 
 
 def test_the_driver_killed_at_random_moments(sweep, undisturbed):
-    rng = random.Random(0)
-    for sign in (".mlflow*/mlflow.db", "checkpoints/*", "shards/*.parquet"):
+    """The strategy lets only so many aggregations through, so each kill finds work half done."""
+    rng, rounds = random.Random(0), sweep.inputs / "rounds"
+
+    def half_done(stored):
+        names = [
+            {p.name[:8] for p in sweep.out.glob(g)} for g in ("shards/[!.]*", "checkpoints/*.pt")
+        ]
+        return len(names[0]) == stored and names[1] - names[0]
+
+    # A shard aggregates 12 times, so the second kill comes within the second shard.
+    for least, most, stored in ((4, 6, 0), (16, 17, 1), (1, 2, 1)):
+        rounds.unlink(missing_ok=True)
+        sweep.order(f"allow {(allowed := rng.randint(least, most))}")
         with sweep.running() as driver:
-            wait_until(lambda s=sign, d=driver: list(sweep.out.glob(s)) or d.poll() is not None)
+            wait_until(lambda n=allowed: rounds.exists() and len(rounds.read_text().split()) >= n)
+            wait_until(partial(half_done, stored))
             time.sleep(rng.uniform(0, 0.1))
+        assert driver.returncode == -signal.SIGKILL and half_done(stored)
+        assert fedsweep.status(sweep.out)["runs"]["pending"] == 4 - 2 * stored
+    (sweep.inputs / "orders").unlink()
     # What a kill in the middle of a write leaves.
     (sweep.out / "shards" / ".0.0123456789abcdef.parquet.partial").write_bytes(b"PAR1")
     assert sweep.run().returncode == 0

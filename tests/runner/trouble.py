@@ -25,7 +25,11 @@ class Trouble(FedAvg):
             with (self.folder / "rounds").open("a") as log:
                 log.write(f"{server_round}\n")
             orders = self.folder / "orders"
-            if server_round == 3 and orders.exists():
+            order = orders.read_text() if orders.exists() else ""
+            if order.startswith("allow"):
+                played = len((self.folder / "rounds").read_text().split())
+                time.sleep(600 * (played > int(order.split()[1])))
+            elif order and server_round == 3:
                 self._obey(orders)
         return super().aggregate_train(server_round, replies)
 

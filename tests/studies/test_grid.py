@@ -60,7 +60,7 @@ def test_only_further_metrics_rename_runs():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"grid": {"training.rl": [1, 2]}}, "did you mean 'lr'"),
+        ({"grid": {"training.batchsize": [1, 2]}}, "did you mean 'batch_size'"),
         ({"grid": {"training.lr": [0.1, -1]}}, r"at training\.lr = -1: .*greater than 0"),
         ({"grid": {"training.lr": [0.1, 0.1]}}, "lists 0.1 twice"),
         ({"grid": {"training.lr": []}}, "at least 1 item"),

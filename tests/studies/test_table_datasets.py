@@ -8,7 +8,7 @@ import fedsweep
 from fedsweep import InputError
 from fedsweep.data.holdout import hold_out
 from fedsweep.studies.horizontal.config import DatasetConfig
-from fedsweep.studies.horizontal.datasets import open_source
+from fedsweep.studies.horizontal.datasets import Sources
 
 
 @pytest.fixture
@@ -23,8 +23,8 @@ def wine():
 
 def source(path, **keys):
     keys = {"label": "grape", "ignore": "id"} | keys
-    return open_source(
-        "wine", DatasetConfig(clients=3, rounds=1, path=path.name, **keys), path.parent
+    return Sources(path.parent).open(
+        "wine", DatasetConfig(clients=3, rounds=1, path=path.name, **keys)
     )
 
 
