@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -11,6 +12,7 @@ from fedsweep.cli import app
 from fedsweep.studies.kinds import read_study
 from tests.support import ROOT, cli
 
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
 
 
@@ -34,8 +36,27 @@ def test_every_command_has_help_a_function_and_documentation(command):
 
 def test_links_in_the_docs_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / (name or page.name)
+            assert target.exists(), f"{page.name}: {name}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+                assert anchor in anchors, f"{page.name}: {name}#{anchor}"
+
+
+def test_the_tutorial_as_written(tmp_path):
+    for kind, block in re.findall(r"```(\w+)\n(.*?)```", TUTORIAL.read_text(), re.DOTALL):
+        if kind == "yaml":
+            (tmp_path / "tumours.yaml").write_text(block)
+        elif kind == "python":
+            printed = python("-c", block, cwd=tmp_path)
+        elif "fedsweep ui" not in block:
+            results = [cli(*line.split()[1:], cwd=tmp_path) for line in block.splitlines()]
+            assert all(result.returncode == 0 for result in results), results
+    assert fedsweep.status(tmp_path / "sweeps" / "tumours")["runs"]["done"] == 54
+    assert "the mean shares of 9 runs" in results[0].stdout
+    assert sum(json.loads(printed)) == pytest.approx(10_000)
 
 
 def test_init_keeps_what_the_user_has_edited(tmp_path):
@@ -63,7 +84,7 @@ def test_the_wheel_runs_the_quickstart_from_an_empty_folder(tmp_path):
 
 
 def test_the_engine_benchmark_runs_and_its_methods_agree():
-    script = ROOT / "workflows" / "benchmark.py"
+    script = ROOT / "workflows" / "benchmarks" / "engine.py"
     printed = python(script, "--datasets", "mnist", "--scale", "0.01", "--seeds", "1")
     assert re.search(r"mnist +engine .* plain .*×", printed) and "project to" in printed
     assert "fused kernels" in printed and re.search(r"0\.7\d MB an image", printed)

@@ -34,7 +34,7 @@ def sync(folder: str | Path, *, tracking_uri: str | None = None) -> int:
     """Bring MLflow up to date from the record, and return how many runs it then holds of it.
 
     ``tracking_uri``, here and in ``report``, ``ui`` and ``rerun``, is the MLflow address to use.
-    It is remembered as one that you have chosen; see docs/sharing.md.
+    It is remembered as one that you have chosen; see docs/format.md.
     """
     record = Record.open(folder)
     if reason := record.unwritable():

@@ -1,4 +1,4 @@
-"""Shapley values within a budget of coalitions. See docs/many-clients.md."""
+"""Shapley values within a budget of coalitions. See docs/method.md."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
