@@ -1,5 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests that start no Ray or MLflow, and compile no kernel.
+QUICK := tests/games tests/data tests/vertical tests/cli tests/test_metrics.py \
+	$(addprefix tests/studies/test_,config.py grid.py) \
+	$(addprefix tests/analysis/test_,contributions.py stability.py payout.py) \
+	$(addprefix tests/results/test_,record.py damage.py)
 
 .PHONY: install demo test quick lint
 
@@ -17,7 +22,7 @@ test: install
 	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 quick: install
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow'
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(QUICK)
 
 lint: install
 	$(BIN)/ruff check .

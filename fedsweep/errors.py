@@ -1,10 +1,11 @@
 """The one error that means "fix the input", and help with wording errors."""
 
+import contextlib
 import difflib
 import linecache
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _LIBRARIES = {
@@ -31,6 +32,15 @@ def unknown(what: str, given: str, known: Iterable[str]) -> InputError:
     nearest = difflib.get_close_matches(given.lower(), names, n=1)
     hint = f"did you mean {names[nearest[0]]!r}? " if nearest else ""
     return InputError(f"unknown {what} {given!r}; {hint}choose from: {', '.join(names.values())}")
+
+
+@contextlib.contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Say what an ``InputError`` from inside is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from None
 
 
 def explain(error: BaseException) -> str:

@@ -7,6 +7,8 @@ import fedsweep  # noqa: F401  Switches telemetry off before any test imports Fl
 
 # Read by Ray on import; it keeps every Ray that a test starts or joins on loopback.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+# Tests run side by side, and would starve Ray's workers at their usual low priority.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 # Else each of the hundreds of processes that the tests start would compile fedsweep again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

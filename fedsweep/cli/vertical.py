@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fedsweep.cli.sweeps import AsJson
 from fedsweep.errors import InputError
 
 _RULES = (
@@ -14,7 +15,6 @@ _RULES = (
     "(the Shapley value)."
 )
 Budget = Annotated[str | None, typer.Option(metavar="X", help="Money to divide, to the cent.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def divide(
@@ -23,7 +23,7 @@ def divide(
     rule: Annotated[str, typer.Option(metavar="R", help=_RULES)] = "talmud",
     budget: Budget = None,
     seed: Annotated[int, typer.Option(help="For random arrival beyond 20 claims.")] = 0,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Divide an estate among claims by a bankruptcy rule.
 
@@ -104,7 +104,7 @@ def vertical(
     missing: Annotated[
         list[str] | None, _option("VALUE", "Another marker for a missing value. Repeatable.")
     ] = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Pay the parties of a vertical federation for what their columns add.
 

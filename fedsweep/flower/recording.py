@@ -8,8 +8,8 @@ import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.games.rounds import RoundGame
-from fedsweep.results.axes import PLAN_SCHEMA, USUAL
-from fedsweep.results.horizontal import StoredMetric, to_frame, to_row
+from fedsweep.results.axes import PLAN_SCHEMA, USUAL, paying_on
+from fedsweep.results.horizontal import DEFAULT_METRICS, to_frame, to_row
 from fedsweep.results.provenance import provenance
 from fedsweep.results.record import Record
 from fedsweep.tracking.address import trust_address
@@ -34,7 +34,7 @@ class Recording:
         self.run_id = secrets.token_hex(8)
         self.sizes: dict[str, int] = {}
         """Each client's latest number of examples, in the order of client numbers."""
-        self.paid, self.metrics = paid, dict[str, StoredMetric]()
+        self.paid, self.metrics = paid, DEFAULT_METRICS
         """The metric that payouts use, and all that the games have a column for."""
         self.games: list[RoundGame] = []
         self.diverged = False
@@ -90,7 +90,7 @@ class Recording:
             "clients": len(self.sizes),
         }
         plan = pl.DataFrame([row], {"run_id": pl.String, "shard": pl.String, **PLAN_SCHEMA})
-        return plan if self.paid == "accuracy" else plan.with_columns(metric=pl.lit(self.paid))
+        return paying_on(plan, self.paid)
 
 
 def _numbers_in_order(name: str) -> tuple[str, int, str]:

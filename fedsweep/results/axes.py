@@ -84,6 +84,10 @@ def paid_metric(plan: pl.DataFrame) -> str:
     return str(plan["metric"][0]) if "metric" in plan.columns else "accuracy"
 
 
+def paying_on(plan: pl.DataFrame, metric: str) -> pl.DataFrame:
+    return plan if metric == "accuracy" else plan.with_columns(metric=pl.lit(metric))
+
+
 def as_text(value: object) -> str:
     """An axis's value as a user would write it."""
     if isinstance(value, bool | None):

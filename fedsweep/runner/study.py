@@ -4,8 +4,10 @@ A kind is registered in ``studies/kinds.py``. Importing one should load neither 
 seaborn.
 """
 
+import math
 import unicodedata
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +52,16 @@ Seeds = Annotated[
     BeforeValidator(_count_or_list),
     Field(min_length=1),
 ]
+
+
+def check_axes(axes: dict[str, list[Any]]) -> None:
+    """Refuse a grid that is too large, or that lists a value twice under one of these keys."""
+    if (runs := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise InputError(f"the grid has {runs:,} runs; the limit is {MAX_RUNS:,}")
+    for key, values in axes.items():
+        for value in (value for value, count in Counter(values).items() if count > 1):
+            hint = "; give each a label of its own" if key == "strategies" else ""
+            raise InputError(f"{key} lists {value!r} twice{hint}")
 
 
 class Resources(Section):

@@ -14,7 +14,7 @@ from fedsweep.federation.settings import Valuation
 from fedsweep.metrics import METRICS, title
 from fedsweep.reports.layouts import score_text
 from fedsweep.reports.tabular import Table
-from fedsweep.results.axes import AXES
+from fedsweep.results.axes import AXES, paying_on
 from fedsweep.results.files import write_atomically
 from fedsweep.results.record import Record
 from fedsweep.results.trials import CURVE
@@ -72,8 +72,7 @@ def _entry(entry: StrategyConfig, point: dict[str, Any]) -> dict[str, Any]:
 def write_plan(study: HorizontalStudy, record: Record, searches: list[Search]) -> None:
     rows = [(s.run_id(n), s.key, s.title, n) for s in searches for n in range(s.trials)]
     plan = pl.DataFrame(rows, ["run_id", "shard", "strategy", "trial"], orient="row")
-    if (metric := study.config.paid_metric) != "accuracy":
-        plan = plan.with_columns(metric=pl.lit(metric))
+    plan = paying_on(plan, study.config.paid_metric)
     tracking = study.config.tracking.model_dump(exclude_none=True)
     manifest = {"kind": "tuning", "name": f"{study.config.name} search", "tracking": tracking}
     record.write_plan(manifest | {"config_folder": str(study.folder)}, plan)

@@ -1,12 +1,10 @@
 """Who holds which columns of which rows: from a user's files to arrays."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedsweep.errors import InputError
+from fedsweep.errors import InputError, about
 from fedsweep.tables.columns import check_width, read_columns
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.labels import Labels, binary_labels
@@ -76,7 +74,7 @@ def _shares(
 ) -> list[_Share]:
     """The active party's columns, then each passive party's. No column may be held twice."""
     main = config.file.resolve()
-    with _about("categorical"):
+    with about("categorical"):
         forced = select(config.categorical, tables[main].raw.columns)
     active = config.active
     if active is None:
@@ -89,7 +87,7 @@ def _shares(
     holders: dict[tuple[Path, str], str] = {}
     for holder, path, given, categorical in wanted:
         names, key = tables[path].raw.columns, ids.get(path)
-        with _about(f"{holder} in {tables[path].path}"):
+        with about(f"{holder} in {tables[path].path}"):
             # In another party's file the label is not passed over: holding it is worth a refusal.
             columns = select(given, names, {key or "", label if path == main else ""})
             categories = select(categorical, names) + (forced if path == main else [])
@@ -108,13 +106,5 @@ def _shares(
 
 
 def _column_of(table: Table, given: str) -> str:
-    with _about(str(table.path)):
+    with about(str(table.path)):
         return one_column(given, table.raw.columns)
-
-
-@contextmanager
-def _about(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{subject}: {error}") from None

@@ -67,7 +67,6 @@ def test_dir_lists_the_commands():
     assert all(getattr(fedsweep, name) for name in dir(fedsweep))
 
 
-@pytest.mark.slow
 def test_mypy_catches_each_misspelling(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     options = "--follow-imports=silent", "--no-site-packages", f"--cache-dir={os.devnull}"

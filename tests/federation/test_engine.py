@@ -120,7 +120,7 @@ def test_shared_work_is_done_once(monkeypatch):
     train, score = stack.train, stack.score
     monkeypatch.setattr(stack, "train", lambda js, *a: jobs.append(len(js)) or train(js, *a))
     monkeypatch.setattr(
-        stack, "score", lambda ms, dtype: scored.append(len(ms)) or score(ms, dtype)
+        stack, "score", lambda ms, *a, **k: scored.append(len(ms)) or score(ms, *a, **k)
     )
     stack.run(EIGHT)
     assert jobs == [4, 7 * 4, 7 * 4]

@@ -144,6 +144,17 @@ def digits(epochs: int, repeats: int) -> tuple[Rates, Rates]:
     return rates(paths, sum(spec.rounds for spec in specs), repeats), accuracy
 
 
+def named_metrics(repeats: int) -> Rates:
+    """Federation-rounds a second on the kernels, with the default metrics and with more."""
+    smaller, cpu = {"alphas": 1, "seeds": 1, "replicates": 1}, Hardware.claim(0)
+    data, paths = ResidentData(load_builtin("digits"), cpu.device), {}
+    for metrics in (["accuracy"], ["f1"], ["auc"], ["f1", "auc", "average_precision"]):
+        runs = read_study(CONFIGS / "quickstart.yaml", smaller | {"metrics": metrics}).identified()
+        engine = Engine(data, MLP(data.dataset.shape, 10), cpu)
+        paths["+".join(metrics)] = partial(engine.run, [run.spec for run in runs])
+    return rates(paths, sum(run.steps for run in runs), repeats)
+
+
 def core_hours(config: str, found: dict[str, dict[str, Rates]], path: str) -> float:
     study, seconds = read_study(CONFIGS / config), 0.0
     runs = study.grid()
@@ -178,6 +189,7 @@ def main() -> None:
         name = f"digits, {epochs} epochs"
         rate, accuracies[name] = digits(epochs, options.repeats)
         row(f"{name}, rounds/s", rate, ",.0f", f"{rate['kernels'] / rate['operators']:.1f}×")
+    row("digits by metrics, rounds/s", named_metrics(options.repeats), ",.0f")
     for name, accuracy in accuracies.items():
         row(f"{name} accuracy", accuracy, ".1%")
     for config in ("paper.yaml", "paper-cpu.yaml"):

@@ -1,8 +1,6 @@
 """The horizontal study's config. docs/configuration.md describes every key."""
 
 import math
-from collections import Counter
-from collections.abc import Hashable, Iterable
 from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
@@ -11,13 +9,13 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_
 from fedsweep.analysis.conventions import Conventions
 from fedsweep.data.builtin import BUILTINS
 from fedsweep.data.partition import Scenario, Split
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, about, unknown
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.settings import Strategy, Training, Valuation
 from fedsweep.games.concepts import CONCEPTS
 from fedsweep.metrics import is_fraction, metric_name, score_amounts, stored_metrics
 from fedsweep.results.axes import AXES, GRID_SECTIONS, is_setting
-from fedsweep.runner.study import MAX_RUNS, Name, Seeds, SweepConfig
+from fedsweep.runner.study import Name, Seeds, SweepConfig, check_axes
 from fedsweep.seeds import digest
 from fedsweep.studies.horizontal.search import TuneConfig
 from fedsweep.studies.horizontal.tables import TableOptions
@@ -316,13 +314,7 @@ class HorizontalConfig(SweepConfig):
         axes = {axis.key: self._axis_values(axis.key) for axis in AXES if axis.key}
         for key, values in (self.grid or {}).items():
             axes[f"grid.{key}"] = [repr(v) if isinstance(v, dict | list) else v for v in values]
-        runs = math.prod(map(len, axes.values()))
-        if runs > MAX_RUNS:
-            raise InputError(f"the grid has {runs:,} runs; the limit is {MAX_RUNS:,}")
-        for key, values in axes.items():
-            if (twice := _repeated(values)) is not None:
-                hint = "; give each a label of its own" if key == "strategies" else ""
-                raise InputError(f"{key} lists {twice!r} twice{hint}")
+        check_axes(axes)
         stored, utility = self.stored_metrics, self.report and self.report.utility
         if utility not in (None, *stored):
             raise InputError(f"report.utility is {utility}, so add that to metrics")
@@ -332,10 +324,8 @@ class HorizontalConfig(SweepConfig):
         if self.amounts and any(given not in (None, "none") for given in weights):
             raise InputError("the metrics score amounts, which have no class_weights")
         for name, dataset in self.datasets.items():
-            try:
+            with about(f"datasets.{name}"):
                 self._check_dataset(name, dataset)
-            except InputError as error:
-                raise InputError(f"datasets.{name}: {error}") from None
         return self
 
     def _check_dataset(self, name: str, dataset: DatasetConfig) -> None:
@@ -372,7 +362,3 @@ class HorizontalConfig(SweepConfig):
                 raise InputError(
                     f"its clients are 0 to {dataset.clients - 1}, but not so in {scenario.title!r}"
                 )
-
-
-def _repeated(values: Iterable[Hashable]) -> Hashable | None:
-    return next((value for value, count in Counter(values).items() if count > 1), None)

@@ -9,7 +9,7 @@ import polars as pl
 from fedsweep.data.builtin import BUILTINS, load_builtin
 from fedsweep.data.dataset import Dataset
 from fedsweep.data.files import load_path
-from fedsweep.errors import InputError
+from fedsweep.errors import InputError, about
 from fedsweep.progress import Bars
 from fedsweep.studies.horizontal.config import DatasetConfig
 from fedsweep.studies.horizontal.tables import TableOptions, load_table
@@ -38,6 +38,15 @@ class Source:
         x = self.content.x_train
         return bool(x.ndim == 4 and x.min() >= 0 and x.max() <= 1)
 
+    def check(self, config: DatasetConfig) -> None:
+        for key, rows in zip(("train_size", "test_size"), self.rows, strict=True):
+            if (wanted := getattr(config, key) or 0) > rows:
+                raise InputError(f"{key} is {wanted:,} but there are {rows:,} rows")
+        if config.clients > (rows := config.train_size or self.rows[0]):
+            raise InputError(f"{config.clients} clients cannot share {rows} training rows")
+        if config.augment and not self.augmentable:
+            raise InputError("augment needs images of bytes, or of floats in [0, 1]")
+
     def by_class(self, weights: dict[str, float]) -> tuple[float, ...]:
         """Weights by a class's name as one for every class, 1 where none is given."""
         given = {class_number(name, self.dataset.names): value for name, value in weights.items()}
@@ -59,20 +68,8 @@ class Sources:
         if key not in self._read:
             self._read[key] = self._source(name, config)
         source = self._read[key]
-        wanted = {"train_size": config.train_size, "test_size": config.test_size}
-        for (setting, size), rows in zip(wanted.items(), source.rows, strict=True):
-            if size and size > rows:
-                raise InputError(
-                    f"datasets.{name}: {setting} is {size:,} but there are {rows:,} rows"
-                )
-        if config.clients > (rows := config.train_size or source.rows[0]):
-            raise InputError(
-                f"datasets.{name}: {config.clients} clients cannot share {rows} training rows"
-            )
-        if config.augment and not source.augmentable:
-            raise InputError(
-                f"datasets.{name}: augment needs images of bytes, or of floats in [0, 1]"
-            )
+        with about(f"datasets.{name}"):
+            source.check(config)
         return source
 
     def positive(self, source: Source, given: str | bool | None) -> int | None:

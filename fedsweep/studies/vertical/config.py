@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from fedsweep.errors import InputError, unknown
-from fedsweep.runner.study import MAX_RUNS, Name, Seeds, SweepConfig
+from fedsweep.runner.study import Name, Seeds, SweepConfig, check_axes
 from fedsweep.vertical.config import Method, Metric, Reading
 from fedsweep.vertical.trials import STUDY_METRICS
 from fedsweep.yamlfile import Names, listed
@@ -54,11 +54,7 @@ class VerticalConfig(SweepConfig, Method):
     def _consistent(self) -> Self:
         if self.metric not in STUDY_METRICS:
             raise unknown("metric", self.metric, STUDY_METRICS)
-        for key, values in ("parties", self.parties), ("seeds", self.seeds):
-            if len(set(values)) < len(values):
-                raise InputError(f"{key} lists a number twice")
-        if (runs := len(self.datasets) * len(self.parties) * len(self.seeds)) > MAX_RUNS:
-            raise InputError(f"the grid has {runs:,} runs; the limit is {MAX_RUNS:,}")
+        check_axes({"datasets": list(self.datasets), "parties": self.parties, "seeds": self.seeds})
         for name, dataset in self.datasets.items():
             if dataset.path is None and not name.startswith("synthetic"):
                 raise InputError(

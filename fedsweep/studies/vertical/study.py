@@ -11,7 +11,7 @@ from typing import Any
 
 import polars as pl
 
-from fedsweep.errors import InputError
+from fedsweep.errors import InputError, about
 from fedsweep.results.provenance import provenance
 from fedsweep.results.vertical import PLAN_SCHEMA, to_frame
 from fedsweep.runner.study import Executor, Run, Study
@@ -91,10 +91,8 @@ class VerticalStudy(Study):
     def pools(self) -> dict[str, Pool]:
         pools = {}
         for name, dataset in self.config.datasets.items():
-            try:
+            with about(f"datasets.{name}"):
                 pools[name] = self._pool(dataset)
-            except InputError as error:
-                raise InputError(f"datasets.{name}: {error}") from None
         return pools
 
     def _pool(self, dataset: TableConfig) -> Pool:
