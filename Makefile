@@ -1,10 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests that start no Ray or MLflow, and compile no kernel.
-QUICK := tests/games tests/data tests/vertical tests/cli tests/test_metrics.py \
+QUICK := tests/games tests/data tests/vertical tests/test_metrics.py \
 	$(addprefix tests/studies/test_,config.py grid.py) \
-	$(addprefix tests/analysis/test_,contributions.py stability.py payout.py) \
-	$(addprefix tests/results/test_,record.py damage.py)
+	$(addprefix tests/analysis/test_,contributions.py stability.py)
 
 .PHONY: install demo test quick lint
 

@@ -48,8 +48,9 @@ def write_config(folder, file="sweep.yaml", **changes):
 
 
 def cli(*args, fresh=False, **options):
-    """With ``fresh``, in a new interpreter."""
-    if not fresh and options.keys() <= {"env", "cwd"}:
+    """A command that loads little, or that must be ``fresh``, gets a new interpreter."""
+    heavy = args[0] in ("run", "rerun", "tune", "check", "report", "sync") and "--help" not in args
+    if heavy and not fresh and options.keys() <= {"env", "cwd"}:
         return run_forked(list(map(str, args)), **options)
     command = [*FEDSWEEP, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)

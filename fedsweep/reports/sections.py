@@ -68,7 +68,8 @@ def noise_floor(page: Page, measures: Measures) -> None:
         "two runs on the same clients and initial model. Lines are 95% intervals over seeds.",
     )
     table = means(measures.moves, ["panel", "alpha", "change"], *stability.MOVES)
-    table = table.sort(pl.int_range(pl.len()).min().over("panel"), "alpha", "change")
+    panels = pl.Enum(table["panel"].unique(maintain_order=True))
+    table = table.sort(pl.col("panel").cast(panels), "alpha", "change")
     headings = ("Budget moved, %", "Ranking flips, %", "Best-paid changes, %", "Pairs swapped, %")
     page.table(
         listing(

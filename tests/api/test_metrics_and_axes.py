@@ -96,6 +96,8 @@ def test_an_axis_is_in_exports_mlflow_and_the_report(folders):
         assert f"training.class_weights={weights}" in logged[run_id].info.run_name
     page = (rare / "report" / "index.html").read_text()
     assert "own, training.lr=0.01, training.class_weights=balanced" in page
+    panels = pl.read_csv(rare / "report" / "tables" / "movement.csv")["panel"]
+    assert panels.rle_id().n_unique() == panels.n_unique() == 4
     # Strategies are compared only where all else is equal: four settings, two seeds.
     assert len(Measures.of(rare).moves) == 8
 

@@ -71,7 +71,7 @@ def test_bad_input_is_refused_before_anything_starts(tmp_path, change, cause):
 )
 def test_the_command_exits_2_with_one_message(tmp_path, text, cause):
     (tmp_path / "bad.yaml").write_text(text)
-    result = cli("run", "bad.yaml", cwd=tmp_path)
+    result = cli("run", "bad.yaml", cwd=tmp_path, fresh=True)
     assert (result.returncode, result.stdout) == (2, "")
     assert cause in result.stderr and "Traceback" not in result.stderr
 
