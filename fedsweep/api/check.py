@@ -46,11 +46,11 @@ def check(
         layout = shards(study, runs, on_gpu=bool(request["num_gpus"]))
         kinds = time_nodes(study, layout, request, say)
     say("Timing MLflow and the report.")
-    logging, report = _time_outputs(study, runs, kinds[0].costs)
+    opening, logging, report = _time_outputs(study, runs, kinds[0].costs)
     ends = shard_ends(study, layout, kinds, new_workers=bool(request["num_gpus"]))
     # MLflow is written from the first result on, by the process that then writes the report. On
     # one machine that takes a core from training.
-    shared = min(logging, ends[-1] - ends[0]) / kinds[0].slots
+    shared = (opening + min(logging, ends[-1] - ends[0])) / kinds[0].slots
     busy = private and not request["num_gpus"] and len(layout) >= kinds[0].slots
     training = ends[-1] + shared * busy
     parts = {"start": start, "training": training, "mlflow": max(0, ends[0] + logging - training)}
@@ -76,8 +76,8 @@ def check(
 
 def _time_outputs(
     study: Study, runs: list[Run], costs: dict[Hashable, "Cost"]
-) -> tuple[float, float]:
-    """The seconds to log every run, and to report, from a record filled with sampled results."""
+) -> tuple[float, float, float]:
+    """The seconds to open MLflow, to log every run and to report, from sampled results."""
     seeds = list(dict.fromkeys(run.axes["seed"] for run in runs))[:3]
     some = [run for run in runs if run.axes["seed"] in seeds][:_REPORTED]
     rows, short = [], [study.shrunk(run, 1, 2)[0] for run in some]
@@ -92,14 +92,15 @@ def _time_outputs(
         record.write_plan(manifest, plan_frame(study, short, [Shard("sample", short)]))
         record.write_results("sample", pl.concat(rows))
         repeats = sum(run.steps for run in some) / sum(run.steps for run in short)
-        logging = _time_logging(record, round(repeats)) * len(runs)
+        opening, each = _time_logging(record, round(repeats))
         began = time.perf_counter()
         Views(record).report(record.scan(), {})
-        return logging, time.perf_counter() - began
+        return opening, each * len(runs), time.perf_counter() - began
 
 
-def _time_logging(record: Record, repeats: int) -> float:
-    """The seconds for one run, whose curves are ``repeats`` times as long as those stored."""
+def _time_logging(record: Record, repeats: int) -> tuple[float, float]:
+    """The seconds to open a store, and for a run with curves ``repeats`` times those stored."""
+    began = time.perf_counter()
     from fedsweep.tracking.mirror import Mirror
 
     mirror, (frame,) = Mirror(Store(record)), record.read(record.scan().runs.head(_LOGGED))
@@ -111,4 +112,4 @@ def _time_logging(record: Record, repeats: int) -> float:
         if clock[-1] - clock[0] > 2:
             break
     warm = clock[1:] if len(clock) > 2 else clock
-    return (warm[-1] - warm[0]) / (len(warm) - 1)
+    return clock[0] - began, (warm[-1] - warm[0]) / (len(warm) - 1)
