@@ -1,6 +1,6 @@
 """The named scores of a model's predictions, for sweeps, recordings and vertical payouts alike."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -43,27 +43,26 @@ class Predictions:
         predicted = [np.bincount(row, minlength=self.classes) for row in chosen]
         return np.array(hits), np.array(predicted), np.bincount(self.labels, minlength=self.classes)
 
-    def rankings(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    @cached_property
+    def rankings(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The examples by falling score, for the positive class or else for each that occurs.
 
-        Gives which are of that class, how many score higher, and how many at least as high.
+        Each (models × those classes × examples): which are of that class, how many score higher,
+        and how many at least as high.
         """
-        for label in [self.positive] if self.classes == 2 else np.unique(self.labels):
-            if self.classes == 2:
-                scores = self.outputs[..., label].astype(float) - self.outputs[..., 1 - label]
-            else:
-                scores = self.log_probabilities[..., label]
-            order = np.argsort(-scores, axis=1)
-            rising = -np.take_along_axis(scores, order, 1)
-            above, upto = (
-                np.array([row.searchsorted(row, side) for row in rising])
-                for side in ("left", "right")
-            )
-            yield self.labels[order] == label, above, upto
-
-
-def _among_first(marked: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    return np.take_along_axis(np.pad(marked.cumsum(1), ((0, 0), (1, 0))), counts, 1)
+        if self.classes == 2:
+            ranked = np.array([self.positive])
+            scores = self.outputs[..., ranked].astype(float) - self.outputs[..., 1 - ranked]
+        else:
+            scores = self.log_probabilities[..., (ranked := np.unique(self.labels))]
+        scores = np.ascontiguousarray(-scores.transpose(0, 2, 1))
+        own = self.labels[scores.argsort()] == ranked[:, None]
+        # The places at which a run of equal scores begins or ends.
+        edges = np.diff(np.sort(scores), prepend=np.nan, append=np.nan) != 0
+        places = np.arange(len(self.labels) + 1)
+        above = np.maximum.accumulate(edges * places, axis=2)[..., :-1]
+        upto = np.minimum.accumulate(np.where(edges, places, places[-1])[..., ::-1], axis=2)
+        return own, above, upto[..., -2::-1]
 
 
 def _accuracy(p: Predictions) -> np.ndarray:
@@ -90,22 +89,17 @@ def _f1(p: Predictions) -> np.ndarray:
 
 
 def _auc(p: Predictions) -> np.ndarray:
-    each = []
-    for own, above, upto in p.rankings():
-        others = (~own).sum(1)
-        # Counting from both sides gives a tie half a point.
-        lost = (own * (_among_first(~own, above) + _among_first(~own, upto))).sum(1)
-        pairs = 2 * own.sum(1) * others
-        each.append((pairs - lost) / pairs)
-    return np.mean(each, axis=0)
+    """By the sum of ranks, in which a tie counts half."""
+    own, above, upto = p.rankings
+    count = own.sum(2)
+    pairs = 2 * count * (len(p.labels) - count)
+    return ((pairs + count**2 - (own * (above + upto)).sum(2)) / pairs).mean(1)
 
 
 def _average_precision(p: Predictions) -> np.ndarray:
-    each = [
-        (own * _among_first(own, upto) / upto).sum(1) / np.maximum(own.sum(1), 1)
-        for own, _, upto in p.rankings()
-    ]
-    return np.mean(each, axis=0)
+    own, _, upto = p.rankings
+    precision = np.take_along_axis(own.cumsum(2), upto - 1, 2) / upto
+    return ((own * precision).sum(2) / np.maximum(own.sum(2), 1)).mean(1)
 
 
 def _r2(p: Predictions) -> np.ndarray:

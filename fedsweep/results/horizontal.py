@@ -152,7 +152,7 @@ class StoredRun:
         return len(self.sizes)
 
     def metric(self, name: str) -> StoredMetric:
-        return self.metrics[_own_names(self.metrics)[name]]
+        return self.metrics.get(name) or self.metrics[_own_names(self.metrics)[name]]
 
     def chance(self, name: str) -> float | None:
         """The score of guessing: uniformly for accuracy and loss, else by the base rate."""
