@@ -37,7 +37,9 @@ def central_score(customers, columns, train, test, scorer):
 
 
 @pytest.mark.parametrize(
-    ("metric", "scorer"), [("f1", "f1"), ("accuracy", "accuracy"), ("auc", "roc_auc")]
+    ("metric", "scorer"),
+    [(name, name) for name in ("f1", "accuracy", "balanced_accuracy", "average_precision")]
+    + [("auc", "roc_auc"), ("loss", "neg_log_loss")],
 )
 def test_estate_and_claims_match_a_scikit_learn_pipeline(pay, customers, metric, scorer):
     parties = {"bank": "income", "post": "region"}

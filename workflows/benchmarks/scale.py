@@ -36,7 +36,7 @@ def sample(driver: psutil.Process) -> tuple[float, int]:
     for child in driver.children(recursive=True):
         if child.name() in ("raylet", "gcs_server"):
             spent += sum(child.cpu_times()[:2])
-        elif child.name().startswith("ray::run_shard"):
+        elif child.name().startswith("ray::shard_task"):
             memory = max(memory, child.memory_info().rss)
     return spent, memory
 
