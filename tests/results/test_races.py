@@ -45,13 +45,13 @@ def test_a_round_recorded_while_the_files_are_listed(recording, tmp_path, monkey
 
 def test_payouts_during_a_recording(recording, tmp_path):
     with ThreadPoolExecutor() as pool:
-        recording = pool.submit(lambda: [recording.add(GAME) for _ in range(150)])
+        writer = pool.submit(lambda: [recording.add(GAME) for _ in range(150)])
         while True:
             statement = fedsweep.payout(tmp_path, 100)
             assert [client["amount"] for client in statement["clients"]] == [75, 25]
-            if recording.done():
+            if writer.done():
                 break
-    assert len(recording.result()) == 150
+    assert len(writer.result()) == 150
 
 
 def test_of_several_writers_one_wins(tmp_path):
