@@ -29,6 +29,13 @@ def listed(given: Any) -> Any:
 Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
 
 
+class _Grouped(float):
+    """A number written like 10.000, which much of the world means as ten thousand."""
+
+    def __str__(self) -> str:
+        return f"{self:.3f}"
+
+
 class Section(BaseModel):
     """A frozen part of a config, in which an unknown key is an error that suggests the nearest."""
 
@@ -45,11 +52,14 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_booleans_as_numbers(cls, given: Any, info: Any) -> Any:
+    def _nothing_that_only_passes_for_a_number(cls, given: Any, info: Any) -> Any:
         types = set(_leaves(cls.model_fields[info.field_name].annotation))
         items = given if isinstance(given, list) else [given]
         if bool not in types and any(isinstance(item, bool) for item in items):
-            raise InputError("true or false is not a value for this key")
+            hint = "; as text, quote it" * (str in types)
+            raise InputError(f"true or false is not a value for this key{hint}")
+        if int in types and float not in types and isinstance(given, _Grouped):
+            raise InputError(f"{given} could have thousands or decimals; write a whole number")
         return given
 
 
@@ -77,6 +87,12 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _float(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> float:
+    number = loader.construct_yaml_float(node)
+    return _Grouped(number) if re.fullmatch(r"[1-9]\d?\d?\.\d\d0", node.value) else number
+
+
+_Loader.add_constructor("tag:yaml.org,2002:float", _float)
 # YAML 1.1 reads 1e-3 as text, because it has no decimal point.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), list("-+.0123456789")

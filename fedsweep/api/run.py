@@ -1,8 +1,9 @@
 """Running what a sweep lacks."""
 
 import contextlib
+import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -88,6 +89,7 @@ def rerun(
         raise InputError(
             "the sweep's data or code has changed since it was planned, so no result would be "
             "reused; `fedsweep run` its config to start on the new version"
+            + "".join(f"\n{reason}" for reason in _why_afresh(study, runs, record))
         )
     if not plan_frame(study, runs, [Shard("", runs)]).drop("shard").equals(plan.drop("shard")):
         raise InputError(
@@ -98,6 +100,29 @@ def rerun(
     store = Store(record, tracking_uri, strangers=True)
     trust(record.folder)
     return _drive(study, runs, record, address, report, lambda: store, only)
+
+
+def _why_afresh(study: Study, runs: list[Run], record: Record) -> Iterator[str]:
+    """For each dataset whose content is not what the folder's runs were trained on."""
+    try:
+        stored = record.scan().runs.drop_nulls("file")
+    except InputError:  # A damaged plan, which is about to be replaced.
+        return
+    contents: dict[str, set[str]] = {}
+    for run in runs:
+        contents.setdefault(run.spec.dataset, set()).add(run.spec.data)
+    for (name,), own in stored.group_by("dataset", maintain_order=True):
+        rows = next(record.read(own.head(1), lambda column: column == "settings"))
+        if name in contents and json.loads(rows["settings"][0]).get("data") not in contents[name]:
+            changes = study.reading_changes(name) if record.manifest["format"] == 1 else []
+            cause = "its file, or how it is to be read, has changed."
+            if changes:
+                cause = "this version of fedsweep reads it differently."
+            yield (
+                f"datasets.{name} starts afresh, because {cause} Its stored runs ({len(own):,}) "
+                "stay in shards/, and count again once it reads as it did."
+                + "".join(f"\n  {change}" for change in changes)
+            )
 
 
 def _drive(
@@ -125,6 +150,8 @@ def _drive(
         bars = stack.enter_context(Bars())
         for path in scan.damaged:
             bars.say(f"{path} is damaged: it moves to damaged/ and its runs are run again.")
+        for reason in _why_afresh(study, runs, record) if existing and missing else ():
+            bars.say(reason)
         record.tidy(scan.damaged)
         write_plan(study, record, plan)
         bars.say(f"{study.config.name}: {len(runs):,} runs, {len(missing):,} to do.")

@@ -41,9 +41,19 @@ def divide(
 
 
 def _claims(text: str) -> tuple[list[str], list[float]]:
-    names, amounts = [], []
-    for position, item in enumerate(text.split(","), 1):
+    names, amounts, items = [], [], text.split(",")
+    for position, item in enumerate(items, 1):
         name, _, number = (part.strip() for part in item.rpartition("="))
+        # Bare digits after a comma may go on from the number before, as thousands or as decimals.
+        if position > 1 and item.strip().isdigit() and not item[0].isspace():
+            before = items[position - 2]
+            thousands = len(number) == 3 and re.search(r"(?<![\d.])\d{1,3}$", before)
+            decimals = text.count("=") > 1 and re.search(r"=\s*\d+$", before)
+            if decimals or (thousands and re.search(r"=|, ", text)):
+                raise InputError(
+                    f"{before.strip()},{number} could be one claim or two; write numbers with no "
+                    "thousands separator and with a decimal point, and name every claim or none"
+                )
         try:
             # The 000 of 1,000 would otherwise pass for a second claim.
             if re.match(r"0\d", number):
@@ -63,8 +73,10 @@ def _option(metavar: str, help: str) -> Any:
 
 
 def vertical(
-    file: Annotated[Path, typer.Argument(help="A CSV or Parquet table, or a YAML config.")],
-    label: Annotated[str | None, _option("COL", "The column to predict.")] = None,
+    file: Annotated[Path, typer.Argument(help="A CSV, Parquet or Excel table, or a YAML config.")],
+    label: Annotated[
+        str | None, _option("COL", "The column to predict: classes or amounts.")
+    ] = None,
     active: Annotated[list[str] | None, _option("COLS", "The label holder's own columns.")] = None,
     party: Annotated[
         list[str] | None, _option("NAME=COLS", "A passive party and its columns. Repeat for each.")
@@ -75,7 +87,7 @@ def vertical(
         _option("VALUES", "The positive class. Default: 1, yes or true, else the rarer."),
     ] = None,
     metric: Annotated[
-        str | None, _option("M", "f1 (default), auc, or another metric of classes.")
+        str | None, _option("M", "Such as auc or rmse. Default: f1 for classes, r2 for amounts.")
     ] = None,
     rule: Annotated[str | None, _option("R", f"{_RULES} Default: talmud.")] = None,
     repeats: Annotated[int | None, _option("N", "Splits to average over. Default: 20.")] = None,
@@ -91,11 +103,28 @@ def vertical(
     categorical: Annotated[
         list[str] | None, _option("COLS", "Columns whose numbers are codes for categories.")
     ] = None,
+    group: Annotated[
+        str | None, _option("COL", "Keep rows with one value of it on one side of each split.")
+    ] = None,
+    join: Annotated[
+        str | None,
+        _option("HOW", "Of files: exact, ignore-zeros, ignore-case, ignore-both or row-order."),
+    ] = None,
+    keep_columns: Annotated[
+        list[str] | None, _option("COLS", "Columns to use although they look like ids.")
+    ] = None,
+    keep_spelling: Annotated[
+        bool, typer.Option("--keep-spelling", help="Keep apart categories such as Aa and AA.")
+    ] = False,
     keep_duplicates: Annotated[
         bool, typer.Option("--keep-duplicates", help="Keep rows that repeat an earlier row.")
     ] = False,
     delimiter: Annotated[str | None, _option("CHAR", "One character, tab or space.")] = None,
     decimal: Annotated[str | None, _option("CHAR", "The decimal mark: . or ,")] = None,
+    date_order: Annotated[
+        str | None, _option("ORDER", "dmy, mdy or ymd, for dates that do not show it.")
+    ] = None,
+    sheet: Annotated[str | None, _option("NAME", "A workbook's sheet.")] = None,
     header: Annotated[
         bool | None, typer.Option("--header/--no-header", help="Whether the first row has names.")
     ] = None,
@@ -108,7 +137,7 @@ def vertical(
 ) -> None:
     """Pay the parties of a vertical federation for what their columns add.
 
-    FILE is a CSV or Parquet table, or a YAML config, which options override. COLS is a
+    FILE is a table, or a YAML config, which options override. COLS is a
     comma-separated list of names, positions from 1, ranges (age:chol, 3-7) and patterns (word_*).
     Training is a simulation, with no encryption.
 
@@ -130,6 +159,9 @@ def vertical(
         "skip_rows": skip_rows,
         "encoding": encoding,
         "missing": missing,
+        "date_order": date_order,
+        "keep_spelling": keep_spelling or None,
+        "sheet": sheet,
     }
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -150,6 +182,9 @@ def vertical(
             seed=seed,
             retrain=retrain or None,
             categorical=categorical,
+            group=group,
+            join=join,
+            keep_columns=keep_columns,
             keep_duplicates=keep_duplicates or None,
             format={key: value for key, value in layout.items() if value is not None},
         )

@@ -1,6 +1,7 @@
 """Divisions and vertical statements as plain text."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from fedsweep.games.division import Division
@@ -10,8 +11,8 @@ if TYPE_CHECKING:
     from fedsweep.vertical.payouts import Interval, Statement
 
 
-def _table(columns: dict[str, Sequence[str]]) -> str:
-    return Table([list(columns)], list(zip(*columns.values(), strict=True))).text()
+def _table(columns: dict[str, Sequence[str]], labels: int = 1) -> str:
+    return Table([list(columns)], list(zip(*columns.values(), strict=True)), labels).text()
 
 
 def _number(value: float) -> str:
@@ -42,7 +43,53 @@ def _range(interval: "Interval", spec: str) -> str:
 
 
 def _classes(values: list[str]) -> str:
-    return ", ".join(values[:8]) + (", …" if len(values) > 8 else "")
+    return ", ".join(map(_shown, values[:8])) + (", …" if len(values) > 8 else "")
+
+
+def _shown(text: str) -> str:
+    """A user's text on one line, and with nothing that a terminal would act on."""
+    text = text if text.isprintable() else repr(text)
+    return text if len(text) <= 40 else f"{text[:39]}…"
+
+
+def _runs(lines: list[int], most: int = 12) -> str:
+    """Such as 3, 7–9."""
+    runs = [[*run] for _, run in groupby(enumerate(sorted(lines)), lambda at: at[1] - at[0])]
+    texts = [f"{run[0][1]}" + f"–{run[-1][1]}" * (len(run) > 1) for run in runs[:most]]
+    return ", ".join(texts) + ", … (--json lists all)" * (len(runs) > most)
+
+
+def _what_was_read(s: "Statement") -> list[str]:
+    columns: dict[str, Sequence[str]] = {
+        "file": [_shown(column.file) for column in s.columns],
+        "column": [_shown(column.name) for column in s.columns],
+        "holder": [_shown(column.holder or "nobody") for column in s.columns],
+        "type": [column.type for column in s.columns],
+        "missing": [f"{column.missing:,}" for column in s.columns],
+    }
+    if len(set(columns["file"])) == 1:
+        del columns["file"]
+    lines = [*_table(columns, len(columns) - 1).splitlines(), ""]
+    if s.classes:
+        counts = (f"{_shown(name)} ({rows:,})" for name, rows in sorted(s.classes.items()))
+        lines.append(f"Classes: {', '.join(counts)}")
+    grouped = f" in {s.groups:,} groups" if s.groups else ""
+    lines.append(f"Rows: {s.rows:,} used{grouped}" + ", none dropped" * (not s.dropped))
+    for rows in s.dropped:
+        where = f"line{'s' * (len(rows.lines) > 1)} {_runs(rows.lines)}"
+        lines.append(f"Dropped from {rows.file}: {len(rows.lines):,} {rows.reason}; {where}")
+    return ["What was read", *(f"  {line}".rstrip() for line in lines), ""]
+
+
+def _label(s: "Statement") -> str:
+    if s.label_range:
+        return f"Label: {s.label}, amounts from {_range(s.label_range, ',.10g')}."
+    if not s.positive:
+        return f"Label: {s.label}, with {len(s.classes)} classes."
+    return (
+        f"Label: {s.label}. Positive class: {_classes(s.positive)} "
+        f"({s.positive_rows:,} of {s.rows:,} rows), against {_classes(s.negative)}."
+    )
 
 
 def statement_text(statement: "Statement") -> str:
@@ -52,8 +99,8 @@ def statement_text(statement: "Statement") -> str:
     metric = title(s.metric)
     splits = "one split" if s.repeats == 1 else f"mean of {s.repeats} splits"
     lines = [
-        f"Label: {s.label}. Positive class: {_classes(s.positive)} "
-        f"({s.positive_rows:,} of {s.rows:,} rows), against {_classes(s.negative)}.",
+        *_what_was_read(s),
+        _label(s),
         f"Test {metric}, {splits}: {s.active_score:.4f} for the active party alone, "
         f"{s.federated_score:.4f} with every party.",
         f"Estate: {s.estate:.4f}, divided by the {s.rule} rule.",

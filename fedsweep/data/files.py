@@ -13,13 +13,23 @@ from fedsweep.data.folders import read_folder
 from fedsweep.errors import InputError
 
 _NPZ_KEYS = ("x_train", "y_train", "x_test", "y_test")
+_MEDMNIST_KEYS = ("train_images", "train_labels", "test_images", "test_labels")
 _IDX_NAMES = ("train-images", "train-labels", "(t10k|test)-images", "(t10k|test)-labels")
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
+
+class UnknownFormat(InputError):
+    pass
 
 
 def load_path(path: Path, image_size: int | None = None, amounts: bool = False) -> Dataset:
     if not path.exists():
         raise InputError(f"the data file {path} does not exist")
+    if not path.is_dir() and path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
+        raise UnknownFormat(
+            f"{path} is in no format that fedsweep reads, which are: .npz files, folders of IDX "
+            "files, and folders of images with a folder for each class"
+        )
     try:
         if path.is_dir() and not any(path.glob("*-images?idx*")):
             if amounts:
@@ -38,9 +48,11 @@ def _npz(path: Path) -> list[np.ndarray]:
     if not zipfile.is_zipfile(path):
         raise InputError(f"it is not a whole .npz file; save {', '.join(_NPZ_KEYS)} with np.savez")
     with np.load(path, allow_pickle=False) as archive:
-        if missing := [key for key in _NPZ_KEYS if key not in archive]:
+        names = {name.lower(): name for name in archive.files}
+        keys = max(_NPZ_KEYS, _MEDMNIST_KEYS, key=lambda keys: len(names.keys() & keys))
+        if missing := [key for key in keys if key not in names]:
             raise InputError(f"it lacks {', '.join(missing)}; it has {', '.join(archive.files)}")
-        return [archive[key] for key in _NPZ_KEYS]
+        return [archive[names[key]] for key in keys]
 
 
 def _idx_folder(folder: Path) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """Checking a built-in strategy's name and arguments."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -49,6 +50,8 @@ def _checked(strategy: str, key: str, value: Any) -> Any:
             return value
         raise InputError(f"{strategy}'s {key} must be true or false, not {value!r}")
     kind, allowed, wanted = _RANGES.get(key, (float, math.isfinite, "a number"))
+    with contextlib.suppress(ValueError):
+        value = float(value) if isinstance(value, str | float) else value
     if type(value) not in (int, float) or not math.isfinite(value) or not allowed(value):
         raise InputError(f"{strategy}'s {key} must be {wanted}, not {value!r}")
     return kind(value)

@@ -100,7 +100,7 @@ def divide(
     shares = awards / estate if estate > 0 else np.zeros(len(awards))
     amounts, retained = None, None
     if money is not None:
-        *amounts, retained = apportion(money, [*awards, surplus if estate > 0 else 1])
+        *amounts, retained = apportion(money, np.append(awards, surplus if estate > 0 else 1))
     return Division(
         rule, estate, claims, awards, shares, surplus, stderr, money, amounts, retained, notes
     )

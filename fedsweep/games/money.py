@@ -1,8 +1,10 @@
 """Turning shares into amounts that sum to a budget to the cent."""
 
+import re
 from collections.abc import Iterable
 from decimal import Decimal, InvalidOperation
-from fractions import Fraction
+
+import numpy as np
 
 from fedsweep.errors import InputError
 
@@ -12,6 +14,11 @@ MAX_BUDGET = 10**13
 
 def as_budget(budget: str | float | Decimal) -> Decimal:
     """Check a budget: a positive amount with at most two decimals."""
+    if not isinstance(budget, Decimal) and re.fullmatch(r"[1-9]\d?\d?\.\d\d0", str(budget).strip()):
+        raise InputError(
+            f"the budget {budget} could have thousands or decimals; write "
+            f"{str(budget).replace('.', '')} or {str(budget).strip()[:-1]}"
+        )
     try:
         amount = Decimal(str(budget))
     except InvalidOperation:
@@ -32,11 +39,20 @@ def apportion(budget: Decimal, weights: Iterable[float]) -> list[Decimal]:
     Everyone gets their quota rounded down; the cents left go to the largest remainders, and on a
     tie to the earliest.
     """
-    exact = [Fraction(float(weight)) for weight in weights]
-    total, cents = sum(exact), int(budget * 100)
-    quotas = [weight * cents / total for weight in exact]
-    paid = [int(quota) for quota in quotas]
-    by_remainder = sorted(range(len(paid)), key=lambda i: paid[i] - quotas[i])
-    for i in by_remainder[: cents - sum(paid)]:
-        paid[i] += 1
-    return [Decimal(amount).scaleb(-2) for amount in paid]
+    # A float is a whole number times a power of two, so the quotas can be had exactly.
+    fractions, exponents = np.frexp(np.fromiter(weights, float))
+    shifts = np.maximum(exponents - exponents[fractions > 0].min(), 0).astype(object)
+    exact = np.ldexp(fractions, 53).astype(np.int64).astype(object) << shifts
+    total, cents = exact.sum(), int(budget * 100)
+    scaled = exact * cents
+    paid = scaled // total
+    remainders = (scaled - paid * total).tolist()
+    # Rounding to floats keeps their order, so only those that tie at the cut are compared in full.
+    rough, left = np.array([remainder / total for remainder in remainders]), cents - paid.sum()
+    if left:
+        cut = np.partition(rough, -left)[-left]
+        tied = sorted(np.flatnonzero(rough == cut).tolist(), key=lambda i: -remainders[i])
+        paid[rough > cut] += 1
+        paid[tied[: left - np.count_nonzero(rough > cut)]] += 1
+    amounts = {amount: Decimal(amount).scaleb(-2) for amount in set(paid)}
+    return [amounts[amount] for amount in paid]

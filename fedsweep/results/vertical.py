@@ -53,7 +53,7 @@ def to_frame(
         "label": data.labels.name,
         "positive": data.labels.positive,
         "rows": len(data.labels.values),
-        "notes": data.notes,
+        "notes": data.log.notes + data.log.warnings,
         "columns": [[column.name for column in columns] for columns in held],
         "coalitions": trials.coalitions,
         **{metric: scores.tolist() for metric, scores in trials.scores.items()},

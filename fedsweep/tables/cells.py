@@ -1,20 +1,17 @@
-"""What a column of text means: numbers as people write them, dates, or categories."""
+"""Missing cells, and numbers as people write them."""
 
 from collections.abc import Sequence
 
 import polars as pl
 
+from fedsweep.tables.spelling import narrow
+
 MISSING = ["", "?", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"]
 """Missing in any column, in any letter case."""
-NO_NUMBER = [*MISSING, "none", "nil", "n.a.", "-", "--", "–", "—", "."]
+NO_NUMBER = [*MISSING, "none", "nil", "nat", "n.a.", "-", "--", "–", "—", "."]
 """Missing among numbers. Among categories these are values: "none" is a kind of insurance."""
 
-_CURRENCY = r"(?:\p{Sc}|USD|EUR|GBP|CHF)"
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_LOCAL_DATE = (
-    rf"(?i)^(?:\d\d?[./-]\d\d?[./-]|\d\d?[ -]{_MONTH}[ -]|{_MONTH} \d\d?,? )\d{{2,4}}(?:[ T].*)?$"
-)
-_ISO_DATE = r"^\d{4}[-/]\d\d[-/]\d\d(?:[ T]\d\d:\d\d.*)?$"
+CURRENCY = r"(?:\p{Sc}|USD|EUR|GBP|CHF)"
 
 
 def without_missing(cells: pl.Series, markers: Sequence[str]) -> pl.Series:
@@ -30,10 +27,11 @@ def readings(cells: pl.Series) -> dict[str, pl.Series]:
     """The numbers in ``cells`` under each decimal mark; null where a cell is no such number."""
     if all_plain(cells) and not cells.str.contains(".", literal=True).any():
         return dict.fromkeys(".,", cells.cast(pl.Float64))
+    cells = narrow(cells)
     bare = (
         cells.str.replace_all("[−–]", "-")
-        .str.replace(rf"^([+(-]?)\s*{_CURRENCY}\s*", "${1}")
-        .str.replace(rf"\s*(?:{_CURRENCY}|%)(\)?)$", "${1}")
+        .str.replace(rf"^([+(-]?)\s*{CURRENCY}\s*", "${1}")
+        .str.replace(rf"\s*(?:{CURRENCY}|%)(\)?)$", "${1}")
         .str.replace(r"^\(([\d.,\s]+)\)$", "-${1}")
         .str.replace(r"^([\d.,]+)-$", "-${1}")
     )
@@ -53,15 +51,3 @@ def is_number(cells: pl.Series) -> pl.Series:
         return cells.is_not_null()
     numbers = readings(cells)
     return numbers["."].is_not_null() | numbers[","].is_not_null()
-
-
-def iso_dates(cells: pl.Series) -> pl.Series | None:
-    """Days since 1970 where every cell is a year-first date. A time of day is ignored."""
-    if not cells.str.contains(_ISO_DATE).all():
-        return None
-    days = cells.str.slice(0, 10).str.replace_all("/", "-").str.to_date("%F", strict=False)
-    return days.cast(pl.Float64) if days.null_count() == cells.null_count() else None
-
-
-def looks_like_dates(cells: pl.Series) -> bool:
-    return bool(cells.str.contains(_LOCAL_DATE).all())

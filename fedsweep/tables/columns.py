@@ -1,30 +1,61 @@
-"""A table's columns as features, with warnings about those that cannot be used as they are."""
+"""A table's columns as features, without those that are ids."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from fedsweep.errors import InputError
 from fedsweep.tables.encoding import MAX_CATEGORIES, Column
-from fedsweep.tables.reader import Table
+from fedsweep.tables.ids import id_kind
+from fedsweep.tables.kinds import FEW
+from fedsweep.tables.table import Table
 
 MAX_ENCODED_CELLS = 200_000_000
 
 
-def read_columns(
-    table: Table, names: Sequence[str], categorical: Collection[str], warnings: list[str]
-) -> list[Column]:
-    columns = []
-    for name in names:
-        series = table.categories(name) if name in categorical else table.column(name)
-        columns.append(column := Column.of(series))
-        if column.categories > min(MAX_CATEGORIES, max(20, len(series) / 2)):
-            warnings.append(
-                f"The column {name!r} is text with {column.categories:,} different values, such as "
-                f"{series.drop_nulls()[0]!r:.40}. It is read as categories, of which at most "
-                f"{MAX_CATEGORIES} are used."
+@dataclass(frozen=True)
+class Features:
+    """Some columns of a table. They are chosen on all its rows, and read on those that are kept."""
+
+    names: list[str]
+    categorical: list[str]
+    ids: dict[str, str]
+    """Those left out, and what each is."""
+
+    @classmethod
+    def of(
+        cls, table: Table, names: Sequence[str], categorical: Sequence[str], keep: Sequence[str]
+    ) -> "Features":
+        forced = table.select(categorical)
+        trusted = {*forced, *table.select(keep)}
+        ids = {n: kind for n in names if n not in trusted and (kind := id_kind(table, n))}
+        for name, kind in ids.items():
+            table.note(
+                f"left out {name!r}, which looks like {kind}; if it is data, pass --keep-columns "
+                f"{name!r}.",
+                changed=True,
             )
-        elif series.null_count() == len(series):
-            warnings.append(f"The column {name!r} has no values.")
-    return columns
+        return cls([name for name in names if name not in ids], forced, ids)
+
+    def read(self, table: Table) -> list[Column]:
+        return [self._column(table, name) for name in self.names]
+
+    def _column(self, table: Table, name: str) -> Column:
+        forced = name in self.categorical
+        series, kind = (table.categories(name), "categories") if forced else table.typed(name)
+        column, values = Column.of(series), series.drop_nulls()
+        if column.categories > min(MAX_CATEGORIES, max(FEW, len(series) / 2)):
+            table.note(
+                f"the column {name!r} is text with {column.categories:,} different values, such as "
+                f"{values[0]!r:.40}. It is read as categories, of which at most {MAX_CATEGORIES} "
+                "are used.",
+                warn=True,
+            )
+        if values.is_empty():
+            table.note(f"the column {name!r} has no values.", warn=True)
+            kind = "empty"
+        elif column.categories:
+            kind = f"{values.n_unique():,} categories" if values.n_unique() > 1 else "one category"
+        return replace(column, kind=kind, missing=series.null_count())
 
 
 def check_width(columns: list[Column]) -> None:

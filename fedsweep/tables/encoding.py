@@ -14,6 +14,8 @@ class Column:
     name: str
     values: np.ndarray
     """Floats with NaN for missing, or integer codes of categories, of which missing is one."""
+    kind: str = "numbers"
+    missing: int = 0
 
     @classmethod
     def of(cls, series: pl.Series) -> "Column":

@@ -1,12 +1,18 @@
-"""From a label column to two classes, with the positive one stated."""
+"""From a label column to classes or amounts."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
 
 from fedsweep.errors import InputError, unknown
+from fedsweep.tables.cells import NO_NUMBER
+from fedsweep.tables.encoding import Column
+from fedsweep.tables.kinds import FEW
+from fedsweep.tables.spelling import fold
+from fedsweep.tables.table import Table
 
 _YES = {"1", "yes", "y", "true", "t", "on", "positive", "pos"}
 _NO = {"0", "-1", "no", "n", "false", "f", "off", "negative", "neg"}
@@ -18,10 +24,127 @@ MIN_CLASS_ROWS = 2
 class Labels:
     name: str
     values: np.ndarray
-    """True for the positive class."""
-    positive: list[str]
-    negative: list[str]
-    warnings: list[str]
+    """True for the positive class, numbers of classes in order of appearance, or amounts."""
+    positive: list[str] = field(default_factory=list)
+    negative: list[str] = field(default_factory=list)
+    classes: dict[str, int] = field(default_factory=dict)
+    """Each one's rows, in order of appearance."""
+
+    @property
+    def amounts(self) -> bool:
+        return self.values.dtype.kind == "f"
+
+    @property
+    def outputs(self) -> int:
+        """Those of a model: one for amounts, and else one for each class that is told apart."""
+        return 1 if self.amounts else int(self.values.max()) + 1
+
+    @property
+    def strata(self) -> np.ndarray:
+        return np.zeros(len(self.values)) if self.amounts else self.values
+
+    def describe(self, most: int = 12) -> str:
+        if self.amounts:
+            low, middle, high = np.quantile(self.values, [0, 0.5, 1])
+            return f"amounts from {low:,.10g} to {high:,.10g}, with a median of {middle:,.10g}"
+        listed = [f"{name!r:.40} × {rows:,}" for name, rows in sorted(self.classes.items())[:most]]
+        more = ", …" * (len(self.classes) > most)
+        return f"{len(self.classes):,} classes: {', '.join(listed)}{more}"
+
+
+def holds_amounts(table: Table, name: str) -> bool:
+    """Whether a label is numbers with many values or with fractions, which would be odd classes."""
+    keys = canonical(table.present(name).drop_nulls())
+    repeated = keys.filter(keys.is_duplicated())
+    fractions = repeated.n_unique() > 2 and repeated.str.contains(r"^-?\d*[.,]\d+$").any()
+    many = keys.n_unique() > min(FEW, max(3, len(keys) / 3))
+    return bool(many or fractions) and table.column(name).dtype.is_numeric()
+
+
+def read_amounts(table: Table, name: str) -> tuple[np.ndarray, Labels]:
+    """The rows that have an amount, and the amounts."""
+    column = table.column(name)
+    if not column.dtype.is_numeric():
+        raise table.error(
+            f"the metrics score amounts, but the label {name!r} holds text, such as "
+            f"{column.drop_nulls().first()!r:.40}; for classes, pass --metric f1"
+        )
+    table.drop(column.is_null(), f"with no {name!r}")
+    rows, values = np.flatnonzero(column.is_not_null()), column.drop_nulls().to_numpy()
+    if len(values) > 10 and _is_total(values[-1], values[:-1]):
+        last = pl.Series(np.arange(len(column)) == rows[-1])
+        table.drop(last, f"whose {name!r} is the total of the others", warn=True)
+        rows, values = rows[:-1], values[:-1]
+    if len(np.unique(values)) < 2:
+        raise table.error(f"the label {name!r} has one value throughout")
+    return rows, Labels(name, values)
+
+
+def _is_total(amount: float, others: np.ndarray) -> bool:
+    return abs(amount) > 2 * np.abs(others).max() and math.isclose(
+        amount, others.sum(), rel_tol=1e-3
+    )
+
+
+def read_classes(
+    table: Table, name: str, positive: Sequence[str | bool] = ()
+) -> tuple[np.ndarray, Labels]:
+    """The rows that have a class, and the classes; with ``positive``, those against the rest.
+
+    Otherwise a class of one row is dropped. It is often a typo, units or a total.
+    """
+    text = table.categories(name, warn=True)
+    table.drop(text.is_null(), f"with no {name!r}")
+    keys = canonical(text)
+    known, lone = keys.drop_nulls(), keys.is_unique() & keys.is_not_null()
+    if not positive and known.n_unique() > max(3, len(known) / 3):
+        raise table.error(
+            f"the label {name!r} has {known.n_unique():,} different values in {len(known):,} rows; "
+            "it must name classes, not amounts or ids. To learn amounts, pass --metric r2"
+        )
+    if lone.any() and positive:
+        lone_text = text.filter(lone)[0]
+        table.note(f"the label {lone_text!r:.40} occurs once: is it a typo or a total?", warn=True)
+    elif lone.any():
+        reason = f"whose label occurs only once, such as {text.filter(lone)[0]!r:.40}"
+        table.drop(lone, reason, warn=True)
+        text = text.set(lone, None)
+    rows, text = np.flatnonzero(text.is_not_null()), text.drop_nulls()
+    if positive:
+        return rows, binary_labels(text, positive)
+    labels = Labels(name, Column.of(canonical(text)).values, classes=_classes(text))
+    _warn_of_unknowns(table, labels)
+    return rows, labels
+
+
+def two_sided(labels: Labels) -> Labels:
+    """Two classes as positive and negative. Other labels stay as they are."""
+    if labels.outputs != 2 or labels.positive:
+        return labels
+    return binary_labels(pl.Series(labels.name, list(labels.classes)).gather(labels.values))
+
+
+def _classes(text: pl.Series) -> dict[str, int]:
+    keys = canonical(text)
+    classes = dict(zip(text[keys.arg_unique()], keys.unique_counts(), strict=True))
+    if len(classes) < 2:
+        found = f"only one class, {text[0]!r}" if classes else "no values"
+        raise InputError(f"the label {text.name!r} has {found}; two classes are needed")
+    return classes
+
+
+def _warn_of_unknowns(table: Table, labels: Labels) -> None:
+    """A third class beside yes and no, or a word among numbers, may mean that nobody knows."""
+    keys = dict(zip(labels.classes, canonical(pl.Series(list(labels.classes))), strict=True))
+    odd = [name for name, key in keys.items() if key not in _YES | _NO and not key.isdigit()]
+    if len(keys) > 2 and len(odd) != 1:
+        odd = [name for name in odd if keys[name] in {*NO_NUMBER, "unknown"} - {"none"}]
+    if len(keys) > 2 and odd:
+        table.note(
+            f"the label {odd[0]!r:.40} is read as a class of its own; if it means unknown, pass "
+            f"--missing {odd[0]!r:.200}.",
+            warn=True,
+        )
 
 
 def canonical(text: pl.Series) -> pl.Series:
@@ -32,17 +155,13 @@ def canonical(text: pl.Series) -> pl.Series:
 def binary_labels(text: pl.Series, positive: Sequence[str | bool] = ()) -> Labels:
     """Set the ``positive`` values against the rest. ``text`` has no missing values.
 
-    The default is the "yes" of a yes/no pair such as 1/0 or true/false, and otherwise the rarer
-    class. True and False stand for such a yes and no, which is how YAML reads those words.
+    Of two classes, the default is the "yes" of a pair such as 1/0 or true/false, and otherwise
+    the rarer. True and False stand for such a yes and no, which is how YAML reads those words.
     """
-    keys = canonical(text)
-    first = keys.arg_unique()
-    spelling = dict(zip(keys[first], text[first], strict=True))
-    counts = dict(zip(spelling, keys.unique_counts(), strict=True))
-    if len(counts) < 2:
-        found = f"only one class, {text[0]!r}" if counts else "no values"
-        raise InputError(f"the label {text.name!r} has {found}; two classes are needed")
-    chosen = {_chosen(given, spelling) for given in positive} or {_default(text.name, counts)}
+    keys, classes = canonical(text), _classes(text)
+    spelling = dict(zip(keys.unique(maintain_order=True), classes, strict=True))
+    counts = dict(zip(spelling, classes.values(), strict=True))
+    chosen = {_chosen(given, spelling) for given in positive} or {_default(counts)}
     values = keys.is_in(list(chosen)).to_numpy()
     sides = [sorted(spelling[key] for key in side) for side in (chosen, counts.keys() - chosen)]
     for side, rows in ("positive", values.sum()), ("negative", (~values).sum()):
@@ -51,9 +170,7 @@ def binary_labels(text: pl.Series, positive: Sequence[str | bool] = ()) -> Label
                 f"the label {text.name!r} has {rows} {side} rows with {', '.join(sides[0])} as the "
                 f"positive class; each class needs at least {MIN_CLASS_ROWS}"
             )
-    lone = [spelling[key] for key, count in counts.items() if count == 1]
-    warnings = [f"The label {lone[0]!r} occurs once: is it a typo or a total?"] if lone else []
-    return Labels(text.name, values, sides[0], sides[1], warnings)
+    return Labels(text.name, values, sides[0], sides[1], classes)
 
 
 def class_number(given: str, names: Sequence[str]) -> int:
@@ -69,20 +186,14 @@ def _chosen(given: str | bool, spelling: dict[str, str], what: str = "positive c
     if isinstance(given, bool):
         matches = spelling.keys() & (_YES if given else _NO)
     else:
-        matches = spelling.keys() & {canonical(pl.Series([given]))[0]}
+        wanted, keys = canonical(pl.Series([given])), pl.Series(list(spelling))
+        matches = spelling.keys() & set(wanted) or set(keys.filter(fold(keys) == fold(wanted)[0]))
     if len(matches) != 1:
         raise unknown(what, str(given), list(spelling.values())[:20])
     return matches.pop()
 
 
-def _default(name: str, counts: dict[str, int]) -> str:
-    if len(counts) > 2:
-        listed = ", ".join(f"{key!r:.30} × {count}" for key, count in list(counts.items())[:8])
-        raise InputError(
-            f"the label {name!r} has {len(counts)} classes ({listed}"
-            f"{', …' if len(counts) > 8 else ''}); name those that count as positive with "
-            "--positive, and the rest count as negative"
-        )
+def _default(counts: dict[str, int]) -> str:
     if counts.keys() & _NO and (yes := counts.keys() & _YES):
         return yes.pop()
     return min(sorted(counts, reverse=True), key=counts.__getitem__)

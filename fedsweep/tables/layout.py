@@ -1,9 +1,7 @@
-"""Where the table is in a delimited text file: its delimiter, first line, header and width."""
+"""Where the table is among a file's rows: its first line, header and width."""
 
-import csv
-import io
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,17 +9,17 @@ import polars as pl
 from pydantic import ConfigDict, NonNegativeInt, field_validator
 
 from fedsweep.errors import InputError
-from fedsweep.tables.cells import NO_NUMBER, is_number, without_missing
-from fedsweep.yamlfile import Section
-
-# In order of preference: in "1,5;2,5" the semicolon is the delimiter.
-_DELIMITERS = "\t;|,"
+from fedsweep.tables.cells import NO_NUMBER, is_number
+from fedsweep.yamlfile import Names, Section
 
 Row = tuple[int, list[str]]
+"""The number of a row's first line, and its cells."""
+
+_YEAR = re.compile(r"(?:1[89]|20)\d\d")
 
 
 class TableFormat(Section):
-    """How a text file is written. What is left unset is worked out from the file."""
+    """How a file is written. What is left unset is worked out from the file."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -31,8 +29,14 @@ class TableFormat(Section):
     skip_rows: NonNegativeInt | None = None
     """Lines above the table."""
     encoding: str = "utf-8-sig"
-    missing: tuple[str, ...] = ()
+    missing: Names = ()
     """More markers for a missing value."""
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    """For dates whose column does not settle it."""
+    keep_spelling: bool = False
+    """Keep apart categories that differ only in case, accents, width or a trailing dot."""
+    sheet: str | None = None
+    """Of a workbook, by name or by position from 1."""
 
     @field_validator("delimiter")
     @classmethod
@@ -45,104 +49,145 @@ class TableFormat(Section):
 
 @dataclass(frozen=True)
 class Layout:
-    delimiter: str
-    skipped: int
-    """Lines above the header, or above the first row where there is no header."""
-    titles: list[str]
-    """Text found among those lines, unless the user asked to skip them."""
+    start: int
+    """The line of the header, or of the first row where there is none."""
+    body: int
+    """The first line that may hold data."""
+    titles: list[Row]
+    """Text above the table, unless the user asked to skip it."""
+    units: Row | None
+    """A second row of words below the header."""
     header: list[str] | None
     width: int
+    numeric: list[int]
+    """The columns that hold mostly numbers."""
+
+    @property
+    def names(self) -> list[str]:
+        header = self.header or [""] * self.width
+        names = [name or f"column_{position}" for position, name in enumerate(header, 1)]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise InputError(
+                f"the header on line {self.start} has {twice!r} twice; rename one"
+                + f", or if the names are on the next line pass --skip-rows {self.start}"
+                * bool(self.units)
+            )
+        return names
+
+    @property
+    def recognisable(self) -> bool:
+        """Whether a row like the header is one. A row of data could be 0, 1, 2."""
+        return self.header is not None and not _counts(self.header)
 
 
-def rows(lines: Iterable[str], delimiter: str, skip: int, strict: bool) -> Iterator[Row]:
-    """The rows that are not blank, each with the number of its first line."""
-    lines = iter(lines)
-    for _ in zip(range(skip), lines, strict=False):
-        pass
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-    line = skip + 1
-    try:
-        for cells in reader:
-            if any(cell.strip(" \t\x1a") for cell in cells):
-                yield line, cells
-            line = skip + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"line {line} has a stray or unclosed quote ({error})") from error
-
-
-def find_layout(sample: list[str], given: TableFormat) -> Layout:
-    """Work out the layout from the first lines of a file, or say which option would settle it."""
-    skip, delimiters = given.skip_rows or 0, given.delimiter or _DELIMITERS
-    # Excel's way of naming the delimiter.
-    if not skip and sample and len(hint := sample[0].strip('"\r\n')) == 5 and hint[:4] == "sep=":
-        skip, delimiters = 1, given.delimiter or hint[4]
-    parsed = {mark: list(rows(sample, mark, skip, strict=False)) for mark in delimiters}
-    delimiter = max(parsed, key=lambda mark: _usual_width(parsed[mark])[1])
-    table, titles = parsed[delimiter], []
-    if not table:
-        raise InputError("there are no rows in it")
-    width = _usual_width(table)[0]
-    if width < 2:
-        raise InputError(
-            f"line {table[0][0]} has only one column; if the columns are not separated by "
-            f"{' or '.join(map(repr, delimiters))}, say how with --delimiter"
-        )
-    while given.skip_rows is None and len(table) > 1 and _is_title(table[0][1], width):
-        titles.append(_joined(table.pop(0)[1], delimiter))
-    line, first = table[0][0], _trimmed(table[0][1])
-    body = [cells for _, cells in table[1:] if len(cells) == width and cells != table[0][1]]
-    if _is_header(line, first, body) if given.header is None else given.header:
-        return Layout(delimiter, line - 1, titles, first, len(first))
-    filled = max(len(_trimmed(cells)) for cells in [first, *body])
-    return Layout(delimiter, line - 1, titles, None, filled)
-
-
-def _usual_width(table: list[Row]) -> tuple[int, int]:
+def usual_width(rows: list[Row]) -> tuple[int, int]:
     """The commonest number of cells above one, and how many rows have it."""
-    widths = Counter(len(cells) for _, cells in table if len(cells) > 1)
+    widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
     return max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
 
 
-def _trimmed(cells: list[str]) -> list[str]:
+def trimmed(cells: list[str]) -> list[str]:
     cells = [cell.strip() for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
     return cells
 
 
-def _joined(cells: list[str], delimiter: str) -> str:
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter).writerow(_trimmed(cells))
-    return text.getvalue().strip()
-
-
-def _is_title(cells: list[str], width: int) -> bool:
+def is_title(cells: list[str], width: int) -> bool:
     """Words at the left of a row far narrower than the table. Spreadsheets pad it with empties."""
-    filled = _trimmed(cells)
+    filled = trimmed(cells)
     narrow = len(cells) <= width / 2 or len(filled) <= max(1, min((width - 1) // 2, 3))
-    return bool(filled) and (
-        filled[0].startswith("# ") or (narrow and any(letter.isalpha() for letter in filled[0]))
-    )
+    words = bool(filled and re.search(r"[^\W\d_]|^[`=*~_-]{3}", filled[0]))
+    return width > 1 and bool(filled) and (filled[0].startswith("# ") or (narrow and words))
 
 
-def _is_header(line: int, first: list[str], body: list[list[str]]) -> bool:
-    """A header has words above numbers; a row of data has numbers and categories like the rest."""
-    if not body or first == [str(position) for position in range(len(first))]:
-        return True
-    like_data, unlike = 0, []
-    top_is_number = is_number(pl.Series(first, dtype=pl.String))
-    for top, numeric, column in zip(first, top_is_number, zip(*body, strict=True), strict=False):
-        below = without_missing(pl.Series(column).str.strip_chars(), NO_NUMBER).drop_nulls()
-        if top.lower() in NO_NUMBER or below.is_empty():
-            continue
-        among_numbers = is_number(below).sum() > len(below) / 2
-        if numeric if among_numbers else top in below:
-            like_data += 1
-        elif among_numbers or (below.unique_counts() > 1).all():
-            unlike.append(top)
-    if like_data >= len(unlike) > 0:
-        raise InputError(
-            f"line {line} could be a header or a row: it has values like those below it, but "
-            f"{unlike[0]!r} is unlike the rest of its column; pass --header or --no-header"
+def find_layout(sample: list[Row], given: TableFormat) -> Layout:
+    """Work out the layout from a file's first rows, or say which option would settle it."""
+    if not sample:
+        raise InputError("there are no rows in it")
+    rows, titles, width = list(sample), [], usual_width(sample)[0]
+    while given.skip_rows is None and len(rows) > 1 and is_title(rows[0][1], width):
+        titles.append(rows.pop(0))
+    body = [cells for _, cells in rows[1:] if len(cells) == width and cells != rows[0][1]]
+    columns, second = _Columns(rows[0][1], body), None
+    if given.header is not False and len(body) > 2 and rows[1][1] == body[0]:
+        if columns.all_words(body[0]):
+            second, body = rows[1], body[1:]
+        # Names of groups of columns, each above the first of its own.
+        if second and given.skip_rows is None and _filled(rows[0][1]) < _filled(second[1]) - 1:
+            titles.append(rows.pop(0))
+            second = None
+    line, first = rows[0][0], trimmed(rows[0][1])
+    if second and len(trimmed(second[1])) > len(first):
+        second = None  # It is wider than the header, and will be refused as such.
+    if given.header or (given.header is None and (not body or columns.is_header(line, first))):
+        after = (second[0] if second else line) + 1
+        return Layout(line, after, titles, second, first, len(first), columns.numeric)
+    filled = max(len(trimmed(cells)) for cells in [first, *body])
+    return Layout(line, line, titles, None, None, filled, columns.numeric)
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _counts(cells: list[str]) -> bool:
+    """Whether these are the names that pandas gives to unnamed columns."""
+    cells = cells[cells[0] == "" :]
+    return cells == [str(position) for position in range(len(cells))]
+
+
+class _Columns:
+    """The cells below a file's first row, to tell a row of names from one of data."""
+
+    def __init__(self, first: list[str], body: list[list[str]]) -> None:
+        absent = {*NO_NUMBER}
+        self.below = [
+            [cell for cell in map(str.strip, column) if cell.lower() not in absent]
+            for column in zip(*body, strict=True)
+        ]
+        values = pl.Series([*{*map(str.strip, first)}.union(*self.below)], dtype=pl.String)
+        plain = values.cast(pl.Float64, strict=False).is_not_null()
+        self.numbers = set(values.filter(plain))
+        if (others := values.filter(~plain & values.str.contains(r"\d"))).len():
+            self.numbers.update(others.filter(is_number(others)))
+        self.numeric = [
+            position
+            for position, below in enumerate(self.below)
+            if sum(cell in self.numbers for cell in below) > len(below) / 2
+        ]
+
+    def all_words(self, row: list[str]) -> bool:
+        """Whether the first row of the body has words above numbers, and nothing like data."""
+        cells = {at: cell for at, cell in enumerate(map(str.strip, row)) if cell}
+        named = {at: cell for at, cell in cells.items() if cell.lower() not in NO_NUMBER}
+        words = named.keys() & self.numeric
+        return (len(words) > 1 or 0 < len(words) == len(named)) and not any(
+            cell in self.numbers if at in words else cell in self.below[at][1:]
+            for at, cell in named.items()
         )
-    return not like_data
+
+    def is_header(self, line: int, first: list[str]) -> bool:
+        """A header has words above numbers; data has numbers and categories like the rest."""
+        if _counts(first):
+            return True
+        like_data, unlike, numeric = 0, [], set(self.numeric)
+        for position, (top, below) in enumerate(zip(first, self.below, strict=False)):
+            if top.lower() in NO_NUMBER or not below:
+                continue
+            if (
+                _YEAR.fullmatch(top)
+                and sum(map(bool, map(_YEAR.fullmatch, below))) < len(below) / 2
+            ):
+                continue
+            if top in (self.numbers if position in numeric else below):
+                like_data += 1
+            elif position in numeric or min(Counter(below).values()) > 1:
+                unlike.append(top)
+        if like_data >= len(unlike) > 0:
+            raise InputError(
+                f"line {line} could be a header or a row: it has values like those below it, but "
+                f"{unlike[0]!r} is unlike the rest of its column; pass --header or --no-header"
+            )
+        return not like_data

@@ -5,6 +5,13 @@ import re
 from collections.abc import Collection, Sequence
 
 from fedsweep.errors import InputError, unknown
+from fedsweep.tables.spelling import name_key
+
+
+class UnknownColumn(InputError):
+    def __init__(self, given: str, names: Sequence[str]) -> None:
+        super().__init__(str(unknown("column", given, names)))
+        self.given = given
 
 
 def split_list(text: str, whole: Collection[str] = ()) -> list[str]:
@@ -16,9 +23,9 @@ def split_list(text: str, whole: Collection[str] = ()) -> list[str]:
 
 
 def one_column(given: str, names: Sequence[str]) -> str:
-    """The column with this name, else in another letter case, else at this position from 1."""
+    """The column with this name, else in another case or spacing, else at this position from 1."""
     if (found := _find(given, names)) is None:
-        raise unknown("column", given, names)
+        raise UnknownColumn(given, names)
     return found
 
 
@@ -34,11 +41,13 @@ def select(given: Sequence[str], names: Sequence[str], spare: Collection[str] = 
 def _find(given: str, names: Sequence[str]) -> str | None:
     if given in names:
         return given
-    alike = [name for name in names if name.strip().casefold() == given.strip().casefold()]
-    if len(alike) == 1:
-        return alike[0]
     if re.fullmatch(r"\d{1,9}", given) and 1 <= int(given) <= len(names):
         return names[int(given) - 1]
+    if re.fullmatch(r"\d+-\d+", given):
+        return None
+    for key in str.casefold, name_key:
+        if len(alike := [name for name in names if key(name.strip()) == key(given.strip())]) == 1:
+            return alike[0]
     return None
 
 
@@ -51,6 +60,7 @@ def _expand(item: str, names: Sequence[str], spare: Collection[str]) -> Sequence
             raise InputError(f"the range {item!r} runs backwards")
         return names[first : last + 1]
     pattern = ".*".join(map(re.escape, item.split("*")))
-    if matches := [name for name in names if name not in spare and re.fullmatch(pattern, name)]:
-        return matches
-    raise unknown("column", item, names)
+    for case in re.NOFLAG, re.IGNORECASE:
+        if matches := [n for n in names if n not in spare and re.fullmatch(pattern, n, case)]:
+            return matches
+    raise UnknownColumn(item, names)

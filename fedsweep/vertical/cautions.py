@@ -5,12 +5,19 @@ from itertools import combinations
 
 import numpy as np
 
+from fedsweep.games.division import Division
+from fedsweep.metrics import title
+from fedsweep.tables.log import count
 from fedsweep.vertical.claims import Gains
 from fedsweep.vertical.parties import VerticalData
 from fedsweep.vertical.trials import Trials
 
 COPY_CORRELATION = 0.95
 _FEW_TEST_ROWS = 20
+_THRESHOLDED = ("f1", "accuracy", "balanced_accuracy")
+_NEGLECT = 0.25
+"""Predicting a class at less than this part of its rate shows the threshold at work."""
+_MOVED_BY_THRESHOLD, _MOVED_BY_DUPLICATES = 0.15, 0.05
 
 
 def like_noise(gains: Gains) -> np.ndarray:
@@ -23,8 +30,13 @@ def copies(likeness: np.ndarray) -> list[tuple[int, int]]:
     return [pair for pair in pairs if likeness[pair] >= COPY_CORRELATION]
 
 
-def cautions(data: VerticalData, trials: Trials, gains: Gains, metric: str) -> Iterator[str]:
-    names, labels = list(data.parties), data.labels.values
+def yardstick(data: VerticalData) -> str:
+    """The metric without a threshold or a scale, which is measured beside the one that is paid."""
+    return "r2" if data.labels.amounts else "auc"
+
+
+def cautions(data: VerticalData, trials: Trials, gains: Gains) -> Iterator[str]:
+    names, labels = list(data.parties), data.labels
     if len(gains.estates) < 2:
         yield "One split gives no intervals and no test against noise; raise --repeats to pay."
     if gains.estate > 0 and gains.interval(gains.estates)[0] <= 0:
@@ -41,15 +53,49 @@ def cautions(data: VerticalData, trials: Trials, gains: Gains, metric: str) -> I
             f"correlate at {trials.likeness[first, second]:.3f}. Each is paid, so together they "
             "can take more than one would."
         )
-    auc = trials.scores["auc"].mean(axis=0)
+    fit = trials.scores[yardstick(data)].mean(axis=0)
     for party, name in enumerate(names):
-        if auc[0] < 0.9999 < auc[trials.coalitions.index(1 << party)]:
+        if fit[0] < 0.9999 < fit[trials.coalitions.index(1 << party)]:
             yield f"{name!r} predicts the label perfectly. Does one of its columns give it away?"
-    if metric == "f1" and not trials.scores["f1"][:, 0].any():
+    rarest = np.unique(labels.strata, return_counts=True)[1].min()
+    if (tested := rarest * gains.test_ratio / (1 + gains.test_ratio)) < _FEW_TEST_ROWS:
+        of = {1: "", 2: " of the rarer class"}.get(labels.outputs, " of the rarest class")
+        yield f"Each split tests on only about {count(max(1, round(tested)))}{of}."
+
+
+def threshold_caution(
+    names: list[str], trials: Trials, metric: str, paid: Division, by_auc: Division
+) -> Iterator[str]:
+    """A model can rank rows well and still put nearly all on one side of a probability of 0.5."""
+    if metric not in _THRESHOLDED or trials.neglect is None:
+        return
+    blind = metric == "f1" and not trials.scores["f1"][:, 0].any()
+    if blind or (trials.neglect.min() < _NEGLECT and _moved(paid, by_auc) >= _MOVED_BY_THRESHOLD):
         yield (
-            "The active party alone never finds a positive row, so its F1 is 0 and claims depend "
-            "on crossing the decision threshold; --metric auc has no threshold."
+            "The decision threshold, more than the data, decides this payout: some of the models "
+            f"hardly ever predict one class. By {title(metric)}: {_money(names, paid)}. With "
+            f"--metric auc, which has no threshold: {_money(names, by_auc)}."
         )
-    rarer = min(labels.sum(), (~labels).sum()) * gains.test_ratio / (1 + gains.test_ratio)
-    if rarer < _FEW_TEST_ROWS:
-        yield f"Each split tests on only about {rarer:.0f} rows of the rarer class."
+
+
+def duplicates_caution(
+    names: list[str], rows: int, paid: Division, kept: Division
+) -> Iterator[str]:
+    if _moved(paid, kept) >= _MOVED_BY_DUPLICATES:
+        yield (
+            f"Dropping {rows:,} repeated rows changes the payout. Without them: "
+            f"{_money(names, paid)}. If they are different people with equal values, pass "
+            f"--keep-duplicates, which gives: {_money(names, kept)}."
+        )
+
+
+def _moved(one: Division, other: Division) -> float:
+    """The part of the budget that changes hands. What the active party keeps is a share too."""
+    change = one.shares - other.shares
+    return float(np.abs(change).sum() + abs(change.sum())) / 2
+
+
+def _money(names: list[str], division: Division) -> str:
+    if division.amounts:
+        return "; ".join(f"{n} {a:,}" for n, a in zip(names, division.amounts, strict=True))
+    return "; ".join(f"{n} {s:.1%}" for n, s in zip(names, division.shares, strict=True))

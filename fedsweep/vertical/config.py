@@ -10,6 +10,8 @@ from fedsweep.errors import InputError
 from fedsweep.games.division import rule_name
 from fedsweep.games.money import as_budget
 from fedsweep.metrics import METRICS, metric_name
+from fedsweep.tables.joins import Join
+from fedsweep.tables.labelled import Use
 from fedsweep.tables.layout import TableFormat
 from fedsweep.tables.selection import split_list
 from fedsweep.yamlfile import Names, Section, listed, read_yaml, validated
@@ -18,13 +20,7 @@ MAX_PARTIES = 100
 MAX_RETRAINED_PARTIES = 12
 
 
-def _metric(given: object) -> str:
-    if METRICS[name := metric_name(given)].labels == "amounts":
-        raise InputError(f"{name} scores amounts, and a vertical federation learns two classes")
-    return name
-
-
-Metric = Annotated[str, BeforeValidator(_metric)]
+Metric = Annotated[str, BeforeValidator(metric_name)]
 
 
 def _classes(given: Any) -> Any:
@@ -54,14 +50,10 @@ class Method(Section):
             )
 
 
-class Reading(Section):
+class Reading(Use):
     """How a labelled table is read."""
 
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
     positive: Classes = ()
-    categorical: Names = ()
-    keep_duplicates: bool = False
     format: TableFormat = TableFormat()
 
 
@@ -71,8 +63,9 @@ class PartyConfig(Section):
     columns: Names = ("*",)
     file: Path | None = None
     """Its own table, joined on the id column. Without one its columns are in the main table."""
-    id: str | None = None
+    id: Names | None = None
     categorical: Names = ()
+    keep_columns: Names = ()
     format: TableFormat | None = None
 
     @model_validator(mode="before")
@@ -87,9 +80,11 @@ class PayoutConfig(Reading, Method):
     label: str
     active: Names | None = None
     parties: dict[str, PartyConfig] = Field(min_length=1, max_length=MAX_PARTIES)
-    id: str | None = None
+    id: Names | None = None
+    join: Join | None = None
     budget: Decimal | None = None
-    metric: Metric = "f1"
+    metric: Metric | None = None
+    """By default F1 for classes, and R² for amounts."""
     rule: str = "talmud"
     seed: int = 0
 
@@ -106,13 +101,20 @@ class PayoutConfig(Reading, Method):
     @model_validator(mode="after")
     def _consistent(self) -> "PayoutConfig":
         self.check_parties(len(self.parties))
+        if self.positive and self.metric and METRICS[self.metric].labels == "amounts":
+            raise InputError(f"{self.metric} scores amounts, which have no positive class")
+        if self.id and self.join == "row-order":
+            raise InputError("a join is on `id` or by row order, not both")
         for name, party in self.parties.items():
-            if party.file and self.id is None:
+            if party.file and not self.id and self.join != "row-order":
                 raise InputError(
-                    f"party {name!r} has its own file, so `id` must name the column to join on"
+                    f"party {name!r} has its own file, so `id` must name the columns to join on; "
+                    "if every file has the same rows in the same order, pass --join row-order"
                 )
             if not party.file and (party.id or party.format):
                 raise InputError(f"party {name!r} has an id or a format but no file")
+            if party.id and len(party.id) != len(self.id or ()):
+                raise InputError(f"party {name!r} must have as many `id` columns as the main file")
             if not party.file and self.active is None:
                 raise InputError("name the active party's own columns with --active ('' for none)")
         return self

@@ -36,7 +36,7 @@ def deal(pool: Pool, parties: int, seed: int) -> VerticalData:
     )
     noise = [Column(NOISE, rng.normal(size=len(pool.labels.values))) for _ in hands[-1]]
     held = zip(party_names(parties), [*hands, noise, hands[-1]], strict=True)
-    return VerticalData(pool.labels, active, dict(held), pool.notes)
+    return VerticalData(pool.labels, active, dict(held), pool.log, pool.groups)
 
 
 def experiment_coalitions(parties: int, retrain: bool) -> list[int]:

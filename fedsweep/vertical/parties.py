@@ -1,17 +1,35 @@
 """Who holds which columns of which rows: from a user's files to arrays."""
 
-import re
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
-from fedsweep.errors import InputError, about
-from fedsweep.tables.columns import check_width, read_columns
+import numpy as np
+
+from fedsweep.errors import InputError
+from fedsweep.metrics import METRICS
+from fedsweep.tables.columns import check_width
 from fedsweep.tables.encoding import Column
-from fedsweep.tables.labels import Labels, binary_labels
-from fedsweep.tables.reader import Table, open_table
-from fedsweep.tables.rows import joined, with_values, without_duplicates
-from fedsweep.tables.selection import one_column, select
+from fedsweep.tables.groups import group_numbers
+from fedsweep.tables.joins import check_lengths, joined
+from fedsweep.tables.labels import Labels, holds_amounts, read_amounts, read_classes, two_sided
+from fedsweep.tables.leaks import suspected_groups, warn_of_leaks
+from fedsweep.tables.log import Log
+from fedsweep.tables.rows import REPEATED, with_values, without_duplicates
+from fedsweep.tables.table import Table
 from fedsweep.vertical.config import PayoutConfig
+from fedsweep.vertical.holders import Files, open_files
+
+MAX_CLASSES = 100
+_MANY_DUPLICATES = 0.02
+"""Of any class. With fewer, keeping them does little but draw other splits."""
+
+
+@dataclass(frozen=True)
+class ColumnRead:
+    name: str
+    file: str
+    holder: str | None
+    type: str
+    missing: int
 
 
 @dataclass(frozen=True)
@@ -19,92 +37,115 @@ class VerticalData:
     labels: Labels
     active: list[Column]
     parties: dict[str, list[Column]]
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    log: Log = field(default_factory=Log)
+    groups: np.ndarray | None = None
     unmatched: dict[str, int] = field(default_factory=dict)
     """Per joined file, the rows left out because another file lacks their id."""
+    columns: list[ColumnRead] = field(default_factory=list)
+    with_duplicates: "VerticalData | None" = None
+    """Where so many rows repeat that keeping them could change the money."""
 
 
 def load_data(config: PayoutConfig) -> VerticalData:
-    """Read each file once, settle who holds what, and line up the rows."""
-    notes: list[str] = []
-    warnings: list[str] = []
-    main = config.file.resolve()
-    tables = {main: open_table(config.file, config.format)}
-    ids = {} if config.id is None else {main: _column_of(tables[main], config.id)}
-    label = _column_of(tables[main], config.label)
-    for party in config.parties.values():
-        if party.file and (path := party.file.resolve()) not in tables:
-            tables[path] = open_table(party.file, party.format or config.format)
-            ids[path] = _column_of(tables[path], party.id or ids[main])
-    shares = _shares(config, tables, ids, label)
-    for path, table in tables.items():
-        notes += table.notes
-        held = {name for share in shares if share.path == path for name in share.columns}
-        unused = [name for name in table.raw.columns if name not in {*held, label, ids.get(path)}]
-        if unused:
-            more = f" and {len(unused) - 10} more" if len(unused) > 10 else ""
-            notes.append(f"{table.path.name}: nobody holds {', '.join(unused[:10])}{more}.")
-        if not config.keep_duplicates:
-            tables[path] = without_duplicates(table, notes)
-    tables[main] = with_values(tables[main], tables[main].categories(label), notes)
-    unmatched: dict[str, int] = {}
-    if len(tables) > 1 and len(tables[main].raw):
-        aligned, unmatched = joined(list(tables.values()), list(ids.values()), warnings)
-        tables = dict(zip(tables, aligned, strict=True))
-    labels = binary_labels(tables[main].categories(label), config.positive)
-    active, *passive = held_columns = [
-        read_columns(tables[share.path], share.columns, share.categorical, warnings)
-        for share in shares
-    ]
-    check_width([column for columns in held_columns for column in columns])
+    files = open_files(config, Log())
+    main, scored = files.tables[0], METRICS[config.metric or "loss"].labels
+    amounts = scored == "amounts"
+    if scored == "any" and not config.positive and holds_amounts(main, files.label):
+        main.note(f"{files.label!r} is read as amounts; if it names classes, pass --metric f1.")
+        amounts = True
+    try:
+        data = _lined_up(files, config, amounts)
+    except InputError as error:
+        if _with_duplicates(files, config, amounts) is None:
+            raise
+        raise InputError(
+            f"{error}. That is without the rows that repeat an earlier one; if they are different "
+            "people, pass --keep-duplicates"
+        ) from None
+    if (kept := _with_duplicates(files, config, amounts)) is not None:
+        before, after = (d.labels.classes or {"": len(d.labels.values)} for d in (kept, data))
+        if any(after.get(key, 0) <= (1 - _MANY_DUPLICATES) * rows for key, rows in before.items()):
+            return replace(data, with_duplicates=kept)
+    return data
+
+
+def _with_duplicates(files: Files, config: PayoutConfig, amounts: bool) -> VerticalData | None:
+    """None if no row was dropped as one, or if ids show that they are the same people."""
+    if files.ids[0] or not any(d.reason == REPEATED for d in files.tables[0].log.dropped):
+        return None
+    log = Log()
+    unlogged = replace(files, tables=[replace(table, log=log) for table in files.tables])
+    try:
+        return _lined_up(unlogged, config.model_copy(update={"keep_duplicates": True}), amounts)
+    except InputError:
+        return None
+
+
+def _lined_up(files: Files, config: PayoutConfig, amounts: bool) -> VerticalData:
+    tables, unmatched = _joined(files, config)
+    if amounts:
+        rows, labels = read_amounts(tables[0], files.label)
+    else:
+        rows, labels = read_classes(tables[0], files.label, config.positive)
+    labels, tables = trainable(labels), [table.keep(rows) for table in tables]
+    active, *passive = held = [share.features.read(tables[share.file]) for share in files.shares]
+    check_width([column for columns in held for column in columns])
+    groups = group_numbers(tables[0], files.group) if files.group else None
+    people = groups if files.group else suspected_groups(tables, labels)
+    for share, columns in zip(files.shares, held, strict=True):
+        warn_of_leaks(tables[share.file], columns, labels, people)
     parties = dict(zip(config.parties, passive, strict=True))
-    return VerticalData(labels, active, parties, notes, labels.warnings + warnings, unmatched)
+    read = _columns_read(files, tables, held, ["active party", *parties], labels)
+    return VerticalData(labels, active, parties, tables[0].log, groups, unmatched, read)
 
 
-@dataclass(frozen=True)
-class _Share:
-    path: Path
-    columns: list[str]
-    categorical: list[str]
+def trainable(labels: Labels) -> Labels:
+    if labels.outputs > MAX_CLASSES:
+        raise InputError(
+            f"the label {labels.name!r} has {labels.outputs:,} classes, and the limit is "
+            f"{MAX_CLASSES}; name some with --positive, to set them against the rest"
+        )
+    return two_sided(labels)
 
 
-def _shares(
-    config: PayoutConfig, tables: dict[Path, Table], ids: dict[Path, str], label: str
-) -> list[_Share]:
-    """The active party's columns, then each passive party's. No column may be held twice."""
-    main = config.file.resolve()
-    with about("categorical"):
-        forced = select(config.categorical, tables[main].raw.columns)
-    active = config.active
-    if active is None:
-        active = tuple(n for n in tables[main].raw.columns if n not in (label, ids[main]))
-    wanted = [("the active party", main, active, config.categorical)]
-    for name, party in config.parties.items():
-        path = (party.file or config.file).resolve()
-        wanted.append((f"party {name!r}", path, party.columns, party.categorical))
-    shares: list[_Share] = []
-    holders: dict[tuple[Path, str], str] = {}
-    for holder, path, given, categorical in wanted:
-        names, key = tables[path].raw.columns, ids.get(path)
-        with about(f"{holder} in {tables[path].path}"):
-            # In another party's file the label is not passed over: holding it is worth a refusal.
-            columns = select(given, names, {key or "", label if path == main else ""})
-            categories = select(categorical, names) + (forced if path == main else [])
-        if shares and not columns:
-            raise InputError(f"{holder} has no columns")
+def _joined(files: Files, config: PayoutConfig) -> tuple[list[Table], dict[str, int]]:
+    tables = files.tables
+    if len(tables) == 1 or config.join == "row-order":
+        check_lengths(tables)
+        return tables if config.keep_duplicates else without_duplicates(tables, advise=False), {}
+    if not config.keep_duplicates:
+        tables = [without_duplicates([table], advise=False)[0] for table in tables]
+    main = with_values(tables[0], tables[0].present(files.label))
+    if main.raw.is_empty():
+        raise main.error(f"the label {files.label!r} has no values")
+    return joined([main, *tables[1:]], files.ids, config.join)
+
+
+def _columns_read(
+    files: Files, tables: list[Table], held: list[list[Column]], holders: list[str], labels: Labels
+) -> list[ColumnRead]:
+    """Every column of every file, in the files' order."""
+    kind = "amounts" if labels.amounts else f"{len(labels.classes)} classes"
+    known: dict[tuple[int, str], tuple[str | None, str, int | None]] = {
+        (place, name): (None, "the id to join on", None)
+        for place, names in enumerate(files.ids)
+        for name in names
+    }
+    known[0, files.label] = holders[0], f"the label: {kind}", 0
+    if files.group:
+        known[0, files.group] = None, "the group", None
+    for share, holder, columns in zip(files.shares, holders, held, strict=True):
+        for name, what in share.features.ids.items():
+            known[share.file, name] = holder, f"{what}, left out", None
         for column in columns:
-            # Files without headers share names such as column_5 by position alone.
-            if column == label and (path == main or not re.fullmatch(r"column_\d+", label)):
-                raise InputError(f"the label {label!r} is given to {holder} as a feature")
-            if column == key:
-                raise InputError(f"the id {key!r} is given to {holder} as a feature")
-            if (first := holders.setdefault((path, column), holder)) != holder:
-                raise InputError(f"the column {column!r} is given to both {first} and {holder}")
-        shares.append(_Share(path, columns, categories))
-    return shares
-
-
-def _column_of(table: Table, given: str) -> str:
-    with about(str(table.path)):
-        return one_column(given, table.raw.columns)
+            known[share.file, column.name] = holder, column.kind, column.missing
+    read = []
+    for place, table in enumerate(tables):
+        if unused := [name for name in table.raw.columns if (place, name) not in known]:
+            more = f" and {len(unused) - 10} more" if len(unused) > 10 else ""
+            table.note(f"nobody holds {', '.join(unused[:10])}{more}.")
+        for name in table.raw.columns:
+            who, kind, missing = known.get((place, name), (None, "not used", None))
+            missing = table.comparable(name).null_count() if missing is None else missing
+            read.append(ColumnRead(name, table.path.name, who, kind, missing))
+    return read

@@ -1,21 +1,22 @@
 """From a user's table to a statement of claims, awards and money."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from fedsweep.games.division import divide
+from fedsweep.games.division import Division, divide
 from fedsweep.games.semivalues import solve
 from fedsweep.metrics import METRICS
-from fedsweep.vertical.cautions import cautions, copies, like_noise
+from fedsweep.tables.log import Dropped
+from fedsweep.vertical import cautions
 from fedsweep.vertical.claims import LEVEL, Gains
 from fedsweep.vertical.config import PayoutConfig, payout_config
-from fedsweep.vertical.parties import VerticalData, load_data
-from fedsweep.vertical.trials import Trials, run_trials
+from fedsweep.vertical.parties import ColumnRead, VerticalData, load_data
+from fedsweep.vertical.trials import Trials, needed_coalitions, run_trials
 
 Interval = tuple[float, float] | None
 """None where there was only one split."""
@@ -49,6 +50,7 @@ class PartyPayout:
 class Statement:
     label: str
     positive: list[str]
+    """Empty, like ``negative``, unless two classes are told apart."""
     negative: list[str]
     rows: int
     positive_rows: int
@@ -72,6 +74,13 @@ class Statement:
     parties: dict[str, PartyPayout]
     notes: list[str]
     warnings: list[str]
+    classes: dict[str, int] = field(default_factory=dict)
+    """Each one's rows. Empty for amounts."""
+    label_range: Interval = None
+    """The least and the greatest amount."""
+    groups: int | None = None
+    columns: list[ColumnRead] = field(default_factory=list)
+    dropped: list[Dropped] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         return asdict(
@@ -88,7 +97,9 @@ class Settings(TypedDict, total=False):
     label: str | None
     active: str | Sequence[str] | None
     parties: Mapping[str, Any] | None
-    id: str | None
+    id: str | Sequence[str] | None
+    join: str | None
+    group: str | None
     budget: str | float | Decimal | None
     metric: str | None
     rule: str | None
@@ -99,6 +110,7 @@ class Settings(TypedDict, total=False):
     retrain: bool | None
     positive: str | int | Sequence[str | int] | None
     categorical: str | Sequence[str] | None
+    keep_columns: str | Sequence[str] | None
     keep_duplicates: bool | None
     format: Any
 
@@ -111,7 +123,7 @@ def vertical_payout(
 ) -> Statement:
     """Pay the passive parties of a vertical federation for what their columns add.
 
-    ``file`` is a CSV or Parquet table, or a YAML config. ``settings`` are the config's keys, and
+    ``file`` is a table, or a YAML config. ``settings`` are the config's keys, and
     override it. ``progress`` is called with the trainings done and their total::
 
         vertical_payout(
@@ -124,8 +136,31 @@ def vertical_payout(
     """
     config = payout_config(file, dict(settings))
     data = load_data(config)
-    metrics = config.metric, "auc"
-    return _statement(config, data, run_trials(data, config, config.seed, None, progress, metrics))
+    metric = config.metric or ("r2" if data.labels.amounts else "f1")
+    metrics, names = (metric, cautions.yardstick(data)), list(data.parties)
+    trials = run_trials(data, config, config.seed, None, progress, metrics)
+    paid, steady = (_division(config, trials, name) for name in metrics)
+    warnings = [*data.log.warnings]
+    if (kept := data.with_duplicates) is not None:
+        again = run_trials(kept, config, config.seed, needed_coalitions(len(names)), None, metrics)
+        rows = len(kept.labels.values) - len(data.labels.values)
+        warnings += cautions.duplicates_caution(names, rows, paid, _division(config, again, metric))
+    warnings += cautions.threshold_caution(names, trials, metric, paid, steady)
+    return _statement(config, data, trials, metric, warnings)
+
+
+def _worths(trials: Trials, metric: str) -> np.ndarray:
+    return -trials.scores[metric] if METRICS[metric].lower_is_better else trials.scores[metric]
+
+
+def _gains(config: PayoutConfig, trials: Trials, metric: str) -> Gains:
+    parties = range(len(config.parties))
+    return Gains.of(trials.coalitions, _worths(trials, metric), parties, trials.test_ratio)
+
+
+def _division(config: PayoutConfig, trials: Trials, metric: str) -> Division:
+    gains = _gains(config, trials, metric)
+    return divide(gains.estate, gains.mean_claims, config.rule, config.budget)
 
 
 def _interval(ends: np.ndarray, digits: int | None = None) -> Interval:
@@ -142,17 +177,17 @@ def _around(intervals: np.ndarray, points: np.ndarray) -> np.ndarray:
     )
 
 
-def _statement(config: PayoutConfig, data: VerticalData, trials: Trials) -> Statement:
-    names, scores = list(data.parties), trials.scores[config.metric]
-    worths = -scores if METRICS[config.metric].lower_is_better else scores
-    gains = Gains.of(trials.coalitions, worths, range(len(names)), trials.test_ratio)
-    division = divide(gains.estate, gains.mean_claims, config.rule, config.budget)
+def _statement(
+    config: PayoutConfig, data: VerticalData, trials: Trials, metric: str, warnings: list[str]
+) -> Statement:
+    names, scores = list(data.parties), trials.scores[metric]
+    gains, division = _gains(config, trials, metric), _division(config, trials, metric)
     shapley = divide(gains.estate, gains.mean_claims, "random-arrival")
     awards, shares = gains.award_intervals(config.rule)
     awards, shares = _around(awards, division.awards), _around(shares, division.shares)
-    claims, noise = gains.interval(gains.claims), like_noise(gains)
-    retrained = solve(worths, "shapley") if config.retrain else None
-    pairs = copies(trials.likeness)
+    claims, noise = gains.interval(gains.claims), cautions.like_noise(gains)
+    retrained = solve(_worths(trials, metric), "shapley") if config.retrain else None
+    pairs = cautions.copies(trials.likeness)
     parties = {
         name: PartyPayout(
             columns=[column.name for column in data.parties[name]],
@@ -182,10 +217,10 @@ def _statement(config: PayoutConfig, data: VerticalData, trials: Trials) -> Stat
         positive=labels.positive,
         negative=labels.negative,
         rows=len(labels.values),
-        positive_rows=int(labels.values.sum()),
+        positive_rows=int(labels.values.sum()) if labels.positive else 0,
         unmatched=data.unmatched,
         active=[column.name for column in data.active],
-        metric=config.metric,
+        metric=metric,
         rule=config.rule,
         repeats=config.repeats,
         test_size=config.test_size,
@@ -201,6 +236,11 @@ def _statement(config: PayoutConfig, data: VerticalData, trials: Trials) -> Stat
         budget=division.budget,
         retained=division.retained,
         parties=parties,
-        notes=list(dict.fromkeys(data.notes + division.notes + shapley.notes)),
-        warnings=[*data.warnings, *cautions(data, trials, gains, config.metric)],
+        notes=list(dict.fromkeys(data.log.notes + division.notes + shapley.notes)),
+        warnings=[*warnings, *cautions.cautions(data, trials, gains)],
+        classes=labels.classes,
+        label_range=_interval(np.quantile(labels.values, [0, 1])) if labels.amounts else None,
+        groups=None if data.groups is None else int(data.groups.max()) + 1,
+        columns=data.columns,
+        dropped=data.log.dropped,
     )

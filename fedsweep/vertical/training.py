@@ -1,7 +1,7 @@
-"""Vertical logistic regression: a simulation of the protocol, with no encryption.
+"""Vertical logistic and ridge regression: a simulation of the protocol, with no encryption.
 
-The model minimises Σ log-loss + ‖w‖² / 2C, as scikit-learn's does, with party k's columns X_k and
-weights w_k. Only two kinds of message cross, each one number per row:
+The model minimises Σ loss + ‖w‖² / 2C, as scikit-learn's do, with party k's columns X_k and
+weights w_k. Only two kinds of message cross, each one number per row, or per row and class:
 
 - the active party sends residuals r, and party k answers with the partial scores X_k X_kᵀ r of its
   gradient;
@@ -17,10 +17,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
 
 from fedsweep.errors import InputError
 from fedsweep.tables.encoding import Column, encode
+from fedsweep.vertical.losses import Logistic, Loss
 
 _TOLERANCE = 1e-7
 """On the norm of the gradient, per training row."""
@@ -37,58 +37,63 @@ class Party:
         self._weights = np.zeros(len(matrix))
 
     def gradient_scores(self, residuals: np.ndarray) -> np.ndarray:
-        return (self._train @ residuals) @ self._train
+        return (self._train @ residuals.T).T @ self._train
 
     def settle(self, residuals: np.ndarray) -> None:
-        self._weights = self._train @ residuals
+        self._weights = (self._train @ residuals.T).T
 
     def test_scores(self) -> np.ndarray:
         return self._weights @ self._test
 
 
 class Fit(NamedTuple):
-    intercept: float
+    intercept: np.ndarray
     rounds: int
 
 
-def fit(labels: np.ndarray, parties: Sequence[Party], c: float = 1.0) -> Fit:
-    """The active party's side of training; its own columns are one of the ``parties``."""
-    penalty, rows = 1 / c, len(labels)
-    intercept = float(np.log(labels.mean() / (1 - labels.mean())))
+def fit(labels: np.ndarray | Loss, parties: Sequence[Party], c: float = 1.0) -> Fit:
+    """The active party's side of training; its own columns are one of the ``parties``.
+
+    Bare ``labels`` are two classes.
+    """
+    loss = labels if isinstance(labels, Loss) else Logistic(labels)
+    penalty, shape, intercept = 1 / c, loss.targets.shape, loss.intercept
     # A vector in weight space is held as [a sum of residuals, the partial scores it gives].
-    weights, direction, previous = np.zeros((3, 2, rows))
-    shift, previous_bias, previous_norm = 0.0, 0.0, np.inf
-    residuals = expit(intercept) - labels
+    weights, direction, previous = np.zeros((3, 2, *shape))
+    shift, previous_bias = np.zeros((2, *intercept.shape))
+    previous_norm = np.inf
+    residuals = loss.residuals(weights[1] + intercept)
     for rounds in range(1, _MAX_ROUNDS + 1):
         gradient = penalty * weights
         gradient[0] += residuals
         for party in parties:
             gradient[1] += party.gradient_scores(residuals)
-        bias = residuals.sum()
-        norm = gradient[0] @ gradient[1] + bias**2
-        if norm <= (_TOLERANCE * rows) ** 2:
+        bias = residuals.sum(axis=-1).reshape(intercept.shape)
+        norm = np.vdot(gradient[0], gradient[1]) + np.vdot(bias, bias)
+        if norm <= (_TOLERANCE * shape[-1]) ** 2:
             for party in parties:
                 party.settle(weights[0])
             return Fit(intercept, rounds)
         # Polak–Ribière, starting afresh where it would be negative.
-        keep = max(0, (norm - gradient[0] @ previous[1] - bias * previous_bias) / previous_norm)
+        turned = norm - np.vdot(gradient[0], previous[1]) - np.vdot(bias, previous_bias)
+        keep = max(0, turned / previous_norm)
         direction, shift = keep * direction - gradient, keep * shift - bias
         step, residuals = _search(
-            labels,
+            loss,
             residuals,
             scores=weights[1] + intercept,
             change=direction[1] + shift,
-            slope=penalty * (weights[0] @ direction[1]),
-            curvature=penalty * (direction[0] @ direction[1]),
+            slope=penalty * np.vdot(weights[0], direction[1]),
+            curvature=penalty * np.vdot(direction[0], direction[1]),
         )
         weights += step * direction
-        intercept += step * shift
+        intercept = intercept + step * shift
         previous, previous_bias, previous_norm = gradient, bias, norm
     raise InputError(f"training did not converge in {_MAX_ROUNDS:,} rounds; lower --c")
 
 
 def _search(
-    labels: np.ndarray,
+    loss: Loss,
     residuals: np.ndarray,
     scores: np.ndarray,
     change: np.ndarray,
@@ -99,16 +104,15 @@ def _search(
 
     Newton's method inside a bracket. ``slope`` and ``curvature`` are the penalty's at step 0.
     """
-    step, low, high, squares = 0.0, -np.inf, np.inf, change**2
-    derivative = first = residuals @ change + slope
+    step, low, high = 0.0, -np.inf, np.inf
+    derivative = first = np.vdot(residuals, change) + slope
     for _ in range(60):
         low, high = (step, high) if derivative < 0 else (low, step)
-        doubt = np.abs(residuals)
-        step -= derivative / ((doubt * (1 - doubt)) @ squares + curvature)
+        step -= derivative / (loss.curvature(residuals, change) + curvature)
         if not low <= step <= high:
             step = (low + high) / 2
-        residuals = expit(scores + step * change) - labels
-        derivative = residuals @ change + slope + step * curvature
+        residuals = loss.residuals(scores + step * change)
+        derivative = np.vdot(residuals, change) + slope + step * curvature
         if abs(derivative) <= 0.01 * abs(first):
             break
     return step, residuals

@@ -5,12 +5,17 @@ A coalition is a bit mask over the passive parties, so 0 is the active party alo
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
+from fedsweep.errors import InputError
 from fedsweep.metrics import Predictions, evaluate
 from fedsweep.seeds import generator
+from fedsweep.tables.groups import split_groups
 from fedsweep.vertical.config import Method
+from fedsweep.vertical.losses import loss_for
 from fedsweep.vertical.parties import VerticalData
 from fedsweep.vertical.training import Party, fit
 
@@ -27,6 +32,8 @@ class Trials:
     """Parties × parties: the mean correlation of their partial scores, each trained singly."""
     test_ratio: float
     """Test rows per training row."""
+    neglect: np.ndarray | None = None
+    """By coalition, the least ratio of a class's predicted rows to its true ones."""
 
 
 def needed_coalitions(parties: int, retrain: bool = False) -> list[int]:
@@ -37,12 +44,23 @@ def needed_coalitions(parties: int, retrain: bool = False) -> list[int]:
 
 
 def split(labels: np.ndarray, test_size: float, seed: int, repeat: int) -> list[np.ndarray]:
-    """Training and test rows, each with both classes in about the table's proportions."""
+    """Training and test rows, each with every class in about the table's proportions."""
     order = generator("vertical split", seed, repeat).permutation(len(labels))
     test = np.zeros(len(labels), dtype=bool)
-    for members in order[labels[order]], order[~labels[order]]:
+    for members in (order[labels[order] == label] for label in np.unique(labels)):
         test[members[: min(max(round(test_size * len(members)), 1), len(members) - 1)]] = True
     return [np.flatnonzero(~test), np.flatnonzero(test)]
+
+
+def _sides(data: VerticalData, test_size: float, seed: int, repeat: int) -> list[np.ndarray]:
+    rule = partial(split, test_size=test_size, seed=seed, repeat=repeat)
+    sides = split_groups(rule, data.labels.strata, data.groups)
+    if data.groups is not None and any(len(np.unique(data.labels.values[s])) < 2 for s in sides):
+        raise InputError(
+            f"with only {data.groups.max() + 1:,} groups, one side of a split has no two different "
+            "labels; --group needs a column with more values"
+        )
+    return sides
 
 
 def run_trials(
@@ -54,29 +72,42 @@ def run_trials(
     metrics: Sequence[str] = STUDY_METRICS,
 ) -> Trials:
     """Train and score ``coalitions`` (default: the needed ones) on each of the same splits."""
-    count, labels = len(data.parties), data.labels.values
+    count, labels, outputs = len(data.parties), data.labels.values, data.labels.outputs
     coalitions = list(coalitions or needed_coalitions(count, method.retrain))
     scores = np.empty((len(metrics), method.repeats, len(coalitions)))
-    likeness = np.zeros((count, count))
-    for repeat in range(method.repeats):
-        train, test = split(labels, method.test_size, seed, repeat)
-        active = Party(data.active, train, test)
-        parties = [Party(columns, train, test) for columns in data.parties.values()]
-        singly = np.zeros((count, len(test)))
-        for position, coalition in enumerate(coalitions):
-            members = [active, *(party for i, party in enumerate(parties) if coalition >> i & 1)]
-            intercept = fit(labels[train].astype(float), members, method.c).intercept
-            partial = [party.test_scores() for party in members]
-            logits = np.column_stack([np.zeros(len(test)), intercept + np.sum(partial, axis=0)])
-            predictions = Predictions(logits[None], labels[test].astype(int))
-            scores[:, repeat, position] = evaluate(metrics, predictions)[0]
-            if coalition.bit_count() == 1:
-                singly[coalition.bit_length() - 1] = partial[1]
-            if progress:
-                progress(repeat * len(coalitions) + position + 1, method.repeats * len(coalitions))
-        likeness += _correlations(singly) / method.repeats
+    likeness, tested = np.zeros((count, count)), 0
+    predicted, present = np.zeros((len(coalitions), outputs)), np.zeros(outputs)
+    # These products are too small to share, and a thread that waits for a busy core holds all up.
+    with threadpool_limits(1, "blas"):
+        for repeat in range(method.repeats):
+            train, test = _sides(data, method.test_size, seed, repeat)
+            loss = loss_for(labels[train], outputs)
+            truth = labels[test] if data.labels.amounts else labels[test].astype(int)
+            scale = float(labels[train].std()) or 1.0
+            active = Party(data.active, train, test)
+            parties = [Party(columns, train, test) for columns in data.parties.values()]
+            singly = np.zeros((count, len(test) * loss.intercept.size))
+            for place, coalition in enumerate(coalitions):
+                members = [active, *(p for i, p in enumerate(parties) if coalition >> i & 1)]
+                intercept = fit(loss, members, method.c).intercept
+                parts = [party.test_scores() for party in members]
+                found = loss.outputs(intercept + np.sum(parts, axis=0))
+                predictions = Predictions(found[None], truth, scale=scale)
+                scores[:, repeat, place] = evaluate(metrics, predictions)[0]
+                predicted[place] += np.bincount(found.argmax(axis=1), minlength=outputs)
+                if coalition.bit_count() == 1:
+                    singly[coalition.bit_length() - 1] = parts[1].ravel()
+                if progress:
+                    progress(repeat * len(coalitions) + place + 1, scores[0].size)
+            likeness += _correlations(singly) / method.repeats
+            present += np.bincount(data.labels.strata[test].astype(int), minlength=outputs)
+            tested += len(test)
     return Trials(
-        coalitions, dict(zip(metrics, scores, strict=True)), likeness, len(test) / len(train)
+        coalitions,
+        dict(zip(metrics, scores, strict=True)),
+        likeness,
+        tested / (method.repeats * len(labels) - tested),
+        (predicted[:, present > 0] / present[present > 0]).min(axis=1),
     )
 
 

@@ -66,8 +66,9 @@ def _overview(page: Page, outcomes: Outcomes) -> str:
     page.data("runs", outcomes.runs)
     page.data("parties", outcomes.parties)
     classes = {run.dataset: ", ".join(run.positive) for run in outcomes.finished}
-    positive = "; ".join(f"{dataset}: {values}" for dataset, values in classes.items())
-    return f"{metric} × 100, mean over seeds\n{table.text()}\nPositive class of {positive}"
+    positive = "; ".join(f"{dataset}: {values}" for dataset, values in classes.items() if values)
+    text = f"{metric} × 100, mean over seeds\n{table.text()}"
+    return f"{text}\nPositive class of {positive}" if positive else text
 
 
 def _payoffs(page: Page, outcomes: Outcomes, shown: list[VerticalRun]) -> None:

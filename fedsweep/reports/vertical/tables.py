@@ -130,7 +130,7 @@ def dataset_table(runs: list[VerticalRun]) -> Table:
         [
             run.dataset,
             run.label,
-            ", ".join(run.positive),
+            ", ".join(run.positive) or "none: several classes",
             f"{run.rows:,}",
             str(sum(map(len, run.columns[: run.parties + 1]))),
         ]

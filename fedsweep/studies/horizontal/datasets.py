@@ -8,12 +8,13 @@ import polars as pl
 
 from fedsweep.data.builtin import BUILTINS, load_builtin
 from fedsweep.data.dataset import Dataset
-from fedsweep.data.files import load_path
+from fedsweep.data.files import UnknownFormat, load_path
 from fedsweep.errors import InputError, about
 from fedsweep.progress import Bars
 from fedsweep.studies.horizontal.config import DatasetConfig
 from fedsweep.studies.horizontal.tables import TableOptions, load_table
 from fedsweep.tables.labels import binary_labels, class_number
+from fedsweep.tables.reader import FORMATS, PARQUET, TEXT, WORKBOOKS
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Sources:
     def __init__(self, folder: Path, amounts: bool = False) -> None:
         self.folder, self.amounts, self.say = folder, amounts, cache(Bars().say)
         self._read: dict[tuple[str, str], Source] = {}
+        self.changes: dict[str, list[str]] = {}
 
     def open(self, name: str, config: DatasetConfig) -> Source:
         key = (
@@ -90,19 +92,23 @@ class Sources:
             known = BUILTINS[name]
             rows = known.train_size, known.test_size
             return Source(name, None, f"builtin {name}", known.shape, rows)
-        content = self._load(self.folder / Path(config.path).expanduser(), config)
+        content = self._load(name, self.folder / Path(config.path).expanduser(), config)
         rows = len(content.y_train), len(content.y_test)
         return Source(name, content, content.fingerprint(), content.shape, rows)
 
-    def _load(self, path: Path, config: DatasetConfig) -> Dataset:
+    def _load(self, name: str, path: Path, config: DatasetConfig) -> Dataset:
         if config.label is None:
-            if path.suffix.lower() in (".csv", ".tsv", ".txt", ".data", ".parquet", ".pq", ".xlsx"):
+            if path.suffix.lower() in (*TEXT, *PARQUET, *WORKBOOKS):
                 raise InputError(
                     f"{path} is a table, so the dataset needs `label`, its class column"
                 )
-            return load_path(path, config.image_size, self.amounts)
+            try:
+                return load_path(path, config.image_size, self.amounts)
+            except UnknownFormat as error:
+                raise InputError(f"{error}; and with a `label` column, {FORMATS}") from None
         options = config.table or TableOptions()
-        dataset, notes = load_table(path, config.label, config.ignore or (), options, self.amounts)
-        for note in notes:
-            self.say(note)
+        dataset, log = load_table(path, config.label, config.ignore or (), options, self.amounts)
+        self.changes[name] = log.changes
+        for line in log.lines():
+            self.say(line)
         return dataset

@@ -209,6 +209,9 @@ class HorizontalStudy(Study):
             found[name] = {"train": train, "test": test, "shape": list(dataset.shape), **labels}
         return found
 
+    def reading_changes(self, dataset: str) -> list[str]:
+        return self.sources.changes.get(dataset, [])
+
     def _sizes(self, group: Any) -> tuple[int, int]:
         config, dataset = self._entry(group), self.data_for(group)
         return config.train_size or len(dataset.y_train), config.test_size or len(dataset.y_test)

@@ -12,6 +12,7 @@ from typing import Any
 import polars as pl
 
 from fedsweep.errors import InputError, about
+from fedsweep.progress import Bars
 from fedsweep.results.provenance import provenance
 from fedsweep.results.vertical import PLAN_SCHEMA, to_frame
 from fedsweep.runner.study import Executor, Run, Study
@@ -101,6 +102,8 @@ class VerticalStudy(Study):
         else:
             path = self.folder / Path(dataset.path).expanduser()
             pool = load_pool(path, dataset.label, dataset.ignore, dataset)
+            for line in pool.log.lines():
+                Bars().say(line)
         if len(pool.columns) <= (most := max(self.config.parties)):
             raise InputError(
                 f"its {len(pool.columns)} columns cannot go round an active party and {most} "
@@ -133,6 +136,9 @@ class VerticalStudy(Study):
             | {"label": pool.labels.name}
             for name, pool in self.pools.items()
         }
+
+    def reading_changes(self, dataset: str) -> list[str]:
+        return self.pools[dataset].log.changes
 
     def shrunk(self, run: Run, fraction: float, steps: int) -> tuple[Run, float]:
         method = run.spec.method

@@ -1,0 +1,30 @@
+"""Keeping one person's rows on one side of a split."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import polars as pl
+
+from fedsweep.tables.encoding import Column
+from fedsweep.tables.table import Table
+
+
+def group_numbers(table: Table, name: str) -> np.ndarray:
+    """From 0, in order of appearance. A row without a value is a group of its own."""
+    values = table.comparable(name).cast(pl.String)
+    alone = "\0" + pl.int_range(len(values), eager=True).cast(pl.String)
+    return Column.of(values.fill_null(alone)).values
+
+
+def split_groups(
+    split: Callable[[np.ndarray], Sequence[np.ndarray]],
+    strata: np.ndarray,
+    groups: np.ndarray | None,
+) -> list[np.ndarray]:
+    """Training and test rows by a ``split`` of whole groups, each in its rarest stratum."""
+    if groups is None:
+        return list(split(strata))
+    _, codes, sizes = np.unique(strata, return_inverse=True, return_counts=True)
+    rarest = np.full(groups.max() + 1, len(sizes))
+    np.minimum.at(rarest, groups, sizes.argsort(kind="stable").argsort()[codes])
+    return [np.flatnonzero(np.isin(groups, side)) for side in split(rarest)]

@@ -1,0 +1,183 @@
+"""What a column of text holds: dates, numbers, measurements, or else categories.
+
+Most of a column's cells decide its kind. One that does not fit is named, and changes nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from fedsweep.errors import InputError
+from fedsweep.tables import cells, dates
+from fedsweep.tables.layout import TableFormat
+from fedsweep.tables.spelling import fold, narrow
+
+FEW = 20
+"""So many different values serve well as categories."""
+_MOST = 0.8
+"""With this share of a kind among a column's cells or values, the others are mistakes."""
+
+_MEASURE = r"^(?<number>[-+−]?[\d.,'\s]*\d)\s*(?<unit>[\p{L}°℃℉][\p{L}°/²³.\s]{0,15}[23]?)$"
+_UNITS = (
+    r"^(?:[gmshlLVWkKM℃℉]|°\s?[CF]?|(?i:(?:sec|second|min|minute|hr|hour|day|wk|week|mo|month|yr"
+    r"|year|lb|mile|inche?|gram|meter|metre|liter|litre)s?|[kmµμ]g|[kcm]m|m[ls]|[kmgt]b|[kmg]?hz"
+    r"|kwh?|k?cal|oz|ft|in|mi|mph|km/h|mmhg|bpm|cc|b?hp|m[2²3³]|kg/m[2²]|mg/dl|mmol/l)\.?)$"
+)
+_SIGNS = {"USD": "$", "EUR": "€", "GBP": "£"}
+
+
+class OddCell(InputError):
+    """``problem`` has ``{cell}`` where the value and its line go, and ``{fix}`` for the remedy."""
+
+    def __init__(self, value: str, problem: str) -> None:
+        super().__init__(problem)
+        self.value = value
+
+
+@dataclass(frozen=True)
+class Numbers:
+    values: pl.Series
+    kind: str
+    detail: str = ""
+    """What else shapes the numbers, such as a unit."""
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column's cells, with null for missing. ``mark`` is the file's decimal mark, if known."""
+
+    text: pl.Series
+    format: TableFormat
+    mark: Callable[[pl.Series], str | None]
+
+    @cached_property
+    def values(self) -> pl.Series:
+        return self.text.drop_nulls().unique(maintain_order=True)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return self.text.drop_nulls().unique_counts().to_numpy()
+
+    def as_numbers(self) -> Numbers | None:
+        """None for categories."""
+        if not self.values.str.contains(r"\d|(?i)^[+-]?inf$").any():
+            return None
+        return self._dates() or self._numbers() or self._measures() or self._times()
+
+    def _mostly(self, fits: np.ndarray) -> bool:
+        good, odd = self.counts[fits].sum(), self.counts[~fits].sum()
+        return bool(good >= _MOST * (good + odd) or fits.mean() >= _MOST or odd == 1 < good)
+
+    def _refuse(self, where: np.ndarray, problem: str) -> None:
+        if where.any():
+            raise OddCell(self.values[int(where.argmax())], problem)
+
+    def _spread(self, numbers: np.ndarray | pl.Series) -> pl.Series:
+        """From one number per value to one per cell."""
+        return self.text.replace_strict(self.values, pl.Series(numbers), return_dtype=pl.Float64)
+
+    def _dates(self) -> Numbers | None:
+        values = dates.with_days(self.values) if len(self.values) > FEW else self.values
+        readings = dates.date_readings(values)
+        fits = {order: ~np.isnan(days) for order, days in readings.items()}
+        if not self._mostly(np.any(list(fits.values()), axis=0)):
+            return None
+        order = self._date_order(readings, fits)
+        told = not np.array_equal(readings["dmy"], readings["mdy"], equal_nan=True)
+        kind = f"dates, {dates.ORDERS[order]}" if told else "dates"
+        self._refuse(~fits[order], f"holds {kind}, but {{cell}} is no such date; {{fix}}")
+        timed = (readings[order] % 1).any()
+        return Numbers(self._spread(readings[order]), kind, "with the time of day" * int(timed))
+
+    def _date_order(self, readings: dict[str, np.ndarray], fits: dict[str, np.ndarray]) -> str:
+        """The one that fits most cells. A tie is for the user to settle, if it matters."""
+        spans = {o: np.ptp(readings[o][fits[o]]) for o in fits if self._mostly(fits[o])}
+        orders = list(readings)
+        # 15/01/24 could be in 2015, but then the column would be strewn over 30 years.
+        if self.format.date_order != "ymd" and min(spans.values(), default=0) < spans.get("ymd", 0):
+            orders.remove("ymd")
+        fitting = {order: self.counts[fits[order]].sum() for order in orders}
+        best = [order for order in orders if fitting[order] == max(fitting.values())]
+        if self.format.date_order in best:
+            return str(self.format.date_order)
+        differing = [abs(readings[order] - readings[best[0]]) > 0 for order in best]
+        self._refuse(
+            np.any(differing, axis=0),
+            f"has {{cell}}, which could be {' or '.join(dates.ORDERS[order] for order in best)}; "
+            f"pass {' or '.join(f'--date-order {order}' for order in best)}, or write "
+            "dates as YYYY-MM-DD",
+        )
+        return best[0]
+
+    def _numbers(self) -> Numbers | None:
+        numeric = cells.is_number(self.values).to_numpy()
+        if not self._mostly(numeric):
+            return None
+        codes = "; if it holds codes, pass --categorical {name}"
+        self._refuse(~numeric, f"holds numbers, but {{cell}} is no number; {{fix}}{codes}")
+        signs = self.values.str.extract(f"({cells.CURRENCY})").replace(_SIGNS)
+        if signs.count():
+            first = signs.drop_nulls()[0]
+            self._refuse(
+                (signs != first).fill_null(False).to_numpy(),
+                f"holds amounts in {first}, but {{cell}} is in another currency; {{fix}}",
+            )
+        return Numbers(self._parsed(self.values), "numbers")
+
+    def _parsed(self, written: pl.Series) -> pl.Series:
+        """Every cell's number, from each value's ``written`` one."""
+        readings = cells.readings(written)
+        fits = {mark: numbers.is_not_null().to_numpy() for mark, numbers in readings.items()}
+        fitting = {mark: self.counts[fits[mark]].sum() for mark in readings}
+        mark: str = self.format.decimal or ("," if fitting[","] > fitting["."] else ".")
+        differs = (readings["."] != readings[","]).fill_null(False).to_numpy()
+        if not self.format.decimal and fitting["."] == fitting[","] and differs.any():
+            if (known := self.mark(written)) is None:
+                self._refuse(
+                    differs,
+                    "has {cell}, which could have decimals or thousands; pass --decimal '.' or "
+                    "--decimal ','",
+                )
+            mark = str(known)
+        other = "." if mark == "," else ","
+        self._refuse(
+            ~fits[mark],
+            f"holds numbers, but {{cell}} does not fit the decimal mark {mark!r}; {{fix}}"
+            + f"; or for all cells, --decimal {other!r}" * bool(fits[other].all()),
+        )
+        return self._spread(readings[mark])
+
+    def _measures(self) -> Numbers | None:
+        """Numbers with one unit. 4G and 5G are categories, and so are 1 year and 10+ years."""
+        parts = narrow(self.values).str.extract_groups(_MEASURE).struct.unnest()
+        units = fold(parts["unit"]).str.replace(r"^(\w\w+?)(?:es|s|e)$", "${1}").fill_null("")
+        by_unit = pl.DataFrame({"unit": units, "count": self.counts}).filter(pl.col("unit") != "")
+        if by_unit.is_empty():
+            return None
+        totals = by_unit.group_by("unit", maintain_order=True).sum()
+        same = (units == totals["unit"][totals["count"].arg_max() or 0]).to_numpy()
+        known = parts["unit"].str.contains(_UNITS).fill_null(False).to_numpy()
+        odd, many = self.counts[~same].sum(), len(self.values) > FEW
+        if known[same].any():
+            measured = (odd <= 1 < same.sum()) or (many and self._mostly(known))
+        else:
+            measured = many and odd <= max(1, 0.05 * self.counts.sum())
+        if not measured:
+            return None
+        unit = parts["unit"].filter(same)[int(self.counts[same].argmax())]
+        self._refuse(
+            ~same,
+            f"holds numbers in {unit}, but {{cell}} is not; write it in that unit, or if it is "
+            "unknown pass --missing {value}",
+        )
+        return Numbers(self._parsed(parts["number"]), "numbers", f"in {unit}")
+
+    def _times(self) -> Numbers | None:
+        days = dates.clock_times(self.values)
+        if len(days) <= min(FEW, self.counts.sum() / 2) or not self._mostly(~np.isnan(days)):
+            return None
+        self._refuse(np.isnan(days), "holds times, but {cell} is no time; {fix}")
+        return Numbers(self._spread(days), "times", "in days")

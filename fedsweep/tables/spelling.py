@@ -1,0 +1,44 @@
+"""Telling what was meant from how it was typed."""
+
+import re
+import unicodedata
+
+import polars as pl
+
+_NARROW = {chr(code + 0xFEE0): chr(code) for code in range(0x21, 0x7F)}
+_LETTERS = {"ß": "ss", "ς": "σ", "\u0131": "i", "ø": "o", "ł": "l", "–": "-", "—": "-"}
+_QUOTES = {"\u2018": "'", "\u2019": "'", "“": '"', "”": '"'}
+
+
+def narrow(text: pl.Series) -> pl.Series:
+    """Full-width digits and signs as ordinary ones. Unlike ``fold``, it leaves 10² alone."""
+    return text.str.replace_many(_NARROW)
+
+
+def fold(text: pl.Series) -> pl.Series:
+    """Equal for texts that differ only in case, accents, width, spacing or a trailing dot."""
+    return (
+        text.str.normalize("NFKD")
+        .str.replace_all(r"[\x{300}-\x{36f}\x{200b}\x{feff}\x00]", "")
+        .str.to_lowercase()
+        .str.replace_many(_LETTERS | _QUOTES)
+        .str.replace_all(r"\s+", " ")
+        .str.replace(r"([^.])[.。]$", "${1}")
+        .str.strip_chars()
+    )
+
+
+def respellings(text: pl.Series) -> dict[str, str]:
+    """The values that are another's in a different spelling, each with the commonest one."""
+    values = text.drop_nulls()
+    counted = pl.DataFrame({"value": values.unique(maintain_order=True)})
+    counted = counted.with_columns(key=fold(counted["value"]), count=values.unique_counts())
+    ranked = counted.sort("count", descending=True, maintain_order=True)
+    pairs = ranked.select("value", usual=pl.col("value").first().over("key"))
+    return dict(pairs.filter(pl.col("value") != pl.col("usual")).iter_rows())
+
+
+def name_key(name: str) -> str:
+    """Equal for a column's names such as ``weight_kg``, ``Weight Kg`` and ``Weight (kg)``."""
+    plain = unicodedata.normalize("NFKD", name).casefold()
+    return re.sub(r"[\s_\-.()\[\]\u0300-\u036f]", "", plain) or plain

@@ -1,0 +1,231 @@
+"""A table's cells, and each column's meaning.
+
+A column is interpreted only when it is asked for, so remarks that nobody uses cannot stop a run.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from fedsweep.errors import InputError
+from fedsweep.tables import cells
+from fedsweep.tables.kinds import Cells, OddCell
+from fedsweep.tables.layout import Row, TableFormat
+from fedsweep.tables.log import Dropped, Log, Wording, count
+from fedsweep.tables.selection import UnknownColumn, one_column, select
+from fedsweep.tables.spelling import fold, name_key, respellings
+
+_LARGE_LOSS = 0.2
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    raw: pl.DataFrame
+    """Cells as read: all text, except from a Parquet file."""
+    lines: pl.Series
+    """Each row's line in a delimited file, or its number in another."""
+    format: TableFormat
+    delimiter: str | None = None
+    log: Log = field(default_factory=Log)
+    wording: Wording = str
+    header: bool = True
+    top: list[Row] = field(default_factory=list)
+    """The file's first rows, whatever they were taken for."""
+
+    @property
+    def notes(self) -> list[str]:
+        return self.log.notes
+
+    def note(self, text: str, warn: bool = False, changed: bool = False) -> None:
+        text = f"{self.path.name}: {self.wording(text)}"
+        for said in [self.log.warnings if warn else self.log.notes, *[self.log.changes] * changed]:
+            said += [] if text in said else [text]
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.path}: {self.wording(problem)}")
+
+    def keep(self, rows: pl.Series | np.ndarray) -> "Table":
+        """The rows at these positions."""
+        if np.array_equal(rows, np.arange(len(self.raw))):
+            return self
+        return replace(self, raw=self.raw[rows], lines=self.lines[rows])
+
+    def drop(self, where: pl.Series, reason: str, more: str = "", warn: bool | None = None) -> None:
+        """Say that these rows are dropped: by default in a note, or in a warning if many are."""
+        if lines := self.lines.filter(where).to_list():
+            self.log.dropped.append(Dropped(self.path.name, reason, lines))
+            self.note(
+                f"dropped {count(len(lines))} {reason}, the first "
+                f"{self.place(where.arg_true()[0])}.{more}",
+                len(lines) >= _LARGE_LOSS * len(where) if warn is None else warn,
+            )
+
+    def place(self, row: int) -> str:
+        return f"{'on line' if self.delimiter else 'in row'} {self.lines[row]}"
+
+    def find(self, given: str) -> str:
+        """One column, by name or position."""
+        try:
+            return one_column(given, self.raw.columns)
+        except UnknownColumn as error:
+            raise self._unknown(error) from None
+
+    def select(self, given: Sequence[str], *spare: str | None) -> list[str]:
+        """Columns by names, positions, ranges and patterns, which pass over the ``spare`` ones."""
+        try:
+            return select(given, self.raw.columns, set(filter(None, spare)))
+        except UnknownColumn as error:
+            raise self._unknown(error) from None
+
+    def _unknown(self, error: UnknownColumn) -> InputError:
+        for line, row in self.top:
+            if name_key(error.given) in map(name_key, row):
+                return self.error(
+                    f"{error.given!r} is not among the columns' names, but line {line} has it; if "
+                    f"that is the header, pass --skip-rows {line - 1}"
+                    + " and --header"
+                    * (not self.header)
+                )
+        return self.error(str(error))
+
+    def text(self, name: str) -> pl.Series:
+        """A column as text without surrounding spaces; null only where empty."""
+        column = self.raw[self.find(name)]
+        if column.dtype == pl.Duration:
+            column = column.dt.total_microseconds() / 86_400e6
+        try:
+            text = column.cast(pl.String).str.strip_chars()
+        except pl.exceptions.PolarsError:
+            raise self.error(f"column {name!r} holds {column.dtype}, not numbers or text") from None
+        if column.dtype.is_float():
+            text = text.str.strip_suffix(".0").set(column.is_nan(), None)
+        return text.set(text == "", None)
+
+    def present(self, name: str) -> pl.Series:
+        """A column as text, with null for every marker of a missing value."""
+        text = cells.without_missing(self.text(name), self.format.missing)
+        present = cells.without_missing(text, cells.MISSING)
+        # Namibia or North America, among other such codes.
+        if (text == "NA").any() and present.count():
+            odd = (~present.str.contains("^[A-Z]{2}$")).sum()
+            if odd <= min(max(1, present.count() / 20), present.count() - 2):
+                return text.zip_with((text == "NA").fill_null(False), present)
+        return present
+
+    def categories(self, name: str, warn: bool = False) -> pl.Series:
+        """A column as text in which each category has one spelling."""
+        text = self.present(name)
+        if (text == "NA").any():
+            self.note(
+                f"among the codes in {name!r}, NA is a value; --missing 'NA' changes that.",
+                changed=True,
+            )
+        if self.format.keep_spelling or not (usual := respellings(text)):
+            return text
+        pairs = [f"{given!r:.40} as {usual[given]!r:.40}" for given in list(usual)[:3]]
+        more = f", and {len(usual) - 3:,} more" * (len(usual) > 3)
+        self.note(
+            f"in {name!r}, read {', '.join(pairs)}{more}; --keep-spelling keeps them apart.",
+            warn,
+            changed=True,
+        )
+        return text.replace(usual)
+
+    def comparable(self, name: str) -> pl.Series:
+        """A column in which cells that say the same are equal. It never raises."""
+        numbers = self._plain(name)
+        if numbers is None:
+            if self.raw[name].dtype != pl.String:
+                return self.raw[name]
+            text = self.present(name)
+            if not cells.all_plain(text):
+                return text if self.format.keep_spelling else _folded(text)
+            numbers = text.cast(pl.Float64)
+        # Long ids have more digits than a float.
+        return self.text(name) if (numbers.abs() >= 2**53).any() else numbers
+
+    def column(self, name: str) -> pl.Series:
+        """A column as Float64 if it holds numbers or dates, else as String. Missing is null."""
+        return self.typed(name)[0]
+
+    def typed(self, name: str) -> tuple[pl.Series, str]:
+        """A column, and in words what it holds."""
+        numbers, kind = self._plain(name := self.find(name)), "numbers"
+        if numbers is None:
+            present = cells.without_missing(self.present(name), cells.NO_NUMBER)
+            try:
+                found = Cells(present, self.format, self._decimal_mark).as_numbers()
+            except OddCell as odd:
+                raise self._odd(name, odd) from None
+            if found is None:
+                return self.categories(name), "categories"
+            numbers, kind = found.values, f"{found.kind} {found.detail}".strip()
+            if found.detail:
+                self.note(f"read {name!r} as {kind}.", changed=True)
+        if self.format.missing:
+            markers = pl.Series(self.format.missing).cast(pl.Float64, strict=False)
+            numbers = numbers.set(numbers.is_in(markers.drop_nulls().to_list()), None)
+        if not math.isfinite(numbers.sum()):
+            numbers = numbers.fill_nan(None)
+            if (infinite := numbers.is_infinite()).any():
+                value = self.text(name).filter(infinite)[0]
+                raise self._odd(name, OddCell(value, "has {cell}, which is not finite; {fix}"))
+        return numbers, kind
+
+    def _plain(self, name: str) -> pl.Series | None:
+        """The common case: all numbers as a program writes them, and no reason to doubt that."""
+        text = self.raw[name]
+        if text.dtype.is_numeric():
+            return text.cast(pl.Float64)
+        if text.dtype != pl.String or self.format.decimal == ",":
+            return None
+        numbers = self._cast[name]
+        if not text.null_count() == numbers.null_count() < len(text):
+            return None
+        settled = self.delimiter == "," or text.head(99).str.contains(r"\.(\d\d?|\d{4,})$").any()
+        return numbers if settled or not text.str.contains(".", literal=True).any() else None
+
+    @cached_property
+    def _cast(self) -> pl.DataFrame:
+        return self.raw.select(pl.selectors.string().cast(pl.Float64, strict=False))
+
+    def _decimal_mark(self, written: pl.Series) -> str | None:
+        """For numbers such as 1.234, which fit either mark."""
+        if len(self._marks_seen) == 1:
+            return next(iter(self._marks_seen))
+        doubtful = self.delimiter == ";" or written.str.contains(",", literal=True).any()
+        return None if doubtful else "."
+
+    @cached_property
+    def _marks_seen(self) -> set[str]:
+        """The decimal marks that some column of the file can only be read with."""
+        marks = set()
+        for name, kind in self.raw.schema.items():
+            if kind == pl.String:
+                text = cells.without_missing(self.present(name), cells.NO_NUMBER)
+                readings = cells.readings(text.drop_nulls().head(10_000))
+                fitting = [mark for mark, numbers in readings.items() if not numbers.has_nulls()]
+                if len(fitting) == 1:
+                    marks.add(fitting[0])
+        return marks
+
+    def _odd(self, name: str, odd: OddCell) -> InputError:
+        row = (self.text(name) == odd.value).arg_true()[0]
+        problem = str(odd).format(
+            cell=f"{odd.value!r:.60} {self.place(row)}",
+            fix=f"correct it, or if it is unknown pass --missing {odd.value!r:.200}",
+            value=f"{odd.value!r:.200}",
+            name=repr(name),
+        )
+        return self.error(f"column {name!r} {problem}")
+
+
+def _folded(text: pl.Series) -> pl.Series:
+    values = text.drop_nulls().unique()
+    return text.replace(values, fold(values))
