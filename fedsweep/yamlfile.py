@@ -52,22 +52,30 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _nothing_that_only_passes_for_a_number(cls, given: Any, info: Any) -> Any:
-        types = set(_leaves(cls.model_fields[info.field_name].annotation))
+    def _as_meant(cls, given: Any, info: Any) -> Any:
+        """Take a choice in any letter case, and refuse what only passes for a number."""
+        leaves = set(_leaves(cls.model_fields[info.field_name].annotation))
         items = given if isinstance(given, list) else [given]
-        if bool not in types and any(isinstance(item, bool) for item in items):
-            hint = "; as text, quote it" * (str in types)
+        if bool not in leaves and any(isinstance(item, bool) for item in items):
+            hint = "; as text, quote it" * (str in leaves)
             raise InputError(f"true or false is not a value for this key{hint}")
-        if int in types and float not in types and isinstance(given, _Grouped):
+        if int in leaves and float not in leaves and isinstance(given, _Grouped):
             raise InputError(f"{given} could have thousands or decimals; write a whole number")
-        return given
+        choices = {_choice(leaf): leaf for leaf in leaves if isinstance(leaf, str)}
+        meant = [choices.get(_choice(i), i) if isinstance(i, str) else i for i in items]
+        return meant if isinstance(given, list) else meant[0]
 
 
 S = TypeVar("S", bound=Section)
 
 
-def _leaves(annotation: Any) -> Iterator[type]:
-    if isinstance(annotation, type):
+def _choice(word: str) -> str:
+    return word.lower().replace("-", "_")
+
+
+def _leaves(annotation: Any) -> Iterator[type | str]:
+    """The types and the literal words in an annotation."""
+    if isinstance(annotation, type | str):
         yield annotation
     for argument in typing.get_args(annotation):
         yield from _leaves(argument)
@@ -99,7 +107,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _load(text: str | bytes) -> Any:
+def _load(text: str) -> Any:
     """Sizes are counted first, since a few lines of aliases can stand for billions of values."""
     anchored: dict[str | None, tuple[int, int]] = {}
     opened: list[list[Any]] = [[None, 0, 0]]  # Each unfinished collection's anchor, size and depth.
@@ -141,10 +149,20 @@ def parse_value(text: str) -> Any:
         raise InputError(f"{text!r:.200} is not a YAML value: {error}") from error
 
 
+def _as_typed(text: str) -> str:
+    """Without what pasting leaves behind: a code fence, no-break spaces, and tabs as indents."""
+    text = re.sub(r"(?m)^(?:\ufeff|```\w* *(?=\r?$))", "", text)
+    text = re.sub(r"(?m)(?:^|(?<=[:,-]))[ \xa0]+|\xa0+(?=[:#])", lambda at: " " * len(at[0]), text)
+    if re.search(r"(?m)^ +[^\s#]", text):  # Beside spaces, a tab could be any number of them.
+        return text
+    return re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping in a YAML file, which may be UTF-8 or UTF-16 with any line ending."""
     try:
-        content = _load(path.read_bytes())
+        raw = path.read_bytes()
+        content = _load(_as_typed(yaml.reader.Reader(raw).prefix(len(raw) + 1).rstrip("\0")))
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from error
     except yaml.reader.ReaderError as error:
@@ -152,7 +170,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from error
+        tabs = "\nIndent with spaces, not tabs." * ("character '\\t'" in str(error))
+        raise InputError(f"{path} is not valid YAML: {error}{tabs}") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys and values; `fedsweep init` writes examples")
     return content

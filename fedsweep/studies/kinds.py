@@ -18,7 +18,7 @@ _KINDS = {
 
 
 def parse_study(content: dict[str, Any], folder: Path, source: object) -> Study:
-    if (name := str(content.get("kind", "horizontal"))) not in _KINDS:
+    if (name := str(content.get("kind", "horizontal")).lower()) not in _KINDS:
         raise unknown("kind of study", name, _KINDS)
     kind: type[Study] = pkgutil.resolve_name(_KINDS[name])
     keys = {key: value for key, value in content.items() if key != "kind"}

@@ -119,6 +119,7 @@ class _Header:
         if len(row) < len(self.keys) or self._surely_data(row):
             return None
         keys = [name_key(name) for name in trimmed(row)]
+        keys += [""] * (len(self.keys) - len(keys))
         places = {key: place for place, key in enumerate(keys)}
         if keys == self.keys:
             return list(range(len(keys)))

@@ -1,6 +1,6 @@
 """Missing cells, and numbers as people write them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import polars as pl
 
@@ -8,13 +8,13 @@ from fedsweep.tables.spelling import narrow
 
 MISSING = ["", "?", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"]
 """Missing in any column, in any letter case."""
-NO_NUMBER = [*MISSING, "none", "nil", "nat", "n.a.", "-", "--", "–", "—", "."]
+NO_NUMBER = {*MISSING, "none", "nil", "nat", "n.a.", "-", "--", "–", "—", "."}
 """Missing among numbers. Among categories these are values: "none" is a kind of insurance."""
 
 CURRENCY = r"(?:\p{Sc}|USD|EUR|GBP|CHF)"
 
 
-def without_missing(cells: pl.Series, markers: Sequence[str]) -> pl.Series:
+def without_missing(cells: pl.Series, markers: Iterable[str]) -> pl.Series:
     return cells.set(cells.str.to_lowercase().is_in([m.lower() for m in markers]), None)
 
 

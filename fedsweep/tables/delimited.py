@@ -10,7 +10,7 @@ from itertools import chain, islice
 import polars as pl
 
 from fedsweep.errors import InputError
-from fedsweep.tables.body import check_size
+from fedsweep.tables.body import MAX_CELLS, check_size
 from fedsweep.tables.layout import Layout, Row, TableFormat, usual_width
 
 SAMPLE_ROWS = 500
@@ -27,7 +27,7 @@ class Delimited:
     def __init__(self, content: bytes, format: TableFormat, narrow: bool) -> None:
         self.content, self.encoding, self.skip = content, format.encoding, format.skip_rows or 0
         file = io.TextIOWrapper(io.BytesIO(content), format.encoding, newline="")
-        self.rest = (line.removeprefix("\ufeff") for line in file)
+        self.rest = (line.removeprefix("\ufeff") or "\n" for line in file)
         self.lines, numeric = list(islice(self.rest, self.skip)), 0
         for line in islice(self.rest, SAMPLE_ROWS):
             self.lines.append(line)
@@ -73,7 +73,7 @@ class Delimited:
             or any(self.content.find(byte, start) >= 0 for byte in (b'"', codecs.BOM_UTF8[:1]))
         ):
             return None
-        if len(self.content) > 50_000_000:
+        if len(self.content) / len(self.lines[-1]) * len(names) > MAX_CELLS:
             check_size(self.content.count(self.delimiter.encode(), start), 1)
         try:
             raw = pl.read_csv(

@@ -128,8 +128,8 @@ def _classes(text: pl.Series) -> dict[str, int]:
     keys = canonical(text)
     classes = dict(zip(text[keys.arg_unique()], keys.unique_counts(), strict=True))
     if len(classes) < 2:
-        found = f"only one class, {text[0]!r}" if classes else "no values"
-        raise InputError(f"the label {text.name!r} has {found}; two classes are needed")
+        found = f"only one class, {text[0]!r}; two are needed" if classes else "no values"
+        raise InputError(f"the label {text.name!r} has {found}")
     return classes
 
 

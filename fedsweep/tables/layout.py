@@ -15,6 +15,7 @@ from fedsweep.yamlfile import Names, Section
 Row = tuple[int, list[str]]
 """The number of a row's first line, and its cells."""
 
+_MAY_BE_NUMBER = re.compile(r"[\W\d]|USD|EUR|GBP|CHF|(?i:inf$)")
 _YEAR = re.compile(r"(?:1[89]|20)\d\d")
 
 
@@ -119,9 +120,12 @@ def find_layout(sample: list[Row], given: TableFormat) -> Layout:
             titles.append(rows.pop(0))
             second = None
     line, first = rows[0][0], trimmed(rows[0][1])
-    if second and len(trimmed(second[1])) > len(first):
-        second = None  # It is wider than the header, and will be refused as such.
     if given.header or (given.header is None and (not body or columns.is_header(line, first))):
+        # An empty name at the end is a column if most rows fill it, and else a stray delimiter.
+        usual = sorted(len(trimmed(cells)) for cells in body or [first])[len(body) // 2]
+        first += [""] * (min(usual, len(rows[0][1])) - len(first))
+        if second and len(trimmed(second[1])) > len(first):
+            second = None  # It is wider than the header, and will be refused as such.
         after = (second[0] if second else line) + 1
         return Layout(line, after, titles, second, first, len(first), columns.numeric)
     filled = max(len(trimmed(cells)) for cells in [first, *body])
@@ -142,16 +146,13 @@ class _Columns:
     """The cells below a file's first row, to tell a row of names from one of data."""
 
     def __init__(self, first: list[str], body: list[list[str]]) -> None:
-        absent = {*NO_NUMBER}
         self.below = [
-            [cell for cell in map(str.strip, column) if cell.lower() not in absent]
+            [cell for cell in map(str.strip, column) if cell.lower() not in NO_NUMBER]
             for column in zip(*body, strict=True)
         ]
-        values = pl.Series([*{*map(str.strip, first)}.union(*self.below)], dtype=pl.String)
-        plain = values.cast(pl.Float64, strict=False).is_not_null()
-        self.numbers = set(values.filter(plain))
-        if (others := values.filter(~plain & values.str.contains(r"\d"))).len():
-            self.numbers.update(others.filter(is_number(others)))
+        cells = {*map(str.strip, first)}.union(*self.below)
+        values = pl.Series([cell for cell in cells if _MAY_BE_NUMBER.match(cell)], dtype=pl.String)
+        self.numbers = set(values.filter(is_number(values)))
         self.numeric = [
             position
             for position, below in enumerate(self.below)
@@ -162,9 +163,10 @@ class _Columns:
         """Whether the first row of the body has words above numbers, and nothing like data."""
         cells = {at: cell for at, cell in enumerate(map(str.strip, row)) if cell}
         named = {at: cell for at, cell in cells.items() if cell.lower() not in NO_NUMBER}
-        words = named.keys() & self.numeric
+        repeating = (at for at in named if min(Counter(self.below[at][1:]).values(), default=0) > 1)
+        words = named.keys() & (self.numeric or repeating)
         return (len(words) > 1 or 0 < len(words) == len(named)) and not any(
-            cell in self.numbers if at in words else cell in self.below[at][1:]
+            cell in self.numbers if at in self.numeric else cell in self.below[at][1:]
             for at, cell in named.items()
         )
 

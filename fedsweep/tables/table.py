@@ -85,7 +85,7 @@ class Table:
 
     def _unknown(self, error: UnknownColumn) -> InputError:
         for line, row in self.top:
-            if name_key(error.given) in map(name_key, row):
+            if name_key(error.given) in map(name_key, row) and not any(map(str.isdigit, row)):
                 return self.error(
                     f"{error.given!r} is not among the columns' names, but line {line} has it; if "
                     f"that is the header, pass --skip-rows {line - 1}"
@@ -193,7 +193,7 @@ class Table:
 
     @cached_property
     def _cast(self) -> pl.DataFrame:
-        return self.raw.select(pl.selectors.string().cast(pl.Float64, strict=False))
+        return self.raw.cast({pl.String: pl.Float64}, strict=False)
 
     def _decimal_mark(self, written: pl.Series) -> str | None:
         """For numbers such as 1.234, which fit either mark."""

@@ -20,7 +20,7 @@ from fedsweep.vertical.holders import Files, open_files
 
 MAX_CLASSES = 100
 _MANY_DUPLICATES = 0.02
-"""Of any class. With fewer, keeping them does little but draw other splits."""
+"""Of any class. With fewer, or only one or two, keeping them does little but draw other splits."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def load_data(config: PayoutConfig) -> VerticalData:
         ) from None
     if (kept := _with_duplicates(files, config, amounts)) is not None:
         before, after = (d.labels.classes or {"": len(d.labels.values)} for d in (kept, data))
-        if any(after.get(key, 0) <= (1 - _MANY_DUPLICATES) * rows for key, rows in before.items()):
+        if any(n - after.get(key, 0) > max(2, _MANY_DUPLICATES * n) for key, n in before.items()):
             return replace(data, with_duplicates=kept)
     return data
 

@@ -1,9 +1,9 @@
-"""Time the vertical payout and the solvers.
+"""Time the vertical payout, the table reader and the solvers.
 
     python workflows/benchmarks/vertical.py [--spambase spambase.data] [--bank bank.csv]
 
 Each payout is measured in a fresh process, from opening the file to the finished statement, after
-imports. Memory is the growth of that process's peak. The solvers need no files.
+imports. Memory is the growth of that process's peak. The others need no files.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from fedsweep import games
+from fedsweep import divide, games
 from fedsweep.tables.reader import read_table
 from fedsweep.vertical.payouts import vertical_payout
 
@@ -54,9 +54,24 @@ def time_payout(title: str, path: Path, columns: int, parties: int, **settings: 
     print(f"{title:<52}{median(times):8.3f} s{median(peaks):8.0f} MB", flush=True)
 
 
+def time_reading() -> None:
+    """Against polars's own reader, taking turns, on normal numbers with four decimals."""
+    with tempfile.TemporaryDirectory() as folder:
+        for rows, columns in (10_000, 20), (100_000, 20), (1_000_000, 20), (10_000, 500):
+            numbers = np.random.default_rng(0).normal(size=(rows, columns)).round(4)
+            pl.DataFrame(numbers).write_csv(path := Path(folder) / "numbers.csv")
+            pairs = [
+                [seconds(partial(r, path)) for r in (read_table, pl.read_csv)] for _ in range(9)
+            ]
+            ours, theirs = np.median(pairs, axis=0)
+            title = f"Reading {rows:,} × {columns} numbers"
+            print(f"{title:<52}{ours:8.3f} s{ours / theirs:8.1f} × pl.read_csv", flush=True)
+
+
 def time_solvers() -> None:
     claims = np.random.default_rng(0).random(10**6)
     cases = {"Talmud rule, 1,000,000 claims": partial(games.talmud, 2e5, claims)}
+    cases["divide, 1,000,000 claims and a budget"] = partial(divide, 2e5, claims, budget=10**9)
     cases["Random arrival, exact, 20 claims"] = partial(games.random_arrival, 6, claims[:20])
     for players in 12, 16, 20:
         game = games.bankruptcy_game(0.6 * claims[:players].sum(), claims[:players])
@@ -83,6 +98,7 @@ def main() -> None:
                 larger.select(*bank.columns, "row").write_csv(path := Path(folder) / "bank.csv")
                 title = f"Bank Marketing, {len(larger):,} rows, 5 parties, one split"
                 time_payout(title, path, bank.width, 5, repeats=1)
+    time_reading()
     time_solvers()
 
 

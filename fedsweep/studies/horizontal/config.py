@@ -83,11 +83,11 @@ class TrainingConfig(Section):
     """Keys left out of a strategy's own ``training`` come from the sweep's."""
 
     model: str | None = None
-    optimizer: Annotated[Literal["adam", "adamw", "sgd"], _Lower] | None = None
+    optimizer: Literal["adam", "adamw", "sgd"] | None = None
     lr: float | None = Field(default=None, gt=0)
     momentum: float | None = Field(default=None, ge=0, lt=1)
     batch_size: int | None = Field(default=None, ge=1, le=8192)
-    precision: Annotated[Literal["float32", "tf32", "bf16"], _Lower] | None = None
+    precision: Literal["float32", "tf32", "bf16"] | None = None
     weight_decay: float | None = Field(default=None, ge=0)
     class_weights: Annotated[str, _Lower] | dict[Name, float] | None = None
 
@@ -160,7 +160,7 @@ class StrategyConfig(Section):
 
 class ValuationConfig(Section):
     budget: int = Field(default=1024, ge=2, le=65_536)
-    method: Annotated[Literal["regression", "permutation", "gtg"], _Lower] = "regression"
+    method: Literal["regression", "permutation", "gtg"] = "regression"
     rule: Annotated[list[Literal["own", "neutral"]], _OneOrMany, _Some] = ["own"]
 
 
