@@ -46,9 +46,14 @@ def _classes(values: list[str]) -> str:
     return ", ".join(map(_shown, values[:8])) + (", …" if len(values) > 8 else "")
 
 
+def _printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would act on."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 def _shown(text: str) -> str:
-    """A user's text on one line, and with nothing that a terminal would act on."""
-    text = text if text.isprintable() else repr(text)
+    """A user's text, cut to fit a table."""
+    text = _printable(text)
     return text if len(text) <= 40 else f"{text[:39]}…"
 
 
@@ -83,11 +88,11 @@ def _what_was_read(s: "Statement") -> list[str]:
 
 def _label(s: "Statement") -> str:
     if s.label_range:
-        return f"Label: {s.label}, amounts from {_range(s.label_range, ',.10g')}."
+        return f"Label: {_shown(s.label)}, amounts from {_range(s.label_range, ',.10g')}."
     if not s.positive:
-        return f"Label: {s.label}, with {len(s.classes)} classes."
+        return f"Label: {_shown(s.label)}, with {len(s.classes)} classes."
     return (
-        f"Label: {s.label}. Positive class: {_classes(s.positive)} "
+        f"Label: {_shown(s.label)}. Positive class: {_classes(s.positive)} "
         f"({s.positive_rows:,} of {s.rows:,} rows), against {_classes(s.negative)}."
     )
 
@@ -135,5 +140,6 @@ def statement_text(statement: "Statement") -> str:
         lines.append(f"{s.level:.0%} intervals (estate: {_range(s.estate_interval, '.4f')})")
         lines.append(_table(ranges))
     lines += [""] if lines[-1] else []
-    lines += [f"Note: {note}" for note in s.notes] + [f"Warning: {text}" for text in s.warnings]
+    lines += [f"Note: {_printable(note)}" for note in s.notes]
+    lines += [f"Warning: {_printable(warning)}" for warning in s.warnings]
     return "\n".join(lines).rstrip()

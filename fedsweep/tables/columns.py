@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from fedsweep.errors import InputError
 from fedsweep.tables.encoding import MAX_CATEGORIES, Column
-from fedsweep.tables.ids import id_kind
+from fedsweep.tables.ids import UNIQUE_TEXT, id_kind
 from fedsweep.tables.kinds import FEW
 from fedsweep.tables.table import Table
 
@@ -29,9 +29,14 @@ class Features:
         trusted = {*forced, *table.select(keep)}
         ids = {n: kind for n in names if n not in trusted and (kind := id_kind(table, n))}
         for name, kind in ids.items():
+            # Such as 120/80, or a date in a style that is not known.
+            first = table.present(name).drop_nulls()[0]
+            doubtful = kind == UNIQUE_TEXT and first[0].isdigit()
+            fix = "write it as numbers" if doubtful else f"pass --keep-columns {name!r}"
             table.note(
-                f"left out {name!r}, which looks like {kind}; if it is data, pass --keep-columns "
-                f"{name!r}.",
+                f"left out {name!r}, which looks like {kind}, such as {first!r:.40}; if it is "
+                f"data, {fix}.",
+                warn=doubtful,
                 changed=True,
             )
         return cls([name for name in names if name not in ids], forced, ids)

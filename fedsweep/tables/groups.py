@@ -11,6 +11,7 @@ from fedsweep.tables.table import Table
 
 def group_numbers(table: Table, name: str) -> np.ndarray:
     """From 0, in order of appearance. A row without a value is a group of its own."""
+    table.text(name)  # It refuses lists and the like.
     values = table.comparable(name).cast(pl.String)
     alone = "\0" + pl.int_range(len(values), eager=True).cast(pl.String)
     return Column.of(values.fill_null(alone)).values

@@ -19,6 +19,7 @@ _NUMBERING = re.compile(
     r"|index(?: level \d)?|unnamed \d+(?: \d)?|level \d|1|"
 )
 _DISTINCT = 0.95
+UNIQUE_TEXT = "text that differs in every row"
 
 
 def _words(name: str) -> str:
@@ -31,16 +32,17 @@ def named_like_id(name: str) -> bool:
 
 
 def id_kind(table: Table, name: str) -> str | None:
-    """``a row counter`` or ``an id``, if the column is one, judged on all the file's rows."""
+    """What kind of id a column is, if any, judged on all the file's rows."""
     values = table.comparable(name).drop_nulls()
     rows, distinct = len(values), values.n_unique()
     if rows < 8 or distinct < min(FEW + 1, rows / 3):
         return None
     unique = distinct >= _DISTINCT * rows
     numbering = bool(_NUMBERING.fullmatch(_words(name)))
-    if not values.dtype.is_numeric():
-        named = named_like_id(name) or numbering
-        return "an id" if unique and (named or (rows > FEW and _is_text(table, name))) else None
+    if values.dtype != pl.Float64:
+        if unique and (named_like_id(name) or numbering):
+            return "an id"
+        return UNIQUE_TEXT if unique and rows > FEW and _is_text(table, name) else None
     numbers = values.cast(pl.Float64).to_numpy()
     if not (np.isfinite(numbers) & (numbers == np.round(numbers))).all():
         return None

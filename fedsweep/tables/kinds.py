@@ -26,6 +26,7 @@ _UNITS = (
     r"|year|lb|mile|inche?|gram|meter|metre|liter|litre)s?|[kmµμ]g|[kcm]m|m[ls]|[kmgt]b|[kmg]?hz"
     r"|kwh?|k?cal|oz|ft|in|mi|mph|km/h|mmhg|bpm|cc|b?hp|m[2²3³]|kg/m[2²]|mg/dl|mmol/l)\.?)$"
 )
+_IF_CODES = "; if it holds codes, pass --categorical {name}"
 _SIGNS = {"USD": "$", "EUR": "€", "GBP": "£"}
 
 
@@ -66,6 +67,16 @@ class Cells:
         if not self.values.str.contains(r"\d|(?i)^[+-]?inf$").any():
             return None
         return self._dates() or self._numbers() or self._measures() or self._times()
+
+    def mixture(self) -> tuple[str, str] | None:
+        """Among many categories of which a good part are numbers or dates: one such, and not."""
+        if len(self.values) <= FEW:
+            return None
+        dated = ~np.isnan(list(dates.date_readings(self.values).values())).all(axis=0)
+        for fits in dated, cells.is_number(self.values).to_numpy():
+            if 1 - _MOST <= self.counts[fits].sum() / self.counts.sum() < 1:
+                return self.values[int(fits.argmax())], self.values[int(fits.argmin())]
+        return None
 
     def _mostly(self, fits: np.ndarray) -> bool:
         good, odd = self.counts[fits].sum(), self.counts[~fits].sum()
@@ -116,8 +127,7 @@ class Cells:
         numeric = cells.is_number(self.values).to_numpy()
         if not self._mostly(numeric):
             return None
-        codes = "; if it holds codes, pass --categorical {name}"
-        self._refuse(~numeric, f"holds numbers, but {{cell}} is no number; {{fix}}{codes}")
+        self._refuse(~numeric, f"holds numbers, but {{cell}} is no number; {{fix}}{_IF_CODES}")
         signs = self.values.str.extract(f"({cells.CURRENCY})").replace(_SIGNS)
         if signs.count():
             first = signs.drop_nulls()[0]
@@ -168,11 +178,8 @@ class Cells:
         if not measured:
             return None
         unit = parts["unit"].filter(same)[int(self.counts[same].argmax())]
-        self._refuse(
-            ~same,
-            f"holds numbers in {unit}, but {{cell}} is not; write it in that unit, or if it is "
-            "unknown pass --missing {value}",
-        )
+        fix = "{fix}" if (~same).sum() == 1 else "write every cell in one unit"
+        self._refuse(~same, f"holds numbers in {unit}, but {{cell}} is not; {fix}{_IF_CODES}")
         return Numbers(self._parsed(parts["number"]), "numbers", f"in {unit}")
 
     def _times(self) -> Numbers | None:

@@ -53,12 +53,12 @@ class Labels:
 
 
 def holds_amounts(table: Table, name: str) -> bool:
-    """Whether a label is numbers with many values or with fractions, which would be odd classes."""
+    """Whether a label is numbers that would be odd classes: many, fractions, or a long tail."""
     keys = canonical(table.present(name).drop_nulls())
-    repeated = keys.filter(keys.is_duplicated())
-    fractions = repeated.n_unique() > 2 and repeated.str.contains(r"^-?\d*[.,]\d+$").any()
+    fractions = keys.n_unique() > 2 and keys.str.contains(r"^-?\d*[.,]\d+$").sum() > 1
+    tail = keys.filter(keys.is_unique()).str.contains(r"^-?\d+$").sum() > 2
     many = keys.n_unique() > min(FEW, max(3, len(keys) / 3))
-    return bool(many or fractions) and table.column(name).dtype.is_numeric()
+    return bool(many or fractions or tail) and table.column(name).dtype.is_numeric()
 
 
 def read_amounts(table: Table, name: str) -> tuple[np.ndarray, Labels]:
@@ -139,7 +139,7 @@ def _warn_of_unknowns(table: Table, labels: Labels) -> None:
     odd = [name for name, key in keys.items() if key not in _YES | _NO and not key.isdigit()]
     if len(keys) > 2 and len(odd) != 1:
         odd = [name for name in odd if keys[name] in {*NO_NUMBER, "unknown"} - {"none"}]
-    if len(keys) > 2 and odd:
+    if len(keys) > 2 and odd and odd != ["NA"]:
         table.note(
             f"the label {odd[0]!r:.40} is read as a class of its own; if it means unknown, pass "
             f"--missing {odd[0]!r:.200}.",

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, NonNegativeInt, field_validator
 
 from fedsweep.errors import InputError
 from fedsweep.tables.cells import NO_NUMBER, is_number
+from fedsweep.tables.spelling import name_key
 from fedsweep.yamlfile import Names, Section
 
 Row = tuple[int, list[str]]
@@ -110,7 +111,7 @@ def find_layout(sample: list[Row], given: TableFormat) -> Layout:
     rows, titles, width = list(sample), [], usual_width(sample)[0]
     while given.skip_rows is None and len(rows) > 1 and is_title(rows[0][1], width):
         titles.append(rows.pop(0))
-    body = [cells for _, cells in rows[1:] if len(cells) == width and cells != rows[0][1]]
+    body = _unlike(rows[0][1], [cells for _, cells in rows[1:] if len(cells) == width])
     columns, second = _Columns(rows[0][1], body), None
     if given.header is not False and len(body) > 2 and rows[1][1] == body[0]:
         if columns.all_words(body[0]):
@@ -118,7 +119,7 @@ def find_layout(sample: list[Row], given: TableFormat) -> Layout:
         # Names of groups of columns, each above the first of its own.
         if second and given.skip_rows is None and _filled(rows[0][1]) < _filled(second[1]) - 1:
             titles.append(rows.pop(0))
-            second = None
+            columns, second = _Columns(second[1], body), None
     line, first = rows[0][0], trimmed(rows[0][1])
     if given.header or (given.header is None and (not body or columns.is_header(line, first))):
         # An empty name at the end is a column if most rows fill it, and else a stray delimiter.
@@ -130,6 +131,19 @@ def find_layout(sample: list[Row], given: TableFormat) -> Layout:
         return Layout(line, after, titles, second, first, len(first), columns.numeric)
     filled = max(len(trimmed(cells)) for cells in [first, *body])
     return Layout(line, line, titles, None, None, filled, columns.numeric)
+
+
+def _unlike(first: list[str], rows: list[list[str]]) -> list[list[str]]:
+    """Without those that may be a second export's header, which would make ``first`` look usual."""
+    numbered = [any(map(_MAY_BE_NUMBER.match, map(str.strip, row))) for row in rows]
+    keys, among_numbers = set(map(name_key, first)), sum(numbered) > len(rows) / 2
+
+    def alike(row: list[str]) -> bool:
+        shared = len(keys.intersection(map(name_key, row)))
+        return shared >= len(keys) / 2 if among_numbers else shared == len(keys) == len(row)
+
+    pairs = zip(rows, numbered, strict=True)
+    return [row for row, number in pairs if row != first and (number or not alike(row))]
 
 
 def _filled(cells: list[str]) -> int:

@@ -77,16 +77,17 @@ def warn_of_leaks(
 def suspected_groups(tables: Sequence[Table], labels: Labels) -> np.ndarray | None:
     """Warn if some column's equal values look like one person's rows, and return those groups."""
     agreement, rows = _Agreement(labels), _shuffled(labels)
-    suspects = [
-        (named_like_id(name), excess, table, name)
-        for table in tables
-        for name, kind in table.raw.schema.items()
-        if (name != labels.name or table is not tables[0]) and not kind.is_nested()
-        if (excess := _grouping(table.comparable(name), named_like_id(name), agreement, rows))
-    ]
+    suspects = []
+    for table in tables:
+        for name in table.raw.columns:
+            values, named = table.comparable(name), named_like_id(name)
+            if values.dtype not in (pl.String, pl.Float64) or name == labels.name:
+                continue
+            if within := _grouping(values, named, agreement, rows):
+                suspects.append(((named, round(within, 1), values.dtype == pl.String), table, name))
     if not suspects:
         return None
-    *_, table, name = max(suspects, key=lambda suspect: (suspect[0], round(suspect[1], 1)))
+    _, table, name = max(suspects, key=lambda suspect: suspect[0])
     groups = group_numbers(table, name)
     tables[0].note(
         f"the rows look grouped: {len(groups):,} have only {groups.max() + 1:,} values of "
@@ -98,7 +99,7 @@ def suspected_groups(tables: Sequence[Table], labels: Labels) -> np.ndarray | No
 
 
 def _grouping(values: pl.Series, named: bool, agreement: _Agreement, rows: np.ndarray) -> float:
-    """How much better equal values agree than neighbouring ones; 0 if that is no sign of groups."""
+    """How well equal values agree, if so much better than neighbouring ones as groups would."""
     distinct = values.n_unique()
     if distinct < 10 or distinct > len(values) - 10 or (not named and len(values) > 30 * distinct):
         return 0.0
@@ -111,6 +112,7 @@ def _grouping(values: pl.Series, named: bool, agreement: _Agreement, rows: np.nd
     order = _in_order(column, rows)
     first, second = order[:-1], order[1:]
     same = column.values[first] == column.values[second]
-    excess = agreement(first[same], second[same]) - max(0, agreement(first[~same], second[~same]))
+    within = agreement(first[same], second[same])
+    excess = within - max(0, agreement(first[~same], second[~same]))
     least, sureness = (0.2, 2.5) if named else (0.7, 3.2)
-    return excess if excess >= max(least, sureness * agreement.error(same.sum())) else 0.0
+    return within if excess >= max(least, sureness * agreement.error(same.sum())) else 0.0

@@ -72,9 +72,13 @@ class Table:
     def find(self, given: str) -> str:
         """One column, by name or position."""
         try:
-            return one_column(given, self.raw.columns)
+            return given if given in self._names else one_column(given, self.raw.columns)
         except UnknownColumn as error:
             raise self._unknown(error) from None
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return set(self.raw.columns)
 
     def select(self, given: Sequence[str], *spare: str | None) -> list[str]:
         """Columns by names, positions, ranges and patterns, which pass over the ``spare`` ones."""
@@ -141,14 +145,16 @@ class Table:
         """A column in which cells that say the same are equal. It never raises."""
         numbers = self._plain(name)
         if numbers is None:
-            if self.raw[name].dtype != pl.String:
+            if self.raw[name].dtype.is_nested() or self.raw[name].dtype == pl.Binary:
                 return self.raw[name]
             text = self.present(name)
             if not cells.all_plain(text):
                 return text if self.format.keep_spelling else _folded(text)
             numbers = text.cast(pl.Float64)
         # Long ids have more digits than a float.
-        return self.text(name) if (numbers.abs() >= 2**53).any() else numbers
+        if (np.abs(values := numbers.to_numpy()) >= 2**53).any():
+            return self.text(name)
+        return pl.Series(name, values, nan_to_null=True)
 
     def column(self, name: str) -> pl.Series:
         """A column as Float64 if it holds numbers or dates, else as String. Missing is null."""
@@ -160,10 +166,17 @@ class Table:
         if numbers is None:
             present = cells.without_missing(self.present(name), cells.NO_NUMBER)
             try:
-                found = Cells(present, self.format, self._decimal_mark).as_numbers()
+                found = (given := Cells(present, self.format, self._decimal_mark)).as_numbers()
             except OddCell as odd:
                 raise self._odd(name, odd) from None
             if found is None:
+                if mixed := given.mixture():
+                    self.note(
+                        f"the column {name!r} is read as categories, since it mixes cells such as "
+                        f"{mixed[0]!r:.40} and {mixed[1]!r:.40}. Write them all one way, or if "
+                        f"they are codes pass --categorical {name!r}.",
+                        warn=True,
+                    )
                 return self.categories(name), "categories"
             numbers, kind = found.values, f"{found.kind} {found.detail}".strip()
             if found.detail:
@@ -220,7 +233,6 @@ class Table:
         problem = str(odd).format(
             cell=f"{odd.value!r:.60} {self.place(row)}",
             fix=f"correct it, or if it is unknown pass --missing {odd.value!r:.200}",
-            value=f"{odd.value!r:.200}",
             name=repr(name),
         )
         return self.error(f"column {name!r} {problem}")

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.metrics import METRICS
+from fedsweep.tables.cells import all_plain
 from fedsweep.tables.columns import check_width
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.groups import group_numbers
@@ -62,6 +64,9 @@ def load_data(config: PayoutConfig) -> VerticalData:
             f"{error}. That is without the rows that repeat an earlier one; if they are different "
             "people, pass --keep-duplicates"
         ) from None
+    names = list(data.labels.classes)
+    if scored == "any" and data.labels.outputs > 2 and all_plain(pl.Series(names)):
+        main.note(f"{files.label!r} is read as classes; if it holds amounts, pass --metric r2.")
     if (kept := _with_duplicates(files, config, amounts)) is not None:
         before, after = (d.labels.classes or {"": len(d.labels.values)} for d in (kept, data))
         if any(n - after.get(key, 0) > max(2, _MANY_DUPLICATES * n) for key, n in before.items()):

@@ -56,6 +56,50 @@ def test_divide_refuses_bad_claims(command, claims, cause):
     assert (code, out) == (2, "") and cause in err
 
 
+@pytest.mark.parametrize("claims", ["a=1,200", "a=1,200,b=2,500", "a=1,5,b=2,5", "1,200, 2,500"])
+def test_divide_refuses_claims_that_read_two_ways(command, claims):
+    code, _, err = command("divide", "--estate", 1500, "--claims", claims)
+    assert code == 2 and "could be one claim or two" in err
+
+
+@pytest.mark.parametrize("claims", ["100,200,300", "a=100, 200, 300", "a=100,b=200,c=300"])
+def test_divide_takes_three_claims_as_three(command, claims):
+    out = command("divide", "--estate", 200, "--claims", claims, "--json")[1]
+    assert json.loads(out)["awards"] == [50, 75, 75]
+
+
+def test_a_budget_that_reads_two_ways_is_refused(command, table, tmp_path):
+    (config := tmp_path / "p.yaml").write_text("file: table.csv\nbudget: 10.000\n")
+    for words in (
+        ["divide", "--estate", 1, "--claims", "1,2", "--budget", "10.000"],
+        ["vertical", *table, "--budget", "10.000"],
+        ["vertical", config, *table[1:]],
+    ):
+        code, _, err = command(*words)
+        assert code == 2 and "write 10000 or 10.00" in err
+
+
+def test_what_was_read_comes_before_any_amount(command, table):
+    lines = table[0].read_text().splitlines()
+    lines[3], lines[7] = lines[3][:-1], "?" + lines[7][lines[7].index(",") :]
+    lines = [f"{line},\x1b[2Jx" for line in [*lines, *lines[10:13]]]
+    table[0].write_text("\n".join(lines).replace("Jx", "Jname", 1))
+    text = command("vertical", *table, "--budget", 100)[1]
+    read = [" ".join(line.split()) for line in text.partition("Label:")[0].splitlines()]
+    ones = sum(line.split(",")[3] == "1" for line in lines[1:301])
+    assert "\x1b" not in text
+    assert {
+        "a active party numbers 1",
+        "b [red]B numbers 0",
+        f"Classes: 0 ({299 - ones}), 1 ({ones})",
+        "Dropped from table.csv: 3 repeating an earlier row; lines 302–304",
+        "Dropped from table.csv: 1 with no 'y'; line 4",
+    } <= set(read)
+    result = json.loads(command("vertical", *table, "--json")[1])
+    assert [rows["lines"] for rows in result["dropped"]] == [[302, 303, 304], [4]]
+    assert [column["holder"] for column in result["columns"]][2:] == ["C", "active party", None]
+
+
 def test_vertical_prints_the_same_payout_as_text_and_json(command, table):
     words = "vertical", *table, "--budget", 5000, "--positive", 0, "--retrain"
     code, text, err = command(*words)

@@ -104,3 +104,14 @@ def test_real_samples(shared, name, classes):
     dataset = load_path(shared / "data" / "vision" / f"{name}.npz")
     assert dataset.classes == classes
     assert dataset.shape == ((1, 28, 28) if name == "mnist" else (3, 32, 32))
+
+
+def test_medmnists_key_names(tmp_path):
+    arrays = {f"{part}_images": ARRAYS[f"x_{part}"] for part in ("train", "test")}
+    arrays |= {f"{part}_labels": ARRAYS[f"y_{part}"][:, None] for part in ("train", "test")}
+    np.savez(tmp_path / "d.npz", val_images=arrays["test_images"][::-1], **arrays)
+    assert load_path(tmp_path / "d.npz").fingerprint() == CLEAN.fingerprint()
+    del arrays["test_labels"]
+    np.savez(tmp_path / "d.npz", **arrays)
+    with pytest.raises(InputError, match="lacks test_labels"):
+        load_path(tmp_path / "d.npz")

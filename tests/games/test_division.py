@@ -1,10 +1,13 @@
 import doctest
 from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fedsweep
+from fedsweep.games.money import apportion
 
 
 def test_the_papers_budget_to_the_cent():
@@ -45,3 +48,23 @@ def test_the_examples_in_the_manual():
     page = Path(__file__).parents[2] / "docs" / "games.md"
     results = doctest.testfile(str(page), module_relative=False, encoding="utf-8")
     assert results.attempted and not results.failed
+
+
+def test_cents_go_to_the_largest_exact_remainders():
+    rng = np.random.default_rng(0)
+    for case in range(200):
+        weights = [
+            rng.integers(0, 4, 9),
+            10 ** rng.uniform(-300, 90, 9),
+            1 + rng.integers(0, 3, 9) * 2.0**-52,
+        ]
+        weights, cents = np.append(weights[case % 3], 1), int(10 ** rng.uniform(0, 15))
+        quotas = [
+            Fraction(w) * cents / sum(map(Fraction, weights.tolist())) for w in weights.tolist()
+        ]
+        ranked = sorted(range(10), key=lambda i: -(quotas[i] % 1))
+        lucky = ranked[: cents - sum(map(int, quotas))]
+        paid = apportion(Decimal(cents) / 100, weights)
+        assert [amount * 100 for amount in paid] == [
+            int(q) + (i in lucky) for i, q in enumerate(quotas)
+        ]

@@ -29,7 +29,7 @@ def results(folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["exact", "sampled", "vertical", "tuned", "recorded", "interrupted"]
+    "name", ["exact", "sampled", "vertical", "tuned", "recorded", "interrupted", "tables"]
 )
 def test_it_opens_with_the_same_numbers(name, tmp_path):
     folder, answers = copy(name, tmp_path), list((ANSWERS / name).iterdir())
@@ -67,3 +67,16 @@ def test_an_interrupted_sweep_resumes_from_its_checkpoint(tmp_path):
     record = Record.open(folder)
     made_by = [frame["provenance"][0] for frame in record.read(record.scan().runs)]
     assert [json.loads(each).get("backend") for each in made_by] == [None, "kernels"]
+
+
+def test_a_table_that_was_misread_starts_afresh_and_says_why(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := copy("tables", tmp_path))
+    with pytest.raises(fedsweep.InputError, match=r"counted starts afresh.*\n.*left out 'patient'"):
+        fedsweep.rerun(folder)
+    command = "run", folder / "sweep.yaml", "--out", folder, "--no-report"
+    said = cli(*command).stderr
+    assert "2 runs, 1 to do" in said and "clean starts" not in said
+    assert "counted starts afresh, because this version of fedsweep reads it differently" in said
+    assert results(folder).items() > results(RELEASED / "tables").items()
+    as_before = "datasets.counted.table.keep_columns=patient"
+    assert "2 runs, 0 to do" in cli(*command, "--set", as_before).stderr

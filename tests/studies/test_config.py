@@ -190,3 +190,53 @@ def test_ordinary_aliases_still_work(tmp_path):
         "alphas: &one [1]\nseeds: 1\nlocal_epochs: *one\nstrategies: [FedAvg]"
     )
     assert fedsweep.plan(tmp_path / "good.yaml")["utilities"] == 2 * (8 + 16)
+
+
+BLOCK = """datasets:
+  digits:
+    clients: 3
+    rounds: 2
+alphas: [1, 10]
+seeds: 2
+local_epochs: 1
+splits: label
+strategies:
+  - name: FedAdam
+    eta: 0.01
+"""
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"```yaml\n{BLOCK}```\n",
+        BLOCK.replace(" ", "\xa0"),
+        BLOCK.replace("  ", "\t"),
+        BLOCK.replace("0.01", '"0.01"').replace("2\n", '"2"\n'),
+        "kind: Horizontal\n" + BLOCK.replace("label", "LABEL"),
+    ],
+)
+def test_a_config_as_people_paste_it_names_the_same_runs(tmp_path, text):
+    (tmp_path / "clean.yaml").write_text(BLOCK)
+    (tmp_path / "pasted.yaml").write_text(text, encoding="utf-8")
+    assert ids(tmp_path / "pasted.yaml") == ids(tmp_path / "clean.yaml")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("rounds: 2", "rounds: 2.000", "2.000 could have thousands"),
+        ("seeds: 2", "seeds: 1.000", "1.000 could have thousands"),
+        ("    rounds", "\trounds", "spaces, not tabs"),
+    ],
+)
+def test_a_config_that_reads_two_ways_is_refused(tmp_path, old, new, cause):
+    (tmp_path / "c.yaml").write_text(BLOCK.replace(old, new))
+    with pytest.raises(InputError, match=cause):
+        ids(tmp_path / "c.yaml")
+
+
+def test_three_decimals_are_decimals_where_a_fraction_may_stand(tmp_path):
+    (tmp_path / "c.yaml").write_text(BLOCK.replace("0.01", "1.500").replace("10]", "10.000]"))
+    (tmp_path / "d.yaml").write_text(BLOCK.replace("0.01", "1.5"))
+    assert ids(tmp_path / "c.yaml") == ids(tmp_path / "d.yaml")

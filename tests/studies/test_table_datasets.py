@@ -60,7 +60,7 @@ def test_how_the_table_is_saved_does_not_matter(wine, tmp_path, capsys):
     notes = " ".join(capsys.readouterr().err.split())
     assert "dropped 2 rows repeating" in notes
     assert "dropped 1 row with no 'grape'" in notes
-    assert "only once (1), such as '3 grapes' on line 184" in notes
+    assert "1 row of totals, the first on line 184" in notes
     bare = written(wine, tmp_path / "wine.data", include_header=False)
     assert source(bare, label=16, ignore=14).fingerprint == clean
 
@@ -89,6 +89,30 @@ def test_bad_tables_name_the_cause(wine, tmp_path, keys, message):
     wine = wine.with_columns(year=1991, note=pl.col("id").cast(pl.String).replace("3", "cork"))
     with pytest.raises(InputError, match=message):
         source(written(wine, tmp_path / "wine.csv"), **keys)
+
+
+def test_a_counter_is_left_out_and_the_classes_are_listed(wine, tmp_path, capsys):
+    path = written(wine, tmp_path / "wine.csv")
+    assert source(path, ignore=None).fingerprint == source(path).fingerprint
+    notes = capsys.readouterr().err
+    assert "left out 'id'" in notes and "table.keep_columns: 'id'" in notes
+    assert "'Barbera' × 48, 'Grignolino' × 71, 'Nebbiolo' × 59" in notes
+    assert source(path, ignore=None, table={"keep_columns": "id"}).shape == (16,)
+
+
+def test_a_group_stays_on_one_side(wine, tmp_path, capsys):
+    thrice = pl.concat([wine] * 3).with_columns(ash=pl.col("ash") + pl.int_range(pl.len()) / 1e3)
+    path = written(thrice, tmp_path / "wine.csv")
+    for options, shared in ({}, True), ({"group": "id"}, False):
+        data = source(path, table=options).content
+        train, test = ({tuple(row[3:]) for row in x} for x in (data.x_train, data.x_test))
+        assert bool(train & test) == shared == ("table.group: 'id'" in capsys.readouterr().err)
+
+
+def test_an_unknown_format_gets_the_list(tmp_path):
+    (path := tmp_path / "leaf.json").write_text('{"users": []}')
+    with pytest.raises(InputError, match=r"\.npz .* IDX .* images .* CSV .* Parquet .*\.xlsx"):
+        source(path, label=None, ignore=None)
 
 
 def test_a_sweep_learns_a_table_and_can_be_rerun(wine, tmp_path):

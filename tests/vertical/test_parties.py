@@ -44,8 +44,9 @@ def test_codes_can_be_declared_categories(pay, customers):
     assert figures(pay(coded, categorical="region")) == figures(pay()) != figures(pay(coded))
 
 
-def test_a_column_of_ids_is_flagged(pay):
-    assert "'id' is text with 900 different values" in pay(parties={"a": "id"}).warnings[0]
+def test_a_column_of_many_texts_is_flagged(pay, customers):
+    table = customers.with_columns(remark="note " + (pl.int_range(900) % 700).cast(pl.String))
+    assert "'remark' is text with 700 different" in pay(table, parties={"a": "remark"}).warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,6 @@ def test_a_column_of_ids_is_flagged(pay):
         ({"parties": {"a": "incom"}}, "party 'a' .* did you mean 'income'"),
         ({"parties": {"a": []}}, "party 'a' has no columns"),
         ({"parties": {"a": "id"}, "id": "id"}, "the id 'id' is given to party 'a'"),
-        ({"label": "region", "parties": {"a": "dice"}}, "'region' has 3 classes .* --positive"),
         ({"positive": "maybe"}, "unknown positive class 'maybe'"),
         ({"positive": "yes,no"}, "0 negative rows"),
     ],
@@ -135,7 +135,7 @@ def test_rows_that_do_not_match_are_reported(pay, pay_files, customers):
 def test_files_that_cannot_be_joined_are_refused(pay_files, customers):
     bank = customers["id", "income"]
     for table, cause in [
-        (bank.with_columns(pl.col("id").str.to_lowercase()), "no id in .*bank.parquet matches"),
+        (bank.with_columns(pl.col("id") + "x"), "no id in .*bank.parquet matches"),
         (pl.concat([bank, bank[:1].with_columns(income=1.0)]), "'C0' is in row 1 and again"),
         (bank.rename({"id": "key"}), "bank.parquet: unknown column 'id'"),
         (customers["id", "income", "churn"], "label 'churn' is given to party 'bank'"),

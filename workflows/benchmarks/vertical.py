@@ -70,7 +70,8 @@ def time_reading() -> None:
 
 def time_solvers() -> None:
     claims = np.random.default_rng(0).random(10**6)
-    cases = {"Talmud rule, 1,000,000 claims": partial(games.talmud, 2e5, claims)}
+    cases: dict[str, Callable[[], object]] = {}
+    cases["Talmud rule, 1,000,000 claims"] = partial(games.talmud, 2e5, claims)
     cases["divide, 1,000,000 claims and a budget"] = partial(divide, 2e5, claims, budget=10**9)
     cases["Random arrival, exact, 20 claims"] = partial(games.random_arrival, 6, claims[:20])
     for players in 12, 16, 20:

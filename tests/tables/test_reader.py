@@ -1,12 +1,13 @@
 import datetime
 
+import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
 from fedsweep import InputError
-from fedsweep.tables import reader as tables
-from fedsweep.tables.layout import TableFormat
+from fedsweep.tables import body
+from fedsweep.tables.delimited import Delimited
 from fedsweep.tables.reader import open_table, read_table
 
 CLEAN = """age,city,balance,churn
@@ -26,16 +27,6 @@ EXPECTED = pl.DataFrame(
 )
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 BODY = CLEAN.partition("\n")[2]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, categorical=(), **options):
-        path = tmp_path / "table [1].csv"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, TableFormat(**options), categorical)
-
-    return read
 
 
 SAVED = {
@@ -58,6 +49,19 @@ SAVED = {
     "spaces": CLEAN.replace(",", " , "),
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
     "repeated header": CLEAN.replace("29,", "age,city,balance,churn\n29,"),
+    "second export": CLEAN.replace(
+        "29,", '\ufeffCustomers, April\n\n"Age",CITY,Balance ,Churn\n29,'
+    ),
+    "second mark": CLEAN.replace("29,", '\ufeff"age",city,balance,churn\n29,'),
+    "second padded title": CLEAN.replace("29,", "April export,,,\nage,city,balance,churn\n29,"),
+    "second names": CLEAN.replace("29,", "age,town,balance (EUR),churn\n29,"),
+    "second order": CLEAN.partition("29,")[0]
+    + "churn,balance,age,city\nyes,12.25,29,\nno,0.125,45,Zürich",
+    "totals": CLEAN.replace("29,", "Total,,9,\nage,city,balance,churn\n29,") + "Total,,12.375,\n",
+    "footer": CLEAN + "\n(5 rows)\n",
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "units": CLEAN.replace("churn\n", "churn\nyears,,CHF,\n"),
+    "groups of columns": "Person,,Account,\n" + CLEAN,
 }
 
 
@@ -82,6 +86,7 @@ def test_what_was_assumed_is_noted(tmp_path):
 def test_headers_above_text_and_headers_that_count(read):
     assert read("a,b\nx,u\ny,u\nx,v\n").columns == ["a", "b"]
     assert read("x,u\ny,u\nx,v\n").height == 3
+    assert read("a,b\nx,u\ny,u\nB,A\nv,x\n").rows() == [("x", "u"), ("y", "u"), ("x", "v")]
     assert read("0,1,2\n5,6,7\n8,9,1\n").columns == ["0", "1", "2"]
 
 
@@ -96,7 +101,58 @@ def test_parquet_reads_like_csv(tmp_path, read):
     assert_frame_equal(read(frame.write_csv()), expected)
 
 
-YEARS = "2019,2020,churn\n1,2,yes\n3,4,no\n5,6,yes\n7,8,no\n"
+def test_a_header_of_years_is_a_header(read):
+    assert read("2019,2020,churn\n1,2,yes\n3,4,no\n5,6,yes\n").columns == ["2019", "2020", "churn"]
+    assert read("2019,2020\n1.5,2\n3,4\n2019,2020\n5,6\n").rows() == [(1.5, 2), (3, 4), (5, 6)]
+    assert read("2019,2020,yes\n2011,2014,no\n2015,2016,yes\n").height == 3
+
+
+def test_data_that_resembles_a_header_or_a_total_is_kept(read):
+    assert read("0,1,2\n5,6,7\n0,1,2\n").height == 2
+    assert (
+        read("smoker,wed,ill\nno,no,a\nno,no,a\nsmoker,wed,b\nsmoker,wed,b\n", header=True).height
+        == 4
+    )
+    assert read("brand,litres\nTotal,40\nShell,35\nTotal,20\n").height == 3
+    assert read("id,a,b\nK1,1,2\nK2,,\nid,a,b\nK3,3,4\nK4,,\n")["id"].len() == 4
+    assert read("a,b,\n1,x,0\n2,y,1\n").columns == ["a", "b", "column_3"]
+
+
+def test_the_quick_parser_reads_what_the_careful_one_does(saved, monkeypatch):
+    def outcome(path):
+        try:
+            table = open_table(path)
+            return [table.column(name).to_list() for name in table.raw.columns], [*table.lines]
+        except InputError as error:
+            return str(error)
+
+    rng, quick, taken = np.random.default_rng(0), Delimited.at_once, []
+    faults = [
+        "",
+        ",,",
+        "1,2",
+        "1,2,x,4",
+        "a,b,c",
+        "1,,",
+        ",2,x",
+        " 1, 2, x",
+        '1,2,"x\ny"',
+        "Total,3,",
+    ]
+    faults += ["1,2,x\r3,4,y", "1,2,x\r", "\ufeff1,2,x", "1,?,x", "  ", "1,2,x,", "1,nan,x", "1,2"]
+    for _ in range(150):
+        lines = ["a,b,c"] + [f"{n},{rng.normal():.2f},{rng.integers(3)}" for n in range(25)]
+        for fault in rng.choice(faults, rng.integers(3)):
+            lines.insert(rng.integers(1, 28), fault)
+        path = saved(rng.choice(["\n", "\r\n"]).join(lines[rng.integers(2) :]) + "\n")
+        monkeypatch.setattr(Delimited, "at_once", lambda *_: None)
+        careful = outcome(path)
+        monkeypatch.setattr(Delimited, "at_once", lambda *a: taken.append(quick(*a)) or taken[-1])
+        assert outcome(path) == careful, path.read_bytes()
+    assert 50 < sum(found is not None for found in taken) < 140
+
+
+NUMBERED = "400,410,churn\n1,2,yes\n3,4,no\n5,6,yes\n7,8,no\n"
 
 
 @pytest.mark.parametrize(
@@ -104,7 +160,7 @@ YEARS = "2019,2020,churn\n1,2,yes\n3,4,no\n5,6,yes\n7,8,no\n"
     [
         ("a;b\n1.234;x\n987;y\n", "'1.234' on line 2.*--decimal", {"decimal": ","}, 1234),
         ('a,b\n"1,234",x\n987,y\n', "'1,234' on line 2.*--decimal", {"decimal": ","}, 1.234),
-        (YEARS, "line 1 .*--header or --no-header", {"header": True}, 1),
+        (NUMBERED, "line 1 .*--header or --no-header", {"header": True}, 1),
         ("a b\n1 2\n", "--delimiter", {"delimiter": "space"}, 1),
         (CLEAN.encode("cp1252"), "--encoding", {"encoding": "cp1252"}, 34),
         (CLEAN.encode("utf-16"), "--encoding", {"encoding": "utf-16"}, 34),
@@ -155,9 +211,18 @@ def test_a_broken_file_is_refused_with_its_cause(read, content, cause):
 
 def test_files_that_are_no_tables(tmp_path, read, monkeypatch):
     (tmp_path / "t.parquet").write_text("a,b\n1,2\n")
-    for name, cause in ("t.parquet", "Parquet"), ("t.xlsx", "CSV"), ("none.csv", "No such file"):
+    (tmp_path / "t.json").write_text('[{"a": 1, "b": 2},\n{"a": 3, "b": 4}]')
+    (tmp_path / "t.sav").write_bytes(bytes(range(256)))
+    formats = "CSV .* Parquet .* workbooks"
+    for name, cause in [
+        ("t.parquet", "Parquet"),
+        ("t.json", formats),
+        ("t.sav", formats),
+        ("none.csv", "No such file"),
+    ]:
         with pytest.raises(InputError, match=cause):
             read_table(tmp_path / name)
-    monkeypatch.setattr(tables, "MAX_CELLS", 10)
-    with pytest.raises(InputError, match="more than 10 cells"):
-        read(CLEAN)
+    monkeypatch.setattr(body, "MAX_CELLS", 10)
+    for content in CLEAN, CLEAN.replace("Lyon", '"Lyon"'):
+        with pytest.raises(InputError, match="more than 10 cells"):
+            read(content)
