@@ -76,8 +76,8 @@ def _what_was_read(s: "Statement") -> list[str]:
         del columns["file"]
     lines = [*_table(columns, len(columns) - 1).splitlines(), ""]
     if s.classes:
-        counts = (f"{_shown(name)} ({rows:,})" for name, rows in sorted(s.classes.items()))
-        lines.append(f"Classes: {', '.join(counts)}")
+        counts = [f"{_shown(name)} ({rows:,})" for name, rows in sorted(s.classes.items())]
+        lines.append(f"Classes: {', '.join(counts[:100])}" + ", …" * (len(counts) > 100))
     grouped = f" in {s.groups:,} groups" if s.groups else ""
     lines.append(f"Rows: {s.rows:,} used{grouped}" + ", none dropped" * (not s.dropped))
     for rows in s.dropped:

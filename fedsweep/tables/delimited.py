@@ -108,7 +108,7 @@ def _rows(lines: Iterable[str], delimiter: str, skip: int, strict: bool) -> Iter
     line = skip + 1
     try:
         for cells in reader:
-            if any(cell.strip(" \t\x1a") for cell in cells):
+            if any(cell.strip("\x1a").strip() for cell in cells):
                 yield line, cells
             line = skip + reader.line_num + 1
     except csv.Error as error:

@@ -9,6 +9,7 @@ from pydantic import ConfigDict
 from fedsweep.tables.columns import Features, check_width
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.groups import group_numbers
+from fedsweep.tables.ids import id_kind
 from fedsweep.tables.labels import Labels, read_amounts, read_classes
 from fedsweep.tables.leaks import suspected_groups, warn_of_leaks
 from fedsweep.tables.rows import without_duplicates
@@ -49,11 +50,13 @@ def read_labelled(
         raise table.error(f"the label {label!r} cannot also be the group")
     unused = {label, group, *table.select(ignore, label)}
     names = [name for name in table.raw.columns if name not in unused]
-    features = Features.of(table, names, use.categorical, use.keep_columns)
-    if not features.names:
-        raise table.error(
-            "no column is left to learn from, besides the label, ids and those ignored"
-        )
+    if not names:
+        raise table.error("no column is left to learn from, besides the label and those ignored")
+    keep: Sequence[str] = use.keep_columns
+    if all(id_kind(table, name) for name in names):
+        table.note("every column looks like an id, and is used for want of another.", warn=True)
+        keep = names
+    features = Features.of(table, names, use.categorical, keep)
     if not use.keep_duplicates:
         (table,) = without_duplicates([table])
     rows, labels = read_amounts(table, label) if amounts else read_classes(table, label, positive)

@@ -114,7 +114,7 @@ def find_layout(sample: list[Row], given: TableFormat) -> Layout:
     body = _unlike(rows[0][1], [cells for _, cells in rows[1:] if len(cells) == width])
     columns, second = _Columns(rows[0][1], body), None
     if given.header is not False and len(body) > 2 and rows[1][1] == body[0]:
-        if columns.all_words(body[0]):
+        if columns.all_words(body[0], given.missing):
             second, body = rows[1], body[1:]
         # Names of groups of columns, each above the first of its own.
         if second and given.skip_rows is None and _filled(rows[0][1]) < _filled(second[1]) - 1:
@@ -173,10 +173,10 @@ class _Columns:
             if sum(cell in self.numbers for cell in below) > len(below) / 2
         ]
 
-    def all_words(self, row: list[str]) -> bool:
+    def all_words(self, row: list[str], missing: tuple[str, ...]) -> bool:
         """Whether the first row of the body has words above numbers, and nothing like data."""
-        cells = {at: cell for at, cell in enumerate(map(str.strip, row)) if cell}
-        named = {at: cell for at, cell in cells.items() if cell.lower() not in NO_NUMBER}
+        absent = NO_NUMBER.union(map(str.lower, missing))
+        named = {at: c for at, c in enumerate(map(str.strip, row)) if c.lower() not in absent}
         repeating = (at for at in named if min(Counter(self.below[at][1:]).values(), default=0) > 1)
         words = named.keys() & (self.numeric or repeating)
         return (len(words) > 1 or 0 < len(words) == len(named)) and not any(

@@ -8,11 +8,8 @@ from fedsweep.tables.layout import TableFormat
 
 Wording = Callable[[str], str]
 
-_SWITCHES = {"header": "true", "no-header": "false", "keep-spelling": "true"}
-_SWITCHES["keep-duplicates"] = "true"
-_OPTION = re.compile(
-    rf"(?<= )--(?:({'|'.join(_SWITCHES)})\b|([a-z-]+) ('[^']*'|\"[^\"]*\"|[\w-]+))"
-)
+_SWITCHES = "header|no-header|keep-spelling|keep-duplicates"
+_OPTION = re.compile(rf"(?<= )--(?:({_SWITCHES})\b|([a-z-]+) ('[^']*'|\"[^\"]*\"|[\w-]+))")
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ def config_keys(format: str, others: str, **special: str) -> Wording:
 
     def key(option: re.Match[str]) -> str:
         name = (option[1] or option[2]).removeprefix("no-").replace("-", "_")
-        value = _SWITCHES[option[1]] if option[1] else option[3]
+        value = option[3] or ("false" if option[1].startswith("no-") else "true")
         if name in special:
             return special[name].format(value)
         return f"{format if name in TableFormat.model_fields else others}{name}: {value}"

@@ -98,6 +98,8 @@ def test_a_counter_is_left_out_and_the_classes_are_listed(wine, tmp_path, capsys
     assert "left out 'id'" in notes and "table.keep_columns: 'id'" in notes
     assert "'Barbera' × 48, 'Grignolino' × 71, 'Nebbiolo' × 59" in notes
     assert source(path, ignore=None, table={"keep_columns": "id"}).shape == (16,)
+    assert source(path, ignore=["1:proline", "cellar"]).shape == (1,)
+    assert "every column looks like an id" in capsys.readouterr().err
 
 
 def test_a_group_stays_on_one_side(wine, tmp_path, capsys):

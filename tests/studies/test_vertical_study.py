@@ -182,3 +182,20 @@ def test_bad_configs_stop_before_anything_is_written(config, overrides, cause):
     with pytest.raises(InputError, match=cause):
         fedsweep.run(config, config.parent / "out", overrides=overrides)
     assert not (config.parent / "out").exists()
+
+
+def test_several_classes_in_groups_are_scored_as_the_command_scores_them(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 3)).round(3)
+    y = np.digitize(x.sum(axis=1) + rng.normal(size=300), [-1, 1])
+    table = pl.DataFrame(x, list("abc")).with_columns(ward=np.arange(300) // 4, y=y)
+    table.write_csv(path := tmp_path / "own.csv")
+    datasets = {"own": {"path": path, "group": "ward"}}
+    config = {"kind": "vertical", "datasets": datasets, "parties": 2, "seeds": 1, "repeats": 3}
+    assert "Positive class" not in fedsweep.run(config, tmp_path / "out")["summary"]
+    rows = fedsweep.export(tmp_path / "out", "parties")
+    parties = dict(rows["party", "columns"].rows())
+    (active,) = set("abc") - set(parties.values())
+    settings = {"label": "y", "group": "ward", "repeats": 3}
+    statement = fedsweep.vertical_payout(path, active=active, parties=parties, **settings)
+    assert [*rows["raw_claim"]] == pytest.approx([p.raw_claim for p in statement.parties.values()])

@@ -43,6 +43,7 @@ SAVED = {
     "percent": CLEAN.replace("0.125", "12.5%"),
     "question marks": CLEAN.replace("\n,", "\n?,").replace(",,", ",?,"),
     "empty rows": "\n" + CLEAN.replace("yes\n", "yes\n\n,,,\n"),
+    "blank line of a web page": "\xa0\n" + CLEAN,
     "title": "Customers, March\n\n" + CLEAN,
     "padded title": "Customers;;;\n;;;\n" + EUROPEAN,
     "excel hint": "sep=;\n" + EUROPEAN,
@@ -115,6 +116,7 @@ def test_data_that_resembles_a_header_or_a_total_is_kept(read):
     )
     assert read("brand,litres\nTotal,40\nShell,35\nTotal,20\n").height == 3
     assert read("id,a,b\nK1,1,2\nK2,,\nid,a,b\nK3,3,4\nK4,,\n")["id"].len() == 4
+    assert read("id,a,b\nK1,tbd,tbd\nK2,1,2\nK3,3,4\nK4,5,6\n", missing="TBD").height == 4
     assert read("a,b,\n1,x,0\n2,y,1\n").columns == ["a", "b", "column_3"]
 
 

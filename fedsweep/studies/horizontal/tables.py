@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 from pydantic import Field
 
 from fedsweep.data.dataset import Dataset, from_arrays
@@ -14,6 +15,7 @@ from fedsweep.errors import InputError
 from fedsweep.tables.encoding import encode
 from fedsweep.tables.groups import split_groups
 from fedsweep.tables.labelled import Use, read_labelled
+from fedsweep.tables.labels import canonical
 from fedsweep.tables.layout import TableFormat
 from fedsweep.tables.log import Log, config_keys, count
 from fedsweep.tables.reader import open_table
@@ -53,4 +55,4 @@ def _dataset(
         f"The label {data.labels.name!r} has {data.labels.describe()}."
     )
     dataset = from_arrays(x[train], y[train], x[test], y[test], amounts=amounts)
-    return replace(dataset, names=tuple(data.labels.classes))
+    return replace(dataset, names=tuple(canonical(pl.Series(list(data.labels.classes), dtype=str))))
