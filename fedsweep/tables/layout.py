@@ -178,7 +178,7 @@ class _Columns:
         absent = NO_NUMBER.union(map(str.lower, missing))
         named = {at: c for at, c in enumerate(map(str.strip, row)) if c.lower() not in absent}
         repeating = (at for at in named if min(Counter(self.below[at][1:]).values(), default=0) > 1)
-        words = named.keys() & (self.numeric or repeating)
+        words = named.keys() & {*self.numeric, *repeating}
         return (len(words) > 1 or 0 < len(words) == len(named)) and not any(
             cell in self.numbers if at in self.numeric else cell in self.below[at][1:]
             for at, cell in named.items()

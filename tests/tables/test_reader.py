@@ -87,6 +87,7 @@ def test_what_was_assumed_is_noted(tmp_path):
 def test_headers_above_text_and_headers_that_count(read):
     assert read("a,b\nx,u\ny,u\nx,v\n").columns == ["a", "b"]
     assert read("x,u\ny,u\nx,v\n").height == 3
+    assert read("Who,,,What\na,b,c,d\n" + "x,u,u,0\ny,u,v,1\n" * 2).columns == [*"abcd"]
     assert read("a,b\nx,u\ny,u\nB,A\nv,x\n").rows() == [("x", "u"), ("y", "u"), ("x", "v")]
     assert read("0,1,2\n5,6,7\n8,9,1\n").columns == ["0", "1", "2"]
 

@@ -55,4 +55,6 @@ def _dataset(
         f"The label {data.labels.name!r} has {data.labels.describe()}."
     )
     dataset = from_arrays(x[train], y[train], x[test], y[test], amounts=amounts)
-    return replace(dataset, names=tuple(canonical(pl.Series(list(data.labels.classes), dtype=str))))
+    return replace(
+        dataset, names=tuple(canonical(pl.Series(list(data.labels.classes), dtype=pl.String)))
+    )
