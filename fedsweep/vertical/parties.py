@@ -51,6 +51,8 @@ class VerticalData:
 def load_data(config: PayoutConfig) -> VerticalData:
     files = open_files(config, Log())
     main, scored = files.tables[0], METRICS[config.metric or "loss"].labels
+    if scored == "any" and files.label in main.select(config.categorical):
+        scored = "classes"
     amounts = scored == "amounts"
     if scored == "any" and not config.positive and holds_amounts(main, files.label):
         main.note(f"{files.label!r} is read as amounts; if it names classes, pass --metric f1.")

@@ -84,6 +84,7 @@ def test_the_metric_settles_whether_whole_numbers_are_classes(pay):
         3,
     )
     assert pay(many, **HELD).metric == "r2" and len(pay(many, metric="auc", **HELD).classes) > 20
+    assert pay(many, categorical="y", **HELD).metric == "f1"
     assert pay(table(x, y // 100 / 2), **HELD).metric == "r2"
     assert pay(table(x, y * (y > 315)), **HELD).metric == "r2"
 
