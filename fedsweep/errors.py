@@ -34,6 +34,10 @@ def unknown(what: str, given: str, known: Iterable[str]) -> InputError:
     return InputError(f"unknown {what} {given!r}; {hint}choose from: {', '.join(names.values())}")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 @contextlib.contextmanager
 def about(subject: object) -> Iterator[None]:
     """Say what an ``InputError`` from inside is about."""

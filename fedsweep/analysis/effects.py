@@ -11,8 +11,9 @@ import polars as pl
 
 from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.intervals import means
-from fedsweep.analysis.stability import budget_moved, sides, strategy_pairs
+from fedsweep.analysis.stability import sides, strategy_pairs
 from fedsweep.analysis.values import ROUNDING
+from fedsweep.games.money import budget_moved
 from fedsweep.seeds import generator
 
 LEVEL = 0.05

@@ -16,7 +16,7 @@ import polars as pl
 
 from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.intervals import means
-from fedsweep.analysis.stability import budget_moved
+from fedsweep.games.money import budget_moved
 from fedsweep.seeds import generator
 
 MEASURES = ("between_replicates", "between_strategies", "distance", "score", "federations")

@@ -9,15 +9,11 @@ from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.conventions import CHOICES
 from fedsweep.analysis.intervals import means
 from fedsweep.analysis.values import ROUNDING, round_values, round_weights, to_shares, unsupported
+from fedsweep.games.money import budget_moved
 from fedsweep.seeds import generator
 
 MOVES = ("budget_moved", "ranking_changed", "top_changed", "pairs_swapped")
 _KEYS = ["index", "trial", "replicate", "strategy", "order"]
-
-
-def budget_moved(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Half the L1 distance of shares: the part of the budget that changes hands."""
-    return np.abs(a - b).sum(axis=-1) / 2
 
 
 def strategy_pairs(runs: pl.DataFrame) -> pl.DataFrame:

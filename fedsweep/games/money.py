@@ -33,6 +33,11 @@ def as_budget(budget: str | float | Decimal) -> Decimal:
     return cents
 
 
+def budget_moved(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Half the L1 distance of shares: the part of the budget that changes hands."""
+    return np.abs(a - b).sum(axis=-1) / 2
+
+
 def apportion(budget: Decimal, weights: Iterable[float]) -> list[Decimal]:
     """Split a budget in proportion to non-negative weights, not all zero.
 

@@ -8,6 +8,7 @@ import polars as pl
 from fedsweep.analysis.intervals import means
 from fedsweep.analysis.measures import ORDER_CHANGE, STRATEGY_CHANGE, Measures
 from fedsweep.analysis.values import ROUNDING
+from fedsweep.errors import counted
 from fedsweep.metrics import is_fraction, title
 from fedsweep.reports.layouts import score_text
 
@@ -21,10 +22,6 @@ def percent(row: Mapping[str, Any], name: str) -> str:
     low, high = row[f"{name}_low"], row[f"{name}_high"]
     interval = "" if low is None else f" (95% interval {low:.1%} to {high:.1%})"
     return f"{row[name]:.1%}{interval}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def findings(measures: Measures) -> list[str]:

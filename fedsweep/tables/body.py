@@ -7,9 +7,8 @@ from itertools import islice
 
 import polars as pl
 
-from fedsweep.errors import InputError
+from fedsweep.errors import InputError, counted
 from fedsweep.tables.layout import Layout, Row, is_title, trimmed
-from fedsweep.tables.log import count
 from fedsweep.tables.spelling import name_key
 
 MAX_CELLS = 50_000_000
@@ -97,7 +96,7 @@ class Body:
         if len(row) < layout.width or "".join(row[layout.width :]).strip():
             second = layout.header and line == layout.start + 1
             raise InputError(
-                f"line {line} has {count(len(row), 'cell')}, but the table that starts on line "
+                f"line {line} has {counted(len(row), 'cell')}, but the table that starts on line "
                 f"{layout.start} has {layout.width} columns; correct or remove the line"
                 + f", or if the table starts there pass --skip-rows {line - 1}"
                 * bool(second)

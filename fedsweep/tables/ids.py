@@ -43,7 +43,7 @@ def id_kind(table: Table, name: str) -> str | None:
         if unique and (named_like_id(name) or numbering):
             return "an id"
         return UNIQUE_TEXT if unique and rows > FEW and _is_text(table, name) else None
-    numbers = values.cast(pl.Float64).to_numpy()
+    numbers = values.to_numpy()
     if not (np.isfinite(numbers) & (numbers == np.round(numbers))).all():
         return None
     steps, gaps = np.diff(numbers), (np.ptp(numbers) + 1) / distinct

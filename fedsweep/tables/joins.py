@@ -6,16 +6,14 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from fedsweep.errors import InputError
-from fedsweep.tables.log import Dropped, count
+from fedsweep.errors import InputError, counted
 from fedsweep.tables.rows import with_values
 from fedsweep.tables.spelling import narrow
-from fedsweep.tables.table import Table
+from fedsweep.tables.table import LARGE_LOSS, Table
 
 Join = Literal["exact", "ignore-zeros", "ignore-case", "ignore-both", "row-order"]
 
 _BETWEEN = "\x1f"
-_LARGE_LOSS = 0.2
 
 
 def _no_zeros(ids: pl.Series) -> pl.Series:
@@ -69,13 +67,12 @@ def joined(
         unmatched[str(table.path)] = losses = int(lost.sum())
         if losses:
             reason = "whose id does not match in every file"
-            lines = table.lines.filter(lost).to_list()
-            table.log.dropped.append(Dropped(table.path.name, reason, lines))
+            table.list_dropped(lost, reason)
             table.note(
-                f"left out {losses:,} of {count(len(own))} {reason}, such as "
+                f"left out {losses:,} of {counted(len(own), 'row')} {reason}, such as "
                 f"{_some(shown.filter(lost))}."
                 + f" The money rests on the other {len(shared):,}, which may not be typical."
-                * (losses >= _LARGE_LOSS * len(own)),
+                * (losses >= LARGE_LOSS * len(own)),
                 warn=True,
             )
         aligned.append(table.keep(shared.replace_strict(own, pl.Series(np.arange(len(own))))))
@@ -125,7 +122,7 @@ def _check_looser(tables: Sequence[Table], keys: list[pl.Series], matching: int)
     other = next(at for at, own in enumerate(spelt) if own[0] != spelt[0][0])
     raise InputError(
         f"the ids differ in {_LOOSER[how][0]}: {tables[0].path.name} has {_some(spelt[0])} where "
-        f"{tables[other].path.name} has {_some(spelt[other])}. As written {count(matching)} would "
-        f"match, and {len(found[how]):,} with --join {how}; if these are different ids, pass "
-        "--join exact"
+        f"{tables[other].path.name} has {_some(spelt[other])}. As written "
+        f"{counted(matching, 'row')} would match, and {len(found[how]):,} with --join {how}; if "
+        "these are different ids, pass --join exact"
     )

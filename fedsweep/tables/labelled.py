@@ -8,10 +8,10 @@ from pydantic import ConfigDict
 
 from fedsweep.tables.columns import Features, check_width
 from fedsweep.tables.encoding import Column
-from fedsweep.tables.groups import group_numbers
+from fedsweep.tables.groups import group_numbers, label_and_group
 from fedsweep.tables.ids import id_kind
 from fedsweep.tables.labels import Labels, read_amounts, read_classes
-from fedsweep.tables.leaks import suspected_groups, warn_of_leaks
+from fedsweep.tables.leaks import warn_of_leaks
 from fedsweep.tables.rows import without_duplicates
 from fedsweep.tables.table import Table
 from fedsweep.yamlfile import Names, Section
@@ -45,9 +45,7 @@ def read_labelled(
     amounts: bool = False,
     positive: Sequence[str | bool] = (),
 ) -> Labelled:
-    label, group = table.find(label), use.group and table.find(use.group)
-    if group == label:
-        raise table.error(f"the label {label!r} cannot also be the group")
+    label, group = label_and_group(table, label, use.group)
     unused = {label, group, *table.select(ignore, label)}
     names = [name for name in table.raw.columns if name not in unused]
     if not names:
@@ -64,5 +62,5 @@ def read_labelled(
     columns = features.read(table)
     check_width(columns)
     groups = group_numbers(table, group) if group else None
-    warn_of_leaks(table, columns, labels, groups if group else suspected_groups([table], labels))
+    warn_of_leaks([table], [(table, columns)], labels, groups)
     return Labelled(labels, columns, groups)

@@ -51,37 +51,41 @@ def _in_order(column: Column, rows: np.ndarray) -> np.ndarray:
     return rows[np.argsort(values, kind="stable")]
 
 
-def _shuffled(labels: Labels) -> np.ndarray:
-    return generator("neighbours").permutation(len(labels.values))
-
-
 def warn_of_leaks(
-    table: Table, columns: Sequence[Column], labels: Labels, groups: np.ndarray | None
+    tables: Sequence[Table],
+    held: Sequence[tuple[Table, Sequence[Column]]],
+    labels: Labels,
+    groups: np.ndarray | None,
 ) -> None:
-    rows = _shuffled(labels)
+    """Of the ``held`` columns, and unless ``groups`` are given, of groups in any of ``tables``."""
+    agreement, rows = _Agreement(labels), generator("neighbours").permutation(len(labels.values))
+    if groups is None:
+        groups = _suspected_groups(tables, labels.name, agreement, rows)
     if groups is not None:  # One person's rows agree anyway.
         rows = rows[np.sort(np.unique(groups[rows], return_index=True)[1])]
-    rows, agreement = rows[:_MOST_ROWS], _Agreement(labels)
+    rows, leak = rows[:_MOST_ROWS], _GIVES_AWAY.get(labels.outputs, _AMONG_MANY)
     if len(rows) < _FEWEST_ROWS or agreement.error(len(rows)) > 0.4:
         return
-    for column in columns:
-        order = _in_order(column, rows)
-        if agreement(order[:-1], order[1:]) >= _GIVES_AWAY.get(labels.outputs, _AMONG_MANY):
-            table.note(
-                f"the column {column.name!r} nearly gives {labels.name!r} away. If it is recorded "
-                "after the outcome or computed from it, leave it out.",
-                warn=True,
-            )
+    for table, columns in held:
+        for column in columns:
+            order = _in_order(column, rows)
+            if agreement(order[:-1], order[1:]) >= leak:
+                table.note(
+                    f"the column {column.name!r} nearly gives {labels.name!r} away. If it is "
+                    "recorded after the outcome or computed from it, leave it out.",
+                    warn=True,
+                )
 
 
-def suspected_groups(tables: Sequence[Table], labels: Labels) -> np.ndarray | None:
+def _suspected_groups(
+    tables: Sequence[Table], label: str, agreement: _Agreement, rows: np.ndarray
+) -> np.ndarray | None:
     """Warn if some column's equal values look like one person's rows, and return those groups."""
-    agreement, rows = _Agreement(labels), _shuffled(labels)
     suspects = []
     for table in tables:
         for name in table.raw.columns:
             values, named = table.comparable(name), named_like_id(name)
-            if values.dtype not in (pl.String, pl.Float64) or name == labels.name:
+            if values.dtype not in (pl.String, pl.Float64) or name == label:
                 continue
             if within := _grouping(values, named, agreement, rows):
                 suspects.append(((named, round(within, 1), values.dtype == pl.String), table, name))

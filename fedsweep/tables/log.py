@@ -43,7 +43,3 @@ def config_keys(format: str, others: str, **special: str) -> Wording:
         return f"{format if name in TableFormat.model_fields else others}{name}: {value}"
 
     return lambda message: _OPTION.sub(key, message)
-
-
-def count(number: int, thing: str = "row") -> str:
-    return f"1 {thing}" if number == 1 else f"{number:,} {thing}s"

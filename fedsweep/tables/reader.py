@@ -17,6 +17,7 @@ from fedsweep.tables.table import Table
 TEXT = (".csv", ".tsv", ".tab", ".txt", ".data")
 PARQUET = (".parquet", ".pq")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+SUFFIXES = (*TEXT, *PARQUET, *WORKBOOKS)
 FORMATS = "CSV or other delimited text, Parquet (.parquet) and workbooks (.xlsx, .xls, .ods)"
 MAX_BYTES = 2**31
 _NOT_TEXT = (".json", ".jsonl", ".ndjson", ".xml", ".html", ".arff", ".zip", ".gz", ".npz")
@@ -66,7 +67,7 @@ def open_table(
                 raise InputError(f"polars takes the column name {name!r} for a pattern; rename it")
         return table
     except InputError as error:
-        known = suffix in (*TEXT, *PARQUET, *WORKBOOKS)
+        known = suffix in SUFFIXES
         raise empty.error(f"{error}" + f". Tables are read from {FORMATS}" * (not known)) from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error

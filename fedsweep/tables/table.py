@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from fedsweep.errors import InputError
+from fedsweep.errors import InputError, counted
 from fedsweep.tables import cells
 from fedsweep.tables.kinds import Cells, OddCell
 from fedsweep.tables.layout import Row, TableFormat
-from fedsweep.tables.log import Dropped, Log, Wording, count
+from fedsweep.tables.log import Dropped, Log, Wording
 from fedsweep.tables.selection import UnknownColumn, one_column, select
 from fedsweep.tables.spelling import fold, name_key, respellings
 
-_LARGE_LOSS = 0.2
+LARGE_LOSS = 0.2
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,11 @@ class Table:
 
     def note(self, text: str, warn: bool = False, changed: bool = False) -> None:
         text = f"{self.path.name}: {self.wording(text)}"
-        for said in [self.log.warnings if warn else self.log.notes, *[self.log.changes] * changed]:
-            said += [] if text in said else [text]
+        said = self.log.warnings if warn else self.log.notes
+        if text not in said:
+            said.append(text)
+        if changed and text not in self.log.changes:
+            self.log.changes.append(text)
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.path}: {self.wording(problem)}")
@@ -58,13 +61,16 @@ class Table:
 
     def drop(self, where: pl.Series, reason: str, more: str = "", warn: bool | None = None) -> None:
         """Say that these rows are dropped: by default in a note, or in a warning if many are."""
-        if lines := self.lines.filter(where).to_list():
-            self.log.dropped.append(Dropped(self.path.name, reason, lines))
+        if rows := int(where.sum()):
+            self.list_dropped(where, reason)
             self.note(
-                f"dropped {count(len(lines))} {reason}, the first "
+                f"dropped {counted(rows, 'row')} {reason}, the first "
                 f"{self.place(where.arg_true()[0])}.{more}",
-                len(lines) >= _LARGE_LOSS * len(where) if warn is None else warn,
+                rows >= LARGE_LOSS * len(where) if warn is None else warn,
             )
+
+    def list_dropped(self, where: pl.Series, reason: str) -> None:
+        self.log.dropped.append(Dropped(self.path.name, reason, self.lines.filter(where).to_list()))
 
     def place(self, row: int) -> str:
         return f"{'on line' if self.delimiter else 'in row'} {self.lines[row]}"

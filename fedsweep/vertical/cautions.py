@@ -5,9 +5,10 @@ from itertools import combinations
 
 import numpy as np
 
+from fedsweep.errors import counted
 from fedsweep.games.division import Division
+from fedsweep.games.money import budget_moved
 from fedsweep.metrics import title
-from fedsweep.tables.log import count
 from fedsweep.vertical.claims import Gains
 from fedsweep.vertical.parties import VerticalData
 from fedsweep.vertical.trials import Trials
@@ -60,7 +61,7 @@ def cautions(data: VerticalData, trials: Trials, gains: Gains) -> Iterator[str]:
     rarest = np.unique(labels.strata, return_counts=True)[1].min()
     if (tested := rarest * gains.test_ratio / (1 + gains.test_ratio)) < _FEW_TEST_ROWS:
         of = {1: "", 2: " of the rarer class"}.get(labels.outputs, " of the rarest class")
-        yield f"Each split tests on only about {count(max(1, round(tested)))}{of}."
+        yield f"Each split tests on only about {counted(max(1, round(tested)), 'row')}{of}."
 
 
 def threshold_caution(
@@ -90,9 +91,8 @@ def duplicates_caution(
 
 
 def _moved(one: Division, other: Division) -> float:
-    """The part of the budget that changes hands. What the active party keeps is a share too."""
-    change = one.shares - other.shares
-    return float(np.abs(change).sum() + abs(change.sum())) / 2
+    """What the active party keeps is a share too."""
+    return float(budget_moved(*(np.append(d.shares, 1 - d.shares.sum()) for d in (one, other))))
 
 
 def _money(names: list[str], division: Division) -> str:

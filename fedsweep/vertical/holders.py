@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fedsweep.errors import InputError, about
 from fedsweep.tables.columns import Features
+from fedsweep.tables.groups import label_and_group
 from fedsweep.tables.log import Log, config_keys
 from fedsweep.tables.reader import open_table
 from fedsweep.tables.table import Table
@@ -15,7 +16,6 @@ from fedsweep.vertical.config import PayoutConfig
 class Share:
     """A holder's columns. ``file`` is a place in ``Files.tables``."""
 
-    holder: str
     file: int
     features: Features
 
@@ -31,13 +31,11 @@ class Files:
     shares: list[Share]
 
 
-def open_files(config: PayoutConfig, log: Log) -> Files:
+def open_files(config: PayoutConfig) -> Files:
     """Each file is read once. No column may be held twice."""
-    in_order = config.join == "row-order"
+    log, in_order = Log(), config.join == "row-order"
     main = open_table(config.file, config.format, log, narrow=in_order)
-    label, group = main.find(config.label), config.group and main.find(config.group)
-    if group == label:
-        raise main.error(f"the label {label!r} cannot also be the group")
+    label, group = label_and_group(main, config.label, config.group)
     tables, ids, places = [main], [_ids(main, config.id)], {config.file.resolve(): 0}
     active = config.active
     if active is None:
@@ -76,8 +74,8 @@ def open_files(config: PayoutConfig, log: Log) -> Files:
                 raise InputError(f"the column {column!r} is given to both {first} and {holder}")
         if shares and not features.names:
             table.note(f"{holder} holds nothing but ids, so it is paid nothing.", warn=True)
-        shares.append(Share(holder, place, features))
-    return Files(tables, ids, label, group or None, shares)
+        shares.append(Share(place, features))
+    return Files(tables, ids, label, group, shares)
 
 
 def _ids(table: Table, given: tuple[str, ...] | None) -> list[str]:

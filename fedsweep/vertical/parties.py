@@ -13,7 +13,7 @@ from fedsweep.tables.encoding import Column
 from fedsweep.tables.groups import group_numbers
 from fedsweep.tables.joins import check_lengths, joined
 from fedsweep.tables.labels import Labels, holds_amounts, read_amounts, read_classes, two_sided
-from fedsweep.tables.leaks import suspected_groups, warn_of_leaks
+from fedsweep.tables.leaks import warn_of_leaks
 from fedsweep.tables.log import Log
 from fedsweep.tables.rows import REPEATED, with_values, without_duplicates
 from fedsweep.tables.table import Table
@@ -49,7 +49,7 @@ class VerticalData:
 
 
 def load_data(config: PayoutConfig) -> VerticalData:
-    files = open_files(config, Log())
+    files = open_files(config)
     main, scored = files.tables[0], METRICS[config.metric or "loss"].labels
     if scored == "any" and files.label in main.select(config.categorical):
         scored = "classes"
@@ -98,9 +98,8 @@ def _lined_up(files: Files, config: PayoutConfig, amounts: bool) -> VerticalData
     active, *passive = held = [share.features.read(tables[share.file]) for share in files.shares]
     check_width([column for columns in held for column in columns])
     groups = group_numbers(tables[0], files.group) if files.group else None
-    people = groups if files.group else suspected_groups(tables, labels)
-    for share, columns in zip(files.shares, held, strict=True):
-        warn_of_leaks(tables[share.file], columns, labels, people)
+    sources = [tables[share.file] for share in files.shares]
+    warn_of_leaks(tables, list(zip(sources, held, strict=True)), labels, groups)
     parties = dict(zip(config.parties, passive, strict=True))
     read = _columns_read(files, tables, held, ["active party", *parties], labels)
     return VerticalData(labels, active, parties, tables[0].log, groups, unmatched, read)

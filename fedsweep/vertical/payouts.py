@@ -146,7 +146,7 @@ def vertical_payout(
         rows = len(kept.labels.values) - len(data.labels.values)
         warnings += cautions.duplicates_caution(names, rows, paid, _division(config, again, metric))
     warnings += cautions.threshold_caution(names, trials, metric, paid, steady)
-    return _statement(config, data, trials, metric, warnings)
+    return _statement(config, data, trials, metric, paid, warnings)
 
 
 def _worths(trials: Trials, metric: str) -> np.ndarray:
@@ -178,10 +178,15 @@ def _around(intervals: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 def _statement(
-    config: PayoutConfig, data: VerticalData, trials: Trials, metric: str, warnings: list[str]
+    config: PayoutConfig,
+    data: VerticalData,
+    trials: Trials,
+    metric: str,
+    division: Division,
+    warnings: list[str],
 ) -> Statement:
     names, scores = list(data.parties), trials.scores[metric]
-    gains, division = _gains(config, trials, metric), _division(config, trials, metric)
+    gains = _gains(config, trials, metric)
     shapley = divide(gains.estate, gains.mean_claims, "random-arrival")
     awards, shares = gains.award_intervals(config.rule)
     awards, shares = _around(awards, division.awards), _around(shares, division.shares)

@@ -14,7 +14,7 @@ from fedsweep.progress import Bars
 from fedsweep.studies.horizontal.config import DatasetConfig
 from fedsweep.studies.horizontal.tables import TableOptions, load_table
 from fedsweep.tables.labels import binary_labels, class_number
-from fedsweep.tables.reader import FORMATS, PARQUET, TEXT, WORKBOOKS
+from fedsweep.tables.reader import FORMATS, SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Sources:
 
     def _load(self, name: str, path: Path, config: DatasetConfig) -> Dataset:
         if config.label is None:
-            if path.suffix.lower() in (*TEXT, *PARQUET, *WORKBOOKS):
+            if path.suffix.lower() in SUFFIXES:
                 raise InputError(
                     f"{path} is a table, so the dataset needs `label`, its class column"
                 )

@@ -11,13 +11,13 @@ from pydantic import Field
 
 from fedsweep.data.dataset import Dataset, from_arrays
 from fedsweep.data.holdout import TEST_SHARE, hold_out
-from fedsweep.errors import InputError
+from fedsweep.errors import InputError, counted
 from fedsweep.tables.encoding import encode
 from fedsweep.tables.groups import split_groups
 from fedsweep.tables.labelled import Use, read_labelled
 from fedsweep.tables.labels import canonical
 from fedsweep.tables.layout import TableFormat
-from fedsweep.tables.log import Log, config_keys, count
+from fedsweep.tables.log import Log, config_keys
 from fedsweep.tables.reader import open_table
 from fedsweep.tables.table import Table
 
@@ -51,8 +51,8 @@ def _dataset(
         raise InputError("every column but the label has one value throughout")
     text = sum(bool(column.categories) for column in data.columns)
     table.note(
-        f"read {count(len(y))} and {count(len(data.columns), 'column')} ({text:,} of categories). "
-        f"The label {data.labels.name!r} has {data.labels.describe()}."
+        f"read {counted(len(y), 'row')} and {counted(len(data.columns), 'column')} ({text:,} of "
+        f"categories). The label {data.labels.name!r} has {data.labels.describe()}."
     )
     dataset = from_arrays(x[train], y[train], x[test], y[test], amounts=amounts)
     return replace(

@@ -102,8 +102,9 @@ class VerticalStudy(Study):
         else:
             path = self.folder / Path(dataset.path).expanduser()
             pool = load_pool(path, dataset.label, dataset.ignore, dataset)
+            bars = Bars()
             for line in pool.log.lines():
-                Bars().say(line)
+                bars.say(line)
         if len(pool.columns) <= (most := max(self.config.parties)):
             raise InputError(
                 f"its {len(pool.columns)} columns cannot go round an active party and {most} "
