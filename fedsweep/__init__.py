@@ -32,21 +32,25 @@ if TYPE_CHECKING:
     from fedsweep.api.payout import payout
     from fedsweep.api.plan import plan
     from fedsweep.api.reading import export, status
+    from fedsweep.api.rename import rename
     from fedsweep.api.reporting import report
     from fedsweep.api.run import rerun, run
     from fedsweep.api.tune import tune
+    from fedsweep.api.value import value
+    from fedsweep.api.verify import verify
+    from fedsweep.api.vertical import vertical_payout
     from fedsweep.games.division import divide
-    from fedsweep.vertical.payouts import vertical_payout
 else:
     _MODULES = {
         **{name: f"api.{name}" for name in ("check", "payout", "plan", "run", "tune")},
+        **{name: f"api.{name}" for name in ("rename", "value", "verify")},
         **dict.fromkeys(("sync", "ui"), "api.mirroring"),
         **dict.fromkeys(("export", "status"), "api.reading"),
         "init": "api.examples",
         "report": "api.reporting",
         "rerun": "api.run",
         "divide": "games.division",
-        "vertical_payout": "vertical.payouts",
+        "vertical_payout": "api.vertical",
     }
 
     def __getattr__(name: str) -> object:
@@ -64,6 +68,7 @@ __all__ = [
     "init",
     "payout",
     "plan",
+    "rename",
     "report",
     "rerun",
     "run",
@@ -71,6 +76,8 @@ __all__ = [
     "sync",
     "tune",
     "ui",
+    "value",
+    "verify",
     "vertical_payout",
 ]
 

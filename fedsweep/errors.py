@@ -5,6 +5,7 @@ import difflib
 import linecache
 import sys
 import traceback
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -32,6 +33,14 @@ def unknown(what: str, given: str, known: Iterable[str]) -> InputError:
     nearest = difflib.get_close_matches(given.lower(), names, n=1)
     hint = f"did you mean {names[nearest[0]]!r}? " if nearest else ""
     return InputError(f"unknown {what} {given!r}; {hint}choose from: {', '.join(names.values())}")
+
+
+def as_name(text: str) -> str:
+    """Check a user's label for something."""
+    controls = any(unicodedata.category(character) in ("Cc", "Cs") for character in text)
+    if not text.strip() or len(text) > 120 or controls:
+        raise InputError(f"a name is 1 to 120 printable characters, not {text!r:.130}")
+    return text
 
 
 def counted(number: int, noun: str) -> str:

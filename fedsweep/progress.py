@@ -26,7 +26,7 @@ class Bars:
             refresh_per_second=2,
             redirect_stdout=False,
         )
-        self._logged = time.monotonic()
+        self._logged, self._said = time.monotonic(), set[str]()
 
     def __enter__(self) -> Self:
         self._bars.start()
@@ -53,6 +53,11 @@ class Bars:
     def say(self, message: str) -> None:
         if message:
             self._console.print(message)
+
+    def say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.say(message)
 
     def _log(self) -> None:
         self._logged = time.monotonic()

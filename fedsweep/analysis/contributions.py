@@ -45,7 +45,7 @@ class Contributions:
     def _optimal(self, index: int) -> int:
         """The earliest R whose shares are nearest the size shares."""
         run, conventions = self.sample.stored[index], self.conventions
-        if not conventions.solver.linear:  # One linear programme per R would take days.
+        if not conventions.solver.by_round:  # One linear programme per R would take days.
             conventions = replace(conventions, concept="shapley")
         raw = totals_by_halting_round(round_values(run, conventions).values, conventions.weights)
         gaps = to_shares(raw, conventions.negatives) - self.sample.size_shares[index, : run.clients]

@@ -1,11 +1,12 @@
 """The choices between a stored game and a share. None of them needs retraining."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from fedsweep.errors import InputError, unknown
-from fedsweep.games.concepts import CONCEPTS, Concept
+from fedsweep.games.concepts import CONCEPTS, Concept, Rule, import_rule, own_concept
 from fedsweep.metrics import METRICS, title
 from fedsweep.results.axes import paid_metric
 from fedsweep.results.record import Record
@@ -36,7 +37,10 @@ OPTIONS = ("utility", *CHOICES)
 
 @dataclass(frozen=True)
 class Conventions:
-    """Without a ``halting_round``, a study uses each strategy's R and a payout all rounds."""
+    """Without a ``halting_round``, a study uses each strategy's R and a payout all rounds.
+
+    Where the ``concept`` is the user's own, ``rule`` is its function.
+    """
 
     utility: str = "accuracy"
     empty: str = "previous"
@@ -44,17 +48,20 @@ class Conventions:
     negatives: str = "clip"
     concept: str = "shapley"
     halting_round: int | None = None
+    rule: Rule | None = None
 
     @classmethod
     def parse(cls, options: Mapping[str, Any], utility: str = "accuracy") -> "Conventions":
         given = {key: value for key, value in options.items() if value is not None}
-        known = [field.name for field in fields(cls)]
+        known, own = [*OPTIONS, "halting_round"], _own_rule(given.get("concept"))
         for key, value in given.items():
             if key not in known:
                 raise unknown("option", key, known)
+            if key in own:
+                continue
             if key in CHOICES and value not in CHOICES[key]:
                 raise unknown(key, str(value), CHOICES[key])
-        conventions = cls(**{"utility": utility, **given})
+        conventions = cls(**{"utility": utility, **given, **own})
         halting = conventions.halting_round
         if halting is not None and (int(halting) != halting or halting < 1):
             raise InputError(f"the halting round counts from 1, so it cannot be {halting}")
@@ -71,7 +78,10 @@ class Conventions:
 
     @property
     def solver(self) -> Concept:
-        return CONCEPTS[self.concept]
+        return CONCEPTS.get(self.concept) or own_concept(self.concept, cast(Rule, self.rule))
+
+    def named(self, concept: str) -> "Conventions":
+        return replace(self, concept=concept)
 
     def conflict(self, lower_is_better: bool) -> str | None:
         if lower_is_better and self.empty == "zero":
@@ -81,14 +91,35 @@ class Conventions:
             return f"the {self.concept} is no sum with a term to omit; with it, use empty previous"
         return None
 
-    def meanings(self, lower_is_better: bool) -> dict[str, str]:
+    def meanings(self, lower_is_better: bool, retrained: bool = False) -> dict[str, str]:
         worth = f"{'minus ' * lower_is_better}its model's test {title(self.utility)}"
+        texts = {key: choices.get(getattr(self, key), "") for key, choices in CHOICES.items()}
+        texts["concept"] = self.solver.meaning
+        if retrained:
+            del texts["weights"]
+            texts["concept"] = re.sub(
+                "each round|the round-weighted game", "the game", texts["concept"]
+            )
+            texts["empty"] = texts["empty"].replace("the model before the round", "the base rate")
         return {f"utility = {self.utility}": f"a coalition is worth {worth}"} | {
-            f"{key} = {getattr(self, key)}": choices[getattr(self, key)]
-            for key, choices in CHOICES.items()
+            f"{key} = {getattr(self, key)}": text for key, text in texts.items()
         }
+
+
+def _own_rule(concept: Any) -> dict[str, Any]:
+    if callable(concept):
+        name = getattr(concept, "__name__", type(concept).__name__)
+        return {"concept": f"{getattr(concept, '__module__', '')}:{name}", "rule": concept}
+    return {"concept": concept, "rule": import_rule(concept)} if ":" in str(concept) else {}
+
+
+def without_code(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of a config. Its folder may be passed on, and reading that must run no code."""
+    if ":" in str(options.get("concept")):
+        raise InputError("a config cannot name a concept of your own; give it with --concept")
+    return options
 
 
 def configured(record: Record) -> dict[str, Any]:
     """The ``report`` section of the sweep's config."""
-    return dict(record.manifest.get("config", {}).get("report", {}))
+    return without_code(dict(record.manifest.get("config", {}).get("report", {})))

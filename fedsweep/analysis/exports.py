@@ -33,6 +33,7 @@ _PER_RUN = {
         "value": pl.Float64,
         "stderr": pl.Float64,
         "method": pl.String,
+        "name": pl.String,
     },
 }
 
@@ -61,11 +62,12 @@ def export(
 def _runs(record: Record, scan: Scan) -> pl.DataFrame:
     axes, stored = Axes(scan.runs), list(final_scores(record, scan.runs))
     none = pl.DataFrame(schema={"run_id": pl.String, paid_metric(scan.runs): pl.Float64})
-    scores = pl.concat(stored or [none])
+    scores = pl.concat(stored or [none], how="diagonal")
     runs = scan.runs.join(scores, "run_id", "left", maintain_order="left")
     named = [axis.name for axis in AXES if axis.key and not axis.usual]
     first, *others = scores.columns[1:]
     columns = ["run_id", *named, "rounds", "status", first, "clients", *USUAL, "shard"]
+    others += ["ended"] * ("ended" in runs.columns)
     return pl.DataFrame([runs[name] for name in (*columns, *axes.grid, *others)])
 
 
@@ -95,7 +97,7 @@ def _utilities(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
 
 
 def shapley_table(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
-    if not conventions.solver.linear:
+    if not conventions.solver.by_round:
         raise InputError(
             f"the {conventions.concept} solves a run's weighted game, so no round has values"
         )
@@ -106,7 +108,10 @@ def shapley_table(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
     number, client = np.divmod(np.arange(values.size), run.clients)
     columns = {"round": number + 1, "client": client, "value": values.ravel()}
     frame = pl.DataFrame(columns | {"stderr": stderr.ravel()})
-    frame = frame.with_columns(method=pl.Series(methods, dtype=pl.String).gather(number))
+    frame = frame.with_columns(
+        method=pl.Series(methods, dtype=pl.String).gather(number),
+        name=pl.Series(run.names, dtype=pl.String).gather(client),
+    )
     return frame.select(pl.lit(run.run_id).alias("run_id"), pl.all())
 
 

@@ -1,20 +1,17 @@
-"""Means with bootstrap intervals. Seeds are resampled whole, since their runs are dependent."""
+"""Means with 95% intervals by Student's t. A seed's runs are dependent, so it counts once."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from fedsweep.seeds import generator
 
-_RESAMPLES = 1000
+def reach(stderr: Any, count: Any) -> np.ndarray:
+    """Half a 95% interval, for a standard error that rests on so many observations."""
+    from scipy.special import stdtrit
 
-
-@lru_cache(maxsize=8)
-def _draws(seeds: int) -> np.ndarray:
-    counts = generator("bootstrap", seeds).multinomial(seeds, [1 / seeds] * seeds, _RESAMPLES)
-    return counts.astype(float)
+    return stdtrit(count - 1, 0.975) * stderr
 
 
 def means(frame: pl.DataFrame, by: Sequence[str], *values: str) -> pl.DataFrame:
@@ -47,10 +44,9 @@ def means(frame: pl.DataFrame, by: Sequence[str], *values: str) -> pl.DataFrame:
 
 
 def _interval(sums: list[float], counts: list[int]) -> tuple[float | None, ...]:
-    table = np.array([sums, counts]).T
-    table = table[table[:, 1] > 0]
-    if len(table) < 2:
-        return (table[0, 0] / table[0, 1] if len(table) else None), None, None
-    resampled = _draws(len(table)) @ table
-    low, high = np.quantile(resampled[:, 0] / resampled[:, 1], (0.025, 0.975))
-    return table[:, 0].sum() / table[:, 1].sum(), low, high
+    total, count = np.array([sums, counts])[:, np.array(counts) > 0]
+    if (seeds := len(count)) < 2:
+        return (total[0] / count[0] if seeds else None), None, None
+    mean = total.sum() / count.sum()
+    half = reach((total - mean * count).std(ddof=1) / count.mean() / np.sqrt(seeds), seeds)
+    return mean, mean - half, mean + half

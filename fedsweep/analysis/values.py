@@ -31,7 +31,7 @@ def unsupported(run: StoredRun, conventions: Conventions) -> str | None:
     if conventions.empty == "chance" and run.chance(utility) is None:
         lacking = f"the base rate's {utility}" if run.classes else "the number of classes"
         return f"{lacking}, and so chance, is not recorded"
-    if run.sparse is not None and not concept.linear:
+    if run.sparse is not None and not concept.by_round:
         return f"the {name} needs every coalition of the same clients in every round"
     if not concept.estimated and any(game.method != "exact" for game in run.sparse or ()):
         return f"a sampled game estimates Shapley values only, not {name}"
@@ -40,19 +40,19 @@ def unsupported(run: StoredRun, conventions: Conventions) -> str | None:
     return None
 
 
-def _sign(run: StoredRun, conventions: Conventions) -> int:
+def sign(run: StoredRun, conventions: Conventions) -> int:
     return -1 if run.metric(conventions.utility).lower_is_better else 1
 
 
 def _empty_worth(run: StoredRun, conventions: Conventions) -> float | None:
     if conventions.empty != "chance":
         return 0.0 if conventions.empty == "zero" else None
-    return _sign(run, conventions) * (run.chance(conventions.utility) or 0.0)
+    return sign(run, conventions) * (run.chance(conventions.utility) or 0.0)
 
 
 def _games(run: StoredRun, conventions: Conventions) -> np.ndarray:
     """Those of a run that is not sparse, (rounds × coalitions)."""
-    worths = _sign(run, conventions) * run.scores[conventions.utility]
+    worths = sign(run, conventions) * run.scores[conventions.utility]
     games = worths.reshape(run.rounds, 2**run.clients)
     if (empty := _empty_worth(run, conventions)) is not None:
         games[:, 0] = empty
@@ -63,14 +63,22 @@ def _solve(games: np.ndarray, conventions: Conventions) -> np.ndarray:
     return conventions.solver.solve(games, omit_empty=conventions.empty == "omit")
 
 
+def solution_key(conventions: Conventions) -> Any:
+    return conventions.utility, conventions.empty, conventions.concept, conventions.rule
+
+
 def round_values(run: StoredRun, conventions: Conventions) -> Values:
+    key = solution_key(conventions)
+    if key in run.solved:
+        return cast(Values, run.solved[key])
     if run.sparse is None:
         values = _solve(_games(run, conventions), conventions)
-        return Values(values, np.zeros(values.shape))
-    key: Any = (conventions.utility, conventions.empty, conventions.concept)
-    if key not in run.solved:
-        run.solved[key] = _sparse_values(run, conventions)
-    return cast(Values, run.solved[key])
+        found = Values(values, np.broadcast_to(0.0, values.shape))
+    else:
+        found = _sparse_values(run, conventions)
+    if run.sparse is not None or not conventions.solver.linear:
+        run.solved[key] = found
+    return found
 
 
 def _sparse_values(run: StoredRun, conventions: Conventions) -> Values:
@@ -80,7 +88,7 @@ def _sparse_values(run: StoredRun, conventions: Conventions) -> Values:
     for number, game in enumerate(run.games()):
         if not (present := list(game.participants)):
             continue
-        worths = _sign(run, conventions) * game.utilities[:, column]
+        worths = sign(run, conventions) * game.utilities[:, column]
         if game.method == "exact":
             worths[0] = worths[0] if empty is None else empty
             values[number, present] = _solve(worths, conventions)
@@ -102,9 +110,16 @@ def round_weights(rounds: int, scheme: str) -> np.ndarray:
 def totals(run: StoredRun, conventions: Conventions, first: int, last: int) -> np.ndarray:
     """Each client's weighted sum over rounds ``first`` to ``last``, which count from 1."""
     weights = round_weights(last - first + 1, conventions.weights)
-    if run.sparse is not None:
+    if run.sparse is not None or conventions.solver.by_round > conventions.solver.linear:
         return weights @ round_values(run, conventions).values[first - 1 : last]
     return _solve(weights @ _games(run, conventions)[first - 1 : last], conventions)
+
+
+def mean_game_totals(runs: list[StoredRun], conventions: Conventions) -> np.ndarray:
+    """The solution of retrained runs' mean game."""
+    if conventions.solver.linear:
+        return np.mean([totals(run, conventions, 1, 1) for run in runs], axis=0)
+    return _solve(np.mean([_games(run, conventions)[0] for run in runs], axis=0), conventions)
 
 
 def totals_by_halting_round(values: np.ndarray, scheme: str) -> np.ndarray:

@@ -90,7 +90,7 @@ def _time_outputs(
         record = Record(scratch)
         manifest = {"kind": study.kind, "name": study.config.name, "config": config}
         record.write_plan(manifest, plan_frame(study, short, [Shard("sample", short)]))
-        record.write_results("sample", pl.concat(rows))
+        record.write_results("sample", pl.concat(rows, how="diagonal"))
         repeats = sum(run.steps for run in some) / sum(run.steps for run in short)
         opening, each = _time_logging(record, round(repeats))
         began = time.perf_counter()

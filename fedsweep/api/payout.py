@@ -9,7 +9,8 @@ from fedsweep.analysis.payout import compute_payout
 from fedsweep.api.types import Payout, PayoutOptions
 from fedsweep.errors import InputError
 from fedsweep.games.money import as_budget
-from fedsweep.reports.statement import save_statement
+from fedsweep.reports.form import save
+from fedsweep.reports.statement import form
 from fedsweep.results.axes import AXES
 from fedsweep.results.record import Record
 
@@ -29,10 +30,10 @@ def payout(
 
     Choose a ``run`` by id, or runs by ``dataset``, ``alpha``, ``seed``, ``local_epochs``,
     ``split``, ``scenario``, ``valuation``, ``strategy`` and ``replicate``, and ``where`` by any
-    axis, as in ``{"training.lr": 0.01}``. Amounts follow the chosen runs' mean shares. ``rounds``
-    is a period, both ends included, weighted as if it were the whole run. ``utility``, ``empty``,
-    ``weights`` and ``concept`` are as in ``report``. The statement gets a folder of its own in
-    ``out``, which defaults to ``folder/payouts``.
+    axis, as in ``{"training.lr": 0.01}``. Amounts follow the chosen runs' mean shares, or if they
+    were retrained their mean game. ``rounds`` is a period, both ends included, weighted as if it
+    were the whole run. ``utility``, ``empty``, ``weights`` and ``concept`` are as in ``report``.
+    The statement gets a folder of its own in ``out``, which defaults to ``folder/payouts``.
     """
     amount, record = as_budget(budget), Record.open(folder)
     if record.manifest["kind"] != "horizontal":
@@ -41,5 +42,8 @@ def payout(
     given = {key: value for key, value in options.items() if value is not None}
     chosen = {axis.name: given.pop(axis.name) for axis in AXES if axis.name in given}
     chosen |= dict(where or {}) | ({} if run is None else {"run_id": run})
-    statement, paid = compute_payout(record, amount, chosen, given, rounds, halting_round)
-    return cast(Payout, statement | {"statement": str(save_statement(payouts, statement, paid))})
+    statement, paid, conventions = compute_payout(
+        record, amount, chosen, given, rounds, halting_round
+    )
+    page = save(payouts, statement, form(statement, paid, conventions)) / "statement.html"
+    return cast(Payout, statement | {"statement": str(page)})

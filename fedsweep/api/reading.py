@@ -7,7 +7,7 @@ from typing import Unpack, cast
 
 import polars as pl
 
-from fedsweep.api.types import Failure, ReportOptions, Status
+from fedsweep.api.types import Failure, Recorded, ReportOptions, Status
 from fedsweep.api.views import Views
 from fedsweep.results.record import Record
 
@@ -16,7 +16,8 @@ def status(folder: str | Path) -> Status:
     """Count a sweep's runs and give each failure's cause. Safe while the sweep runs.
 
     ``runs`` holds ``total``, ``done``, ``failed`` and ``pending``. Diverged runs count as done,
-    and again under ``diverged``. ``damaged`` names result files that fail their checksum.
+    and again under ``diverged``. ``damaged`` names result files that fail their checksum. Each of
+    a folder's ``recordings`` says whether it has ``ended``, or None where Flower does not tell.
     """
     return status_of(Record.open(folder))
 
@@ -28,7 +29,7 @@ def status_of(record: Record) -> Status:
         .group_by("shard", "error", maintain_order=True)
         .agg(runs="run_id")
     )
-    return {
+    state: Status = {
         "name": record.manifest["name"],
         "folder": str(record.folder),
         "runs": {
@@ -42,11 +43,15 @@ def status_of(record: Record) -> Status:
         "failures": cast(list[Failure], failures.to_dicts()),
         "damaged": [str(path) for path in scan.damaged],
     }
+    if "names" in scan.runs.columns:
+        keys, rows = Recorded.__annotations__, scan.runs.to_dicts()
+        state["recordings"] = [cast(Recorded, {key: row.get(key) for key in keys}) for row in rows]
+    return state
 
 
 def export(folder: str | Path, table: str, **options: Unpack[ReportOptions]) -> pl.DataFrame:
     """One of a sweep's tables. ``options`` are those of ``report``."""
-    return pl.concat(export_pieces(folder, table, **options))
+    return pl.concat(export_pieces(folder, table, **options), how="diagonal")
 
 
 def export_pieces(

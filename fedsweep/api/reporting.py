@@ -60,5 +60,5 @@ def _write(record: Record, scan: Scan, options: Mapping[str, Any]) -> Report:
 
 
 def _stamp(record: Record, scan: Scan, options: Mapping[str, Any], summary: str) -> str:
-    conventions = {**configured(record), **options}
+    conventions = {key: str(value) for key, value in {**configured(record), **options}.items()}
     return scan.stamp(__version__, record.manifest["name"], conventions, summary)

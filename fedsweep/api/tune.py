@@ -51,7 +51,7 @@ def tune(
     searches = plan_searches(study, runs)
     study.check(runs)
     first = runs[0].spec
-    dataset = study.data_for(runs[0].group).subset(first.train_size, None)
+    dataset = study.dataset(runs[0]).subset(first.train_size, None)
     dataset = dataset.held_out(searches[0].config.validation)
     if first.scoring:
         dataset.check_test_set(first.dataset)

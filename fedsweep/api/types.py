@@ -1,6 +1,6 @@
 """What the public functions take and return. Every result is a plain dict."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -13,7 +13,7 @@ class GameOptions(TypedDict, total=False):
     empty: str | None
     weights: str | None
     negatives: str | None
-    concept: str | None
+    concept: str | Callable[[Any], Any] | None
 
 
 class ReportOptions(GameOptions, total=False):
@@ -30,6 +30,22 @@ class PayoutOptions(GameOptions, total=False):
     valuation: str | None
     strategy: str | None
     replicate: int | None
+
+
+class TableKeys(TypedDict, total=False):
+    test_share: float | None
+    categorical: str | Sequence[str] | None
+    group: str | None
+    keep_columns: str | Sequence[str] | None
+    keep_spelling: bool | None
+    delimiter: str | None
+    decimal: str | None
+    date_order: str | None
+    sheet: str | None
+    header: bool | None
+    skip_rows: int | None
+    encoding: str | None
+    missing: str | Sequence[str] | None
 
 
 class Plan(TypedDict):
@@ -73,6 +89,14 @@ class Failure(TypedDict):
     runs: list[str]
 
 
+class Recorded(TypedDict):
+    run_id: str
+    strategy: str
+    replicate: int
+    rounds: int
+    ended: bool | None
+
+
 class Status(TypedDict):
     name: str
     folder: str
@@ -81,6 +105,7 @@ class Status(TypedDict):
     superseded: int
     failures: list[Failure]
     damaged: list[str]
+    recordings: NotRequired[list[Recorded]]
 
 
 class Report(TypedDict):
@@ -112,9 +137,17 @@ class ClientPayout(TypedDict):
     replicate_range: list[float] | None
     strategy_range: list[float] | None
     sampling_error: float | None
+    rows: NotRequired[int]
+    alone: NotRequired[float | None]
+    without: NotRequired[float | None]
+    luck: NotRequired[float | None]
+    share_interval: NotRequired[list[float] | None]
+    share_as_two: NotRequired[float | None]
 
 
 class Payout(TypedDict):
+    format: int
+    kind: str
     fedsweep: str
     sweep: str
     federation: dict[str, Any]
@@ -123,6 +156,47 @@ class Payout(TypedDict):
     round_weights: list[float]
     conventions: dict[str, str]
     clients: list[ClientPayout]
+    lower_is_better: bool
+    chance: float | None
+    test_share: float | None
+    scores: NotRequired[dict[str, float]]
     runs: list[dict[str, Any]]
+    other_runs: list[dict[str, Any]]
     notes: list[str]
+    warnings: list[str]
     statement: str
+
+
+class PartnerValue(TypedDict):
+    rows: int
+    alone: float
+    without: float
+    share: float
+    amount: float | None
+    luck: float
+    share_interval: list[float]
+    share_as_two: float | None
+
+
+class Value(TypedDict):
+    metric: str
+    scores: dict[str, float]
+    budget: float | None
+    parties: dict[str, PartnerValue]
+    replicates: int
+    settled: bool
+    notes: list[str]
+    warnings: list[str]
+    folder: str
+    statement: str
+
+
+class Verified(TypedDict):
+    folder: str
+    differences: list[str]
+    notes: list[str]
+
+
+class Verification(TypedDict):
+    holds: bool
+    statements: list[Verified]

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from fedsweep import InputError, __version__
-from fedsweep.cli import results, sweeps, vertical
+from fedsweep.cli import partners, results, sweeps, vertical
 from fedsweep.signals import interruptible
 
 app = typer.Typer(
@@ -37,6 +37,8 @@ def _options(
     """Who contributed how much to a federation, and does that survive another strategy or seed?
 
     Start with: fedsweep init && fedsweep run configs/quickstart.yaml
+
+    Or, for real partners: fedsweep value FILE... --label COL
     """
 
 
@@ -44,6 +46,7 @@ for _command in (
     *(sweeps.init, sweeps.plan, sweeps.check, sweeps.run, sweeps.status, sweeps.rerun),
     *(sweeps.ui, sweeps.sync),
     *(results.report, results.export, results.payout, sweeps.tune),
+    *(partners.value, partners.verify, partners.rename),
     *(vertical.divide, vertical.vertical),
 ):
     app.command()(_command)

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import fedsweep
-from fedsweep.errors import headline
+from fedsweep.errors import counted, headline
 
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="A sweep's YAML file.")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A sweep's folder.")]
@@ -45,7 +45,7 @@ def assignments(settings: list[str] | None, option: str = "--set") -> dict[str, 
     return overrides
 
 
-def _command(*words: object) -> str:
+def command(*words: object) -> str:
     """A command to paste, spelt the way this one was called."""
     called = Path(sys.argv[0])
     on_path = called.name != "fedsweep" or shutil.which("fedsweep") == str(called.absolute())
@@ -53,9 +53,9 @@ def _command(*words: object) -> str:
 
 
 @contextlib.contextmanager
-def _resumable() -> Iterator[None]:
+def resumable() -> Iterator[None]:
     """On an interrupt or a failed write, say how to go on."""
-    again = f"Finished shards are saved. To resume: {_command(*sys.argv[1:])}"
+    again = f"Finished shards are saved. To resume: {command(*sys.argv[1:])}"
     try:
         yield
     except KeyboardInterrupt:
@@ -72,7 +72,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
     print(
         "\n".join(map(str, written)) or "The examples are there already, and were left as they are."
     )
-    print(f"Next: {_command('run', folder / 'configs' / 'quickstart.yaml')}", file=sys.stderr)
+    print(f"Next: {command('run', folder / 'configs' / 'quickstart.yaml')}", file=sys.stderr)
 
 
 def plan(config: Config, settings: Settings = None, as_json: AsJson = False) -> None:
@@ -131,7 +131,7 @@ def run(
 ) -> None:
     """Run what is missing, log it to MLflow, write the report."""
     overrides = assignments(settings)
-    with _resumable():
+    with resumable():
         state = fedsweep.run(
             config, out, address=address, overrides=overrides, report=not no_report
         )
@@ -146,7 +146,7 @@ def rerun(
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Run failed and missing shards again. This runs the folder's code, so it must be trusted."""
-    with _resumable():
+    with resumable():
         state = fedsweep.rerun(
             folder, shard, address=address, report=not no_report, tracking_uri=tracking_uri
         )
@@ -161,9 +161,9 @@ def _conclude(state: Mapping[str, Any], address: str | None) -> None:
     _print_status(state)
     if "report" in state:
         print(f"Report:  {Path(state['report']).as_uri()}")
-    print(f"MLflow:  {_command('ui', folder)}")
+    print(f"MLflow:  {command('ui', folder)}")
     if state["runs"]["failed"]:
-        print(f"Retry:   {_command('rerun', folder, *(['--address', address] if address else []))}")
+        print(f"Retry:   {command('rerun', folder, *(['--address', address] if address else []))}")
         raise typer.Exit(1)
 
 
@@ -174,6 +174,16 @@ def _print_status(state: Mapping[str, Any]) -> None:
         f"{state['name']}: {runs['done']:,} of {runs['total']:,} runs done{diverged}, "
         f"{runs['failed']:,} failed, {runs['pending']:,} pending"
     )
+    endings = {
+        True: "ended",
+        False: "not ended, so still running or interrupted",
+        None: "not known to have ended",
+    }
+    for each in state.get("recordings", ()):
+        print(
+            f"replicate {each['replicate']} of {each['strategy']}: "
+            f"{counted(each['rounds'], 'round')}, {endings[each['ended']]}"
+        )
     if state["superseded"]:
         print(f"{state['superseded']:,} stored runs have other settings: kept, but not reported")
     for path in state["damaged"]:
@@ -224,10 +234,10 @@ def tune(
 ) -> None:
     """Search each strategy's settings with Ray Tune; write a config of the winners."""
     overrides = assignments(settings)
-    with _resumable():
+    with resumable():
         result = fedsweep.tune(config, out, address=address, overrides=overrides)
     print(result["summary"])
-    print(f"\nMLflow:  {_command('ui', result['folder'])}")
-    print(f"Next:    {_command('run', result['config'])}")
+    print(f"\nMLflow:  {command('ui', result['folder'])}")
+    print(f"Next:    {command('run', result['config'])}")
     if result["failed"]:
         raise typer.Exit(1)

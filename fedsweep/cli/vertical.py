@@ -3,11 +3,13 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from fedsweep.cli import tables
 from fedsweep.cli.sweeps import AsJson
+from fedsweep.cli.tables import option
 from fedsweep.errors import InputError
 
 _RULES = (
@@ -68,70 +70,53 @@ def _claims(text: str) -> tuple[list[str], list[float]]:
     return names, amounts
 
 
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help, show_default=False)
-
-
 def vertical(
     file: Annotated[Path, typer.Argument(help="A CSV, Parquet or Excel table, or a YAML config.")],
     label: Annotated[
-        str | None, _option("COL", "The column to predict: classes or amounts.")
+        str | None, option("COL", "The column to predict: classes or amounts.")
     ] = None,
-    active: Annotated[list[str] | None, _option("COLS", "The label holder's own columns.")] = None,
+    active: Annotated[list[str] | None, option("COLS", "The label holder's own columns.")] = None,
     party: Annotated[
-        list[str] | None, _option("NAME=COLS", "A passive party and its columns. Repeat for each.")
+        list[str] | None, option("NAME=COLS", "A passive party and its columns. Repeat for each.")
     ] = None,
     budget: Budget = None,
     positive: Annotated[
         str | None,
-        _option("VALUES", "The positive class. Default: 1, yes or true, else the rarer."),
+        option("VALUES", "The positive class. Default: 1, yes or true, else the rarer."),
     ] = None,
     metric: Annotated[
-        str | None, _option("M", "Such as auc or rmse. Default: f1 for classes, r2 for amounts.")
+        str | None, option("M", "Such as auc or rmse. Default: f1 for classes, r2 for amounts.")
     ] = None,
-    rule: Annotated[str | None, _option("R", f"{_RULES} Default: talmud.")] = None,
-    repeats: Annotated[int | None, _option("N", "Splits to average over. Default: 20.")] = None,
-    test_size: Annotated[float | None, _option("F", "Share of test rows. Default: 0.3.")] = None,
+    rule: Annotated[str | None, option("R", f"{_RULES} Default: talmud.")] = None,
+    repeats: Annotated[int | None, option("N", "Splits to average over. Default: 20.")] = None,
+    test_size: Annotated[float | None, option("F", "Share of test rows. Default: 0.3.")] = None,
     c: Annotated[
         float | None, typer.Option("--c", metavar="C", help="Inverse L2 penalty. Default: 1.")
     ] = None,
-    seed: Annotated[int | None, _option("N", "Decides the splits. Default: 0.")] = None,
+    seed: Annotated[int | None, option("N", "Decides the splits. Default: 0.")] = None,
     retrain: Annotated[
         bool,
         typer.Option("--retrain", help="Also give Shapley values from training every coalition."),
     ] = False,
-    categorical: Annotated[
-        list[str] | None, _option("COLS", "Columns whose numbers are codes for categories.")
-    ] = None,
-    group: Annotated[
-        str | None, _option("COL", "Keep rows with one value of it on one side of each split.")
-    ] = None,
     join: Annotated[
         str | None,
-        _option("HOW", "Of files: exact, ignore-zeros, ignore-case, ignore-both or row-order."),
+        option("HOW", "Of files: exact, ignore-zeros, ignore-case, ignore-both or row-order."),
     ] = None,
-    keep_columns: Annotated[
-        list[str] | None, _option("COLS", "Columns to use although they look like ids.")
-    ] = None,
-    keep_spelling: Annotated[
-        bool, typer.Option("--keep-spelling", help="Keep apart categories such as Aa and AA.")
-    ] = False,
-    keep_duplicates: Annotated[
-        bool, typer.Option("--keep-duplicates", help="Keep rows that repeat an earlier row.")
-    ] = False,
-    delimiter: Annotated[str | None, _option("CHAR", "One character, tab or space.")] = None,
-    decimal: Annotated[str | None, _option("CHAR", "The decimal mark: . or ,")] = None,
-    date_order: Annotated[
-        str | None, _option("ORDER", "dmy, mdy or ymd, for dates that do not show it.")
-    ] = None,
-    sheet: Annotated[str | None, _option("NAME", "A workbook's sheet.")] = None,
-    header: Annotated[
-        bool | None, typer.Option("--header/--no-header", help="Whether the first row has names.")
-    ] = None,
-    skip_rows: Annotated[int | None, _option("N", "Lines above the table.")] = None,
-    encoding: Annotated[str | None, _option("NAME", "Such as cp1252. Default: UTF-8.")] = None,
-    missing: Annotated[
-        list[str] | None, _option("VALUE", "Another marker for a missing value. Repeatable.")
+    categorical: tables.Categorical = None,
+    group: tables.Group = None,
+    keep_columns: tables.KeepColumns = None,
+    keep_spelling: tables.KeepSpelling = False,
+    keep_duplicates: tables.KeepDuplicates = False,
+    delimiter: tables.Delimiter = None,
+    decimal: tables.Decimal = None,
+    date_order: tables.DateOrder = None,
+    sheet: tables.Sheet = None,
+    header: tables.Header = None,
+    skip_rows: tables.SkipRows = None,
+    encoding: tables.Encoding = None,
+    missing: tables.Missing = None,
+    out: Annotated[
+        Path | None, option("DIR", "Save a statement in a folder of its own here.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -149,8 +134,8 @@ def vertical(
     from rich.console import Console
     from rich.progress import Progress
 
+    from fedsweep.api.vertical import vertical_payout
     from fedsweep.cli.vertical_text import statement_text
-    from fedsweep.vertical.payouts import vertical_payout
 
     layout = {
         "delimiter": delimiter,
@@ -169,6 +154,7 @@ def vertical(
         statement = vertical_payout(
             file,
             progress=lambda done, total: bar.update(task, completed=done, total=total),
+            out=out,
             label=label,
             active=active,
             parties=_parties(party or []) or None,
@@ -193,10 +179,10 @@ def vertical(
 
 def _parties(options: list[str]) -> dict[str, str]:
     parties: dict[str, str] = {}
-    for option in options:
-        name, _, columns = (part.strip() for part in option.partition("="))
+    for given in options:
+        name, _, columns = (part.strip() for part in given.partition("="))
         if not name or not columns:
-            raise InputError(f"--party takes NAME=COLS, like bank=balance,loans, not {option!r}")
+            raise InputError(f"--party takes NAME=COLS, like bank=balance,loans, not {given!r}")
         if name in parties:
             raise InputError(f"the party {name!r} is given twice; list its columns in one --party")
         parties[name] = columns

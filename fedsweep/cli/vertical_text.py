@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedsweep.games.division import Division
-from fedsweep.reports.tabular import Table
+from fedsweep.reports.tabular import Table, printable
 
 if TYPE_CHECKING:
     from fedsweep.vertical.payouts import Interval, Statement
@@ -46,14 +47,9 @@ def _classes(values: list[str]) -> str:
     return ", ".join(map(_shown, values[:8])) + (", …" if len(values) > 8 else "")
 
 
-def _printable(text: str) -> str:
-    """On one line, and with nothing that a terminal would act on."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-
-
 def _shown(text: str) -> str:
     """A user's text, cut to fit a table."""
-    text = _printable(text)
+    text = printable(text)
     return text if len(text) <= 40 else f"{text[:39]}…"
 
 
@@ -140,6 +136,8 @@ def statement_text(statement: "Statement") -> str:
         lines.append(f"{s.level:.0%} intervals (estate: {_range(s.estate_interval, '.4f')})")
         lines.append(_table(ranges))
     lines += [""] if lines[-1] else []
-    lines += [f"Note: {_printable(note)}" for note in s.notes]
-    lines += [f"Warning: {_printable(warning)}" for warning in s.warnings]
+    lines += [f"Note: {printable(note)}" for note in s.notes]
+    lines += [f"Warning: {printable(warning)}" for warning in s.warnings]
+    if s.statement:
+        lines.append(f"Statement:  {Path(s.statement, 'statement.html').as_uri()}")
     return "\n".join(lines).rstrip()

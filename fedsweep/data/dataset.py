@@ -1,7 +1,7 @@
 """A labelled dataset in the one layout that the engine reads."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,6 +21,8 @@ class Dataset:
     """Examples as (N, channels, height, width) or (N, features), uint8 or float32.
 
     Labels count from 0 and stand for the classes in ``names``. With one class, they are amounts.
+    Where the examples come from named ``clients``, ``owners`` has each training row's. Test rows
+    with one number in ``test_groups`` are one person's.
     """
 
     x_train: np.ndarray
@@ -29,6 +31,11 @@ class Dataset:
     y_test: np.ndarray
     classes: int
     names: tuple[str, ...] = ()
+    clients: tuple[str, ...] = ()
+    owners: np.ndarray | None = None
+    test_groups: np.ndarray | None = None
+    sided: bool = False
+    """Whether class 1 is known to be the positive one."""
 
     @property
     def amounts(self) -> bool:
@@ -47,15 +54,31 @@ class Dataset:
         return counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
 
     def scores(
-        self, outputs: np.ndarray | None, metrics: Sequence[str], positive: int | None
+        self,
+        outputs: np.ndarray | None,
+        metrics: Sequence[str],
+        positive: int | None,
+        rows: np.ndarray | None = None,
     ) -> np.ndarray:
         """Those (models × metrics) of outputs on the test set; of None, the base rate's."""
-        mean, deviation = self.label_moments
+        (mean, deviation), labels = self.label_moments, self.y_test
         if outputs is None:
-            outputs = base_rate_outputs(self.y_train, self.classes, len(self.y_test))
+            outputs = base_rate_outputs(self.y_train, self.classes, len(labels))
         elif self.amounts:
             outputs = mean + deviation * outputs.astype(float)
-        return evaluate(metrics, Predictions(outputs, self.y_test, positive or 0, deviation))
+        if rows is not None:
+            outputs, labels = outputs[:, rows], labels[rows]
+        return evaluate(metrics, Predictions(outputs, labels, positive or 0, deviation))
+
+    def resample(self, seed: int) -> np.ndarray:
+        """A bootstrap sample of test rows, by whole groups, with two labels if the set has."""
+        rng, rows = np.random.default_rng(seed), np.arange(len(self.y_test))
+        groups = rows if self.test_groups is None else np.unique_inverse(self.test_groups)[1]
+        count = groups.max() + 1
+        while True:
+            drawn = rows.repeat(rng.multinomial(count, np.full(count, 1 / count))[groups])
+            if np.ptp(self.y_test[drawn]) or not np.ptp(self.y_test):
+                return drawn
 
     def check_test_set(self, name: str) -> None:
         if self.y_test.min() == self.y_test.max():
@@ -71,41 +94,53 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """A hash of the content, whatever file format or compression it came in."""
-        content = hashlib.sha256()
-        for array in (self.x_train, self.y_train, self.x_test, self.y_test):
-            content.update(f"{array.dtype.name}{array.shape}".encode())
-            content.update(np.ascontiguousarray(array).data)
-        return content.hexdigest()
+        return fingerprint([self.x_train, self.y_train, self.x_test, self.y_test])
 
     def subset(self, train_size: int | None, test_size: int | None) -> "Dataset":
         """A fixed random sample, so that a file sorted by class still yields every class."""
-        train = _sample(len(self.y_train), train_size, "train_size")
-        test = _sample(len(self.y_test), test_size, "test_size")
+        train = self._leading(generator("subset", "train_size"), train_size)
+        test = generator("subset", "test_size").permutation(len(self.y_test))[:test_size]
+        return self._of(train, slice(None) if test_size is None else np.sort(test))
+
+    def held_out(self, fraction: float) -> "Dataset":
+        """Drop the test set, and put a fixed part of the training set in its place."""
+        rows = generator("validation").permutation(len(self.y_train))
+        rows = self._each_client_first(rows[::-1])[::-1]
+        count = min(max(1, round(fraction * len(rows))), len(rows) - len(self.clients))
+        held, kept = np.split(rows, [count])
+        twice = replace(self, x_test=self.x_train, y_test=self.y_train, test_groups=None)
+        return twice._of(kept, held)
+
+    def _leading(self, rng: np.random.Generator, count: int | None) -> np.ndarray | slice:
+        if count is None:
+            return slice(None)
+        return np.sort(self._each_client_first(rng.permutation(len(self.y_train)))[:count])
+
+    def _each_client_first(self, rows: np.ndarray) -> np.ndarray:
+        """So that a part of them leaves no named client without a row."""
+        if self.owners is None:
+            return rows
+        firsts = np.unique(self.owners[rows], return_index=True)[1]
+        return np.concatenate([rows[firsts], np.delete(rows, firsts)])
+
+    def _of(self, train: np.ndarray | slice, test: np.ndarray | slice) -> "Dataset":
         return replace(
             self,
             x_train=self.x_train[train],
             y_train=self.y_train[train],
             x_test=self.x_test[test],
             y_test=self.y_test[test],
-        )
-
-    def held_out(self, fraction: float) -> "Dataset":
-        """Drop the test set, and put a fixed part of the training set in its place."""
-        rows = generator("validation").permutation(len(self.y_train))
-        held, kept = np.split(rows, [max(1, round(fraction * len(rows)))])
-        return replace(
-            self,
-            x_train=self.x_train[kept],
-            y_train=self.y_train[kept],
-            x_test=self.x_train[held],
-            y_test=self.y_train[held],
+            owners=None if self.owners is None else self.owners[train],
+            test_groups=None if self.test_groups is None else self.test_groups[test],
         )
 
 
-def _sample(rows: int, wanted: int | None, key: str) -> np.ndarray | slice:
-    if wanted is None:
-        return slice(None)
-    return np.sort(generator("subset", key).permutation(rows)[:wanted])
+def fingerprint(arrays: Iterable[np.ndarray]) -> str:
+    content = hashlib.sha256()
+    for array in arrays:
+        content.update(f"{array.dtype.name}{array.shape}".encode())
+        content.update(np.ascontiguousarray(array).data)
+    return content.hexdigest()
 
 
 def from_arrays(
@@ -117,8 +152,8 @@ def from_arrays(
     amounts: bool = False,
 ) -> Dataset:
     """Check arrays as users store them. Classes may be any whole numbers, or text."""
-    x_train, x_test = _examples(x_train, "x_train"), _examples(x_test, "x_test")
-    y_train, y_test = _labels(y_train, x_train, "train"), _labels(y_test, x_test, "test")
+    x_train, x_test = as_examples(x_train, "x_train"), as_examples(x_test, "x_test")
+    y_train, y_test = as_labels(y_train, x_train, "train"), as_labels(y_test, x_test, "test")
     if x_train.shape[1:] != x_test.shape[1:]:
         raise InputError(
             f"x_train's examples have shape {x_train.shape[1:]} but x_test's {x_test.shape[1:]}"
@@ -126,9 +161,9 @@ def from_arrays(
     if x_train.dtype != x_test.dtype:
         raise InputError("one of x_train and x_test holds bytes (0 to 255) and the other does not")
     if amounts:
-        return Dataset(x_train, _amounts(y_train, "train"), x_test, _amounts(y_test, "test"), 1)
+        return Dataset(x_train, as_amounts(y_train, "train"), x_test, as_amounts(y_test, "test"), 1)
     labels = np.concatenate([y_train, y_test])
-    if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all():
+    if not are_classes(labels):
         raise InputError(
             "y_train and y_test must hold class labels, but have fractions or NaN; for amounts, "
             "set metrics: [r2]"
@@ -145,7 +180,11 @@ def from_arrays(
     return Dataset(x_train, y_train, x_test, y_test, len(names), tuple(names.astype(str).tolist()))
 
 
-def _amounts(y: np.ndarray, part: str) -> np.ndarray:
+def are_classes(y: np.ndarray) -> bool:
+    return y.dtype.kind != "f" or bool((np.isfinite(y) & (y == y.round())).all())
+
+
+def as_amounts(y: np.ndarray, part: str) -> np.ndarray:
     if y.dtype.kind not in "buif" or not np.isfinite(y).all():
         raise InputError(f"the metrics score amounts, so y_{part} must hold finite numbers")
     if part == "train" and y.min() == y.max():
@@ -155,7 +194,7 @@ def _amounts(y: np.ndarray, part: str) -> np.ndarray:
     return y.astype(float)
 
 
-def _examples(x: np.ndarray, name: str) -> np.ndarray:
+def as_examples(x: np.ndarray, name: str) -> np.ndarray:
     if x.dtype.kind not in "buif" or x.ndim not in (2, 3, 4) or x.size == 0:
         raise InputError(
             f"{name} must hold numbers shaped (N, H, W), (N, H, W, C), (N, C, H, W) or "
@@ -172,7 +211,7 @@ def _examples(x: np.ndarray, name: str) -> np.ndarray:
     return x
 
 
-def _labels(y: np.ndarray, x: np.ndarray, part: str) -> np.ndarray:
+def as_labels(y: np.ndarray, x: np.ndarray, part: str) -> np.ndarray:
     if y.shape not in ((len(x),), (len(x), 1)):
         raise InputError(
             f"y_{part} has shape {y.shape} but must hold one label for each of x_{part}'s "

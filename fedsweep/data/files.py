@@ -1,17 +1,21 @@
 """A user's images: an .npz file, a folder of IDX files, or a folder of class folders."""
 
+import contextlib
 import gzip
 import re
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from fedsweep.data.dataset import Dataset, from_arrays
-from fedsweep.data.folders import read_folder
+from fedsweep.data.dataset import Dataset, as_examples, as_labels, from_arrays
+from fedsweep.data.folders import read_as_filed, read_folder
 from fedsweep.errors import InputError
 
+_PLAIN_KEYS = ("x", "y")
 _NPZ_KEYS = ("x_train", "y_train", "x_test", "y_test")
 _MEDMNIST_KEYS = ("train_images", "train_labels", "test_images", "test_labels")
 _IDX_NAMES = ("train-images", "train-labels", "(t10k|test)-images", "(t10k|test)-labels")
@@ -22,7 +26,45 @@ class UnknownFormat(InputError):
     pass
 
 
+class Examples(NamedTuple):
+    """Some that one client holds. ``sites`` names a client for each, where a file has several."""
+
+    path: Path
+    x: np.ndarray
+    y: np.ndarray
+    sites: np.ndarray | None = None
+
+
 def load_path(path: Path, image_size: int | None = None, amounts: bool = False) -> Dataset:
+    with _reading(path, image_size) as images:
+        if images and amounts:
+            raise InputError("its folders name classes, but the metrics score amounts")
+        arrays = read_folder(path, image_size) if images else _whole(path)
+        return from_arrays(*arrays, amounts=amounts)
+
+
+def read_examples(path: Path, image_size: int | None, by: str | None = None) -> list[Examples]:
+    """A client's examples, and then its test examples if it has any. ``by`` names an array."""
+    with _reading(path, image_size) as images:
+        if by and path.is_dir():
+            raise InputError("a folder holds one client; give each client a folder of its own")
+        sites = None
+        if path.is_dir():
+            arrays = read_as_filed(path, image_size) if images else _idx_folder(path)
+        else:
+            arrays = _npz(
+                path, _PLAIN_KEYS, _NPZ_KEYS[:2], _NPZ_KEYS[2:], _NPZ_KEYS, _MEDMNIST_KEYS
+            )
+            sites = as_labels(_npz(path, (by.lower(),))[0], arrays[0], by) if by else None
+        return [
+            Examples(path, as_examples(x, "x"), as_labels(y, x, "train"), sites)
+            for x, y in zip(arrays[::2], arrays[1::2], strict=True)
+        ]
+
+
+@contextlib.contextmanager
+def _reading(path: Path, image_size: int | None) -> Iterator[bool]:
+    """Yields whether it is a folder of image files."""
     if not path.exists():
         raise InputError(f"the data file {path} does not exist")
     if not path.is_dir() and path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
@@ -31,25 +73,25 @@ def load_path(path: Path, image_size: int | None = None, amounts: bool = False) 
             "files, and folders of images with a folder for each class"
         )
     try:
-        if path.is_dir() and not any(path.glob("*-images?idx*")):
-            if amounts:
-                raise InputError("its folders name classes, but the metrics score amounts")
-            x_train, y_train, x_test, y_test = read_folder(path, image_size)
-        elif image_size:
+        images = path.is_dir() and not any(path.glob("*-images?idx*"))
+        if image_size and not images:
             raise InputError("image_size applies only to a folder of image files")
-        else:
-            x_train, y_train, x_test, y_test = _idx_folder(path) if path.is_dir() else _npz(path)
-        return from_arrays(x_train, y_train, x_test, y_test, amounts=amounts)
+        yield images
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"cannot use {path}: {error}") from error
 
 
-def _npz(path: Path) -> list[np.ndarray]:
+def _whole(path: Path) -> list[np.ndarray]:
+    return _idx_folder(path) if path.is_dir() else _npz(path, _NPZ_KEYS, _MEDMNIST_KEYS)
+
+
+def _npz(path: Path, *layouts: tuple[str, ...]) -> list[np.ndarray]:
+    """The arrays of the first layout that it has most of."""
     if not zipfile.is_zipfile(path):
-        raise InputError(f"it is not a whole .npz file; save {', '.join(_NPZ_KEYS)} with np.savez")
+        raise InputError(f"it is not a whole .npz file; save {', '.join(layouts[0])} with np.savez")
     with np.load(path, allow_pickle=False) as archive:
         names = {name.lower(): name for name in archive.files}
-        keys = max(_NPZ_KEYS, _MEDMNIST_KEYS, key=lambda keys: len(names.keys() & keys))
+        keys = max(layouts, key=lambda keys: len(names.keys() & keys))
         if missing := [key for key in keys if key not in names]:
             raise InputError(f"it lacks {', '.join(missing)}; it has {', '.join(archive.files)}")
         return [archive[names[key]] for key in keys]

@@ -22,21 +22,36 @@ _Labelled = list[tuple[Path, str]]
 
 def read_folder(folder: Path, side: int | None = None) -> list[np.ndarray]:
     """x_train, y_train, x_test and y_test. ``side`` crops and scales each image to a square."""
+    found, tested = _listing(folder)
+    if strange := {label for _, label in tested} - {label for _, label in found}:
+        raise InputError(f"the test images have a class {min(strange)!r} that train/ lacks")
+    if len({label for _, label in found}) < 2:
+        raise InputError(f"it has only one class, {found[0][1]!r}; two or more are needed")
+    arrays = _arrays(found, tested, side)
+    if tested:
+        return arrays
+    return [array[part] for part in hold_out(arrays[1]) for array in arrays]
+
+
+def read_as_filed(folder: Path, side: int | None = None) -> list[np.ndarray]:
+    """Images and labels; and those of its test folder, if it has one."""
+    return _arrays(*_listing(folder), side)
+
+
+def _listing(folder: Path) -> tuple[_Labelled, _Labelled]:
     parts = {part.name.lower(): part for part in _entries(folder) if part.is_dir()}
     train = next((parts[name] for name in _TRAIN if name in parts), None)
     test = next((parts[name] for name in _TEST if name in parts), None)
     if train is None and test is not None:
         raise InputError(f"it has {test.name}/ but no train/")
-    found = _classes(train or folder)
-    tested = _classes(test) if test else []
-    if strange := {label for _, label in tested} - {label for _, label in found}:
-        raise InputError(f"the test images have a class {min(strange)!r} that train/ lacks")
-    if len({label for _, label in found}) < 2:
-        raise InputError(f"it has only one class, {found[0][1]!r}; two or more are needed")
+    return _classes(train or folder), _classes(test) if test else []
+
+
+def _arrays(found: _Labelled, tested: _Labelled, side: int | None) -> list[np.ndarray]:
     files, names = zip(*found, *tested, strict=True)
     images, labels = _stack(files, side), np.array(names)
-    rows = (slice(len(found)), slice(len(found), None)) if tested else hold_out(labels)
-    return [array[part] for part in rows for array in (images, labels)]
+    parts = [slice(len(found)), slice(len(found), None)][: 1 + bool(tested)]
+    return [array[part] for part in parts for array in (images, labels)]
 
 
 def _name(path: Path) -> str:

@@ -46,18 +46,25 @@ class Client:
 def deal(
     dataset: Dataset,
     count: int,
-    alpha: float,
+    alpha: float | None,
     split: Split,
     scenario: Scenario,
     rng: np.random.Generator,
 ) -> list[Client]:
-    """A federation's clients. For label skew, amounts count as ten classes of equal size."""
-    labels = dataset.y_train
-    if not dataset.amounts:
-        return plant(partition(labels, count, alpha, split, rng), scenario, dataset.classes, rng)
-    deciles = np.sort(labels).searchsorted(labels) * 10 // len(labels)
-    parts = partition(deciles, count, alpha, split, rng)
-    return plant([Client(part.rows, part.rows) for part in parts], scenario, len(labels), rng)
+    """A federation's clients; without ``alpha``, those that the dataset names.
+
+    For label skew, amounts count as ten classes of equal size.
+    """
+    labels = strata = dataset.y_train
+    if dataset.amounts:
+        labels, strata = np.arange(len(labels)), np.sort(labels).searchsorted(labels)
+        strata = strata * 10 // len(labels)
+    if alpha is None:
+        parts = [np.flatnonzero(dataset.owners == client) for client in range(count)]
+    else:
+        parts = [part.rows for part in partition(strata, count, alpha, split, rng)]
+    kinds = len(labels) if dataset.amounts else dataset.classes
+    return plant([Client(rows, labels[rows]) for rows in parts], scenario, kinds, rng)
 
 
 def partition(

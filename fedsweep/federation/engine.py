@@ -1,10 +1,11 @@
 """Advancing many federations by one round: train the clients, aggregate, value the coalitions."""
 
+import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -13,27 +14,33 @@ from torch import Tensor
 from fedsweep.data.partition import Client, deal
 from fedsweep.data.resident import ResidentData
 from fedsweep.federation.backends import Backend, choose_backend
+from fedsweep.federation.cohorts import Cohort, cohort_of
 from fedsweep.federation.hardware import Hardware, arithmetic
 from fedsweep.federation.losses import Loss
+from fedsweep.federation.measures import measure
 from fedsweep.federation.network import Network
+from fedsweep.federation.retraining import Retraining
 from fedsweep.federation.schedule import Job
 from fedsweep.federation.scoring import named_scores, outputs, score
 from fedsweep.federation.settings import RunSpec, Scoring, Strategy, Training
 from fedsweep.federation.single import train_singly
 from fedsweep.federation.stacked import train_stacked
 from fedsweep.federation.strategies import Rule, Updates, fed_avg, rule_for, rule_name
+from fedsweep.federation.worth import Worth
 from fedsweep.games.coalitions import all_coalitions
 from fedsweep.games.rounds import RoundGame, play
 
 if TYPE_CHECKING:
     from fedsweep.federation.kernels.model import FusedModel
 
-_COALITIONS_AT_ONCE = 64
-
 
 @dataclass(frozen=True)
 class Federation:
-    """One run between rounds. ``scores`` are the global model's, in the spec's metrics."""
+    """One run between rounds. ``scores`` are the global model's, in the spec's metrics.
+
+    ``measured`` has each round's (measures × clients). ``seconds`` went into training, into the
+    games, and into each measure.
+    """
 
     spec: RunSpec
     sizes: tuple[int, ...]
@@ -42,6 +49,12 @@ class Federation:
     server: Any = None
     games: tuple[RoundGame, ...] = ()
     diverged: bool = False
+    measured: tuple[np.ndarray, ...] = ()
+    seconds: tuple[float, ...] = ()
+
+    @property
+    def steps_done(self) -> int:
+        return len(self.games)
 
     @property
     def finished(self) -> bool:
@@ -53,10 +66,15 @@ class Federation:
         return len(self.games) + 1
 
 
+State = Federation | Retraining
+S = TypeVar("S", bound=State)
+
+
 @dataclass(frozen=True)
 class _Step:
     """A round's aggregation, with everything still on the device."""
 
+    cohort: Cohort
     updates: Updates
     model: Tensor
     server: Any
@@ -84,21 +102,24 @@ class Engine:
         self._clients: dict[str, list[Client]] = {}
         self._initial: dict[str, tuple[Tensor, tuple[float, ...]]] = {}
 
-    def run(self, specs: list[RunSpec]) -> list[Federation]:
+    def run(self, specs: list[RunSpec]) -> list[Any]:
         """Run federations from start to finish."""
-        federations = [self.start(spec) for spec in specs]
-        while going := [i for i, federation in enumerate(federations) if not federation.finished]:
-            for i, after in zip(going, self.advance([federations[i] for i in going]), strict=True):
-                federations[i] = after
-        return federations
+        states = [self.start(spec) for spec in specs]
+        while going := [i for i, state in enumerate(states) if not state.finished]:
+            for i, after in zip(going, self.advance([states[i] for i in going]), strict=True):
+                states[i] = after
+        return states
 
-    def start(self, spec: RunSpec) -> Federation:
+    def start(self, spec: RunSpec) -> Any:
+        """A ``Federation``, or a ``Retraining`` if that is how the run is valued."""
         if spec.origin not in self._initial:
-            model = self.network.initial(spec.seed_for("model")).to(self.hardware.device)
+            model = self.network.initial(spec.model_seed).to(self.hardware.device)
             with arithmetic(spec.training.precision) as dtype:
                 scores = self.score(model[None], dtype, spec.scoring)[0].tolist()
             self._initial[spec.origin] = model, tuple(scores)
         sizes = tuple(len(client.rows) for client in self.clients(spec))
+        if spec.retrains:
+            return Retraining.of(spec, sizes, self._initial[spec.origin][0])
         return Federation(spec, sizes, *self._initial[spec.origin])
 
     def clients(self, spec: RunSpec) -> list[Client]:
@@ -109,26 +130,29 @@ class Engine:
             )
         return self._clients[spec.origin]
 
-    def advance(self, federations: list[Federation]) -> list[Federation]:
-        """The same federations, one round on."""
-        with arithmetic(federations[0].spec.training.precision) as dtype:
-            steps: dict[tuple[str, int], _Step] = {}
-            games: dict[tuple[Any, ...], tuple[np.ndarray, Tensor, str]] = {}
-            played = []
-            for federation, models in zip(
-                federations, self._train(federations, dtype), strict=True
-            ):
-                spec = federation.spec
-                key = (spec.trajectory, federation.round)
-                if key not in steps:
-                    steps[key] = self._aggregate(federation, torch.stack(models), dtype)
-                own = spec.valuation.rule == "own" or spec.strategy.simplest().name == "FedAvg"
-                game = (key, own, replace(spec.valuation, rule="own"))
-                if game not in games:
-                    games[game] = self._value(federation, steps[key], own, dtype)
-                played.append((federation, steps[key], *games[game]))
+    def advance(self, states: list[S]) -> list[S]:
+        """The same runs, one round on."""
+        with arithmetic(states[0].spec.training.precision) as dtype:
+            began, cohorts = time.perf_counter(), [self._cohorts(state) for state in states]
+            trained = iter(self._train([cohort for own in cohorts for cohort in own], dtype))
+            # Runs are charged by their examples, so all gain alike from the work that they share.
+            work = [
+                state.spec.local_epochs * sum(state.sizes[k] for c in own for k in c.members)
+                for state, own in zip(states, cohorts, strict=True)
+            ]
+            rate = (time.perf_counter() - began) / max(1, sum(work))
+            shared: dict[Any, Any] = {}
+            endings: list[Callable[[], State]] = []
+            for state, own, examples in zip(states, cohorts, work, strict=True):
+                updates = [c.updates(next(trained), state.sizes, self.network) for c in own]
+                if isinstance(state, Retraining):
+                    endings.append(partial(state.after, self, updates, dtype, rate * examples))
+                elif isinstance(state, Federation):
+                    endings.append(
+                        self._play(state, own[0], updates[0], dtype, rate * examples, shared)
+                    )
             # Only now does the host wait for the device.
-            return [_after(*round_) for round_ in played]
+            return [cast(S, ending()) for ending in endings]
 
     def train(self, jobs: list[Job], training: Training, mu: float, dtype: torch.dtype) -> Tensor:
         """Each job's trained model. ``mu`` is FedProx's."""
@@ -167,20 +191,28 @@ class Engine:
             self._fused[dtype] = fused
         return self._fused[dtype]
 
-    def _train(self, federations: list[Federation], dtype: torch.dtype) -> list[list[Tensor]]:
-        """Every federation's client models. Paired strategies share all of round 1."""
+    def _cohorts(self, state: State) -> list[Cohort]:
+        rule = self.rules(state.spec.strategy)
+        if isinstance(state, Retraining):
+            return state.cohorts(rule)
+        return [cohort_of(state.spec, state.round, state.model, state.server, rule)]
+
+    def _train(self, cohorts: Sequence[Cohort], dtype: torch.dtype) -> list[list[Tensor]]:
+        """Every cohort's client models. All that start alike share them, as in round 1."""
         jobs: dict[tuple[Training, float], dict[Any, Job]] = defaultdict(dict)
+        seeds: dict[tuple[int, int, int], int] = {}
         wanted = []
-        for federation in federations:
-            spec = federation.spec
-            mu = float(spec.strategy.args.get("proximal_mu", 0.0))
-            start = spec.trajectory if federation.games else spec.origin
-            keys = []
-            for number, client in enumerate(self.clients(spec)):
-                seed = spec.batch_seed(federation.round, number)
-                keys.append((start, mu, seed))
-                if client.trains:
-                    job = Job(federation.model, client, spec.local_epochs, seed)
+        for cohort in cohorts:
+            spec, keys = cohort.spec, []
+            mu, clients = float(spec.strategy.args.get("proximal_mu", 0.0)), self.clients(spec)
+            for number in cohort.members:
+                if (at := (id(spec), cohort.round, number)) not in seeds:
+                    seeds[at] = spec.batch_seed(cohort.round, number)
+                keys.append((cohort.lineage, mu, seeds[at]))
+                if clients[number].trains:
+                    job = Job(
+                        cohort.model, cohort.part(clients[number]), spec.local_epochs, seeds[at]
+                    )
                     jobs[spec.training, mu][keys[-1]] = job
             wanted.append(keys)
         trained: dict[Any, Tensor] = {}
@@ -188,45 +220,76 @@ class Engine:
             models = self.train(list(group.values()), training, mu, dtype)
             trained.update(zip(group, models, strict=True))
         return [
-            [trained.get(key, federation.model) for key in keys]
-            for federation, keys in zip(federations, wanted, strict=True)
+            [trained.get(key, cohort.model) for key in keys]
+            for cohort, keys in zip(cohorts, wanted, strict=True)
         ]
 
-    def _aggregate(self, federation: Federation, clients: Tensor, dtype: torch.dtype) -> _Step:
-        spec, number = federation.spec, federation.round
-        updates = Updates(
-            federation.model,
-            clients,
-            np.array(federation.sizes),
-            number,
-            _tie_order(spec.seed_for("ties", number), spec.clients).copy(),
-            self.network.trainable,
-            spec.seed_for("rule", spec.replicate, number),
+    def aggregate(self, spec: RunSpec, server: Any, updates: Updates) -> tuple[Tensor, Any]:
+        """The next model and server state. A round without clients changes neither."""
+        if not (count := len(updates.sizes)):
+            return updates.model, server
+        result = self.rules(spec.strategy)(server, updates, np.ones((1, count), dtype=bool))
+        return result.each()[0], result.state
+
+    def _play(
+        self,
+        federation: Federation,
+        cohort: Cohort,
+        updates: Updates,
+        dtype: torch.dtype,
+        training: float,
+        shared: dict[Any, Any],
+    ) -> Callable[[], Federation]:
+        """Aggregate and value a round. ``shared`` keeps what other runs can use, with its cost."""
+        spec = federation.spec
+
+        def once(key: Any, work: Callable[[], Any]) -> tuple[Any, float]:
+            if key not in shared:
+                began = time.perf_counter()
+                shared[key] = work(), time.perf_counter() - began
+            return shared[key]
+
+        def aggregated() -> _Step:
+            model, server = self.aggregate(spec, federation.server, updates)
+            return _Step(
+                cohort, updates, model, server, self.score(model[None], dtype, spec.scoring)
+            )
+
+        key = (spec.trajectory, federation.round)
+        step, aggregation = once(key, aggregated)
+        own = spec.valuation.rule == "own" or spec.strategy.simplest().name == "FedAvg"
+        (coalitions, scores, method), valuation = once(
+            (key, own, replace(spec.valuation, rule="own")),
+            partial(self._value, federation, step, own, dtype),
         )
-        everyone = np.ones((1, spec.clients), dtype=bool)
-        result = self.rules(spec.strategy)(federation.server, updates, everyone)
-        model = result.each()
-        return _Step(updates, model[0], result.state, self.score(model, dtype, spec.scoring))
+        scorer = partial(self.score, dtype=dtype, scoring=spec.scoring)
+        measured = [
+            once((key, name), partial(measure, name, updates, scorer, spec.metrics))
+            for name, _ in spec.valuation.measures
+        ]
+        seconds = [training + aggregation, valuation, *(cost for _, cost in measured)]
+        found = [numbers for numbers, _ in measured]
+        return partial(_after, federation, step, coalitions, scores, method, found, seconds)
 
     def _value(
         self, federation: Federation, step: _Step, own: bool, dtype: torch.dtype
     ) -> tuple[np.ndarray, Tensor, str]:
         """The round's coalitions, their utilities, and how they were chosen."""
-        spec = federation.spec
+        spec, players = federation.spec, len(step.cohort.members)
         rule = self.rules(spec.strategy) if own else fed_avg
-        worth = _Worth(
+        worth = Worth(
             partial(rule, federation.server, step.updates),
             partial(self.score, dtype=dtype, scoring=spec.scoring),
             step.updates.send(np.array([federation.scores])),
             step.scores if own else None,
         )
         if spec.valuation.method == "none":
-            return np.empty((0, spec.clients), dtype=bool), step.scores[:0], "none"
+            return np.empty((0, players), dtype=bool), step.scores[:0], "none"
         if spec.valuation.budget is None:
-            return all_coalitions(spec.clients), worth(all_coalitions(spec.clients)), "exact"
+            return all_coalitions(players), worth(all_coalitions(players)), "exact"
         coalitions, utilities, method = play(
             lambda members: worth(members).cpu().numpy(),
-            spec.clients,
+            players,
             spec.valuation.method,
             spec.valuation.budget,
             spec.seed_for("coalitions", spec.batch_seed(federation.round, -1)),
@@ -235,60 +298,33 @@ class Engine:
         return coalitions, torch.from_numpy(utilities), method
 
 
-@lru_cache(maxsize=64)
-def _tie_order(seed: int, clients: int) -> np.ndarray:
-    return np.random.default_rng(seed).permutation(clients)
-
-
-@dataclass
-class _Worth:
-    """Scores coalitions, reusing what is known: the empty one, the grand one, a picked client."""
-
-    aggregate: Callable[[np.ndarray], Any]
-    score: Callable[[Tensor], Tensor]
-    empty: Tensor
-    grand: Tensor | None
-    singles: Tensor | None = None
-
-    def __call__(self, members: np.ndarray) -> Tensor:
-        counts = members.sum(1).tolist()
-        known = {0: self.empty} | ({} if self.grand is None else {members.shape[1]: self.grand})
-        new = members[[count not in known for count in counts]]
-        scores = [
-            self._fresh(new[start : start + _COALITIONS_AT_ONCE])
-            for start in range(0, len(new), _COALITIONS_AT_ONCE)
-        ]
-        fresh = iter(range(len(new)))
-        source = [len(new) + bool(n) if n in known else next(fresh) for n in counts]
-        index = torch.from_numpy(np.array(source, int)).to(self.empty.device, non_blocking=True)
-        return torch.cat([*scores, *known.values()]).index_select(0, index)
-
-    def _fresh(self, members: np.ndarray) -> Tensor:
-        result = self.aggregate(members)
-        if result.picks is None:
-            return self.score(result.models)
-        if self.singles is None:
-            self.singles = self.score(result.models)
-        return self.singles.index_select(0, result.picks)
-
-
 def _after(
-    federation: Federation, step: _Step, coalitions: np.ndarray, scores: Tensor, method: str
+    federation: Federation,
+    step: _Step,
+    coalitions: np.ndarray,
+    scores: Tensor,
+    method: str,
+    measures: list[np.ndarray],
+    seconds: list[float],
 ) -> Federation:
     """The federation after its round. A round with any NaN or infinity is not kept."""
-    spec, utilities = federation.spec, scores.cpu().numpy()
+    spec, utilities, members = federation.spec, scores.cpu().numpy(), step.cohort.members
     outcome = tuple(step.scores[0].tolist())
     # A sum is finite only if every term is.
     weights = float(step.updates.clients.sum()) + float(step.model.sum())
     if not np.isfinite(weights + sum(outcome) + utilities.sum()):
         return replace(federation, diverged=True)
-    rule = rule_name(spec.strategy, step.updates) if spec.valuation.rule == "own" else "FedAvg"
-    everyone = tuple(range(spec.clients))
-    game = RoundGame(everyone, coalitions, utilities, method, rule, outcome)
+    rule = rule_name(spec.strategy, step.updates.draw) if spec.valuation.rule == "own" else "FedAvg"
+    game = RoundGame(members, coalitions, utilities, method, rule, outcome)
+    measured = np.zeros((len(measures), spec.clients))
+    for row, found in zip(measured, measures, strict=True):
+        row[list(members)] = found
     return replace(
         federation,
         model=step.model,
         scores=outcome,
         server=step.server,
         games=(*federation.games, game),
+        measured=(*federation.measured, measured) if measures else (),
+        seconds=tuple(np.add(seconds, federation.seconds or 0).tolist()),
     )

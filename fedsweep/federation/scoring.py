@@ -40,10 +40,14 @@ def score(
 
 
 def named_scores(
-    outputs_of: Callable[[Tensor], Tensor], models: Tensor, data: ResidentData, scoring: Scoring
+    outputs_of: Callable[[Tensor], Tensor],
+    models: Tensor,
+    data: ResidentData,
+    scoring: Scoring,
+    rows: np.ndarray | None = None,
 ) -> Tensor:
-    """Any metrics (models × metrics), which the host computes from the models' outputs."""
+    """Any metrics (models × metrics) on these test ``rows`` or all. The host computes them."""
     dataset, scores = data.dataset, []
     for part in models.split(max(1, _OUTPUTS_AT_ONCE // (len(dataset.y_test) * dataset.classes))):
-        scores.append(dataset.scores(outputs_of(part).cpu().numpy(), **vars(scoring)))
+        scores.append(dataset.scores(outputs_of(part).cpu().numpy(), **vars(scoring), rows=rows))
     return torch.from_numpy(np.concatenate(scores)).to(models.device)

@@ -12,6 +12,9 @@ RESULTS_VERSION = 1
 
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 
+_RETRAINED_CLIENTS = 256
+"""About so many local trainings are in one step of retraining, which bounds its memory."""
+
 
 @dataclass(frozen=True)
 class Strategy:
@@ -21,6 +24,8 @@ class Strategy:
     args: dict[str, Any] = field(default_factory=dict)
     source: str | None = None
     """A fingerprint of an imported class's code."""
+    samples: bool | None = None
+    """Whether an imported class leaves some clients out of a round."""
 
     @property
     def imported(self) -> bool:
@@ -75,13 +80,16 @@ class Valuation:
     """``method`` is ``exact``, an estimator with a ``budget``, or ``none`` to train only.
 
     With ``rule`` ``neutral``, FedAvg builds the coalitions' models instead of the run's strategy.
-    GTG truncates its walks by the metric ``guide``, or else by the first that is stored.
+    With ``retrain``, each coalition trains a federation of its own. GTG truncates its walks by the
+    metric ``guide``, or else by the first that is stored. ``measures`` score the clients' updates:
+    each is a name, and a fingerprint of its code if it is the user's.
     """
 
     method: str = "exact"
     budget: int | None = None
     rule: str = "own"
     guide: str | None = None
+    measures: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -94,12 +102,16 @@ class Scoring:
 
 @dataclass(frozen=True)
 class RunSpec:
-    """One federation. ``data`` fingerprints the dataset's content."""
+    """One federation. ``data`` fingerprints the dataset's content.
+
+    Named clients are not dealt, so they have no ``alpha``. ``initial`` numbers another initial
+    model than the seed's own. ``participation`` is how many clients train in a round, if not all.
+    """
 
     dataset: str
     clients: int
     rounds: int
-    alpha: float
+    alpha: float | None
     seed: int
     local_epochs: int
     strategy: Strategy
@@ -114,6 +126,37 @@ class RunSpec:
     test_size: int | None = None
     augment: bool = False
     scoring: Scoring | None = None
+    initial: int | None = None
+    participation: int | None = None
+
+    @property
+    def named(self) -> bool:
+        return self.alpha is None
+
+    @property
+    def retrains(self) -> bool:
+        return self.valuation.rule == "retrain"
+
+    @property
+    def coalitions(self) -> int:
+        """The most that one game has."""
+        players = self.clients if self.retrains else self.participation or self.clients
+        return self.valuation.budget or int(2**players)
+
+    @property
+    def side_by_side(self) -> int:
+        """How many coalitions are retrained at a time."""
+        return max(1, _RETRAINED_CLIENTS // self.clients)
+
+    @property
+    def federations(self) -> int:
+        """The most that are trained. Retraining also trains half of each named client alone."""
+        return self.coalitions - 1 + self.clients * self.named if self.retrains else 1
+
+    @property
+    def steps(self) -> int:
+        """The most times that the run is advanced."""
+        return self.rounds * -(-self.federations // self.side_by_side)
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -136,9 +179,17 @@ class RunSpec:
     def run_id(self) -> str:
         return digest(RESULTS_VERSION, self.settings)[:16]
 
+    @property
+    def draws(self) -> tuple[str, float, int]:
+        """What every random draw depends on."""
+        return self.dataset, float(self.alpha or 0), self.seed
+
     def seed_for(self, purpose: str, *more: object) -> int:
-        """A seed that depends on dataset, α and seed, and on nothing else but ``more``."""
-        return derive(purpose, self.dataset, float(self.alpha), self.seed, *more)
+        return derive(purpose, *self.draws, *more)
+
+    @property
+    def model_seed(self) -> int:
+        return self.seed_for("model", self.initial) if self.initial else self.seed_for("model")
 
     def batch_seed(self, round_number: int, client: int) -> int:
         """The seed of a client's batch order and augmentation in one round."""

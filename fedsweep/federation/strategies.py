@@ -29,7 +29,8 @@ class Updates:
 
     The first ``trainable`` of the P entries are parameters; the rest are buffers, which no server
     optimiser steps. ``order`` is a permutation of the clients that settles ties. ``draw`` is a
-    random number for rules that need one. Rounds count from 1.
+    random number for rules that need one. Rounds count from 1. Where these are only some of a
+    federation's clients, ``present`` marks them among all.
     """
 
     model: Tensor
@@ -39,6 +40,7 @@ class Updates:
     order: np.ndarray
     trainable: int
     draw: int = 0
+    present: np.ndarray | None = None
 
     @cached_property
     def distances(self) -> Tensor:
@@ -211,18 +213,20 @@ def _member(entry: dict[str, Any]) -> Strategy:
     return Strategy(entry["name"], {key: value for key, value in entry.items() if key != "name"})
 
 
-def rule_name(strategy: Strategy, updates: Updates) -> str:
-    """The name of the rule that aggregates this round."""
+def rule_name(strategy: Strategy, draw: int) -> str:
+    """The name of the rule that aggregates a round with this ``Updates.draw``."""
     if strategy.name != "FedRandom":
         return strategy.name
     pool = strategy.args["pool"]
-    return str(pool[updates.draw % len(pool)]["name"])
+    return str(pool[draw % len(pool)]["name"])
 
 
 PAPER_STRATEGIES = (
     *("FedAvg", "FedAvgM", "FedAdagrad", "FedAdam"),
     *("FedYogi", "FedMedian", "FedTrimmedAvg", "Krum"),
 )
+STATELESS = ("FedAvg", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum")
+"""Of a client on its own, these all make its model."""
 _MOMENTS = {"beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3}
 
 STRATEGIES: dict[str, tuple[Callable[..., Aggregate], dict[str, Any]]] = {

@@ -1,6 +1,7 @@
 """Playing the round game of a live strategy, on copies of it."""
 
 import logging
+import time
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -59,6 +60,7 @@ class Recorder:
             return self._play({}, {}, [])
         sizes = {name: self.api.examples(self.strategy, reply) for name, reply in named.items()}
         numbers = self.recording.enrol({name: round(size) for name, size in sizes.items()})
+        began = time.perf_counter()
         with isolated():
             game = self._play(numbers, named, failures)
             if not self._finite(game.utilities):
@@ -67,6 +69,7 @@ class Recorder:
                 game = self._play(sound, named, failures)
             if not self._finite(game.utilities):
                 game = self._play({}, {}, [])
+        self.recording.seconds += time.perf_counter() - began
         if left_out := [name for name, k in numbers.items() if k not in game.participants]:
             _log.warning(
                 "fedsweep: round %d credits nothing to %s, whose models score NaN or infinity",

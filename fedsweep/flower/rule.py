@@ -9,7 +9,7 @@ import inspect
 import pickle
 import pkgutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,43 +28,62 @@ from fedsweep.flower.apis import LegacyApi, api_of
 from fedsweep.flower.isolation import isolated, reseed
 from fedsweep.flower.standins import LegacyClients, MessageClients, Weights
 
+_ROUNDS_TRIED = 200
+
 
 @dataclass(frozen=True)
 class FlowerRule:
     """The strategy sees trainable parameters only; buffers are averaged by examples.
 
-    A client that it does not sample is left out of that round. A coalition of which it makes no
-    model keeps the model from before the round.
+    A coalition of which it makes no model keeps the model from before the round.
     """
 
     strategy: Strategy
     network: Network
 
+    def asks(
+        self, state: bytes | None, model: Tensor, number: int, draw: int, clients: int
+    ) -> set[int]:
+        """The clients that it samples for a round, as it will again when it aggregates them."""
+        with isolated():
+            return self._configured(state, model, number, draw, clients)[2]
+
+    def _configured(
+        self, state: bytes | None, model: Tensor, number: int, draw: int, count: int
+    ) -> tuple[Any, LegacyClients | MessageClients, set[int]]:
+        reseed(draw)
+        before = _weights(self.network, model)
+        server = _build(self.strategy, before) if state is None else pickle.loads(state)
+        legacy = isinstance(api_of(type(server)), LegacyApi)
+        clients = (LegacyClients if legacy else MessageClients)(count)
+        return server, clients, clients.configure(server, number, before)
+
     def __call__(self, state: bytes | None, updates: Updates, members: np.ndarray) -> Aggregate:
-        before, number = _weights(self.network, updates.model), updates.round
+        names, number = list(_weights(self.network, updates.model)), updates.round
+        among = np.ones(len(updates.sizes), bool) if updates.present is None else updates.present
+        nodes = np.flatnonzero(among).tolist()
         with isolated(), _cheap_collections():
-            reseed(updates.draw)
-            server = _build(self.strategy, before) if state is None else pickle.loads(state)
-            api = api_of(type(server))
-            clients = (LegacyClients if isinstance(api, LegacyApi) else MessageClients)(
-                len(updates.sizes)
+            server, clients, asked = self._configured(
+                state, updates.model, number, updates.draw, len(among)
             )
-            asked = clients.configure(server, number, before)
+            api = api_of(type(server))
             replies = {
-                k: clients.reply(server, k, _weights(self.network, updates.clients[k]), int(size))
+                k: clients.reply(
+                    server, nodes[k], _weights(self.network, updates.clients[k]), int(size)
+                )
                 for k, size in zip(
                     updates.order.tolist(), updates.sizes[updates.order], strict=True
                 )
-                if k in asked
+                if nodes[k] in asked
             }
             configured, models = cloudpickle.dumps(server), []
             for coalition in members:
                 server, present = pickle.loads(configured), [k for k in replies if coalition[k]]
-                aggregate = api.aggregate if coalition.all() else api.attempt
+                aggregate = api.aggregate if len(present) == len(asked) else api.attempt
                 reseed(updates.draw + 1)
                 model = present and aggregate(server, number, [replies[k] for k in present], [])
                 models.append(
-                    _flat(clients.arrays(model, list(before)), updates, present)
+                    _flat(clients.arrays(model, names), updates, present)
                     if model
                     else updates.model
                 )
@@ -124,6 +143,19 @@ def _arguments(kind: type) -> tuple[list[str], bool]:
                 break
             open_ended = True
     return names, open_ended
+
+
+def samples(strategy: Strategy, clients: int, rounds: int) -> bool:
+    """Whether it leaves a client out of any round, as far as a toy model that never moves shows."""
+    network = MLP((2,), 2)
+    rule, model = FlowerRule(strategy, network), network.initial(0)
+    with suppress(Exception), isolated():  # What is wrong with it is for ``check_strategy`` to say.
+        server, standins, asked = rule._configured(None, model, 1, 0, clients)
+        later = range(2, min(rounds, _ROUNDS_TRIED) + 1)
+        weights = _weights(network, model)
+        counts = (len(standins.configure(server, number, weights)) for number in later)
+        return len(asked) < clients or any(count < clients for count in counts)
+    return False
 
 
 def check_strategy(strategy: Strategy, clients: int = 12) -> None:

@@ -1,5 +1,6 @@
 """Recording the round games of an existing Flower app."""
 
+import logging
 from collections.abc import Callable, Collection, Iterable
 from copy import deepcopy
 from pathlib import Path
@@ -31,13 +32,15 @@ def record(
     classes: int | None = None,
     name: str | None = None,
     tracking_uri: str | None = None,
+    append: bool = False,
 ) -> S:
     """A strategy that trains exactly as ``strategy`` does, and records each round in ``folder``.
 
     ``evaluate_fn`` scores a model on the server, with Flower's signature for the strategy's API.
     It is called for up to ``budget`` coalitions a round, and every number that it returns is kept.
     A client is called by ``names`` (node ids to names, or a function of its reply), else by the
-    ``client-name`` in its reply, else by its node id. See docs/flower.md for the rest.
+    ``client-name`` in its reply, else by its node id. With ``append``, a folder that holds
+    recordings gets one more replicate. See docs/flower.md for the rest.
     """
     if isinstance(strategy, type):
         raise InputError(f"record takes a strategy, not its class: write {strategy.__name__}()")
@@ -62,7 +65,8 @@ def record(
     }
     manifest: dict[str, Any] = {"name": str(name)} if name else {}
     manifest |= {"tracking": {"uri": tracking_uri}} if tracking_uri else {}
-    recording = Recording(folder, manifest, settings, stored_name(accuracy_key))
+    recording = Recording(folder, manifest, settings, stored_name(accuracy_key), append)
+    logging.getLogger("flwr").info("fedsweep: recording in %s", recording.folder)
     lower = [lower_is_better] if isinstance(lower_is_better, str) else lower_is_better
     scores = Scores((accuracy_key, loss_key), lower)
     recorder = Recorder(api, strategy, evaluate_fn, scores, names, rules, recording)
@@ -108,7 +112,13 @@ def _message_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]
         recorder.close(game, result[0])
         return result
 
-    return [configure_train, aggregate_train]
+    def start(self: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder.recording.ended = False
+        result = type(strategy).start(self, *args, **kwargs)
+        recorder.recording.end()
+        return result
+
+    return [configure_train, aggregate_train, start]
 
 
 def _legacy_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]]:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,7 +35,15 @@ class Page:
         self._files: dict[str, bytes] = {}
 
     def heading(self, text: str) -> None:
-        self._blocks.append({"kind": "heading", "text": text})
+        anchor = re.sub(r"\W+", "-", text.lower()).strip("-")
+        self._blocks.append({"kind": "heading", "text": text, "anchor": anchor})
+
+    def lead(self, text: str) -> None:
+        self._blocks.append({"kind": "lead", "text": text})
+
+    def contents(self) -> None:
+        """Links to every heading that follows."""
+        self._blocks.append({"kind": "contents"})
 
     def paragraph(self, text: str) -> None:
         self._blocks.append({"kind": "paragraph", "text": text})
@@ -73,12 +82,14 @@ class Page:
         """Save ``tables/NAME.csv`` without showing it."""
         self._files[f"tables/{name}.csv"] = to_csv(frame).encode()
 
+    def html(self) -> str:
+        return _TEMPLATES.get_template("page.html").render(title=self.title, blocks=self._blocks)
+
     def save(self, path: Path, clear: bool = False) -> Path:
         """Write the page. ``clear`` first removes an earlier one's figures and tables."""
-        html = _TEMPLATES.get_template("page.html").render(title=self.title, blocks=self._blocks)
         for folder in ("figures", "tables") if clear else ():
             shutil.rmtree(path.parent / folder, ignore_errors=True)
         for name, content in self._files.items():
             write_atomically(path.parent / name, content)
-        write_atomically(path, html.encode())
+        write_atomically(path, self.html().encode())
         return path

@@ -45,7 +45,7 @@ def shares(page: Page, measures: Measures) -> None:
     values = {"share": "Share, %", "examples": "Examples", "size_share": "Share of examples, %"}
     caption = f"Shares at halting round {table['halting_round'][0]}."
     page.table(listing(table, {"name": "Client"}, values, 2), caption)
-    if conventions.solver.linear:
+    if conventions.solver.by_round:
         raw = totals_by_halting_round(round_values(run, conventions).values, conventions.weights)
         figure = figures.running_shares(run.names, to_shares(raw, conventions.negatives))
         page.figure("shares", figure, "Each client's share, had counting stopped at round R.")
@@ -192,7 +192,7 @@ def halting(page: Page, measures: Measures) -> None:
     if not measures.sample.has_truth:
         return
     page.heading("The halting round")
-    if not measures.conventions.solver.linear:
+    if not measures.conventions.solver.by_round:
         concept = measures.conventions.concept
         page.paragraph(f"Halting rounds are chosen by Shapley values, then used for the {concept}.")
     page.figure(

@@ -1,113 +1,217 @@
-"""A payout as a partner reads it, with everything needed to compute it again."""
+"""A horizontal payout as a partner reads it, with everything needed to compute it again."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.exports import shapley_table
-from fedsweep.reports.page import Page
-from fedsweep.reports.tabular import Table
+from fedsweep.errors import counted
+from fedsweep.metrics import title
+from fedsweep.reports.form import CENTS, VERIFY, Form, Party, span
+from fedsweep.reports.layouts import score_text
+from fedsweep.reports.tabular import Table, printable
 from fedsweep.results import axes
-from fedsweep.results.files import write_atomically
 from fedsweep.results.horizontal import StoredRun
-from fedsweep.seeds import digest
 
+Statement = Mapping[str, Any]
+
+_MASKS = "A coalition is a bit mask: the first client in the table is bit 0, the next bit 1."
 _STEPS = (
-    "tables/utilities.csv holds each coalition's scores in each round. A coalition is a "
-    "bit mask: client i is bit i, and 0 is the model before the round.",
+    f"tables/utilities.csv holds each coalition's scores in each round. {_MASKS} Coalition 0 is "
+    "the model before the round.",
     "tables/values.csv holds each round's solution of that game. (A prenucleolus has none: it "
     "solves the weighted sum of the rounds' games.)",
     "A client's total in a run is the sum of its values times the round weights, which "
     "statement.json lists. Totals and shares for each run are in tables/runs.csv.",
     "Its share of a run is its total, or zero if that is negative, over the sum of those. Its "
     "share of the budget is the mean over the runs.",
-    "Its amount is that share of the budget, rounded down to the cent. The cents left over go to "
-    "the largest remainders, and on a tie to the lower client number.",
 )
+_RETRAINED_STEPS = (
+    f"tables/utilities.csv holds the final score of each coalition's own federation in each run. "
+    f"{_MASKS} Coalition 0 knows only the base rate.",
+    "tables/values.csv holds each run's solution of that game.",
+    "A client's total is the solution of the runs' mean game, which for Shapley values is the mean "
+    "of its values. Its share is that total, or zero if it is negative, over the sum of those.",
+)
+_NOISE = (
+    "A client that statement.json marks like_noise has a total of zero, unless its score alone "
+    "gains two thirds of what the best one's does. That mark comes from the data, not the games."
+)
+_MEANINGS = {
+    "Score alone": "that of a model trained on this client's rows only",
+    "Score without": "that of a model trained by all the others",
+    "Luck": "how far chance in training and in drawing the test rows may have moved the share, "
+    "with 95% confidence. More replicates shrink it",
+    "Data's range": "where the share would lie, with 95% confidence, on other test rows like "
+    "these. Only more data narrows it",
+    "Over replicates": "the least and most that one replicate of the chosen strategies would pay",
+    "Over strategies": "the least and most that one strategy would pay, on the chosen replicates",
+    "Sampling error": "the amount's standard error, since only some coalitions were tried",
+}
 
 
-def _amounts(statement: Mapping[str, Any]) -> Table:
-    clients = statement["clients"]
-    extras = {
-        "replicate_range": "Over replicates",
-        "strategy_range": "Over strategies",
-        "sampling_error": "Sampling error",
+def _retrained(statement: Statement) -> bool:
+    return "scores" in statement
+
+
+def _table(statement: Statement) -> Table:
+    return amounts_table(
+        statement["clients"], statement["conventions"]["utility"], statement["budget"]
+    )
+
+
+def amounts_table(clients: list[dict[str, Any]], metric: str, budget: float | None) -> Table:
+    counted_as = ("rows", "Rows") if "rows" in clients[0] else ("size", "Examples")
+    columns: dict[tuple[str, str], Callable[[Any], str]] = {
+        counted_as: "{:,}".format,
+        ("alone", "Score alone"): lambda score: score_text(metric, score),
+        ("without", "Score without"): lambda score: score_text(metric, score),
+        ("share", "Share"): "{:.2%}".format,
+        ("amount", "Amount"): "{:,.2f}".format,
+        ("luck", "Luck"): "±{:.2%}".format,
+        ("share_interval", "Data's range"): lambda ends: span(ends, ".1%"),
+        ("replicate_range", "Over replicates"): lambda ends: span(ends, ",.2f"),
+        ("strategy_range", "Over strategies"): lambda ends: span(ends, ",.2f"),
+        ("sampling_error", "Sampling error"): "±{:,.2f}".format,
     }
-    extras = {key: title for key, title in extras.items() if clients[0][key] is not None}
-
-    def extra(value: Any) -> str:
-        return (
-            f"{value[0]:,.2f} to {value[1]:,.2f}" if isinstance(value, list) else f"±{value:,.2f}"
-        )
-
+    if clients[0].get("luck") is not None:
+        del columns["replicate_range", "Over replicates"]
+    columns = {k: v for k, v in columns.items() if any(c.get(k[0]) is not None for c in clients)}
+    total = {"name": "Total", "share": 1.0, "amount": budget}
     rows = [
-        [c["name"], f"{c['size']:,}", f"{c['share']:.2%}", f"{c['amount']:,.2f}"]
-        + [extra(c[key]) for key in extras]
-        for c in clients
+        [
+            c["name"],
+            *("" if c.get(key) is None else show(c[key]) for (key, _), show in columns.items()),
+        ]
+        for c in (*clients, total)
     ]
-    rows.append(["Total", "", "100.00%", f"{statement['budget']:,.2f}", *[""] * len(extras)])
-    header = ["Client", "Examples", "Share", "Amount", *extras.values()]
-    return Table([header], rows, breaks=[len(clients)])
+    return Table([["Client", *(heading for _, heading in columns)]], rows, breaks=[len(clients)])
 
 
-def _basis(statement: Mapping[str, Any]) -> str:
+def _basis(statement: Statement) -> str:
     runs, (first, last) = statement["runs"], statement["rounds"]
-    values = [
+    values = ", ".join(
         f"{axis} {axes.as_text(value)}"
         for axis, value in statement["federation"].items()
-        if value not in (None, axes.USUAL.get(axis))
-    ]
+        if value not in (None, axes.USUAL.get(axis), "retrain")
+    )
     strategies = ", ".join(sorted({run["strategy"] for run in runs}))
-    by = f"run {runs[0]['run_id']}" if len(runs) == 1 else f"the mean shares of {len(runs)} runs"
-    return f"Rounds {first} to {last} of {', '.join(values)}, by {by} ({strategies})."
+    pooled = f"the mean {'game' if _retrained(statement) else 'shares'} of {len(runs)} runs"
+    by = f"run {runs[0]['run_id']}" if len(runs) == 1 else pooled
+    what = "Retraining" if _retrained(statement) else f"Rounds {first} to {last}"
+    return f"{what} of {values}, by {by} ({strategies})."
 
 
-def as_text(statement: Mapping[str, Any]) -> str:
+def _why(statement: Statement) -> list[str]:
+    metric, runs = statement["conventions"]["utility"], statement["runs"]
+    concept, name = statement["conventions"]["concept"], title(metric)
+    rule = (
+        "what it adds, on average, to the others" if concept == "shapley" else f"the rule {concept}"
+    )
+    repeats = f" The figures are the mean of {counted(len(runs), 'run')}." * (len(runs) > 1)
+    if not _retrained(statement):
+        return [
+            f"In each round of training we scored, by {name} on test data, the model that each "
+            f"group of clients would have made. A client is paid by {rule} in that score, over "
+            f"rounds {statement['rounds'][0]} to {statement['rounds'][1]}.{repeats}"
+        ]
+    base, everyone = (score_text(metric, statement["scores"][k]) for k in ("base_rate", "everyone"))
+    return [
+        f"Together they train a model whose {name} on test data is {everyone}; a guess from how "
+        f"common each label is gives {base}. The shares divide that gain. We trained a model for "
+        f"each group of clients, and a client is paid by {rule}.{repeats}",
+        "So a client is paid for how useful its rows are, and not for how many it has. Where any "
+        "one client alone would do nearly as well as all, the shares are nearly equal.",
+    ]
+
+
+def _whiskers(statement: Statement) -> tuple[list[Any], str]:
+    clients = statement["clients"]
+    if clients[0].get("share_interval"):
+        text = "A line shows where the share would lie on other test rows (95%)."
+        return [client["share_interval"] for client in clients], text
+    if any(client.get("low") != client.get("high") for client in clients):
+        ends = np.array([[client["low"], client["high"]] for client in clients])
+        text = "A line runs from the least to the most that any one run on these clients would pay."
+        return (ends / statement["budget"]).tolist(), text
+    return [None] * len(clients), ""
+
+
+def _tables(
+    statement: Statement, runs: list[StoredRun], conventions: Conventions
+) -> dict[str, pl.DataFrame]:
+    clients, resampled = statement["clients"], f"resampled_{conventions.utility}"
+    names = pl.Series([client["name"] for client in clients], dtype=pl.String)
+    money = [None if c["amount"] is None else f"{c['amount']:.2f}" for c in clients]
+    amounts = pl.DataFrame(
+        {key: [c[key] for c in clients] for key in ("client", "name", "size", "share")}
+    )
+    per_run = pl.DataFrame(statement["runs"], infer_schema_length=None).drop("halves", strict=False)
+    per_run = per_run.with_columns(client=pl.int_ranges(len(clients)))
+    per_run = per_run.explode("client", "totals", "shares").rename(
+        {"totals": "total", "shares": "share"}
+    )
+    numbered = pl.col("round") + statement["rounds"][0] - 1
+    games = [
+        run.utilities(distinct=False).with_columns(
+            numbered, *(pl.Series(key, run.extras[key]) for key in run.extras.keys() & {resampled})
+        )
+        for run in runs
+    ]
+    tables = {
+        "amounts": amounts.with_columns(amount=pl.Series(money, dtype=pl.String)),
+        "runs": per_run.with_columns(name=names.gather(per_run["client"])),
+        "utilities": pl.concat(games, how="diagonal"),
+    }
+    if conventions.solver.by_round:
+        tables["values"] = pl.concat(shapley_table(r, conventions) for r in runs).with_columns(
+            numbered
+        )
+    return tables
+
+
+def form(statement: Statement, runs: list[StoredRun], conventions: Conventions) -> Form:
+    """``runs`` hold the period's games."""
+    table, (intervals, whiskers) = _table(statement), _whiskers(statement)
+    lower = runs[0].metric(conventions.utility).lower_is_better
+    meanings = conventions.meanings(lower, _retrained(statement))
+    marked = any(client.get("like_noise") for client in statement["clients"])
+    return Form(
+        title=f"Payout statement: {statement['sweep']}",
+        budget=statement["budget"],
+        parties=[
+            Party(client["name"], client["share"], client["amount"], interval)
+            for client, interval in zip(statement["clients"], intervals, strict=True)
+        ],
+        why=_why(statement),
+        whiskers=whiskers,
+        table=table,
+        columns=[f"{key}: {text}." for key, text in _MEANINGS.items() if key in table.header[0]],
+        warnings=statement.get("warnings", ()),
+        notes=[_basis(statement), *statement["notes"]],
+        conventions=[f"{key}: {meaning}" for key, meaning in meanings.items()],
+        steps=[
+            *(_RETRAINED_STEPS if _retrained(statement) else _STEPS),
+            *[_NOISE] * marked,
+            CENTS,
+            VERIFY,
+        ],
+        tables=_tables(statement, runs, conventions),
+    )
+
+
+def as_text(statement: Statement) -> str:
     conventions = ", ".join(f"{key} {value}" for key, value in statement["conventions"].items())
     return "\n".join(
         [
-            *(_basis(statement), "", _amounts(statement).text(), ""),
+            *(_basis(statement), "", _table(statement).text(), ""),
             f"Conventions: {conventions}.",
-            *statement["notes"],
+            *map(printable, statement["notes"]),
+            *(f"Warning: {printable(warning)}" for warning in statement["warnings"]),
             f"Statement:  {Path(statement['statement']).as_uri()}",
         ]
     )
-
-
-def save_statement(payouts: Path, statement: dict[str, Any], runs: list[StoredRun]) -> Path:
-    """Save it in a folder named by its content, so that no payout overwrites another."""
-    folder = payouts / digest(statement)[:12]
-    conventions = Conventions(**statement["conventions"])
-    period = pl.col("round").is_between(*statement["rounds"])
-    page = Page(f"Payout statement: {statement['sweep']}")
-    page.paragraph(_basis(statement))
-    amounts = pl.DataFrame(statement["clients"]).select(
-        "client",
-        "name",
-        "size",
-        "share",
-        amount=pl.Series([f"{c['amount']:.2f}" for c in statement["clients"]]),
-    )
-    caption = "A range runs from the least to the most that one replicate or strategy would pay."
-    page.table(_amounts(statement), caption, "amounts", amounts)
-    for note in statement["notes"]:
-        page.warning(note)
-    page.heading("Conventions")
-    meanings = conventions.meanings(runs[0].metric(conventions.utility).lower_is_better)
-    page.bullets([f"{key}: {meaning}" for key, meaning in meanings.items()])
-    page.heading("How to check it")
-    page.bullets(_STEPS)
-    per_run = pl.DataFrame(statement["runs"]).with_columns(
-        client=pl.int_ranges(pl.col("totals").list.len())
-    )
-    per_run = per_run.explode("client", "totals", "shares")
-    page.data("runs", per_run.rename({"totals": "total", "shares": "share"}))
-    page.data("utilities", pl.concat(run.utilities().filter(period) for run in runs))
-    if conventions.solver.linear:
-        page.data("values", pl.concat(shapley_table(r, conventions).filter(period) for r in runs))
-    write_atomically(folder / "statement.json", json.dumps(statement, indent=2).encode())
-    return page.save(folder / "statement.html")

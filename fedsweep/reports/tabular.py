@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import polars as pl
 
@@ -12,6 +12,11 @@ def to_csv(frame: pl.DataFrame, header: bool = True) -> str:
     """CSV in which text that a spreadsheet would run as a formula gets a leading apostrophe."""
     guarded = frame.with_columns(pl.col(pl.String).str.replace(r"^([=+\-@\t\r])", "'$1"))
     return guarded.write_csv(include_header=header)
+
+
+def printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would act on."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,10 @@ class Table:
 
     def text(self) -> str:
         """Aligned columns for a terminal, without the small print."""
-        rows = [self.cells(row) for row in (*self.header, *self.rows)]
+        rows = [
+            [replace(cell, text=printable(cell.text)) for cell in self.cells(row)]
+            for row in (*self.header, *self.rows)
+        ]
         widths = [0] * self.width
         for row in reversed(rows):
             column = 0

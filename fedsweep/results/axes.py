@@ -42,16 +42,17 @@ AXES = (
     Axis("planted", pl.Int64, "fact"),
     Axis("copy_of", pl.Int64, "fact"),
 )
-"""``strategy`` is a label, and ``algorithm`` what is behind it. A recording has no ``alpha``."""
+"""``strategy`` is a label, and ``algorithm`` what is behind it. Real clients have no ``alpha``."""
 
 PLAN_SCHEMA = {axis.name: axis.dtype for axis in AXES}
 USUAL = {axis.name: axis.usual for axis in AXES if axis.usual}
+GRID_KEYS = ("paired", "participation", "vary_model")
 GRID_SECTIONS = ("training", "valuation", "datasets", "strategies")
 
 
 def is_setting(key: str) -> bool:
     """Whether a key of the config may be in its ``grid``."""
-    return key == "paired" or ("." in key and key.partition(".")[0] in GRID_SECTIONS)
+    return key in GRID_KEYS or ("." in key and key.partition(".")[0] in GRID_SECTIONS)
 
 
 def grid_columns(frame: pl.DataFrame) -> list[str]:
@@ -72,6 +73,9 @@ class Axes:
         self.cell, self.variant = self._names("cell"), self._names("variant")
         self.trial = [*self.cell, *self.variant, *self._names("seed")]
         """Runs that are equal in these have the same clients and initial model."""
+        seed = pl.when(pl.col("alpha").is_not_null()).then("seed")
+        self.clients = [seed if name == "seed" else pl.col(name) for name in self.trial]
+        """Runs that are equal in these have the same clients. No seed deals real ones."""
         self.selectors = [*self.trial, *self._names("within")]
         self.table_row = [*self.cell, "strategy", *USUAL, *self.grid]
 

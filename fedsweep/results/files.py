@@ -5,6 +5,8 @@ import os
 import secrets
 from pathlib import Path
 
+from fedsweep.errors import InputError
+
 _MARK, _DIGITS = b"fedsweep-sha256:", 64
 BLANK_CHECKSUM = _MARK + b"0" * _DIGITS
 
@@ -24,6 +26,14 @@ def write_atomically(path: Path, content: bytes) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
+
+
+def writable(folder: Path) -> Path:
+    """Refuse a folder that could not be written, before any work is done for it."""
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"cannot write into {folder}: {nearest} is read-only, or is no folder")
+    return folder
 
 
 def with_checksum(content: bytes) -> bytes:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -31,7 +31,10 @@ _SCHEMA: dict[str, Any] = {
     "coalition": pl.List(pl.Binary),
     "metrics": pl.String,
 }
-"""Beside these, each metric has the lists ``round_NAME`` and ``coalition_NAME``."""
+"""Beside these, each metric has the lists ``round_NAME`` and ``coalition_NAME``.
+
+Further lists of numbers, which only some runs have, start with ``extra_``.
+"""
 
 RESERVED = {"participants", "method", "rule", "coalitions", "round", "coalition", "run_id"}
 """No metric can have one of these names, since the columns would clash."""
@@ -58,6 +61,7 @@ def to_row(
     games: Sequence[RoundGame],
     diverged: bool = False,
     metrics: Mapping[str, StoredMetric] = DEFAULT_METRICS,
+    extras: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """One run as a row for ``to_frame``. ``games`` are rounds 1, 2, ... in order.
 
@@ -93,6 +97,7 @@ def to_row(
         "coalition": [mask for game in games for mask in _masks(game.coalitions, game, clients)],
         "metrics": json.dumps({name: metric._asdict() for name, metric in metrics.items()}),
         **scores,
+        **{f"extra_{name}": list(map(float, values)) for name, values in (extras or {}).items()},
     }
 
 
@@ -105,8 +110,8 @@ def _stacked(tables: list[np.ndarray], width: int) -> np.ndarray:
 
 def to_frame(rows: list[dict[str, Any]]) -> pl.DataFrame:
     """Of runs that have the same metrics."""
-    schema = {name: _SCHEMA.get(name, pl.List(pl.Float64)) for name in rows[0]}
-    return pl.DataFrame({name: [row[name] for row in rows] for name in schema}, schema)
+    schema = {name: _SCHEMA.get(name, pl.List(pl.Float64)) for row in rows for name in row}
+    return pl.DataFrame({name: [row.get(name) for row in rows] for name in schema}, schema)
 
 
 def _masks(coalitions: np.ndarray, game: RoundGame, clients: int) -> list[bytes]:
@@ -128,7 +133,8 @@ class StoredRun:
 
     ``outcomes`` has the global model's after each round. Both also have them under each alias.
     Where every round is an exact game of all clients, ``sparse`` is None and scores reshape to
-    (rounds, 2^clients).
+    (rounds, 2^clients). A ``retrained`` run has one game, however many rounds it trained. Runs
+    of one ``draw`` share their seed and replicate.
     """
 
     run_id: str
@@ -140,6 +146,9 @@ class StoredRun:
     outcomes: dict[str, np.ndarray]
     rules: list[str]
     sparse: list[RoundGame] | None
+    retrained: bool = False
+    draw: str = ""
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
     solved: dict[Any, Any] = field(default_factory=dict)
     """Room for analysis to keep what was costly to compute."""
 
@@ -177,8 +186,40 @@ class StoredRun:
             for game, rule, outcome in zip(utilities, self.rules, outcomes, strict=True)
         ]
 
-    def utilities(self) -> pl.DataFrame:
-        """A row per round and distinct coalition. Masks are text, since they have any width."""
+    def curve(self, metric: str) -> np.ndarray:
+        """The global model's score after each round."""
+        return self.extras.get(f"curve_{metric}", self.outcomes[metric])
+
+    def in_order(self, names: Sequence[str]) -> "StoredRun":
+        """The same run with its clients numbered as in ``names``, if those are its clients."""
+        if not self.rounds or self.names == names or sorted(self.names) != sorted(names):
+            return self
+        old, new = [self.names.index(n) for n in names], [names.index(n) for n in self.names]
+        run = self._with([game.renumbered(new) for game in self.games()])
+        return replace(run, names=list(names), sizes=self.sizes[old])
+
+    def between(self, first: int, last: int) -> "StoredRun":
+        """Those of its rounds, as if they were the whole run."""
+        whole = first == 1 and last >= self.rounds
+        return self if whole else self._with(self.games()[first - 1 : last])
+
+    def _with(self, games: list[RoundGame]) -> "StoredRun":
+        scores = np.concatenate([game.utilities for game in games]).T
+        outcomes = np.array([game.outcome for game in games]).T
+        return replace(
+            self,
+            scores=dict(zip(self.scores, scores, strict=True)),
+            outcomes=dict(zip(self.outcomes, outcomes, strict=True)),
+            rules=[game.rule for game in games],
+            sparse=None if self.sparse is None else games,
+            solved={},
+        )
+
+    def utilities(self, distinct: bool = True) -> pl.DataFrame:
+        """A row per round and coalition. Masks are text, since they have any width.
+
+        An estimator may draw a coalition twice, and needs it twice.
+        """
         if self.sparse is None:
             count = 2**self.clients
             rounds = np.repeat(np.arange(1, self.rounds + 1), count)
@@ -189,7 +230,7 @@ class StoredRun:
             packed = (m for g in self.sparse for m in _masks(g.coalitions, g, self.clients))
             masks = pl.Series([str(int.from_bytes(m, "little")) for m in packed], dtype=pl.String)
         frame = pl.DataFrame({"round": rounds, "coalition": masks, **self.scores})
-        if self.sparse is not None:
+        if self.sparse is not None and distinct:
             frame = frame.unique(["round", "coalition"], keep="first", maintain_order=True)
         return frame.select(pl.lit(self.run_id).alias("run_id"), pl.all())
 
@@ -225,14 +266,22 @@ def final_scores(record: Record, runs: pl.DataFrame) -> Iterator[pl.DataFrame]:
 
 
 def read_runs(record: Record, runs: pl.DataFrame) -> Iterator[StoredRun]:
-    """The stored games of scanned runs, file by file."""
+    """The stored games of scanned runs, file by file.
+
+    Recordings number their clients as they arrive, so those with the same clients are numbered as
+    the folder's first of them.
+    """
+    orders: dict[frozenset[str], list[str]] = {}
+    for names in runs["names"].drop_nulls().to_list() if "names" in runs.columns else ():
+        orders.setdefault(frozenset(names), names)
     for frame in record.read(runs):
-        yield from stored_runs(frame)
+        for run in stored_runs(frame):
+            yield run.in_order(orders.get(frozenset(run.names), run.names)) if orders else run
 
 
 def stored_runs(frame: pl.DataFrame) -> Iterator[StoredRun]:
     def each(column: str) -> list[np.ndarray]:
-        ends = frame[column].list.len().cum_sum().to_numpy()
+        ends = frame[column].list.len().fill_null(0).cum_sum().to_numpy()
         return np.split(frame[column].explode().drop_nulls().to_numpy(), ends[:-1])
 
     metrics, sizes = _metrics_of(frame), each("sizes")
@@ -241,6 +290,8 @@ def stored_runs(frame: pl.DataFrame) -> Iterator[StoredRun]:
         {name: each(f"{part}_{own}") for name, own in names.items()}
         for part in ("coalition", "round")
     )
+    extras = {c.removeprefix("extra_"): each(c) for c in frame.columns if c.startswith("extra_")}
+    planned = frame.select("^(run_id|valuation|seed|replicate)$").to_dicts()
     small = frame.select("run_id", "names", "classes", "round_rule", "complete_games")
     for index, (run_id, clients, classes, rules, complete) in enumerate(small.iter_rows()):
         distinct = {rule: rule for rule in rules}
@@ -250,6 +301,9 @@ def stored_runs(frame: pl.DataFrame) -> Iterator[StoredRun]:
             outcomes={name: arrays[index] for name, arrays in outcomes.items()},
             rules=[distinct[rule] for rule in rules],
             sparse=None,
+            retrained=planned[index].get("valuation") == "retrain",
+            draw=f"{planned[index].get('seed')} {planned[index].get('replicate')}",
+            extras={name: arrays[index] for name, arrays in extras.items() if len(arrays[index])},
         )
         run.sparse = None if complete else _games(frame.row(index, named=True), run)
         yield run

@@ -53,7 +53,7 @@ class Scan:
     """The plan with each run's ``status``, ``file`` and ``error``.
 
     A status is ``done``, ``diverged``, ``failed`` or ``pending``. ``superseded`` counts stored runs
-    that the current config does not ask for.
+    that the current config does not ask for. Recordings also have their clients' ``names``.
     """
 
     runs: pl.DataFrame
@@ -65,7 +65,7 @@ class Scan:
 
     def stamp(self, *more: object) -> str:
         """Changes whenever anything derived from the record would."""
-        return digest(self.runs.drop("shard").write_csv(), self.superseded, *more)
+        return digest(self.runs.drop("shard").write_json(), self.superseded, *more)
 
 
 class Record:
@@ -186,6 +186,18 @@ class Record:
         """Should an earlier file survive a crash, readers take the one whose name sorts last."""
         return self.write_results(f"{_RECORDING}{rounds:06}", row)
 
+    def write_names(self, names: dict[str, str]) -> None:
+        """What to call recorded clients, by the names that they were recorded under."""
+        content = json.dumps({"names": names, "checksum": BLANK_CHECKSUM.decode()}, indent=2)
+        write_atomically(self.folder / "names.json", with_checksum(content.encode()))
+
+    def new_names(self) -> dict[str, str]:
+        if not (path := self.folder / "names.json").exists():
+            return {}
+        if not checksum_holds(content := path.read_bytes()):
+            raise InputError(f"{path} is damaged; delete it, and `fedsweep rename` again")
+        return dict(json.loads(content)["names"])
+
     def write_failures(self, shard: str, errors: dict[str, str]) -> None:
         """Set the cause for each of a shard's failed runs; with none, forget earlier ones."""
         path = self.folder / "failures" / f"{shard}.json"
@@ -217,13 +229,16 @@ class Record:
         stored, damaged = self._result_files()
         none = pl.DataFrame(schema=dict.fromkeys(("run_id", "status", "file"), pl.String))
         results = pl.concat([none, *stored]).unique("run_id", keep="last", maintain_order=True)
-        for name in self._recorded.keys() & results["file"]:  # It may be ahead of its plan.
-            lengths = self._recorded[name].select(
+        if recorded := [self._recorded[name] for name in self._recorded.keys() & results["file"]]:
+            latest = pl.concat(rows["run_id", "round_rule", "names"] for rows in recorded).select(
                 "run_id",
+                pl.col("names").list.eval(pl.element().replace(self.new_names())),
                 rounds=pl.col("round_rule").list.len().cast(pl.Int64),
                 clients=pl.col("names").list.len().cast(pl.Int64),
             )
-            plan = plan.update(lengths, on="run_id")
+            # A recording may be ahead of its plan.
+            plan = plan.with_columns(names=pl.lit(None, latest["names"].dtype))
+            plan = plan.update(latest, on="run_id")
         failures = pl.DataFrame(
             list(self.failures().items()), {"run_id": pl.String, "error": pl.String}, orient="row"
         )

@@ -2,8 +2,9 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -27,7 +28,7 @@ def write_plan(study: Study, record: Record, plan: pl.DataFrame) -> None:
         "config": study.config.model_dump(mode="json", exclude_none=True),
         "config_folder": str(study.folder),
     }
-    record.write_plan(manifest, plan)
+    record.write_plan(manifest | ({"read": read} if (read := study.remarks()) else {}), plan)
 
 
 def execute(
@@ -42,33 +43,52 @@ def execute(
     stack: contextlib.ExitStack,
 ) -> "BackgroundLogger":
     """Compute and store the missing runs. MLflow may still be catching up on return."""
-    record = store.record
     with connected(address, study.modules()) as private:
-        from fedsweep.runner.scheduler import Scheduler
+        work = computed(study, runs, layout, missing, store.record, bool(address), private, bars)
+        with contextlib.closing(work):
+            earlier = next(work)
+            # Importing MLflow takes seconds, which the workers spend starting.
+            from fedsweep.tracking.logger import BackgroundLogger
 
-        request = resource_request(study.config.resources, study.uses_gpu, bool(address), bars.say)
-        if bool(request["num_gpus"]) != asks_for_gpus(study):  # The cluster has some unasked.
-            layout = shards(study, runs, on_gpu=bool(request["num_gpus"]))
-            write_plan(study, record, plan_frame(study, runs, layout))
-        todo = [Shard(s.name, [run for run in s.runs if run.run_id in missing]) for s in layout]
-        todo = [shard for shard in todo if shard.runs]
-
-        work = bars.add("Rounds" if study.uses_gpu else "Steps", sum(s.steps for s in todo))
-        scheduler = Scheduler(study, record, request, partial(bars.update, work), bars.say, private)
-        scheduler.start(todo)
-
-        # Importing MLflow takes seconds, which the workers spend starting.
-        from fedsweep.tracking.logger import BackgroundLogger
-
-        logging = bars.add("Runs in MLflow", len(runs))
-        logger = BackgroundLogger(store, describe, lambda n: bars.update(logging, completed=n))
-        stack.callback(logger.abandon)
-        scanned = record.scan().runs
-        logger.add(scanned.filter(~pl.col("run_id").is_in(missing)))
-        with contextlib.closing(scheduler.outcomes()) as outcomes:
-            for finished in _store(record, scanned, todo, outcomes):
+            logging = bars.add("Runs in MLflow", len(runs))
+            logger = BackgroundLogger(store, describe, lambda n: bars.update(logging, completed=n))
+            stack.callback(logger.abandon)
+            for finished in chain([earlier], work):
                 logger.add(finished)
     return logger
+
+
+def computed(
+    study: Study,
+    runs: list[Run],
+    layout: list[Shard],
+    missing: set[str],
+    record: Record,
+    joined: bool,
+    private: bool,
+    bars: Bars,
+    title: str | None = None,
+) -> Generator[pl.DataFrame, None, None]:
+    """Compute and store the missing runs on the Ray that is connected, and yield them as scanned.
+
+    The runs that were not missing come first, as soon as the work has been handed out.
+    """
+    from fedsweep.runner.scheduler import Scheduler
+
+    request = resource_request(study.config.resources, study.uses_gpu, joined, bars.say_once)
+    if bool(request["num_gpus"]) != asks_for_gpus(study):  # The cluster has some unasked.
+        layout = shards(study, runs, on_gpu=bool(request["num_gpus"]))
+        write_plan(study, record, plan_frame(study, runs, layout))
+    todo = [Shard(s.name, [run for run in s.runs if run.run_id in missing]) for s in layout]
+    todo = [shard for shard in todo if shard.runs]
+
+    work = bars.add(title or ("Rounds" if study.uses_gpu else "Steps"), sum(s.steps for s in todo))
+    scheduler = Scheduler(study, record, request, partial(bars.update, work), bars, private)
+    scheduler.start(todo)
+    scanned = record.scan().runs
+    yield scanned.filter(~pl.col("run_id").is_in(missing))
+    with contextlib.closing(scheduler.outcomes()) as outcomes:
+        yield from _store(record, scanned, todo, outcomes)
 
 
 def _store(

@@ -15,6 +15,7 @@ from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedsweep.errors import InputError, headline
+from fedsweep.progress import Bars
 from fedsweep.results.record import Record
 from fedsweep.runner.attempts import MOST_LOSSES, Attempt, advised
 from fedsweep.runner.checkpoints import Checkpoints
@@ -50,24 +51,24 @@ class Scheduler:
         record: Record,
         request: dict[str, Any],
         advance: Callable[[int], None],
-        say: Callable[[str], None],
+        bars: Bars,
         private: bool = False,
     ) -> None:
         """``request`` holds Ray's resource options. ``advance`` is told of steps won or lost.
 
         A ``private`` Ray runs nothing else, so there is nothing to wait for in it.
         """
-        self.study, self.record, self.advance, self.say = study, record, advance, say
+        self.study, self.record, self.advance = study, record, advance
+        self.say, self.say_once = bars.say, bars.say_once
         self.resources, self.gpus = study.config.resources, request["num_gpus"]
         # A process keeps the first card that it sees, so each GPU task gets a new one.
         self.remote = ray.remote(max_calls=int(self.gpus > 0), max_retries=0, **request)(shard_task)
         self.ask_node = ray.remote(num_cpus=0, max_retries=0)(last_output)
-        self.checkpoints, self.private = Checkpoints(record, self._say_once), private
+        self.checkpoints, self.private = Checkpoints(record, self.say_once), private
         self.waiting: deque[Attempt] = deque()
         self.suspects: deque[Attempt] = deque()
         self.running: dict[Any, _Task] = {}
         self.sent: dict[int, Any] = {}
-        self.said: set[str] = set()
 
     def start(self, shards: list[Shard]) -> None:
         self.waiting += (Attempt(shard, self.resources.retries) for shard in shards)
@@ -139,7 +140,7 @@ class Scheduler:
             case Refusal(cause):
                 raise InputError(cause)
             case Note(text):
-                self._say_once(text)
+                self.say_once(text)
             case Printed(text):
                 self._log(shard, text)
             case Crash(cause):
@@ -221,9 +222,4 @@ class Scheduler:
     def _log(self, shard: Shard, text: bytes) -> None:
         if text:
             path = self.record.append_log(shard.name, text)
-            self._say_once(f"What workers print is kept in {path.parent}, a file for each shard.")
-
-    def _say_once(self, text: str) -> None:
-        if text not in self.said:
-            self.said.add(text)
-            self.say(text)
+            self.say_once(f"What workers print is kept in {path.parent}, a file for each shard.")

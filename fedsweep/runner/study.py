@@ -5,7 +5,6 @@ seaborn.
 """
 
 import math
-import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable
@@ -16,24 +15,17 @@ from typing import Annotated, Any, ClassVar, Literal
 import polars as pl
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from fedsweep.errors import InputError
+from fedsweep.errors import InputError, as_name
 from fedsweep.tracking.address import checked_address
 from fedsweep.yamlfile import Section
 
 MAX_RUNS = 200_000
 
 
-def _printable(text: str) -> str:
-    controls = any(unicodedata.category(character) in ("Cc", "Cs") for character in text)
-    if not text.strip() or len(text) > 120 or controls:
-        raise InputError(f"a name is 1 to 120 printable characters, not {text!r:.130}")
-    return text
-
-
 Name = Annotated[
     str,
     BeforeValidator(lambda given: given if isinstance(given, dict | list | None) else str(given)),
-    AfterValidator(_printable),
+    AfterValidator(as_name),
 ]
 """A user's label. YAML reads 2024 as a number, which is a fine name too."""
 
@@ -200,6 +192,10 @@ class Study(ABC):
     def reading_changes(self, dataset: str) -> list[str]:
         """Why a dataset's file may read otherwise than it did for runs stored in format 1."""
         return []
+
+    def remarks(self) -> dict[str, Any]:
+        """By dataset, the ``notes`` and ``warnings`` of reading it that a statement repeats."""
+        return {}
 
     def cost_key(self, run: Run) -> Hashable:
         """Equal for runs that are timed together."""

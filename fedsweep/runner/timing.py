@@ -51,7 +51,7 @@ class Stopwatch:
             first += clock[1] - clock[0]
             later += (time.perf_counter() - clock[1]) / max(1, len(clock) - 2)
         count = sum(map(len, pieces))
-        return first / count, later / count, pl.concat(rows)
+        return first / count, later / count, pl.concat(rows, how="diagonal")
 
 
 class NodeTimer:

@@ -29,16 +29,7 @@ class Features:
         trusted = {*forced, *table.select(keep)}
         ids = {n: kind for n in names if n not in trusted and (kind := id_kind(table, n))}
         for name, kind in ids.items():
-            # Such as 120/80, or a date in a style that is not known.
-            first = table.present(name).drop_nulls()[0]
-            doubtful = kind == UNIQUE_TEXT and first[0].isdigit()
-            fix = "write it as numbers" if doubtful else f"pass --keep-columns {name!r}"
-            table.note(
-                f"left out {name!r}, which looks like {kind}, such as {first!r:.40}; if it is "
-                f"data, {fix}.",
-                warn=doubtful,
-                changed=True,
-            )
+            left_out(table, name, kind)
         return cls([name for name in names if name not in ids], forced, ids)
 
     def read(self, table: Table) -> list[Column]:
@@ -61,6 +52,19 @@ class Features:
         elif column.categories:
             kind = f"{values.n_unique():,} categories" if values.n_unique() > 1 else "one category"
         return replace(column, kind=kind, missing=series.null_count())
+
+
+def left_out(table: Table, name: str, kind: str) -> None:
+    """Say that a column is taken for this kind of id."""
+    # Such as 120/80, or a date in a style that is not known.
+    first = table.present(name).drop_nulls()[0]
+    doubtful = kind == UNIQUE_TEXT and first[0].isdigit()
+    fix = "write it as numbers" if doubtful else f"pass --keep-columns {name!r}"
+    table.note(
+        f"left out {name!r}, which looks like {kind}, such as {first!r:.40}; if it is data, {fix}.",
+        warn=doubtful,
+        changed=True,
+    )
 
 
 def check_width(columns: list[Column]) -> None:

@@ -14,8 +14,8 @@ from fedsweep.tables.kinds import FEW
 from fedsweep.tables.spelling import fold
 from fedsweep.tables.table import Table
 
-_YES = {"1", "yes", "y", "true", "t", "on", "positive", "pos"}
-_NO = {"0", "-1", "no", "n", "false", "f", "off", "negative", "neg"}
+YES = {"1", "yes", "y", "true", "t", "on", "positive", "pos"}
+NO = {"0", "-1", "no", "n", "false", "f", "off", "negative", "neg"}
 MIN_CLASS_ROWS = 2
 """One to train on and one to test on."""
 
@@ -117,11 +117,12 @@ def read_classes(
     return rows, labels
 
 
-def two_sided(labels: Labels) -> Labels:
-    """Two classes as positive and negative. Other labels stay as they are."""
-    if labels.outputs != 2 or labels.positive:
+def two_sided(labels: Labels, positive: Sequence[str | bool] = ()) -> Labels:
+    """Two classes, or any with ``positive`` ones, as two sides. Other labels stay as they are."""
+    if (labels.outputs != 2 and not positive) or labels.positive:
         return labels
-    return binary_labels(pl.Series(labels.name, list(labels.classes)).gather(labels.values))
+    text = pl.Series(labels.name, list(labels.classes)).gather(labels.values)
+    return binary_labels(text, positive)
 
 
 def _classes(text: pl.Series) -> dict[str, int]:
@@ -136,7 +137,7 @@ def _classes(text: pl.Series) -> dict[str, int]:
 def _warn_of_unknowns(table: Table, labels: Labels) -> None:
     """A third class beside yes and no, or a word among numbers, may mean that nobody knows."""
     keys = dict(zip(labels.classes, canonical(pl.Series(list(labels.classes))), strict=True))
-    odd = [name for name, key in keys.items() if key not in _YES | _NO and not key.isdigit()]
+    odd = [name for name, key in keys.items() if key not in YES | NO and not key.isdigit()]
     if len(keys) > 2 and len(odd) != 1:
         odd = [name for name in odd if keys[name] in {*NO_NUMBER, "unknown"} - {"none"}]
     if len(keys) > 2 and odd and odd != ["NA"]:
@@ -184,7 +185,7 @@ def class_number(given: str, names: Sequence[str]) -> int:
 
 def _chosen(given: str | bool, spelling: dict[str, str], what: str = "positive class") -> str:
     if isinstance(given, bool):
-        matches = spelling.keys() & (_YES if given else _NO)
+        matches = spelling.keys() & (YES if given else NO)
     else:
         wanted, keys = canonical(pl.Series([given])), pl.Series(list(spelling))
         matches = spelling.keys() & set(wanted) or set(keys.filter(fold(keys) == fold(wanted)[0]))
@@ -194,6 +195,6 @@ def _chosen(given: str | bool, spelling: dict[str, str], what: str = "positive c
 
 
 def _default(counts: dict[str, int]) -> str:
-    if counts.keys() & _NO and (yes := counts.keys() & _YES):
+    if counts.keys() & NO and (yes := counts.keys() & YES):
         return yes.pop()
     return min(sorted(counts, reverse=True), key=counts.__getitem__)

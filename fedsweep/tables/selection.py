@@ -3,9 +3,13 @@
 import csv
 import re
 from collections.abc import Collection, Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from fedsweep.errors import InputError, unknown
 from fedsweep.tables.spelling import name_key
+from fedsweep.yamlfile import listed
 
 
 class UnknownColumn(InputError):
@@ -20,6 +24,15 @@ def split_list(text: str, whole: Collection[str] = ()) -> list[str]:
         return [text]
     items = next(csv.reader([text.replace("\n", " ").replace("\r", " ")], skipinitialspace=True))
     return [item.strip() for item in items if item.strip()]
+
+
+def _classes(given: Any) -> Any:
+    items = split_list(given) if isinstance(given, str) else listed(given)
+    return [item if isinstance(item, bool) else str(item) for item in items]
+
+
+Classes = Annotated[tuple[bool | str, ...], BeforeValidator(_classes)]
+"""Values of a label, as a list or between commas."""
 
 
 def one_column(given: str, names: Sequence[str]) -> str:

@@ -42,3 +42,8 @@ def name_key(name: str) -> str:
     """Equal for a column's names such as ``weight_kg``, ``Weight Kg`` and ``Weight (kg)``."""
     plain = unicodedata.normalize("NFKD", name).casefold()
     return re.sub(r"[\s_\-.()\[\]\u0300-\u036f]", "", plain) or plain
+
+
+def in_natural_order(name: str) -> tuple[str, int, str]:
+    """A key by which site-2 sorts before site-10."""
+    return name.rstrip("0123456789"), len(name), name

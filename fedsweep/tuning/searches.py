@@ -106,8 +106,11 @@ def conclude(study: HorizontalStudy, record: Record) -> dict[str, Any]:
     grid = {key: values for key, values in content.pop("grid", {}).items() if key not in settled}
     content |= {"grid": grid} if grid else {}
     for dataset in content["datasets"].values():
-        if "path" in dataset:
-            dataset["path"] = str(study.folder / Path(dataset["path"]).expanduser())
+        paths = [(dataset, key) for key in ("path", "test") if key in dataset]
+        if "path" not in dataset and isinstance(dataset["clients"], dict):
+            paths += [(dataset["clients"], name) for name in dataset["clients"]]
+        for holder, key in paths:
+            holder[key] = str(study.folder / Path(holder[key]).expanduser())
     path = record.folder / "tuned.yaml"
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True)
     write_atomically(path, text.encode())

@@ -13,22 +13,14 @@ from fedsweep.metrics import METRICS, metric_name
 from fedsweep.tables.joins import Join
 from fedsweep.tables.labelled import Use
 from fedsweep.tables.layout import TableFormat
-from fedsweep.tables.selection import split_list
-from fedsweep.yamlfile import Names, Section, listed, read_yaml, validated
+from fedsweep.tables.selection import Classes
+from fedsweep.yamlfile import Names, Section, read_yaml, validated
 
 MAX_PARTIES = 100
 MAX_RETRAINED_PARTIES = 12
 
 
 Metric = Annotated[str, BeforeValidator(metric_name)]
-
-
-def _classes(given: Any) -> Any:
-    items = split_list(given) if isinstance(given, str) else listed(given)
-    return [item if isinstance(item, bool) else str(item) for item in items]
-
-
-Classes = Annotated[tuple[bool | str, ...], BeforeValidator(_classes)]
 
 
 class Method(Section):

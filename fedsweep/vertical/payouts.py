@@ -8,18 +8,14 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from fedsweep.games.division import Division, divide
-from fedsweep.games.semivalues import solve
-from fedsweep.metrics import METRICS
+from fedsweep.games.division import Division
 from fedsweep.tables.log import Dropped
 from fedsweep.vertical import cautions
-from fedsweep.vertical.claims import LEVEL, Gains
+from fedsweep.vertical.claims import LEVEL
 from fedsweep.vertical.config import PayoutConfig, payout_config
 from fedsweep.vertical.parties import ColumnRead, VerticalData, load_data
+from fedsweep.vertical.settlement import Games, Interval, interval, settle
 from fedsweep.vertical.trials import Trials, needed_coalitions, run_trials
-
-Interval = tuple[float, float] | None
-"""None where there was only one split."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +77,8 @@ class Statement:
     groups: int | None = None
     columns: list[ColumnRead] = field(default_factory=list)
     dropped: list[Dropped] = field(default_factory=list)
+    statement: str | None = None
+    """The folder that it was saved in, if it was."""
 
     def as_json(self) -> dict[str, Any]:
         return asdict(
@@ -121,98 +119,47 @@ def vertical_payout(
     progress: Callable[[int, int], None] | None = None,
     **settings: Unpack[Settings],
 ) -> Statement:
-    """Pay the passive parties of a vertical federation for what their columns add.
+    """As ``fedsweep.vertical_payout``, which can also save the statement."""
+    return assess(file, dict(settings), progress)[0]
 
-    ``file`` is a table, or a YAML config. ``settings`` are the config's keys, and
-    override it. ``progress`` is called with the trainings done and their total::
 
-        vertical_payout(
-            "customers.csv",
-            label="churn",
-            active=["age", "plan"],
-            parties={"bank": ["balance", "loans"], "telco": ["calls_*"]},
-            budget=10_000,
-        )
-    """
-    config = payout_config(file, dict(settings))
+def assess(
+    file: str | Path, settings: dict[str, Any], progress: Callable[[int, int], None] | None
+) -> tuple[Statement, Games]:
+    config = payout_config(file, settings)
     data = load_data(config)
     metric = config.metric or ("r2" if data.labels.amounts else "f1")
     metrics, names = (metric, cautions.yardstick(data)), list(data.parties)
+
+    def division(trials: Trials, metric: str) -> Division:
+        return _games(trials, metric).division(config.rule, config.budget)
+
     trials = run_trials(data, config, config.seed, None, progress, metrics)
-    paid, steady = (_division(config, trials, name) for name in metrics)
+    paid, steady = (division(trials, name) for name in metrics)
     warnings = [*data.log.warnings]
     if (kept := data.with_duplicates) is not None:
         again = run_trials(kept, config, config.seed, needed_coalitions(len(names)), None, metrics)
         rows = len(kept.labels.values) - len(data.labels.values)
-        warnings += cautions.duplicates_caution(names, rows, paid, _division(config, again, metric))
+        warnings += cautions.duplicates_caution(names, rows, paid, division(again, metric))
     warnings += cautions.threshold_caution(names, trials, metric, paid, steady)
-    return _statement(config, data, trials, metric, paid, warnings)
+    games = _games(trials, metric)
+    return _statement(config, data, trials, games, warnings), games
 
 
-def _worths(trials: Trials, metric: str) -> np.ndarray:
-    return -trials.scores[metric] if METRICS[metric].lower_is_better else trials.scores[metric]
-
-
-def _gains(config: PayoutConfig, trials: Trials, metric: str) -> Gains:
-    parties = range(len(config.parties))
-    return Gains.of(trials.coalitions, _worths(trials, metric), parties, trials.test_ratio)
-
-
-def _division(config: PayoutConfig, trials: Trials, metric: str) -> Division:
-    gains = _gains(config, trials, metric)
-    return divide(gains.estate, gains.mean_claims, config.rule, config.budget)
-
-
-def _interval(ends: np.ndarray, digits: int | None = None) -> Interval:
-    if np.isnan(ends).any():
-        return None
-    low, high = ends if digits is None else ends.round(digits)
-    return float(low), float(high)
-
-
-def _around(intervals: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Drawn intervals, widened to hold a point that lies at the rule's extreme."""
-    return np.column_stack(
-        [np.minimum(intervals[:, 0], points), np.maximum(intervals[:, 1], points)]
-    )
+def _games(trials: Trials, metric: str) -> Games:
+    return Games(trials.coalitions, trials.scores[metric], metric, trials.test_ratio)
 
 
 def _statement(
-    config: PayoutConfig,
-    data: VerticalData,
-    trials: Trials,
-    metric: str,
-    division: Division,
-    warnings: list[str],
+    config: PayoutConfig, data: VerticalData, trials: Trials, games: Games, warnings: list[str]
 ) -> Statement:
-    names, scores = list(data.parties), trials.scores[metric]
-    gains = _gains(config, trials, metric)
-    shapley = divide(gains.estate, gains.mean_claims, "random-arrival")
-    awards, shares = gains.award_intervals(config.rule)
-    awards, shares = _around(awards, division.awards), _around(shares, division.shares)
-    claims, noise = gains.interval(gains.claims), cautions.like_noise(gains)
-    retrained = solve(_worths(trials, metric), "shapley") if config.retrain else None
-    pairs = cautions.copies(trials.likeness)
+    names, pairs = list(data.parties), cautions.copies(trials.likeness)
+    whole, each, notes = settle(games, config.rule, config.budget, config.retrain)
     parties = {
         name: PartyPayout(
             columns=[column.name for column in data.parties[name]],
-            claim=max(0.0, float(division.claims[i])),
-            raw_claim=float(division.claims[i]),
-            claim_interval=_interval(claims[i]),
-            award=float(division.awards[i]),
-            award_interval=_interval(awards[i]),
-            share=float(division.shares[i]),
-            share_interval=_interval(shares[i]),
-            amount=division.amounts[i] if division.amounts else None,
-            amount_interval=_interval(shares[i] * float(config.budget or np.nan), digits=2),
-            shapley=float(shapley.awards[i]),
-            shapley_stderr=None if shapley.stderr is None else float(shapley.stderr[i]),
-            retrained_shapley=None if retrained is None else float(retrained[:, i].mean()),
-            retrained_shapley_interval=(
-                None if retrained is None else _interval(gains.interval(retrained[:, i]))
-            ),
-            like_noise=bool(noise[i]) if config.repeats > 1 else None,
             copies=[names[j] for pair in pairs if i in pair for j in pair if j != i],
+            **each[i],
         )
         for i, name in enumerate(names)
     }
@@ -225,27 +172,19 @@ def _statement(
         positive_rows=int(labels.values.sum()) if labels.positive else 0,
         unmatched=data.unmatched,
         active=[column.name for column in data.active],
-        metric=metric,
+        metric=games.metric,
         rule=config.rule,
-        repeats=config.repeats,
         test_size=config.test_size,
         c=config.c,
         seed=config.seed,
-        trainings=scores.size,
         level=LEVEL,
-        active_score=float(scores[:, 0].mean()),
-        federated_score=float(scores[:, -1].mean()),
-        estate=gains.estate,
-        estate_interval=_interval(gains.interval(gains.estates)),
-        surplus=division.surplus,
-        budget=division.budget,
-        retained=division.retained,
         parties=parties,
-        notes=list(dict.fromkeys(data.log.notes + division.notes + shapley.notes)),
-        warnings=[*warnings, *cautions.cautions(data, trials, gains)],
+        notes=list(dict.fromkeys(data.log.notes + notes)),
+        warnings=[*warnings, *cautions.cautions(data, trials, games.gains)],
         classes=labels.classes,
-        label_range=_interval(np.quantile(labels.values, [0, 1])) if labels.amounts else None,
+        label_range=interval(np.quantile(labels.values, [0, 1])) if labels.amounts else None,
         groups=None if data.groups is None else int(data.groups.max()) + 1,
         columns=data.columns,
         dropped=data.log.dropped,
+        **whole,
     )

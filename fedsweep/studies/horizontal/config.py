@@ -1,12 +1,25 @@
 """The horizontal study's config. docs/configuration.md describes every key."""
 
+import contextlib
 import math
+import os
+import unicodedata
+from collections.abc import Sequence
 from operator import attrgetter
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
-from fedsweep.analysis.conventions import Conventions
+from fedsweep.analysis.conventions import Conventions, without_code
 from fedsweep.data.builtin import BUILTINS
 from fedsweep.data.partition import Scenario, Split
 from fedsweep.errors import InputError, about, unknown
@@ -14,11 +27,12 @@ from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.settings import Strategy, Training, Valuation
 from fedsweep.games.concepts import CONCEPTS
 from fedsweep.metrics import is_fraction, metric_name, score_amounts, stored_metrics
-from fedsweep.results.axes import AXES, GRID_SECTIONS, is_setting
+from fedsweep.results.axes import AXES, GRID_KEYS, GRID_SECTIONS, is_setting
 from fedsweep.runner.study import Name, Seeds, SweepConfig, check_axes
 from fedsweep.seeds import digest
 from fedsweep.studies.horizontal.search import TuneConfig
 from fedsweep.studies.horizontal.tables import TableOptions
+from fedsweep.tables.selection import Classes
 from fedsweep.yamlfile import Section, listed
 
 MAX_CLIENTS = 200
@@ -49,13 +63,35 @@ def _named(key: str) -> Any:
     return BeforeValidator(lambda given: {key: given} if isinstance(given, str) else given)
 
 
+def by_stem(files: Sequence[Any]) -> dict[str, str]:
+    """Clients named after their files; or, where those have one name, after their folders."""
+    paths = [Path(os.path.abspath(str(file))) for file in files]  # noqa: PTH100
+    names = [path.name if path.is_dir() else path.stem for path in paths]
+    if len(set(names)) == 1:
+        names = [path.parent.name for path in paths]
+    for name in (name for name in names if names.count(name) > 1):
+        both = [str(file) for file, own in zip(files, names, strict=True) if own == name]
+        twice = f"{both[0]} is given twice" if both[0] == both[1] else None
+        raise InputError(twice or f"{both[0]} and {both[1]} would give two clients one name")
+    return {
+        unicodedata.normalize("NFC", n): str(file) for n, file in zip(names, files, strict=True)
+    }
+
+
+_Files = TypeAdapter(dict[Name, Name | Annotated[str, Field(min_length=1)]])
+_Count = TypeAdapter(Annotated[int, Field(ge=2)])
+
+
 class DatasetConfig(Section):
-    clients: int = Field(ge=2)
+    """``clients`` is a number to deal the examples to, a file for each, or ``{by: COLUMN}``."""
+
+    clients: int | dict[str, str]
     rounds: int | None = Field(default=None, ge=1)
     total_epochs: int | None = Field(default=None, ge=1)
     path: str | None = Field(default=None, min_length=1)
+    test: str | None = Field(default=None, min_length=1)
     label: Name | None = None
-    positive: Name | bool | None = None
+    positive: Classes | None = None
     ignore: Annotated[list[Name], _OneOrMany] | None = None
     table: TableOptions | None = None
     image_size: int | None = Field(default=None, ge=4, le=1024)
@@ -63,15 +99,55 @@ class DatasetConfig(Section):
     test_size: int | None = Field(default=None, ge=1)
     augment: bool | None = None
 
+    @field_validator("clients", mode="wrap")
+    @classmethod
+    def _count_or_files(cls, given: Any, handler: Any) -> Any:
+        """A union's own errors would name both of its sides."""
+        with contextlib.suppress(ValidationError):
+            handler(given)
+        if isinstance(given, dict | list):
+            return _Files.validate_python(by_stem(given) if isinstance(given, list) else given)
+        return _Count.validate_python(given)
+
+    @property
+    def named(self) -> bool:
+        return isinstance(self.clients, dict)
+
+    @property
+    def by(self) -> str | None:
+        alone = isinstance(self.clients, dict) and len(self.clients) == 1
+        return self.clients.get("by") if alone and isinstance(self.clients, dict) else None
+
+    @property
+    def files(self) -> dict[str, str]:
+        return self.clients if isinstance(self.clients, dict) and not self.by else {}
+
+    @property
+    def names(self) -> list[str]:
+        """The clients', unless a column holds them."""
+        return list(map(str, range(self.clients)) if isinstance(self.clients, int) else self.files)
+
+    @property
+    def positives(self) -> tuple[str | bool, ...]:
+        return self.positive or ()
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.clients > MAX_CLIENTS:
-            raise InputError(f"clients is {self.clients:,}; the limit is {MAX_CLIENTS}")
+        count = self.clients if isinstance(self.clients, int) else len(self.files)
+        if count > MAX_CLIENTS:
+            raise InputError(f"clients is {count:,}; the limit is {MAX_CLIENTS}")
+        if self.named and not self.by and count < 2:
+            raise InputError("clients needs two or more files, or {by: COLUMN} beside a path")
+        if self.named and bool(self.by) != bool(self.path):
+            raise InputError("give a file for each of the clients, or a path with {by: COLUMN}")
+        if self.test and not self.named:
+            raise InputError("test is for named clients; a dealt dataset has its own test set")
         if (self.rounds is None) == (self.total_epochs is None):
             raise InputError("give either rounds or total_epochs, and not both")
-        if (self.label or self.ignore or self.table) and not (self.path and self.label):
+        read = self.path or self.files
+        if (self.label or self.ignore or self.table) and not (read and self.label):
             raise InputError("a table needs both its path and its label column")
-        if self.image_size and (self.label or not self.path):
+        if self.image_size and (self.label or not read):
             raise InputError("image_size applies only to a folder of image files")
         return self
 
@@ -161,7 +237,22 @@ class StrategyConfig(Section):
 class ValuationConfig(Section):
     budget: int = Field(default=1024, ge=2, le=65_536)
     method: Literal["regression", "permutation", "gtg"] = "regression"
-    rule: Annotated[list[Literal["own", "neutral"]], _OneOrMany, _Some] = ["own"]
+    rule: Annotated[list[Literal["own", "neutral", "retrain"]], _OneOrMany, _Some] = ["own"]
+    measures: Annotated[list[str], _OneOrMany] | None = None
+
+    @field_validator("measures")
+    @classmethod
+    def _known_measures(cls, given: list[str] | None) -> list[str] | None:
+        names = [name if ":" in name else name.lower() for name in given or ()]
+        for name in (name for name in names if ":" not in name and name != "cosine"):
+            raise unknown("measure", name, ("cosine", "my_module:function"))
+        return sorted(set(names)) or None
+
+    @model_validator(mode="after")
+    def _something_to_measure(self) -> Self:
+        if self.measures and self.rule == ["retrain"]:
+            raise InputError("measures score the rounds of one federation; add the rule own")
+        return self
 
 
 class ReportConfig(Section):
@@ -176,7 +267,7 @@ class ReportConfig(Section):
 
     @model_validator(mode="after")
     def _valid(self) -> Self:
-        Conventions.parse(self.model_dump())
+        Conventions.parse(without_code(self.model_dump()))
         return self
 
 
@@ -198,11 +289,15 @@ class SplitConfig(Section):
         return f"sizes {':'.join(f'{size:g}' for size in self.sizes)}" if self.sizes else self.kind
 
 
+_Client = Annotated[Annotated[int, Field(ge=0)] | str, Field(union_mode="left_to_right")]
+"""By number from 0, or by name."""
+
+
 class ScenarioConfig(Section):
     kind: Literal["clean", "label_noise", "free_rider", "duplicate"]
-    client: int | None = Field(default=None, ge=0)
+    client: _Client | None = None
     rate: float | None = Field(default=None, gt=0, le=1)
-    of: int | None = Field(default=None, ge=0)
+    of: _Client | None = None
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
@@ -213,34 +308,46 @@ class ScenarioConfig(Section):
         ):
             if getattr(self, key) is not None and self.kind not in kinds:
                 raise InputError(f"{key} does not apply to {self.kind}")
-        if self.of is not None and self.of == (self.client or 0):
-            raise InputError("a client cannot be a duplicate of itself")
         return self
 
-    def scenario(self) -> Scenario:
+    def scenario(self, names: Sequence[str]) -> Scenario:
+        """Among clients of these names."""
         if self.kind == "clean":
             return Scenario()
-        client = self.client or 0
+        client = self._number(self.client or 0, names)
         rate = (self.rate or 0.5) if self.kind == "label_noise" else None
-        of = (
-            (int(client == 0) if self.of is None else self.of) if self.kind == "duplicate" else None
-        )
-        return Scenario(self.kind, client, rate, of)
+        of = self._number(int(client == 0) if self.of is None else self.of, names)
+        if self.kind == "duplicate" and of == client:
+            raise InputError("a client cannot be a duplicate of itself")
+        return Scenario(self.kind, client, rate, of if self.kind == "duplicate" else None)
+
+    def _number(self, client: int | str, names: Sequence[str]) -> int:
+        if isinstance(client, str):
+            if client not in names:
+                raise unknown("client", client, names)
+            return names.index(client)
+        if client >= len(names):
+            raise InputError(f"its clients are 0 to {len(names) - 1}, but not so in {self.title!r}")
+        return client
 
     @property
     def title(self) -> str:
         given = self.model_dump(exclude_none=True, exclude={"kind"})
-        return " ".join([self.kind, *(f"{key}={value:g}" for key, value in given.items())])
+        shown = (f"{k}={v}" if isinstance(v, str) else f"{k}={v:g}" for k, v in given.items())
+        return " ".join([self.kind, *shown])
 
 
 class HorizontalConfig(SweepConfig):
     datasets: Annotated[dict[Name, DatasetConfig], _Some]
-    alphas: Annotated[list[Annotated[float, Field(gt=0, le=1e9)]], _OneOrMany, _Some]
+    alphas: Annotated[list[Annotated[float, Field(gt=0, le=1e9)]], _OneOrMany, _Some] | None = None
     seeds: Seeds
     local_epochs: Annotated[list[Annotated[int, Field(ge=1, le=1000)]], _OneOrMany, _Some]
     strategies: Annotated[list[Annotated[StrategyConfig, _named("name")]], _OneOrMany, _Some]
     replicates: int = Field(default=1, ge=1, le=100)
+    vary_model: bool | None = None
+    """Whether each replicate has its own initial model. By default those of named clients do."""
     paired: bool = True
+    participation: Annotated[int | float, Field(gt=0, le=MAX_CLIENTS)] | None = None
     splits: Annotated[list[Annotated[SplitConfig, _named("kind")]], _OneOrMany, _Some] = [
         SplitConfig(kind="size")
     ]
@@ -277,14 +384,31 @@ class HorizontalConfig(SweepConfig):
     def amounts(self) -> bool:
         return score_amounts(self.metrics or ())
 
-    def valuations(self, dataset: DatasetConfig) -> list[Valuation]:
+    def taking_part(self, clients: int) -> int | None:
+        """How many of so many clients train in a round. None if all do."""
+        if (given := self.participation) is None:
+            return None
+        if isinstance(given, float) and given <= 1:
+            count = max(1, math.floor(given * clients + 0.5))
+        elif given % 1 or given > clients:
+            raise InputError(
+                f"participation is a fraction up to 1.0, or a count of its {clients} clients, "
+                f"not {given}"
+            )
+        else:
+            count = int(given)
+        return count if count < clients else None
+
+    def valuations(self, clients: int) -> list[Valuation]:
         method, budget, paid = self.valuation.method, self.valuation.budget, self.paid_metric
-        if 2**dataset.clients <= budget:
-            return [Valuation(rule=rule) for rule in self.valuation.rule]
         # GTG's tolerance suits a score from 0 to 1.
-        guided = method == "gtg" and paid != "accuracy" and is_fraction(paid)
-        guide = paid if guided else None
-        return [Valuation(method, budget, rule, guide) for rule in self.valuation.rule]
+        guide = paid if method == "gtg" and paid != "accuracy" and is_fraction(paid) else None
+        found = []
+        for rule in self.valuation.rule:
+            players = clients if rule == "retrain" else self.taking_part(clients) or clients
+            sampled = Valuation(method, budget, rule, guide)
+            found.append(Valuation(rule=rule) if 2**players <= budget else sampled)
+        return found
 
     @field_validator("grid")
     @classmethod
@@ -294,8 +418,8 @@ class HorizontalConfig(SweepConfig):
                 raise InputError(f"{key} is an axis already, so give its values outside the grid")
             if not is_setting(key):
                 raise InputError(
-                    f"{key} is no setting of a run; an axis is paired, or a key within "
-                    f"{', '.join(GRID_SECTIONS)}, such as training.lr"
+                    f"{key} is no setting of a run; an axis is {', '.join(GRID_KEYS)}, or a "
+                    f"key within {', '.join(GRID_SECTIONS)}, such as training.lr"
                 )
         if (count := math.prod(map(len, (grid or {}).values()))) > MAX_POINTS:
             raise InputError(f"it has {count:,} combinations; the limit is {MAX_POINTS:,}")
@@ -303,14 +427,14 @@ class HorizontalConfig(SweepConfig):
 
     def _axis_values(self, key: str) -> list[Any]:
         """What tells an axis's values apart."""
-        given = attrgetter(key)(self)
-        if key == "scenarios":
-            return [scenario.scenario() for scenario in given]
+        given = attrgetter(key)(self) or [None]
         values = range(given) if isinstance(given, int) else given
         return [value.title if isinstance(value, Section) else value for value in values]  # type: ignore[attr-defined]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.alphas is None and not all(dataset.named for dataset in self.datasets.values()):
+            raise InputError("the key 'alphas' is required, to deal a dataset to its clients")
         axes = {axis.key: self._axis_values(axis.key) for axis in AXES if axis.key}
         for key, values in (self.grid or {}).items():
             axes[f"grid.{key}"] = [repr(v) if isinstance(v, dict | list) else v for v in values]
@@ -329,36 +453,48 @@ class HorizontalConfig(SweepConfig):
         return self
 
     def _check_dataset(self, name: str, dataset: DatasetConfig) -> None:
-        if dataset.path is None and name not in BUILTINS:
-            raise InputError(f"{unknown('dataset', name, BUILTINS)}; or give it a path")
-        if dataset.path is None and self.amounts:
-            raise InputError("its labels are classes, but the metrics score amounts")
-        coalitions = min(2**dataset.clients, self.valuation.budget)
-        if coalitions < 2**dataset.clients:
-            from fedsweep.games.estimators import check_budget
-
-            check_budget(self.valuation.method, dataset.clients, self.valuation.budget)
-        concept = CONCEPTS[chosen := (self.report and self.report.concept) or "shapley"]
-        if not concept.estimated and coalitions < 2**dataset.clients:
-            raise InputError(f"its games are sampled, so report.concept cannot be {chosen}")
-        if dataset.clients > (concept.most_clients or MAX_CLIENTS):
-            raise InputError(f"the {chosen} is limited to {concept.most_clients} clients")
+        if dataset.path is None and not dataset.named:
+            if name not in BUILTINS:
+                raise InputError(f"{unknown('dataset', name, BUILTINS)}; or give it a path")
+            if self.amounts:
+                raise InputError("its labels are classes, but the metrics score amounts")
+        if dataset.positive and self.amounts:
+            raise InputError("the metrics score amounts, which have no positive class")
         for epochs in self.local_epochs:
             if dataset.total_epochs and dataset.total_epochs % epochs:
                 raise InputError(
                     f"total_epochs {dataset.total_epochs} is not divisible by local_epochs {epochs}"
                 )
-            rounds = dataset.rounds_at(epochs)
+        if not dataset.by:
+            self.check_clients(dataset, dataset.names)
+
+    def check_clients(self, dataset: DatasetConfig, names: Sequence[str]) -> None:
+        """What depends on who a dataset's clients are, which may be known only from its file."""
+        rounds = dataset.rounds_at(min(self.local_epochs))
+        for valuation in self.valuations(len(names)):
+            retrains = valuation.rule == "retrain"
+            players = len(names) if retrains else self.taking_part(len(names)) or len(names)
+            self._check_games(valuation, players, len(names))
+            coalitions = valuation.budget or 2**players
             if rounds > MAX_ROUNDS or rounds * coalitions > MAX_UTILITIES:
                 raise InputError(
                     f"a run has {rounds:,} rounds of {coalitions:,} coalitions; the limits are "
                     f"{MAX_ROUNDS:,} rounds and {MAX_UTILITIES:,} coalitions in all"
                 )
-        for split in self.splits:
-            if split.sizes and len(split.sizes) != dataset.clients:
-                raise InputError(f"it has {dataset.clients} clients, but a split is {split.title}")
-        for scenario in self.scenarios:
-            if max(scenario.client or 0, scenario.of or 0) >= dataset.clients:
-                raise InputError(
-                    f"its clients are 0 to {dataset.clients - 1}, but not so in {scenario.title!r}"
-                )
+        for split in () if dataset.named else self.splits:
+            if split.sizes and len(split.sizes) != len(names):
+                raise InputError(f"it has {len(names)} clients, but a split is {split.title}")
+        check_axes({"scenarios": [scenario.scenario(names) for scenario in self.scenarios]})
+
+    def _check_games(self, valuation: Valuation, players: int, clients: int) -> None:
+        concept = CONCEPTS[chosen := (self.report and self.report.concept) or "shapley"]
+        if valuation.budget:
+            from fedsweep.games.estimators import check_budget
+
+            check_budget(valuation.method, players, valuation.budget)
+            if not concept.estimated:
+                raise InputError(f"its games are sampled, so report.concept cannot be {chosen}")
+            if valuation.rule == "retrain" and valuation.method == "gtg":
+                raise InputError("gtg looks at scores as it draws, so it cannot sample retraining")
+        if clients > (concept.most_clients or MAX_CLIENTS):
+            raise InputError(f"the {chosen} is limited to {concept.most_clients} clients")

@@ -12,20 +12,31 @@ from fedsweep.data.files import UnknownFormat, load_path
 from fedsweep.errors import InputError, about
 from fedsweep.progress import Bars
 from fedsweep.studies.horizontal.config import DatasetConfig
-from fedsweep.studies.horizontal.tables import TableOptions, load_table
+from fedsweep.studies.horizontal.site_files import read_sites
+from fedsweep.studies.horizontal.sites import Sites
+from fedsweep.studies.horizontal.tables import WORDING, TableOptions, load_table
 from fedsweep.tables.labels import binary_labels, class_number
+from fedsweep.tables.log import Log, Wording
 from fedsweep.tables.reader import FORMATS, SUFFIXES
+
+
+def default_model(shape: tuple[int, ...]) -> str:
+    return "mlp" if len(shape) < 3 or min(shape[1:]) < 16 else "lenet"
 
 
 @dataclass(frozen=True)
 class Source:
-    """``content`` is None for a built-in dataset, which is fetched only if there is work."""
+    """``content`` is None for a built-in dataset, which is fetched only if there is work.
+
+    Named clients have ``sites``, and their ``content`` is one seed's.
+    """
 
     name: str
     content: Dataset | None
     fingerprint: str
     shape: tuple[int, ...]
     rows: tuple[int, int]
+    sites: Sites | None = None
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -43,8 +54,9 @@ class Source:
         for key, rows in zip(("train_size", "test_size"), self.rows, strict=True):
             if (wanted := getattr(config, key) or 0) > rows:
                 raise InputError(f"{key} is {wanted:,} but there are {rows:,} rows")
-        if config.clients > (rows := config.train_size or self.rows[0]):
-            raise InputError(f"{config.clients} clients cannot share {rows} training rows")
+        clients = len(self.sites.clients if self.sites else config.names)
+        if clients > (rows := config.train_size or self.rows[0]):
+            raise InputError(f"{clients} clients cannot share {rows} training rows")
         if config.augment and not self.augmentable:
             raise InputError("augment needs images of bytes, or of floats in [0, 1]")
 
@@ -55,46 +67,63 @@ class Source:
 
 
 class Sources:
-    """A study's datasets, each read once. Relative paths start at ``folder``."""
+    """A study's datasets, each read once. Relative paths start at ``folder``.
 
-    def __init__(self, folder: Path, amounts: bool = False) -> None:
-        self.folder, self.amounts, self.say = folder, amounts, cache(Bars().say)
+    ``amounts`` of None leaves it to named clients' labels. ``logs`` has what reading them found.
+    """
+
+    def __init__(
+        self, folder: Path, amounts: bool | None = False, wording: Wording = WORDING
+    ) -> None:
+        self.folder, self.amounts, self.wording = folder, amounts, wording
+        self.say = cache(Bars().say)
         self._read: dict[tuple[str, str], Source] = {}
-        self.changes: dict[str, list[str]] = {}
+        self.logs: dict[str, Log] = {}
 
     def open(self, name: str, config: DatasetConfig) -> Source:
-        key = (
-            name,
-            config.model_dump_json(include={"path", "label", "ignore", "table", "image_size"}),
-        )
+        read = {"path", "test", "label", "positive", "ignore", "table", "image_size"}
+        key = name, config.model_dump_json(include=read | ({"clients"} if config.named else set()))
         if key not in self._read:
             self._read[key] = self._source(name, config)
+            for line in self.logs.get(name, Log()).lines():
+                self.say(line)
         source = self._read[key]
         with about(f"datasets.{name}"):
             source.check(config)
         return source
 
-    def positive(self, source: Source, given: str | bool | None) -> int | None:
+    def positive(self, source: Source, config: DatasetConfig) -> int | None:
         """Of two classes, the one that F1, AUC and average precision are about."""
+        given = config.positives
         if (dataset := source.content) is None or dataset.classes != 2:
-            if given is not None:
+            if given:
                 raise InputError(f"datasets.{source.name}: positive needs exactly two classes")
             return None
-        if given is not None:
-            return class_number(str(given), dataset.names)
+        if dataset.sided:
+            return 1
+        if given:
+            numbers = {class_number(str(name), dataset.names) for name in given}
+            if len(numbers) > 1:
+                raise InputError(f"datasets.{source.name}: both classes are named as positive")
+            return numbers.pop()
         labels = pl.Series(source.name, dataset.names).gather(dataset.y_train)
         (name,) = binary_labels(labels).positive
         self.say(f"{source.name}: the positive class is {name!r}; the key `positive` changes that.")
         return dataset.names.index(name)
 
     def _source(self, name: str, config: DatasetConfig) -> Source:
-        if config.path is None:
+        sites = None
+        if config.named:
+            sites, self.logs[name] = read_sites(config, self.folder, self.amounts, self.wording)
+            content = sites.dataset(0)
+        elif config.path is None:
             known = BUILTINS[name]
             rows = known.train_size, known.test_size
             return Source(name, None, f"builtin {name}", known.shape, rows)
-        content = self._load(name, self.folder / Path(config.path).expanduser(), config)
+        else:
+            content = self._load(name, self.folder / Path(config.path).expanduser(), config)
         rows = len(content.y_train), len(content.y_test)
-        return Source(name, content, content.fingerprint(), content.shape, rows)
+        return Source(name, content, (sites or content).fingerprint(), content.shape, rows, sites)
 
     def _load(self, name: str, path: Path, config: DatasetConfig) -> Dataset:
         if config.label is None:
@@ -103,12 +132,11 @@ class Sources:
                     f"{path} is a table, so the dataset needs `label`, its class column"
                 )
             try:
-                return load_path(path, config.image_size, self.amounts)
+                return load_path(path, config.image_size, bool(self.amounts))
             except UnknownFormat as error:
                 raise InputError(f"{error}; and with a `label` column, {FORMATS}") from None
         options = config.table or TableOptions()
-        dataset, log = load_table(path, config.label, config.ignore or (), options, self.amounts)
-        self.changes[name] = log.changes
-        for line in log.lines():
-            self.say(line)
+        dataset, self.logs[name] = load_table(
+            path, config.label, config.ignore or (), options, bool(self.amounts), config.positives
+        )
         return dataset

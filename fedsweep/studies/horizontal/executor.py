@@ -14,10 +14,11 @@ import torch
 
 from fedsweep.data.dataset import Dataset
 from fedsweep.data.resident import ResidentData
-from fedsweep.federation.engine import Engine, Federation
+from fedsweep.federation.engine import Engine, State
 from fedsweep.federation.hardware import Hardware, activations
 from fedsweep.federation.models import build_network
 from fedsweep.federation.network import Network
+from fedsweep.federation.retraining import Retraining
 from fedsweep.federation.settings import RunSpec, Strategy
 from fedsweep.federation.strategies import Rule, rule_for
 from fedsweep.metrics import METRICS
@@ -25,6 +26,7 @@ from fedsweep.results.horizontal import DEFAULT_METRICS, StoredMetric, to_frame,
 from fedsweep.results.provenance import provenance
 from fedsweep.runner.devices import claim_hardware, fallback_note
 from fedsweep.runner.study import Executor
+from fedsweep.studies.horizontal.sites import Sites
 
 _resident: dict[tuple[Any, ...], ResidentData] = {}
 """The dataset that this worker used last. Workers are reused, and shards come by dataset."""
@@ -35,6 +37,7 @@ _STATE_PARTS = {
     "collections": {"OrderedDict"},
     "fedsweep.data.partition": {"Scenario", "Split"},
     "fedsweep.federation.engine": {"Federation"},
+    "fedsweep.federation.retraining": {"Retraining"},
     "fedsweep.federation.settings": {"RunSpec", "Scoring", "Strategy", "Training", "Valuation"},
     "fedsweep.games.rounds": {"RoundGame"},
     "numpy": {"dtype", "ndarray"},
@@ -72,29 +75,32 @@ class FederationExecutor(Executor):
     def __init__(
         self,
         specs: list[RunSpec],
-        data: Dataset,
+        data: Dataset | Sites,
         gpu_fraction: float,
         backend: str = "auto",
     ) -> None:
         self.specs, spec, hardware = specs, specs[0], claim_hardware(gpu_fraction)
-        key = (spec.data, spec.train_size, spec.test_size, spec.augment, hardware.device)
+        self.sites = data if isinstance(data, Sites) else None
+        seed = spec.seed if self.sites and self.sites.drawn else None
+        key = (spec.data, seed, spec.train_size, spec.test_size, spec.augment, hardware.device)
         if key not in _resident:
             _resident.clear()
-            dataset = data.subset(spec.train_size, spec.test_size)
+            dataset = data.dataset(spec.seed) if isinstance(data, Sites) else data
+            dataset = dataset.subset(spec.train_size, spec.test_size)
             _resident[key] = ResidentData(dataset, hardware.device, spec.augment)
         self.engine = build_engine(_resident[key], spec.training.model, hardware, backend)
         self.backend = self.engine.backend(activations(spec.training.precision))
         path = f"The model {spec.training.model} runs on {self.backend}."
         self.notes = fallback_note(gpu_fraction, hardware), path
 
-    def start(self, spec: RunSpec) -> Federation:
+    def start(self, spec: RunSpec) -> State:
         return self.engine.start(spec)
 
-    def advance(self, states: list[Federation]) -> list[Federation]:
+    def advance(self, states: list[State]) -> list[State]:
         return self.engine.advance(states)
 
-    def remaining(self, state: Federation) -> int:
-        return 0 if state.finished else state.spec.rounds - len(state.games)
+    def remaining(self, state: State) -> int:
+        return 0 if state.finished else state.spec.steps - state.steps_done
 
     def stacks_trials(self) -> bool:
         return self.engine.hardware.lanes(self.engine.network, 1) >= 8
@@ -108,7 +114,7 @@ class FederationExecutor(Executor):
     def sticks(self, error: Exception) -> bool:
         return bool(_CARD_ERROR.search(str(error)))
 
-    def results(self, states: list[Federation]) -> pl.DataFrame:
+    def results(self, states: list[State]) -> pl.DataFrame:
         metrics = DEFAULT_METRICS
         if scoring := self.specs[0].scoring:
             (rates,) = self.engine.data.dataset.scores(None, **vars(scoring)).tolist()
@@ -116,21 +122,30 @@ class FederationExecutor(Executor):
                 name: StoredMetric(METRICS[name].lower_is_better, rate)
                 for name, rate in zip(scoring.metrics, rates, strict=True)
             }
-        rows = [
-            to_row(
-                state.spec.run_id,
-                state.spec.settings,
-                provenance(self.engine.hardware.name, self.backend.name),
-                [str(client) for client in range(state.spec.clients)],
-                state.sizes,
-                self.engine.data.dataset.classes,
-                state.games,
-                state.diverged,
-                metrics,
-            )
-            for state in states
-        ]
-        return to_frame(rows)
+        return to_frame([self._row(state, metrics) for state in states])
+
+    def _row(self, state: State, metrics: dict[str, StoredMetric]) -> dict[str, Any]:
+        spec, dataset = state.spec, self.engine.data.dataset
+        extras: dict[str, Any] = {"seconds": state.seconds}
+        if isinstance(state, Retraining):
+            games, more = state.game(self.engine)
+            for part, table in more.items():
+                extras |= {
+                    f"{part}_{m}": column for m, column in zip(metrics, table.T, strict=True)
+                }
+        else:
+            games = list(state.games)
+            for place, (name, _) in enumerate(spec.valuation.measures):
+                extras[f"measure_{name}"] = [x for round_ in state.measured for x in round_[place]]
+        if self.sites:
+            extras["rows"] = self.sites.rows
+            extras["test_share"] = [self.sites.test_share if self.sites.drawn else 1]
+        made_by = provenance(self.engine.hardware.name, self.backend.name)
+        names = dataset.clients or [str(client) for client in range(spec.clients)]
+        return to_row(
+            *(spec.run_id, spec.settings, made_by, names, state.sizes, dataset.classes),
+            *(games, state.diverged, metrics, extras),
+        )
 
     def dump(self, states: dict[str, Any]) -> bytes:
         buffer = io.BytesIO()

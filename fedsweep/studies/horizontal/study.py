@@ -1,38 +1,46 @@
 """The horizontal study: a grid of federations, each valued round by round."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 
 from fedsweep.data.builtin import BUILTINS
 from fedsweep.data.dataset import Dataset
-from fedsweep.errors import InputError
-from fedsweep.federation.settings import RunSpec, Scoring, Strategy, Training
+from fedsweep.data.partition import Split
+from fedsweep.errors import InputError, about
+from fedsweep.federation.settings import RunSpec, Scoring, Strategy, Training, Valuation
 from fedsweep.results.axes import PLAN_SCHEMA
 from fedsweep.runner.study import Executor, Run, Study
 from fedsweep.studies.horizontal import grid
 from fedsweep.studies.horizontal.config import DatasetConfig, HorizontalConfig, StrategyConfig
-from fedsweep.studies.horizontal.datasets import Source, Sources
+from fedsweep.studies.horizontal.datasets import Source, Sources, default_model
+from fedsweep.studies.horizontal.sites import Sites
 from fedsweep.studies.horizontal.usercode import UserCode, locate
+from fedsweep.tables.log import Log
 
 
 class HorizontalStudy(Study):
-    """A run's ``group`` starts with its dataset's name and the number of its point of the grid."""
+    """A run's ``group`` starts with its dataset's name and the number of its point of the grid.
+
+    It ends with its seed where that draws the test set, since a shard has one dataset.
+    """
 
     kind = "horizontal"
     config_type = HorizontalConfig
     uses_gpu = True
     config: HorizontalConfig
 
-    def __init__(self, config: HorizontalConfig, folder: Path) -> None:
+    def __init__(
+        self, config: HorizontalConfig, folder: Path, sources: Sources | None = None
+    ) -> None:
         super().__init__(config, folder)
-        self.points, self.sources = grid.points(config), Sources(folder, config.amounts)
+        self.points, self.sources = grid.points(config), sources or Sources(folder, config.amounts)
 
     @property
     def plan_schema(self) -> dict[str, Any]:
@@ -42,12 +50,16 @@ class HorizontalStudy(Study):
 
     @cached_property
     def code(self) -> dict[str, UserCode]:
-        """The imported models and strategies, by import path."""
+        """The imported models, strategies and measures, by import path."""
         names = {
             name
             for point in self.points
             for entry in point.config.strategies
-            for name in (*_classes(entry.strategy()), point.config.training_for(entry).model or "")
+            for name in (
+                *_classes(entry.strategy()),
+                point.config.training_for(entry).model or "",
+                *(point.config.valuation.measures or ()),
+            )
         }
         return {name: locate(name, self.module_folder) for name in names if ":" in name}
 
@@ -79,35 +91,58 @@ class HorizontalStudy(Study):
     def _source(self, group: Any) -> Source:
         return self.sources.open(group[0], self._entry(group))
 
+    def _clients(self, group: Any) -> Sequence[str]:
+        """Where a column names them, even counting the work must read the file."""
+        if not (dataset := self._entry(group)).by:
+            return dataset.names
+        names = self._source(group).dataset.clients
+        with about(f"datasets.{group[0]}"):
+            self.points[group[1]].config.check_clients(dataset, names)
+        return names
+
+    def _valuations(self, config: HorizontalConfig, clients: int, read: bool) -> list[Valuation]:
+        measures = tuple(
+            (name, self.code[name].fingerprint if read and ":" in name else "")
+            for name in config.valuation.measures or ()
+        )
+        return [
+            valuation if valuation.rule == "retrain" else replace(valuation, measures=measures)
+            for valuation in config.valuations(clients)
+        ]
+
     def _runs(self, name: str, number: int, source: Source | None) -> Iterator[Run]:
         """Seed by seed, so that adding seeds leaves the earlier shards alone."""
-        point = self.points[number]
+        point, names = self.points[number], self._clients((name, number))
         config, dataset = point.config, point.config.datasets[name]
+        size = len(names), dataset.rounds_at(min(config.local_epochs))
         methods = {
-            point.title(given.title): self._method(config, entry, source)
+            point.title(given.title): self._method(config, entry, source, *size)
             for given, entry in zip(self.config.strategies, config.strategies, strict=True)
         }
         _refuse_twins(methods)
-        valuations, augment = config.valuations(dataset), dataset.augment
+        valuations, augment = self._valuations(config, len(names), bool(source)), dataset.augment
         if augment is None:
             augment = name in ("cifar10", "cifar100") and (source is None or source.augmentable)
         scoring = None
         if config.stored_metrics != Scoring().metrics:
-            positive = self.sources.positive(source, dataset.positive) if source else None
+            positive = self.sources.positive(source, dataset) if source else None
             scoring = Scoring(config.stored_metrics, positive)
+        varied = dataset.named if config.vary_model is None else config.vary_model
+        drawn = dataset.named and not dataset.test
+        splits: list[tuple[str | None, Split]] = [(s.title, s.split()) for s in config.splits]
         for trial in product(
             config.local_epochs,
             config.seeds,
-            config.alphas,
-            [(split.title, split.split()) for split in config.splits],
-            [(scenario.title, scenario.scenario()) for scenario in config.scenarios],
+            [None] if dataset.named else list[float | None](config.alphas or ()),
+            [(None, Split())] if dataset.named else splits,
+            [(scenario.title, scenario.scenario(names)) for scenario in config.scenarios],
             range(config.replicates),
         ):
             epochs, seed, alpha, (split_title, split), (scenario_title, scenario), replicate = trial
             for (title, (strategy, training)), valuation in product(methods.items(), valuations):
                 axes = {
                     "dataset": name,
-                    "clients": dataset.clients,
+                    "clients": len(names),
                     "rounds": dataset.rounds_at(epochs),
                     "alpha": alpha,
                     "seed": seed,
@@ -127,6 +162,8 @@ class HorizontalStudy(Study):
                     test_size=dataset.test_size,
                     augment=augment,
                     scoring=scoring,
+                    initial=replicate if varied and replicate else None,
+                    participation=config.taking_part(len(names)),
                 )
                 axes |= point.values | {
                     "strategy": title,
@@ -138,13 +175,18 @@ class HorizontalStudy(Study):
                     "copy_of": scenario.of,
                     "metric": config.paid_metric,
                 }
-                group = (name, number, epochs, training.model, training.precision)
-                stored = spec.rounds * (valuation.budget or 2**spec.clients)
+                group = (name, number, epochs, training.model, training.precision, *[seed] * drawn)
+                stored = spec.coalitions * (1 if spec.retrains else spec.rounds)
                 run_id = spec.run_id if source else ""
-                yield Run(axes, spec, group, trial, spec.rounds, run_id, stored, strategy.imported)
+                yield Run(axes, spec, group, trial, spec.steps, run_id, stored, strategy.imported)
 
     def _method(
-        self, config: HorizontalConfig, entry: StrategyConfig, source: Source | None
+        self,
+        config: HorizontalConfig,
+        entry: StrategyConfig,
+        source: Source | None,
+        clients: int,
+        rounds: int,
     ) -> tuple[Strategy, Training]:
         """A strategy and its clients' training, with what depends on data and code filled in."""
         strategy, given = entry.strategy(), config.training_for(entry)
@@ -154,15 +196,20 @@ class HorizontalStudy(Study):
         if isinstance(given.class_weights, dict):
             training = replace(training, class_weights=source.by_class(given.class_weights))
         if training.model == "auto":
-            tiny = len(source.shape) < 3 or min(source.shape[1:]) < 16
-            training = replace(training, model="mlp" if tiny else "lenet")
+            training = replace(training, model=default_model(source.shape))
         if training.model == "lenet" and len(source.shape) != 3:
             raise InputError("lenet needs images, and a dataset is a table; use model: mlp")
         if training.model in self.code:
             training = replace(training, source=self.code[training.model].fingerprint)
         if strategy.imported:
-            fingerprints = (self.code[name].fingerprint for name in _classes(strategy))
-            strategy = replace(strategy, source="+".join(fingerprints))
+            from fedsweep.flower.rule import samples
+
+            code = [self.code[name] for name in _classes(strategy)]
+            for each in code:
+                each.make_importable()
+            fingerprint = "+".join(each.fingerprint for each in code)
+            leaves_out = samples(strategy, clients, rounds) or None
+            strategy = replace(strategy, source=fingerprint, samples=leaves_out)
         return strategy, training
 
     def work(self, runs: list[Run]) -> dict[str, int]:
@@ -171,65 +218,87 @@ class HorizontalStudy(Study):
         known = True
         for run in runs:
             spec = run.spec
-            coalitions = spec.valuation.budget or 2**spec.clients
-            work["rounds"] += spec.rounds
-            work["utilities"] += spec.rounds * coalitions
-            builtin = None if self._entry(run.group).path else BUILTINS[spec.dataset]
+            games, part = 1 if spec.retrains else spec.rounds, spec.participation or spec.clients
+            work["rounds"] += spec.rounds * spec.federations
+            work["utilities"] += games * spec.coalitions
+            entry = self._entry(run.group)
+            builtin = None if entry.path or entry.named else BUILTINS[spec.dataset]
             train = spec.train_size or (builtin.train_size if builtin else 0)
             test = spec.test_size or (builtin.test_size if builtin else 0)
             known = known and bool(train and test)
-            work["examples_trained"] += spec.rounds * spec.local_epochs * train
-            work["examples_scored"] += spec.rounds * (coalitions - 1) * test
+            # A client is in half of all coalitions.
+            train *= spec.coalitions // 2 if spec.retrains else 1
+            work["examples_trained"] += (
+                spec.rounds * spec.local_epochs * train * part // spec.clients
+            )
+            work["examples_scored"] += games * (spec.coalitions - 1) * test
         return {key: n for key, n in work.items() if known or not key.startswith("examples")}
 
     def check(self, runs: list[Run]) -> None:
         for code in self.code.values():
             code.make_importable()
-        for group, spec in {run.group: run.spec for run in runs}.items():
-            dataset = self.data_for(group)
+        for run in {(self.cost_key(run), run.spec.valuation): run for run in runs}.values():
+            spec, dataset = run.spec, self._source(run.group).dataset
             if spec.scoring:
                 dataset.subset(spec.train_size, spec.test_size).check_test_set(spec.dataset)
-            if spec.training.model in self.code:
+            own = [name for name, _ in spec.valuation.measures if name in self.code]
+            if own or spec.training.model in self.code:
+                from fedsweep.federation.measures import check_measure
                 from fedsweep.federation.models import build_network
 
-                build_network(spec.training.model, dataset.shape, dataset.classes)
-        for config in (point.config for point in self.points):
+                network = build_network(spec.training.model, dataset.shape, dataset.classes)
+                for name in own:
+                    check_measure(name, network, spec.participation or spec.clients, spec.metrics)
+        for number, config in enumerate(point.config for point in self.points):
             for entry in config.strategies:
                 if entry.strategy().imported:
                     from fedsweep.flower.rule import check_strategy
 
-                    fewest = min(dataset.clients for dataset in config.datasets.values())
+                    fewest = min(len(self._clients((name, number))) for name in config.datasets)
                     check_strategy(entry.strategy(), fewest)
 
     def datasets(self) -> dict[str, dict[str, Any]]:
         found = {}
         for name in self.config.datasets:
-            dataset, (train, test) = self.data_for((name, 0)), self._sizes((name, 0))
+            dataset, (train, test) = self._source((name, 0)).dataset, self._sizes((name, 0))
             labels = {"labels": "amounts"} if dataset.amounts else {"classes": dataset.classes}
             found[name] = {"train": train, "test": test, "shape": list(dataset.shape), **labels}
         return found
 
     def reading_changes(self, dataset: str) -> list[str]:
-        return self.sources.changes.get(dataset, [])
+        return self.sources.logs.get(dataset, Log()).changes
+
+    def remarks(self) -> dict[str, Any]:
+        named = (name for name, dataset in self.config.datasets.items() if dataset.named)
+        logs = {name: self.sources.logs[name] for name in named}
+        return {name: {"notes": log.notes, "warnings": log.warnings} for name, log in logs.items()}
+
+    def cost_key(self, run: Run) -> Hashable:
+        return (*cast(tuple[Any, ...], run.group)[:5], run.spec.retrains)
 
     def _sizes(self, group: Any) -> tuple[int, int]:
-        config, dataset = self._entry(group), self.data_for(group)
+        config, dataset = self._entry(group), self._source(group).dataset
         return config.train_size or len(dataset.y_train), config.test_size or len(dataset.y_test)
 
     def shrunk(self, run: Run, fraction: float, steps: int) -> tuple[Run, float]:
         train, test = (math.ceil(fraction * size) for size in self._sizes(run.group))
-        rounds, train = min(steps, run.steps), max(train, run.spec.clients)
-        if run.spec.scoring:  # Some metrics have no value on a test set of one class.
-            labels = self.data_for(run.group).subset(None, test).y_test
+        rounds, train = min(steps, run.spec.rounds), max(train, run.spec.clients)
+        if run.spec.scoring or run.spec.named:  # Some metrics need a test set of two classes.
+            labels = self.dataset(run).subset(None, test).y_test
             test = test if labels.min() < labels.max() else self._sizes(run.group)[1]
         spec = replace(run.spec, rounds=rounds, train_size=train, test_size=test)
-        return replace(run, axes=run.axes | {"rounds": rounds}, spec=spec, steps=rounds), fraction
+        axes = run.axes | {"rounds": rounds}
+        return replace(run, axes=axes, spec=spec, steps=spec.steps), fraction
 
     def modules(self) -> list[Path]:
         return sorted({path for code in self.code.values() for path in code.shipped})
 
-    def data_for(self, group: Any) -> Dataset:
-        return self._source(group).dataset
+    def data_for(self, group: Any) -> Dataset | Sites:
+        return self._source(group).sites or self._source(group).dataset
+
+    def dataset(self, run: Run) -> Dataset:
+        data = self.data_for(run.group)
+        return data.dataset(run.spec.seed) if isinstance(data, Sites) else data
 
     @classmethod
     def executor(cls) -> type[Executor]:

@@ -1,0 +1,30 @@
+"""Checking a saved statement."""
+
+from pathlib import Path
+
+from fedsweep.api.types import Verification, Verified
+from fedsweep.errors import InputError
+from fedsweep.games.concepts import Rule
+from fedsweep.reports.verification import differences
+
+
+def verify(folder: str | Path, *, concept: str | Rule | None = None) -> Verification:
+    """Compute a statement again from its games, and name every figure that differs.
+
+    ``folder`` is a statement's, a file in it, or a folder that holds statements. One that a rule of
+    somebody's own has solved needs that ``concept`` named again: no code is imported otherwise.
+    """
+    given = Path(folder).expanduser().absolute()
+    root = given.parent if given.is_file() else given
+    patterns = ("statement.*", "*/statement.*", "payouts/*/statement.*")
+    found = next(filter(None, (sorted({p.parent for p in root.glob(at)}) for at in patterns)), None)
+    if found is None:
+        raise InputError(
+            f"{folder} holds no statement; `fedsweep payout` prints where one is saved"
+        )
+    statements: list[Verified] = []
+    for each in found:
+        notes: list[str] = []
+        changed = differences(each, concept, notes)
+        statements.append({"folder": str(each), "differences": changed, "notes": notes})
+    return {"holds": not any(each["differences"] for each in statements), "statements": statements}

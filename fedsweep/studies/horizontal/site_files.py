@@ -1,0 +1,184 @@
+"""Reading named clients from their tables, arrays or image folders."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fedsweep.data.dataset import MAX_CLASSES, are_classes, as_amounts
+from fedsweep.data.files import Examples, read_examples
+from fedsweep.data.holdout import TEST_SHARE
+from fedsweep.errors import InputError, about, counted
+from fedsweep.studies.horizontal.config import MAX_CLIENTS, DatasetConfig
+from fedsweep.studies.horizontal.site_cautions import cautions
+from fedsweep.studies.horizontal.sites import Sites
+from fedsweep.studies.horizontal.tables import TableOptions, class_names
+from fedsweep.tables.labels import class_number
+from fedsweep.tables.log import Log, Wording
+from fedsweep.tables.matching import as_spelt, odd_classes, one_spelling
+from fedsweep.tables.reader import SUFFIXES, open_table
+from fedsweep.tables.spelling import in_natural_order
+from fedsweep.tables.stacking import TEST, read_stacked
+
+
+def read_sites(
+    config: DatasetConfig, folder: Path, amounts: bool | None, wording: Wording
+) -> tuple[Sites, Log]:
+    """The clients, and what was assumed or doubted. ``amounts`` may be left to the labels."""
+    given = config.files or {"": config.path or ""}
+    files = {name: folder / Path(path).expanduser() for name, path in given.items()}
+    test = folder / Path(config.test).expanduser() if config.test else None
+    paths = [*files.values(), *filter(None, [test])]
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist")
+        if sum(path.samefile(other) for other in paths if other.exists()) > 1:
+            raise InputError(f"{path} is given twice")
+        if config.label is None and path.suffix.lower() in SUFFIXES:
+            advice = wording(" --label COL")
+            raise InputError(f"{path} is a table, so name the column to predict with{advice}")
+    log = Log()
+    if config.label is None:
+        sites = _arrays(files, test, config, amounts, log)
+    else:
+        sites = _tables(files, test, config, amounts, log, wording)
+    if not 2 <= len(sites.clients) <= MAX_CLIENTS:
+        raise InputError(
+            f"{config.by!r} names {counted(len(sites.clients), 'client')}; there must be 2 to "
+            f"{MAX_CLIENTS}"
+        )
+    first = sites.dataset(0)
+    if first.y_test.min() == first.y_test.max():
+        raise InputError(
+            f"all {counted(len(first.y_test), 'test row')} have the same label, on which no score "
+            "means anything; more rows are needed"
+        )
+    cautions(sites, first, log)
+    return sites, log
+
+
+def _tables(
+    files: dict[str, Path],
+    test: Path | None,
+    config: DatasetConfig,
+    amounts: bool | None,
+    log: Log,
+    wording: Wording,
+) -> Sites:
+    options = config.table or TableOptions()
+    tables = {name: open_table(path, options, log, wording) for name, path in files.items()}
+    tested = open_table(test, options, log, wording) if test else None
+    stacked = read_stacked(
+        *(tables, config.by, tested, str(config.label), config.ignore or ()),
+        *(options, amounts, config.positives),
+    )
+    labels, columns = stacked.data.labels, stacked.data.columns
+    text = sum(bool(column.categories) for column in columns)
+    sides = f", of which {', '.join(labels.positive)} count as positive" * bool(labels.positive)
+    log.notes.append(
+        f"Read {counted(len(labels.values), 'row')}, and {counted(len(columns), 'column')} to "
+        f"learn from ({text:,} of categories): {_some([column.name for column in columns])}. The "
+        f"label {labels.name!r} has {labels.describe()}{sides}."
+    )
+    values = labels.values if labels.amounts else labels.values.astype(np.int64)
+    return Sites(
+        *(tuple(stacked.clients), stacked.owners, columns, values, class_names(labels)),
+        *(options.test_share, stacked.data.groups, bool(labels.positive)),
+    )
+
+
+def _some(names: Sequence[str], most: int = 30) -> str:
+    return ", ".join(name[:40] for name in names[:most]) + ", …" * (len(names) > most)
+
+
+def _arrays(
+    files: dict[str, Path], test: Path | None, config: DatasetConfig, amounts: bool | None, log: Log
+) -> Sites:
+    read = {name: read_examples(path, config.image_size, config.by) for name, path in files.items()}
+    parts = {name: own for name, (own, *_) in read.items()}
+    tests = [part for _, *more in read.values() for part in more]
+    if config.by:
+        parts = _by_site(parts[""])
+    if test:
+        log.notes += ["The clients' own test examples are not used."] * bool(tests)
+        tests = read_examples(test, config.image_size)[-1:]
+    elif 0 < len(tests) < len(read):
+        lacking = next(files[name] for name, found in read.items() if len(found) == 1)
+        raise InputError(
+            f"{tests[0].path} has test examples and {lacking} has none; give all clients some, or "
+            "none, or name a test set"
+        )
+    every = [*parts.values(), *tests]
+    owners = np.repeat([*range(len(parts)), *[TEST] * len(tests)], [len(p.y) for p in every])
+    if amounts is None:
+        amounts = not all(are_classes(part.y) for part in every)
+    if amounts:
+        labels, classes = np.concatenate([_amounts(part) for part in every]), tuple[str, ...]()
+    else:
+        labels, classes = _classes(every, list(parts), config.positives, log)
+    x = _stacked(every)
+    what = f"{len(classes):,} classes: {_some(classes, 12)}" if classes else "amounts as labels"
+    shape = "×".join(map(str, x.shape[1:]))
+    log.notes.append(f"Read {counted(len(x), 'example')} of shape {shape}, with {what}.")
+    return Sites(tuple(parts), owners, x, labels, classes, TEST_SHARE, sided=bool(config.positive))
+
+
+def _by_site(whole: Examples) -> dict[str, Examples]:
+    sites = np.asarray(whole.sites).astype(str)
+    return {
+        name: Examples(whole.path, whole.x[sites == name], whole.y[sites == name])
+        for name in sorted(set(sites.tolist()), key=in_natural_order)[: MAX_CLIENTS + 1]
+    }
+
+
+def _amounts(part: Examples) -> np.ndarray:
+    with about(part.path):
+        return as_amounts(part.y, "train")
+
+
+def _stacked(parts: list[Examples]) -> np.ndarray:
+    """Grey images join coloured ones."""
+    widest = max(parts, key=lambda part: part.x.shape[1])
+    shape = widest.x.shape[1:]
+    for part in parts:
+        grey = part.x.shape[1:] == (1, *shape[1:]) and len(shape) == 3
+        if part.x.shape[1:] != shape and not grey:
+            raise InputError(
+                f"the examples of {part.path} have shape {part.x.shape[1:]}, but those of "
+                f"{widest.path} {shape}" + "; an image_size scales them alike" * part.path.is_dir()
+            )
+        if part.x.dtype != widest.x.dtype:
+            raise InputError(f"only one of {part.path} and {widest.path} holds bytes (0 to 255)")
+    return np.concatenate([np.broadcast_to(part.x, (len(part.x), *shape)) for part in parts])
+
+
+def _classes(
+    parts: list[Examples], clients: list[str], positive: Sequence[str | bool], log: Log
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    for part in (part for part in parts if not are_classes(part.y)):
+        raise InputError(
+            f"{part.path} has fractions or NaN as labels, but the metrics score classes"
+        )
+    texts = [(p.y.astype(int) if p.y.dtype.kind in "fb" else p.y).astype(str) for p in parts]
+    spelling = one_spelling([np.unique(text).tolist() for text in texts])
+    held = [sorted({spelling[value] for value in np.unique(text).tolist()}) for text in texts]
+    names = sorted(set().union(*held[: len(clients)]), key=in_natural_order)
+    if strange := set().union(*held[len(clients) :]) - set(names):
+        raise InputError(f"the test set has the class {min(strange)!r}, which no client has")
+    if not 2 <= len(names) <= MAX_CLASSES:
+        raise InputError(
+            f"the labels have {len(names):,} classes; there must be 2 to {MAX_CLASSES:,}"
+        )
+    # Numbers cannot be misspelt, and clients with a few digits each are a common case.
+    worded = any(not name.lstrip("-").isdigit() for name in names)
+    log.warnings += odd_classes(dict(zip(map(repr, clients), held, strict=False)), worded)
+    values, places = np.unique(np.concatenate(texts), return_inverse=True)
+    numbers = {name: number for number, name in enumerate(names)}
+    labels = np.array([numbers[spelling[value]] for value in values.tolist()])[places]
+    if not positive:
+        return labels, tuple(names)
+    chosen = {class_number(str(as_spelt(given, spelling)), names) for given in positive}
+    if len(chosen) == len(names):
+        raise InputError("every class is named as positive, so none is left to tell them from")
+    sides = ([n for k, n in enumerate(names) if (k in chosen) == side] for side in (False, True))
+    return np.isin(labels, list(chosen)).astype(np.int64), tuple(map(", ".join, sides))

@@ -1,0 +1,94 @@
+"""Named clients' examples, from which each seed makes a dataset."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from fedsweep.data.dataset import Dataset, fingerprint
+from fedsweep.data.holdout import hold_out
+from fedsweep.errors import InputError
+from fedsweep.tables.encoding import Column, encode
+from fedsweep.tables.groups import split_groups
+from fedsweep.tables.stacking import TEST
+
+
+@dataclass(frozen=True)
+class Sites:
+    """``owners`` has each example's place in ``clients``, or ``TEST``.
+
+    Without a test set of its own, a seed draws ``test_share`` of each client's examples of each
+    class. ``classes`` is empty for amounts.
+    """
+
+    clients: tuple[str, ...]
+    owners: np.ndarray
+    examples: np.ndarray | list[Column]
+    labels: np.ndarray
+    classes: tuple[str, ...]
+    test_share: float
+    groups: np.ndarray | None = None
+    sided: bool = False
+
+    @property
+    def drawn(self) -> bool:
+        """Whether the test set depends on the seed."""
+        return bool(self.owners.min() != TEST)
+
+    @property
+    def rows(self) -> np.ndarray:
+        return np.bincount(self.owners[self.owners != TEST])
+
+    def dataset(self, seed: int) -> Dataset:
+        if self.drawn:
+            return self.divided(*self._split(self.test_share, seed))
+        return self.divided(*(np.flatnonzero((self.owners == TEST) == side) for side in (0, 1)))
+
+    def halves(self) -> list[np.ndarray]:
+        """Of every client's rows."""
+        return self._split(0.5, 0)
+
+    def divided(self, train: np.ndarray, test: np.ndarray) -> Dataset:
+        for client in np.setdiff1d(np.arange(len(self.clients)), self.owners[train]):
+            raise InputError(
+                f"the client {self.clients[client]!r} has too few groups to keep any for training"
+            )
+        x = self.examples if isinstance(self.examples, np.ndarray) else self._encoded(train)
+        return Dataset(
+            *(x[train], self.labels[train], x[test], self.labels[test]),
+            *(len(self.classes) or 1, self.classes, self.clients, self.owners[train]),
+            None if self.groups is None else self.groups[test],
+            self.sided,
+        )
+
+    def _split(self, share: float, seed: int) -> list[np.ndarray]:
+        """The clients' rows, which come before any of a test set."""
+        own = slice(self.rows.sum())
+        strata = self.owners * len(self.classes) + self.labels if self.classes else self.owners
+        groups = None if self.groups is None else self.groups[own]
+        return split_groups(partial(hold_out, share=share, seed=seed), strata[own], groups)
+
+    def _encoded(self, train: np.ndarray) -> np.ndarray:
+        """Fitted on the training rows. Zeros keep the width, and so the model, the same for all."""
+        rows, parts = np.arange(len(self.labels)), []
+        for column in self.examples:
+            width = len(encode([column], rows[self.owners != TEST], rows[:0]))
+            part = encode([column], train, rows).astype(np.float32)
+            parts.append(np.pad(part, ((0, width - len(part)), (0, 0))))
+        if not any(part.any() for part in parts):
+            raise InputError("every column but the label has one value throughout")
+        return np.concatenate(parts).T
+
+    def features(self) -> list[np.ndarray]:
+        """As read: each column's values, or all the arrays."""
+        if isinstance(self.examples, np.ndarray):
+            return [self.examples]
+        return [column.values for column in self.examples]
+
+    def fingerprint(self) -> str:
+        """The clients' names count, since results carry them."""
+        more = [] if self.groups is None else [self.groups]
+        more += [np.array(self.test_share)] * self.drawn
+        return fingerprint(
+            [np.array(self.clients), self.owners, self.labels, *self.features(), *more]
+        )
