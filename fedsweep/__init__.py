@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from fedsweep.api.plan import plan
     from fedsweep.api.reading import export, status
     from fedsweep.api.rename import rename
-    from fedsweep.api.reporting import report
+    from fedsweep.api.reporting import figures, report
     from fedsweep.api.run import rerun, run
     from fedsweep.api.tune import tune
     from fedsweep.api.value import value
@@ -47,7 +47,7 @@ else:
         **dict.fromkeys(("sync", "ui"), "api.mirroring"),
         **dict.fromkeys(("export", "status"), "api.reading"),
         "init": "api.examples",
-        "report": "api.reporting",
+        **dict.fromkeys(("figures", "report"), "api.reporting"),
         "rerun": "api.run",
         "divide": "games.division",
         "vertical_payout": "api.vertical",
@@ -65,6 +65,7 @@ __all__ = [
     "check",
     "divide",
     "export",
+    "figures",
     "init",
     "payout",
     "plan",

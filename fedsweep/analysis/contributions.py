@@ -15,30 +15,41 @@ from fedsweep.analysis.values import (
     totals,
     totals_by_halting_round,
 )
+from fedsweep.errors import counted
+
+_CANCELLING = 5
+"""Totals nearly cancel where their sizes add up to this many times their sum."""
 
 
 class Contributions:
     """``runs`` adds to the sample's: ``optimal_round`` and ``optimal_fraction``; the strategy's
-    ``halting_round``; and ``held_out_round``, the same but chosen without the run's own seed.
+    ``halting_round``; ``held_out_round``, the same but chosen without the run's own seed; and
+    ``paid_round``. That and the ``paid`` shares follow the conventions of ``paying``.
     """
 
-    def __init__(self, sample: Sample, conventions: Conventions) -> None:
+    def __init__(
+        self, sample: Sample, conventions: Conventions, paying: Conventions | None = None
+    ) -> None:
         self.sample, self.conventions = sample, conventions
-        optimal = [self._optimal(i) if sample.has_truth else None for i in sample.runs["index"]]
+        self.paying = replace(paying or conventions, negatives="clip")
+        fitted = pl.col("alpha").is_not_null() & (pl.col("valuation") != "retrain")
+        optimal = [
+            self._optimal(index) if fits else None
+            for index, fits in sample.runs.select("index", fitted).iter_rows()
+        ]
         fraction, alike = pl.col("optimal_fraction"), ["strategy", *sample.axes.variant]
         others = [
             (total.over(alike) - total.over(*alike, "seed"))
             for total in (fraction.sum(), fraction.count())
         ]
-        in_sample = _round_at(fraction.mean().over(alike)).fill_null(pl.col("rounds"))
-        fixed = pl.min_horizontal("rounds", pl.lit(conventions.halting_round, pl.Int64))
+        in_sample = pl.when(fitted).then(_round_at(fraction.mean().over(alike))).otherwise("rounds")
         self.runs = (
             sample.runs.with_columns(pl.Series("optimal_round", optimal, pl.Int64))
             .with_columns(optimal_fraction=pl.col("optimal_round") / pl.col("rounds"))
             .with_columns(
-                halting_round=fixed if conventions.halting_round else in_sample,
+                halting_round=_fixed(conventions) if conventions.halting_round else in_sample,
                 held_out_round=_round_at(pl.when(others[1] > 0).then(others[0] / others[1])),
-                paid_round=fixed,
+                paid_round=_fixed(self.paying),
             )
         )
 
@@ -52,15 +63,19 @@ class Contributions:
         distances = np.square(gaps).sum(axis=1)
         return int(np.argmax(distances <= distances.min() + ROUNDING)) + 1
 
-    def totals_at(self, column: str, conventions: Conventions | None = None) -> np.ndarray:
-        """Totals (runs × most clients) up to each run's round in ``column``, or else its last."""
-        rounds = self.runs[column].fill_null(self.runs["rounds"])
-        return self.sample.matrix(
-            [
-                totals(run, conventions or self.conventions, 1, min(last, run.rounds))
-                for run, last in zip(self.sample.stored, rounds, strict=True)
-            ]
-        )
+    def totals_at(
+        self, column: str, conventions: Conventions | None = None, runs: pl.DataFrame | None = None
+    ) -> np.ndarray:
+        """Totals (runs × most clients) up to each run's round in ``column``, or else its last.
+
+        Given some ``runs``, the others' rows are zero.
+        """
+        found, runs = np.zeros_like(self.sample.size_shares), self.runs if runs is None else runs
+        for index, last in zip(runs["index"], runs[column].fill_null(runs["rounds"]), strict=True):
+            run = self.sample.stored[index]
+            own = totals(run, conventions or self.conventions, 1, min(last, run.rounds))
+            found[index, : run.clients] = own
+        return found
 
     def shares_of(self, raw: np.ndarray, negatives: str | None = None) -> np.ndarray:
         shares, clients = np.zeros_like(raw), self.runs["clients"].to_numpy()
@@ -81,12 +96,67 @@ class Contributions:
     @cached_property
     def paid_totals(self) -> np.ndarray:
         same = self.runs["paid_round"].equals(self.runs["halting_round"])
-        return self.totals if same else self.totals_at("paid_round")
+        if same and self.paying == replace(self.conventions, negatives="clip"):
+            return self.totals
+        return self.totals_at("paid_round", self.paying)
 
     @cached_property
     def paid(self) -> np.ndarray:
-        """At one round for every strategy, as in a payout: the fixed one, or else the last."""
-        return self.shares_of(self.paid_totals)
+        """As ``fedsweep payout`` gives them for one run."""
+        return self.shares_of(self.paid_totals, "clip")
+
+    @cached_property
+    def retrained(self) -> np.ndarray:
+        """For each run, the Shapley shares of its clients' mean retrained game, or NaN.
+
+        That is the game under the run's own strategy, or failing that under any.
+        """
+        axes, found = self.sample.axes, np.full_like(self.sample.size_shares, np.nan)
+        if "retrain" not in self.runs["valuation"]:
+            return found
+        same = [e for e in axes.clients if not e.meta.output_name().startswith("valuation")]
+        usual, retrains = Conventions(self.paying.utility), pl.col("valuation") == "retrain"
+        raw = self.totals_at("rounds", usual, self.runs.filter(retrains))
+        for keys in (same, [*same, pl.col("strategy")]):
+            groups = self.runs.group_by(keys).agg("index", truth=pl.col("index").filter(retrains))
+            for index, truth in groups.select("index", "truth").iter_rows():
+                if truth:
+                    count, found[index] = self.sample.stored[truth[0]].clients, 0
+                    found[index, :count] = to_shares(raw[truth, :count].mean(axis=0), "clip")
+        return found
+
+    @property
+    def by_retraining(self) -> bool:
+        """Whether the ground truth is that of retraining, for which size only stands in."""
+        return "retrain" in self.runs["valuation"]
+
+    @cached_property
+    def truth(self) -> np.ndarray:
+        """Each run's true shares, or NaN. Size is true only of clean clients dealt at random."""
+        if self.by_retraining:
+            return self.retrained
+        alike = (
+            pl.col("alpha").is_not_null(),
+            pl.col("split") != "label",
+            pl.col("scenario") == "clean",
+        )
+        known = self.runs.select(pl.all_horizontal(alike).fill_null(False)).to_numpy()
+        return np.where(known, self.sample.size_shares, np.nan)
+
+    @cached_property
+    def nearly_cancels(self) -> np.ndarray:
+        """By run, whether its raw shares are totals divided by next to nothing."""
+        return np.abs(self.shares).sum(axis=1) > _CANCELLING
+
+    def cancelling(self) -> str | None:
+        """A warning, if any run's totals nearly cancel."""
+        if not (count := int(self.nearly_cancels.sum())):
+            return None
+        return (
+            f"In {counted(count, 'run')} the positive and negative totals nearly cancel, so raw "
+            f"shares reach {np.abs(self.shares).max():,.0%} and mean little, as does any average "
+            "of them. “export contributions” marks those runs; “--negatives clip” avoids it."
+        )
 
     def by_client(self) -> pl.DataFrame:
         """A row per run and client."""
@@ -102,7 +172,13 @@ class Contributions:
             size_share=self.sample.size_shares[index, client],
             total=self.totals[index, client],
             equal_fallback=(self.totals.max(axis=1) <= ROUNDING)[index],
+            nearly_cancels=self.nearly_cancels[index],
+            retrained_share=pl.Series(self.retrained[index, client], nan_to_null=True),
         )
+
+
+def _fixed(conventions: Conventions) -> pl.Expr:
+    return pl.min_horizontal("rounds", pl.lit(conventions.halting_round, pl.Int64))
 
 
 def _round_at(fraction: pl.Expr) -> pl.Expr:

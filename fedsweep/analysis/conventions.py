@@ -76,6 +76,11 @@ class Conventions:
         given = {key: value for key, value in options.items() if value is not None}
         return cls.parse(configured(record) | given, paid_metric(record.plan()))
 
+    @classmethod
+    def of_payout(cls, record: Record, options: Mapping[str, Any]) -> "Conventions":
+        """Those of a payout with the same options, which no config changes."""
+        return cls.parse(options, paid_metric(record.plan()))
+
     @property
     def solver(self) -> Concept:
         return CONCEPTS.get(self.concept) or own_concept(self.concept, cast(Rule, self.rule))

@@ -41,7 +41,7 @@ def distances(contributions: Contributions) -> pl.DataFrame:
 
 
 def equal_payout(contributions: Contributions) -> pl.DataFrame:
-    """An equal payout's distances per panel and α: by Lemma 1 where it holds, else as measured."""
+    """Per panel and α, an equal payout's distances on these seeds, and as Lemma 1 expects."""
     clients = contributions.runs[["clients"]].to_numpy()
     equal = (np.arange(contributions.shares.shape[1]) < clients) / clients
     trials = run_distances(contributions, equal).unique("trial", maintain_order=True)
@@ -49,12 +49,9 @@ def equal_payout(contributions: Contributions) -> pl.DataFrame:
         lemma_1(clients, alpha) if split == "size" and copy_of is None else None
         for clients, alpha, split, copy_of in trials["clients", "alpha", "split", "copy_of"].rows()
     ]
-    expected = pl.Series(lemma, dtype=pl.Float64).fill_null(trials["squared_euclidean"])
-    return (
-        trials.with_columns(squared_euclidean=expected)
-        .group_by("panel", "alpha", maintain_order=True)
-        .agg(pl.col(MEASURES).mean())
-    )
+    trials = trials.with_columns(expected=pl.Series(lemma, dtype=pl.Float64))
+    table = means(trials, ["panel", "alpha"], *MEASURES, "expected")
+    return table.drop("count", "seeds", "expected_low", "expected_high")
 
 
 def held_out(contributions: Contributions) -> pl.DataFrame:
@@ -65,7 +62,8 @@ def held_out(contributions: Contributions) -> pl.DataFrame:
     runs = in_sample.with_columns(
         in_sample="squared_euclidean",
         held_out=pl.when(pl.col("held_out_round").is_not_null()).then(outside),
-    ).sort("order", maintain_order=True)
+    )
+    runs = runs.drop_nulls("optimal_fraction").sort("order", maintain_order=True)
     by = ["strategy", *contributions.sample.axes.variant]
     return means(runs, by, "optimal_fraction", "in_sample", "held_out")
 

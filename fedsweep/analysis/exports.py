@@ -1,6 +1,7 @@
 """The tables that ``fedsweep export`` prints."""
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import polars as pl
 from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.distances import distances
+from fedsweep.analysis.methods import measures_of, methods
 from fedsweep.analysis.sample import load_sample
+from fedsweep.analysis.shares import client_shares
 from fedsweep.analysis.stability import noise
 from fedsweep.analysis.values import round_values, unsupported
 from fedsweep.errors import InputError
@@ -17,7 +20,10 @@ from fedsweep.results.axes import AXES, USUAL, Axes, paid_metric
 from fedsweep.results.horizontal import StoredRun, final_scores, read_runs
 from fedsweep.results.record import Record, Scan
 
-TABLES = ("runs", "clients", "utilities", "shapley", "contributions", "distances", "noise")
+TABLES = (
+    *("runs", "clients", "utilities", "shapley", "measures"),
+    *("contributions", "shares", "distances", "noise", "methods"),
+)
 
 _PER_RUN = {
     "clients": {"client": pl.Int64, "size": pl.Int64, "name": pl.String},
@@ -35,6 +41,13 @@ _PER_RUN = {
         "method": pl.String,
         "name": pl.String,
     },
+    "measures": {
+        "measure": pl.String,
+        "round": pl.Int64,
+        "client": pl.Int64,
+        "value": pl.Float64,
+        "name": pl.String,
+    },
 }
 
 
@@ -48,15 +61,23 @@ def export(
     elif table in _PER_RUN:
         yield from _per_run(record, scan, table, conventions)
     else:
-        contributions = Contributions(load_sample(record, scan, conventions), conventions)
-        if table == "contributions":
-            yield contribution_table(contributions)
-        else:
-            yield (
-                distance_table(distances(contributions))
-                if table == "distances"
-                else noise(contributions)
-            )
+        sample, paying = (
+            load_sample(record, scan, conventions),
+            Conventions.of_payout(record, options),
+        )
+        if not sample.stored and table in ("shares", "methods"):
+            raise InputError(f"{record.folder} has no finished run")
+        contributions = Contributions(sample, conventions, paying)
+        if warning := contributions.cancelling():
+            print(f"Warning: {warning}", file=sys.stderr)
+        across: dict[str, Callable[[Contributions], pl.DataFrame]] = {
+            "contributions": contribution_table,
+            "shares": lambda found: client_shares(found).drop("panel", "client_set"),
+            "distances": lambda found: distance_table(distances(found)),
+            "noise": noise,
+            "methods": methods,
+        }
+        yield across[table](contributions)
 
 
 def _runs(record: Record, scan: Scan) -> pl.DataFrame:
@@ -76,11 +97,9 @@ def _per_run(
 ) -> Iterator[pl.DataFrame]:
     narrow = table == "utilities" and (scan.runs["clients"] < 64).all()
     masks = {"coalition": pl.Int64} if narrow else {}
+    make = {"clients": _clients, "utilities": _utilities, "measures": _measures}
     pieces = (
-        {"clients": _clients, "utilities": _utilities, "shapley": shapley_table}[table](
-            run, conventions
-        )
-        for run in read_runs(record, scan.runs)
+        make.get(table, shapley_table)(run, conventions) for run in read_runs(record, scan.runs)
     )
     empty = pl.DataFrame(schema={"run_id": pl.String, **_PER_RUN[table]})
     yield next(pieces, empty).cast(masks)  # type: ignore[arg-type]
@@ -94,6 +113,15 @@ def _clients(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
 
 def _utilities(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
     return run.utilities()
+
+
+def _measures(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
+    rows = [
+        (run.run_id, name, number + 1, client, float(value), run.names[client])
+        for name, scores in measures_of(run).items()
+        for (number, client), value in np.ndenumerate(scores)
+    ]
+    return pl.DataFrame(rows, {"run_id": pl.String, **_PER_RUN["measures"]}, orient="row")
 
 
 def shapley_table(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
@@ -118,7 +146,7 @@ def shapley_table(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
 def contribution_table(contributions: Contributions) -> pl.DataFrame:
     return contributions.by_client().select(
         *("run_id", "client", "halting_round", "share", "size_share"),
-        *("total", "equal_fallback", "optimal_round", "name"),
+        *("total", "equal_fallback", "optimal_round", "name", "nearly_cancels", "retrained_share"),
     )
 
 

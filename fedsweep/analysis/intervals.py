@@ -1,10 +1,22 @@
-"""Means with 95% intervals by Student's t. A seed's runs are dependent, so it counts once."""
+"""Means with 95% intervals. A seed's runs are dependent, so it counts once. See docs/method.md."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
+
+_FRACTIONS = {
+    *("budget_moved", "pairs_swapped", "own_round", "same_round", "sampling", "optimal_fraction"),
+    *("between_replicates", "between_strategies", "by_strategy", "by_luck", "rank_correlation"),
+    *("share", "size_share", "clean_share", "chebyshev"),
+}
+"""No interval of these goes beyond 1, unless the values themselves do."""
+_SKEW = 2
+"""The long side of a skewed sample widens by this many times its mean's skewness."""
+_MOST_INDEPENDENT = 2.5
+"""However much seeds differ, one seed's answers count as up to this many independent ones."""
 
 
 def reach(stderr: Any, count: Any) -> np.ndarray:
@@ -37,16 +49,53 @@ def means(frame: pl.DataFrame, by: Sequence[str], *values: str) -> pl.DataFrame:
     )
     columns = []
     for value in values:
-        rows = [_interval(*row) for row in groups.select(value, f"{value}_n").iter_rows()]
+        ends: Callable[..., tuple[float, float]] = _of_proportion
+        if frame[value].dtype != pl.Boolean:
+            known = frame[value].drop_nulls().cast(pl.Float64).to_numpy()
+            least = -1 if value == "rank_correlation" else 0 if (known >= 0).all() else -np.inf
+            bounded = value in _FRACTIONS and (known <= 1 + 1e-9).all()
+            ends = partial(_of_mean, least=least, most=1 if bounded else np.inf)
+        rows = [
+            _interval(sums, n, ends) for sums, n in groups.select(value, f"{value}_n").iter_rows()
+        ]
         names = (value, f"{value}_low", f"{value}_high")
         columns += pl.DataFrame(rows, dict.fromkeys(names, pl.Float64), orient="row").get_columns()
     return groups.select(*by, "count", "seeds").with_columns(columns)
 
 
-def _interval(sums: list[float], counts: list[int]) -> tuple[float | None, ...]:
+def _interval(sums: list[float], counts: list[int], ends: Any) -> tuple[float | None, ...]:
     total, count = np.array([sums, counts])[:, np.array(counts) > 0]
     if (seeds := len(count)) < 2:
         return (total[0] / count[0] if seeds else None), None, None
     mean = total.sum() / count.sum()
-    half = reach((total - mean * count).std(ddof=1) / count.mean() / np.sqrt(seeds), seeds)
-    return mean, mean - half, mean + half
+    residuals = (total - mean * count) / count.mean()
+    half = reach(residuals.std(ddof=1) / np.sqrt(seeds), seeds)
+    low, high = ends(mean, half, residuals, count.mean())
+    return mean, min(low, mean), max(high, mean)
+
+
+def _of_mean(
+    mean: float, half: float, residuals: np.ndarray, rows: float, least: float, most: float
+) -> tuple[float, float]:
+    """Student's t, widened on the side of the sample's skew.
+
+    What cannot be negative has a long upper tail, which a few seeds seldom show. So its upper end
+    is at least that of the same interval on a log scale.
+    """
+    spread = residuals.std()
+    skew = _SKEW * np.mean((residuals / spread) ** 3) / np.sqrt(len(residuals)) if spread else 0
+    low, high = mean - half * (1 + max(-skew, 0)), mean + half * (1 + max(skew, 0))
+    if least == 0 and mean > 0:
+        high = max(high, mean * np.exp(half / mean))
+    return max(low, least), min(high, most)
+
+
+def _of_proportion(
+    mean: float, half: float, residuals: np.ndarray, rows: float
+) -> tuple[float, float]:
+    """Wilson's, for as many independent answers as would give the spread between the seeds."""
+    seeds, z = len(residuals), 1.96
+    worth = mean * (1 - mean) * (z / half) ** 2 if half > 1e-12 else 0
+    ratio = z**2 / np.clip(worth, seeds * min(np.sqrt(rows), _MOST_INDEPENDENT), seeds * rows)
+    centre, width = mean + ratio / 2, np.sqrt(ratio * mean * (1 - mean) + ratio**2 / 4)
+    return max(0, (centre - width) / (1 + ratio)), min(1, (centre + width) / (1 + ratio))

@@ -1,5 +1,6 @@
 """Every frame that the report shows, each computed once and only if it is asked for."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.effects import effects
 from fedsweep.analysis.intervals import means
+from fedsweep.analysis.methods import methods
 from fedsweep.analysis.planted import planted
 from fedsweep.analysis.remedies import remedies
 from fedsweep.analysis.sample import load_sample
+from fedsweep.analysis.shares import client_shares
 from fedsweep.errors import InputError
 from fedsweep.results.record import Record, Scan
 
@@ -21,13 +24,21 @@ STRATEGY_CHANGE, ORDER_CHANGE = "another strategy", "another batch order"
 
 
 class Measures:
-    def __init__(self, record: Record, scan: Scan, conventions: Conventions) -> None:
+    """What speaks of money follows the conventions of ``paying``."""
+
+    def __init__(
+        self,
+        record: Record,
+        scan: Scan,
+        conventions: Conventions,
+        paying: Conventions | None = None,
+    ) -> None:
         self.record, self.scan, self.conventions = record, scan, conventions
         self.sample = load_sample(record, scan, conventions)
         if not self.sample.stored:
             why = "; ".join(f"{count:,} {reason}" for reason, count in self.sample.left_out.items())
             raise InputError(f"{record.folder} has no finished run to report on: {why}")
-        self.contributions = Contributions(self.sample, conventions)
+        self.contributions = Contributions(self.sample, conventions, paying)
         self.runs = self.contributions.runs
 
     @classmethod
@@ -35,7 +46,47 @@ class Measures:
         record = Record.open(folder)
         if record.manifest["kind"] != "horizontal":
             raise InputError(f"{folder} holds a {record.manifest['kind']} study")
-        return cls(record, record.scan(), Conventions.of(record, options))
+        return cls.under(record, record.scan(), options)
+
+    @classmethod
+    def under(cls, record: Record, scan: Scan, options: Mapping[str, Any]) -> "Measures":
+        conventions = Conventions.of(record, options), Conventions.of_payout(record, options)
+        return cls(record, scan, *conventions)
+
+    @cached_property
+    def first_set(self) -> pl.DataFrame:
+        """The runs that a payout pools where no option chooses others."""
+        return self.runs.filter(client_set=self.runs["client_set"][0])
+
+    @cached_property
+    def first_shares(self) -> pl.DataFrame:
+        return client_shares(self.contributions, self.first_set)
+
+    @cached_property
+    def shares(self) -> pl.DataFrame:
+        return client_shares(self.contributions)
+
+    @cached_property
+    def methods(self) -> pl.DataFrame:
+        return methods(self.contributions)
+
+    @cached_property
+    def luck_means(self) -> str:
+        """What differs between two runs whose difference is put down to luck."""
+        config, real = (
+            self.record.manifest.get("config", {}),
+            self.runs.filter(pl.col("alpha").is_null()),
+        )
+        if self.sample.recorded:
+            return "the federation run again"
+        if real["seed"].n_unique() > 1:
+            return "another seed"
+        varied = config.get("vary_model", len(real) > 0) or "vary_model" in self.runs.columns
+        return "another initial model and batch order" if varied else ORDER_CHANGE
+
+    @property
+    def luck(self) -> str:
+        return ORDER_CHANGE if self.luck_means == ORDER_CHANGE else "luck"
 
     @cached_property
     def distances(self) -> pl.DataFrame:
@@ -57,27 +108,31 @@ class Measures:
     def moves(self) -> pl.DataFrame:
         """Every pair of runs that differ in one thing, which ``change`` names.
 
-        Where the sweep values runs both ways, only the strategies' own games count here.
+        Shares are a payout's. Of several valuations, only the strategies' own or the first counts.
         """
         own = self.runs.filter(valuation="own")
-        runs = self.runs if own.is_empty() else own
+        runs = self.runs.filter(valuation=self.runs["valuation"][0]) if own.is_empty() else own
         parts = {
-            ORDER_CHANGE: stability.replicate_pairs(runs).with_columns(
-                strategy_b=pl.lit(None, pl.String)
-            ),
+            self.luck: stability.luck_pairs(runs).with_columns(strategy_b=pl.lit(None, pl.String)),
             STRATEGY_CHANGE: stability.strategy_pairs(runs),
         }
         kept = ["panel", "alpha", "seed", "strategy", "strategy_b", *stability.MOVES]
         return pl.concat(
-            stability.movement(pairs, self.contributions.shares).select(
-                *kept, change=pl.lit(change)
-            )
+            stability.movement(pairs, self.contributions.paid).select(*kept, change=pl.lit(change))
             for change, pairs in parts.items()
         )
 
     @cached_property
     def moves_overall(self) -> pl.DataFrame:
         return means(self.moves, ["change"], *stability.MOVES)
+
+    @cached_property
+    def moves_by_setting(self) -> pl.DataFrame:
+        table = means(self.moves, ["panel", "alpha", "change"], *stability.MOVES)
+        # Where no two clients ever swapped, the seeds have no spread to give an upper end.
+        high = pl.when(pairs_swapped=0).then("ranking_changed_high").otherwise("pairs_swapped_high")
+        panels = pl.col("panel").cast(pl.Enum(table["panel"].unique(maintain_order=True)))
+        return table.with_columns(pairs_swapped_high=high).sort(panels, "alpha", "change")
 
     @cached_property
     def moves_by_strategy(self) -> pl.DataFrame:
@@ -99,7 +154,7 @@ class Measures:
         """Per panel and strategy: the budget that sampling moves, beside the noise floor."""
         by = ["panel", "strategy"]
         sampled = stability.sampling_noise(self.contributions).rename({"budget_moved": "sampling"})
-        floor = means(self.moves.filter(change=ORDER_CHANGE), by, "budget_moved")
+        floor = means(self.moves.filter(change=self.luck), by, "budget_moved")
         return means(sampled, by, "sampling").join(
             floor.drop("count", "seeds"), on=by, how="left", maintain_order="left"
         )

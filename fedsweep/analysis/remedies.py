@@ -1,4 +1,4 @@
-"""Three ways to steady payouts, beside plain ones: consensus, FedRandom and neutral valuation.
+"""Ways to steady payouts, beside plain ones: consensus, FedRandom, neutral valuation, retraining.
 
 An average is compared only with another that shares no run with it; otherwise it would look steady
 merely for being compared with itself. So a consensus is measured on halves of what was run, and the
@@ -20,6 +20,7 @@ from fedsweep.games.money import budget_moved
 from fedsweep.seeds import generator
 
 MEASURES = ("between_replicates", "between_strategies", "distance", "score", "federations")
+_NAMES = {"own": "plain", "neutral": "neutral valuation", "retrain": "retraining"}
 
 
 def remedies(contributions: Contributions) -> pl.DataFrame:
@@ -27,55 +28,68 @@ def remedies(contributions: Contributions) -> pl.DataFrame:
 
     Where a remedy was run for only some trials, all are compared on those.
     """
-    runs = contributions.runs.drop_nulls("alpha").filter(split="size", scenario="clean")
+    runs = contributions.runs.filter(scenario="clean")
+    known = ~np.isnan(contributions.truth[runs["index"].to_numpy(), 0])
+    runs = runs.filter(pl.Series(known) | pl.col("alpha").is_null())
     keys = [axis for axis in contributions.sample.axes.trial if axis != "valuation"]
-    rows = []
-    for trial in runs.partition_by(keys):
-        truth = contributions.sample.size_shares[trial["index"][0]]
-        found = list(_trial(trial, contributions.paid, truth))
-        rows.append([{"seed": trial["seed"][0], **row} for row in found])
+    trials = runs.group_by(*keys, maintain_order=True).agg(
+        pl.struct("valuation", "algorithm", "strategy", "replicate", "index", "score").alias("runs")
+    )
+    rows = [
+        [{"seed": seed, **row} for row in _trial(own, contributions)]
+        for seed, own in trials.select("seed", "runs").iter_rows()
+    ]
     most = max(map(len, rows), default=0)
     schema = {"seed": pl.Int64, "remedy": pl.String, **dict.fromkeys(MEASURES, pl.Float64)}
     frame = pl.DataFrame([row for trial in rows if len(trial) == most for row in trial], schema)
-    return contributions.sample.named(means(frame, ["remedy"], *MEASURES))
+    return contributions.sample.named(means(frame.fill_nan(None), ["remedy"], *MEASURES))
 
 
-def _trial(trial: pl.DataFrame, paid: np.ndarray, truth: np.ndarray) -> Iterator[dict[str, Any]]:
-    families: dict[tuple[str, bool], dict[str, list[tuple[int, float]]]] = defaultdict(dict)
-    for valuation, algorithm, strategy, index, score in trial.select(
-        "valuation", "algorithm", "strategy", "index", "score"
-    ).iter_rows():
-        family = families[valuation, algorithm == "FedRandom"]
-        family.setdefault(strategy, []).append((index, score))
-    for (valuation, random), family in sorted(families.items(), key=_reading_order):
-        replicates = min(map(len, family.values()))
-        table = np.array([members[:replicates] for members in family.values()])
-        shares, score = paid[table[..., 0].astype(int)], table[..., 1].mean()
-        neutral = valuation == "neutral"
+def _trial(runs: list[dict[str, Any]], contributions: Contributions) -> Iterator[dict[str, Any]]:
+    families: dict[tuple[int, bool], list[dict[str, Any]]] = defaultdict(list)
+    for run in runs:
+        random = run["algorithm"] == "FedRandom" and run["valuation"] != "retrain"
+        families[list(_NAMES).index(run["valuation"]), random].append(run)
+    for (_, random), family in sorted(families.items()):
+        places = [
+            np.unique_inverse([run[key] for run in family])[1] for key in ("strategy", "replicate")
+        ]
+        index = np.full([place.max() + 1 for place in places], -1)
+        index[*places] = [run["index"] for run in family]
+        valuation, score = family[0]["valuation"], np.mean([run["score"] for run in family])
         if not random:
-            name = "neutral valuation" if neutral else "plain"
-            yield _row(name, shares, (), truth, score)
-        if random or shares[..., 0].size > 1:
-            name = ("FedRandom" if random else "consensus") + ", neutral" * neutral
-            yield _row(name, shares, (1,) if random else (0, 1), truth, score)
-
-
-def _reading_order(item: tuple[tuple[str, bool], Any]) -> tuple[bool, bool]:
-    return item[0][0] != "own", item[0][1]
+            yield _row(_NAMES[valuation], contributions, index, (), score)
+        # An average of other strategies in each replicate would differ for that reason alone.
+        whole = index[:, (index >= 0).all(axis=0)]
+        if valuation != "retrain" and whole.size > (not random):
+            name = ("FedRandom" if random else "consensus") + ", neutral" * (valuation == "neutral")
+            yield _row(name, contributions, whole, (1,) if random else (0, 1), score)
 
 
 def _row(
-    remedy: str, shares: np.ndarray, averaged: tuple[int, ...], truth: np.ndarray, score: float
+    remedy: str,
+    contributions: Contributions,
+    index: np.ndarray,
+    averaged: tuple[int, ...],
+    score: Any,
 ) -> dict[str, Any]:
-    """``shares`` is (strategies × replicates × clients); a payout is its mean over ``averaged``."""
+    """``index`` is (strategies × replicates), or −1. A payout is a mean over ``averaged``."""
+    shares = np.where(index[..., None] >= 0, contributions.paid[index], np.nan)
+    gaps = (shares - contributions.truth[index]).mean(averaged)
+    run = contributions.sample.stored[index.max()]
+    trained = len(run.scores[contributions.paying.utility]) - 1 if run.retrained else 1
     return {
         "remedy": remedy,
         "between_strategies": _moved(shares, 0, averaged),
         "between_replicates": _moved(shares, 1, averaged),
-        "distance": np.square(shares.mean(averaged) - truth).sum(-1).mean(),
+        "distance": _mean(np.square(gaps).sum(-1)),
         "score": score,
-        "federations": float(np.prod([shares.shape[axis] for axis in averaged])),
+        "federations": float(trained * np.prod([shares.shape[axis] for axis in averaged])),
     }
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return float(known.mean()) if len(known := values[~np.isnan(values)]) else None
 
 
 def _moved(shares: np.ndarray, axis: int, averaged: tuple[int, ...]) -> float | None:
@@ -87,7 +101,7 @@ def _moved(shares: np.ndarray, axis: int, averaged: tuple[int, ...]) -> float | 
         return None
     if axis not in averaged:
         first, second = np.triu_indices(count, 1)
-        return float(budget_moved(shares[first], shares[second]).mean())
+        return _mean(budget_moved(shares[first], shares[second]))
     a, b = np.tensordot(_halvings(count), shares, 1)
     return float(budget_moved(a, b).mean())
 

@@ -10,6 +10,7 @@ import polars as pl
 from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.values import unsupported
 from fedsweep.errors import InputError
+from fedsweep.metrics import is_fraction
 from fedsweep.results.axes import USUAL, Axes, as_text, paid_metric
 from fedsweep.results.horizontal import StoredRun, read_runs
 from fedsweep.results.record import Record, Scan
@@ -19,9 +20,9 @@ from fedsweep.results.record import Record, Scan
 class Sample:
     """``runs`` has a row for each of ``stored``, numbered by ``index``, in the plan's order.
 
-    Beside the plan's columns it has ``trial``, a number for each trial; ``panel``, the dataset with
-    any variant; ``order``, the strategy's place in the config; and ``score``, the final model's in
-    the ``metric`` that the sweep pays on.
+    Beside the plan's columns it has ``trial``, a number for each trial; ``client_set``, one for the
+    runs that a payout pools; ``panel``, the dataset with any variant; ``order``, the strategy's
+    place in the config; and ``score``, the final model's in the ``metric`` that the sweep pays on.
     """
 
     runs: pl.DataFrame
@@ -32,6 +33,8 @@ class Sample:
 
     def named(self, frame: pl.DataFrame) -> pl.DataFrame:
         """The frame with ``score`` and its interval under the metric's name."""
+        if is_fraction(self.metric):
+            frame = frame.with_columns(pl.col("score_high").clip(upper_bound=1))
         return frame.rename({f"score{end}": self.metric + end for end in ("", "_low", "_high")})
 
     @cached_property
@@ -47,8 +50,12 @@ class Sample:
 
     @property
     def has_truth(self) -> bool:
-        """Simulated splits have the size shares as ground truth; a real federation has none."""
+        """Whether some clients were dealt, so that their sizes stand in for a ground truth."""
         return self.runs["alpha"].count() > 0
+
+    @property
+    def recorded(self) -> bool:
+        return "names" in self.runs.columns
 
     @property
     def strategies(self) -> list[str]:
@@ -73,11 +80,14 @@ def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
         raise InputError(f"no run can be valued this way: {reason}")
     axes, metric = Axes(scan.runs), paid_metric(scan.runs)
     variant = [_in_words(scan.runs[name]) for name in axes.variant]
+    # Recordings are of the same clients only if their names are the same.
+    names = [pl.col("names").list.sort().list.join("\n")] if "names" in scan.runs.columns else []
     runs = (
         scan.runs.with_row_index("place")
         .with_columns(
             order=pl.col("place").min().over("strategy"),
-            trial=pl.col("place").min().over(axes.trial),
+            trial=pl.col("place").min().over(*axes.trial, *names),
+            client_set=pl.col("place").min().over(*axes.clients, *names),
             panel=pl.concat_str("dataset", *variant, separator=", ", ignore_nulls=True),
         )
         .filter(pl.col("run_id").is_in(list(usable)))

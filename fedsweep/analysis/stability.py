@@ -26,6 +26,20 @@ def replicate_pairs(runs: pl.DataFrame) -> pl.DataFrame:
     return _pairs(runs, "strategy", "replicate")
 
 
+def luck_pairs(runs: pl.DataFrame) -> pl.DataFrame:
+    """Runs that differ by luck alone: in their replicate or, for real clients, in their seed.
+
+    Seeds are paired off, so that the pairs stay independent of each other.
+    """
+    alike = ["client_set", "strategy", "replicate"]
+    real = runs.filter(pl.col("alpha").is_null())
+    real = real.with_columns(trial=(pl.col("seed").rank("dense").over(alike) - 1) // 2)
+    seeds = real.join(real.select(*alike, "trial", "index"), on=[*alike, "trial"], suffix="_b")
+    seeds = seeds.filter(pl.col("index") < pl.col("index_b")).sort("index")
+    others = replicate_pairs(runs.join(seeds.select("client_set"), on="client_set", how="anti"))
+    return pl.concat([others, seeds], how="diagonal_relaxed")
+
+
 def _pairs(runs: pl.DataFrame, same: str, differs: str) -> pl.DataFrame:
     return (
         runs.join(runs.select(_KEYS), on=["trial", same], suffix="_b")
@@ -55,10 +69,11 @@ def movement(pairs: pl.DataFrame, shares: np.ndarray) -> pl.DataFrame:
 
 
 def noise(contributions: Contributions) -> pl.DataFrame:
-    """The noise floor of each cell and strategy. Empty without replicates."""
-    moves = movement(replicate_pairs(contributions.runs), contributions.shares)
+    """The noise floor of each cell and strategy, at its halting round and in a payout."""
+    moves = movement(luck_pairs(contributions.runs), contributions.shares)
+    moves = moves.with_columns(by_luck=budget_moved(*sides(moves, contributions.paid)))
     axes = contributions.sample.axes
-    table = means(moves, axes.table_row, "budget_moved")
+    table = means(moves, axes.table_row, "budget_moved", "by_luck")
     first = [*axes.cell, "strategy", "budget_moved"]
     return table.select(*first, pl.exclude(first)).rename({"count": "pairs"})
 
@@ -70,7 +85,12 @@ def discrepancies(contributions: Contributions) -> pl.DataFrame:
     pair, client = np.nonzero(np.arange(a.shape[1]) < pairs[["clients"]].to_numpy())
     axes = contributions.sample.axes
     kept = pairs.select("panel", *axes.cell[1:], "seed", "replicate", "strategy", "strategy_b")
-    return kept[pair].with_columns(client=client, discrepancy=(a - b)[pair, client])
+    table = kept[pair].with_columns(client=client, discrepancy=(a - b)[pair, client])
+    if table["alpha"].has_nulls():
+        stored, runs = contributions.sample.stored, pairs["index"].to_numpy()[pair]
+        names = [stored[run].names[k] for run, k in zip(runs, client, strict=True)]
+        table = table.with_columns(name=pl.Series(names))
+    return table
 
 
 def sensitivity(contributions: Contributions) -> pl.DataFrame:
@@ -89,9 +109,9 @@ def sensitivity(contributions: Contributions) -> pl.DataFrame:
             raw = contributions.totals if same else contributions.totals_at("halting_round", other)
             variants[option, choice] = contributions.shares_of(raw, other.negatives)
     if not runs["halting_round"].equals(runs["rounds"]):
-        fixed = contributions.totals_at("rounds") if base.halting_round else None
-        everything = contributions.paid if fixed is None else contributions.shares_of(fixed)
-        variants["halting round", "all rounds"] = everything
+        paid = contributions.paying == base and base.halting_round is None
+        whole = contributions.paid_totals if paid else contributions.totals_at("rounds")
+        variants["halting round", "all rounds"] = contributions.shares_of(whole)
     moves = pl.concat(
         runs.select(
             "seed",
@@ -109,10 +129,10 @@ def sampling_noise(contributions: Contributions) -> pl.DataFrame:
 
     Totals are redrawn from their standard errors, and held to their sum as the estimators' are.
     """
-    conventions, runs = contributions.conventions, contributions.runs
+    conventions, runs = contributions.paying, contributions.runs
     moved: list[float | None] = []
     for run, last, raw in zip(
-        contributions.sample.stored, runs["halting_round"], contributions.totals, strict=True
+        contributions.sample.stored, runs["paid_round"], contributions.paid_totals, strict=True
     ):
         if run.sparse is None or all(game.method == "exact" for game in run.sparse):
             moved.append(None)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from fedsweep.api.notebook import shown
 from fedsweep.api.types import Check, Config
 from fedsweep.api.views import Views
 from fedsweep.progress import Bars
@@ -55,7 +56,7 @@ def check(
     training = ends[-1] + shared * busy
     parts = {"start": start, "training": training, "mlflow": max(0, ends[0] + logging - training)}
     parts["report"] = report
-    return {
+    found: Check = {
         "name": study.config.name,
         "runs": len(runs),
         "shards": len(layout),
@@ -72,6 +73,7 @@ def check(
             for kind in kinds
         ],
     }
+    return shown(found)
 
 
 def _time_outputs(

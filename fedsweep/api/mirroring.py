@@ -121,7 +121,7 @@ def ui(
                 if sync_if_behind(store, bars) and not scratch:
                     try_to_attach(store, bars)
         try:
-            link = stack.enter_context(serving(store, port))
+            link = stack.enter_context(serving(store, port, Views(record).entries))
         except (InputError, OSError):
             raise
         except Exception as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Unpack, cast
 
 from fedsweep.analysis.payout import compute_payout
+from fedsweep.api.notebook import shown
 from fedsweep.api.types import Payout, PayoutOptions
 from fedsweep.errors import InputError
 from fedsweep.games.money import as_budget
@@ -46,4 +47,4 @@ def payout(
         record, amount, chosen, given, rounds, halting_round
     )
     page = save(payouts, statement, form(statement, paid, conventions)) / "statement.html"
-    return cast(Payout, statement | {"statement": str(page)})
+    return shown(cast(Payout, statement | {"statement": str(page)}), "payout")

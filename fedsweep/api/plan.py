@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
+from fedsweep.api.notebook import shown
 from fedsweep.api.types import Config, Plan
 from fedsweep.runner.shards import asks_for_gpus, shards
 from fedsweep.studies.kinds import read_study
@@ -17,4 +18,4 @@ def plan(config: Config, overrides: Mapping[str, Any] | None = None) -> Plan:
     runs = study.grid()
     count = len(shards(study, runs, asks_for_gpus(study)))
     counts = {"name": study.config.name, "runs": len(runs), "shards": count}
-    return cast(Plan, counts | study.work(runs))
+    return shown(cast(Plan, counts | study.work(runs)))

@@ -7,6 +7,7 @@ from typing import Unpack, cast
 
 import polars as pl
 
+from fedsweep.api.notebook import shown
 from fedsweep.api.types import Failure, Recorded, ReportOptions, Status
 from fedsweep.api.views import Views
 from fedsweep.results.record import Record
@@ -19,7 +20,7 @@ def status(folder: str | Path) -> Status:
     and again under ``diverged``. ``damaged`` names result files that fail their checksum. Each of
     a folder's ``recordings`` says whether it has ``ended``, or None where Flower does not tell.
     """
-    return status_of(Record.open(folder))
+    return shown(status_of(Record.open(folder)))
 
 
 def status_of(record: Record) -> Status:

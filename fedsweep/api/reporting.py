@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from fedsweep import __version__
 from fedsweep.analysis.conventions import configured
 from fedsweep.api.mirroring import try_to_attach
+from fedsweep.api.notebook import shown
 from fedsweep.api.types import Report, ReportOptions
 from fedsweep.api.views import Views
 from fedsweep.errors import InputError
@@ -15,6 +16,9 @@ from fedsweep.progress import Bars
 from fedsweep.reports.saved import REPORT_LOCK, last_report, note_report
 from fedsweep.results.record import Record, Scan
 from fedsweep.tracking.store import Store
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def report(
@@ -33,13 +37,19 @@ def report(
     record = Record.open(folder)
     destination = record.destination("report", out)
     if out is not None:
-        return Views(record).report(record.scan(), options, destination)
+        return shown(Views(record).report(record.scan(), options, destination))
     store, bars = Store(record, tracking_uri), Bars()
     bars.say(store.note)
     written = _write(record, record.scan(), options)
     with contextlib.suppress(InputError), store.lock():  # Else a running sweep will attach it.
         try_to_attach(store, bars)
-    return written
+    return shown(written)
+
+
+def figures(folder: str | Path, **options: Unpack[ReportOptions]) -> dict[str, "Figure"]:
+    """The report's figures by name, as matplotlib objects to show, change or save."""
+    record = Record.open(folder)
+    return Views(record).page(record.scan(), options)[0].figures
 
 
 def refresh_report(record: Record) -> Report | None:

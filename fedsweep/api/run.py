@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 
 from fedsweep.api import mirroring, reporting
+from fedsweep.api.notebook import shown
 from fedsweep.api.reading import status_of
 from fedsweep.api.types import Config, RunResult
 from fedsweep.api.views import Views
@@ -172,6 +173,4 @@ def _drive(
             logged = mirroring.sync_if_behind(store, bars)
         if written and logged:
             mirroring.try_to_attach(store, bars)
-    if written is None:
-        return {**status_of(record)}
-    return {**status_of(record), **written}
+    return shown(cast(RunResult, {**status_of(record), **(written or {})}))

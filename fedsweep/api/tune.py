@@ -9,6 +9,7 @@ from typing import Any, cast
 import polars as pl
 
 from fedsweep.api.mirroring import sync_if_behind
+from fedsweep.api.notebook import shown
 from fedsweep.api.run import default_folder
 from fedsweep.api.types import Config, TuneResult
 from fedsweep.errors import InputError
@@ -89,4 +90,4 @@ def tune(
         store = Store(record)
         with store.lock(wait=True):
             sync_if_behind(store, bars)
-        return cast(TuneResult, conclude(whole, record))
+        return shown(cast(TuneResult, conclude(whole, record)))

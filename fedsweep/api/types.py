@@ -1,4 +1,4 @@
-"""What the public functions take and return. Every result is a plain dict."""
+"""What the public functions take and return. Every result is a dict."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path

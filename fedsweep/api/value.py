@@ -13,6 +13,7 @@ import polars as pl
 from pydantic import Field
 
 from fedsweep.analysis.payout import compute_payout
+from fedsweep.api.notebook import shown
 from fedsweep.api.types import PartnerValue, TableKeys, Value
 from fedsweep.errors import InputError, counted
 from fedsweep.games.money import as_budget
@@ -113,7 +114,7 @@ def value(
         else:
             statement["warnings"].append(_unsettled(found, count, luck[-1], aim.within))
         folder = save(record.folder / "payouts", statement, form(statement, paid, conventions))
-    return {
+    result: Value = {
         "metric": metric,
         "scores": statement["scores"],
         "budget": statement["budget"],
@@ -130,6 +131,7 @@ def value(
         "folder": str(record.folder),
         "statement": str(folder),
     }
+    return shown(result, "value")
 
 
 def _record(out: str | Path | None) -> Record:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fedsweep.api.notebook import shown
 from fedsweep.api.types import Verification, Verified
 from fedsweep.errors import InputError
 from fedsweep.games.concepts import Rule
@@ -27,4 +28,5 @@ def verify(folder: str | Path, *, concept: str | Rule | None = None) -> Verifica
         notes: list[str] = []
         changed = differences(each, concept, notes)
         statements.append({"folder": str(each), "differences": changed, "notes": notes})
-    return {"holds": not any(each["differences"] for each in statements), "statements": statements}
+    holds = not any(each["differences"] for each in statements)
+    return shown(Verification(holds=holds, statements=statements))

@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -11,12 +11,15 @@ from fedsweep.api.types import Report
 from fedsweep.errors import InputError, unknown
 from fedsweep.results.record import Record, Scan
 
+if TYPE_CHECKING:
+    from fedsweep.reports.page import Page
+
 _MODULES = {
     "horizontal": ("analysis.exports", "tracking.horizontal", "reports.horizontal"),
     "vertical": ("analysis.vertical.outcomes", "tracking.vertical", "reports.vertical.report"),
     "tuning": ("analysis.trials", "tracking.trials", None),
 }
-"""By kind, those that have its ``TABLES`` and ``export``, its ``entries``, and ``write_report``."""
+"""By kind, those that have its ``TABLES`` and ``export``, its ``entries``, and ``compose``."""
 
 
 class Views:
@@ -39,9 +42,13 @@ class Views:
 
     def report(self, scan: Scan, options: Mapping[str, Any], out: Path | None = None) -> Report:
         """Report on whatever has finished, into ``out`` or else the folder's ``report``."""
+        page, summary = self.page(scan, options)
+        path = page.save((out or self.record.folder / "report") / "index.html", clear=out is None)
+        return {"report": str(path), "summary": summary}
+
+    def page(self, scan: Scan, options: Mapping[str, Any]) -> tuple["Page", str]:
+        """The report before it is saved, and its summary."""
         if self._report is None:
             folder = self.record.folder
             raise InputError(f"{folder} holds a search; run its tuned.yaml to get a report")
-        write = pkgutil.resolve_name(f"fedsweep.{self._report}:write_report")
-        page, summary = write(self.record, scan, options, out)
-        return {"report": str(page), "summary": summary}
+        return pkgutil.resolve_name(f"fedsweep.{self._report}:compose")(self.record, scan, options)

@@ -30,7 +30,7 @@ Concept = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="A solution concept, such as banzhaf or prenucleolus. Default: shapley.",
+        help="Such as banzhaf or prenucleolus, or your own as MODULE:FUNCTION. Default: shapley.",
     ),
 ]
 Halting = Annotated[
@@ -78,8 +78,8 @@ def export(
 ) -> None:
     """Print a table as CSV.
 
-    TABLE is runs, clients, utilities, shapley, contributions, distances or noise. For a vertical
-    study it is runs, parties, axioms or scores.
+    TABLE is runs, clients, utilities, shapley, measures, contributions, shares, distances, noise or
+    methods. For a vertical study it is runs, parties, axioms or scores.
     """
     from fedsweep.api.reading import export_pieces
     from fedsweep.reports.tabular import to_csv

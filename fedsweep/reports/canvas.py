@@ -1,8 +1,10 @@
 """The look that all figures share."""
 
 import contextlib
+import io
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -15,9 +17,22 @@ def theme() -> Iterator[None]:
     """Draw and save figures inside this. Labels stay text: ``$`` starts no formula."""
     style = {**sns.axes_style("ticks"), **sns.plotting_context("paper", font_scale=1.1)}
     style |= {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    style |= {"pdf.fonttype": 42, "ps.fonttype": 42}  # TrueType. Conferences refuse Type 3.
     with matplotlib.rc_context(style), sns.color_palette("colorblind"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
+
+
+class Plot(Figure):
+    """Keeps the theme wherever it is saved, and shows in a notebook without pyplot."""
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        with theme():
+            super().savefig(*args, **options)
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png", dpi=110)
+        return buffer.getvalue()
 
 
 def panels(
@@ -26,7 +41,7 @@ def panels(
     """A figure of ``count`` axes, each ``size`` inches, in rows of ``columns``."""
     columns = min(columns, count)
     rows = -(-count // columns)
-    figure = Figure((max(4.5, size[0] * columns), size[1] * rows + 0.3), layout="constrained")
+    figure = Plot((max(4.5, size[0] * columns), size[1] * rows + 0.3), layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False, **shared).ravel()  # type: ignore[call-overload]
     for index in range(count, len(axes)):
         axes[index].remove()

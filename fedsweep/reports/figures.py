@@ -6,7 +6,8 @@ import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedsweep.reports.canvas import panels, short
+from fedsweep.metrics import is_fraction, title
+from fedsweep.reports.canvas import Plot, panels, short
 
 MOST_PANELS = 12
 """Strategies or datasets in one figure. The tables beside it hold all of them."""
@@ -14,14 +15,14 @@ MOST_PANELS = 12
 
 def halting_density(runs: pl.DataFrame, strategies: list[str]) -> Figure:
     """Figure 1. Each R covers the stretch of training that ends at it, so bars are comparable."""
-    strategies = strategies[:MOST_PANELS]
+    strategies = strategies[: 2 * MOST_PANELS]
     figure, axes = panels(len(strategies), 4, (2.6, 2.0), sharex=True, sharey=True)
     edges = np.linspace(0, 100, min(20, int(runs["rounds"].to_numpy().min())) + 1)
     for ax, strategy in zip(axes, strategies, strict=True):
         percent = 100 * runs.filter(strategy=strategy)["optimal_fraction"].to_numpy()
         sns.histplot(x=percent - 1e-6, bins=edges, stat="density", alpha=0.55, ax=ax)
         ax.axvline(percent.mean(), color="C3", linestyle="--")
-        ax.set(title=f"{short(strategy, 20)}: mean {percent.mean():.0f}%", xlim=(0, 100), ylabel="")
+        ax.set(title=f"{short(strategy, 26)}\nmean {percent.mean():.0f}%", xlim=(0, 100), ylabel="")
     figure.supxlabel("Optimal halting round R, % of the run's rounds", fontsize="medium")
     figure.supylabel("Density", fontsize="medium")
     return figure
@@ -46,8 +47,9 @@ def discrepancies_by_dataset(discrepancies: pl.DataFrame) -> Figure:
     bins = _bins(discrepancies)
     for ax, group in zip(axes, groups, strict=True):
         for (alpha,), part in group.partition_by("alpha", as_dict=True).items():
-            colour = f"C{sorted(discrepancies['alpha'].unique()).index(alpha) % 10}"
-            style = {"element": "step", "alpha": 0.15, "color": colour, "label": f"α = {alpha:g}"}
+            colour = f"C{discrepancies['alpha'].unique().sort().to_list().index(alpha) % 10}"
+            label = "real clients" if alpha is None else f"α = {alpha:g}"
+            style = {"element": "step", "alpha": 0.15, "color": colour, "label": label}
             sns.histplot(x=_points(part), bins=bins, stat="percent", ax=ax, **style)
         ax.set(title=short(group["panel"][0], 44), ylabel="% of clients")
         ax.legend(frameon=False)
@@ -60,7 +62,7 @@ def discrepancies_by_pair(discrepancies: pl.DataFrame, strategies: list[str]) ->
     strategies = strategies[:MOST_PANELS]
     side, bins = len(strategies) - 1, _bins(discrepancies)
     inches = max(3.6, 1.4 * side + 0.9), max(3, 1.05 * side + 0.9)
-    figure = Figure(inches)
+    figure = Plot(inches)
     margins = {"left": 0.6 / inches[0], "bottom": 0.85 / inches[1], "right": 0.98, "top": 0.98}
     grid = figure.add_gridspec(side, side, wspace=0.12, hspace=0.15, **margins)
     groups = discrepancies.partition_by("strategy", "strategy_b", as_dict=True)
@@ -100,6 +102,19 @@ def noise_beside_strategy(moves: pl.DataFrame) -> Figure:
     ax.set_yticks(range(len(strategies)), [short(strategy) for strategy in strategies])
     ax.set(xlabel="Budget that changes hands, %", ylabel="", ylim=(len(strategies) - 0.5, -0.5))
     sns.move_legend(ax, "lower center", bbox_to_anchor=(0.5, 1), ncol=2, title=None, frameon=False)
+    return figure
+
+
+def learning_curves(curves: dict[str, np.ndarray], metric: str) -> Figure:
+    """By strategy, the score after each round."""
+    shown, scale = list(curves.items())[: 2 * MOST_PANELS], 100 if is_fraction(metric) else 1
+    figure, (ax,) = panels(1, 1, (7.5, max(3.2, 0.19 * len(shown))))
+    for number, (strategy, curve) in enumerate(shown):
+        style = {"linestyle": ("-", "--", ":")[number // 10], "marker": "." * (len(curve) < 30)}
+        ax.plot(np.arange(1, len(curve) + 1), scale * curve, label=short(strategy), **style)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.set(xlabel="Round", ylabel=f"Test {title(metric)}{', %' * (scale > 1)}")
+    figure.legend(loc="outside right upper", frameon=False)
     return figure
 
 

@@ -2,30 +2,34 @@
 
 import textwrap
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.exports import contribution_table
 from fedsweep.analysis.measures import Measures
 from fedsweep.reports import sections
 from fedsweep.reports.canvas import theme
 from fedsweep.reports.findings import findings
 from fedsweep.reports.layouts import paper_table
+from fedsweep.reports.opening import first_shares, shares_table
 from fedsweep.reports.page import Page
+from fedsweep.reports.tabular import printable
 from fedsweep.results.record import Record, Scan
 
 
-def write_report(
-    record: Record, scan: Scan, options: Mapping[str, Any], out: Path | None = None
-) -> tuple[Path, str]:
-    """Write the report. Returns its page, and its findings and main table as plain text."""
-    measures = Measures(record, scan, Conventions.of(record, options))
+def compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple[Page, str]:
+    """The report's page, and its findings and main table as plain text."""
+    measures = Measures.under(record, scan, options)
     page, found = Page(f"{record.manifest['name']}: who contributed how much"), findings(measures)
-    page.bullets(found)
-    for path in scan.damaged:
-        page.warning(f"{path.name} is damaged and left out; “fedsweep rerun” runs it again.")
     with theme():
+        first_shares(page, measures)
+        page.heading("What this sweep shows")
+        page.bullets(found)
+        for path in scan.damaged:
+            page.warning(f"{path.name} is damaged and left out; “fedsweep rerun” runs it again.")
+        for read in record.manifest.get("read", {}).values():
+            for warning in read["warnings"]:
+                page.warning(warning)
+        page.contents()
         for section in sections.SECTIONS:
             section(page, measures)
     page.data("contributions", contribution_table(measures.contributions))
@@ -33,11 +37,11 @@ def write_report(
     if scan.superseded:
         page.paragraph(f"{scan.superseded:,} stored runs have other settings and are not used.")
     page.paragraph(
-        "Small print under a mean is its 95% bootstrap interval over seeds: one seed gives none, "
-        "and a handful gives one that is too narrow. The folders beside this page hold each figure "
-        f"as PNG and PDF, and each table as CSV and LaTeX. The method follows “{sections.PAPER}”."
+        "Small print under a mean is its 95% interval over seeds; one seed gives none. The folders "
+        "beside this page hold each figure as PNG and PDF, and each table as CSV and LaTeX. The "
+        f"method follows “{sections.PAPER}”."
     )
-    summary = [textwrap.fill(f"- {line}", 100, subsequent_indent="  ") for line in found]
+    summary = [textwrap.fill(f"- {printable(line)}", 100, subsequent_indent="  ") for line in found]
     if measures.sample.has_truth:
         table = paper_table(
             measures.distances,
@@ -46,5 +50,6 @@ def write_report(
             measures.sample.strategies,
         )
         summary += ["", "Squared distance to the size shares × 100 (lower is better)", table.text()]
-    path = (out or record.folder / "report") / "index.html"
-    return page.save(path, clear=out is None), "\n".join(summary)
+    else:
+        summary += ["", shares_table(measures.first_shares, {}).text()]
+    return page, "\n".join(summary)

@@ -17,6 +17,8 @@ def mean_cell(row: Mapping[str, Any], name: str, digits: int = 1, **style: Any) 
         return Cell("–")
 
     def shown(value: float) -> str:
+        if name == "rank_correlation":
+            return f"{value:.2f}"
         plain = name in METRICS and not is_fraction(name)
         return score_text(name, value) if plain else f"{100 * value:.{digits}f}"
 
@@ -53,11 +55,11 @@ def listing(
 def paper_table(table: pl.DataFrame, equal: pl.DataFrame, measure: str, order: list[str]) -> Table:
     """Tables II and III: datasets and α across, local epochs and strategies down.
 
-    What beats the equal payout is underlined, and the best of each column is bold.
+    What beats the equal payout on the same seeds is underlined, and each column's best is bold.
     """
     panels = table["panel"].unique(maintain_order=True).to_list()
-    baseline = {(row["panel"], row["alpha"]): row[measure] for row in equal.iter_rows(named=True)}
-    columns = sorted(baseline, key=lambda column: (panels.index(column[0]), column[1]))
+    equals = {(row["panel"], row["alpha"]): row for row in equal.iter_rows(named=True)}
+    columns = sorted(equals, key=lambda column: (panels.index(column[0]), column[1]))
     cells = {
         (row["local_epochs"], row["strategy"], row["panel"], row["alpha"]): row
         for row in table.with_columns(
@@ -73,11 +75,16 @@ def paper_table(table: pl.DataFrame, equal: pl.DataFrame, measure: str, order: l
             row: list[Cell | str] = ["" if number else str(epochs), line[1]]
             for column in columns:
                 found = cells.get((*line, *column), {})
-                beats = bool(found) and found[measure] < baseline[column]
+                beats = bool(found) and found[measure] < equals[column][measure]
                 row.append(mean_cell(found, measure, 2, bold=found.get("best"), underline=beats))
             rows.append(row)
     breaks.append(len(rows))
-    rows.append(["", "Equal payout", *(f"{100 * baseline[column]:.2f}" for column in columns)])
+    rows.append(
+        ["", "Equal payout", *(mean_cell(equals[column], measure, 2) for column in columns)]
+    )
+    if measure == "squared_euclidean" and equal["expected"].count():
+        expected = (mean_cell(equals[column], "expected", 2) for column in columns)
+        rows.append(["", "Equal payout, expected", *expected])
     spans = [Cell(name, span=len(list(group))) for name, group in groupby(c[0] for c in columns)]
     header: list[Row] = [["", "", *spans], ["e", "Strategy", *(f"α = {c[1]:g}" for c in columns)]]
     return Table(header, rows, labels=2, breaks=breaks[1:])

@@ -5,6 +5,7 @@ import io
 import re
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,7 @@ class Page:
         self.title = title
         self._blocks: list[dict[str, Any]] = []
         self._files: dict[str, bytes] = {}
+        self.figures: dict[str, Figure] = {}
 
     def heading(self, text: str) -> None:
         anchor = re.sub(r"\W+", "-", text.lower()).strip("-")
@@ -56,14 +58,20 @@ class Page:
 
     def figure(self, name: str, figure: "Figure", caption: str) -> None:
         """Embed a figure, and save it as ``figures/NAME.png`` and ``.pdf``."""
-        for kind, metadata in (("png", None), ("pdf", {"CreationDate": None})):
-            buffer = io.BytesIO()
-            figure.savefig(buffer, format=kind, dpi=130, metadata=metadata)
-            self._files[f"figures/{name}.{kind}"] = buffer.getvalue()
-            figure.set_layout_engine("none")  # Laid out once is enough.
-        image = base64.b64encode(self._files[f"figures/{name}.png"]).decode()
-        width = round(figure.get_figwidth() * 96)
+        self.figures[name], width = figure, round(figure.get_figwidth() * 96)
+        image = partial(self._image, name)
         self._blocks.append({"kind": "figure", "image": image, "text": caption, "width": width})
+
+    def _image(self, name: str) -> str:
+        """A figure is drawn only when the page is."""
+        for kind, metadata in (("png", None), ("pdf", {"CreationDate": None})):
+            if (file := f"figures/{name}.{kind}") not in self._files:
+                self.figures[name].savefig(
+                    buffer := io.BytesIO(), format=kind, dpi=130, metadata=metadata
+                )
+                self._files[file] = buffer.getvalue()
+                self.figures[name].set_layout_engine("none")  # Laid out once is enough.
+        return base64.b64encode(self._files[f"figures/{name}.png"]).decode()
 
     def table(
         self, table: Table, caption: str = "", name: str = "", data: pl.DataFrame | None = None
@@ -87,9 +95,10 @@ class Page:
 
     def save(self, path: Path, clear: bool = False) -> Path:
         """Write the page. ``clear`` first removes an earlier one's figures and tables."""
+        html = self.html()
         for folder in ("figures", "tables") if clear else ():
             shutil.rmtree(path.parent / folder, ignore_errors=True)
         for name, content in self._files.items():
             write_atomically(path.parent / name, content)
-        write_atomically(path, self.html().encode())
+        write_atomically(path, html.encode())
         return path

@@ -1,6 +1,7 @@
 """The report's sections. Each adds itself to a page, or nothing where it does not apply."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import polars as pl
 
@@ -9,11 +10,11 @@ from fedsweep.analysis.conventions import CHOICES
 from fedsweep.analysis.distances import MEASURES, PAPER_SETUP, beside_published
 from fedsweep.analysis.exports import distance_table
 from fedsweep.analysis.intervals import means
-from fedsweep.analysis.measures import ORDER_CHANGE, Measures
+from fedsweep.analysis.measures import Measures
+from fedsweep.analysis.methods import COSTS
 from fedsweep.analysis.planted import EXPOSED
-from fedsweep.analysis.values import round_values, to_shares, totals_by_halting_round
-from fedsweep.reports import figures
-from fedsweep.reports.findings import NO_REPLICATES
+from fedsweep.reports import figures, opening
+from fedsweep.reports.findings import no_replicates
 from fedsweep.reports.layouts import listing, paper_table, score_heading
 from fedsweep.reports.page import Page
 
@@ -34,50 +35,44 @@ def _varying(frame: pl.DataFrame, measures: Measures) -> dict[str, str]:
     return {name: name if "." in name else name.title() for name in varying}
 
 
-@section
-def shares(page: Page, measures: Measures) -> None:
-    """Where there is one run, who contributed how much."""
-    if len(measures.runs) > 1:
-        return
-    run, conventions = measures.sample.stored[0], measures.conventions
-    page.heading("Who contributed how much")
-    table = measures.contributions.by_client().with_columns(examples=pl.Series(run.sizes).cast(str))
-    values = {"share": "Share, %", "examples": "Examples", "size_share": "Share of examples, %"}
-    caption = f"Shares at halting round {table['halting_round'][0]}."
-    page.table(listing(table, {"name": "Client"}, values, 2), caption)
-    if conventions.solver.by_round:
-        raw = totals_by_halting_round(round_values(run, conventions).values, conventions.weights)
-        figure = figures.running_shares(run.names, to_shares(raw, conventions.negatives))
-        page.figure("shares", figure, "Each client's share, had counting stopped at round R.")
+section(opening.other_shares)
+section(opening.course)
 
 
 @section
 def noise_floor(page: Page, measures: Measures) -> None:
-    if not measures.sample.has_truth:
+    if measures.moves.is_empty() and not measures.sample.has_truth:
         return
-    page.heading("Strategy, or just noise?")
-    if ORDER_CHANGE not in measures.moves["change"]:
-        page.warning(NO_REPLICATES)
+    page.heading("Strategy, or just luck?")
+    if measures.luck not in measures.moves["change"]:
+        page.warning(no_replicates(measures))
     page.data("noise", stability.noise(measures.contributions))
     if measures.moves.is_empty():
         return
+    page.paragraph(
+        "The budget moved between two payouts is the money that would have to change hands to turn "
+        "one into the other. Here two runs on the same clients are each paid as “fedsweep payout” "
+        "would pay them. They differ in the aggregation strategy, which is how the server merges "
+        f"the clients' models; or by luck, which here means {measures.luck_means}."
+    )
     page.figure(
         "noise_floor",
         figures.noise_beside_strategy(measures.moves_by_strategy),
-        "The part of the budget that changes hands (half the L1 distance of the shares) between "
-        "two runs on the same clients and initial model. Lines are 95% intervals over seeds.",
+        "The budget moved between two runs. Lines are 95% intervals over seeds.",
     )
-    table = means(measures.moves, ["panel", "alpha", "change"], *stability.MOVES)
-    panels = pl.Enum(table["panel"].unique(maintain_order=True))
-    table = table.sort(pl.col("panel").cast(panels), "alpha", "change")
+    table, labels = (
+        measures.moves_by_setting,
+        {"panel": "Dataset", "alpha": "α", "change": "What changes"},
+    )
     headings = ("Budget moved, %", "Ranking flips, %", "Best-paid changes, %", "Pairs swapped, %")
+    dealt = " α says how evenly examples were dealt: the lower, the more unequal the clients."
     page.table(
         listing(
             table,
-            {"panel": "Dataset", "alpha": "α", "change": "What changes"},
+            {key: heading for key, heading in labels.items() if table[key].count()},
             dict(zip(stability.MOVES, headings, strict=True)),
         ),
-        "A ranking flips when any two clients change places.",
+        "A ranking flips when any two clients change places." + dealt * measures.sample.has_truth,
         "movement",
         table,
     )
@@ -87,19 +82,64 @@ def noise_floor(page: Page, measures: Measures) -> None:
             listing(
                 effects.with_columns(p=p),
                 _varying(effects, measures) | {"strategy": "Strategy", "strategy_b": "Against"},
-                {
-                    "own_round": "Moved at own R, %",
-                    "same_round": "Moved at the same R, %",
-                    "p": "p",
-                    "verdict": "Verdict",
-                },
+                {"same_round": "Budget moved, %", "p": "p", "verdict": "Verdict"},
             ),
-            "Two strategies differ if their difference repeats across replicates, pooled over "
-            "seeds: a sign-flip test at the same R (the fixed one, or else all rounds), with "
-            "Holm's correction, at 5%. A real effect can lie below the noise floor.",
+            "Two strategies differ if their difference repeats from one replicate to the next. p "
+            "is the chance of so much agreement by luck (a sign-flip test over all seeds, with "
+            "Holm's correction), and must be at most 5%. A real difference can be smaller than "
+            "luck's.",
             "strategy_pairs",
             effects,
         )
+
+
+@section
+def methods(page: Page, measures: Measures) -> None:
+    table = measures.methods
+    page.heading("Valuation methods compared")
+    truth = "There is no ground truth here; “valuation: {rule: [own, retrain]}” would give one."
+    if measures.contributions.by_retraining:
+        truth = (
+            "The ground truth is retraining: a model is trained for each group of clients, and a "
+            "client is worth what it adds to them on average. Retraining's own distance is that of "
+            "one run from the mean of all."
+        )
+    elif table["distance"].count():
+        truth = (
+            "Where examples are dealt at random, a client's share of them stands in for the ground "
+            "truth. For the truth itself, set “valuation: {rule: [own, retrain]}”."
+        )
+    page.paragraph(
+        f"{truth} Shapley, Banzhaf and leave-one-out are rules that divide each round's gain; "
+        "“size” pays by examples and “equal” pays all alike."
+    )
+    values = {
+        "distance": "Budget misplaced, %",
+        "rank_correlation": "Rank correlation",
+        "by_strategy": "Moved by strategy, %",
+        "by_luck": "Moved by luck, %",
+        "planted_found": "Planted found, %",
+        "federations": "Federations trained",
+        "models_scored": "Models scored",
+        "seconds": "Seconds",
+    }
+    costs = (pl.Series(name, list(map(_amount, table[name])), pl.String) for name in COSTS)
+    page.table(
+        listing(
+            table.with_columns(costs),
+            {"method": "Method"},
+            {name: heading for name, heading in values.items() if table[name].count()},
+        ),
+        "The nearest to the truth is first. A rank correlation of 1 orders the clients as the "
+        "truth does, and 0 no better than chance. Costs are of one run, and seconds include its "
+        "training.",
+        "methods",
+        table,
+    )
+
+
+def _amount(cost: float | None) -> str | None:
+    return None if cost is None else f"{cost:,.0f}" if cost >= 100 else f"{cost:.3g}"
 
 
 @section
@@ -110,7 +150,8 @@ def sampling(page: Page, measures: Measures) -> None:
     values = {"sampling": "Another sample, %", "budget_moved": "Noise floor, %"}
     page.table(
         listing(measures.sampling, {"panel": "Dataset", "strategy": "Strategy"}, values),
-        "The budget expected to move if only the coalitions were drawn again, from the estimates' "
+        "With many clients, only a sample of their groups (coalitions) is scored. This is the "
+        "budget expected to move if only that sample were drawn again, from the estimates' "
         "standard errors. Replicates draw their own coalitions, so the noise floor includes it. A "
         "larger valuation.budget lowers it.",
         "sampling",
@@ -123,6 +164,11 @@ def distances(page: Page, measures: Measures) -> None:
     if not measures.sample.has_truth:
         return
     page.heading("Distance to the size shares")
+    page.paragraph(
+        "A client's size share is its part of all the examples. The paper takes it for the ground "
+        "truth, and counts rounds only up to a halting round R, which it fits for each strategy. "
+        "No payout does that. e is the epochs that a client trains in a round."
+    )
     if len(measures.runs.filter((pl.col("split") == "label") | (pl.col("scenario") != "clean"))):
         page.warning(
             "With label skew or a planted client, size is no longer the ground truth. In those "
@@ -131,25 +177,37 @@ def distances(page: Page, measures: Measures) -> None:
     table, order = measures.distances, measures.sample.strategies
     captions = (
         "Table II. Squared Euclidean distance × 100, at each strategy's halting round; lower is "
-        "better. The equal payout's is Lemma 1's expectation for Dirichlet sizes, else measured.",
-        "Table III. Chebyshev distance × 100: the worst client's gap, in points. The equal "
-        "payout's is measured on these same splits.",
+        "better. The equal payout is measured on the same seeds; below it is what the paper's "
+        "Lemma 1 expects of it over all seeds.",
+        "Table III. Chebyshev distance × 100: the worst client's gap, in points.",
     )
     for measure, caption in zip(MEASURES, captions, strict=True):
         layout = paper_table(table, measures.equal_payout, measure, order)
         marks = " Underlined entries beat the equal payout; the best of each column is bold."
         page.table(layout, caption + marks, measure, _wide(table, measures.equal_payout, measure))
     page.data("distances", distance_table(table))
+
+
+@section
+def learning(page: Page, measures: Measures) -> None:
+    if len(measures.runs) == 1:
+        return
+    page.heading("What the models learned")
     metric = measures.sample.metric
     scores = measures.sample.named(means(measures.runs, ["panel", "strategy"], "score"))
     labels = {"panel": "Dataset", "strategy": "Strategy"}
     layout = listing(scores, labels, {metric: score_heading(metric)})
-    page.table(layout, "What the models learned.", metric, scores)
+    page.table(layout, "On test data, after the last round.", metric, scores)
 
 
 def _wide(table: pl.DataFrame, equal: pl.DataFrame, measure: str) -> pl.DataFrame:
     """The paper's layout as a frame, times 100."""
     rows = pl.concat([table, equal.with_columns(strategy=pl.lit("Equal payout"))], how="diagonal")
+    if measure == "squared_euclidean":
+        expected = equal.with_columns(
+            squared_euclidean="expected", strategy=pl.lit("Equal payout, expected")
+        )
+        rows = pl.concat([rows, expected.drop_nulls(measure)], how="diagonal")
     return rows.select(
         "local_epochs",
         "strategy",
@@ -189,7 +247,8 @@ def published(page: Page, measures: Measures) -> None:
 
 @section
 def halting(page: Page, measures: Measures) -> None:
-    if not measures.sample.has_truth:
+    runs = measures.runs.drop_nulls("optimal_fraction")
+    if runs.is_empty():
         return
     page.heading("The halting round")
     if not measures.conventions.solver.by_round:
@@ -197,7 +256,9 @@ def halting(page: Page, measures: Measures) -> None:
         page.paragraph(f"Halting rounds are chosen by Shapley values, then used for the {concept}.")
     page.figure(
         "halting_density",
-        figures.halting_density(measures.runs, measures.sample.strategies),
+        figures.halting_density(
+            runs, [s for s in measures.sample.strategies if s in runs["strategy"]]
+        ),
         "Figure 1. The density of the round at which a run's shares are nearest its size shares. "
         "The dashed line is the strategy's mean, which the tables use unless R is fixed.",
     )
@@ -243,6 +304,7 @@ def planted(page: Page, measures: Measures) -> None:
     if measures.planted.is_empty():
         return
     page.heading("Is the planted client exposed?")
+    page.paragraph("A scenario spoils one client on purpose, to see whether its pay shows it.")
     exposed = pl.when("exposed").then(pl.lit("yes")).otherwise(pl.lit("no"))
     values = {
         "share": "Its share, %",
@@ -271,38 +333,59 @@ def remedies(page: Page, measures: Measures) -> None:
     if len(table) < 2:
         return
     page.heading("Steadier payouts")
+    page.paragraph(
+        "Neutral valuation scores clients by plain averaging, whatever strategy trains the model. "
+        "Consensus averages the shares over strategies and replicates. FedRandom draws the "
+        "strategy at random each round. Retraining trains a federation for each group of clients."
+    )
+    truth = "retraining" if measures.contributions.by_retraining else "sizes"
     values = {
-        "between_replicates": "Moved by training seed, %",
+        "between_replicates": "Moved by luck, %",
         "between_strategies": "Moved by strategy, %",
-        "distance": "Distance to sizes × 100",
+        "distance": f"Distance to {truth} × 100",
         measures.sample.metric: score_heading(measures.sample.metric),
         "federations": "Federations per payout",
     }
-    cost = pl.Series([f"{count:.3g}" for count in table["federations"]])
+    cost = pl.Series(list(map(_amount, table["federations"])))
     page.table(
-        listing(table.with_columns(federations=cost), {"remedy": "Payout"}, values, 2),
-        "Shares at the same R, on clean size splits. Consensus averages over strategies and "
-        "replicates, and FedRandom over its replicates; their movement is between disjoint halves "
-        "of what they average. FedRandom moves by strategy only if the sweep has several pools.",
+        listing(
+            table.with_columns(federations=cost),
+            {"remedy": "Payout"},
+            {name: heading for name, heading in values.items() if table[name].count()},
+            2,
+        ),
+        "Shares as a payout gives them, where no client is planted. The distance is squared. An "
+        "average's movement is between two halves of it that share no run. FedRandom moves by "
+        "strategy only if the sweep has several pools of strategies to draw from.",
         "remedies",
         table,
     )
     for remedy, how in (
         ("neutral valuation", "set “valuation: {rule: [own, neutral]}”"),
+        ("retraining", "add retrain to “valuation.rule”"),
         ("FedRandom", "add FedRandom to “strategies”"),
     ):
-        if remedy not in table["remedy"]:
+        if remedy not in table["remedy"] and not measures.sample.recorded:
             page.paragraph(f"To compare {remedy} too, {how}.")
 
 
 @section
 def conventions(page: Page, measures: Measures) -> None:
     page.heading("Conventions")
+    page.paragraph(
+        "These choices lie between the stored scores and a share. A coalition is a group of "
+        "clients."
+    )
     chosen = measures.conventions
     fitted = "each strategy's mean optimal R" if measures.sample.has_truth else "the last round"
     halting = f"halting round: {chosen.halting_round or fitted}"
     meanings = chosen.meanings(measures.sample.stored[0].metric(chosen.utility).lower_is_better)
     page.bullets([*(f"{key}: {meaning}" for key, meaning in meanings.items()), halting])
+    if replace(chosen, negatives="clip") != measures.contributions.paying:
+        page.paragraph(
+            "Some of these come from the config's “report” section, which no payout follows. What "
+            "this page says of shares as a payout gives them does not follow it either."
+        )
     page.table(
         listing(
             measures.sensitivity,

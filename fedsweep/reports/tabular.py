@@ -67,6 +67,7 @@ class Table:
             text = f"{{{latex_text(cell.text)}}}"
             text = rf"{{\underline{text}}}" if cell.underline else text
             text = rf"{{\textbf{text}}}" if cell.bold else text
+            text += rf" {{\scriptsize({latex_text(cell.note)})}}" * bool(cell.note)
             texts.append(rf"\multicolumn{{{cell.span}}}{{c}}{text}" if cell.span > 1 else text)
         return " & ".join(texts) + r" \\"
 

@@ -1,13 +1,17 @@
 """A run as MLflow shows it."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Entry:
-    """``metrics`` are (name, value, step). An entry with an ``error`` shows as a failed run."""
+    """``metrics`` are (name, value, step). An entry with an ``error`` shows as a failed run.
+
+    ``seconds`` are what it cost to compute, where that was recorded.
+    """
 
     run_id: str
     name: str
@@ -15,6 +19,12 @@ class Entry:
     tags: dict[str, str] = field(default_factory=dict)
     metrics: list[tuple[str, float, int]] = field(default_factory=list)
     error: str | None = None
+    seconds: float | None = None
+
+
+def mlflow_key(name: str) -> str:
+    """MLflow takes few characters in a name, and none that reads as another path."""
+    return re.sub(r"[^\w ./-]|^[./]+|/\.*(?=/|$)", "_", name)[:250]
 
 
 def as_params(values: dict[str, Any], prefix: str = "") -> dict[str, str]:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import polars as pl
 
 from fedsweep.analysis.conventions import Conventions
+from fedsweep.analysis.methods import measures_of
 from fedsweep.analysis.values import round_values, to_shares, totals
 from fedsweep.results.axes import AXES, USUAL, grid_columns, paid_metric
 from fedsweep.results.horizontal import StoredRun, stored_runs
-from fedsweep.tracking.entry import Entry, as_params
+from fedsweep.tracking.entry import Entry, as_params, mlflow_key
 
 _UNSHOWN = ("planted", "copy_of")
 
@@ -17,7 +18,8 @@ _UNSHOWN = ("planted", "copy_of")
 def entries(frame: pl.DataFrame) -> Iterator[Entry]:
     grid, conventions = grid_columns(frame), Conventions(paid_metric(frame))
     shown = [*(axis.name for axis in AXES if axis.name not in _UNSHOWN), *grid]
-    rows = frame.select(*shown, "status", "settings", "provenance").iter_rows(named=True)
+    rows = frame.select(*shown, "status", "settings", "provenance", "^ended$").iter_rows(named=True)
+    recorded = "recording" in frame.get_column("shard", default=pl.Series([""]))
     for row, run in zip(rows, stored_runs(frame), strict=True):
         settings, axes = json.loads(row["settings"]), as_params({a: row[a] for a in shown})
         settings["strategy"] = settings.get("strategy", {}).get("args")
@@ -29,26 +31,47 @@ def entries(frame: pl.DataFrame) -> Iterator[Entry]:
             "clients": json.dumps(run.names, ensure_ascii=False)[:4000],
             "provenance": row["provenance"],
         }
+        tags |= {} if row.get("ended") is None else {"ended": str(row["ended"]).lower()}
+        titled = {"replicate"} if recorded and row["replicate"] else set() if recorded else axes
         name = [row["strategy"], row["dataset"]]
-        name += [f"{a.short}={axes[a.name]}" for a in AXES if a.short and row["alpha"]]
-        name += [row[axis] for axis, usual in USUAL.items() if row[axis] != usual]
+        name += [f"{a.short}={axes[a.name]}" for a in AXES if a.short and a.name in titled]
+        name += [row[axis] for axis, usual in USUAL.items() if row[axis] not in (usual, None)]
         name += [f"{a}={axes[a]}" for a in grid if a in axes and not a.startswith("strategies.")]
-        metrics = _metrics(run, conventions, row["status"] == "done")
-        yield Entry(run.run_id, " ".join(name), params, tags, metrics)
+        numbered = dict(enumerate(f"client_{client}" for client in range(run.clients)))
+        keys = [*_named(run.names).items()] * (row["alpha"] is None)
+        keys += [*numbered.items()] * (row["alpha"] is not None or recorded)
+        metrics = _metrics(run, conventions, row["status"] == "done", keys)
+        seconds = float(run.extras["seconds"].sum()) if "seconds" in run.extras else None
+        metrics += [] if seconds is None else [("seconds", seconds, 0)]
+        yield Entry(run.run_id, " ".join(name), params, tags, metrics, seconds=seconds)
+
+
+def _named(names: list[str]) -> dict[int, str]:
+    """As parts of MLflow's keys, with their numbers if some would otherwise be alike."""
+    keys = [mlflow_key(name.replace("/", "_")) for name in names]
+    clash = len({key.lower() for key in keys}) < len(keys) or any(
+        k.startswith("client_") for k in keys
+    )
+    return {client: f"{client} {key}" if clash else key for client, key in enumerate(keys)}
 
 
 def _metrics(
-    run: StoredRun, conventions: Conventions, finished: bool
+    run: StoredRun, conventions: Conventions, finished: bool, keys: list[tuple[int, str]]
 ) -> list[tuple[str, float, int]]:
     """Curves by round, and shares over all rounds: those depend on no other run."""
-    values, curves = round_values(run, conventions).values, dict(run.outcomes)
-    curves |= {f"shapley/client_{client}": curve for client, curve in enumerate(values.T)}
+    names = sorted(run.outcomes, key=lambda name: name != conventions.utility)
+    curves = {name: run.curve(name) for name in names}
+    for method, values in {
+        "shapley": round_values(run, conventions).values,
+        **measures_of(run),
+    }.items():
+        curves |= {f"{method}/{key}": values[:, client] for client, key in keys}
     metrics = [
         (name, value, step)
         for name, curve in curves.items()
         for step, value in enumerate(curve.tolist(), start=1)
     ]
     if finished and run.rounds:
-        shares = to_shares(totals(run, conventions, 1, run.rounds), "clip")
-        metrics += [(f"share/client_{i}", s, run.rounds) for i, s in enumerate(shares.tolist())]
+        shares = to_shares(totals(run, conventions, 1, run.rounds), "clip").tolist()
+        metrics += [(f"share/{key}", shares[client], run.rounds) for client, key in keys]
     return metrics

@@ -10,6 +10,7 @@ import polars as pl
 from fedsweep.tracking.entry import Entry, as_params
 from fedsweep.tracking.mirror import Mirror, version_of
 from fedsweep.tracking.store import Store
+from fedsweep.tracking.view import save_view
 
 Describe = Callable[[pl.DataFrame], Iterable[Entry]]
 """Turns stored rows, with their plan columns, into entries."""
@@ -29,6 +30,9 @@ def catch_up(store: Store, mirror: Mirror, runs: pl.DataFrame, describe: Describ
         yield 1
     for frame in store.record.read(runs):
         for entry in describe(frame):
+            if not mirror.has_view:
+                save_view(mirror.client, mirror.experiment, store.record, entry)
+                mirror.has_view = True
             mirror.log(entry, versions[entry.run_id])
             yield 1
 

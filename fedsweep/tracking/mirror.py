@@ -1,13 +1,13 @@
 """Writing entries to MLflow so that each run is there exactly once, however often it is tried."""
 
-import re
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 from mlflow.entities import Metric, Param
 
 from fedsweep.seeds import digest
-from fedsweep.tracking.entry import Entry
+from fedsweep.tracking.entry import Entry, mlflow_key
 from fedsweep.tracking.store import Store
 
 _ID, _VERSION, _REPORT = "fedsweep.run_id", "fedsweep.version", "fedsweep.report"
@@ -32,7 +32,7 @@ class Mirror:
         self.client = store.client()
         self.experiment = store.experiment(self.client)
         self._logged: dict[str, _Logged] = {}
-        self.has_report = False
+        self.has_report = self.has_view = False
         token, twins = None, []
         while True:
             page = self.client.search_runs([self.experiment], max_results=_PAGE, page_token=token)
@@ -58,21 +58,20 @@ class Mirror:
         tags = {**entry.tags, _ID: entry.run_id, _VERSION: version}
         if entry.error:
             tags["error"] = entry.error[:4000]
-        run = self.client.create_run(self.experiment, tags=tags, run_name=entry.name[:250]).info
+        # MLflow shows the time between a run's start and its end, so that is set to its cost.
+        end = round(1000 * time.time())
+        start = end - round(1000 * (entry.seconds or 0))
+        run = self.client.create_run(self.experiment, start, tags, entry.name[:250]).info
         self.client.log_batch(
             run.run_id,
             metrics=[
-                Metric(_key(key), value, run.start_time, step) for key, value, step in entry.metrics
+                Metric(mlflow_key(key), value, run.start_time, step)
+                for key, value, step in entry.metrics
             ],
-            params=[Param(_key(key), value) for key, value in entry.params.items()],
+            params=[Param(mlflow_key(key), value) for key, value in entry.params.items()],
         )
-        self.client.set_terminated(run.run_id, "FAILED" if entry.error else "FINISHED")
+        self.client.set_terminated(run.run_id, "FAILED" if entry.error else "FINISHED", end)
         self._logged[entry.run_id] = _Logged(run.run_id, version, True)
-
-
-def _key(name: str) -> str:
-    """MLflow takes few characters in a name, and none that reads as another path."""
-    return re.sub(r"[^\w ./-]|^[./]+|/\.*(?=/|$)", "_", name)[:250]
 
 
 def version_of(row: dict[str, object]) -> str:

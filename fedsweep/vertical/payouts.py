@@ -1,5 +1,6 @@
 """From a user's table to a statement of claims, awards and money."""
 
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
@@ -79,6 +80,10 @@ class Statement:
     dropped: list[Dropped] = field(default_factory=list)
     statement: str | None = None
     """The folder that it was saved in, if it was."""
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        return str(pkgutil.resolve_name("fedsweep.reports.notebook:vertical")(self.as_json()))
 
     def as_json(self) -> dict[str, Any]:
         return asdict(

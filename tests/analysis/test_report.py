@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -12,8 +13,8 @@ import pytest
 
 from fedsweep import InputError
 from fedsweep.analysis.measures import Measures
+from fedsweep.api.views import Views
 from fedsweep.reports.findings import findings
-from fedsweep.reports.horizontal import write_report
 from fedsweep.reports.layouts import paper_table
 from fedsweep.results.record import Record
 from tests.support import ROOT, store
@@ -23,7 +24,8 @@ LABELS = ["FedAvg", "<b>a&b_%", r"=$\bad{$ #~^ 中é", "_[x]"]
 
 def report(folder, **options):
     record = Record.open(folder)
-    page, summary = write_report(record, record.scan(), options)
+    written = Views(record).report(record.scan(), options)
+    page, summary = Path(written["report"]), written["summary"]
     return page.read_text(), " ".join(summary.split())
 
 

@@ -167,7 +167,8 @@ def test_ui_serves_the_runs_and_stops(sweep):
             )
         finally:
             ui.send_signal(signal.SIGTERM)
-    assert link == f"http://127.0.0.1:{port}/#/experiments/1/runs?workflowType=machine_learning"
+    page = "experiments/1/runs?workflowType=machine_learning&viewStateShareKey=fedsweep"
+    assert link == f"http://127.0.0.1:{port}/#/{page}"
     assert len(found["runs"]) == 3 and ui.returncode == 0
 
 

@@ -1,6 +1,5 @@
 """The vertical study's report: the paper's three figures and its axiom table."""
 
-from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -18,10 +17,8 @@ from fedsweep.results.vertical import VerticalRun
 _MOST_PANELS = 24
 
 
-def write_report(
-    record: Record, scan: Scan, options: dict[str, Any], out: Path | None = None
-) -> tuple[Path, str]:
-    """Write the page from the finished runs; return its path and a summary to print."""
+def compose(record: Record, scan: Scan, options: dict[str, Any]) -> tuple[Page, str]:
+    """The page of the finished runs, and a summary to print."""
     outcomes = Outcomes(record, scan, options)
     if not outcomes.finished:
         raise InputError(f"no run in {record.folder} has finished, so there is nothing to report")
@@ -37,7 +34,7 @@ def write_report(
         _axioms(page, outcomes, shown)
         _speed(page)
     _data(page, record, shown)
-    return page.save((out or record.folder / "report") / "index.html", clear=out is None), summary
+    return page, summary
 
 
 def _overview(page: Page, outcomes: Outcomes) -> str:

@@ -35,7 +35,7 @@ _STEPS = (
 )
 
 
-def _table(statement: Mapping[str, Any]) -> Table:
+def amounts_table(statement: Mapping[str, Any]) -> Table:
     parties = statement["parties"]
     columns: dict[tuple[str, str], Callable[[Any], str]] = {
         ("columns", "Columns"): lambda names: f"{len(names):,}",
@@ -99,7 +99,7 @@ def form(statement: Mapping[str, Any], games: Games) -> Form:
             *[kept] * (sum(party["share"] for party in parties.values()) < 1 - 1e-9),
         ],
         whiskers="A line shows where the share would lie on other rows (95%)." * (splits > 1),
-        table=_table(statement),
+        table=amounts_table(statement),
         columns=[
             f"Claim: what the party's columns add to the holder's {title(metric)}.",
             "Award: the part of the gain that the rule gives it.",

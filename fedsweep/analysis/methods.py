@@ -1,0 +1,143 @@
+"""Every way of valuing clients that a sweep allows, judged by the same measures."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from fedsweep.analysis.contributions import Contributions
+from fedsweep.analysis.intervals import means
+from fedsweep.analysis.planted import singled_out
+from fedsweep.analysis.stability import luck_pairs, sides, strategy_pairs
+from fedsweep.analysis.values import round_weights, unsupported
+from fedsweep.games.concepts import CONCEPTS
+from fedsweep.games.money import budget_moved
+from fedsweep.results.horizontal import StoredRun
+
+_MEASURE = "measure_"
+COSTS = ("federations", "models_scored", "seconds")
+
+
+class _Method(NamedTuple):
+    """``shares`` has a row for each of the sample's runs, of which it values these ``runs``.
+
+    ``costs`` has one for each of those.
+    """
+
+    name: str
+    runs: pl.DataFrame
+    shares: np.ndarray
+    costs: np.ndarray
+
+
+def methods(contributions: Contributions) -> pl.DataFrame:
+    """A row per method, the nearest to the ground truth first.
+
+    ``distance`` is the budget that would have to move to reach the truth. Shares are a payout's.
+    """
+    rows, pairs = [], {}
+    for method in _methods(contributions):
+        if (key := id(method.runs)) not in pairs:  # The frame is kept, so its id stays its own.
+            pairs[key] = method.runs, strategy_pairs(method.runs), luck_pairs(method.runs)
+        rows.append(_row(contributions, method, *pairs[key][1:]))
+    return pl.concat(rows).sort("distance", nulls_last=True, maintain_order=True)
+
+
+def _row(
+    contributions: Contributions, method: _Method, by_strategy: pl.DataFrame, by_luck: pl.DataFrame
+) -> pl.DataFrame:
+    index, runs = method.runs["index"].to_numpy(), method.runs
+    shares, truth = method.shares[index], contributions.truth[index]
+    planted = runs.drop_nulls("planted")
+    found = singled_out(planted, method.shares, contributions.sample.size_shares)
+    parts = [
+        runs.select(
+            "seed",
+            distance=pl.Series(budget_moved(shares, truth), nan_to_null=True),
+            rank_correlation=_spearman(shares, truth, runs["clients"].to_numpy()),
+        ),
+        by_strategy.select(
+            "seed", by_strategy=pl.Series(budget_moved(*sides(by_strategy, method.shares)))
+        ),
+        by_luck.select("seed", by_luck=pl.Series(budget_moved(*sides(by_luck, method.shares)))),
+        planted.select("seed", planted_found=found),
+    ]
+    frame = pl.concat(parts, how="diagonal").with_columns(method=pl.lit(method.name))
+    costs = pl.DataFrame(method.costs, COSTS, orient="row").fill_nan(None).mean()
+    table = means(frame, ["method"], *frame.columns[1:-1]).drop("count")
+    return table.with_columns(*costs, runs=len(runs))
+
+
+def _spearman(shares: np.ndarray, truth: np.ndarray, clients: np.ndarray) -> pl.Series:
+    """By run. Shares that tie throughout rank nobody, and score zero."""
+    found = np.zeros(len(shares))
+    for count in np.unique(clients):
+        a, b = (_centred_ranks(side[clients == count, :count]) for side in (shares, truth))
+        lengths = np.sqrt(np.square(a).sum(axis=1) * np.square(b).sum(axis=1))
+        found[clients == count] = (a * b).sum(axis=1) / np.where(lengths > 0, lengths, np.inf)
+    return pl.Series(np.where(np.isnan(truth[:, 0]), np.nan, found), nan_to_null=True)
+
+
+def _centred_ranks(rows: np.ndarray) -> np.ndarray:
+    rows = np.nan_to_num(rows).round(12)
+    return np.stack([np.sign(own[:, None] - rows).sum(axis=1) for own in rows.T], axis=1)
+
+
+def _methods(contributions: Contributions) -> Iterator[_Method]:
+    sample, paying = contributions.sample, contributions.paying
+    by_rule = contributions.runs.partition_by("valuation", as_dict=True)
+    for (rule,), runs in by_rule.items():
+        stored = [sample.stored[index] for index in runs["index"]]
+        costs = np.array([_costs(run, 1) for run in stored])
+        linear = [name for name, concept in CONCEPTS.items() if concept.linear]
+        for concept in dict.fromkeys([*linear[: 1 if rule == "retrain" else None], paying.concept]):
+            conventions = paying.named(concept)
+            if concept == paying.concept:
+                shares = contributions.paid
+            elif any(unsupported(run, conventions) for run in stored):
+                continue
+            else:
+                shares = contributions.shares_of(
+                    contributions.totals_at("paid_round", conventions, runs), "clip"
+                )
+            name = concept + {"neutral": ", neutral", "retrain": ", retrained"}.get(rule, "")
+            yield _Method(name, runs, shares, costs)
+    by_round = [runs for (rule,), runs in by_rule.items() if rule != "retrain"]
+    yield from _measured(contributions, by_round[0]) if by_round else ()
+    runs = next(iter(by_rule.values()))
+    yield _Method("size", runs, sample.size_shares, np.zeros((1, 3)))
+    yield _Method("equal", runs, contributions.shares_of(0 * sample.size_shares), np.zeros((1, 3)))
+
+
+def _measured(contributions: Contributions, runs: pl.DataFrame) -> Iterator[_Method]:
+    """A measure's scores are weighted over the rounds and clipped, as values are."""
+    sample, raw, costs = contributions.sample, {}, dict[str, dict[int, list[float]]]()
+    for index, last in runs.select("index", "paid_round").iter_rows():
+        run = sample.stored[index]
+        for place, (name, scores) in enumerate(measures_of(run).items(), start=2):
+            if name not in raw:
+                raw[name], costs[name] = np.zeros_like(sample.size_shares), {}
+            weights = round_weights(min(last, run.rounds), contributions.paying.weights)
+            raw[name][index, : run.clients] = weights @ scores[: len(weights)]
+            costs[name][index] = [1, np.nan, _costs(run, place)[2]]
+    for name, own in costs.items():
+        shares, measured = (
+            contributions.shares_of(raw[name], "clip"),
+            pl.col("index").is_in(list(own)),
+        )
+        yield _Method(name, runs.filter(measured), shares, np.array(list(own.values())))
+
+
+def measures_of(run: StoredRun) -> dict[str, np.ndarray]:
+    """Each measure's scores (rounds × clients), in the order of their names."""
+    names = sorted(key for key in run.extras if key.startswith(_MEASURE))
+    return {key.removeprefix(_MEASURE): run.extras[key].reshape(-1, run.clients) for key in names}
+
+
+def _costs(run: StoredRun, place: int) -> list[float]:
+    """A run's ``COSTS``. Its seconds are those of training, and of the valuation at this place."""
+    games = run.rounds if run.sparse is None else sum(len(g.coalitions) > 0 for g in run.sparse)
+    scored, seconds = len(next(iter(run.scores.values()))) - games, run.extras.get("seconds")
+    spent = np.nan if seconds is None else seconds[0] + seconds[place]
+    return [scored if run.retrained else 1, scored, spent]

@@ -1,0 +1,68 @@
+"""The saved view that a sweep's MLflow link opens: its columns, its order and its charts."""
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fedsweep.results.record import Record
+from fedsweep.tracking.entry import Entry, mlflow_key
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+KEY = "fedsweep"
+TAG = f"mlflow.sharedViewState.{KEY}"
+_MOST_CLIENTS = 6
+"""And so the view fits the 5,000 characters of a tag."""
+_FACTS = ("run_id", "algorithm", "clients", "rounds")
+
+
+def save_view(client: "MlflowClient", experiment: str, record: Record, entry: Entry) -> None:
+    """For runs like ``entry``. The parameters that are shown are those that tell them apart."""
+    plan = record.plan().drop(_FACTS, strict=False)
+    varied = [axis.name for axis in plan if axis.name in entry.params and axis.n_unique() > 1]
+    view = json.dumps(_view(entry, varied[:8]), separators=(",", ":"), ensure_ascii=False)
+    if len(view) <= 5000:
+        client.set_experiment_tag(experiment, TAG, view)
+
+
+def _view(entry: Entry, varied: Sequence[str]) -> dict[str, Any]:
+    metrics = list(dict.fromkeys(mlflow_key(name) for name, _, _ in entry.metrics))
+    curves = {mlflow_key(name) for name, _, step in entry.metrics if step == 1}
+    scores = [name for name in metrics if "/" not in name and name != "seconds"][:3]
+    scores = scores or metrics[:3]
+    shares, values = (
+        [name for name in metrics if name.startswith(prefix)][:_MOST_CLIENTS]
+        for prefix in ("share/", "shapley/")
+    )
+    columns = [f"params.`{mlflow_key(name)}`" for name in varied]
+    cost = ["seconds"] * (entry.seconds is not None)
+    columns += [f"metrics.`{name}`" for name in (*scores[: 1 if shares else 3], *shares, *cost)]
+    sections = {
+        "Scores": [("LINE" if name in curves else "BAR", name) for name in scores],
+        "Shares": [("BAR", name) for name in shares],
+        "Values by round": [("LINE", name) for name in values],
+        "Cost": [("BAR", name) for name in cost],
+    }
+    return {
+        "orderByKey": "params.`seed`" if "seed" in varied else "tags.`mlflow.runName`",
+        "orderByAsc": True,
+        "selectedColumns": columns,
+        "columnWidths": dict.fromkeys(columns, 115),
+        "compareRunSections": [
+            {"uuid": name, "name": name, "display": True, "isReordered": True}
+            for name, charts in sections.items()
+            if charts
+        ],
+        "compareRunCharts": [
+            {"uuid": name, "type": kind, "metricKey": name, "metricSectionId": section}
+            | (
+                {"xAxisKey": "step", "lineSmoothness": 0, "scaleType": "linear"}
+                if kind == "LINE"
+                else {}
+            )
+            for section, charts in sections.items()
+            for kind, name in charts
+        ],
+        "isAccordionReordered": True,
+    }
