@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests that start no Ray or MLflow, and compile no kernel.
 QUICK := tests/games tests/data tests/tables tests/vertical tests/test_metrics.py \
 	$(addprefix tests/studies/test_,config.py grid.py) \
-	$(addprefix tests/analysis/test_,contributions.py stability.py)
+	$(addprefix tests/analysis/test_,contributions.py intervals.py stability.py)
 
 .PHONY: install demo test quick lint
 

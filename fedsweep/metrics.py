@@ -112,21 +112,42 @@ class Metric:
     """``labels`` is what it scores: ``classes``, ``amounts`` or ``any``."""
 
     title: str
+    meaning: str
     score: Callable[[Predictions], np.ndarray]
     labels: str = "classes"
     lower_is_better: bool = False
 
 
 METRICS = {
-    "accuracy": Metric("accuracy", _accuracy),
-    "loss": Metric("loss", _loss, "any", lower_is_better=True),
-    "balanced_accuracy": Metric("balanced accuracy", _balanced_accuracy),
-    "f1": Metric("F1", _f1),
-    "auc": Metric("AUC", _auc),
-    "average_precision": Metric("average precision", _average_precision),
-    "r2": Metric("R²", _r2, "amounts"),
-    "rmse": Metric("RMSE", lambda p: np.sqrt(np.square(p.errors).mean(1)), "amounts", True),
-    "mae": Metric("MAE", lambda p: np.abs(p.errors).mean(1), "amounts", True),
+    "accuracy": Metric("accuracy", "the part of the cases that a model gets right", _accuracy),
+    "loss": Metric(
+        "loss", "a model's error, so lower is better", _loss, "any", lower_is_better=True
+    ),
+    "balanced_accuracy": Metric(
+        "balanced accuracy",
+        "the mean part of a class that it gets right",
+        _balanced_accuracy,
+    ),
+    "f1": Metric("F1", "how well a model finds cases without false alarms", _f1),
+    "auc": Metric("AUC", "how often a model ranks a true case above another", _auc),
+    "average_precision": Metric(
+        "average precision", "how clean a model's ranking of the cases is", _average_precision
+    ),
+    "r2": Metric("R²", "the part of the variation that a model explains", _r2, "amounts"),
+    "rmse": Metric(
+        "RMSE",
+        "a typical error, so lower is better",
+        lambda p: np.sqrt(np.square(p.errors).mean(1)),
+        "amounts",
+        True,
+    ),
+    "mae": Metric(
+        "MAE",
+        "the mean error, so lower is better",
+        lambda p: np.abs(p.errors).mean(1),
+        "amounts",
+        True,
+    ),
 }
 
 
@@ -168,6 +189,12 @@ def stored_metrics(asked: Sequence[str]) -> tuple[str, ...]:
 def title(name: str) -> str:
     """A metric in print. A recording's may have any name."""
     return METRICS[name].title if name in METRICS else name
+
+
+def explained(name: str) -> str:
+    """A sentence that says what it is, or nothing."""
+    known = METRICS.get(name)
+    return f" {known.title[0].upper()}{known.title[1:]} is {known.meaning}." if known else ""
 
 
 def is_fraction(name: str) -> bool:

@@ -107,6 +107,23 @@ def images(train=150, test=40, shape=(28, 28, 1), classes=4):
     }
 
 
+def partners(names="abc", rows=300, seed=0):
+    """Tables of patients from one population. Their label depends on all but the ward."""
+    rng, frames = np.random.default_rng(seed), {}
+    for name in names:
+        age, level = rng.normal(size=(2, rows))
+        ill = 1.5 * age - 2 * level + rng.logistic(size=rows) > 0
+        frames[name] = pl.DataFrame(
+            {
+                "age": (50 + 10 * age).round().astype(int),
+                "blood_level": (5 + level).round(4),
+                "ward": rng.choice(["east", "west"], rows),
+                "ill": np.where(ill, "yes", "no"),
+            }
+        )
+    return frames
+
+
 def engine(model="mlp", shape=(8, 8, 1), augment=False, hardware=CPU, backend="auto"):
     dataset = from_arrays(**images(shape=shape))
     data = ResidentData(dataset, hardware.device, augment)

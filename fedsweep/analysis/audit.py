@@ -80,7 +80,7 @@ def _run(
         rules=[""] * len(games),
         sparse=None if dense else games,
         retrained=statement["federation"]["valuation"] == "retrain",
-        draw=f"{entry.get('seed')} {entry['replicate']}",
+        draw=(entry.get("seed", 0), entry["replicate"]),
         extras=extras,
     )
 

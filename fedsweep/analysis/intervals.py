@@ -26,6 +26,25 @@ def reach(stderr: Any, count: Any) -> np.ndarray:
     return stdtrit(count - 1, 0.975) * stderr
 
 
+def by_group(groups: Sequence[Any], values: np.ndarray) -> np.ndarray:
+    """The mean of each group's rows."""
+    rows: dict[Any, list[int]] = {}
+    for row, group in enumerate(groups):
+        rows.setdefault(group, []).append(row)
+    return np.array([values[own].mean(axis=0) for own in rows.values()])
+
+
+def reach_of_luck(draws: Sequence[tuple[int, int]], values: np.ndarray) -> np.ndarray | None:
+    """Half the 95% interval of the mean of runs on the same clients, by their seeds and replicates.
+
+    A seed's replicates have its test rows in common, so of several seeds each counts once.
+    """
+    seeds = [seed for seed, _ in draws]
+    units = by_group(seeds if len(set(seeds)) > 1 else draws, values)
+    count = len(units)
+    return reach(units.std(axis=0, ddof=1) / np.sqrt(count), count) if count > 1 else None
+
+
 def means(frame: pl.DataFrame, by: Sequence[str], *values: str) -> pl.DataFrame:
     """Each group's mean of each value, with ``VALUE_low`` and ``VALUE_high`` for its 95% interval.
 
@@ -80,13 +99,13 @@ def _of_mean(
     """Student's t, widened on the side of the sample's skew.
 
     What cannot be negative has a long upper tail, which a few seeds seldom show. So its upper end
-    is at least that of the same interval on a log scale.
+    is at least that of the same interval on a log scale, up to three times as far.
     """
     spread = residuals.std()
     skew = _SKEW * np.mean((residuals / spread) ** 3) / np.sqrt(len(residuals)) if spread else 0
     low, high = mean - half * (1 + max(-skew, 0)), mean + half * (1 + max(skew, 0))
     if least == 0 and mean > 0:
-        high = max(high, mean * np.exp(half / mean))
+        high = max(high, min(mean * np.exp(half / mean), mean + 3 * half))
     return max(low, least), min(high, most)
 
 

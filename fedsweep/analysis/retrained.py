@@ -4,7 +4,7 @@ Luck is what differs between replicates, and shrinks with more of them. The data
 is what other test rows would change, and does not. See docs/partners.md.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedsweep.analysis.conventions import Conventions
-from fedsweep.analysis.intervals import reach
+from fedsweep.analysis.intervals import by_group, reach, reach_of_luck
 from fedsweep.analysis.values import ROUNDING, mean_game_totals, sign, to_shares, totals
 from fedsweep.metrics import METRICS, title
 from fedsweep.results.horizontal import StoredRun
@@ -48,34 +48,35 @@ class Retrained:
         self.forfeited, self.totals = self.totals * self.unpaid, self.totals * ~self.unpaid
         self.shares = to_shares(self.totals, "clip")
         self.gain = float(self.totals.clip(min=0).sum())
-        self._draws = np.unique_inverse([run.draw for run in runs])[1]
+        self._draws = [run.draw for run in runs]
 
-    def _spread(self, values: np.ndarray, of_the_mean: bool) -> np.ndarray | None:
-        """A 95% half-width from values by run. Runs with the same draws count as one."""
-        counts = np.bincount(self._draws)
-        if len(counts) < 2:
-            return None
-        means = np.array([values[self._draws == k].mean(axis=0) for k in range(len(counts))])
-        scale = 1 / len(counts) if of_the_mean else self.runs[0].extras["test_share"][0]
-        return reach(means.std(axis=0, ddof=1) * np.sqrt(scale), len(counts))
+    def _luck(self, values: np.ndarray) -> np.ndarray | None:
+        return reach_of_luck(self._draws, values)
 
-    def _of_shares(self, changes: np.ndarray, of_the_mean: bool) -> np.ndarray | None:
+    def _other_rows(self, changes: np.ndarray) -> np.ndarray | None:
+        """Half a 95% interval, from each run's bootstrap. Drawn test sets add up to all rows."""
+        each, part = by_group(self._draws, changes), self.runs[0].extras["test_share"][0]
+        return reach(each.std(axis=0, ddof=1) * np.sqrt(part), len(each)) if len(each) > 1 else None
+
+    def _of_shares(
+        self, changes: np.ndarray, spread: Callable[[np.ndarray], Any]
+    ) -> np.ndarray | None:
         """Each share's low and high end, from changes in the totals, to first order.
 
         A client whose total is safely negative gets nothing whatever happens.
         """
-        if (own := self._spread(changes, of_the_mean)) is None:
+        if (own := spread(changes)) is None:
             return None
         if self.gain <= ROUNDING:
             return np.tile([0.0, 1.0], (len(self.names), 1))
         changes = changes * (self.totals + own > 0) * ~self.unpaid
         moved = (changes - self.shares * changes.sum(axis=1, keepdims=True)) / self.gain
-        width, centre = np.asarray(self._spread(moved, of_the_mean)), self.totals / self.gain
+        width, centre = spread(moved), self.totals / self.gain
         return np.stack([centre - width, centre + width], axis=1).clip(0, 1)
 
     @cached_property
     def luck(self) -> np.ndarray | None:
-        ends = self._of_shares(self.each, of_the_mean=True)
+        ends = self._of_shares(self.each, self._luck)
         return None if ends is None else np.abs(ends - self.shares[:, None]).max(axis=1)
 
     @cached_property
@@ -84,7 +85,7 @@ class Retrained:
         if f"resampled_{self.metric}" not in self.runs[0].extras:
             return None
         again = [totals(self._resampled(run), self.conventions, 1, 1) for run in self.runs]
-        return self._of_shares(again - self.each, of_the_mean=False)
+        return self._of_shares(again - self.each, self._other_rows)
 
     def _resampled(self, run: StoredRun) -> StoredRun:
         scores = run.extras[f"resampled_{self.metric}"]
@@ -199,7 +200,7 @@ class Retrained:
             )
 
     def _doubt(self, values: np.ndarray) -> float:
-        spread = self._spread(values, of_the_mean=True)
+        spread = self._luck(values)
         return 0.0 if spread is None else float(spread)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from fedsweep.analysis.contributions import Contributions
-from fedsweep.analysis.intervals import reach
+from fedsweep.analysis.intervals import by_group, reach_of_luck
 from fedsweep.analysis.retrained import Retrained
 from fedsweep.analysis.values import to_shares
 
@@ -18,33 +18,25 @@ def client_shares(contributions: Contributions, runs: pl.DataFrame | None = None
     are the least and the most under one strategy.
     """
     sample, runs = contributions.sample, contributions.runs if runs is None else runs
-    sets = runs.group_by("client_set", maintain_order=True).agg(
-        "index", "order", draw=pl.struct("seed", "replicate").rank("dense")
-    )
-    parts = [_of_set(contributions, *map(np.array, row)) for row in sets.drop("client_set").rows()]
+    sets = runs.group_by("client_set", maintain_order=True).agg("index", "strategy")
+    parts = [_of_set(contributions, index, strategy) for _, index, strategy in sets.rows()]
     columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     axes = sample.runs[columns.pop("index")].select(*sample.axes.clients, "panel", "client_set")
     return axes.hstack(pl.DataFrame(columns).fill_nan(None))
 
 
-def _of_set(
-    contributions: Contributions, index: np.ndarray, strategy: np.ndarray, draw: np.ndarray
-) -> dict[str, Any]:
-    sample, first = contributions.sample, contributions.sample.stored[index[0]]
-    own = (index, slice(first.clients))
+def _of_set(contributions: Contributions, index: list[int], strategy: list[str]) -> dict[str, Any]:
+    sample, stored = contributions.sample, [contributions.sample.stored[i] for i in index]
+    first, own = stored[0], (index, slice(stored[0].clients))
     each, unknown = contributions.paid[own], np.full(first.clients, np.nan)
-
-    def by(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return np.array([values[groups == group].mean(axis=0) for group in np.unique(groups)])
-
     if first.retrained:
-        pooled = Retrained([sample.stored[i] for i in index], contributions.paying)
-        share, luck = pooled.shares, unknown if pooled.luck is None else pooled.luck
-        strategies = to_shares(by(strategy, pooled.each), "clip")
+        pooled = Retrained(stored, contributions.paying)
+        share, luck = pooled.shares, pooled.luck
+        strategies = to_shares(by_group(strategy, pooled.each), "clip")
     else:
-        share, strategies, draws = each.mean(axis=0), by(strategy, each), by(draw, each)
-        count = len(draws)
-        luck = reach(draws.std(axis=0, ddof=1) / np.sqrt(count), count) if count > 1 else unknown
+        share, luck = each.mean(axis=0), reach_of_luck([run.draw for run in stored], each)
+        strategies = by_group(strategy, each)
+    luck = unknown if luck is None else luck
     return {
         "index": np.full(first.clients, index[0]),
         "client": np.arange(first.clients),

@@ -21,12 +21,14 @@ from fedsweep.metrics import metric_name, score_amounts, title
 from fedsweep.progress import Bars
 from fedsweep.reports.form import save
 from fedsweep.reports.statement import form
+from fedsweep.reports.tabular import printable
 from fedsweep.results.files import writable
 from fedsweep.results.record import Record
 from fedsweep.runner.cluster import connected
 from fedsweep.runner.driver import computed, write_plan
 from fedsweep.runner.shards import asks_for_gpus, plan_frame, shards
-from fedsweep.studies.horizontal.config import DatasetConfig, HorizontalConfig, by_stem
+from fedsweep.studies.horizontal.client_config import DatasetConfig, by_stem
+from fedsweep.studies.horizontal.config import HorizontalConfig
 from fedsweep.studies.horizontal.datasets import Sources
 from fedsweep.studies.horizontal.pilot import Recipe, choose_recipe
 from fedsweep.studies.horizontal.random_labels import like_noise
@@ -167,7 +169,7 @@ def _config(keys: dict[str, Any], sites: Sites, recipe: Recipe, metric: str) -> 
     # A GPU's worker takes longer to start than a small model takes to train.
     device = {"gpus_per_task": 0} if recipe.training.model == "mlp" else {}
     return {
-        "name": _NAME,
+        "name": f"predicting {printable(label):.100}" if (label := keys.get("label")) else _DATASET,
         "datasets": {_DATASET: keys | {"rounds": recipe.rounds}},
         "local_epochs": recipe.local_epochs,
         "strategies": "FedAvg",

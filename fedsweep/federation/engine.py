@@ -314,7 +314,7 @@ def _after(
     weights = float(step.updates.clients.sum()) + float(step.model.sum())
     if not np.isfinite(weights + sum(outcome) + utilities.sum()):
         return replace(federation, diverged=True)
-    rule = rule_name(spec.strategy, step.updates.draw) if spec.valuation.rule == "own" else "FedAvg"
+    rule = rule_name(spec.strategy, step.updates) if spec.valuation.rule == "own" else "FedAvg"
     game = RoundGame(members, coalitions, utilities, method, rule, outcome)
     measured = np.zeros((len(measures), spec.clients))
     for row, found in zip(measured, measures, strict=True):

@@ -213,12 +213,12 @@ def _member(entry: dict[str, Any]) -> Strategy:
     return Strategy(entry["name"], {key: value for key, value in entry.items() if key != "name"})
 
 
-def rule_name(strategy: Strategy, draw: int) -> str:
-    """The name of the rule that aggregates a round with this ``Updates.draw``."""
+def rule_name(strategy: Strategy, updates: Updates) -> str:
+    """The name of the rule that aggregates this round."""
     if strategy.name != "FedRandom":
         return strategy.name
     pool = strategy.args["pool"]
-    return str(pool[draw % len(pool)]["name"])
+    return str(pool[updates.draw % len(pool)]["name"])
 
 
 PAPER_STRATEGIES = (

@@ -1,5 +1,7 @@
 """The report's figures. Call them inside ``canvas.theme``."""
 
+import textwrap
+
 import numpy as np
 import polars as pl
 import seaborn as sns
@@ -48,11 +50,12 @@ def discrepancies_by_dataset(discrepancies: pl.DataFrame) -> Figure:
     for ax, group in zip(axes, groups, strict=True):
         for (alpha,), part in group.partition_by("alpha", as_dict=True).items():
             colour = f"C{discrepancies['alpha'].unique().sort().to_list().index(alpha) % 10}"
-            label = "real clients" if alpha is None else f"α = {alpha:g}"
+            label = f"α = {alpha or 0:g}"
             style = {"element": "step", "alpha": 0.15, "color": colour, "label": label}
             sns.histplot(x=_points(part), bins=bins, stat="percent", ax=ax, **style)
-        ax.set(title=short(group["panel"][0], 44), ylabel="% of clients")
-        ax.legend(frameon=False)
+        ax.set(title=textwrap.fill(short(group["panel"][0], 64), 32), ylabel="% of clients")
+        if group["alpha"].count():
+            ax.legend(frameon=False)
     figure.supxlabel("A client's share under one strategy minus another, points", fontsize="medium")
     return figure
 
@@ -82,6 +85,20 @@ def discrepancies_by_pair(discrepancies: pl.DataFrame, strategies: list[str]) ->
             ax.set_xlabel(short(first, 18) if row == side - 1 else "")
             ax.set_ylabel(short(second, 15) if column == 0 else "", size=8)
     figure.supxlabel("Column's share minus row's, points", fontsize="medium")
+    return figure
+
+
+def moved_by_pair(pairs: pl.DataFrame, strategies: list[str]) -> Figure:
+    """A heat map of ``same_round`` by ``strategy`` and ``strategy_b``, for many strategies."""
+    places = {name: place for place, name in enumerate(strategies[: 2 * MOST_PANELS])}
+    moved = np.full((len(places), len(places)), np.nan)
+    for first, second, part in pairs["strategy", "strategy_b", "same_round"].rows():
+        if first in places and second in places:
+            moved[places[first], places[second]] = moved[places[second], places[first]] = 100 * part
+    figure, (ax,) = panels(1, 1, (3.6 + 0.28 * len(places), 1.9 + 0.28 * len(places)))
+    labels = [short(name) for name in places]
+    style = {"cmap": "rocket_r", "vmin": 0, "cbar_kws": {"label": "Budget moved, %"}}
+    sns.heatmap(moved, xticklabels=labels, yticklabels=labels, ax=ax, **style)
     return figure
 
 

@@ -12,6 +12,7 @@ from fedsweep.reports.findings import findings
 from fedsweep.reports.layouts import paper_table
 from fedsweep.reports.opening import first_shares, shares_table
 from fedsweep.reports.page import Page
+from fedsweep.reports.paper import PAPER
 from fedsweep.reports.tabular import printable
 from fedsweep.results.record import Record, Scan
 
@@ -39,7 +40,7 @@ def compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple[Pag
     page.paragraph(
         "Small print under a mean is its 95% interval over seeds; one seed gives none. The folders "
         "beside this page hold each figure as PNG and PDF, and each table as CSV and LaTeX. The "
-        f"method follows “{sections.PAPER}”."
+        f"method follows “{PAPER}”."
     )
     summary = [textwrap.fill(f"- {printable(line)}", 100, subsequent_indent="  ") for line in found]
     if measures.sample.has_truth:

@@ -8,7 +8,7 @@ import polars as pl
 
 from fedsweep.metrics import METRICS, is_fraction, title
 from fedsweep.reports.tabular import Cell, Row, Table
-from fedsweep.results.axes import as_text
+from fedsweep.results.axes import Axes, as_text
 
 
 def mean_cell(row: Mapping[str, Any], name: str, digits: int = 1, **style: Any) -> Cell:
@@ -22,8 +22,8 @@ def mean_cell(row: Mapping[str, Any], name: str, digits: int = 1, **style: Any) 
         plain = name in METRICS and not is_fraction(name)
         return score_text(name, value) if plain else f"{100 * value:.{digits}f}"
 
-    low = row.get(f"{name}_low")
-    note = "" if low is None else f"{shown(low)} to {shown(row[f'{name}_high'])}"
+    low, high = row.get(f"{name}_low"), row.get(f"{name}_high", 0.0)
+    note = "" if low is None or high - low < 1e-9 else f"{shown(low)} to {shown(high)}"
     return Cell(shown(row[name]), note, **style)
 
 
@@ -35,6 +35,12 @@ def score_text(metric: str, value: float) -> str:
 
 def score_heading(metric: str) -> str:
     return f"Final {title(metric)}{', %' * is_fraction(metric)}"
+
+
+def varying(frame: pl.DataFrame, axes: Axes) -> dict[str, str]:
+    """The variants that differ between a frame's rows, with their headings."""
+    names = (name for name in axes.variant if name in frame and frame[name].n_unique() > 1)
+    return {name: name if "." in name else name.title() for name in names}
 
 
 def listing(

@@ -10,7 +10,7 @@ import polars as pl
 from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.exports import shapley_table
 from fedsweep.errors import counted
-from fedsweep.metrics import title
+from fedsweep.metrics import explained, title
 from fedsweep.reports.form import CENTS, VERIFY, Form, Party, span
 from fedsweep.reports.layouts import score_text
 from fedsweep.reports.tabular import Table, printable
@@ -113,6 +113,7 @@ def _why(statement: Statement) -> list[str]:
         "what it adds, on average, to the others" if concept == "shapley" else f"the rule {concept}"
     )
     repeats = f" The figures are the mean of {counted(len(runs), 'run')}." * (len(runs) > 1)
+    repeats += explained(metric)
     if not _retrained(statement):
         return [
             f"In each round of training we scored, by {name} on test data, the model that each "

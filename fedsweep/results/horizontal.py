@@ -133,8 +133,8 @@ class StoredRun:
 
     ``outcomes`` has the global model's after each round. Both also have them under each alias.
     Where every round is an exact game of all clients, ``sparse`` is None and scores reshape to
-    (rounds, 2^clients). A ``retrained`` run has one game, however many rounds it trained. Runs
-    of one ``draw`` share their seed and replicate.
+    (rounds, 2^clients). A ``retrained`` run has one game, however many rounds it trained.
+    ``draw`` is its seed and replicate.
     """
 
     run_id: str
@@ -147,7 +147,7 @@ class StoredRun:
     rules: list[str]
     sparse: list[RoundGame] | None
     retrained: bool = False
-    draw: str = ""
+    draw: tuple[int, int] = (0, 0)
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     solved: dict[Any, Any] = field(default_factory=dict)
     """Room for analysis to keep what was costly to compute."""
@@ -302,7 +302,7 @@ def stored_runs(frame: pl.DataFrame) -> Iterator[StoredRun]:
             rules=[distinct[rule] for rule in rules],
             sparse=None,
             retrained=planned[index].get("valuation") == "retrain",
-            draw=f"{planned[index].get('seed')} {planned[index].get('replicate')}",
+            draw=(planned[index].get("seed", 0), planned[index].get("replicate", 0)),
             extras={name: arrays[index] for name, arrays in extras.items() if len(arrays[index])},
         )
         run.sparse = None if complete else _games(frame.row(index, named=True), run)

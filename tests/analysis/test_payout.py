@@ -45,6 +45,7 @@ def test_a_cell_pays_mean_shares_with_ranges(tmp_path):
     assert any("1 diverged" in note for note in statement["notes"])
     client = fedsweep.payout(tmp_path, 100, strategy="a", replicate=1)["clients"][0]
     assert (client["amount"], client["replicate_range"]) == (60, [50, 60])
+    assert client["strategy_range"] == [60, 90]
     with pytest.raises(InputError, match="1 diverged"):
         fedsweep.payout(tmp_path, 100, strategy="C")
 

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+import fedsweep
 from fedsweep import InputError
 from fedsweep.analysis.measures import Measures
 from fedsweep.api.views import Views
@@ -51,7 +52,7 @@ def full(tmp_path_factory):
 
 def test_one_self_contained_page_with_files_beside_it(full):
     folder, page, _ = full
-    assert not re.search(r'(src|href)="(?!data:)', page)
+    assert not re.search(r'(src|href)="(?!data:|#)', page)
     for name in (
         "halting_density",
         "discrepancies_by_dataset",
@@ -101,8 +102,8 @@ def test_latex_compiles_alone_and_inside_a_paper(full, tmp_path):
 
 def test_table_marks(tmp_path):
     runs = [
-        {"values": [[share / 2, (1 - share) / 2]], "strategy": name}
-        for name, share in (("best", 0.5), ("good", 0.7), ("bad", 0.9))
+        {"values": [[share / 2, (1 - share) / 2]], "strategy": name, "sizes": [20, 80]}
+        for name, share in (("best", 0.2), ("good", 0.4), ("bad", 0.6))
     ]
     measures = Measures.of(store(tmp_path, runs))
     table = paper_table(
@@ -113,6 +114,7 @@ def test_table_marks(tmp_path):
         ("0.00", True, True),
         ("8.00", False, True),
         ("32.00", False, False),
+        ("18.00", False, False),
         ("16.67", False, False),
     ]
 
@@ -174,3 +176,54 @@ def test_one_strategy_with_replicates(tmp_path):
     rng = np.random.default_rng(0)
     _, summary = report(store(tmp_path, [run(rng, replicate=r) for r in range(2)]))
     assert "none are compared" in summary and "noise floor of a single payout" in summary
+
+
+def test_it_opens_with_the_shares_and_then_its_contents(full):
+    folder, page, _ = full
+    paid = fedsweep.payout(folder.parent, 100)["clients"]
+    first = pl.read_csv(folder / "tables" / "shares.csv").head(5)
+    assert first["share"].to_list() == pytest.approx([client["share"] for client in paid])
+    assert page.index("<img") < page.index("Luck&#39;s range") < page.index("<nav>")
+    links = re.findall(r'href="#([^"]*)"', page)
+    assert len(links) > 8 and all(f'id="{link}"' in page for link in links)
+
+
+def test_figures_embed_truetype_and_latex_has_the_intervals(full):
+    for pdf in (full[0] / "figures").glob("*.pdf"):
+        assert b"/FontFile2" in pdf.read_bytes() and b"/Type3" not in pdf.read_bytes()
+    row = pl.read_csv(full[0] / "tables" / "movement.csv").row(0, named=True)
+    ends = f"({100 * row['budget_moved_low']:.1f} to {100 * row['budget_moved_high']:.1f})"
+    assert ends in (full[0] / "tables" / "movement.tex").read_text()
+
+
+def test_the_headline_is_what_two_payouts_differ_by(tmp_path):
+    late = {"A": [0.3, 0.0], "B": [0.0, 0.3]}
+    record = Record.open(
+        store(tmp_path, [{"values": [[0.1, 0.1], v], "strategy": s} for s, v in late.items()])
+    )
+    config = {"report": {"empty": "zero", "halting_round": 1}}
+    record.write_plan({"kind": "horizontal", "name": "x", "config": config}, record.plan())
+    a, b = (fedsweep.payout(tmp_path, 100, strategy=s)["clients"][0]["amount"] for s in late)
+    assert f"strategy moves {a - b:.1f}% of the budget" in report(tmp_path)[1] and a - b > 40
+    assert "strategy moves 0.0%" in report(tmp_path, halting_round=1)[1]
+
+
+def test_remedies_pair_runs_by_their_replicate(tmp_path):
+    runs = [
+        {"values": [[x, 0.5 - x]], "strategy": s, "replicate": r}
+        for s in "AB"
+        for r, x in enumerate((0.1, 0.2, 0.4))
+    ]
+    runs[0]["status"] = "failed"
+    table = Measures.of(store(tmp_path, runs)).remedies
+    assert table["between_strategies"].to_list() == [0, 0] and table["federations"][1] == 4
+    assert table["between_replicates"][0] == pytest.approx((0.4 + 0.2 + 0.6 + 0.4) / 4)
+
+
+def test_totals_that_nearly_cancel_are_flagged(tmp_path, capsys):
+    store(tmp_path, [{"values": [[0.2, -0.1999999]]}, {"values": [[0.2, -0.05]], "seed": 1}])
+    table = fedsweep.export(tmp_path, "contributions", negatives="raw")
+    assert table["nearly_cancels"].to_list() == [True, True, False, False]
+    assert "In 1 run the positive and negative totals nearly cancel" in capsys.readouterr().err
+    assert "nearly cancel" in report(tmp_path, negatives="raw")[1]
+    assert "nearly cancel" not in report(tmp_path)[1]

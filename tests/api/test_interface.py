@@ -13,6 +13,7 @@ import fedsweep
 from fedsweep.analysis.conventions import Conventions
 from fedsweep.api import types
 from fedsweep.results.axes import AXES
+from fedsweep.studies.horizontal.tables import TableOptions
 from fedsweep.vertical.config import PayoutConfig
 from fedsweep.vertical.payouts import Settings
 from tests.support import ROOT, TINY, store, write_config
@@ -78,11 +79,14 @@ def test_mypy_catches_each_misspelling(tmp_path):
 
 
 def test_the_typed_keywords_are_the_real_ones():
-    options = {field.name for field in fields(Conventions)}
+    options = {field.name for field in fields(Conventions)} - {"rule"}
     assert types.ReportOptions.__optional_keys__ == options
     axes = {axis.name for axis in AXES if axis.key}
     assert types.PayoutOptions.__optional_keys__ == options - {"halting_round"} | axes
     assert Settings.__optional_keys__ == PayoutConfig.model_fields.keys() - {"file"}
+    assert types.TableKeys.__optional_keys__ == TableOptions.model_fields.keys() - {
+        "keep_duplicates"
+    }
 
 
 def test_results_are_dicts_with_the_typed_keys(tmp_path):
@@ -93,7 +97,7 @@ def test_results_are_dicts_with_the_typed_keys(tmp_path):
         (payout, types.Payout),
         (payout["clients"][0], types.ClientPayout),
     ):
-        assert type(found) is dict and found.keys() == kind.__required_keys__
+        assert isinstance(found, dict) and found.keys() == kind.__required_keys__
 
 
 def test_a_config_can_be_a_dict(tmp_path):

@@ -15,6 +15,8 @@ from fedsweep.federation.settings import Strategy
 from fedsweep.federation.strategies import Updates, fed_avg, rule_for
 from fedsweep.flower.rule import FlowerRule, check_strategy
 from fedsweep.games.coalitions import all_coalitions
+from fedsweep.studies.kinds import read_study
+from tests.support import TINY
 
 NEW, OLD = "flwr.serverapp.strategy", "flwr.server.strategy"
 CLIENTS = 5
@@ -174,3 +176,33 @@ def test_a_sweep_runs_flowers_classes_and_the_users_own(tmp_path, monkeypatch):
     values = fedsweep.export(out, "shapley").join(labels.filter(strategy="own"), on="run_id")
     assert not values.filter(pl.col("client") != 1)["value"].to_numpy().any()
     assert values["value"].sum() > 0.5
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        {"name": "flwr.serverapp.strategy:FedAvg", "fraction_train": 0.25},
+        {"name": "flwr.server.strategy:FedAvg", "fraction_fit": 0.25},
+    ],
+)
+def test_clients_that_are_not_sampled_are_no_players(strategy, tmp_path):
+    config = TINY | {"datasets": {"digits": {"clients": 12, "rounds": 1}}, "seeds": 1}
+    config |= {"strategies": [strategy], "valuation": {"budget": 64}, "training": {"lr": 0.01}}
+    fedsweep.run(config, tmp_path, report=False)
+    masks = fedsweep.export(tmp_path, "utilities")["coalition"]
+    assert len(masks) == 8 and masks.max().bit_count() == 3
+    paid = fedsweep.payout(tmp_path, 10_000)
+    assert all(c["amount"] == 0 for c in paid["clients"] if not masks.max() >> c["client"] & 1)
+    everyone = {"name": strategy["name"], "label": "all"}
+    runs = read_study(config | {"strategies": [strategy, everyone]}).identified()
+    assert ["samples" in run.spec.settings["strategy"] for run in runs] == [True, False]
+
+
+def test_a_hundred_clients_with_a_few_in_each_round_get_exact_games(tmp_path):
+    config = TINY | {"datasets": {"digits": {"clients": 100, "rounds": 3}}, "seeds": 1}
+    config |= {"strategies": ["Krum", "flwr.serverapp.strategy:FedAvg"], "participation": 0.04}
+    assert fedsweep.plan(config)["utilities"] == 2 * 3 * 16
+    fedsweep.run(config, tmp_path)
+    values = fedsweep.export(tmp_path, "shapley", concept="banzhaf")
+    assert set(values["method"]) == {"exact"} and len(fedsweep.export(tmp_path, "utilities")) == 96
+    assert 4 < values.filter(values["value"] != 0)["client"].n_unique() <= 12

@@ -22,7 +22,9 @@ from tests.support import ROOT, write_config
 def shard(tmp_path):
     study = read_study(write_config(tmp_path, strategies=["FedAvg", "FedAdam", "Krum"]))
     return lambda checkpoint=None: [
-        event
+        replace(event, rows=event.rows.drop("extra_seconds"))
+        if getattr(event, "rows", None) is not None
+        else event
         for event in run_shard(
             type(study), study.identified(), study.data_for(("digits", 0)), checkpoint, 0, 0
         )

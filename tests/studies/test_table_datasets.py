@@ -7,7 +7,7 @@ from sklearn.datasets import load_wine
 import fedsweep
 from fedsweep import InputError
 from fedsweep.data.holdout import hold_out
-from fedsweep.studies.horizontal.config import DatasetConfig
+from fedsweep.studies.horizontal.client_config import DatasetConfig
 from fedsweep.studies.horizontal.datasets import Sources
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from fedsweep.errors import counted
-from fedsweep.metrics import METRICS, title
+from fedsweep.metrics import METRICS, explained, title
 from fedsweep.reports.form import CENTS, VERIFY, Form, Party, span
 from fedsweep.reports.layouts import score_text
 from fedsweep.reports.tabular import Table
@@ -95,7 +95,7 @@ def form(statement: Mapping[str, Any], games: Games) -> Form:
             f"With its own columns, the holder of {statement['label']!r} predicts it with a test "
             f"{title(metric)} of {alone}. With every party's columns that becomes {everyone}. The "
             "shares divide this gain. Each party claims what its columns add by themselves, and "
-            f"the {statement['rule']} rule settles the claims.",
+            f"the {statement['rule']} rule settles the claims.{explained(metric)}",
             *[kept] * (sum(party["share"] for party in parties.values()) < 1 - 1e-9),
         ],
         whiskers="A line shows where the share would lie on other rows (95%)." * (splits > 1),

@@ -1,27 +1,20 @@
 """The horizontal study's config. docs/configuration.md describes every key."""
 
-import contextlib
 import math
-import os
-import unicodedata
 from collections.abc import Sequence
 from operator import attrgetter
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    TypeAdapter,
-    ValidationError,
     field_validator,
     model_validator,
 )
 
 from fedsweep.analysis.conventions import Conventions, without_code
 from fedsweep.data.builtin import BUILTINS
-from fedsweep.data.partition import Scenario, Split
 from fedsweep.errors import InputError, about, unknown
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.settings import Strategy, Training, Valuation
@@ -30,12 +23,15 @@ from fedsweep.metrics import is_fraction, metric_name, score_amounts, stored_met
 from fedsweep.results.axes import AXES, GRID_KEYS, GRID_SECTIONS, is_setting
 from fedsweep.runner.study import Name, Seeds, SweepConfig, check_axes
 from fedsweep.seeds import digest
+from fedsweep.studies.horizontal.client_config import (
+    MAX_CLIENTS,
+    DatasetConfig,
+    ScenarioConfig,
+    SplitConfig,
+)
 from fedsweep.studies.horizontal.search import TuneConfig
-from fedsweep.studies.horizontal.tables import TableOptions
-from fedsweep.tables.selection import Classes
 from fedsweep.yamlfile import Section, listed
 
-MAX_CLIENTS = 200
 MAX_ROUNDS = 100_000
 MAX_POINTS = 1000
 """Combinations of the values in ``grid``."""
@@ -61,98 +57,6 @@ _Dotted = BeforeValidator(_flat)
 def _named(key: str) -> Any:
     """Let an entry with nothing but its ``key`` be written as a bare word."""
     return BeforeValidator(lambda given: {key: given} if isinstance(given, str) else given)
-
-
-def by_stem(files: Sequence[Any]) -> dict[str, str]:
-    """Clients named after their files; or, where those have one name, after their folders."""
-    paths = [Path(os.path.abspath(str(file))) for file in files]  # noqa: PTH100
-    names = [path.name if path.is_dir() else path.stem for path in paths]
-    if len(set(names)) == 1:
-        names = [path.parent.name for path in paths]
-    for name in (name for name in names if names.count(name) > 1):
-        both = [str(file) for file, own in zip(files, names, strict=True) if own == name]
-        twice = f"{both[0]} is given twice" if both[0] == both[1] else None
-        raise InputError(twice or f"{both[0]} and {both[1]} would give two clients one name")
-    return {
-        unicodedata.normalize("NFC", n): str(file) for n, file in zip(names, files, strict=True)
-    }
-
-
-_Files = TypeAdapter(dict[Name, Name | Annotated[str, Field(min_length=1)]])
-_Count = TypeAdapter(Annotated[int, Field(ge=2)])
-
-
-class DatasetConfig(Section):
-    """``clients`` is a number to deal the examples to, a file for each, or ``{by: COLUMN}``."""
-
-    clients: int | dict[str, str]
-    rounds: int | None = Field(default=None, ge=1)
-    total_epochs: int | None = Field(default=None, ge=1)
-    path: str | None = Field(default=None, min_length=1)
-    test: str | None = Field(default=None, min_length=1)
-    label: Name | None = None
-    positive: Classes | None = None
-    ignore: Annotated[list[Name], _OneOrMany] | None = None
-    table: TableOptions | None = None
-    image_size: int | None = Field(default=None, ge=4, le=1024)
-    train_size: int | None = Field(default=None, ge=1)
-    test_size: int | None = Field(default=None, ge=1)
-    augment: bool | None = None
-
-    @field_validator("clients", mode="wrap")
-    @classmethod
-    def _count_or_files(cls, given: Any, handler: Any) -> Any:
-        """A union's own errors would name both of its sides."""
-        with contextlib.suppress(ValidationError):
-            handler(given)
-        if isinstance(given, dict | list):
-            return _Files.validate_python(by_stem(given) if isinstance(given, list) else given)
-        return _Count.validate_python(given)
-
-    @property
-    def named(self) -> bool:
-        return isinstance(self.clients, dict)
-
-    @property
-    def by(self) -> str | None:
-        alone = isinstance(self.clients, dict) and len(self.clients) == 1
-        return self.clients.get("by") if alone and isinstance(self.clients, dict) else None
-
-    @property
-    def files(self) -> dict[str, str]:
-        return self.clients if isinstance(self.clients, dict) and not self.by else {}
-
-    @property
-    def names(self) -> list[str]:
-        """The clients', unless a column holds them."""
-        return list(map(str, range(self.clients)) if isinstance(self.clients, int) else self.files)
-
-    @property
-    def positives(self) -> tuple[str | bool, ...]:
-        return self.positive or ()
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        count = self.clients if isinstance(self.clients, int) else len(self.files)
-        if count > MAX_CLIENTS:
-            raise InputError(f"clients is {count:,}; the limit is {MAX_CLIENTS}")
-        if self.named and not self.by and count < 2:
-            raise InputError("clients needs two or more files, or {by: COLUMN} beside a path")
-        if self.named and bool(self.by) != bool(self.path):
-            raise InputError("give a file for each of the clients, or a path with {by: COLUMN}")
-        if self.test and not self.named:
-            raise InputError("test is for named clients; a dealt dataset has its own test set")
-        if (self.rounds is None) == (self.total_epochs is None):
-            raise InputError("give either rounds or total_epochs, and not both")
-        read = self.path or self.files
-        if (self.label or self.ignore or self.table) and not (read and self.label):
-            raise InputError("a table needs both its path and its label column")
-        if self.image_size and (self.label or not read):
-            raise InputError("image_size applies only to a folder of image files")
-        return self
-
-    def rounds_at(self, local_epochs: int) -> int:
-        return self.rounds or (self.total_epochs or 0) // local_epochs
 
 
 class TrainingConfig(Section):
@@ -269,72 +173,6 @@ class ReportConfig(Section):
     def _valid(self) -> Self:
         Conventions.parse(without_code(self.model_dump()))
         return self
-
-
-class SplitConfig(Section):
-    kind: Literal["size", "label", "explicit"] = "explicit"
-    sizes: list[Annotated[float, Field(gt=0)]] | None = None
-
-    @model_validator(mode="after")
-    def _sizes_if_explicit(self) -> Self:
-        if (self.kind == "explicit") != bool(self.sizes):
-            raise InputError("a split is `size`, `label` or {sizes: [one number per client]}")
-        return self
-
-    def split(self) -> Split:
-        return Split(self.kind, tuple(self.sizes or ()))
-
-    @property
-    def title(self) -> str:
-        return f"sizes {':'.join(f'{size:g}' for size in self.sizes)}" if self.sizes else self.kind
-
-
-_Client = Annotated[Annotated[int, Field(ge=0)] | str, Field(union_mode="left_to_right")]
-"""By number from 0, or by name."""
-
-
-class ScenarioConfig(Section):
-    kind: Literal["clean", "label_noise", "free_rider", "duplicate"]
-    client: _Client | None = None
-    rate: float | None = Field(default=None, gt=0, le=1)
-    of: _Client | None = None
-
-    @model_validator(mode="after")
-    def _keys_apply(self) -> Self:
-        for key, kinds in (
-            ("client", ("label_noise", "free_rider", "duplicate")),
-            ("rate", ("label_noise",)),
-            ("of", ("duplicate",)),
-        ):
-            if getattr(self, key) is not None and self.kind not in kinds:
-                raise InputError(f"{key} does not apply to {self.kind}")
-        return self
-
-    def scenario(self, names: Sequence[str]) -> Scenario:
-        """Among clients of these names."""
-        if self.kind == "clean":
-            return Scenario()
-        client = self._number(self.client or 0, names)
-        rate = (self.rate or 0.5) if self.kind == "label_noise" else None
-        of = self._number(int(client == 0) if self.of is None else self.of, names)
-        if self.kind == "duplicate" and of == client:
-            raise InputError("a client cannot be a duplicate of itself")
-        return Scenario(self.kind, client, rate, of if self.kind == "duplicate" else None)
-
-    def _number(self, client: int | str, names: Sequence[str]) -> int:
-        if isinstance(client, str):
-            if client not in names:
-                raise unknown("client", client, names)
-            return names.index(client)
-        if client >= len(names):
-            raise InputError(f"its clients are 0 to {len(names) - 1}, but not so in {self.title!r}")
-        return client
-
-    @property
-    def title(self) -> str:
-        given = self.model_dump(exclude_none=True, exclude={"kind"})
-        shown = (f"{k}={v}" if isinstance(v, str) else f"{k}={v:g}" for k, v in given.items())
-        return " ".join([self.kind, *shown])
 
 
 class HorizontalConfig(SweepConfig):

@@ -11,7 +11,7 @@ from fedsweep.data.dataset import Dataset
 from fedsweep.data.files import UnknownFormat, load_path
 from fedsweep.errors import InputError, about
 from fedsweep.progress import Bars
-from fedsweep.studies.horizontal.config import DatasetConfig
+from fedsweep.studies.horizontal.client_config import DatasetConfig
 from fedsweep.studies.horizontal.site_files import read_sites
 from fedsweep.studies.horizontal.sites import Sites
 from fedsweep.studies.horizontal.tables import WORDING, TableOptions, load_table

@@ -9,7 +9,7 @@ from fedsweep.data.dataset import MAX_CLASSES, are_classes, as_amounts
 from fedsweep.data.files import Examples, read_examples
 from fedsweep.data.holdout import TEST_SHARE
 from fedsweep.errors import InputError, about, counted
-from fedsweep.studies.horizontal.config import MAX_CLIENTS, DatasetConfig
+from fedsweep.studies.horizontal.client_config import MAX_CLIENTS, DatasetConfig
 from fedsweep.studies.horizontal.site_cautions import cautions
 from fedsweep.studies.horizontal.sites import Sites
 from fedsweep.studies.horizontal.tables import TableOptions, class_names

@@ -18,7 +18,8 @@ from fedsweep.federation.settings import RunSpec, Scoring, Strategy, Training, V
 from fedsweep.results.axes import PLAN_SCHEMA
 from fedsweep.runner.study import Executor, Run, Study
 from fedsweep.studies.horizontal import grid
-from fedsweep.studies.horizontal.config import DatasetConfig, HorizontalConfig, StrategyConfig
+from fedsweep.studies.horizontal.client_config import DatasetConfig
+from fedsweep.studies.horizontal.config import HorizontalConfig, StrategyConfig
 from fedsweep.studies.horizontal.datasets import Source, Sources, default_model
 from fedsweep.studies.horizontal.sites import Sites
 from fedsweep.studies.horizontal.usercode import UserCode, locate
