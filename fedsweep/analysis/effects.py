@@ -73,10 +73,18 @@ def _test(pairs: pl.DataFrame, shares: np.ndarray, flips: int) -> tuple[float | 
     if np.abs(a - b).max() <= ROUNDING:
         return None, 0.0
     # Trials of one dataset, α and seed share their batch order, so they are reversed together.
+    # Real clients stay the same under every seed, so their seeds are what repeats.
+    seeded = pl.col("alpha").is_null() & (pl.col("seed").n_unique().over("dataset") > 1)
+    pairs = pairs.with_columns(
+        seed=pl.when(~seeded).then("seed"),
+        trial=pl.when(seeded).then("client_set").otherwise("trial"),
+        within=pl.when(seeded).then("replicate").otherwise(0),
+        replicate=pl.when(seeded).then(pl.col("seed").rank("dense") - 1).otherwise("replicate"),
+    )
     draw, slot, replicate = (
         pairs.select(
             pl.struct("dataset", "alpha", "seed").rank("dense") - 1,
-            slot=pl.col("trial").rank("dense").over("dataset", "alpha", "seed") - 1,
+            slot=pl.struct("trial", "within").rank("dense").over("dataset", "alpha", "seed") - 1,
             replicate="replicate",
         )
         .to_numpy()

@@ -81,8 +81,10 @@ class Measures:
             return "the federation run again"
         if real["seed"].n_unique() > 1:
             return "another seed"
-        varied = config.get("vary_model", len(real) > 0) or "vary_model" in self.runs.columns
-        return "another initial model and batch order" if varied else ORDER_CHANGE
+        varied = {"vary_model": len(real) > 0} | config | config.get("grid", {})
+        more = ["initial model"] * bool(varied["vary_model"])
+        more += ["draw of who takes part"] * ("participation" in varied)
+        return " and ".join([ORDER_CHANGE, *more])
 
     @property
     def luck(self) -> str:

@@ -3,7 +3,8 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from os.path import commonprefix
 from typing import Any
 
 import matplotlib
@@ -53,3 +54,17 @@ def short(label: str, most: int = 28) -> str:
     """A label cut to fit. The zero-width lead keeps a legend from hiding one that starts with _."""
     label = label if len(label) <= most else f"{label[: most // 2]}…{label[1 - most // 2 :]}"
     return "\u200b" + label if label.startswith("_") else label
+
+
+def distinct(labels: Sequence[str], most: int = 28) -> list[str]:
+    """Labels cut to fit. Those that would then be alike show the part in which they differ."""
+    cut = [short(label, most) for label in labels]
+    for twice in {text for text in cut if cut.count(text) > 1}:
+        places = [place for place, text in enumerate(cut) if text == twice]
+        start = len(commonprefix([labels[place] for place in places]))  # noqa: RUF071
+        start = labels[places[0]].rfind(" ", max(0, start - most // 4), start) + 1 or start
+        head = most // 2 if start > most // 2 else 0
+        for place in places:
+            label = f"{labels[place][:head]}…{labels[place][start:]}" if head else labels[place]
+            cut[place] = short(label if len(label) <= most else f"{label[: most - 1]}…", most)
+    return cut

@@ -9,10 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fedsweep.metrics import is_fraction, title
-from fedsweep.reports.canvas import Plot, panels, short
+from fedsweep.reports.canvas import Plot, distinct, panels, short
 
 MOST_PANELS = 12
 """Strategies or datasets in one figure. The tables beside it hold all of them."""
+MOST_PAIRED = 8
+"""Strategies in the triangle of histograms."""
 
 
 def halting_density(runs: pl.DataFrame, strategies: list[str]) -> Figure:
@@ -20,11 +22,11 @@ def halting_density(runs: pl.DataFrame, strategies: list[str]) -> Figure:
     strategies = strategies[: 2 * MOST_PANELS]
     figure, axes = panels(len(strategies), 4, (2.6, 2.0), sharex=True, sharey=True)
     edges = np.linspace(0, 100, min(20, int(runs["rounds"].to_numpy().min())) + 1)
-    for ax, strategy in zip(axes, strategies, strict=True):
+    for ax, strategy, label in zip(axes, strategies, distinct(strategies, 26), strict=True):
         percent = 100 * runs.filter(strategy=strategy)["optimal_fraction"].to_numpy()
         sns.histplot(x=percent - 1e-6, bins=edges, stat="density", alpha=0.55, ax=ax)
         ax.axvline(percent.mean(), color="C3", linestyle="--")
-        ax.set(title=f"{short(strategy, 26)}\nmean {percent.mean():.0f}%", xlim=(0, 100), ylabel="")
+        ax.set(title=f"{label}\nmean {percent.mean():.0f}%", xlim=(0, 100), ylabel="")
     figure.supxlabel("Optimal halting round R, % of the run's rounds", fontsize="medium")
     figure.supylabel("Density", fontsize="medium")
     return figure
@@ -62,11 +64,12 @@ def discrepancies_by_dataset(discrepancies: pl.DataFrame) -> Figure:
 
 def discrepancies_by_pair(discrepancies: pl.DataFrame, strategies: list[str]) -> Figure:
     """Figure 3: a triangle of histograms, all on the same horizontal axis."""
-    strategies = strategies[:MOST_PANELS]
+    strategies = strategies[:MOST_PAIRED]
+    labels = [textwrap.fill(label, 14) for label in distinct(strategies, 24)]
     side, bins = len(strategies) - 1, _bins(discrepancies)
     inches = max(3.6, 1.4 * side + 0.9), max(3, 1.05 * side + 0.9)
     figure = Plot(inches)
-    margins = {"left": 0.6 / inches[0], "bottom": 0.85 / inches[1], "right": 0.98, "top": 0.98}
+    margins = {"left": 0.6 / inches[0], "bottom": 1.05 / inches[1], "right": 0.98, "top": 0.98}
     grid = figure.add_gridspec(side, side, wspace=0.12, hspace=0.15, **margins)
     groups = discrepancies.partition_by("strategy", "strategy_b", as_dict=True)
     for column, first in enumerate(strategies[:-1]):
@@ -82,8 +85,8 @@ def discrepancies_by_pair(discrepancies: pl.DataFrame, strategies: list[str]) ->
             ax.xaxis.set_major_locator(MaxNLocator(3, symmetric=True, prune="both"))
             ax.tick_params(labelbottom=row == side - 1)
             ax.spines["left"].set_visible(False)
-            ax.set_xlabel(short(first, 18) if row == side - 1 else "")
-            ax.set_ylabel(short(second, 15) if column == 0 else "", size=8)
+            ax.set_xlabel(labels[column] if row == side - 1 else "")
+            ax.set_ylabel(labels[row + 1] if column == 0 else "", size=8)
     figure.supxlabel("Column's share minus row's, points", fontsize="medium")
     return figure
 
@@ -96,7 +99,7 @@ def moved_by_pair(pairs: pl.DataFrame, strategies: list[str]) -> Figure:
         if first in places and second in places:
             moved[places[first], places[second]] = moved[places[second], places[first]] = 100 * part
     figure, (ax,) = panels(1, 1, (3.6 + 0.28 * len(places), 1.9 + 0.28 * len(places)))
-    labels = [short(name) for name in places]
+    labels = distinct(list(places))
     style = {"cmap": "rocket_r", "vmin": 0, "cbar_kws": {"label": "Budget moved, %"}}
     sns.heatmap(moved, xticklabels=labels, yticklabels=labels, ax=ax, **style)
     return figure
@@ -116,7 +119,7 @@ def noise_beside_strategy(moves: pl.DataFrame) -> Figure:
         offset = 0.8 * ((changes.index(row["change"]) + 0.5) / len(changes) - 0.5)
         y = strategies.index(row["strategy"]) + offset
         ax.hlines(y, row["budget_moved_low"], row["budget_moved_high"], color="0.15")
-    ax.set_yticks(range(len(strategies)), [short(strategy) for strategy in strategies])
+    ax.set_yticks(range(len(strategies)), distinct(strategies))
     ax.set(xlabel="Budget that changes hands, %", ylabel="", ylim=(len(strategies) - 0.5, -0.5))
     sns.move_legend(ax, "lower center", bbox_to_anchor=(0.5, 1), ncol=2, title=None, frameon=False)
     return figure
@@ -126,9 +129,10 @@ def learning_curves(curves: dict[str, np.ndarray], metric: str) -> Figure:
     """By strategy, the score after each round."""
     shown, scale = list(curves.items())[: 2 * MOST_PANELS], 100 if is_fraction(metric) else 1
     figure, (ax,) = panels(1, 1, (7.5, max(3.2, 0.19 * len(shown))))
-    for number, (strategy, curve) in enumerate(shown):
+    labels = distinct(list(curves))
+    for number, (_, curve) in enumerate(shown):
         style = {"linestyle": ("-", "--", ":")[number // 10], "marker": "." * (len(curve) < 30)}
-        ax.plot(np.arange(1, len(curve) + 1), scale * curve, label=short(strategy), **style)
+        ax.plot(np.arange(1, len(curve) + 1), scale * curve, label=labels[number], **style)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="Round", ylabel=f"Test {title(metric)}{', %' * (scale > 1)}")
     figure.legend(loc="outside right upper", frameon=False)
@@ -138,9 +142,9 @@ def learning_curves(curves: dict[str, np.ndarray], metric: str) -> Figure:
 def running_shares(names: list[str], shares: np.ndarray) -> Figure:
     """One run's shares (rounds × clients) at every halting round."""
     figure, (ax,) = panels(1, 1, (7.5, 3.2))
-    rounds = np.arange(1, len(shares) + 1)
+    rounds, labels = np.arange(1, len(shares) + 1), distinct(names)
     for rank, client in enumerate(np.argsort(-shares[-1], kind="stable")):
-        style = {"label": short(names[client])} if rank < 10 else {"color": "0.8", "zorder": 0}
+        style = {"label": labels[client]} if rank < 10 else {"color": "0.8", "zorder": 0}
         ax.plot(rounds, 100 * shares[:, client], marker="o" if len(rounds) < 30 else "", **style)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="Halting round R", ylabel="Share, %")

@@ -39,7 +39,8 @@ def first_shares(page: Page, measures: Measures) -> None:
     trust = "A line is the share's 95% interval over repeats of the same training."
     none = "Nothing was repeated, so how far luck moves these shares is unknown."
     page.figure("client_shares", shares.share_bars(bars), trust if lucky else none)
-    page.table(shares_table(table, {}), _caption(table), "shares", measures.shares)
+    ranked = table.sort("share", descending=True, maintain_order=True)
+    page.table(shares_table(ranked, {}), _caption(table), "shares", measures.shares)
 
 
 def _described(measures: Measures, table: pl.DataFrame) -> str:

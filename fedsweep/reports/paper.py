@@ -132,7 +132,7 @@ def discrepancies(page: Page, measures: Measures) -> None:
         "discrepancies_by_pair",
         figures.discrepancies_by_pair(found, measures.sample.strategies),
         "Figure 3. The same for each pair of strategies, on one horizontal scale. “max” is the "
-        f"largest difference in points. It shows the first {figures.MOST_PANELS} strategies at "
+        f"largest difference in points. It shows the first {figures.MOST_PAIRED} strategies at "
         "most.",
     )
     page.data("discrepancies", found)

@@ -66,7 +66,7 @@ def noise_floor(page: Page, measures: Measures) -> None:
         table,
     )
     if len(effects := measures.effects):
-        if len(measures.sample.strategies) > figures.MOST_PANELS:
+        if len(measures.sample.strategies) > figures.MOST_PAIRED:
             first = effects.filter(valuation=effects["valuation"][0])
             figure = figures.moved_by_pair(first, measures.sample.strategies)
             page.figure("moved_by_pair", figure, "The budget moved between each two strategies.")

@@ -7,7 +7,7 @@ import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedsweep.reports.canvas import panels, short
+from fedsweep.reports.canvas import distinct, panels
 
 MOST_CLIENTS = 60
 """In one figure. The tables beside it hold all of them."""
@@ -23,7 +23,7 @@ def share_bars(clients: Sequence[tuple[str, float, Sequence[float] | None]]) -> 
             ax.hlines(place, 100 * interval[0], 100 * interval[1], color="0.15")
         end = 100 * max(share, interval[1] if interval else 0, 0)
         ax.annotate(f"{share:.1%}", (end, place), (4, 0), textcoords="offset points", va="center")
-    ax.set_yticks(range(len(ranked)), [short(name, 36) for name, _, _ in ranked])
+    ax.set_yticks(range(len(ranked)), distinct([name for name, _, _ in ranked], 40))
     ax.margins(x=0.1)
     shown = f" (the largest {len(ranked)} of {len(clients)})" * (len(ranked) < len(clients))
     ax.set(xlabel=f"Share, %{shown}", ylim=(len(ranked) - 0.4, -0.6))
@@ -46,9 +46,9 @@ def values_by_round(names: Sequence[str], values: np.ndarray, unit: str) -> Figu
         interpolation="nearest",
         extent=(0.5, len(values) + 0.5, len(order) - 0.5, -0.5),
     )
-    ax.set_yticks(range(len(order)), [short(names[client], 36) for client in order])
+    ax.set_yticks(range(len(order)), distinct([names[client] for client in order], 40))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    ax.set(xlabel="Round")
+    ax.set(xlabel="Round", ylabel="Client")
     ticks = [float(f"{most * part:.1g}") for part in (-0.6, -0.15, 0, 0.15, 0.6)]
     figure.colorbar(image, label=unit, ticks=ticks, format="%g", aspect=12 + len(order) // 2)
     return figure

@@ -44,6 +44,6 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_\-.()\[\]\u0300-\u036f]", "", plain) or plain
 
 
-def in_natural_order(name: str) -> tuple[str, int, str]:
+def in_natural_order(name: str) -> tuple[str, str]:
     """A key by which site-2 sorts before site-10."""
-    return name.rstrip("0123456789"), len(name), name
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(24), name), name

@@ -37,7 +37,7 @@ def _view(entry: Entry, varied: Sequence[str]) -> dict[str, Any]:
     )
     columns = [f"params.`{mlflow_key(name)}`" for name in varied]
     cost = ["seconds"] * (entry.seconds is not None)
-    columns += [f"metrics.`{name}`" for name in (*scores[: 1 if shares else 3], *shares, *cost)]
+    columns += [f"metrics.`{name}`" for name in (*scores[: 1 if shares else 3], *cost, *shares)]
     sections = {
         "Scores": [("LINE" if name in curves else "BAR", name) for name in scores],
         "Shares": [("BAR", name) for name in shares],
@@ -48,7 +48,8 @@ def _view(entry: Entry, varied: Sequence[str]) -> dict[str, Any]:
         "orderByKey": "params.`seed`" if "seed" in varied else "tags.`mlflow.runName`",
         "orderByAsc": True,
         "selectedColumns": columns,
-        "columnWidths": dict.fromkeys(columns, 115),
+        "columnOrder": columns,
+        "columnWidths": {column: 95 for column in columns if column.startswith("params")},
         "compareRunSections": [
             {"uuid": name, "name": name, "display": True, "isReordered": True}
             for name, charts in sections.items()
