@@ -200,3 +200,9 @@ def explained(name: str) -> str:
 def is_fraction(name: str) -> bool:
     """Whether it reads well as a percentage."""
     return name in METRICS and METRICS[name].labels == "classes"
+
+
+def score_text(metric: str, value: float) -> str:
+    if is_fraction(metric):
+        return f"{value:.1%}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"

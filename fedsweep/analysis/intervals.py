@@ -48,7 +48,8 @@ def reach_of_luck(draws: Sequence[tuple[int, int]], values: np.ndarray) -> np.nd
 def means(frame: pl.DataFrame, by: Sequence[str], *values: str) -> pl.DataFrame:
     """Each group's mean of each value, with ``VALUE_low`` and ``VALUE_high`` for its 95% interval.
 
-    ``count`` is the group's rows and ``seeds`` its seeds. One seed gives no interval.
+    ``count`` is the group's rows and ``seeds`` its seeds. One seed gives no interval. Where values
+    often tie by chance, ``spread_of_VALUE`` is the least standard deviation to assume of a row.
     """
     keys = list(by) or ["everything"]
     groups = (
@@ -68,6 +69,9 @@ def means(frame: pl.DataFrame, by: Sequence[str], *values: str) -> pl.DataFrame:
     )
     columns = []
     for value in values:
+        spread = max(
+            frame.get_column(f"spread_of_{value}", default=pl.Series([0.0])).to_list(), default=0
+        )
         ends: Callable[..., tuple[float, float]] = _of_proportion
         if frame[value].dtype != pl.Boolean:
             known = frame[value].drop_nulls().cast(pl.Float64).to_numpy()
@@ -75,20 +79,23 @@ def means(frame: pl.DataFrame, by: Sequence[str], *values: str) -> pl.DataFrame:
             bounded = value in _FRACTIONS and (known <= 1 + 1e-9).all()
             ends = partial(_of_mean, least=least, most=1 if bounded else np.inf)
         rows = [
-            _interval(sums, n, ends) for sums, n in groups.select(value, f"{value}_n").iter_rows()
+            _interval(sums, n, ends, spread)
+            for sums, n in groups.select(value, f"{value}_n").iter_rows()
         ]
         names = (value, f"{value}_low", f"{value}_high")
         columns += pl.DataFrame(rows, dict.fromkeys(names, pl.Float64), orient="row").get_columns()
     return groups.select(*by, "count", "seeds").with_columns(columns)
 
 
-def _interval(sums: list[float], counts: list[int], ends: Any) -> tuple[float | None, ...]:
+def _interval(
+    sums: list[float], counts: list[int], ends: Any, spread: float
+) -> tuple[float | None, ...]:
     total, count = np.array([sums, counts])[:, np.array(counts) > 0]
     if (seeds := len(count)) < 2:
         return (total[0] / count[0] if seeds else None), None, None
     mean = total.sum() / count.sum()
     residuals = (total - mean * count) / count.mean()
-    half = reach(residuals.std(ddof=1) / np.sqrt(seeds), seeds)
+    half = reach(max(residuals.std(ddof=1), spread / np.sqrt(count.mean())) / np.sqrt(seeds), seeds)
     low, high = ends(mean, half, residuals, count.mean())
     return mean, min(low, mean), max(high, mean)
 

@@ -120,7 +120,9 @@ class Measures:
         }
         kept = ["panel", "alpha", "seed", "strategy", "strategy_b", *stability.MOVES]
         return pl.concat(
-            stability.movement(pairs, self.contributions.paid).select(*kept, change=pl.lit(change))
+            stability.movement(pairs, self.contributions.paid).select(
+                *kept, "spread_of_pairs_swapped", change=pl.lit(change)
+            )
             for change, pairs in parts.items()
         )
 
@@ -131,10 +133,8 @@ class Measures:
     @cached_property
     def moves_by_setting(self) -> pl.DataFrame:
         table = means(self.moves, ["panel", "alpha", "change"], *stability.MOVES)
-        # Where no two clients ever swapped, the seeds have no spread to give an upper end.
-        high = pl.when(pairs_swapped=0).then("ranking_changed_high").otherwise("pairs_swapped_high")
         panels = pl.col("panel").cast(pl.Enum(table["panel"].unique(maintain_order=True)))
-        return table.with_columns(pairs_swapped_high=high).sort(panels, "alpha", "change")
+        return table.sort(panels, "alpha", "change")
 
     @cached_property
     def moves_by_strategy(self) -> pl.DataFrame:

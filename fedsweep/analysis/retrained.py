@@ -6,7 +6,7 @@ is what other test rows would change, and does not. See docs/partners.md.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.intervals import by_group, reach, reach_of_luck
 from fedsweep.analysis.values import ROUNDING, mean_game_totals, sign, to_shares, totals
-from fedsweep.metrics import METRICS, title
+from fedsweep.metrics import METRICS, score_text, title
 from fedsweep.results.horizontal import StoredRun
 
 _LITTLE_OVER_BASE, _LITTLE_OVER_BEST, _HARM = 0.1, 0.05, 0.01
@@ -145,14 +145,15 @@ class Retrained:
         """Where a payout means little."""
         base, everyone, alone, without = self._ends()
         metric, gain = title(self.metric), self.sign * float((everyone - base).mean())
-        together = f"{metric} is {everyone.mean():.4g}"
+        shown = partial(score_text, self.metric)
+        together = f"{metric} is {shown(everyone.mean())}"
         perfect = float(self.metric in METRICS and self.sign > 0)
         if gain <= max(
             _LITTLE_OVER_BASE * abs(perfect - base.mean()), self._doubt(everyone - base)
         ):
             yield (
                 f"The federation barely beats the base rate: its {together}, and knowing only how "
-                f"common each label is gives {base.mean():.4g}. So the shares say little."
+                f"common each label is gives {shown(base.mean())}. So the shares say little."
                 + " No client's value is positive, so they are equal."
                 * (self.gain <= ROUNDING)
             )
@@ -162,14 +163,14 @@ class Retrained:
             best = int(np.nanargmin(leads))
             yield (
                 f"The federation barely beats its best member, if at all: its {together}, and "
-                f"{self.names[best]!r} alone reaches {_mean(alone)[best]:.4g}."
+                f"{self.names[best]!r} alone reaches {shown(_mean(alone)[best])}."
             )
         for client, name in enumerate(self.names):
             lost = self.sign * (without[:, client] - everyone)
             if lost.mean() > max(_HARM * gain, self._doubt(lost)):
                 yield (
                     f"{name!r} harms the model: with everyone {together}, and without it "
-                    f"{without[:, client].mean():.4g}."
+                    f"{shown(without[:, client].mean())}."
                 )
             elif self.totals[client] + self.forfeited[client] < 0:
                 yield f"{name!r} harms the model in the average coalition, so it gets nothing."

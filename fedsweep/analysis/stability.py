@@ -60,11 +60,13 @@ def movement(pairs: pl.DataFrame, shares: np.ndarray) -> pl.DataFrame:
         ahead, behind = a[:, [client]] - a > ROUNDING, b - b[:, [client]] > ROUNDING
         swaps += (ahead & behind & real & real[:, [client]]).sum(axis=1)
     tops = [side >= side.max(axis=1, keepdims=True) - ROUNDING for side in (a, b)]
+    step = 1 / np.maximum(1, clients * (clients - 1) / 2)
     return pairs.with_columns(
         budget_moved=budget_moved(a, b),
         ranking_changed=swaps > 0,
         top_changed=~(tops[0] & tops[1]).any(axis=1),
-        pairs_swapped=swaps / np.maximum(1, clients * (clients - 1) / 2),
+        pairs_swapped=swaps * step,
+        spread_of_pairs_swapped=step / 4,
     )
 
 

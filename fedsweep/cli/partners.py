@@ -99,8 +99,7 @@ def value(
 
 
 def _value_text(found: Mapping[str, Any]) -> str:
-    from fedsweep.metrics import title
-    from fedsweep.reports.layouts import score_text
+    from fedsweep.metrics import score_text, title
     from fedsweep.reports.statement import amounts_table
     from fedsweep.reports.tabular import printable
 

@@ -9,8 +9,7 @@ from fedsweep.analysis.intervals import means
 from fedsweep.analysis.measures import STRATEGY_CHANGE, Measures
 from fedsweep.analysis.values import ROUNDING
 from fedsweep.errors import counted
-from fedsweep.metrics import is_fraction, title
-from fedsweep.reports.layouts import score_text
+from fedsweep.metrics import is_fraction, score_text, title
 
 _REMEDIES = {
     "neutral valuation": "valuing clients by plain averaging whatever the strategy",

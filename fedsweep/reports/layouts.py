@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from fedsweep.metrics import METRICS, is_fraction, title
+from fedsweep.metrics import METRICS, is_fraction, score_text, title
 from fedsweep.reports.tabular import Cell, Row, Table
 from fedsweep.results.axes import Axes, as_text
 
@@ -25,12 +25,6 @@ def mean_cell(row: Mapping[str, Any], name: str, digits: int = 1, **style: Any) 
     low, high = row.get(f"{name}_low"), row.get(f"{name}_high", 0.0)
     note = "" if low is None or high - low < 1e-9 else f"{shown(low)} to {shown(high)}"
     return Cell(shown(row[name]), note, **style)
-
-
-def score_text(metric: str, value: float) -> str:
-    if is_fraction(metric):
-        return f"{value:.1%}"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
 
 
 def score_heading(metric: str) -> str:

@@ -10,9 +10,8 @@ import polars as pl
 from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.exports import shapley_table
 from fedsweep.errors import counted
-from fedsweep.metrics import explained, title
+from fedsweep.metrics import explained, score_text, title
 from fedsweep.reports.form import CENTS, VERIFY, Form, Party, span
-from fedsweep.reports.layouts import score_text
 from fedsweep.reports.tabular import Table, printable
 from fedsweep.results import axes
 from fedsweep.results.horizontal import StoredRun

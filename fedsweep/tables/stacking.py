@@ -104,17 +104,27 @@ def read_stacked(
     columns = Features(names, categories, {}).read(table)
     check_width(columns)
     groups = group_numbers(table, group) if group else None
-    warn_of_leaks([table], [(table, columns)], found, groups)
-    return Stacked(Labelled(found, columns, groups), clients, owners)
+    _warn_of_leaks(table, data := Labelled(found, columns, groups))
+    return Stacked(data, clients, owners)
+
+
+def _warn_of_leaks(table: Table, data: Labelled) -> None:
+    """Equal rows have a warning of their own, and would pass for one person's."""
+    whole = pl.DataFrame({"row": table.raw.to_struct(), "label": data.labels.values})
+    rows = np.flatnonzero(whole.to_struct().is_first_distinct())
+    columns = [replace(column, values=column.values[rows]) for column in data.columns]
+    labels, table = replace(data.labels, values=data.labels.values[rows]), table.keep(rows)
+    groups = None if data.groups is None else data.groups[rows]
+    warn_of_leaks([table], [(table, columns)], labels, groups)
 
 
 def _by_column(table: Table, by: str) -> tuple[list[str], list[_Part]]:
     text = table.categories(by, warn=True)
     if text.has_nulls():
         raise table.error(f"{by!r} names no client {table.place(text.is_null().arg_true()[0])}")
-    spelling = one_spelling([text.unique(maintain_order=True).to_list()], keep_spelling=True)
-    clients = sorted(set(spelling.values()), key=in_natural_order)
-    owners = text.replace(spelling).cast(pl.Enum(clients)).to_physical().to_numpy().astype(int)
+    text = text.str.replace(r"^(-?\d+)\.0+$", "$1")
+    clients = sorted(text.unique(), key=in_natural_order)
+    owners = text.cast(pl.Enum(clients)).to_physical().to_numpy().astype(int)
     return clients, [_Part(table, owners).keep(owners.argsort(kind="stable"))]
 
 

@@ -11,8 +11,7 @@ import yaml
 from fedsweep.analysis.trials import final_scores
 from fedsweep.errors import InputError, unknown
 from fedsweep.federation.settings import Valuation
-from fedsweep.metrics import METRICS, title
-from fedsweep.reports.layouts import score_text
+from fedsweep.metrics import METRICS, score_text, title
 from fedsweep.reports.tabular import Table
 from fedsweep.results.axes import AXES, paying_on
 from fedsweep.results.files import write_atomically

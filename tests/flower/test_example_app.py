@@ -31,4 +31,5 @@ def test_a_real_deployment_on_loopback_is_recorded_and_paid(tmp_path):
     assert [(client["name"], client["size"]) for client in paid] == list(
         zip(data, sizes, strict=True)
     )
+    assert fedsweep.status(tmp_path / "out")["recordings"][0]["ended"]
     assert sum(client["amount"] for client in paid) == pytest.approx(1000)

@@ -15,6 +15,7 @@ from fedsweep.federation.settings import Strategy
 from fedsweep.federation.strategies import Updates, fed_avg, rule_for
 from fedsweep.flower.rule import FlowerRule, check_strategy
 from fedsweep.games.coalitions import all_coalitions
+from fedsweep.runner.worker import run_shard
 from fedsweep.studies.kinds import read_study
 from tests.support import TINY
 
@@ -206,3 +207,15 @@ def test_a_hundred_clients_with_a_few_in_each_round_get_exact_games(tmp_path):
     values = fedsweep.export(tmp_path, "shapley", concept="banzhaf")
     assert set(values["method"]) == {"exact"} and len(fedsweep.export(tmp_path, "utilities")) == 96
     assert 4 < values.filter(values["value"] != 0)["client"].n_unique() <= 12
+
+
+def test_retraining_by_a_flower_class_agrees_with_the_built_in_one():
+    strategies = ["FedYogi", "flwr.serverapp.strategy:FedYogi"]
+    study = read_study(
+        TINY | {"seeds": 1, "strategies": strategies, "valuation": {"rule": "retrain"}}
+    )
+    *_, outcome = run_shard(
+        type(study), study.identified(), study.data_for(("digits", 0)), None, 0, 9
+    )
+    ours, theirs = outcome.rows["coalition_loss"]
+    np.testing.assert_allclose(ours, theirs, rtol=1e-3)

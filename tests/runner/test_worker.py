@@ -42,6 +42,18 @@ def test_resuming_from_any_checkpoint_gives_the_same_bits(shard):
     assert shard(progress[1].checkpoint[:100])[-1].rows.equals(outcome.rows)
 
 
+def test_retraining_and_measures_resume_too(tmp_path):
+    valuation = {"rule": ["own", "retrain"], "measures": "cosine"}
+    study = read_study(write_config(tmp_path, seeds=1, valuation=valuation))
+    arguments = type(study), study.identified(), study.data_for(("digits", 0))
+    *_, last, _, outcome = run_shard(*arguments, None, 0, 0)
+    *resumed, again = (
+        e for e in run_shard(*arguments, last.checkpoint, 0, 0) if not isinstance(e, Note)
+    )
+    assert [event.steps for event in resumed] == [0, 12]
+    assert again.rows.drop("extra_seconds").equals(outcome.rows.drop("extra_seconds"))
+
+
 def test_out_of_memory_splits_the_shard(shard, monkeypatch):
     wanted, advance, seen = shard()[-1].rows, Engine.advance, []
 

@@ -170,6 +170,7 @@ def test_warnings(change, warning, tmp_path):
         save(tmp_path, frames), **{"test": "test.csv"} if "test" in frames else {}
     )
     assert any(warning in line for line in log.warnings), log.warnings
+    assert not any("look grouped" in line for line in log.warnings)
     assert len(dataset.y_train) + len(dataset.y_test) == sum(map(len, frames.values()))
 
 

@@ -51,7 +51,10 @@ def main() -> None:
         ),
     ):
         for value in values:
-            cells = [cell.select("seed", value) for cell in frame.partition_by("alpha", by)]
+            cells = [
+                cell.select("seed", value, "^spread_of_.*$")
+                for cell in frame.partition_by("alpha", by)
+            ]
             found = (np.array([coverage(cell, value, n) for cell in cells]) for n in (3, 5, 10))
             print(
                 value,

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import fedsweep
+from fedsweep.api.types import Recorded
 
 SITES = 3
 
@@ -51,14 +52,17 @@ def wait_for(port: int, process: subprocess.Popen[bytes]) -> None:
     sys.exit("The SuperLink did not start.")
 
 
+def recordings(out: Path) -> list[Recorded]:
+    return fedsweep.status(out).get("recordings", []) if (out / "sweep.json").exists() else []
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     out = options.out.absolute()
-    if out.exists() and any(out.iterdir()):
-        parser.error(f"{out} is not empty")
+    before = len(recordings(out))
     link, *nodes = free_ports(1 + SITES)
     with contextlib.ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -75,9 +79,9 @@ def main() -> None:
             stack.enter_context(running("flower-supernode", *client, port=port))
         run = ["flwr", "run", Path(__file__).parent, "here", "--stream", "-c", home / "run.toml"]
         subprocess.run(list(map(str, run)), stdout=sys.stderr, check=True)
-    if not (out / "sweep.json").exists():
+    if len(found := recordings(out)) == before:
         sys.exit("The run recorded nothing; its log is above.")
-    print(f"Recorded {fedsweep.export(out, 'runs')['rounds'][0]} rounds in {out}")
+    print(f"Recorded {found[-1]['rounds']} rounds in {out}, as replicate {found[-1]['replicate']}")
 
 
 if __name__ == "__main__":

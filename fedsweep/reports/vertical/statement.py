@@ -7,9 +7,8 @@ import numpy as np
 import polars as pl
 
 from fedsweep.errors import counted
-from fedsweep.metrics import METRICS, explained, title
+from fedsweep.metrics import METRICS, explained, score_text, title
 from fedsweep.reports.form import CENTS, VERIFY, Form, Party, span
-from fedsweep.reports.layouts import score_text
 from fedsweep.reports.tabular import Table
 from fedsweep.vertical.settlement import Games
 

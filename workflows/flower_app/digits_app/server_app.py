@@ -20,6 +20,6 @@ def main(grid: Grid, context: Context) -> None:
         return MetricRecord({"accuracy": accuracy, "loss": loss})
 
     strategy = FedAvg(fraction_evaluate=0.0, min_train_nodes=len(SITES))
-    strategy = record(strategy, str(context.run_config["out"]), evaluate)
+    strategy = record(strategy, str(context.run_config["out"]), evaluate, append=True)
     rounds = int(context.run_config["rounds"])
     strategy.start(grid, ArrayRecord([initial()]), num_rounds=rounds, evaluate_fn=evaluate)
