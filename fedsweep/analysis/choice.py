@@ -59,6 +59,8 @@ def _option(axis: str, value: object, axes: Axes) -> str:
 def _with_the_same_names(runs: pl.DataFrame) -> pl.DataFrame:
     """Recordings are pooled by their clients' names."""
     first, *others = runs.filter("pays").iter_rows(named=True)
+    if any(len(set(run["names"])) < len(run["names"]) for run in (first, *others)):
+        raise InputError("two clients have come to share a name; delete names.json and rename anew")
     for other in others:
         if (ours := set(first["names"])) != (theirs := set(other["names"])):
             only = [

@@ -47,7 +47,7 @@ class Contributions:
             sample.runs.with_columns(pl.Series("optimal_round", optimal, pl.Int64))
             .with_columns(optimal_fraction=pl.col("optimal_round") / pl.col("rounds"))
             .with_columns(
-                spread_of_optimal_fraction=0.2,  # Optimal rounds heap at the first and the last.
+                spread_of_optimal_fraction=0.15,  # Optimal rounds heap at the first and the last.
                 halting_round=_fixed(conventions) if conventions.halting_round else in_sample,
                 held_out_round=_round_at(pl.when(others[1] > 0).then(others[0] / others[1])),
                 paid_round=_fixed(self.paying),
@@ -82,7 +82,9 @@ class Contributions:
         shares, clients = np.zeros_like(raw), self.runs["clients"].to_numpy()
         for count in np.unique(clients):
             alike = (clients == count, slice(count))
-            shares[alike] = to_shares(raw[alike], negatives or self.conventions.negatives)
+            shares[alike] = to_shares(
+                raw[alike], negatives or self.conventions.negatives, self.sample.took_part[alike]
+            )
         return shares
 
     @cached_property

@@ -107,7 +107,12 @@ def _methods(contributions: Contributions) -> Iterator[_Method]:
     yield from _measured(contributions, by_round[0]) if by_round else ()
     runs = next(iter(by_rule.values()))
     yield _Method("size", runs, sample.size_shares, np.zeros((1, 3)))
-    yield _Method("equal", runs, contributions.shares_of(0 * sample.size_shares), np.zeros((1, 3)))
+    yield _Method(
+        "equal",
+        runs,
+        sample.matrix([np.full(run.clients, 1 / run.clients) for run in sample.stored]),
+        np.zeros((1, 3)),
+    )
 
 
 def _measured(contributions: Contributions, runs: pl.DataFrame) -> Iterator[_Method]:

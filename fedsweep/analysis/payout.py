@@ -87,6 +87,7 @@ def _entry(row: Mapping[str, Any], run: StoredRun, conventions: Conventions) -> 
     entry = {key: row[key] for key in ("run_id", "strategy", "replicate", "file", "seed")}
     halves = run.extras.get(f"halves_{conventions.utility}")
     entry |= {} if halves is None else {"halves": halves.tolist()}
+    entry |= {} if run.took_part.all() else {"took_part": run.took_part.tolist()}
     return entry | {"totals": totals(run, conventions, 1, run.rounds).tolist()}
 
 
@@ -110,7 +111,10 @@ def _notes(statement: Mapping[str, Any], run: StoredRun) -> Iterator[str]:
         if clipped := int((raw < -ROUNDING).any(axis=1).sum()):
             yield f"In {clipped} of {len(raw)} runs a negative total counted as zero."
         if equal := int((raw <= ROUNDING).all(axis=1).sum()):
-            yield f"In {equal} of {len(raw)} runs no total was positive, so shares are equal."
+            yield (
+                f"In {equal} of {len(raw)} runs no total was positive, so shares are equal among "
+                "those who took part."
+            )
         if "rows" in run.extras:
             yield (
                 "Values by round depend much on the initial model. For real clients, valuation "

@@ -41,6 +41,10 @@ class Sample:
     def size_shares(self) -> np.ndarray:
         return self.matrix([run.sizes / max(1, run.sizes.sum()) for run in self.stored])
 
+    @cached_property
+    def took_part(self) -> np.ndarray:
+        return self.matrix([run.took_part for run in self.stored])
+
     def matrix(self, rows: list[np.ndarray]) -> np.ndarray:
         """A vector per run as (runs × most clients), padded with zeros."""
         matrix = np.zeros((len(rows), max((run.clients for run in self.stored), default=1)))

@@ -21,11 +21,11 @@ def settle(
     """
     raw = np.array([totals(run, conventions, 1, run.rounds) for run in paid])
     retrained = retrained_of(statement, paid, conventions)
-    shares = retrained.shares if retrained else to_shares(raw, "clip").mean(axis=0)
     runs = [
-        {**entry, "totals": own.tolist(), "shares": to_shares(own, "clip").tolist()}
-        for entry, own in zip(statement["runs"], raw, strict=True)
+        {**entry, "totals": own.tolist()} for entry, own in zip(statement["runs"], raw, strict=True)
     ]
+    runs = [entry | {"shares": _shares(entry).tolist()} for entry in runs]
+    shares = retrained.shares if retrained else np.mean([entry["shares"] for entry in runs], axis=0)
     columns: dict[str, Any] = {"share": shares.tolist(), "amount": [None] * len(shares)}
     if statement["budget"] is not None:
         columns |= _money(statement, runs, shares, retrained)
@@ -45,6 +45,10 @@ def settle(
         ],
         "runs": runs,
     }
+
+
+def _shares(run: Mapping[str, Any]) -> np.ndarray:
+    return to_shares(np.array(run["totals"]), "clip", np.array(run.get("took_part", True)))
 
 
 def retrained_of(
@@ -68,10 +72,10 @@ def _money(
     budget, every = statement["budget"], [*runs, *statement.get("other_runs", ())]
 
     def paid_by(group: list[dict[str, Any]]) -> list[float]:
-        raw = np.array([entry["totals"] for entry in group])
-        if retrained:
-            return amounts(budget, to_shares(raw.mean(axis=0) * ~retrained.unpaid, "clip"))
-        return amounts(budget, to_shares(raw, "clip").mean(axis=0))
+        if not retrained:
+            return amounts(budget, np.mean([_shares(entry) for entry in group], axis=0))
+        mean = np.mean([entry["totals"] for entry in group], axis=0)
+        return amounts(budget, to_shares(mean * ~retrained.unpaid, "clip"))
 
     def over(varied: Callable[[Any], Any], held: Callable[[Any], Any]) -> Any:
         groups: dict[Any, list[dict[str, Any]]] = {}

@@ -130,11 +130,14 @@ def totals_by_halting_round(values: np.ndarray, scheme: str) -> np.ndarray:
     return summed.cumsum(axis=0) / np.arange(1, len(values) + 1)[:, None]
 
 
-def to_shares(raw: np.ndarray, negatives: str) -> np.ndarray:
-    """Totals (..., clients) as shares that sum to one, and are finite and never sign-flipped."""
+def to_shares(raw: np.ndarray, negatives: str, among: Any = True) -> np.ndarray:
+    """Totals (..., clients) as shares that sum to one, and are finite and never sign-flipped.
+
+    With none positive, they are equal ``among`` the clients that took part.
+    """
     kept = np.where(raw > ROUNDING, raw, 0.0)
     if negatives == "raw":
         positive = raw.sum(-1, keepdims=True) > ROUNDING + 1e-9 * np.abs(raw).sum(-1, keepdims=True)
         kept = np.where(positive, raw, kept)
-    kept = kept + (kept.sum(-1, keepdims=True) == 0)
+    kept = kept + (kept.sum(-1, keepdims=True) == 0) * among
     return kept / kept.sum(-1, keepdims=True)

@@ -42,7 +42,7 @@ _FIRST, _USUAL_MOST, _MOST = 8, 500, 10_000
 """Replicates: before luck is first judged, at most by default, and at most."""
 _COALITIONS = 256
 _USUAL_WORK = 5e12
-"""Weights × examples trained: about five minutes on two cores."""
+"""Weights × examples trained: a few minutes on two cores."""
 
 
 class _Aim(Section):

@@ -1,5 +1,6 @@
 """One bankruptcy problem, from an estate and claims to awards, shares and money."""
 
+import pkgutil
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -37,6 +38,10 @@ class Division:
     retained: Decimal | None
     """The part of the budget that is not paid out. With the amounts it sums to the budget."""
     notes: list[str]
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        return str(pkgutil.resolve_name("fedsweep.reports.notebook:division")(self.as_json()))
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -59,3 +59,13 @@ def vertical(result: Result) -> str:
     from fedsweep.reports.vertical.statement import amounts_table
 
     return _html(amounts_table(result), _warnings(result))
+
+
+def division(result: Result) -> str:
+    specs = {"claims": ",.6g", "awards": ",.6g", "shares": ".2%", "amounts": ",.2f"}
+    columns = {
+        key: [format(x, spec) for x in result[key]] for key, spec in specs.items() if result[key]
+    }
+    return _html(
+        Table([list(columns)], list(zip(*columns.values(), strict=True)), 0), result["notes"]
+    )

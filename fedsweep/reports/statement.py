@@ -150,7 +150,7 @@ def _tables(
     amounts = pl.DataFrame(
         {key: [c[key] for c in clients] for key in ("client", "name", "size", "share")}
     )
-    per_run = pl.DataFrame(statement["runs"], infer_schema_length=None).drop("halves", strict=False)
+    per_run = pl.DataFrame(statement["runs"]).drop("halves", "took_part", strict=False)
     per_run = per_run.with_columns(client=pl.int_ranges(len(clients)))
     per_run = per_run.explode("client", "totals", "shares").rename(
         {"totals": "total", "shares": "share"}

@@ -140,7 +140,7 @@ def _same(ours: Any, theirs: Any, key: object) -> bool:
 
 def _figures(theirs: Any, ours: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, Any, Any]]:
     if isinstance(ours, dict) and isinstance(theirs, dict):
-        for key in theirs.keys() & ours.keys() if path else theirs:
+        for key in (key for key in theirs if key in ours):
             yield from _figures(theirs[key], ours[key], (*path, key))
     elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
         for place, (one, other) in enumerate(zip(theirs, ours, strict=True)):

@@ -160,6 +160,12 @@ class StoredRun:
     def clients(self) -> int:
         return len(self.sizes)
 
+    @property
+    def took_part(self) -> np.ndarray:
+        """By client, whether it was in any round. If none was, all count."""
+        present = {client for game in self.sparse or () for client in game.participants}
+        return np.array([not present or client in present for client in range(self.clients)])
+
     def metric(self, name: str) -> StoredMetric:
         return self.metrics.get(name) or self.metrics[_own_names(self.metrics)[name]]
 

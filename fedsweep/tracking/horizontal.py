@@ -72,6 +72,6 @@ def _metrics(
         for step, value in enumerate(curve.tolist(), start=1)
     ]
     if finished and run.rounds:
-        shares = to_shares(totals(run, conventions, 1, run.rounds), "clip").tolist()
+        shares = to_shares(totals(run, conventions, 1, run.rounds), "clip", run.took_part).tolist()
         metrics += [(f"share/{key}", shares[client], run.rounds) for client, key in keys]
     return metrics

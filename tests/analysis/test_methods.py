@@ -124,6 +124,7 @@ def test_in_a_notebook_results_are_tables_and_figures_are_matplotlibs(tmp_path):
     assert "total 1, done 1" in state._repr_html_()
     for copy in (json.loads(json.dumps(state)), yaml.safe_load(yaml.safe_dump(state))):
         assert copy == state == pickle.loads(pickle.dumps(state))
+    assert "<td>75</td>" in fedsweep.divide(200, [100, 200, 300])._repr_html_()
     figures = fedsweep.figures(tmp_path)
     assert {"client_shares", "values_by_round", "learning_curves"} <= figures.keys()
     assert all(isinstance(figure, Figure) for figure in figures.values())

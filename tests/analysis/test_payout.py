@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 
 import fedsweep
 from fedsweep import InputError
-from tests.support import cli, shapley_by_orders, store
+from tests.support import additive, cli, shapley_by_orders, store
 
 VALUES = [[0.3, 0.1, 0.0], [0.0, 0.2, -0.1], [0.0, 0.0, 0.03]]
 
@@ -29,6 +30,16 @@ def test_with_nothing_positive_shares_are_equal_and_it_says_so(tmp_path):
     statement = fedsweep.payout(store(tmp_path, [{"values": [[-0.01, -0.02, 0]]}]), 100)
     assert amounts(statement) == [33.34, 33.33, 33.33]
     assert any("shares are equal" in note for note in statement["notes"])
+
+
+def test_equal_shares_leave_out_whoever_took_no_part(tmp_path):
+    games = [replace(game, participants=(0, 2)) for game in additive([[-0.01, -0.02]])]
+    store(tmp_path, [{"games": games, "sizes": [1, 1, 1]}])
+    assert (
+        amounts(fedsweep.payout(tmp_path, 100)) == [50, 0, 50]
+        and fedsweep.verify(tmp_path)["holds"]
+    )
+    assert fedsweep.export(tmp_path, "contributions")["share"].to_list() == [0.5, 0, 0.5]
 
 
 def test_a_cell_pays_mean_shares_with_ranges(tmp_path):

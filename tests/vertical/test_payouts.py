@@ -171,3 +171,25 @@ def test_the_uci_files_work_as_they_come(name, label, positive, rows, floor):
         TABULAR / name, label=label, positive=positive, active="1-3", parties=parties, repeats=2
     )
     assert statement.rows == rows and statement.federated_score > floor
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repeats": 1},
+        {"budget": 100, "active": "income", "parties": {"casino": "dice"}, "metric": "auc"},
+        {
+            "budget": 100,
+            "label": "age",
+            "active": "dice",
+            "parties": {"a": "churn"},
+            "metric": "rmse",
+        },
+    ],
+)
+def test_a_saved_statement_holds(settings, pay, tmp_path):
+    from fedsweep import verify
+
+    statement = pay(out=tmp_path / "saved", **settings)
+    assert verify(statement.statement)["holds"] and "<table>" in statement._repr_html_()
+    assert pay(**settings).statement is None

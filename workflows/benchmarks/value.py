@@ -6,13 +6,18 @@ python workflows/benchmarks/value.py [--coverage]
 import argparse
 import tempfile
 import time
+from collections.abc import Iterable
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 import fedsweep
 from fedsweep.runner.cluster import connected
+
+TRIES = 40
 
 
 def write(path: Path, rng: np.random.Generator, rows: int, wrong: float = 0.0) -> Path:
@@ -32,32 +37,38 @@ def speed(folder: Path, rng: np.random.Generator) -> None:
 
 
 def coverage(folder: Path, rng: np.random.Generator) -> None:
-    """The truth is what the same partners get on 10,000 test rows, after 200 replicates."""
-    sizes = (600, 0.0), (200, 0.0), (600, 0.2)
-    files = [write(folder / f"site{k}.csv", rng, *own) for k, own in enumerate(sizes)]
+    """The truth is what the same partners get on 10,000 test rows, after many replicates."""
+    large, names = write(folder / "large.csv", rng, 10_000), count()
 
-    def value(test: Path, seed: int, most: int = 500, within: float = 0.01) -> pl.DataFrame:
-        found = fedsweep.value(
-            files,
-            "y",
-            test=test,
-            seed=seed,
-            within=within,
-            max_replicates=most,
-            out=folder / f"{seed}{test.stem}",
-        )
+    def partners() -> list[Path]:
+        return [write(folder / f"site{next(names)}.csv", rng, rows) for rows in (600, 150, 300)]
+
+    def value(files: list[Path], test: Path | None, **options: Any) -> pl.DataFrame:
+        found = fedsweep.value(files, "y", test=test, out=folder / str(next(names)), **options)
         return pl.DataFrame(list(found["parties"].values()))
 
-    with connected(None):
-        truth = value(large := write(folder / "large.csv", rng, 10_000), 0, 200, 1e-6)["share"]
-        seeds = pl.concat(value(large, n).with_columns(truth=truth) for n in range(1, 41))
-        tests = (write(folder / f"test{n}.csv", rng, 200) for n in range(40))
-        small = pl.concat(
-            value(test, n, within=0.003).with_columns(truth=truth) for n, test in enumerate(tests)
+    def covered(name: str, found: Iterable[pl.DataFrame], low: pl.Expr, high: pl.Expr) -> None:
+        print(
+            f"{name}: "
+            f"{pl.concat(found).select(pl.col('truth').is_between(low, high).mean()).item():.0%}"
         )
-    low, high = (pl.col("share_interval").list.get(end) for end in (0, 1))
-    print(seeds.select(luck=((pl.col("share") - pl.col("truth")).abs() <= pl.col("luck")).mean()))
-    print(small.select(data=pl.col("truth").is_between(low, high).mean()))
+
+    share, luck = pl.col("share"), pl.col("luck")
+    ends = [pl.col("share_interval").list.get(end) for end in (0, 1)]
+    with connected(None):
+        truth = value(files := partners(), large, within=1e-6, max_replicates=400)["share"]
+        seeds = (value(files, large, seed=n).with_columns(truth=truth) for n in range(1, TRIES + 1))
+        covered("luck", seeds, share - luck, share + luck)
+        tests = (write(folder / f"test{n}.csv", rng, 200) for n in range(TRIES))
+        small = (value(files, test, within=0.004, seed=n) for n, test in enumerate(tests))
+        covered("a test file of 200 rows", (f.with_columns(truth=truth) for f in small), *ends)
+        drawn = (
+            value(own, None, within=0.006).with_columns(
+                truth=value(own, large, within=0.004)["share"]
+            )
+            for own in (partners() for _ in range(TRIES))
+        )
+        covered("drawn test rows", drawn, *ends)
 
 
 if __name__ == "__main__":

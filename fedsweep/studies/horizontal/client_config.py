@@ -1,6 +1,5 @@
 """The parts of a config that say who the clients are: datasets, splits and scenarios."""
 
-import contextlib
 import os
 import unicodedata
 from collections.abc import Sequence
@@ -11,7 +10,6 @@ from pydantic import (
     BeforeValidator,
     Field,
     TypeAdapter,
-    ValidationError,
     field_validator,
     model_validator,
 )
@@ -20,6 +18,7 @@ from fedsweep.data.partition import Scenario, Split
 from fedsweep.errors import InputError, unknown
 from fedsweep.runner.study import Name
 from fedsweep.studies.horizontal.tables import TableOptions
+from fedsweep.tables.reader import SUFFIXES
 from fedsweep.tables.selection import Classes
 from fedsweep.yamlfile import Section, listed
 
@@ -29,7 +28,9 @@ MAX_CLIENTS = 200
 def by_stem(files: Sequence[Any]) -> dict[str, str]:
     """Clients named after their files; or, where those have one name, after their folders."""
     paths = [Path(os.path.abspath(str(file))) for file in files]  # noqa: PTH100
-    names = [path.name if path.is_dir() else path.stem for path in paths]
+    names = [
+        path.stem if path.suffix.lower() in (*SUFFIXES, ".npz") else path.name for path in paths
+    ]
     if len(set(names)) == 1:
         names = [path.parent.name for path in paths]
     for name in (name for name in names if names.count(name) > 1):
@@ -41,8 +42,8 @@ def by_stem(files: Sequence[Any]) -> dict[str, str]:
     }
 
 
-_Files = TypeAdapter(dict[Name, Name | Annotated[str, Field(min_length=1)]])
-_Count = TypeAdapter(Annotated[int, Field(ge=2)])
+_FILES = TypeAdapter(dict[Name, Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]])
+_COUNT = TypeAdapter(Annotated[int, Field(ge=2)])
 
 
 class DatasetConfig(Section):
@@ -62,15 +63,14 @@ class DatasetConfig(Section):
     test_size: int | None = Field(default=None, ge=1)
     augment: bool | None = None
 
-    @field_validator("clients", mode="wrap")
+    @field_validator("clients", mode="before")
     @classmethod
-    def _count_or_files(cls, given: Any, handler: Any) -> Any:
+    def _count_or_files(cls, given: Any) -> Any:
         """A union's own errors would name both of its sides."""
-        with contextlib.suppress(ValidationError):
-            handler(given)
         if isinstance(given, dict | list):
-            return _Files.validate_python(by_stem(given) if isinstance(given, list) else given)
-        return _Count.validate_python(given)
+            return _FILES.validate_python(by_stem(given) if isinstance(given, list) else given)
+        _COUNT.validate_python(given)
+        return given
 
     @property
     def named(self) -> bool:
@@ -78,8 +78,8 @@ class DatasetConfig(Section):
 
     @property
     def by(self) -> str | None:
-        alone = isinstance(self.clients, dict) and len(self.clients) == 1
-        return self.clients.get("by") if alone and isinstance(self.clients, dict) else None
+        given = self.clients
+        return given.get("by") if isinstance(given, dict) and len(given) == 1 else None
 
     @property
     def files(self) -> dict[str, str]:

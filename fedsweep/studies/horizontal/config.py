@@ -334,5 +334,7 @@ class HorizontalConfig(SweepConfig):
                 raise InputError(f"its games are sampled, so report.concept cannot be {chosen}")
             if valuation.rule == "retrain" and valuation.method == "gtg":
                 raise InputError("gtg looks at scores as it draws, so it cannot sample retraining")
+        if players < clients and not concept.by_round:
+            raise InputError(f"the {chosen} needs all clients in every round")
         if clients > (concept.most_clients or MAX_CLIENTS):
             raise InputError(f"the {chosen} is limited to {concept.most_clients} clients")
