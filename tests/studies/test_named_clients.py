@@ -9,7 +9,7 @@ import fedsweep
 from fedsweep import InputError
 from fedsweep.studies.kinds import read_study
 from fedsweep.tables.encoding import Column
-from tests.support import mlflow_runs, partners
+from tests.support import TINY, mlflow_runs, partners
 
 
 def study(folder, clients=("a.csv", "b.csv", "c.csv"), more=None, **keys):
@@ -177,6 +177,21 @@ def test_warnings(change, warning, tmp_path):
 def test_rows_that_are_equal_by_chance_are_no_alarm(tmp_path):
     coarse = {n: f.select("ward", "ill", old=pl.col("age") > 50) for n, f in partners().items()}
     assert not read(save(tmp_path, coarse))[2].warnings
+
+
+def test_replicates_of_named_clients_have_their_own_initial_models(tmp_path):
+    def models(found):
+        return [run.spec.model_seed for run in found.identified() if run.spec.seed == 0]
+
+    save(tmp_path, partners())
+    varied, shared = (
+        models(study(tmp_path, more={"replicates": 3} | keys))
+        for keys in ({}, {"vary_model": False})
+    )
+    assert len(set(varied)) == 3 and shared == [varied[0]] * 3
+    dealt = TINY | {"replicates": 2, "seeds": 1, "strategies": "FedAvg"}
+    usual, other = (read_study(dealt | keys).identified() for keys in ({}, {"vary_model": True}))
+    assert [a.run_id == b.run_id for a, b in zip(usual, other, strict=True)] == [True, False]
 
 
 def test_arrays_and_image_folders(tmp_path):
