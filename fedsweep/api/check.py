@@ -16,6 +16,7 @@ from fedsweep.progress import Bars
 from fedsweep.results.record import Record
 from fedsweep.runner.capacity import resource_request
 from fedsweep.runner.cluster import connected
+from fedsweep.runner.driver import write_plan
 from fedsweep.runner.forecast import shard_ends, slot_seconds, time_nodes
 from fedsweep.runner.shards import Shard, plan_frame, shards
 from fedsweep.runner.study import Run, Study
@@ -87,11 +88,10 @@ def _time_outputs(
         sample = costs[study.cost_key(run)].rows
         row = sample[number % len(sample)]
         rows.append(row.with_columns(run_id=pl.lit(run.run_id), status=pl.lit("done")))
-    config = study.config.model_dump(mode="json", exclude={"report", "tracking"})
     with tempfile.TemporaryDirectory() as scratch:
         record = Record(scratch)
-        manifest = {"kind": study.kind, "name": study.config.name, "config": config}
-        record.write_plan(manifest, plan_frame(study, short, [Shard("sample", short)]))
+        plan = plan_frame(study, short, [Shard("sample", short)])
+        write_plan(study, record, plan, without={"report", "tracking"})
         record.write_results("sample", pl.concat(rows, how="diagonal"))
         repeats = sum(run.steps for run in some) / sum(run.steps for run in short)
         opening, each = _time_logging(record, round(repeats))

@@ -21,11 +21,14 @@ if TYPE_CHECKING:
     from fedsweep.tracking.logger import BackgroundLogger, Describe
 
 
-def write_plan(study: Study, record: Record, plan: pl.DataFrame) -> None:
+def write_plan(
+    study: Study, record: Record, plan: pl.DataFrame, without: set[str] | None = None
+) -> None:
+    """The manifest holds the study's config, but for the sections in ``without``."""
     manifest = {
         "kind": study.kind,
         "name": study.config.name,
-        "config": study.config.model_dump(mode="json", exclude_none=True),
+        "config": study.config.model_dump(mode="json", exclude_none=True, exclude=without),
         "config_folder": str(study.folder),
     }
     record.write_plan(manifest | ({"read": read} if (read := study.remarks()) else {}), plan)
