@@ -96,13 +96,14 @@ def check(
     if as_json:
         print(json.dumps(found, indent=2))
         return
-    print(f"{found['name']}: {found['runs']:,} runs in {found['shards']:,} shards")
+    runs, shards = counted(found["runs"], "run"), counted(found["shards"], "shard")
+    print(f"{found['name']}: {runs} in {shards}")
     for name, facts in found["datasets"].items():
         print(f"  {name}: {', '.join(f'{key} {_shown(value)}' for key, value in facts.items())}")
     for node in found["nodes"]:
         print(
-            f"  {node['count']} × {node['kind']}: {node['slots']} shards at once; one such node "
-            f"trains it all in {_duration(node['node_seconds'])}"
+            f"  {node['count']} × {node['kind']}: {counted(node['slots'], 'shard')} at once; "
+            f"one such node trains it all in {_duration(node['node_seconds'])}"
         )
     parts = ", ".join(f"{name} {_duration(s)}" for name, s in found["parts"].items() if s >= 1)
     print(f"About {_duration(found['seconds'])} on the nodes now running ({parts}).")
