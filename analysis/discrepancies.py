@@ -6,7 +6,7 @@ python analysis/discrepancies.py DIR
 import sys
 
 from fedsweep.analysis.measures import Measures
-from fedsweep.reports.tabular import to_csv
+from fedsweep.pages.tabular import to_csv
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:

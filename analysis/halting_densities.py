@@ -6,9 +6,9 @@ python analysis/halting_densities.py DIR
 import sys
 
 from fedsweep.analysis.measures import Measures
-from fedsweep.reports.canvas import theme
+from fedsweep.pages.canvas import theme
+from fedsweep.pages.tabular import to_csv
 from fedsweep.reports.figures import halting_density
-from fedsweep.reports.tabular import to_csv
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:

@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 
 from fedsweep import divide
-from fedsweep.analysis.vertical.outcomes import Outcomes, solve
+from fedsweep.analysis.vertical import Outcomes, solve
 from fedsweep.results.record import Record
 from fedsweep.vertical.claims import Gains
 

@@ -13,13 +13,14 @@ from fedsweep.errors import InputError, unknown
 class Predictions:
     """Several models' ``outputs`` (models × examples × classes) on examples with these ``labels``.
 
-    Of two classes, ``positive`` is the one to be found. Amounts have one output, and their loss is
-    in units of ``scale``.
+    Of two classes, ``positive`` is the one to be found. A ``regression`` has one output, and its
+    loss is in units of ``scale``.
     """
 
     outputs: np.ndarray
     labels: np.ndarray
     positive: int = 1
+    regression: bool = False
     scale: float = 1.0
 
     @property
@@ -70,7 +71,7 @@ def _accuracy(p: Predictions) -> np.ndarray:
 
 
 def _loss(p: Predictions) -> np.ndarray:
-    if p.classes == 1:
+    if p.regression:
         return np.square(p.errors / p.scale).mean(1)
     return -p.log_probabilities[:, np.arange(len(p.labels)), p.labels].mean(1)
 
@@ -158,9 +159,7 @@ def evaluate(names: Sequence[str], predictions: Predictions) -> np.ndarray:
 
 
 def base_rate_outputs(labels: np.ndarray, classes: int, examples: int) -> np.ndarray:
-    """Those of one model that knows only how often each of these classes occurs, or their mean."""
-    if classes == 1:
-        return np.full((1, examples, 1), labels.mean())
+    """The outputs of one model that knows only how often each of these classes occurs."""
     counts = np.bincount(labels, minlength=classes)
     return np.broadcast_to(np.log(np.maximum(counts, 1e-9)), (1, examples, classes))
 
@@ -172,7 +171,7 @@ def metric_name(given: object) -> str:
     return name
 
 
-def score_amounts(names: Sequence[str]) -> bool:
+def is_regression(names: Sequence[str]) -> bool:
     """Whether these metrics are for amounts rather than classes."""
     first = {METRICS[name].labels: name for name in reversed(names)}
     if "amounts" in first and "classes" in first:
@@ -180,9 +179,14 @@ def score_amounts(names: Sequence[str]) -> bool:
     return "amounts" in first
 
 
+def labels_are_amounts(metric: str | None) -> bool | None:
+    """What a metric says of the labels. None if there is no metric, or if it scores any labels."""
+    return {"amounts": True, "classes": False}.get(METRICS[metric or "loss"].labels)
+
+
 def stored_metrics(asked: Sequence[str]) -> tuple[str, ...]:
     """What a run stores when these are asked for, in whatever order."""
-    always = ("loss",) if score_amounts(asked) else ("accuracy", "loss")
+    always = ("loss",) if is_regression(asked) else ("accuracy", "loss")
     return (*always, *sorted(set(asked) - set(always)))
 
 

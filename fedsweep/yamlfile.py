@@ -11,6 +11,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     ValidationError,
     field_validator,
     model_validator,
@@ -27,6 +28,14 @@ def listed(given: Any) -> Any:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
+
+
+def option(
+    default: Any, metavar: str | None, help: str, repeats: bool = False, **limits: Any
+) -> Any:
+    """A key of a config that is also an option of the command line. A switch has no ``metavar``."""
+    extra: dict[str, Any] = {"metavar": metavar, "repeats": repeats}
+    return Field(default, description=help, json_schema_extra=extra, **limits)
 
 
 class _Grouped(float):
@@ -54,14 +63,14 @@ class Section(BaseModel):
     @classmethod
     def _as_meant(cls, given: Any, info: Any) -> Any:
         """Take a choice in any letter case, and refuse what only passes for a number."""
-        leaves = set(_leaves(cls.model_fields[info.field_name].annotation))
+        kinds = set(leaves(cls.model_fields[info.field_name].annotation))
         items = given if isinstance(given, list) else [given]
-        if bool not in leaves and any(isinstance(item, bool) for item in items):
-            hint = "; as text, quote it" * (str in leaves)
+        if bool not in kinds and any(isinstance(item, bool) for item in items):
+            hint = "; as text, quote it" * (str in kinds)
             raise InputError(f"true or false is not a value for this key{hint}")
-        if int in leaves and float not in leaves and isinstance(given, _Grouped):
+        if int in kinds and float not in kinds and isinstance(given, _Grouped):
             raise InputError(f"{given} could have thousands or decimals; write a whole number")
-        choices = {_choice(leaf): leaf for leaf in leaves if isinstance(leaf, str)}
+        choices = {_choice(leaf): leaf for leaf in kinds if isinstance(leaf, str)}
         meant = [choices.get(_choice(i), i) if isinstance(i, str) else i for i in items]
         return meant if isinstance(given, list) else meant[0]
 
@@ -73,12 +82,12 @@ def _choice(word: str) -> str:
     return word.lower().replace("-", "_")
 
 
-def _leaves(annotation: Any) -> Iterator[type | str]:
+def leaves(annotation: Any) -> Iterator[type | str]:
     """The types and the literal words in an annotation."""
     if isinstance(annotation, type | str):
         yield annotation
     for argument in typing.get_args(annotation):
-        yield from _leaves(argument)
+        yield from leaves(argument)
 
 
 class _Loader(yaml.SafeLoader):

@@ -1,9 +1,12 @@
+import contextlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 import fedsweep  # noqa: F401  Switches telemetry off before any test imports Flower or MLflow.
+from tests import warm
 
 # Read by Ray on import; it keeps every Ray that a test starts or joins on loopback.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -11,14 +14,22 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 # Else each of the hundreds of processes that the tests start would compile fedsweep again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Compiled kernels are kept from one run of the tests to the next, apart from the user's.
+os.environ.setdefault("FEDSWEEP_KERNELS", str(Path(__file__).parents[1] / ".kernel_cache"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def kernel_cache(tmp_path_factory):
-    """Tests share one cache of compiled kernels, and not the user's unless it is named."""
-    folder = tmp_path_factory.getbasetemp()
-    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
-    os.environ.setdefault("FEDSWEEP_KERNELS", str(folder / "kernels"))
+def pytest_configure(config):
+    """Whatever starts ``sys.executable``, as Ray and MLflow do, gets the Python of warm.py."""
+    if not hasattr(config, "workerinput"):
+        stack = contextlib.ExitStack()
+        os.environ["WARM_PYTHON"] = stack.enter_context(warm.serving())
+        os.environ["FRESH_PYTHON"] = sys.executable
+        config.add_cleanup(stack.close)
+
+
+def pytest_collection():
+    """Not earlier, since pytest starts its own workers with the real one."""
+    sys.executable = os.environ["WARM_PYTHON"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import shutil
 import socket
 import subprocess
@@ -26,11 +27,12 @@ from fedsweep.results.axes import PLAN_SCHEMA
 from fedsweep.results.horizontal import to_frame, to_row
 from fedsweep.results.record import Record
 from fedsweep.seeds import digest
-from tests.forked import run_forked
 
 ROOT = Path(__file__).parents[1]
 CPU = Hardware(torch.device("cpu"))
-FEDSWEEP = [sys.executable, "-m", "fedsweep"]
+FRESH_PYTHON = os.environ["FRESH_PYTHON"]
+"""The real interpreter. During the tests, ``sys.executable`` is the one of warm.py."""
+FEDSWEEP, FRESH_FEDSWEEP = ([python, "-m", "fedsweep"] for python in (sys.executable, FRESH_PYTHON))
 
 TINY = {
     "datasets": {"digits": {"clients": 3, "rounds": 3}},
@@ -48,11 +50,7 @@ def write_config(folder, file="sweep.yaml", **changes):
 
 
 def cli(*args, fresh=False, **options):
-    """A command that loads little, or that must be ``fresh``, gets a new interpreter."""
-    heavy = args[0] in ("run", "rerun", "tune", "check", "report", "sync") and "--help" not in args
-    if heavy and not fresh and options.keys() <= {"env", "cwd"}:
-        return run_forked(list(map(str, args)), **options)
-    command = [*FEDSWEEP, *map(str, args)]
+    command = [*(FRESH_FEDSWEEP if fresh else FEDSWEEP), *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
 
 
@@ -167,6 +165,7 @@ def store(folder, runs, name="sweep"):
         axes |= {"replicate": 0, "split": "size", "scenario": "clean", "valuation": "own"}
         axes |= {"rounds": len(games), "clients": len(sizes), "planted": None, "copy_of": None}
         axes |= {"algorithm": run.get("strategy", "FedAvg")}
+        axes["origin"] = "named" if run.get("alpha", 1) is None else "dealt"
         axes |= {key: value for key, value in run.items() if key in PLAN_SCHEMA}
         run_id, status = digest(axes)[:16], run.get("status", "done")
         plan.append({"run_id": run_id, "shard": "s0", **axes})

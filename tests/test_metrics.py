@@ -7,7 +7,8 @@ from sklearn import metrics as sk
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from fedsweep import InputError
-from fedsweep.metrics import METRICS, Predictions, base_rate_outputs, evaluate, stored_metrics
+from fedsweep.data.dataset import Dataset
+from fedsweep.metrics import METRICS, Predictions, evaluate, stored_metrics
 
 OF_CLASSES = [name for name, metric in METRICS.items() if metric.labels != "amounts"]
 OF_AMOUNTS = [name for name, metric in METRICS.items() if metric.labels != "classes"]
@@ -67,7 +68,7 @@ def test_amounts(spread):
     rng = np.random.default_rng(0)
     labels = 1e6 + spread * rng.normal(size=50)
     outputs = np.stack([labels, labels + 3e3 * rng.normal(size=50)])
-    found = evaluate(OF_AMOUNTS, Predictions(outputs[..., None], labels, scale=10))
+    found = evaluate(OF_AMOUNTS, Predictions(outputs[..., None], labels, regression=True, scale=10))
     for ours, model in zip(found, outputs, strict=True):
         assert dict(zip(OF_AMOUNTS, ours, strict=True)) == pytest.approx(
             {
@@ -83,12 +84,12 @@ def test_amounts(spread):
 def test_the_base_rate_is_that_of_a_dummy(classes):
     rng = np.random.default_rng(0)
     train, test = rng.binomial(max(classes - 1, 1), 0.3, (2, 300))
-    predictions = Predictions(base_rate_outputs(train, classes, 300), test)
+    dataset = Dataset(train[:, None], train, test[:, None], test, classes, regression=classes == 1)
     if classes == 1:
         wanted = {"r2": DummyRegressor().fit(train, train).score(test, test)}
     else:
         wanted = by_scikit_learn(DummyClassifier().fit(train, train).predict_proba(test), test)
-    assert evaluate(list(wanted), predictions)[0] == pytest.approx(list(wanted.values()))
+    assert dataset.scores(None, list(wanted), 1)[0] == pytest.approx(list(wanted.values()))
 
 
 def test_what_is_stored():

@@ -9,21 +9,26 @@ import pytest
 
 import fedsweep
 from fedsweep.cli import app
-from fedsweep.studies.kinds import read_study
-from tests.support import ROOT, cli
+from fedsweep.studies.reading import read_study
+from tests.support import FRESH_PYTHON, ROOT, cli
 
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
 
 
-def python(*args, **options):
-    result = subprocess.run([sys.executable, *args], capture_output=True, text=True, **options)
+def python(*args, fresh=False, **options):
+    result = subprocess.run(
+        [FRESH_PYTHON if fresh else sys.executable, *args],
+        capture_output=True,
+        text=True,
+        **options,
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
 def test_the_command_line_loads_nothing_heavy():
-    loaded = python("-c", "import sys, fedsweep.cli; print(*sys.modules)").split()
+    loaded = python("-c", "import sys, fedsweep.cli; print(*sys.modules)", fresh=True).split()
     assert not {"numpy", "torch", "ray", "mlflow", "polars", "pydantic", "flwr"} & set(loaded)
 
 
@@ -67,12 +72,13 @@ def test_init_keeps_what_the_user_has_edited(tmp_path):
 
 
 def test_the_wheel_runs_the_quickstart_from_an_empty_folder(tmp_path):
-    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT, fresh=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"fedsweep"}
         wheel.extractall(tmp_path / "site")
     (tmp_path / "empty").mkdir()
     there = {"cwd": tmp_path / "empty", "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    there["fresh"] = True
     assert str(tmp_path) in python("-c", "import fedsweep; print(fedsweep.__file__)", **there)
     python("-m", "fedsweep", "init", **there)
     printed = python(

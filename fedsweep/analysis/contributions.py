@@ -6,16 +6,17 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.sample import Sample
-from fedsweep.analysis.values import (
+from fedsweep.errors import counted
+from fedsweep.results.axes import DEALT
+from fedsweep.valuation.conventions import Conventions
+from fedsweep.valuation.values import (
     ROUNDING,
     round_values,
     to_shares,
     totals,
     totals_by_halting_round,
 )
-from fedsweep.errors import counted
 
 _CANCELLING = 5
 """Totals nearly cancel where their sizes add up to this many times their sum."""
@@ -32,7 +33,7 @@ class Contributions:
     ) -> None:
         self.sample, self.conventions = sample, conventions
         self.paying = replace(paying or conventions, negatives="clip")
-        fitted = pl.col("alpha").is_not_null() & (pl.col("valuation") != "retrain")
+        fitted = DEALT & (pl.col("valuation") != "retrain")
         optimal = [
             self._optimal(index) if fits else None
             for index, fits in sample.runs.select("index", fitted).iter_rows()
@@ -59,7 +60,9 @@ class Contributions:
         run, conventions = self.sample.stored[index], self.conventions
         if not conventions.solver.by_round:  # One linear programme per R would take days.
             conventions = replace(conventions, concept="shapley")
-        raw = totals_by_halting_round(round_values(run, conventions).values, conventions.weights)
+        raw = totals_by_halting_round(
+            round_values(run.games, conventions).values, conventions.weights
+        )
         gaps = to_shares(raw, conventions.negatives) - self.sample.size_shares[index, : run.clients]
         distances = np.square(gaps).sum(axis=1)
         return int(np.argmax(distances <= distances.min() + ROUNDING)) + 1
@@ -74,7 +77,7 @@ class Contributions:
         found, runs = np.zeros_like(self.sample.size_shares), self.runs if runs is None else runs
         for index, last in zip(runs["index"], runs[column].fill_null(runs["rounds"]), strict=True):
             run = self.sample.stored[index]
-            own = totals(run, conventions or self.conventions, 1, min(last, run.rounds))
+            own = totals(run.games, conventions or self.conventions, last)
             found[index, : run.clients] = own
         return found
 
@@ -138,11 +141,7 @@ class Contributions:
         """Each run's true shares, or NaN. Size is true only of clean clients dealt at random."""
         if self.by_retraining:
             return self.retrained
-        alike = (
-            pl.col("alpha").is_not_null(),
-            pl.col("split") != "label",
-            pl.col("scenario") == "clean",
-        )
+        alike = DEALT, pl.col("split") != "label", pl.col("scenario") == "clean"
         known = self.runs.select(pl.all_horizontal(alike).fill_null(False)).to_numpy()
         return np.where(known, self.sample.size_shares, np.nan)
 

@@ -12,9 +12,10 @@ import polars as pl
 from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.intervals import means
 from fedsweep.analysis.stability import sides, strategy_pairs
-from fedsweep.analysis.values import ROUNDING
 from fedsweep.games.money import budget_moved
+from fedsweep.results.axes import DEALT
 from fedsweep.seeds import generator
+from fedsweep.valuation.values import ROUNDING
 
 LEVEL = 0.05
 """The chance of calling any pair different when none is (Holm's correction)."""
@@ -74,7 +75,7 @@ def _test(pairs: pl.DataFrame, shares: np.ndarray, flips: int) -> tuple[float | 
         return None, 0.0
     # Trials of one dataset, α and seed share their batch order, so they are reversed together.
     # Real clients stay the same under every seed, so their seeds are what repeats.
-    seeded = pl.col("alpha").is_null() & (pl.col("seed").n_unique().over("dataset") > 1)
+    seeded = ~DEALT & (pl.col("seed").n_unique().over("dataset") > 1)
     pairs = pairs.with_columns(
         seed=pl.when(~seeded).then("seed"),
         trial=pl.when(seeded).then("client_set").otherwise("trial"),

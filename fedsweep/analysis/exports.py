@@ -8,17 +8,19 @@ import numpy as np
 import polars as pl
 
 from fedsweep.analysis.contributions import Contributions
-from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.distances import distances
-from fedsweep.analysis.methods import measures_of, methods
+from fedsweep.analysis.methods import methods
 from fedsweep.analysis.sample import load_sample
 from fedsweep.analysis.shares import client_shares
 from fedsweep.analysis.stability import noise
-from fedsweep.analysis.values import round_values, unsupported
 from fedsweep.errors import InputError
 from fedsweep.results.axes import AXES, USUAL, Axes, paid_metric
 from fedsweep.results.horizontal import StoredRun, final_scores, read_runs
 from fedsweep.results.record import Record, Scan
+from fedsweep.valuation.conventions import Conventions
+from fedsweep.valuation.evidence import games_table
+from fedsweep.valuation.horizontal import values_table
+from fedsweep.valuation.values import unsupported
 
 TABLES = (
     *("runs", "clients", "utilities", "shapley", "measures"),
@@ -72,7 +74,7 @@ def export(
             print(f"Warning: {warning}", file=sys.stderr)
         across: dict[str, Callable[[Contributions], pl.DataFrame]] = {
             "contributions": contribution_table,
-            "shares": lambda found: client_shares(found).drop("panel", "client_set"),
+            "shares": lambda found: client_shares(found).drop("panel", "client_set", "origin"),
             "distances": lambda found: distance_table(distances(found)),
             "noise": noise,
             "methods": methods,
@@ -98,9 +100,7 @@ def _per_run(
     narrow = table == "utilities" and (scan.runs["clients"] < 64).all()
     masks = {"coalition": pl.Int64} if narrow else {}
     make = {"clients": _clients, "utilities": _utilities, "measures": _measures}
-    pieces = (
-        make.get(table, shapley_table)(run, conventions) for run in read_runs(record, scan.runs)
-    )
+    pieces = (make.get(table, _values)(run, conventions) for run in read_runs(record, scan.runs))
     empty = pl.DataFrame(schema={"run_id": pl.String, **_PER_RUN[table]})
     yield next(pieces, empty).cast(masks)  # type: ignore[arg-type]
     yield from (piece.cast(masks) for piece in pieces)  # type: ignore[arg-type]
@@ -112,35 +112,30 @@ def _clients(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
 
 
 def _utilities(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
-    return run.utilities()
+    """An estimator may draw a coalition twice, and this lists it once."""
+    table = games_table(run.games, run_id=run.run_id)
+    if any(game.method != "exact" for game in run.games):
+        table = table.unique(["round", "coalition"], keep="first", maintain_order=True)
+    return table["run_id", "round", "coalition", *run.games[0].scores]
 
 
 def _measures(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
     rows = [
         (run.run_id, name, number + 1, client, float(value), run.names[client])
-        for name, scores in measures_of(run).items()
+        for name, scores in run.measures.items()
         for (number, client), value in np.ndenumerate(scores)
     ]
     return pl.DataFrame(rows, {"run_id": pl.String, **_PER_RUN["measures"]}, orient="row")
 
 
-def shapley_table(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
+def _values(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
     if not conventions.solver.by_round:
         raise InputError(
             f"the {conventions.concept} solves a run's weighted game, so no round has values"
         )
-    if reason := unsupported(run, conventions):
+    if reason := unsupported(run.games, conventions):
         raise InputError(f"run {run.run_id}: {reason}")
-    values, stderr = round_values(run, conventions)
-    methods = [game.method for game in run.sparse] if run.sparse else ["exact"] * run.rounds
-    number, client = np.divmod(np.arange(values.size), run.clients)
-    columns = {"round": number + 1, "client": client, "value": values.ravel()}
-    frame = pl.DataFrame(columns | {"stderr": stderr.ravel()})
-    frame = frame.with_columns(
-        method=pl.Series(methods, dtype=pl.String).gather(number),
-        name=pl.Series(run.names, dtype=pl.String).gather(client),
-    )
-    return frame.select(pl.lit(run.run_id).alias("run_id"), pl.all())
+    return values_table(run.run_id, run.names, run.games, conventions)
 
 
 def contribution_table(contributions: Contributions) -> pl.DataFrame:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from fedsweep.valuation.luck import half_width
+
 _FRACTIONS = {
     *("budget_moved", "pairs_swapped", "own_round", "same_round", "sampling", "optimal_fraction"),
     *("between_replicates", "between_strategies", "by_strategy", "by_luck", "rank_correlation"),
@@ -17,32 +19,6 @@ _SKEW = 2
 """The long side of a skewed sample widens by this many times its mean's skewness."""
 _MOST_INDEPENDENT = 2.5
 """However much seeds differ, one seed's answers count as up to this many independent ones."""
-
-
-def reach(stderr: Any, count: Any) -> np.ndarray:
-    """Half a 95% interval, for a standard error that rests on so many observations."""
-    from scipy.special import stdtrit
-
-    return stdtrit(count - 1, 0.975) * stderr
-
-
-def by_group(groups: Sequence[Any], values: np.ndarray) -> np.ndarray:
-    """The mean of each group's rows."""
-    rows: dict[Any, list[int]] = {}
-    for row, group in enumerate(groups):
-        rows.setdefault(group, []).append(row)
-    return np.array([values[own].mean(axis=0) for own in rows.values()])
-
-
-def reach_of_luck(draws: Sequence[tuple[int, int]], values: np.ndarray) -> np.ndarray | None:
-    """Half the 95% interval of the mean of runs on the same clients, by their seeds and replicates.
-
-    A seed's replicates have its test rows in common, so of several seeds each counts once.
-    """
-    seeds = [seed for seed, _ in draws]
-    units = by_group(seeds if len(set(seeds)) > 1 else draws, values)
-    count = len(units)
-    return reach(units.std(axis=0, ddof=1) / np.sqrt(count), count) if count > 1 else None
 
 
 def means(frame: pl.DataFrame, by: Sequence[str], *values: str) -> pl.DataFrame:
@@ -95,7 +71,9 @@ def _interval(
         return (total[0] / count[0] if seeds else None), None, None
     mean = total.sum() / count.sum()
     residuals = (total - mean * count) / count.mean()
-    half = reach(max(residuals.std(ddof=1), spread / np.sqrt(count.mean())) / np.sqrt(seeds), seeds)
+    half = half_width(
+        max(residuals.std(ddof=1), spread / np.sqrt(count.mean())) / np.sqrt(seeds), seeds
+    )
     low, high = ends(mean, half, residuals, count.mean())
     return mean, min(low, mean), max(high, mean)
 

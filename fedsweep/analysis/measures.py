@@ -9,7 +9,6 @@ import polars as pl
 
 from fedsweep.analysis import distances, stability
 from fedsweep.analysis.contributions import Contributions
-from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.effects import effects
 from fedsweep.analysis.intervals import means
 from fedsweep.analysis.methods import methods
@@ -18,7 +17,9 @@ from fedsweep.analysis.remedies import remedies
 from fedsweep.analysis.sample import load_sample
 from fedsweep.analysis.shares import client_shares
 from fedsweep.errors import InputError
+from fedsweep.results.axes import DEALT
 from fedsweep.results.record import Record, Scan
+from fedsweep.valuation.conventions import Conventions
 
 STRATEGY_CHANGE, ORDER_CHANGE = "another strategy", "another batch order"
 
@@ -44,8 +45,8 @@ class Measures:
     @classmethod
     def of(cls, folder: str | Path, **options: Any) -> "Measures":
         record = Record.open(folder)
-        if record.manifest["kind"] != "horizontal":
-            raise InputError(f"{folder} holds a {record.manifest['kind']} study")
+        if record.kind != "horizontal":
+            raise InputError(f"{folder} holds a {record.kind} study")
         return cls.under(record, record.scan(), options)
 
     @classmethod
@@ -75,7 +76,7 @@ class Measures:
         """What differs between two runs whose difference is put down to luck."""
         config, real = (
             self.record.manifest.get("config", {}),
-            self.runs.filter(pl.col("alpha").is_null()),
+            self.runs.filter(~DEALT),
         )
         if self.sample.recorded:
             return "the federation run again"

@@ -10,12 +10,11 @@ from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.intervals import means
 from fedsweep.analysis.planted import singled_out
 from fedsweep.analysis.stability import luck_pairs, sides, strategy_pairs
-from fedsweep.analysis.values import round_weights, unsupported
 from fedsweep.games.concepts import CONCEPTS
 from fedsweep.games.money import budget_moved
 from fedsweep.results.horizontal import StoredRun
+from fedsweep.valuation.values import round_weights, unsupported
 
-_MEASURE = "measure_"
 COSTS = ("federations", "models_scored", "seconds")
 
 
@@ -80,8 +79,9 @@ def _spearman(shares: np.ndarray, truth: np.ndarray, clients: np.ndarray) -> pl.
 
 
 def _centred_ranks(rows: np.ndarray) -> np.ndarray:
-    rows = np.nan_to_num(rows).round(12)
-    return np.stack([np.sign(own[:, None] - rows).sum(axis=1) for own in rows.T], axis=1)
+    from scipy.stats import rankdata
+
+    return rankdata(np.nan_to_num(rows).round(12), axis=1) - (rows.shape[1] + 1) / 2
 
 
 def _methods(contributions: Contributions) -> Iterator[_Method]:
@@ -95,7 +95,7 @@ def _methods(contributions: Contributions) -> Iterator[_Method]:
             conventions = paying.named(concept)
             if concept == paying.concept:
                 shares = contributions.paid
-            elif any(unsupported(run, conventions) for run in stored):
+            elif any(unsupported(run.games, conventions) for run in stored):
                 continue
             else:
                 shares = contributions.shares_of(
@@ -120,7 +120,7 @@ def _measured(contributions: Contributions, runs: pl.DataFrame) -> Iterator[_Met
     sample, raw, costs = contributions.sample, {}, dict[str, dict[int, list[float]]]()
     for index, last in runs.select("index", "paid_round").iter_rows():
         run = sample.stored[index]
-        for place, (name, scores) in enumerate(measures_of(run).items(), start=2):
+        for place, (name, scores) in enumerate(run.measures.items(), start=2):
             if name not in raw:
                 raw[name], costs[name] = np.zeros_like(sample.size_shares), {}
             weights = round_weights(min(last, run.rounds), contributions.paying.weights)
@@ -134,15 +134,7 @@ def _measured(contributions: Contributions, runs: pl.DataFrame) -> Iterator[_Met
         yield _Method(name, runs.filter(measured), shares, np.array(list(own.values())))
 
 
-def measures_of(run: StoredRun) -> dict[str, np.ndarray]:
-    """Each measure's scores (rounds × clients), in the order of their names."""
-    names = sorted(key for key in run.extras if key.startswith(_MEASURE))
-    return {key.removeprefix(_MEASURE): run.extras[key].reshape(-1, run.clients) for key in names}
-
-
 def _costs(run: StoredRun, place: int) -> list[float]:
     """A run's ``COSTS``. Its seconds are those of training, and of the valuation at this place."""
-    games = run.rounds if run.sparse is None else sum(len(g.coalitions) > 0 for g in run.sparse)
-    scored, seconds = len(next(iter(run.scores.values()))) - games, run.extras.get("seconds")
-    spent = np.nan if seconds is None else seconds[0] + seconds[place]
-    return [scored if run.retrained else 1, scored, spent]
+    spent = np.nan if run.seconds is None else run.seconds[0] + run.seconds[place]
+    return [run.models_scored if run.retrained else 1, run.models_scored, spent]

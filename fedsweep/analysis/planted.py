@@ -5,7 +5,7 @@ import polars as pl
 
 from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.intervals import means
-from fedsweep.analysis.values import ROUNDING
+from fedsweep.valuation.values import ROUNDING
 
 EXPOSED = 0.8
 """A strategy exposes a planted client if the payout singles it out in this part of the runs."""

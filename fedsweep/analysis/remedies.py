@@ -17,6 +17,7 @@ import polars as pl
 from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.intervals import means
 from fedsweep.games.money import budget_moved
+from fedsweep.results.axes import DEALT
 from fedsweep.seeds import generator
 
 MEASURES = ("between_replicates", "between_strategies", "distance", "score", "federations")
@@ -30,7 +31,7 @@ def remedies(contributions: Contributions) -> pl.DataFrame:
     """
     runs = contributions.runs.filter(scenario="clean")
     known = ~np.isnan(contributions.truth[runs["index"].to_numpy(), 0])
-    runs = runs.filter(pl.Series(known) | pl.col("alpha").is_null())
+    runs = runs.filter(pl.Series(known) | ~DEALT)
     keys = [axis for axis in contributions.sample.axes.trial if axis != "valuation"]
     trials = runs.group_by(*keys, maintain_order=True).agg(
         pl.struct("valuation", "algorithm", "strategy", "replicate", "index", "score").alias("runs")
@@ -77,7 +78,7 @@ def _row(
     shares = np.where(index[..., None] >= 0, contributions.paid[index], np.nan)
     gaps = (shares - contributions.truth[index]).mean(averaged)
     run = contributions.sample.stored[index.max()]
-    trained = len(run.scores[contributions.paying.utility]) - 1 if run.retrained else 1
+    trained = run.models_scored if run.retrained else 1
     return {
         "remedy": remedy,
         "between_strategies": _moved(shares, 0, averaged),

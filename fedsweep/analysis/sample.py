@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from fedsweep.analysis.conventions import Conventions
-from fedsweep.analysis.values import unsupported
 from fedsweep.errors import InputError
 from fedsweep.metrics import is_fraction
-from fedsweep.results.axes import USUAL, Axes, as_text, paid_metric
+from fedsweep.results.axes import USUAL, Axes, as_text, paid_metric, recorded
 from fedsweep.results.horizontal import StoredRun, read_runs
 from fedsweep.results.record import Record, Scan
+from fedsweep.valuation.conventions import Conventions
+from fedsweep.valuation.values import unsupported
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,11 @@ class Sample:
     @property
     def has_truth(self) -> bool:
         """Whether some clients were dealt, so that their sizes stand in for a ground truth."""
-        return self.runs["alpha"].count() > 0
+        return "dealt" in self.runs["origin"]
 
     @property
     def recorded(self) -> bool:
-        return "names" in self.runs.columns
+        return recorded(self.runs)
 
     @property
     def strategies(self) -> list[str]:
@@ -76,7 +76,9 @@ def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
     )
     usable, reason = {}, None
     for run in read_runs(record, scan.runs.filter(status="done")):
-        if why := unsupported(run, conventions) or (None if run.rounds else "no round recorded"):
+        if why := unsupported(run.games, conventions) or (
+            None if run.rounds else "no round recorded"
+        ):
             left_out[reason := why] += 1
         else:
             usable[run.run_id] = run
@@ -85,7 +87,7 @@ def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
     axes, metric = Axes(scan.runs), paid_metric(scan.runs)
     variant = [_in_words(scan.runs[name]) for name in axes.variant]
     # Recordings are of the same clients only if their names are the same.
-    names = [pl.col("names").list.sort().list.join("\n")] if "names" in scan.runs.columns else []
+    names = [pl.col("names").list.sort().list.join("\n")] if recorded(scan.runs) else []
     runs = (
         scan.runs.with_row_index("place")
         .with_columns(
@@ -99,7 +101,7 @@ def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
         .with_row_index("index")
     )
     stored = [usable[run_id] for run_id in runs["run_id"]]
-    score = pl.Series("score", [run.outcomes[metric][-1] for run in stored], pl.Float64)
+    score = pl.Series("score", [run.curves[metric][-1] for run in stored], pl.Float64)
     return Sample(runs.with_columns(score), stored, dict(+left_out), axes, metric)
 
 

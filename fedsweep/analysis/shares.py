@@ -6,9 +6,10 @@ import numpy as np
 import polars as pl
 
 from fedsweep.analysis.contributions import Contributions
-from fedsweep.analysis.intervals import by_group, reach_of_luck
-from fedsweep.analysis.retrained import Retrained
-from fedsweep.analysis.values import to_shares
+from fedsweep.valuation.luck import group_means, luck_half_width
+from fedsweep.valuation.retraining import Retrained
+from fedsweep.valuation.stored import evidence_of
+from fedsweep.valuation.values import to_shares
 
 
 def client_shares(contributions: Contributions, runs: pl.DataFrame | None = None) -> pl.DataFrame:
@@ -21,7 +22,9 @@ def client_shares(contributions: Contributions, runs: pl.DataFrame | None = None
     sets = runs.group_by("client_set", maintain_order=True).agg("index", "strategy")
     parts = [_of_set(contributions, index, strategy) for _, index, strategy in sets.rows()]
     columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    axes = sample.runs[columns.pop("index")].select(*sample.axes.clients, "panel", "client_set")
+    axes = sample.runs[columns.pop("index")].select(
+        *sample.axes.clients, "panel", "client_set", "origin"
+    )
     return axes.hstack(pl.DataFrame(columns).fill_nan(None))
 
 
@@ -30,12 +33,15 @@ def _of_set(contributions: Contributions, index: list[int], strategy: list[str])
     first, own = stored[0], (index, slice(stored[0].clients))
     each, unknown = contributions.paid[own], np.full(first.clients, np.nan)
     if first.retrained:
-        pooled = Retrained(stored, contributions.paying)
+        pooled = Retrained(evidence_of(stored, contributions.paying))
         share, luck = pooled.shares, pooled.luck
-        strategies = to_shares(by_group(strategy, pooled.each), "clip")
+        strategies = to_shares(group_means(strategy, pooled.totals) * ~pooled.unpaid, "clip")
     else:
-        share, luck = each.mean(axis=0), reach_of_luck([run.draw for run in stored], each)
-        strategies = by_group(strategy, each)
+        share, luck = (
+            each.mean(axis=0),
+            luck_half_width([(r.seed, r.replicate) for r in stored], each),
+        )
+        strategies = group_means(strategy, each)
     luck = unknown if luck is None else luck
     return {
         "index": np.full(first.clients, index[0]),

@@ -6,11 +6,12 @@ import numpy as np
 import polars as pl
 
 from fedsweep.analysis.contributions import Contributions
-from fedsweep.analysis.conventions import CHOICES
 from fedsweep.analysis.intervals import means
-from fedsweep.analysis.values import ROUNDING, round_values, round_weights, to_shares, unsupported
 from fedsweep.games.money import budget_moved
+from fedsweep.results.axes import DEALT
 from fedsweep.seeds import generator
+from fedsweep.valuation.conventions import CHOICES
+from fedsweep.valuation.values import ROUNDING, to_shares, total_stderr, unsupported
 
 MOVES = ("budget_moved", "ranking_changed", "top_changed", "pairs_swapped")
 _KEYS = ["index", "trial", "replicate", "strategy", "order"]
@@ -32,7 +33,7 @@ def luck_pairs(runs: pl.DataFrame) -> pl.DataFrame:
     Seeds are paired off, so that the pairs stay independent of each other.
     """
     alike = ["client_set", "strategy", "replicate"]
-    real = runs.filter(pl.col("alpha").is_null())
+    real = runs.filter(~DEALT)
     real = real.with_columns(trial=(pl.col("seed").rank("dense").over(alike) - 1) // 2)
     seeds = real.join(real.select(*alike, "trial", "index"), on=[*alike, "trial"], suffix="_b")
     seeds = seeds.filter(pl.col("index") < pl.col("index_b")).sort("index")
@@ -88,7 +89,7 @@ def discrepancies(contributions: Contributions) -> pl.DataFrame:
     axes = contributions.sample.axes
     kept = pairs.select("panel", *axes.cell[1:], "seed", "replicate", "strategy", "strategy_b")
     table = kept[pair].with_columns(client=client, discrepancy=(a - b)[pair, client])
-    if table["alpha"].has_nulls():
+    if len(pairs.filter(~DEALT)):
         stored, runs = contributions.sample.stored, pairs["index"].to_numpy()[pair]
         names = [stored[run].names[k] for run, k in zip(runs, client, strict=True)]
         table = table.with_columns(name=pl.Series(names))
@@ -105,7 +106,7 @@ def sensitivity(contributions: Contributions) -> pl.DataFrame:
             other = replace(base, **{option: choice})  # type: ignore[arg-type]
             if other == base or (option == "concept" and not other.solver.linear):
                 continue
-            if any(unsupported(run, other) for run in stored):
+            if any(unsupported(run.games, other) for run in stored):
                 continue
             same = option == "negatives"
             raw = contributions.totals if same else contributions.totals_at("halting_round", other)
@@ -136,11 +137,10 @@ def sampling_noise(contributions: Contributions) -> pl.DataFrame:
     for run, last, raw in zip(
         contributions.sample.stored, runs["paid_round"], contributions.paid_totals, strict=True
     ):
-        if run.sparse is None or all(game.method == "exact" for game in run.sparse):
+        if all(game.method == "exact" for game in run.games):
             moved.append(None)
             continue
-        stderr = round_values(run, conventions).stderr[:last]
-        spread = np.sqrt(round_weights(len(stderr), conventions.weights) ** 2 @ stderr**2)
+        spread = total_stderr(run.games, conventions, last)
         errors = generator("sampling", run.run_id).normal(size=(2, 200, run.clients)) * spread
         errors -= errors.mean(axis=2, keepdims=True)
         errors *= np.sqrt(run.clients / (run.clients - 1))

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from fedsweep.api.notebook import shown
+from fedsweep.api.reporting import write_report
 from fedsweep.api.types import Check, Config
-from fedsweep.api.views import Views
+from fedsweep.pages.result import shown
 from fedsweep.progress import Bars
 from fedsweep.results.record import Record
 from fedsweep.runner.capacity import resource_request
@@ -20,7 +20,8 @@ from fedsweep.runner.driver import write_plan
 from fedsweep.runner.forecast import shard_ends, slot_seconds, time_nodes
 from fedsweep.runner.shards import Shard, plan_frame, shards
 from fedsweep.runner.study import Run, Study
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
+from fedsweep.tracking.entry import entries
 from fedsweep.tracking.store import Store
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ def _time_outputs(
         repeats = sum(run.steps for run in some) / sum(run.steps for run in short)
         opening, each = _time_logging(record, round(repeats))
         began = time.perf_counter()
-        Views(record).report(record.scan(), {})
+        write_report(record, record.scan(), {}, record.folder / "report")
         return opening, each * len(runs), time.perf_counter() - began
 
 
@@ -107,7 +108,7 @@ def _time_logging(record: Record, repeats: int) -> tuple[float, float]:
 
     mirror, (frame,) = Mirror(Store(record)), record.read(record.scan().runs.head(_LOGGED))
     clock = [time.perf_counter()]
-    for entry in Views(record).entries(frame):
+    for entry in entries(record, frame):
         curves = [(name, y, x + 2 * k) for name, y, x in entry.metrics for k in range(repeats)]
         mirror.log(replace(entry, metrics=curves), "")
         clock.append(time.perf_counter())

@@ -5,11 +5,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedsweep.api.views import Views
 from fedsweep.errors import InputError
 from fedsweep.progress import Bars
 from fedsweep.reports.saved import REPORT_LOCK, last_report
 from fedsweep.results.record import Record
+from fedsweep.tracking.ownership import untrusted_artifacts
 from fedsweep.tracking.store import Store
 
 
@@ -39,7 +39,7 @@ def sync(folder: str | Path, *, tracking_uri: str | None = None) -> int:
     record = Record.open(folder)
     if reason := record.unwritable():
         raise InputError(f"{reason}; `fedsweep ui` shows its runs without writing there")
-    store = Store(record, tracking_uri, strangers=True)
+    store = Store(record, tracking_uri, allow_untrusted_server=True)
     with store.lock(), Bars() as bars:
         bars.say(store.note)
         try:
@@ -56,12 +56,12 @@ def _sync(store: Store, bars: Bars) -> int:
     from fedsweep.tracking.logger import catch_up
     from fedsweep.tracking.mirror import Mirror
 
-    scan, describe = store.record.scan(), Views(store.record).entries
+    scan = store.record.scan()
     total = len(scan.runs) - scan.count("pending")
     bar, mirror = bars.add("Runs in MLflow", total), Mirror(store)
     if not mirror.has_report:
         store.mark("report", "missing")
-    for count in catch_up(store, mirror, scan.runs, describe):
+    for count in catch_up(store, mirror, scan.runs):
         bars.update(bar, count)
     store.mark("runs", scan.stamp())
     return total
@@ -78,7 +78,7 @@ def sync_if_behind(store: Store, bars: Bars) -> bool:
     return True
 
 
-def settle(store: Store, error: Exception | None, bars: Bars) -> bool:
+def note_logging(store: Store, error: Exception | None, bars: Bars) -> bool:
     """Note how logging in the background ended. False if MLflow stays behind."""
     if error is None:
         store.mark("runs", store.record.scan().stamp())
@@ -112,7 +112,7 @@ def ui(
     with contextlib.ExitStack() as stack:
         with Bars() as bars:
             scratch = None
-            if reason := record.unwritable():
+            if reason := record.unwritable() or untrusted_artifacts(record):
                 bars.say(f"{reason}, so what you change in MLflow is not kept there.")
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             store = Store(record, tracking_uri, scratch=scratch)
@@ -121,7 +121,7 @@ def ui(
                 if sync_if_behind(store, bars) and not scratch:
                     try_to_attach(store, bars)
         try:
-            link = stack.enter_context(serving(store, port, Views(record).entries))
+            link = stack.enter_context(serving(store, port))
         except (InputError, OSError):
             raise
         except Exception as error:

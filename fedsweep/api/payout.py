@@ -5,15 +5,14 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Unpack, cast
 
-from fedsweep.analysis.payout import compute_payout
-from fedsweep.api.notebook import shown
 from fedsweep.api.types import Payout, PayoutOptions
 from fedsweep.errors import InputError
 from fedsweep.games.money import as_budget
-from fedsweep.reports.form import save
-from fedsweep.reports.statement import form
+from fedsweep.payouts.page import save
+from fedsweep.payouts.statement import Statement
 from fedsweep.results.axes import AXES
 from fedsweep.results.record import Record
+from fedsweep.valuation.stored import gather
 
 
 def payout(
@@ -37,14 +36,15 @@ def payout(
     The statement gets a folder of its own in ``out``, which defaults to ``folder/payouts``.
     """
     amount, record = as_budget(budget), Record.open(folder)
-    if record.manifest["kind"] != "horizontal":
-        raise InputError(f"{folder} holds a vertical study; `fedsweep vertical` pays its parties")
+    if record.kind != "horizontal":
+        raise InputError(
+            f"{folder} holds a {record.kind} study, which has no clients to pay; "
+            "`fedsweep vertical` pays the parties of a vertical federation"
+        )
     payouts = record.destination("payouts", out)
     given = {key: value for key, value in options.items() if value is not None}
     chosen = {axis.name: given.pop(axis.name) for axis in AXES if axis.name in given}
     chosen |= dict(where or {}) | ({} if run is None else {"run_id": run})
-    statement, paid, conventions = compute_payout(
-        record, amount, chosen, given, rounds, halting_round
-    )
-    page = save(payouts, statement, form(statement, paid, conventions)) / "statement.html"
-    return shown(cast(Payout, statement | {"statement": str(page)}), "payout")
+    statement = Statement(gather(record, chosen, given, rounds, halting_round), amount)
+    statement["statement"] = str(save(statement, payouts) / "statement.html")
+    return cast(Payout, statement)

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
-from fedsweep.api.notebook import shown
 from fedsweep.api.types import Config, Plan
+from fedsweep.pages.result import shown
 from fedsweep.runner.shards import asks_for_gpus, shards
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 
 
 def plan(config: Config, overrides: Mapping[str, Any] | None = None) -> Plan:

@@ -7,9 +7,11 @@ from typing import Unpack, cast
 
 import polars as pl
 
-from fedsweep.api.notebook import shown
 from fedsweep.api.types import Failure, Recorded, ReportOptions, Status
-from fedsweep.api.views import Views
+from fedsweep.errors import unknown
+from fedsweep.kinds import part_of
+from fedsweep.pages.result import shown
+from fedsweep.results.axes import recorded
 from fedsweep.results.record import Record
 
 
@@ -44,7 +46,7 @@ def status_of(record: Record) -> Status:
         "failures": cast(list[Failure], failures.to_dicts()),
         "damaged": [str(path) for path in scan.damaged],
     }
-    if "names" in scan.runs.columns:
+    if recorded(scan.runs):
         keys, rows = Recorded.__annotations__, scan.runs.to_dicts()
         state["recordings"] = [cast(Recorded, {key: row.get(key) for key in keys}) for row in rows]
     return state
@@ -62,4 +64,7 @@ def export_pieces(
     scan = record.scan()
     for path in scan.damaged:
         print(f"{path} is damaged and left out; `fedsweep rerun` runs it again.", file=sys.stderr)
-    return Views(record).export(scan, table, options)
+    exports = part_of(record.kind, "exports")
+    if table not in exports.TABLES:
+        raise unknown("table", table, exports.TABLES)
+    return exports.export(record, scan, table, options)

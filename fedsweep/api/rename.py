@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsweep.errors import InputError, as_name, unknown
+from fedsweep.results.axes import recorded
 from fedsweep.results.record import Record
 
 
@@ -14,7 +15,7 @@ def rename(folder: str | Path, names: Mapping[Any, str]) -> list[str]:
     They hold for every replicate in the folder, also for one that is still running or comes later.
     """
     record = Record.open(folder)
-    if "names" not in record.scan().runs.columns:
+    if not recorded(record.plan()):
         raise InputError(f"{folder} holds no recording; a sweep's clients are named in its config")
     if reason := record.unwritable():
         raise InputError(reason)

@@ -6,19 +6,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from fedsweep import __version__
-from fedsweep.analysis.conventions import configured
 from fedsweep.api.mirroring import try_to_attach
-from fedsweep.api.notebook import shown
 from fedsweep.api.types import Report, ReportOptions
-from fedsweep.api.views import Views
 from fedsweep.errors import InputError
+from fedsweep.kinds import KINDS, part_of
+from fedsweep.pages.result import shown
 from fedsweep.progress import Bars
-from fedsweep.reports.saved import REPORT_LOCK, last_report, note_report
+from fedsweep.reports.saved import PAGE, REPORT_LOCK, last_report, note_report
+from fedsweep.results.outputs import check_outputs, write_outputs
 from fedsweep.results.record import Record, Scan
 from fedsweep.tracking.store import Store
+from fedsweep.valuation.conventions import configured
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from fedsweep.pages.page import Page
 
 
 def report(
@@ -36,8 +39,9 @@ def report(
     """
     record = Record.open(folder)
     destination = record.destination("report", out)
+    check_outputs(destination, [PAGE])
     if out is not None:
-        return shown(Views(record).report(record.scan(), options, destination))
+        return shown(write_report(record, record.scan(), options, destination))
     store, bars = Store(record, tracking_uri), Bars()
     bars.say(store.note)
     written = _write(record, record.scan(), options)
@@ -49,7 +53,20 @@ def report(
 def figures(folder: str | Path, **options: Unpack[ReportOptions]) -> dict[str, "Figure"]:
     """The report's figures by name, as matplotlib objects to show, change or save."""
     record = Record.open(folder)
-    return Views(record).page(record.scan(), options)[0].figures
+    return _compose(record, record.scan(), options)[0].figures
+
+
+def _compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple["Page", str]:
+    if record.kind in KINDS and not KINDS[record.kind].report:
+        raise InputError(f"{record.folder} holds a search; run its tuned.yaml to get a report")
+    return part_of(record.kind, "report")(record, scan, options)
+
+
+def write_report(record: Record, scan: Scan, options: Mapping[str, Any], folder: Path) -> Report:
+    """Report on whatever has finished, into ``folder``."""
+    page, summary = _compose(record, scan, options)
+    write_outputs(folder, page.files(PAGE))
+    return {"report": str(folder / PAGE), "summary": summary}
 
 
 def refresh_report(record: Record) -> Report | None:
@@ -64,7 +81,7 @@ def refresh_report(record: Record) -> Report | None:
 
 def _write(record: Record, scan: Scan, options: Mapping[str, Any]) -> Report:
     with record.exclusive(REPORT_LOCK):
-        written = Views(record).report(scan, options)
+        written = write_report(record, scan, options, record.folder / "report")
         note_report(record, written["summary"], _stamp(record, scan, options, written["summary"]))
     return written
 

@@ -8,20 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import polars as pl
-
 from fedsweep.api import mirroring, reporting
-from fedsweep.api.notebook import shown
 from fedsweep.api.reading import status_of
 from fedsweep.api.types import Config, RunResult
-from fedsweep.api.views import Views
 from fedsweep.errors import InputError, unknown
+from fedsweep.pages.result import shown
 from fedsweep.progress import Bars
+from fedsweep.reports.saved import PAGE
+from fedsweep.results.outputs import check_outputs
 from fedsweep.results.record import Record
-from fedsweep.runner.driver import execute, write_plan
-from fedsweep.runner.shards import Shard, asks_for_gpus, plan_frame, shards
+from fedsweep.runner.driver import Work
+from fedsweep.runner.shards import Shard, plan_frame
 from fedsweep.runner.study import Run, Study
-from fedsweep.studies.kinds import parse_study, read_study
+from fedsweep.studies.reading import parse_study, read_study
 from fedsweep.tracking.address import trust_address
 from fedsweep.tracking.store import Store
 from fedsweep.trust import trust
@@ -44,12 +43,9 @@ def run(
     """
     study = read_study(config, overrides)
     record = Record(default_folder(config, study) if out is None else out)
-    if record.exists() and (kind := record.manifest["kind"]) != study.kind:
-        raise InputError(f"{record.folder} holds a {kind} study; choose another --out")
+    record.check_usable(study.kind)
     if record.exists() and "config" not in record.manifest:
         raise InputError(f"{record.folder} holds a recorded federation; choose another --out")
-    if (record.folder / "report").exists() and not (record.folder / "shards").exists():
-        raise InputError(f"{record.folder} has a report folder of its own; choose another --out")
     return _drive(study, study.identified(), record, address, report, partial(_own_store, record))
 
 
@@ -98,7 +94,7 @@ def rerun(
             "the config again, which keeps every result"
         )
     only = None if shard is None else set(plan.filter(shard=shard)["run_id"])
-    store = Store(record, tracking_uri, strangers=True)
+    store = Store(record, tracking_uri, allow_untrusted_server=True)
     trust(record.folder)
     return _drive(study, runs, record, address, report, lambda: store, only)
 
@@ -135,26 +131,24 @@ def _drive(
     open_store: Callable[[], Store],
     only: set[str] | None = None,
 ) -> RunResult:
+    if report:
+        check_outputs(record.folder / "report", [PAGE])
     with contextlib.ExitStack() as stack:
         # A new folder appears only once the input has passed its checks.
         if existing := record.exists():
             stack.enter_context(record.lock())
-        layout = shards(study, runs, asks_for_gpus(study))
-        plan = plan_frame(study, runs, layout)
-        scan = record.scan(plan)
-        missing = set(scan.runs.filter(pl.col("file").is_null())["run_id"])
-        missing = missing if only is None else missing & only
+        work = Work(study, runs, record)
+        missing = work.missing = work.missing if only is None else work.missing & only
         if missing:
             study.check([run for run in runs if run.run_id in missing])
         if not existing:
             stack.enter_context(record.lock())
         bars = stack.enter_context(Bars())
-        for path in scan.damaged:
+        for path in work.damaged:
             bars.say(f"{path} is damaged: it moves to damaged/ and its runs are run again.")
         for reason in _why_afresh(study, runs, record) if existing and missing else ():
             bars.say(reason)
-        record.tidy(scan.damaged)
-        write_plan(study, record, plan)
+        work.write_plan()
         bars.say(f"{study.config.name}: {len(runs):,} runs, {len(missing):,} to do.")
         if not any(record.folder.glob("checkpoints/*")):
             trust(record.folder)
@@ -163,12 +157,11 @@ def _drive(
         bars.say(store.note)
         stack.enter_context(store.lock(wait=True))
         if missing:
-            describe = Views(record).entries
-            logger = execute(study, runs, layout, missing, store, describe, address, bars, stack)
+            logger = work.execute(store, address, bars, stack)
         written = reporting.refresh_report(record) if report else None
         if missing:
             logger.finish()
-            logged = mirroring.settle(store, logger.error, bars)
+            logged = mirroring.note_logging(store, logger.error, bars)
         else:
             logged = mirroring.sync_if_behind(store, bars)
         if written and logged:

@@ -9,22 +9,23 @@ from typing import Any, cast
 import polars as pl
 
 from fedsweep.api.mirroring import sync_if_behind
-from fedsweep.api.notebook import shown
 from fedsweep.api.run import default_folder
 from fedsweep.api.types import Config, TuneResult
 from fedsweep.errors import InputError
+from fedsweep.pages.result import shown
 from fedsweep.progress import Bars
+from fedsweep.results.outputs import check_outputs
 from fedsweep.results.record import Record
 from fedsweep.results.trials import schema
 from fedsweep.runner.capacity import resource_request
 from fedsweep.runner.cluster import connected
 from fedsweep.studies.horizontal.study import HorizontalStudy
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 from fedsweep.tracking.address import trust_address
 from fedsweep.tracking.store import Store
 from fedsweep.trust import trust, trusted
 from fedsweep.tuning.asha import run_search
-from fedsweep.tuning.searches import conclude, first_federations, plan_searches, write_plan
+from fedsweep.tuning.searches import TUNED, conclude, first_federations, plan_searches, write_plan
 
 
 def tune(
@@ -45,8 +46,7 @@ def tune(
     if not isinstance(study, HorizontalStudy):
         raise InputError("only a horizontal study has settings to tune")
     record = Record(default_folder(config, study, "-search") if out is None else out)
-    if record.exists() and record.manifest["kind"] != "tuning":
-        raise InputError(f"{record.folder} holds a sweep; choose another --out")
+    record.check_usable("tuning")
     whole, study = study, HorizontalStudy(study.points[0].config, study.folder)
     runs = first_federations(study)
     searches = plan_searches(study, runs)
@@ -67,7 +67,9 @@ def tune(
             f"Tuning on {first.dataset} with seed {first.seed} and local_epochs "
             f"{first.local_epochs}: {len(todo)} of {len(searches)} strategies to do."
         )
-        saved = record.folder / "tune"
+        check_outputs(record.folder, [TUNED] * bool(todo))
+        trust_address(record)
+        store, saved = Store(record), record.folder / "tune"
         if todo and saved.exists() and not trusted(record.folder):
             aside = saved.rename(saved.with_name(f"tune-{secrets.token_hex(4)}"))
             bars.say(
@@ -86,8 +88,6 @@ def tune(
                         record.write_results(search.key, pl.DataFrame(rows, schema(first.metrics)))
                     record.write_failures(search.key, errors)
                     bars.update(bar, search.trials)
-        trust_address(record)
-        store = Store(record)
         with store.lock(wait=True):
             sync_if_behind(store, bars)
         return shown(cast(TuneResult, conclude(whole, record)))

@@ -1,6 +1,7 @@
 """What the public functions take and return. Every result is a dict."""
 
 from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -46,6 +47,28 @@ class TableKeys(TypedDict, total=False):
     skip_rows: int | None
     encoding: str | None
     missing: str | Sequence[str] | None
+
+
+class VerticalSettings(TypedDict, total=False):
+    label: str | None
+    active: str | Sequence[str] | None
+    parties: Mapping[str, Any] | None
+    id: str | Sequence[str] | None
+    join: str | None
+    group: str | None
+    budget: str | float | Decimal | None
+    metric: str | None
+    rule: str | None
+    seed: int | None
+    repeats: int | None
+    test_size: float | None
+    c: float | None
+    retrain: bool | None
+    positive: str | int | Sequence[str | int] | None
+    categorical: str | Sequence[str] | None
+    keep_columns: str | Sequence[str] | None
+    keep_duplicates: bool | None
+    format: Any
 
 
 class Plan(TypedDict):
@@ -131,7 +154,9 @@ class ClientPayout(TypedDict):
     name: str
     size: int
     share: float
+    share_interval: list[float] | None
     amount: float
+    amount_interval: list[float] | None
     low: float
     high: float
     replicate_range: list[float] | None
@@ -141,20 +166,25 @@ class ClientPayout(TypedDict):
     alone: NotRequired[float | None]
     without: NotRequired[float | None]
     luck: NotRequired[float | None]
-    share_interval: NotRequired[list[float] | None]
     share_as_two: NotRequired[float | None]
 
 
 class Payout(TypedDict):
+    """A horizontal statement. Without a budget, which ``value`` allows, all money is None."""
+
     format: int
     kind: str
+    method: str
     fedsweep: str
     sweep: str
     federation: dict[str, Any]
     budget: float
+    retained: float
     rounds: list[int]
     round_weights: list[float]
+    metric: str
     conventions: dict[str, str]
+    parties: dict[str, ClientPayout]
     clients: list[ClientPayout]
     lower_is_better: bool
     chance: float | None
@@ -167,28 +197,10 @@ class Payout(TypedDict):
     statement: str
 
 
-class PartnerValue(TypedDict):
-    rows: int
-    alone: float
-    without: float
-    share: float
-    amount: float | None
-    luck: float
-    share_interval: list[float]
-    share_as_two: float | None
-
-
-class Value(TypedDict):
-    metric: str
-    scores: dict[str, float]
-    budget: float | None
-    parties: dict[str, PartnerValue]
+class Value(Payout):
     replicates: int
     settled: bool
-    notes: list[str]
-    warnings: list[str]
     folder: str
-    statement: str
 
 
 class Verified(TypedDict):

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from fedsweep.api.notebook import shown
 from fedsweep.api.types import Verification, Verified
 from fedsweep.errors import InputError
 from fedsweep.games.concepts import Rule
-from fedsweep.reports.verification import differences
+from fedsweep.pages.result import shown
+from fedsweep.payouts.verify import differences
 
 
 def verify(folder: str | Path, *, concept: str | Rule | None = None) -> Verification:

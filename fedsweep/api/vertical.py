@@ -1,12 +1,16 @@
 """Paying the parties of a vertical federation."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+from fedsweep.api.types import VerticalSettings
+from fedsweep.payouts.page import save
+from fedsweep.payouts.statement import Statement
 from fedsweep.results.files import writable
-from fedsweep.vertical.payouts import Settings, Statement, assess
+from fedsweep.valuation.vertical import measure
+from fedsweep.vertical.config import payout_config
+from fedsweep.vertical.parties import load_data
 
 
 def vertical_payout(
@@ -14,7 +18,7 @@ def vertical_payout(
     *,
     out: str | Path | None = None,
     progress: Callable[[int, int], None] | None = None,
-    **settings: Unpack[Settings],
+    **settings: Unpack[VerticalSettings],
 ) -> Statement:
     """Pay the passive parties of a vertical federation for what their columns add.
 
@@ -31,17 +35,15 @@ def vertical_payout(
         )
     """
     parent = None if out is None else writable(Path(out).expanduser().absolute())
-    statement, games = assess(file, dict(settings), progress)
-    if parent is None:
-        return statement
-    from fedsweep.reports.form import save
-    from fedsweep.reports.vertical.statement import form
-
-    content = {
-        "format": 2,
-        "kind": "vertical",
-        **statement.as_json(),
-        "test_ratio": games.test_ratio,
-    }
-    del content["statement"]
-    return replace(statement, statement=str(save(parent, content, form(content, games))))
+    config = payout_config(file, dict(settings))
+    data = load_data(config)
+    statement = Statement(measure(config, data, progress), config.budget)
+    statement["statement"] = parent and str(save(statement, parent))
+    # Cells and line numbers are for the caller alone, so they are added after saving.
+    labels = data.labels
+    ends = (float(labels.values.min()), float(labels.values.max()))
+    statement["label_range"] = ends if labels.regression else None
+    for entry, dropped in zip(statement["dropped"], data.log.dropped, strict=True):
+        entry["lines"] = dropped.lines
+    statement.examples = {notice.text: notice.with_example for notice in data.log.notices}
+    return statement

@@ -49,7 +49,7 @@ for _command in (
     *(partners.value, partners.verify, partners.rename),
     *(vertical.divide, vertical.vertical),
 ):
-    app.command()(_command)
+    app.command(cls=getattr(_command, "command", None))(_command)
 
 
 def main() -> None:

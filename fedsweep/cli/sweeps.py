@@ -52,6 +52,11 @@ def command(*words: object) -> str:
     return shlex.join(["fedsweep" if on_path else sys.argv[0], *map(str, words)])
 
 
+def nearby(path: Path) -> Path:
+    """The path from the current folder, if it lies within that."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
 @contextlib.contextmanager
 def resumable() -> Iterator[None]:
     """On an interrupt or a failed write, say how to go on."""
@@ -155,8 +160,7 @@ def rerun(
 
 
 def _conclude(state: Mapping[str, Any], address: str | None) -> None:
-    folder = Path(state["folder"])
-    folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    folder = nearby(Path(state["folder"]))
     if "summary" in state:
         print(state["summary"], end="\n\n")
     _print_status(state)

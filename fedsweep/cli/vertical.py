@@ -2,28 +2,32 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedsweep.cli import tables
+import fedsweep
+from fedsweep.cli.options import TABLES_PANEL, options_of, with_options
+from fedsweep.cli.results import print_statement
 from fedsweep.cli.sweeps import AsJson
-from fedsweep.cli.tables import option
 from fedsweep.errors import InputError
+
+if TYPE_CHECKING:
+    from fedsweep.games.division import Division
 
 _RULES = (
     "talmud (the nucleolus), proportional, cea, cel, adjusted-proportional or random-arrival "
     "(the Shapley value)."
 )
-Budget = Annotated[str | None, typer.Option(metavar="X", help="Money to divide, to the cent.")]
 
 
 def divide(
     estate: Annotated[float, typer.Option(metavar="E", help="What there is to divide.")],
     claims: Annotated[str, typer.Option(metavar="A,B,C", help="The claims; NAME=A names one.")],
     rule: Annotated[str, typer.Option(metavar="R", help=_RULES)] = "talmud",
-    budget: Budget = None,
+    budget: Annotated[str | None, typer.Option(metavar="X", help="Money to divide.")] = None,
     seed: Annotated[int, typer.Option(help="For random arrival beyond 20 claims.")] = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -31,15 +35,37 @@ def divide(
 
     Example: fedsweep divide --estate 147 --claims 106,52,99 --budget 10000
     """
-    from fedsweep.cli.vertical_text import division_text
-    from fedsweep.games.division import divide
-
     names, amounts = _claims(claims)
-    division = divide(estate, amounts, rule, budget, seed)
+    division = fedsweep.divide(estate, amounts, rule, budget, seed)
     if as_json:
         print(json.dumps({"names": names, **division.as_json()}, indent=2))
     else:
-        print(division_text(names, division))
+        print(_division_text(names, division))
+
+
+def _division_text(names: list[str], division: "Division") -> str:
+    from fedsweep.pages.tabular import Table
+
+    def number(value: float) -> str:
+        return f"{value:,.2f}" if abs(value) >= 1e4 else f"{value:,.6g}"
+
+    columns: dict[str, Iterable[str]] = {
+        "claimant": names,
+        "claim": map(number, division.claims),
+        "award": map(number, division.awards),
+    }
+    if division.stderr is not None:
+        columns["std. error"] = [f"{error:.2g}" for error in division.stderr]
+    columns["share"] = [f"{share:.2%}" for share in division.shares]
+    if division.amounts:
+        columns["amount"] = [f"{amount:,}" for amount in division.amounts]
+    table = Table([list(columns)], list(zip(*columns.values(), strict=True)))
+    lines = [f"Estate {number(division.estate)}, {division.rule} rule", "", table.text(), ""]
+    if division.surplus:
+        lines.append(f"Surplus: {number(division.surplus)}")
+    if division.retained:
+        lines.append(f"Not paid out: {division.retained:,} of {division.budget:,}")
+    return "\n".join(lines + division.notes).rstrip()
 
 
 def _claims(text: str) -> tuple[list[str], list[float]]:
@@ -70,55 +96,24 @@ def _claims(text: str) -> tuple[list[str], list[float]]:
     return names, amounts
 
 
+@with_options(
+    lambda: [
+        *options_of("vertical.config:PayoutConfig"),
+        *options_of("tables.options:TableFormat", TABLES_PANEL),
+    ]
+)
 def vertical(
     file: Annotated[Path, typer.Argument(help="A CSV, Parquet or Excel table, or a YAML config.")],
-    label: Annotated[
-        str | None, option("COL", "The column to predict: classes or amounts.")
-    ] = None,
-    active: Annotated[list[str] | None, option("COLS", "The label holder's own columns.")] = None,
     party: Annotated[
-        list[str] | None, option("NAME=COLS", "A passive party and its columns. Repeat for each.")
+        list[str] | None,
+        typer.Option(metavar="NAME=COLS", help="A passive party and its columns. Repeat for each."),
     ] = None,
-    budget: Budget = None,
-    positive: Annotated[
-        str | None,
-        option("VALUES", "The positive class. Default: 1, yes or true, else the rarer."),
-    ] = None,
-    metric: Annotated[
-        str | None, option("M", "Such as auc or rmse. Default: f1 for classes, r2 for amounts.")
-    ] = None,
-    rule: Annotated[str | None, option("R", f"{_RULES} Default: talmud.")] = None,
-    repeats: Annotated[int | None, option("N", "Splits to average over. Default: 20.")] = None,
-    test_size: Annotated[float | None, option("F", "Share of test rows. Default: 0.3.")] = None,
-    c: Annotated[
-        float | None, typer.Option("--c", metavar="C", help="Inverse L2 penalty. Default: 1.")
-    ] = None,
-    seed: Annotated[int | None, option("N", "Decides the splits. Default: 0.")] = None,
-    retrain: Annotated[
-        bool,
-        typer.Option("--retrain", help="Also give Shapley values from training every coalition."),
-    ] = False,
-    join: Annotated[
-        str | None,
-        option("HOW", "Of files: exact, ignore-zeros, ignore-case, ignore-both or row-order."),
-    ] = None,
-    categorical: tables.Categorical = None,
-    group: tables.Group = None,
-    keep_columns: tables.KeepColumns = None,
-    keep_spelling: tables.KeepSpelling = False,
-    keep_duplicates: tables.KeepDuplicates = False,
-    delimiter: tables.Delimiter = None,
-    decimal: tables.Decimal = None,
-    date_order: tables.DateOrder = None,
-    sheet: tables.Sheet = None,
-    header: tables.Header = None,
-    skip_rows: tables.SkipRows = None,
-    encoding: tables.Encoding = None,
-    missing: tables.Missing = None,
     out: Annotated[
-        Path | None, option("DIR", "Save a statement in a folder of its own here.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Save a statement in a folder of its own here."),
     ] = None,
     as_json: AsJson = False,
+    **options: Any,
 ) -> None:
     """Pay the parties of a vertical federation for what their columns add.
 
@@ -134,47 +129,20 @@ def vertical(
     from rich.console import Console
     from rich.progress import Progress
 
-    from fedsweep.api.vertical import vertical_payout
-    from fedsweep.cli.vertical_text import statement_text
+    from fedsweep.tables.options import TableFormat
 
-    layout = {
-        "delimiter": delimiter,
-        "decimal": decimal,
-        "header": header,
-        "skip_rows": skip_rows,
-        "encoding": encoding,
-        "missing": missing,
-        "date_order": date_order,
-        "keep_spelling": keep_spelling or None,
-        "sheet": sheet,
-    }
+    layout = {key: options.pop(key) for key in TableFormat.model_fields if key in options}
+    options |= {"parties": _parties(party or []) or None, "format": layout}
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Training", total=None)
-        statement = vertical_payout(
+        statement = fedsweep.vertical_payout(
             file,
             progress=lambda done, total: bar.update(task, completed=done, total=total),
             out=out,
-            label=label,
-            active=active,
-            parties=_parties(party or []) or None,
-            budget=budget,
-            positive=positive,
-            metric=metric,
-            rule=rule,
-            repeats=repeats,
-            test_size=test_size,
-            c=c,
-            seed=seed,
-            retrain=retrain or None,
-            categorical=categorical,
-            group=group,
-            join=join,
-            keep_columns=keep_columns,
-            keep_duplicates=keep_duplicates or None,
-            format={key: value for key, value in layout.items() if value is not None},
+            **options,
         )
-    print(json.dumps(statement.as_json(), indent=2) if as_json else statement_text(statement))
+    print_statement(statement, as_json)
 
 
 def _parties(options: list[str]) -> dict[str, str]:

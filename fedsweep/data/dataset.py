@@ -20,7 +20,7 @@ MAX_AMOUNTS = 2**24
 class Dataset:
     """Examples as (N, channels, height, width) or (N, features), uint8 or float32.
 
-    Labels count from 0 and stand for the classes in ``names``. With one class, they are amounts.
+    Labels count from 0 and stand for the classes in ``names``.
     Where the examples come from named ``clients``, ``owners`` has each training row's. Test rows
     with one number in ``test_groups`` are one person's.
     """
@@ -36,10 +36,8 @@ class Dataset:
     test_groups: np.ndarray | None = None
     sided: bool = False
     """Whether class 1 is known to be the positive one."""
-
-    @property
-    def amounts(self) -> bool:
-        return self.classes == 1
+    regression: bool = False
+    """Whether the labels are numbers to predict. A model then has one output."""
 
     @cached_property
     def label_moments(self) -> tuple[float, float]:
@@ -60,15 +58,19 @@ class Dataset:
         positive: int | None,
         rows: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Those (models × metrics) of outputs on the test set; of None, the base rate's."""
+        """The test scores (models × metrics) of these outputs. None stands for the base rate."""
         (mean, deviation), labels = self.label_moments, self.y_test
-        if outputs is None:
+        if outputs is None and self.regression:
+            outputs = np.full((1, len(labels), 1), mean)
+        elif outputs is None:
             outputs = base_rate_outputs(self.y_train, self.classes, len(labels))
-        elif self.amounts:
+        elif self.regression:
             outputs = mean + deviation * outputs.astype(float)
         if rows is not None:
             outputs, labels = outputs[:, rows], labels[rows]
-        return evaluate(metrics, Predictions(outputs, labels, positive or 0, deviation))
+        return evaluate(
+            metrics, Predictions(outputs, labels, positive or 0, self.regression, deviation)
+        )
 
     def resample(self, seed: int) -> np.ndarray:
         """A bootstrap sample of test rows, by whole groups, with two labels if the set has."""
@@ -149,7 +151,7 @@ def from_arrays(
     x_test: np.ndarray,
     y_test: np.ndarray,
     *,
-    amounts: bool = False,
+    regression: bool = False,
 ) -> Dataset:
     """Check arrays as users store them. Classes may be any whole numbers, or text."""
     x_train, x_test = as_examples(x_train, "x_train"), as_examples(x_test, "x_test")
@@ -160,8 +162,15 @@ def from_arrays(
         )
     if x_train.dtype != x_test.dtype:
         raise InputError("one of x_train and x_test holds bytes (0 to 255) and the other does not")
-    if amounts:
-        return Dataset(x_train, as_amounts(y_train, "train"), x_test, as_amounts(y_test, "test"), 1)
+    if regression:
+        return Dataset(
+            x_train,
+            as_amounts(y_train, "train"),
+            x_test,
+            as_amounts(y_test, "test"),
+            1,
+            regression=True,
+        )
     labels = np.concatenate([y_train, y_test])
     if not are_classes(labels):
         raise InputError(

@@ -35,12 +35,12 @@ class Examples(NamedTuple):
     sites: np.ndarray | None = None
 
 
-def load_path(path: Path, image_size: int | None = None, amounts: bool = False) -> Dataset:
+def load_path(path: Path, image_size: int | None = None, regression: bool = False) -> Dataset:
     with _reading(path, image_size) as images:
-        if images and amounts:
+        if images and regression:
             raise InputError("its folders name classes, but the metrics score amounts")
         arrays = read_folder(path, image_size) if images else _whole(path)
-        return from_arrays(*arrays, amounts=amounts)
+        return from_arrays(*arrays, regression=regression)
 
 
 def read_examples(path: Path, image_size: int | None, by: str | None = None) -> list[Examples]:

@@ -56,14 +56,14 @@ def deal(
     For label skew, amounts count as ten classes of equal size.
     """
     labels = strata = dataset.y_train
-    if dataset.amounts:
+    if dataset.regression:
         labels, strata = np.arange(len(labels)), np.sort(labels).searchsorted(labels)
         strata = strata * 10 // len(labels)
     if alpha is None:
         parts = [np.flatnonzero(dataset.owners == client) for client in range(count)]
     else:
         parts = [part.rows for part in partition(strata, count, alpha, split, rng)]
-    kinds = len(labels) if dataset.amounts else dataset.classes
+    kinds = len(labels) if dataset.regression else dataset.classes
     return plant([Client(rows, labels[rows]) for rows in parts], scenario, kinds, rng)
 
 

@@ -13,26 +13,26 @@ from fedsweep.federation.settings import Training
 class Loss:
     """Cross-entropy, which a ``table`` weights by label.
 
-    With ``amounts`` it is the squared error, and the table holds each label's standardised amount.
+    For ``regression`` it is the squared error, and the table holds the standardised targets.
     """
 
     table: Tensor | None = None
-    amounts: bool = False
+    regression: bool = False
 
     @classmethod
     def of(cls, dataset: Dataset, training: Training, device: torch.device) -> "Loss":
-        if dataset.amounts:
+        if dataset.regression:
             mean, deviation = dataset.label_moments
             table = (dataset.y_train - mean) / deviation
         elif training.class_weights:
             table = dataset.class_weights(training.class_weights)
         else:
             return cls()
-        return cls(torch.from_numpy(table).float().to(device), dataset.amounts)
+        return cls(torch.from_numpy(table).float().to(device), dataset.regression)
 
     def negated(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Minus each example's loss, from outputs (..., classes) and labels (...)."""
-        if self.table is not None and self.amounts:
+        if self.table is not None and self.regression:
             return -(outputs[..., 0].float() - self.table[labels]).square()
         likelihood = outputs.float().log_softmax(-1).gather(-1, labels[..., None])[..., 0]
         return likelihood if self.table is None else likelihood * self.table[labels]

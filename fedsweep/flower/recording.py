@@ -9,7 +9,7 @@ import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.games.rounds import RoundGame
-from fedsweep.results.axes import PLAN_SCHEMA, USUAL, paid_metric, paying_on
+from fedsweep.results.axes import PLAN_SCHEMA, USUAL, paid_metric, paying_on, recorded
 from fedsweep.results.horizontal import DEFAULT_METRICS, to_frame, to_row
 from fedsweep.results.provenance import provenance
 from fedsweep.results.record import Record
@@ -56,9 +56,10 @@ class Recording:
     def _refuse_if_taken(self, record: Record) -> None:
         folder = self.folder
         if not record.exists():
-            if (folder / "report").exists() or ((folder / "shards").exists() and not self.append):
-                raise InputError(f"{folder} already holds results; record into another folder")
-        elif set(record.plan()["shard"]) != {"recording"}:
+            # Another replicate may have written its first round, and not yet its plan.
+            if not (self.append and any(folder.glob("shards/rounds_*"))):
+                record.check_usable("horizontal")
+        elif not recorded(record.plan()):
             raise InputError(
                 f"{folder} already holds a sweep's results; record into another folder"
             )
@@ -124,6 +125,7 @@ class Recording:
                 "run_id": self.run_id,
                 "shard": "recording",
                 "dataset": rows[0]["dataset"] if rows else manifest["name"],
+                "origin": "recorded",
                 "seed": 0,
                 "strategy": strategy,
                 "algorithm": strategy,

@@ -41,7 +41,7 @@ class Division:
 
     def _repr_html_(self) -> str:
         """For a notebook."""
-        return str(pkgutil.resolve_name("fedsweep.reports.notebook:division")(self.as_json()))
+        return str(pkgutil.resolve_name("fedsweep.pages.notebook:division")(self.as_json()))
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -1,7 +1,7 @@
 """One round's game: the scores of the model that each coalition would have made."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,7 +14,7 @@ Evaluate = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class RoundGame:
-    """What one round stores.
+    """What one round of training records, and checkpoints hold. It is read back as a ``Game``.
 
     ``coalitions`` has a column for each entry of ``participants``, which are client numbers in
     rising order. An ``exact`` game lists every coalition in bit-mask order; a sampled one lists
@@ -28,16 +28,6 @@ class RoundGame:
     method: str
     rule: str
     outcome: tuple[float, ...]
-
-    def renumbered(self, numbers: Sequence[int]) -> "RoundGame":
-        """The same game, with client k called ``numbers[k]``."""
-        players = np.array([numbers[client] for client in self.participants], dtype=int)
-        coalitions, utilities = self.coalitions[:, players.argsort()], self.utilities
-        if self.method == "exact":
-            order = (coalitions @ (1 << np.arange(len(players)))).argsort()
-            coalitions, utilities = coalitions[order], utilities[order]
-        participants = tuple(sorted(players.tolist()))
-        return replace(self, participants=participants, coalitions=coalitions, utilities=utilities)
 
 
 def play(

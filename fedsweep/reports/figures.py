@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fedsweep.metrics import is_fraction, title
-from fedsweep.reports.canvas import Plot, distinct, panels, short
+from fedsweep.pages.canvas import Plot, distinct, panels, short
 
 MOST_PANELS = 12
 """Strategies or datasets in one figure. The tables beside it hold all of them."""

@@ -7,9 +7,9 @@ import polars as pl
 
 from fedsweep.analysis.intervals import means
 from fedsweep.analysis.measures import STRATEGY_CHANGE, Measures
-from fedsweep.analysis.values import ROUNDING
 from fedsweep.errors import counted
 from fedsweep.metrics import is_fraction, score_text, title
+from fedsweep.valuation.values import ROUNDING
 
 _REMEDIES = {
     "neutral valuation": "valuing clients by plain averaging whatever the strategy",
@@ -53,7 +53,7 @@ def _leader(measures: Measures) -> Iterator[str]:
     top = measures.first_shares.sort("share", descending=True, maintain_order=True).row(
         0, named=True
     )
-    name = f"client {top['name']}" if top["alpha"] is not None else top["name"]
+    name = f"client {top['name']}" if top["origin"] == "dealt" else top["name"]
     several = measures.runs["client_set"].n_unique() > 1
     yield (
         f"Of the {'first ' * several}federation's {counted(runs['clients'][0], 'client')}, {name} "

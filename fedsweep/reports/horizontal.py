@@ -6,14 +6,14 @@ from typing import Any
 
 from fedsweep.analysis.exports import contribution_table
 from fedsweep.analysis.measures import Measures
+from fedsweep.pages.canvas import theme
+from fedsweep.pages.page import Page
+from fedsweep.pages.tabular import printable
 from fedsweep.reports import sections
-from fedsweep.reports.canvas import theme
 from fedsweep.reports.findings import findings
 from fedsweep.reports.layouts import paper_table
 from fedsweep.reports.opening import first_shares, shares_table
-from fedsweep.reports.page import Page
 from fedsweep.reports.paper import PAPER
-from fedsweep.reports.tabular import printable
 from fedsweep.results.record import Record, Scan
 
 

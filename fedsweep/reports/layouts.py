@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from fedsweep.metrics import METRICS, is_fraction, score_text, title
-from fedsweep.reports.tabular import Cell, Row, Table
+from fedsweep.pages.tabular import Cell, Row, Table
 from fedsweep.results.axes import Axes, as_text
 
 

@@ -4,21 +4,21 @@ import numpy as np
 import polars as pl
 
 from fedsweep.analysis.measures import Measures
-from fedsweep.analysis.values import round_values, to_shares, totals_by_halting_round
 from fedsweep.errors import counted
 from fedsweep.metrics import is_fraction, title
-from fedsweep.reports import figures, shares
-from fedsweep.reports.form import span
+from fedsweep.pages import shares
+from fedsweep.pages.page import Page
+from fedsweep.pages.tabular import Table, span
+from fedsweep.reports import figures
 from fedsweep.reports.layouts import listing
-from fedsweep.reports.page import Page
-from fedsweep.reports.tabular import Table
-from fedsweep.results.axes import USUAL, as_text
+from fedsweep.results.axes import DEALT, USUAL, as_text
+from fedsweep.valuation.values import round_values, to_shares, totals_by_halting_round
 
 _MOST_SETS = 12
 
 
 def first_shares(page: Page, measures: Measures) -> None:
-    """Those that ``fedsweep payout`` gives where no option chooses other clients."""
+    """The shares that ``fedsweep payout`` gives where no option chooses other clients."""
     table, runs = measures.first_shares, measures.first_set
     count = measures.runs["client_set"].n_unique()
     strategies = counted(runs["strategy"].n_unique(), "strategy", "strategies")
@@ -31,7 +31,7 @@ def first_shares(page: Page, measures: Measures) -> None:
         + f"{_described(measures, table)}." * (count > 1)
     )
     rows = table.select("name", "share", "share_low", "share_high").rows()
-    named = "client " * (table["alpha"][0] is not None)
+    named = "client " * (table["origin"][0] == "dealt")
     bars = [
         (named + n, share, None if low is None else (low, high)) for n, share, low, high in rows
     ]
@@ -89,7 +89,7 @@ def _caption(table: pl.DataFrame) -> str:
 
 def other_shares(page: Page, measures: Measures) -> None:
     """Real clients are few, and each set of them matters. Dealt ones are in the CSV."""
-    real = measures.shares.filter(pl.col("alpha").is_null())
+    real = measures.shares.filter(~DEALT)
     if 1 < real["client_set"].n_unique() <= _MOST_SETS:
         page.heading("Shares in each federation")
         labels = {"panel": "Dataset"} | (
@@ -106,7 +106,7 @@ def course(page: Page, measures: Measures) -> None:
         by_round = by_round.filter(client_set=by_round["client_set"][0])
         by_round = by_round.filter(rounds=by_round["rounds"].max())
         stored = [sample.stored[index] for index in by_round["index"]]
-        values = np.mean([round_values(run, paying).values for run in stored], axis=0)
+        values = np.mean([round_values(run.games, paying).values for run in stored], axis=0)
         points = is_fraction(paying.utility)
         unit = f"Value, {'points of ' * points}{title(paying.utility)}"
         page.figure(
@@ -127,7 +127,7 @@ def course(page: Page, measures: Measures) -> None:
     ):
         own = own.filter(rounds=own["rounds"].max())
         curves[str(strategy)] = np.mean(
-            [sample.stored[i].curve(sample.metric) for i in own["index"]], 0
+            [sample.stored[i].curves[sample.metric] for i in own["index"]], 0
         )
     page.figure(
         "learning_curves",

@@ -2,13 +2,13 @@
 
 import polars as pl
 
-from fedsweep.analysis.conventions import CHOICES
 from fedsweep.analysis.distances import MEASURES, PAPER_SETUP, beside_published
 from fedsweep.analysis.exports import distance_table
 from fedsweep.analysis.measures import Measures
+from fedsweep.pages.page import Page
 from fedsweep.reports import figures
 from fedsweep.reports.layouts import listing, paper_table, varying
-from fedsweep.reports.page import Page
+from fedsweep.valuation.conventions import CHOICES
 
 PAPER = "On the Volatility of Shapley-Based Contribution Metrics in Federated Learning"
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedsweep.results.files import write_atomically
+from fedsweep.results.outputs import own_files
 from fedsweep.results.record import Record
 
-REPORT_LOCK = ".report.lock"
+PAGE, REPORT_LOCK = "index.html", ".report.lock"
 
 
 class SavedReport(NamedTuple):
@@ -23,9 +24,10 @@ def note_report(record: Record, summary: str, stamp: str) -> None:
 
 
 def last_report(record: Record) -> SavedReport | None:
-    page = record.folder / "report" / "index.html"
+    """None for a report from before format 3, which may quote cells and must not be passed on."""
+    page = record.folder / "report" / PAGE
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         note = json.loads((record.folder / ".reported").read_bytes())
-        if page.exists():
+        if PAGE in own_files(page.parent):
             return SavedReport(page, note["summary"], note["stamp"])
     return None

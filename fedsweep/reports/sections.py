@@ -10,10 +10,10 @@ from fedsweep.analysis.intervals import means
 from fedsweep.analysis.measures import Measures
 from fedsweep.analysis.methods import COSTS
 from fedsweep.analysis.planted import EXPOSED
+from fedsweep.pages.page import Page
 from fedsweep.reports import figures, opening, paper
 from fedsweep.reports.findings import no_replicates
 from fedsweep.reports.layouts import listing, score_heading, varying
-from fedsweep.reports.page import Page
 
 SECTIONS: list[Callable[[Page, Measures], None]] = []
 """In the order of this file."""
@@ -252,8 +252,8 @@ def conventions(page: Page, measures: Measures) -> None:
     chosen = measures.conventions
     fitted = "each strategy's mean optimal R" if measures.sample.has_truth else "the last round"
     halting = f"halting round: {chosen.halting_round or fitted}"
-    meanings = chosen.meanings(measures.sample.stored[0].metric(chosen.utility).lower_is_better)
-    page.bullets([*(f"{key}: {meaning}" for key, meaning in meanings.items()), halting])
+    scale = measures.sample.stored[0].games[0].scales[chosen.utility]
+    page.bullets([*chosen.meanings(scale.lower_is_better), halting])
     if replace(chosen, negatives="clip") != measures.contributions.paying:
         page.paragraph(
             "Some of these come from the config's “report” section, which no payout follows. What "

@@ -41,8 +41,12 @@ AXES = (
     Axis("algorithm", pl.String, "fact"),
     Axis("planted", pl.Int64, "fact"),
     Axis("copy_of", pl.Int64, "fact"),
+    Axis("origin", pl.String, "fact"),
 )
-"""``strategy`` is a label, and ``algorithm`` what is behind it. Real clients have no ``alpha``."""
+"""``strategy`` is a label, and ``algorithm`` what is behind it. The clients' ``origin`` is
+``dealt`` from one dataset, ``named`` with files of their own, or ``recorded`` from a Flower app."""
+
+DEALT = pl.col("origin") == "dealt"
 
 PLAN_SCHEMA = {axis.name: axis.dtype for axis in AXES}
 USUAL = {axis.name: axis.usual for axis in AXES if axis.usual}
@@ -73,7 +77,7 @@ class Axes:
         self.cell, self.variant = self._names("cell"), self._names("variant")
         self.trial = [*self.cell, *self.variant, *self._names("seed")]
         """Runs that are equal in these have the same clients and initial model."""
-        seed = pl.when(pl.col("alpha").is_not_null()).then("seed")
+        seed = pl.when(DEALT).then("seed")
         self.clients = [seed if name == "seed" else pl.col(name) for name in self.trial]
         """Runs that are equal in these have the same clients. No seed deals real ones."""
         self.selectors = [*self.trial, *self._names("within")]
@@ -81,6 +85,11 @@ class Axes:
 
     def _names(self, role: str) -> list[str]:
         return [axis.name for axis in self.all if axis.role == role]
+
+
+def recorded(plan: pl.DataFrame) -> bool:
+    """Whether a plan of any kind lists recordings of real Flower federations."""
+    return "origin" in plan.columns and "recorded" in plan["origin"]
 
 
 def paid_metric(plan: pl.DataFrame) -> str:

@@ -3,15 +3,18 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from fedsweep.games.coalitions import all_coalitions
+from fedsweep.games.game import Game, Scale
 from fedsweep.games.rounds import RoundGame
+from fedsweep.results.axes import recorded
 from fedsweep.results.record import Record
 
 _SCHEMA: dict[str, Any] = {
@@ -109,7 +112,7 @@ def _stacked(tables: list[np.ndarray], width: int) -> np.ndarray:
 
 
 def to_frame(rows: list[dict[str, Any]]) -> pl.DataFrame:
-    """Of runs that have the same metrics."""
+    """Rows from ``to_row`` as one frame. The runs must have the same metrics."""
     schema = {name: _SCHEMA.get(name, pl.List(pl.Float64)) for row in rows for name in row}
     return pl.DataFrame({name: [row.get(name) for row in rows] for name in schema}, schema)
 
@@ -122,39 +125,36 @@ def _masks(coalitions: np.ndarray, game: RoundGame, clients: int) -> list[bytes]
     return list(packed.view(f"V{packed.shape[1]}").ravel().tolist())
 
 
-def _members(masks: list[bytes], clients: int) -> np.ndarray:
-    packed = np.frombuffer(b"".join(masks), np.uint8).reshape(-1, -(-clients // 8))
-    return np.unpackbits(packed, axis=1, count=clients, bitorder="little").astype(bool)
-
-
-@dataclass
+@dataclass(frozen=True)
 class StoredRun:
-    """A run read back. By metric, ``scores`` has all rounds' coalitions end to end.
-
-    ``outcomes`` has the global model's after each round. Both also have them under each alias.
-    Where every round is an exact game of all clients, ``sparse`` is None and scores reshape to
-    (rounds, 2^clients). A ``retrained`` run has one game, however many rounds it trained.
-    ``draw`` is its seed and replicate.
-    """
+    """A run read back. A ``retrained`` run has one round's game, however many rounds it trained."""
 
     run_id: str
     names: list[str]
     sizes: np.ndarray
-    classes: int | None
-    metrics: Mapping[str, StoredMetric]
-    scores: dict[str, np.ndarray]
-    outcomes: dict[str, np.ndarray]
-    rules: list[str]
-    sparse: list[RoundGame] | None
-    retrained: bool = False
-    draw: tuple[int, int] = (0, 0)
-    extras: dict[str, np.ndarray] = field(default_factory=dict)
-    solved: dict[Any, Any] = field(default_factory=dict)
-    """Room for analysis to keep what was costly to compute."""
+    games: list[Game]
+    curves: dict[str, np.ndarray]
+    """For each metric, the global model's score after each round of training."""
+    metrics: Sequence[str]
+    """The stored metrics. The games and curves also have them under any aliases."""
+    retrained: bool
+    seed: int
+    replicate: int
+    seconds: np.ndarray | None
+    """The time spent on training, on the games, and on each of the ``measures``."""
+    measures: dict[str, np.ndarray]
+    """For each measure, its scores (rounds × clients)."""
+    rows: np.ndarray | None
+    """Each named client's rows, including those that were tested on."""
+    test_share: float | None
+    halves: dict[str, np.ndarray]
+    """For each metric, the score of a model trained on half of each client's rows alone."""
+    random_labels: Sequence[str] = ()
+    """The clients whose labels ``fedsweep value`` found to look random."""
 
     @property
     def rounds(self) -> int:
-        return len(self.rules)
+        return sum(game.rounds for game in self.games)
 
     @property
     def clients(self) -> int:
@@ -163,82 +163,21 @@ class StoredRun:
     @property
     def took_part(self) -> np.ndarray:
         """By client, whether it was in any round. If none was, all count."""
-        present = {client for game in self.sparse or () for client in game.participants}
-        return np.array([not present or client in present for client in range(self.clients)])
+        present = np.any([game.coalitions.any(axis=0) for game in self.games], axis=0)
+        return present | ~present.any()
 
-    def metric(self, name: str) -> StoredMetric:
-        return self.metrics.get(name) or self.metrics[_own_names(self.metrics)[name]]
-
-    def chance(self, name: str) -> float | None:
-        """The score of guessing: uniformly for accuracy and loss, else by the base rate."""
-        if self.classes and self.classes > 1:
-            uniform = {"accuracy": 1 / self.classes, "loss": math.log(self.classes)}
-            for known in (name, *self.metric(name).aliases):
-                if known in uniform:
-                    return uniform[known]
-        return self.metric(name).base_rate
-
-    def games(self) -> list[RoundGame]:
-        """Their columns are in the order of ``scores``."""
-        if self.sparse is not None:
-            return self.sparse
-        utilities = np.stack([*self.scores.values()], 1).reshape(
-            -1, 2**self.clients, len(self.scores)
-        )
-        everyone, coalitions = tuple(range(self.clients)), all_coalitions(self.clients)
-        outcomes = zip(*self.outcomes.values(), strict=True)
-        return [
-            RoundGame(everyone, coalitions, game, "exact", rule, outcome)
-            for game, rule, outcome in zip(utilities, self.rules, outcomes, strict=True)
-        ]
-
-    def curve(self, metric: str) -> np.ndarray:
-        """The global model's score after each round."""
-        return self.extras.get(f"curve_{metric}", self.outcomes[metric])
+    @property
+    def models_scored(self) -> int:
+        """Over all rounds. The empty coalition needs no model."""
+        return sum(game.rounds * (len(game.coalitions) - 1) for game in self.games)
 
     def in_order(self, names: Sequence[str]) -> "StoredRun":
         """The same run with its clients numbered as in ``names``, if those are its clients."""
-        if not self.rounds or self.names == names or sorted(self.names) != sorted(names):
+        if self.names == names or sorted(self.names) != sorted(names):
             return self
-        old, new = [self.names.index(n) for n in names], [names.index(n) for n in self.names]
-        run = self._with([game.renumbered(new) for game in self.games()])
-        return replace(run, names=list(names), sizes=self.sizes[old])
-
-    def between(self, first: int, last: int) -> "StoredRun":
-        """Those of its rounds, as if they were the whole run."""
-        whole = first == 1 and last >= self.rounds
-        return self if whole else self._with(self.games()[first - 1 : last])
-
-    def _with(self, games: list[RoundGame]) -> "StoredRun":
-        scores = np.concatenate([game.utilities for game in games]).T
-        outcomes = np.array([game.outcome for game in games]).T
-        return replace(
-            self,
-            scores=dict(zip(self.scores, scores, strict=True)),
-            outcomes=dict(zip(self.outcomes, outcomes, strict=True)),
-            rules=[game.rule for game in games],
-            sparse=None if self.sparse is None else games,
-            solved={},
-        )
-
-    def utilities(self, distinct: bool = True) -> pl.DataFrame:
-        """A row per round and coalition. Masks are text, since they have any width.
-
-        An estimator may draw a coalition twice, and needs it twice.
-        """
-        if self.sparse is None:
-            count = 2**self.clients
-            rounds = np.repeat(np.arange(1, self.rounds + 1), count)
-            masks = pl.Series(np.tile(np.arange(count), self.rounds)).cast(pl.String)
-        else:
-            counts = [len(game.coalitions) for game in self.sparse]
-            rounds = np.repeat(np.arange(1, self.rounds + 1), counts)
-            packed = (m for g in self.sparse for m in _masks(g.coalitions, g, self.clients))
-            masks = pl.Series([str(int.from_bytes(m, "little")) for m in packed], dtype=pl.String)
-        frame = pl.DataFrame({"round": rounds, "coalition": masks, **self.scores})
-        if self.sparse is not None and distinct:
-            frame = frame.unique(["round", "coalition"], keep="first", maintain_order=True)
-        return frame.select(pl.lit(self.run_id).alias("run_id"), pl.all())
+        order = [self.names.index(name) for name in names]
+        games = [game.reordered(order) for game in self.games]
+        return replace(self, names=list(names), sizes=self.sizes[order], games=games)
 
 
 def _own_names(metrics: Mapping[str, StoredMetric]) -> dict[str, str]:
@@ -248,15 +187,23 @@ def _own_names(metrics: Mapping[str, StoredMetric]) -> dict[str, str]:
 
 
 @lru_cache(maxsize=64)
-def _parsed(text: str) -> Mapping[str, StoredMetric]:
-    return {name: StoredMetric(**metric) for name, metric in json.loads(text).items()}
+def _metrics(text: str | None) -> Mapping[str, StoredMetric]:
+    """Format 1 has no such text."""
+    return {n: StoredMetric(**m) for n, m in json.loads(text).items()} if text else DEFAULT_METRICS
 
 
-def _metrics_of(frame: pl.DataFrame) -> list[Mapping[str, StoredMetric]]:
-    """Format 1 has no such column."""
-    if "metrics" not in frame.columns:
-        return [DEFAULT_METRICS] * len(frame)
-    return list(map(_parsed, frame["metrics"]))
+@lru_cache(maxsize=64)
+def _scales(text: str | None, classes: int | None) -> dict[str, Scale]:
+    """Guessing is uniform over the classes for accuracy and loss, and else by the base rate."""
+    metrics, scales = _metrics(text), {}
+    # A regression is stored with one class, since its model has one output.
+    uniform = (
+        {"accuracy": 1 / classes, "loss": math.log(classes)} if classes and classes > 1 else {}
+    )
+    for name, own in _own_names(metrics).items():
+        known = (uniform[each] for each in (name, *metrics[own].aliases) if each in uniform)
+        scales[name] = Scale(metrics[own].lower_is_better, next(known, metrics[own].base_rate))
+    return scales
 
 
 def final_scores(record: Record, runs: pl.DataFrame) -> Iterator[pl.DataFrame]:
@@ -266,7 +213,7 @@ def final_scores(record: Record, runs: pl.DataFrame) -> Iterator[pl.DataFrame]:
         return column == "metrics" or (column.startswith("round_") and column not in _SCHEMA)
 
     for frame in record.read(runs.filter(status="done"), wanted):
-        names = _own_names(_metrics_of(frame)[0])
+        names = _own_names(_metrics(frame.row(0, named=True).get("metrics")))
         last = {name: frame[f"round_{own}"].list.last() for name, own in names.items()}
         yield pl.DataFrame({"run_id": frame["run_id"], **last})
 
@@ -278,57 +225,71 @@ def read_runs(record: Record, runs: pl.DataFrame) -> Iterator[StoredRun]:
     the folder's first of them.
     """
     orders: dict[frozenset[str], list[str]] = {}
-    for names in runs["names"].drop_nulls().to_list() if "names" in runs.columns else ():
+    for names in runs["names"].drop_nulls().to_list() if recorded(runs) else ():
         orders.setdefault(frozenset(names), names)
+    datasets = record.manifest.get("config", {}).get("datasets", {})
     for frame in record.read(runs):
-        for run in stored_runs(frame):
+        for run, dataset in zip(stored_runs(frame), frame["dataset"], strict=True):
+            if marked := datasets.get(dataset, {}).get("random_labels"):
+                run = replace(run, random_labels=marked)
             yield run.in_order(orders.get(frozenset(run.names), run.names)) if orders else run
 
 
 def stored_runs(frame: pl.DataFrame) -> Iterator[StoredRun]:
-    def each(column: str) -> list[np.ndarray]:
+    """The runs in stored rows that come with their plan columns."""
+
+    def arrays(column: str) -> list[np.ndarray]:
         ends = frame[column].list.len().fill_null(0).cum_sum().to_numpy()
         return np.split(frame[column].explode().drop_nulls().to_numpy(), ends[:-1])
 
-    metrics, sizes = _metrics_of(frame), each("sizes")
-    names = _own_names(metrics[0])
-    scores, outcomes = (
-        {name: each(f"{part}_{own}") for name, own in names.items()}
-        for part in ("coalition", "round")
-    )
-    extras = {c.removeprefix("extra_"): each(c) for c in frame.columns if c.startswith("extra_")}
-    planned = frame.select("^(run_id|valuation|seed|replicate)$").to_dicts()
-    small = frame.select("run_id", "names", "classes", "round_rule", "complete_games")
-    for index, (run_id, clients, classes, rules, complete) in enumerate(small.iter_rows()):
-        distinct = {rule: rule for rule in rules}
-        run = StoredRun(
-            *(run_id, clients, sizes[index], classes, metrics[index]),
-            scores={name: arrays[index] for name, arrays in scores.items()},
-            outcomes={name: arrays[index] for name, arrays in outcomes.items()},
-            rules=[distinct[rule] for rule in rules],
-            sparse=None,
-            retrained=planned[index].get("valuation") == "retrain",
-            draw=(planned[index].get("seed", 0), planned[index].get("replicate", 0)),
-            extras={name: arrays[index] for name, arrays in extras.items() if len(arrays[index])},
+    numeric = frame.select("sizes", pl.col(pl.List(pl.Float64))).columns
+    lists = {column: arrays(column) for column in numeric}
+    small = "^(run_id|names|classes|metrics|complete_games|valuation|seed|replicate)$"
+    for index, row in enumerate(frame.select(small).iter_rows(named=True)):
+        own = {column: each[index] for column, each in lists.items()}
+        metrics, clients = _metrics(row.get("metrics")), len(row["names"])
+        stored_as, scales = _own_names(metrics), _scales(row.get("metrics"), row["classes"])
+        scores = {name: own[f"coalition_{column}"] for name, column in stored_as.items()}
+        resampled = {name: once[None] for name, once in _extras(own, "resampled_").items()}
+        if row["complete_games"]:
+            scores = {name: each.reshape(-1, 2**clients) for name, each in scores.items()}
+            games = [Game(all_coalitions(clients), scores, scales, "exact", resampled)]
+        else:
+            rounds = _rounds(frame.row(index, named=True), scores, clients)
+            games = [
+                Game(members, part, scales, method, resampled) for members, part, method in rounds
+            ]
+        curves = {name: own[f"round_{column}"] for name, column in stored_as.items()}
+        extras = _extras(own, "")
+        yield StoredRun(
+            *(row["run_id"], row["names"], own["sizes"], games),
+            curves=curves | _extras(own, "curve_"),
+            metrics=tuple(metrics),
+            retrained=row["valuation"] == "retrain",
+            seed=row["seed"],
+            replicate=row["replicate"],
+            seconds=extras.get("seconds"),
+            measures={
+                n: s.reshape(-1, clients) for n, s in sorted(_extras(own, "measure_").items())
+            },
+            rows=extras.get("rows"),
+            test_share=float(extras["test_share"][0]) if "test_share" in extras else None,
+            halves=_extras(own, "halves_"),
         )
-        run.sparse = None if complete else _games(frame.row(index, named=True), run)
-        yield run
 
 
-def _games(row: dict[str, Any], run: StoredRun) -> list[RoundGame]:
-    edges, members = (
-        np.cumsum([0, *row["round_coalitions"]]),
-        _members(row["coalition"], run.clients),
-    )
-    utilities = np.stack(list(run.scores.values()), axis=1)
-    return [
-        RoundGame(
-            tuple(np.flatnonzero(present).tolist()),
-            members[edges[i] : edges[i + 1]][:, present],
-            utilities[edges[i] : edges[i + 1]],
-            row["round_method"][i],
-            row["round_rule"][i],
-            tuple(outcomes[i] for outcomes in run.outcomes.values()),
-        )
-        for i, present in enumerate(_members(row["round_participants"], run.clients))
-    ]
+def _extras(lists: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    """A run's ``extra_`` lists that start with a prefix, by the rest of their names."""
+    start = f"extra_{prefix}"
+    return {n.removeprefix(start): v for n, v in lists.items() if n.startswith(start) and len(v)}
+
+
+def _rounds(
+    row: dict[str, Any], scores: Mapping[str, np.ndarray], clients: int
+) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray], str]]:
+    """Each round's coalitions, their scores, and the method that chose them."""
+    packed = np.frombuffer(b"".join(row["coalition"]), np.uint8).reshape(-1, -(-clients // 8))
+    members = np.unpackbits(packed, axis=1, count=clients, bitorder="little").astype(bool)
+    edges = pairwise(np.cumsum([0, *row["round_coalitions"]]))
+    for (start, end), method in zip(edges, row["round_method"], strict=True):
+        yield members[start:end], {n: each[None, start:end] for n, each in scores.items()}, method

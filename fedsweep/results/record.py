@@ -21,16 +21,26 @@ import polars as pl
 from filelock import FileLock, Timeout
 
 from fedsweep.errors import InputError
-from fedsweep.results.files import BLANK_CHECKSUM, checksum_holds, with_checksum, write_atomically
+from fedsweep.results.axes import recorded
+from fedsweep.results.earlier import upgraded_manifest, upgraded_plan
+from fedsweep.results.files import (
+    BLANK_CHECKSUM,
+    checksum_holds,
+    with_checksum,
+    writable,
+    write_atomically,
+)
 from fedsweep.seeds import digest
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _RESULT_NAME = re.compile(r"\w+\.([0-9a-f]{16})\.parquet")
 _RECORDING = "rounds_"
 """Starts the name of a recording's one result file, which is replaced after every round."""
 _MOST_LOG = 2**20
 _DERIVED = ("report", "payouts", "mlartifacts", "mlflow.db*", ".*.lock")
+_RESERVED = ("plan.parquet", "shards", "report", "mlflow.db", "names.json", "tune", "tuned.yaml")
+"""A folder that has one of these already cannot become a sweep's."""
 
 
 def _parquet(frame: pl.DataFrame, **metadata: str) -> bytes:
@@ -44,8 +54,13 @@ def _checksum(content: bytes) -> str:
 
 
 def _manifest_checksum(manifest: dict[str, Any]) -> str:
-    """Of what decides a reader's answer. The plan holds the rest, and ``rerun`` compares them."""
-    return digest(manifest["kind"], manifest.get("config", {}).get("report"))[:16]
+    """Covers what decides a reader's answer. The plan has the rest, and ``rerun`` compares them."""
+    config = manifest.get("config", {})
+    datasets = config.get("datasets", {})
+    unpaid = [
+        (name, own["random_labels"]) for name, own in datasets.items() if "random_labels" in own
+    ]
+    return digest(manifest["kind"], config.get("report"), *unpaid)[:16]
 
 
 @dataclass(frozen=True)
@@ -86,6 +101,28 @@ class Record:
     def exists(self) -> bool:
         return (self.folder / "sweep.json").is_file()
 
+    def check_usable(self, kind: str) -> None:
+        """Refuse to start a study of this kind among other results, or the user's own files."""
+        writable(self.folder)
+        if self.exists():
+            if self.kind != kind:
+                raise InputError(f"{self.folder} holds a {self.kind} study; choose another --out")
+            return
+        plan, lock = self.folder / "plan.parquet", self.folder / ".lock"
+        if plan.is_file() and b"fedsweep.format" in plan.read_bytes():
+            return  # A sweep that has lost its sweep.json.
+        # Taking a lock empties its file.
+        for name in (*_RESERVED, *[lock.name] * bool(lock.is_file() and lock.stat().st_size)):
+            if os.path.lexists(self.folder / name):
+                raise InputError(
+                    f"{self.folder} already has a {name} of its own, and a sweep needs that name; "
+                    "choose another folder"
+                )
+
+    @property
+    def kind(self) -> str:
+        return str(self.manifest["kind"])
+
     @cached_property
     def manifest(self) -> dict[str, Any]:
         path = self.folder / "sweep.json"
@@ -96,10 +133,12 @@ class Record:
                 checksum, _ = _manifest_checksum(manifest), manifest["name"]
                 if manifest.get("checksum", checksum) != checksum:
                     raise ValueError("its checksum fails")
+            if manifest["format"] < FORMAT_VERSION:
+                manifest = upgraded_manifest(manifest, self.folder)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(
-                f"{path} is damaged; delete it and `fedsweep run` the config again, which keeps "
-                "every result"
+                f"{path} is damaged, or is not fedsweep's. If it is a sweep's, delete it and run "
+                "the same command again, which keeps every result"
             ) from error
         if newer:
             raise InputError(
@@ -118,7 +157,7 @@ class Record:
         return Path(os.path.normpath(self.folder / os.path.relpath(config, written_in)))
 
     def unwritable(self) -> str | None:
-        """Why nothing derived may be written here: it would fail, or land somewhere else."""
+        """The reason, if any, why writing a report here would fail or land outside the folder."""
         if not os.access(self.folder, os.W_OK):
             return f"{self.folder} is read-only"
         inside = self.folder.resolve()
@@ -129,7 +168,7 @@ class Record:
         return None
 
     def destination(self, name: str, out: str | Path | None) -> Path:
-        """Where something derived goes: to ``out``, or else to ``name`` in this folder."""
+        """The folder for a report or for statements: ``out``, or else ``name`` in this folder."""
         if out is not None:
             return Path(out).expanduser().absolute()
         if reason := self.unwritable():
@@ -169,7 +208,7 @@ class Record:
         with contextlib.suppress(OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
             holds = checksum_holds(content := path.read_bytes())
             if holds or (holds is None and not required):
-                return pl.read_parquet(content)
+                return upgraded_plan(pl.read_parquet(content))
         raise InputError(
             f"{path} is missing or damaged; `fedsweep run` the config again, which keeps every "
             "result"
@@ -229,15 +268,16 @@ class Record:
         stored, damaged = self._result_files()
         none = pl.DataFrame(schema=dict.fromkeys(("run_id", "status", "file"), pl.String))
         results = pl.concat([none, *stored]).unique("run_id", keep="last", maintain_order=True)
-        if recorded := [self._recorded[name] for name in self._recorded.keys() & results["file"]]:
-            latest = pl.concat(rows["run_id", "round_rule", "names"] for rows in recorded).select(
+        if recorded(plan):
+            plan = plan.with_columns(names=pl.lit(None, pl.List(pl.String)))
+        if kept := [self._recorded[name] for name in self._recorded.keys() & results["file"]]:
+            latest = pl.concat(rows["run_id", "round_rule", "names"] for rows in kept).select(
                 "run_id",
                 pl.col("names").list.eval(pl.element().replace(self.new_names())),
                 rounds=pl.col("round_rule").list.len().cast(pl.Int64),
                 clients=pl.col("names").list.len().cast(pl.Int64),
             )
             # A recording may be ahead of its plan.
-            plan = plan.with_columns(names=pl.lit(None, latest["names"].dtype))
             plan = plan.update(latest, on="run_id")
         failures = pl.DataFrame(
             list(self.failures().items()), {"run_id": pl.String, "error": pl.String}, orient="row"
@@ -252,9 +292,6 @@ class Record:
             )
         )
         return Scan(runs, damaged, len(results) - runs["file"].count())
-
-    survey = scan
-    """The name that released scripts use."""
 
     def _result_files(self) -> tuple[list[pl.DataFrame], list[Path]]:
         """The runs in each sound file, and the damaged files."""
@@ -303,5 +340,5 @@ class Record:
             (self.folder / "damaged").mkdir(exist_ok=True)
             path.replace(self.folder / "damaged" / path.name)
         for folder in ("shards", "failures", "checkpoints", "logs"):
-            for partial in self.folder.glob(f"{folder}/.*.partial"):
+            for partial in self.folder.glob(f"{folder}/.*.*.partial"):
                 partial.unlink()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from fedsweep.results.earlier import without_cells
 from fedsweep.vertical.parties import VerticalData
 from fedsweep.vertical.trials import STUDY_METRICS, Trials
 
@@ -69,4 +70,5 @@ def stored_runs(frame: pl.DataFrame) -> Iterator[VerticalRun]:
         scores = {metric: np.array(row[metric]) for metric in STUDY_METRICS}
         trials = Trials(row["coalitions"], scores, np.array(row["likeness"]), row["test_ratio"])
         names = {field.name for field in fields(VerticalRun)} - {"trials"}
+        row["notes"] = without_cells(row["notes"])
         yield VerticalRun(**{name: row[name] for name in names}, trials=trials)

@@ -18,7 +18,7 @@ from fedsweep.runner.study import Run, Study
 from fedsweep.tracking.store import Store
 
 if TYPE_CHECKING:
-    from fedsweep.tracking.logger import BackgroundLogger, Describe
+    from fedsweep.tracking.logger import BackgroundLogger
 
 
 def write_plan(
@@ -34,64 +34,69 @@ def write_plan(
     record.write_plan(manifest | ({"read": read} if (read := study.remarks()) else {}), plan)
 
 
-def execute(
-    study: Study,
-    runs: list[Run],
-    layout: list[Shard],
-    missing: set[str],
-    store: Store,
-    describe: "Describe",
-    address: str | None,
-    bars: Bars,
-    stack: contextlib.ExitStack,
-) -> "BackgroundLogger":
-    """Compute and store the missing runs. MLflow may still be catching up on return."""
-    with connected(address, study.modules()) as private:
-        work = computed(study, runs, layout, missing, store.record, bool(address), private, bars)
-        with contextlib.closing(work):
+class Work:
+    """A study's runs divided into shards, and which of them the record lacks."""
+
+    def __init__(self, study: Study, runs: list[Run], record: Record) -> None:
+        self.study, self.runs, self.record = study, runs, record
+        self.layout = shards(study, runs, asks_for_gpus(study))
+        scan = record.scan(plan_frame(study, runs, self.layout))
+        self.damaged = scan.damaged
+        self.missing = set(scan.runs.filter(pl.col("file").is_null())["run_id"])
+
+    def write_plan(self) -> None:
+        """Make this the folder's plan, and set damaged results aside."""
+        self.record.tidy(self.damaged)
+        self.damaged = []
+        write_plan(self.study, self.record, plan_frame(self.study, self.runs, self.layout))
+
+    def execute(
+        self, store: Store, address: str | None, bars: Bars, stack: contextlib.ExitStack
+    ) -> "BackgroundLogger":
+        """Compute, store and log the missing runs. MLflow may still be catching up on return."""
+        with (
+            connected(address, self.study.modules()) as private,
+            contextlib.closing(self.computed(bool(address), private, bars)) as work,
+        ):
             earlier = next(work)
             # Importing MLflow takes seconds, which the workers spend starting.
             from fedsweep.tracking.logger import BackgroundLogger
 
-            logging = bars.add("Runs in MLflow", len(runs))
-            logger = BackgroundLogger(store, describe, lambda n: bars.update(logging, completed=n))
+            logging = bars.add("Runs in MLflow", len(self.runs))
+            logger = BackgroundLogger(store, lambda n: bars.update(logging, completed=n))
             stack.callback(logger.abandon)
             for finished in chain([earlier], work):
                 logger.add(finished)
-    return logger
+        return logger
 
+    def computed(
+        self, joined: bool, private: bool, bars: Bars, title: str | None = None
+    ) -> Generator[pl.DataFrame, None, None]:
+        """Compute and store the missing runs on the connected Ray, and yield them as scanned.
 
-def computed(
-    study: Study,
-    runs: list[Run],
-    layout: list[Shard],
-    missing: set[str],
-    record: Record,
-    joined: bool,
-    private: bool,
-    bars: Bars,
-    title: str | None = None,
-) -> Generator[pl.DataFrame, None, None]:
-    """Compute and store the missing runs on the Ray that is connected, and yield them as scanned.
+        The runs that were not missing come first, as soon as the work has been handed out.
+        """
+        from fedsweep.runner.scheduler import Scheduler
 
-    The runs that were not missing come first, as soon as the work has been handed out.
-    """
-    from fedsweep.runner.scheduler import Scheduler
+        study, record, missing = self.study, self.record, self.missing
+        request = resource_request(study.config.resources, study.uses_gpu, joined, bars.say_once)
+        if bool(request["num_gpus"]) != asks_for_gpus(study):  # The cluster has some unasked.
+            self.layout = shards(study, self.runs, on_gpu=bool(request["num_gpus"]))
+            self.write_plan()
+        todo = [
+            Shard(s.name, [run for run in s.runs if run.run_id in missing]) for s in self.layout
+        ]
+        todo = [shard for shard in todo if shard.runs]
 
-    request = resource_request(study.config.resources, study.uses_gpu, joined, bars.say_once)
-    if bool(request["num_gpus"]) != asks_for_gpus(study):  # The cluster has some unasked.
-        layout = shards(study, runs, on_gpu=bool(request["num_gpus"]))
-        write_plan(study, record, plan_frame(study, runs, layout))
-    todo = [Shard(s.name, [run for run in s.runs if run.run_id in missing]) for s in layout]
-    todo = [shard for shard in todo if shard.runs]
-
-    work = bars.add(title or ("Rounds" if study.uses_gpu else "Steps"), sum(s.steps for s in todo))
-    scheduler = Scheduler(study, record, request, partial(bars.update, work), bars, private)
-    scheduler.start(todo)
-    scanned = record.scan().runs
-    yield scanned.filter(~pl.col("run_id").is_in(missing))
-    with contextlib.closing(scheduler.outcomes()) as outcomes:
-        yield from _store(record, scanned, todo, outcomes)
+        bar = bars.add(
+            title or ("Rounds" if study.uses_gpu else "Steps"), sum(s.steps for s in todo)
+        )
+        scheduler = Scheduler(study, record, request, partial(bars.update, bar), bars, private)
+        scheduler.start(todo)
+        scanned = record.scan().runs
+        yield scanned.filter(~pl.col("run_id").is_in(missing))
+        with contextlib.closing(scheduler.outcomes()) as outcomes:
+            yield from _store(record, scanned, todo, outcomes)
 
 
 def _store(

@@ -1,6 +1,6 @@
 """What a kind of study gives the runner, which shards its runs and schedules them on Ray.
 
-A kind is registered in ``studies/kinds.py``. Importing one should load neither PyTorch, MLflow nor
+A kind is registered in ``fedsweep/kinds.py``. Importing one should load neither PyTorch, MLflow nor
 seaborn.
 """
 

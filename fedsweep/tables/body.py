@@ -9,6 +9,7 @@ import polars as pl
 
 from fedsweep.errors import InputError, counted
 from fedsweep.tables.layout import Layout, Row, is_title, trimmed
+from fedsweep.tables.options import Option, TableError
 from fedsweep.tables.spelling import name_key
 
 MAX_CELLS = 50_000_000
@@ -95,11 +96,11 @@ class Body:
         (line, row), layout = at, self.layout
         if len(row) < layout.width or "".join(row[layout.width :]).strip():
             second = layout.header and line == layout.start + 1
-            raise InputError(
+            advice = ", or if the table starts there pass ", Option("skip_rows", line - 1)
+            raise TableError(
                 f"line {line} has {counted(len(row), 'cell')}, but the table that starts on line "
-                f"{layout.start} has {layout.width} columns; correct or remove the line"
-                + f", or if the table starts there pass --skip-rows {line - 1}"
-                * bool(second)
+                f"{layout.start} has {layout.width} columns; correct or remove the line",
+                *advice if second else (),
             )
         return (line, row) if order is None else (line, [row[column] for column in order])
 

@@ -1,12 +1,13 @@
 """A table's columns as features, without those that are ids."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fedsweep.errors import InputError
 from fedsweep.tables.encoding import MAX_CATEGORIES, Column
 from fedsweep.tables.ids import UNIQUE_TEXT, id_kind
 from fedsweep.tables.kinds import FEW
+from fedsweep.tables.options import Option
 from fedsweep.tables.table import Table
 
 MAX_ENCODED_CELLS = 200_000_000
@@ -14,12 +15,14 @@ MAX_ENCODED_CELLS = 200_000_000
 
 @dataclass(frozen=True)
 class Features:
-    """Some columns of a table. They are chosen on all its rows, and read on those that are kept."""
+    """One holder's columns. They are chosen on all the rows, and read on the rows that are kept."""
 
     names: list[str]
     categorical: list[str]
-    ids: dict[str, str]
-    """Those left out, and what each is."""
+    ids: dict[str, str] = field(default_factory=dict)
+    """The columns that were left out, and what kind of id each is."""
+    file: int = 0
+    """Which of the joined tables has these columns."""
 
     @classmethod
     def of(
@@ -29,7 +32,7 @@ class Features:
         trusted = {*forced, *table.select(keep)}
         ids = {n: kind for n in names if n not in trusted and (kind := id_kind(table, n))}
         for name, kind in ids.items():
-            left_out(table, name, kind)
+            note_id(table, name, kind)
         return cls([name for name in names if name not in ids], forced, ids)
 
     def read(self, table: Table) -> list[Column]:
@@ -40,31 +43,25 @@ class Features:
         series, kind = (table.categories(name), "categories") if forced else table.typed(name)
         column, values = Column.of(series), series.drop_nulls()
         if column.categories > min(MAX_CATEGORIES, max(FEW, len(series) / 2)):
+            facts = {"count": column.categories, "most": MAX_CATEGORIES}
             table.note(
-                f"the column {name!r} is text with {column.categories:,} different values, such as "
-                f"{values[0]!r:.40}. It is read as categories, of which at most {MAX_CATEGORIES} "
-                "are used.",
-                warn=True,
+                "many categories", None, column=name, example=f"such as {values[0]!r:.40}", **facts
             )
         if values.is_empty():
-            table.note(f"the column {name!r} has no values.", warn=True)
+            table.note("empty", column=name)
             kind = "empty"
         elif column.categories:
             kind = f"{values.n_unique():,} categories" if values.n_unique() > 1 else "one category"
         return replace(column, kind=kind, missing=series.null_count())
 
 
-def left_out(table: Table, name: str, kind: str) -> None:
-    """Say that a column is taken for this kind of id."""
-    # Such as 120/80, or a date in a style that is not known.
+def note_id(table: Table, name: str, kind: str) -> None:
+    """Say that a column is left out as this kind of id."""
     first = table.present(name).drop_nulls()[0]
-    doubtful = kind == UNIQUE_TEXT and first[0].isdigit()
-    fix = "write it as numbers" if doubtful else f"pass --keep-columns {name!r}"
-    table.note(
-        f"left out {name!r}, which looks like {kind}, such as {first!r:.40}; if it is data, {fix}.",
-        warn=doubtful,
-        changed=True,
-    )
+    # Text that starts with a digit may be data, such as 120/80 or a date in an unknown style.
+    what = "unread" if kind == UNIQUE_TEXT and first[0].isdigit() else "id"
+    remedy = Option("keep_columns", repr(name))
+    table.note(what, remedy, column=name, kind=kind, example=f"such as {first!r:.40}")
 
 
 def check_width(columns: list[Column]) -> None:

@@ -11,7 +11,8 @@ import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.tables.body import MAX_CELLS, check_size
-from fedsweep.tables.layout import Layout, Row, TableFormat, usual_width
+from fedsweep.tables.layout import Layout, Row, usual_width
+from fedsweep.tables.options import Option, TableError, TableFormat
 
 SAMPLE_ROWS = 500
 _NUMERIC_ROWS = 12
@@ -47,9 +48,10 @@ class Delimited:
         self.delimiter = max(samples, key=lambda mark: usual_width(samples[mark])[1])
         self.sample = samples[self.delimiter]
         if self.sample and usual_width(self.sample)[0] < 2 and not narrow:
-            raise InputError(
+            raise TableError(
                 f"line {self.sample[0][0]} has only one column; if the columns are not separated "
-                f"by {' or '.join(map(repr, marks))}, say how, such as --delimiter space"
+                f"by {' or '.join(map(repr, marks))}, say how, such as ",
+                Option("delimiter", "space"),
             )
 
     def rows(self, layout: Layout) -> Iterator[Row]:

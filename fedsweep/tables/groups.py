@@ -9,14 +9,6 @@ from fedsweep.tables.encoding import Column
 from fedsweep.tables.table import Table
 
 
-def label_and_group(table: Table, label: str, group: str | None) -> tuple[str, str | None]:
-    """The columns that these name."""
-    label, group = table.find(label), table.find(group) if group else None
-    if group == label:
-        raise table.error(f"the label {label!r} cannot also be the group")
-    return label, group
-
-
 def group_numbers(table: Table, name: str) -> np.ndarray:
     """From 0, in order of appearance. A row without a value is a group of its own."""
     table.text(name)  # It refuses lists and the like.

@@ -8,7 +8,7 @@ import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.tables.kinds import FEW
-from fedsweep.tables.log import Log
+from fedsweep.tables.notices import Log
 from fedsweep.tables.table import Table
 
 _WHO = "account|case|client|customer|employee|household|member|participant|patient|person|student"

@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 
 from fedsweep.errors import InputError, counted
-from fedsweep.tables.rows import with_values
 from fedsweep.tables.spelling import narrow
 from fedsweep.tables.table import LARGE_LOSS, Table
 
 Join = Literal["exact", "ignore-zeros", "ignore-case", "ignore-both", "row-order"]
 
+UNMATCHED = "whose id does not match in every file"
 _BETWEEN = "\x1f"
 
 
@@ -37,17 +37,15 @@ def check_lengths(tables: Sequence[Table]) -> None:
             )
 
 
-def joined(
-    tables: Sequence[Table], ids: Sequence[Sequence[str]], how: Join | None
-) -> tuple[list[Table], dict[str, int]]:
-    """The rows whose id is in every table, in the first one's order; and how many each lost.
+def joined(tables: Sequence[Table], ids: Sequence[Sequence[str]], how: Join | None) -> list[Table]:
+    """The rows whose id is in every table, in the first table's order.
 
     Unless told ``how``, ids must be equal, and it stops where a looser match would find more.
     """
     tables = list(tables)
     for place, names in enumerate(ids):
         for name in names:
-            tables[place] = with_values(tables[place], tables[place].text(name))
+            tables[place] = tables[place].with_values(tables[place].text(name))
     written = [_ids(table, names) for table, names in zip(tables, ids, strict=True)]
     keys = [_LOOSER[how][1](own) for own in written] if how in _LOOSER else written
     for table, own in zip(tables, keys, strict=True):
@@ -61,22 +59,14 @@ def joined(
             f"no id in {tables[at].path} matches the other files': it has {_some(keys[at])} "
             f"where they have {_some(_shared(keys[:at]))}; ids are compared as text"
         )
-    aligned, unmatched = [], {}
+    aligned = []
     for table, own, shown in zip(tables, keys, written, strict=True):
         lost = ~own.is_in(shared.implode())
-        unmatched[str(table.path)] = losses = int(lost.sum())
-        if losses:
-            reason = "whose id does not match in every file"
-            table.list_dropped(lost, reason)
-            table.note(
-                f"left out {losses:,} of {counted(len(own), 'row')} {reason}, such as "
-                f"{_some(shown.filter(lost))}."
-                + f" The money rests on the other {len(shared):,}, which may not be typical."
-                * (losses >= LARGE_LOSS * len(own)),
-                warn=True,
-            )
+        what = "many unmatched" if lost.sum() >= LARGE_LOSS * len(own) else "unmatched"
+        facts = {"lost": lost.sum(), "rows": len(own), "kept": len(shared), "warn": True}
+        table.drop(lost, UNMATCHED, what, example=f"such as {_some(shown.filter(lost))}", **facts)
         aligned.append(table.keep(shared.replace_strict(own, pl.Series(np.arange(len(own))))))
-    return aligned, unmatched
+    return aligned
 
 
 def _ids(table: Table, names: Sequence[str]) -> pl.Series:

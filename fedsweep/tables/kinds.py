@@ -12,7 +12,7 @@ import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.tables import cells, dates
-from fedsweep.tables.layout import TableFormat
+from fedsweep.tables.options import Option, TableFormat, either
 from fedsweep.tables.spelling import fold, narrow
 
 FEW = 20
@@ -26,16 +26,20 @@ _UNITS = (
     r"|year|lb|mile|inche?|gram|meter|metre|liter|litre)s?|[kmµμ]g|[kcm]m|m[ls]|[kmgt]b|[kmg]?hz"
     r"|kwh?|k?cal|oz|ft|in|mi|mph|km/h|mmhg|bpm|cc|b?hp|m[2²3³]|kg/m[2²]|mg/dl|mmol/l)\.?)$"
 )
-_IF_CODES = "; if it holds codes, pass --categorical {name}"
 _SIGNS = {"USD": "$", "EUR": "€", "GBP": "£"}
 
 
 class OddCell(InputError):
-    """``problem`` has ``{cell}`` where the value and its line go, and ``{fix}`` for the remedy."""
+    """A cell that does not fit its column. A message names it between ``before`` and ``after``."""
 
-    def __init__(self, value: str, problem: str) -> None:
-        super().__init__(problem)
-        self.value = value
+    def __init__(self, value: str, before: str, *after: str | Option) -> None:
+        super().__init__(before)
+        self.value, self.before, self.after = value, before, after
+
+
+def if_unknown(value: str) -> tuple[str, Option]:
+    """The usual remedy for an odd cell."""
+    return "; correct it, or if it is unknown pass ", Option("missing", f"{value!r:.200}")
 
 
 @dataclass(frozen=True)
@@ -82,9 +86,20 @@ class Cells:
         good, odd = self.counts[fits].sum(), self.counts[~fits].sum()
         return bool(good >= _MOST * (good + odd) or fits.mean() >= _MOST or odd == 1 < good)
 
-    def _refuse(self, where: np.ndarray, problem: str) -> None:
+    def _refuse(self, where: np.ndarray, before: str, *after: str | Option) -> None:
         if where.any():
-            raise OddCell(self.values[int(where.argmax())], problem)
+            raise OddCell(self.values[int(where.argmax())], before, *after)
+
+    def _refuse_mistake(
+        self, where: np.ndarray, kind: str, fault: str, *more: str | Option
+    ) -> None:
+        """Refuse the first of these values as a mistake in a column of this kind."""
+        remedy = if_unknown(self.values[int(where.argmax())])
+        self._refuse(where, f"holds {kind}, but", fault, *remedy, *more)
+
+    @property
+    def _if_codes(self) -> tuple[str, Option]:
+        return "; if it holds codes, pass ", Option("categorical", repr(self.text.name))
 
     def _spread(self, numbers: np.ndarray | pl.Series) -> pl.Series:
         """From one number per value to one per cell."""
@@ -99,7 +114,7 @@ class Cells:
         order = self._date_order(readings, fits)
         told = not np.array_equal(readings["dmy"], readings["mdy"], equal_nan=True)
         kind = f"dates, {dates.ORDERS[order]}" if told else "dates"
-        self._refuse(~fits[order], f"holds {kind}, but {{cell}} is no such date; {{fix}}")
+        self._refuse_mistake(~fits[order], kind, " is no such date")
         timed = (readings[order] % 1).any()
         return Numbers(self._spread(readings[order]), kind, "with the time of day" * int(timed))
 
@@ -117,9 +132,10 @@ class Cells:
         differing = [abs(readings[order] - readings[best[0]]) > 0 for order in best]
         self._refuse(
             np.any(differing, axis=0),
-            f"has {{cell}}, which could be {' or '.join(dates.ORDERS[order] for order in best)}; "
-            f"pass {' or '.join(f'--date-order {order}' for order in best)}, or write "
-            "dates as YYYY-MM-DD",
+            "has",
+            f", which could be {' or '.join(dates.ORDERS[order] for order in best)}; pass ",
+            *either(Option("date_order", order) for order in best),
+            ", or write dates as YYYY-MM-DD",
         )
         return best[0]
 
@@ -127,14 +143,12 @@ class Cells:
         numeric = cells.is_number(self.values).to_numpy()
         if not self._mostly(numeric):
             return None
-        self._refuse(~numeric, f"holds numbers, but {{cell}} is no number; {{fix}}{_IF_CODES}")
+        self._refuse_mistake(~numeric, "numbers", " is no number", *self._if_codes)
         signs = self.values.str.extract(f"({cells.CURRENCY})").replace(_SIGNS)
         if signs.count():
             first = signs.drop_nulls()[0]
-            self._refuse(
-                (signs != first).fill_null(False).to_numpy(),
-                f"holds amounts in {first}, but {{cell}} is in another currency; {{fix}}",
-            )
+            others = (signs != first).fill_null(False).to_numpy()
+            self._refuse_mistake(others, f"amounts in {first}", " is in another currency")
         return Numbers(self._parsed(self.values), "numbers")
 
     def _parsed(self, written: pl.Series) -> pl.Series:
@@ -146,17 +160,15 @@ class Cells:
         differs = (readings["."] != readings[","]).fill_null(False).to_numpy()
         if not self.format.decimal and fitting["."] == fitting[","] and differs.any():
             if (known := self.mark(written)) is None:
+                marks = either(Option("decimal", repr(each)) for each in ".,")
                 self._refuse(
-                    differs,
-                    "has {cell}, which could have decimals or thousands; pass --decimal '.' or "
-                    "--decimal ','",
+                    differs, "has", ", which could have decimals or thousands; pass ", *marks
                 )
             mark = str(known)
         other = "." if mark == "," else ","
-        self._refuse(
-            ~fits[mark],
-            f"holds numbers, but {{cell}} does not fit the decimal mark {mark!r}; {{fix}}"
-            + f"; or for all cells, --decimal {other!r}" * bool(fits[other].all()),
+        advice = ("; or for all cells, ", Option("decimal", repr(other))) * bool(fits[other].all())
+        self._refuse_mistake(
+            ~fits[mark], "numbers", f" does not fit the decimal mark {mark!r}", *advice
         )
         return self._spread(readings[mark])
 
@@ -178,13 +190,15 @@ class Cells:
         if not measured:
             return None
         unit = parts["unit"].filter(same)[int(self.counts[same].argmax())]
-        fix = "{fix}" if (~same).sum() == 1 else "write every cell in one unit"
-        self._refuse(~same, f"holds numbers in {unit}, but {{cell}} is not; {fix}{_IF_CODES}")
+        if (~same).sum() == 1:
+            self._refuse_mistake(~same, f"numbers in {unit}", " is not", *self._if_codes)
+        fault = " is not; write every cell in one unit"
+        self._refuse(~same, f"holds numbers in {unit}, but", fault, *self._if_codes)
         return Numbers(self._parsed(parts["number"]), "numbers", f"in {unit}")
 
     def _times(self) -> Numbers | None:
         days = dates.clock_times(self.values)
         if len(days) <= min(FEW, self.counts.sum() / 2) or not self._mostly(~np.isnan(days)):
             return None
-        self._refuse(np.isnan(days), "holds times, but {cell} is no time; {fix}")
+        self._refuse_mistake(np.isnan(days), "times", " is no time")
         return Numbers(self._spread(days), "times", "in days")

@@ -11,11 +11,14 @@ from fedsweep.errors import InputError, unknown
 from fedsweep.tables.cells import NO_NUMBER
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.kinds import FEW
+from fedsweep.tables.notices import some
+from fedsweep.tables.options import Option
 from fedsweep.tables.spelling import fold
 from fedsweep.tables.table import Table
 
 YES = {"1", "yes", "y", "true", "t", "on", "positive", "pos"}
 NO = {"0", "-1", "no", "n", "false", "f", "off", "negative", "neg"}
+_OTHER = "(other)"
 MIN_CLASS_ROWS = 2
 """One to train on and one to test on."""
 
@@ -28,28 +31,24 @@ class Labels:
     positive: list[str] = field(default_factory=list)
     negative: list[str] = field(default_factory=list)
     classes: dict[str, int] = field(default_factory=dict)
-    """Each one's rows, in order of appearance."""
-
-    @property
-    def amounts(self) -> bool:
-        return self.values.dtype.kind == "f"
+    """The number of rows of each class, in order of appearance."""
+    regression: bool = False
 
     @property
     def outputs(self) -> int:
-        """Those of a model: one for amounts, and else one for each class that is told apart."""
-        return 1 if self.amounts else int(self.values.max()) + 1
+        """A model's outputs: one for regression, and else one for each class that is told apart."""
+        return 1 if self.regression else int(self.values.max()) + 1
 
     @property
     def strata(self) -> np.ndarray:
-        return np.zeros(len(self.values)) if self.amounts else self.values
+        return np.zeros(len(self.values)) if self.regression else self.values
 
-    def describe(self, most: int = 12) -> str:
-        if self.amounts:
-            low, middle, high = np.quantile(self.values, [0, 0.5, 1])
-            return f"amounts from {low:,.10g} to {high:,.10g}, with a median of {middle:,.10g}"
-        listed = [f"{name!r:.40} × {rows:,}" for name, rows in sorted(self.classes.items())[:most]]
-        more = ", …" * (len(self.classes) > most)
-        return f"{len(self.classes):,} classes: {', '.join(listed)}{more}"
+    def describe(self) -> str:
+        if self.regression:
+            return "amounts"
+        counts = (f"{name!r:.40} in {rows:,}" for name, rows in sorted(self.classes.items()))
+        sides = f", with {', '.join(self.positive)} as positive" * bool(self.positive)
+        return f"{len(self.classes):,} classes ({some(counts, 12)} rows){sides}"
 
 
 def holds_amounts(table: Table, name: str) -> bool:
@@ -67,9 +66,10 @@ def read_amounts(table: Table, name: str) -> tuple[np.ndarray, Labels]:
     if not column.dtype.is_numeric():
         raise table.error(
             f"the metrics score amounts, but the label {name!r} holds text, such as "
-            f"{column.drop_nulls().first()!r:.40}; for classes, pass --metric f1"
+            f"{column.drop_nulls().first()!r:.40}; for classes, pass ",
+            Option("metric", "f1"),
         )
-    table.drop(column.is_null(), f"with no {name!r}")
+    table.with_values(column)
     rows, values = np.flatnonzero(column.is_not_null()), column.drop_nulls().to_numpy()
     if len(values) > 10 and _is_total(values[-1], values[:-1]):
         last = pl.Series(np.arange(len(column)) == rows[-1])
@@ -77,7 +77,7 @@ def read_amounts(table: Table, name: str) -> tuple[np.ndarray, Labels]:
         rows, values = rows[:-1], values[:-1]
     if len(np.unique(values)) < 2:
         raise table.error(f"the label {name!r} has one value throughout")
-    return rows, Labels(name, values)
+    return rows, Labels(name, values, regression=True)
 
 
 def _is_total(amount: float, others: np.ndarray) -> bool:
@@ -94,20 +94,21 @@ def read_classes(
     Otherwise a class of one row is dropped. It is often a typo, units or a total.
     """
     text = table.categories(name, warn=True)
-    table.drop(text.is_null(), f"with no {name!r}")
+    table.with_values(text)
     keys = canonical(text)
     known, lone = keys.drop_nulls(), keys.is_unique() & keys.is_not_null()
     if not positive and known.n_unique() > max(3, len(known) / 3):
         raise table.error(
             f"the label {name!r} has {known.n_unique():,} different values in {len(known):,} rows; "
-            "it must name classes, not amounts or ids. To learn amounts, pass --metric r2"
+            "it must name classes, not amounts or ids. To learn amounts, pass ",
+            Option("metric", "r2"),
         )
+    if lone.any():
+        example = f"{text.filter(lone)[0]!r:.40} {table.place(lone.arg_true()[0])}"
     if lone.any() and positive:
-        lone_text = text.filter(lone)[0]
-        table.note(f"the label {lone_text!r:.40} occurs once: is it a typo or a total?", warn=True)
+        table.note("lone label", column=name, example=example)
     elif lone.any():
-        reason = f"whose label occurs only once, such as {text.filter(lone)[0]!r:.40}"
-        table.drop(lone, reason, warn=True)
+        table.drop(lone, "whose label occurs only once", warn=True, example=example)
         text = text.set(lone, None)
     rows, text = np.flatnonzero(text.is_not_null()), text.drop_nulls()
     if positive:
@@ -141,11 +142,7 @@ def _warn_of_unknowns(table: Table, labels: Labels) -> None:
     if len(keys) > 2 and len(odd) != 1:
         odd = [name for name in odd if keys[name] in {*NO_NUMBER, "unknown"} - {"none"}]
     if len(keys) > 2 and odd and odd != ["NA"]:
-        table.note(
-            f"the label {odd[0]!r:.40} is read as a class of its own; if it means unknown, pass "
-            f"--missing {odd[0]!r:.200}.",
-            warn=True,
-        )
+        table.note("unknown class", Option("missing", f"{odd[0]!r:.200}"), name=odd[0])
 
 
 def canonical(text: pl.Series) -> pl.Series:
@@ -171,6 +168,11 @@ def binary_labels(text: pl.Series, positive: Sequence[str | bool] = ()) -> Label
                 f"the label {text.name!r} has {rows} {side} rows with {', '.join(sides[0])} as the "
                 f"positive class; each class needs at least {MIN_CLASS_ROWS}"
             )
+    # A value that only one row has is that row's cell, and not a class whose name may be saved.
+    if lone := {name for name in sides[1] if classes[name] == 1}:
+        classes = {name: rows for name, rows in classes.items() if name not in lone}
+        sides[1] = [name for name in sides[1] if name in classes] + [_OTHER]
+        classes[_OTHER] = len(lone)
     return Labels(text.name, values, sides[0], sides[1], classes)
 
 

@@ -3,50 +3,19 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Literal
 
 import polars as pl
-from pydantic import ConfigDict, NonNegativeInt, field_validator
 
 from fedsweep.errors import InputError
 from fedsweep.tables.cells import NO_NUMBER, is_number
+from fedsweep.tables.options import Option, TableError, TableFormat, either
 from fedsweep.tables.spelling import name_key
-from fedsweep.yamlfile import Names, Section
 
 Row = tuple[int, list[str]]
 """The number of a row's first line, and its cells."""
 
 _MAY_BE_NUMBER = re.compile(r"[\W\d]|USD|EUR|GBP|CHF|(?i:inf$)")
 _YEAR = re.compile(r"(?:1[89]|20)\d\d")
-
-
-class TableFormat(Section):
-    """How a file is written. What is left unset is worked out from the file."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
-    delimiter: str | None = None
-    decimal: Literal[".", ","] | None = None
-    header: bool | None = None
-    skip_rows: NonNegativeInt | None = None
-    """Lines above the table."""
-    encoding: str = "utf-8-sig"
-    missing: Names = ()
-    """More markers for a missing value."""
-    date_order: Literal["dmy", "mdy", "ymd"] | None = None
-    """For dates whose column does not settle it."""
-    keep_spelling: bool = False
-    """Keep apart categories that differ only in case, accents, width or a trailing dot."""
-    sheet: str | None = None
-    """Of a workbook, by name or by position from 1."""
-
-    @field_validator("delimiter")
-    @classmethod
-    def _one_character(cls, given: str | None) -> str | None:
-        given = {"tab": "\t", "\\t": "\t", "space": " "}.get(given or "", given)
-        if given is not None and (len(given) != 1 or given in '"\r\n'):
-            raise InputError(f"must be one character, 'tab' or 'space', not {given!r}")
-        return given
 
 
 @dataclass(frozen=True)
@@ -70,11 +39,9 @@ class Layout:
         names = [name or f"column_{position}" for position, name in enumerate(header, 1)]
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
-            raise InputError(
-                f"the header on line {self.start} has {twice!r} twice; rename one"
-                + f", or if the names are on the next line pass --skip-rows {self.start}"
-                * bool(self.units)
-            )
+            advice = ", or if the names are on the next line pass ", Option("skip_rows", self.start)
+            problem = f"the header on line {self.start} has {twice!r} twice; rename one"
+            raise TableError(problem, *advice if self.units else ())
         return names
 
     @property
@@ -202,8 +169,9 @@ class _Columns:
             elif position in numeric or min(Counter(below).values()) > 1:
                 unlike.append(top)
         if like_data >= len(unlike) > 0:
-            raise InputError(
+            raise TableError(
                 f"line {line} could be a header or a row: it has values like those below it, but "
-                f"{unlike[0]!r} is unlike the rest of its column; pass --header or --no-header"
+                f"{unlike[0]!r} is unlike the rest of its column; pass ",
+                *either(Option("header", given) for given in (True, False)),
             )
         return not like_data

@@ -14,6 +14,7 @@ from fedsweep.tables.encoding import Column
 from fedsweep.tables.groups import group_numbers
 from fedsweep.tables.ids import named_like_id
 from fedsweep.tables.labels import Labels
+from fedsweep.tables.options import Option
 from fedsweep.tables.table import Table
 
 _FEWEST_ROWS, _MOST_ROWS = 30, 50_000
@@ -23,11 +24,11 @@ _AMONG_MANY = 0.93
 
 
 class _Agreement:
-    """Of pairs of rows on the label: 0 by chance, and 1 if they never differ."""
+    """How well pairs of rows agree on the label: 0 by chance, and 1 if they never differ."""
 
     def __init__(self, labels: Labels) -> None:
-        self.amounts, self.values = labels.amounts, labels.values
-        if self.amounts:
+        self.regression, self.values = labels.regression, labels.values
+        if self.regression:
             self.values = pl.Series(labels.values).rank().to_numpy().astype(float)
             self.chance = 2 * self.values.var()
         else:
@@ -35,12 +36,12 @@ class _Agreement:
 
     def __call__(self, first: np.ndarray, second: np.ndarray) -> float:
         one, other = self.values[first], self.values[second]
-        apart = np.square(one - other) if self.amounts else one != other
+        apart = np.square(one - other) if self.regression else one != other
         return float(1 - apart.mean() / self.chance) if len(first) else 0.0
 
     def error(self, pairs: int) -> float:
         """About the standard error for so many pairs that have nothing in common."""
-        return float(np.sqrt(1 / max(pairs * (0.5 if self.amounts else self.chance), 1e-9)))
+        return float(np.sqrt(1 / max(pairs * (0.5 if self.regression else self.chance), 1e-9)))
 
 
 def _in_order(column: Column, rows: np.ndarray) -> np.ndarray:
@@ -57,7 +58,7 @@ def warn_of_leaks(
     labels: Labels,
     groups: np.ndarray | None,
 ) -> None:
-    """Of the ``held`` columns, and unless ``groups`` are given, of groups in any of ``tables``."""
+    """Warn of ``held`` columns that give the label away, and of undeclared groups of rows."""
     agreement, rows = _Agreement(labels), generator("neighbours").permutation(len(labels.values))
     if groups is None:
         groups = _suspected_groups(tables, labels.name, agreement, rows)
@@ -70,11 +71,7 @@ def warn_of_leaks(
         for column in columns:
             order = _in_order(column, rows)
             if agreement(order[:-1], order[1:]) >= leak:
-                table.note(
-                    f"the column {column.name!r} nearly gives {labels.name!r} away. If it is "
-                    "recorded after the outcome or computed from it, leave it out.",
-                    warn=True,
-                )
+                table.note("leak", column=column.name, label=labels.name)
 
 
 def _suspected_groups(
@@ -93,17 +90,13 @@ def _suspected_groups(
         return None
     _, table, name = max(suspects, key=lambda suspect: suspect[0])
     groups = group_numbers(table, name)
-    tables[0].note(
-        f"the rows look grouped: {len(groups):,} have only {groups.max() + 1:,} values of "
-        f"{name!r}, and those that share one tend to share the label. A model that meets one "
-        f"person in training and in testing is paid for remembering; pass --group {name!r}.",
-        warn=True,
-    )
+    facts = {"column": name, "rows": len(groups), "count": int(groups.max()) + 1}
+    tables[0].note("grouped", Option("group", repr(name)), **facts)
     return groups
 
 
 def _grouping(values: pl.Series, named: bool, agreement: _Agreement, rows: np.ndarray) -> float:
-    """How well equal values agree, if so much better than neighbouring ones as groups would."""
+    """The agreement of rows with equal values if it is high enough for groups, and else zero."""
     distinct = values.n_unique()
     if distinct < 10 or distinct > len(values) - 10 or (not named and len(values) > 30 * distinct):
         return 0.0

@@ -2,13 +2,15 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.tables.labels import NO, YES, canonical
+from fedsweep.tables.notices import Log, quoted
+from fedsweep.tables.options import Option
 from fedsweep.tables.spelling import fold, name_key
 from fedsweep.tables.table import Table
 
@@ -28,8 +30,7 @@ def with_common_names(tables: Sequence[Table]) -> tuple[list[Table], list[str]]:
             if key in usual and keys.count(key) == 1
         }
         if pairs:
-            matched = ", ".join(f"{own!r} as {name!r}" for own, name in list(pairs.items())[:5])
-            table.note(f"read {matched}{', …' * (len(pairs) > 5)}.")
+            table.note("renamed", pairs=[f"{own!r} as {name!r}" for own, name in pairs.items()])
         names += [name for name in own if name not in pairs]
         renamed.append(replace(table, raw=table.raw.rename(pairs)))
     return renamed, names
@@ -41,15 +42,12 @@ def check_columns(tables: Sequence[Table], names: Sequence[str]) -> None:
         if lacking := [name for name in names if name not in table.raw.columns]:
             other = next(t for t in tables if lacking[0] in t.raw.columns)
             extra = [n for n in table.raw.columns if n in names and n not in other.raw.columns]
-            instead = f", and has {_listed(extra)}, which that lacks" if extra else ""
+            instead = f", and has {quoted(extra, 6)}, which that lacks" if extra else ""
             raise table.error(
-                f"it lacks {_listed(lacking)} of {other.path.name}{instead}. Name the columns "
-                f"alike, or leave them out with --ignore {','.join([*lacking, *extra][:10])!r}"
+                f"it lacks {quoted(lacking, 6)} of {other.name}{instead}. Name the columns "
+                "alike, or leave them out with ",
+                Option("ignore", repr(",".join([*lacking, *extra][:10]))),
             )
-
-
-def _listed(values: Sequence[str]) -> str:
-    return ", ".join(f"{value!r:.40}" for value in values[:6]) + ", …" * (len(values) > 6)
 
 
 def _keys(values: Sequence[str], keep_spelling: bool) -> list[str]:
@@ -83,21 +81,23 @@ def as_spelt(given: str | bool, spelling: Mapping[str, str]) -> str | bool:
     return spelling.get(given) or by_key.get(_keys([given], False)[0], given)
 
 
-def odd_classes(held: Mapping[str, Sequence[str]], strict: bool, advice: str = "") -> Iterator[str]:
-    """Warnings of a client with classes that nobody else has, in place of some that all others do.
+def check_classes(
+    held: Mapping[str, Sequence[str]], log: Log, strict: bool, advice: str = ""
+) -> None:
+    """Warn of a client with classes that nobody else has, in place of some that all others have.
 
-    That may be skew, or other words for the same. If ``strict``, it is refused where it looks so.
+    That may be skew, or other words for the same classes. If ``strict``, the latter is refused.
     """
     for name, own in held.items():
         others = [set(values) for other, values in held.items() if other != name]
         only = sorted(set(own).difference(*others))
-        lacking = sorted(set.intersection(*others) - set(own))
+        lacking = sorted(set.intersection(*others) - set(own)) if others else []
         if only and lacking:
-            found = f"{name} has {_listed(only)} where all others have {_listed(lacking)}"
+            found = f"{name!r} has {quoted(only, 6)} where all others have {quoted(lacking, 6)}"
             binary = max(map(len, held.values())) <= 2
             if strict and (binary or any(_alike(a, b) for a in only[:50] for b in lacking[:50])):
                 raise InputError(f"the classes differ: {found}. Write them alike{advice}")
-            yield f"{found}. They are read as different classes; if they are not, write them alike."
+            log.add("other classes", client=name, example=found)
 
 
 def _alike(one: str, other: str) -> bool:

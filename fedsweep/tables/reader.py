@@ -4,14 +4,14 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.tables.body import Body, check_size
 from fedsweep.tables.delimited import SAMPLE_ROWS, Delimited
-from fedsweep.tables.layout import Row, TableFormat, find_layout, trimmed
-from fedsweep.tables.log import Log, Wording
+from fedsweep.tables.layout import Row, find_layout, trimmed
+from fedsweep.tables.notices import Log, some
+from fedsweep.tables.options import Option, Spelling, TableError, TableFormat, as_flag, either
 from fedsweep.tables.table import Table
 
 TEXT = (".csv", ".tsv", ".tab", ".txt", ".data")
@@ -43,12 +43,12 @@ def open_table(
     path: str | Path,
     format: TableFormat | None = None,
     log: Log | None = None,
-    wording: Wording = str,
+    spell: Spelling = as_flag,
     narrow: bool = False,
 ) -> Table:
     """Read a file's cells, in the format that its name says, or else as delimited text."""
     path, format = Path(path), format or TableFormat()
-    empty = Table(path, pl.DataFrame(), pl.Series(), format, log=log or Log(), wording=wording)
+    empty = Table(path, pl.DataFrame(), pl.Series(), format, log=log or Log(), spell=spell)
     suffix = path.suffix.lower()
     try:
         if suffix in _NOT_TEXT:
@@ -67,8 +67,9 @@ def open_table(
                 raise InputError(f"polars takes the column name {name!r} for a pattern; rename it")
         return table
     except InputError as error:
-        known = suffix in SUFFIXES
-        raise empty.error(f"{error}" + f". Tables are read from {FORMATS}" * (not known)) from None
+        parts = error.parts if isinstance(error, TableError) else (str(error),)
+        formats = "" if suffix in SUFFIXES else f". Tables are read from {FORMATS}"
+        raise empty.error(*parts, formats) from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
 
@@ -88,7 +89,7 @@ def _sheet(table: Table, content: bytes) -> Table:
 
     rows, chosen = sheet_rows(content, table.format)
     if chosen is not None:
-        table.note(f"read the sheet {chosen!r}, the only one that holds a table.")
+        table.note("sheet", sheet=chosen)
     body = Body(find_layout(rows[:SAMPLE_ROWS], table.format))
     return _filled(table, rows, body, *body.read(rows))
 
@@ -100,12 +101,13 @@ def _text(table: Table, content: bytes, narrow: bool) -> Table:
         body = Body(find_layout(text.sample, table.format))
         raw, lines = text.at_once(body.layout) or body.read(text.rows(body.layout))
     except UnicodeError as error:
-        raise InputError(
+        raise TableError(
             f"this is not {encoding.removesuffix('-sig')} text; save it as UTF-8, or name "
-            "its encoding, such as --encoding cp1252 or --encoding utf-16"
+            "its encoding, such as ",
+            *either(Option("encoding", name) for name in ("cp1252", "utf-16")),
         ) from error
     except LookupError as error:
-        raise InputError(f"--encoding {encoding!r} is not a text encoding") from error
+        raise TableError(Option("encoding", repr(encoding)), " is not a text encoding") from error
     return _filled(replace(table, delimiter=text.delimiter), text.sample, body, raw, lines)
 
 
@@ -114,24 +116,19 @@ def _filled(
 ) -> Table:
     layout = body.layout
     table = replace(table, raw=raw, lines=lines, header=bool(layout.header), top=sample[:20])
-    for _, title in layout.titles:
-        table.note(f"skipped {_joined(title)} above the table.")
+    if layout.titles:
+        table.note("titles", lines=len(layout.titles), example=_shown(layout.titles))
     if layout.header is None:
-        table.log.notes.append(
-            f"{table.path.name} has no header, so its columns are column_1 to {raw.columns[-1]}."
-        )
+        table.note("no header", last=raw.columns[-1])
     if layout.units:
-        table.note(f"skipped {_joined(layout.units[1])} below the header.")
-    for line, row in body.skipped[:10]:
-        table.note(f"skipped {_joined(row)} on line {line}.", changed=row != layout.header)
-    if len(body.skipped) > 10:
-        table.note(f"skipped {len(body.skipped) - 10:,} more titles and headers.")
+        table.note("units", example=_shown([layout.units]))
+    if body.skipped:
+        table.note("further titles", lines=len(body.skipped), example=_shown(body.skipped))
     if totals := body.totals(raw, lines):
-        is_total = pl.int_range(len(raw), eager=True).is_in(totals)
-        table.drop(is_total, "of totals", warn=False)
-        return table.keep(np.flatnonzero(~is_total))
+        return table.drop(pl.int_range(len(raw), eager=True).is_in(totals), "of totals", warn=False)
     return table
 
 
-def _joined(cells: list[str]) -> str:
-    return f"{', '.join(filter(None, trimmed(cells)))!r:.80}"
+def _shown(rows: list[Row]) -> str:
+    texts = ((line, ", ".join(filter(None, trimmed(cells)))) for line, cells in rows)
+    return some((f"{text!r:.80} on line {line}" for line, text in texts), 10)

@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from fedsweep.errors import InputError, counted
+from fedsweep.errors import InputError
 from fedsweep.tables import cells
-from fedsweep.tables.kinds import Cells, OddCell
-from fedsweep.tables.layout import Row, TableFormat
-from fedsweep.tables.log import Dropped, Log, Wording
+from fedsweep.tables.kinds import Cells, OddCell, if_unknown
+from fedsweep.tables.layout import Row
+from fedsweep.tables.notices import Dropped, Log, quoted, some
+from fedsweep.tables.options import Option, Spelling, TableFormat, as_flag, worded
 from fedsweep.tables.selection import UnknownColumn, one_column, select
 from fedsweep.tables.spelling import fold, name_key, respellings
 
@@ -33,44 +35,48 @@ class Table:
     format: TableFormat
     delimiter: str | None = None
     log: Log = field(default_factory=Log)
-    wording: Wording = str
+    spell: Spelling = as_flag
     header: bool = True
     top: list[Row] = field(default_factory=list)
     """The file's first rows, whatever they were taken for."""
+    owners: Any = None
+    """An array of each row's client by number, where the table holds named clients."""
 
     @property
-    def notes(self) -> list[str]:
-        return self.log.notes
+    def name(self) -> str:
+        """The file's name, as notices and statements give it."""
+        return self.log.name_of(self.path)
 
-    def note(self, text: str, warn: bool = False, changed: bool = False) -> None:
-        text = f"{self.path.name}: {self.wording(text)}"
-        said = self.log.warnings if warn else self.log.notes
-        if text not in said:
-            said.append(text)
-        if changed and text not in self.log.changes:
-            self.log.changes.append(text)
+    def note(self, what: str, remedy: Option | None = None, **facts: Any) -> None:
+        """Log a notice about this file. The keywords are those of ``Log.add``."""
+        self.log.add(what, self.name, remedy=remedy and self.spell(remedy), **facts)
 
-    def error(self, problem: str) -> InputError:
-        return InputError(f"{self.path}: {self.wording(problem)}")
+    def error(self, *parts: str | Option) -> InputError:
+        return InputError(f"{self.path}: {worded(parts, self.spell)}")
 
     def keep(self, rows: pl.Series | np.ndarray) -> "Table":
         """The rows at these positions."""
         if np.array_equal(rows, np.arange(len(self.raw))):
             return self
-        return replace(self, raw=self.raw[rows], lines=self.lines[rows])
+        owners = None if self.owners is None else self.owners[rows]
+        return replace(self, raw=self.raw[rows], lines=self.lines[rows], owners=owners)
 
-    def drop(self, where: pl.Series, reason: str, more: str = "", warn: bool | None = None) -> None:
-        """Say that these rows are dropped: by default in a note, or in a warning if many are."""
+    def drop(self, where: pl.Series, reason: str, what: str = "dropped", **facts: Any) -> "Table":
+        """The table without these rows. That gets a note, or a warning if they are many."""
         if rows := int(where.sum()):
-            self.list_dropped(where, reason)
-            self.note(
-                f"dropped {counted(rows, 'row')} {reason}, the first "
-                f"{self.place(where.arg_true()[0])}.{more}",
-                rows >= LARGE_LOSS * len(where) if warn is None else warn,
-            )
+            self.log.dropped.append(Dropped(self.name, reason, self.lines.filter(where).to_list()))
+            first = f"the first is {self.place(where.arg_true()[0])}"
+            usual: dict[str, Any] = {
+                "example": first,
+                "rows": rows,
+                "warn": rows >= LARGE_LOSS * len(where),
+            }
+            self.note(what, reason=reason, **usual | facts)
+        return self.keep(np.flatnonzero(~where))
 
-    def list_dropped(self, where: pl.Series, reason: str) -> None:
-        self.log.dropped.append(Dropped(self.path.name, reason, self.lines.filter(where).to_list()))
+    def with_values(self, column: pl.Series) -> "Table":
+        """The table without the rows in which ``column`` is missing."""
+        return self.drop(column.is_null(), f"with no {column.name!r}")
 
     def place(self, row: int) -> str:
         return f"{'on line' if self.delimiter else 'in row'} {self.lines[row]}"
@@ -98,9 +104,9 @@ class Table:
             if name_key(error.given) in map(name_key, row) and not any(map(str.isdigit, row)):
                 return self.error(
                     f"{error.given!r} is not among the columns' names, but line {line} has it; if "
-                    f"that is the header, pass --skip-rows {line - 1}"
-                    + " and --header"
-                    * (not self.header)
+                    f"that is the header, pass ",
+                    Option("skip_rows", line - 1),
+                    *() if self.header else (" and ", Option("header")),
                 )
         return self.error(str(error))
 
@@ -132,20 +138,17 @@ class Table:
         """A column as text in which each category has one spelling."""
         text = self.present(name)
         if (text == "NA").any():
-            self.note(
-                f"among the codes in {name!r}, NA is a value; --missing 'NA' changes that.",
-                changed=True,
-            )
+            self.note("NA", Option("missing", "'NA'"), column=name)
         if self.format.keep_spelling or not (usual := respellings(text)):
             return text
-        pairs = [f"{given!r:.40} as {usual[given]!r:.40}" for given in list(usual)[:3]]
-        more = f", and {len(usual) - 3:,} more" * (len(usual) > 3)
-        self.note(
-            f"in {name!r}, read {', '.join(pairs)}{more}; --keep-spelling keeps them apart.",
-            warn,
-            changed=True,
-        )
+        self.note_spellings(name, usual, warn)
         return text.replace(usual)
+
+    def note_spellings(self, name: str, usual: dict[str, str], warn: bool = False) -> None:
+        """Say that these spellings in a column are read as their usual ones."""
+        pairs = some((f"{given!r:.40} as {own!r:.40}" for given, own in usual.items()), 3)
+        remedy = Option("keep_spelling")
+        self.note("respelt", remedy, column=name, count=len(usual), example=pairs, warn=warn)
 
     def comparable(self, name: str) -> pl.Series:
         """A column in which cells that say the same are equal. It never raises."""
@@ -167,7 +170,7 @@ class Table:
         return self.typed(name)[0]
 
     def typed(self, name: str) -> tuple[pl.Series, str]:
-        """A column, and in words what it holds."""
+        """The column as ``column`` gives it, and its kind in words, such as "numbers in kg"."""
         numbers, kind = self._plain(name := self.find(name)), "numbers"
         if numbers is None:
             present = cells.without_missing(self.present(name), cells.NO_NUMBER)
@@ -177,16 +180,12 @@ class Table:
                 raise self._odd(name, odd) from None
             if found is None:
                 if mixed := given.mixture():
-                    self.note(
-                        f"the column {name!r} is read as categories, since it mixes cells such as "
-                        f"{mixed[0]!r:.40} and {mixed[1]!r:.40}. Write them all one way, or if "
-                        f"they are codes pass --categorical {name!r}.",
-                        warn=True,
-                    )
+                    remedy = Option("categorical", repr(name))
+                    self.note("mixed", remedy, column=name, example=f"such as {quoted(mixed)}")
                 return self.categories(name), "categories"
             numbers, kind = found.values, f"{found.kind} {found.detail}".strip()
             if found.detail:
-                self.note(f"read {name!r} as {kind}.", changed=True)
+                self.note("read as", column=name, kind=kind)
         if self.format.missing:
             markers = pl.Series(self.format.missing).cast(pl.Float64, strict=False)
             numbers = numbers.set(numbers.is_in(markers.drop_nulls().to_list()), None)
@@ -194,7 +193,9 @@ class Table:
             numbers = numbers.fill_nan(None)
             if (infinite := numbers.is_infinite()).any():
                 value = self.text(name).filter(infinite)[0]
-                raise self._odd(name, OddCell(value, "has {cell}, which is not finite; {fix}"))
+                raise self._odd(
+                    name, OddCell(value, "has", ", which is not finite", *if_unknown(value))
+                )
         return numbers, kind
 
     def _plain(self, name: str) -> pl.Series | None:
@@ -236,12 +237,8 @@ class Table:
 
     def _odd(self, name: str, odd: OddCell) -> InputError:
         row = (self.text(name) == odd.value).arg_true()[0]
-        problem = str(odd).format(
-            cell=f"{odd.value!r:.60} {self.place(row)}",
-            fix=f"correct it, or if it is unknown pass --missing {odd.value!r:.200}",
-            name=repr(name),
-        )
-        return self.error(f"column {name!r} {problem}")
+        cell = f"{odd.value!r:.60} {self.place(row)}"
+        return self.error(f"column {name!r} {odd.before} {cell}", *odd.after)
 
 
 def _folded(text: pl.Series) -> pl.Series:

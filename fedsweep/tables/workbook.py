@@ -9,7 +9,8 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Shee
 
 from fedsweep.errors import InputError, unknown
 from fedsweep.tables.body import check_size
-from fedsweep.tables.layout import Row, TableFormat
+from fedsweep.tables.layout import Row
+from fedsweep.tables.options import Option, TableError, TableFormat, either
 
 
 def sheet_rows(content: bytes, format: TableFormat) -> tuple[list[Row], str | None]:
@@ -42,8 +43,8 @@ def _sheet(book: CalamineWorkbook, given: str | None) -> tuple[CalamineSheet, st
     # A cover or a page of notes is far smaller than the table.
     tables = [s for s in sheets if s.width > 1 and s.height > max(2, largest.height / 5)]
     if len(tables) > 1:
-        options = " or ".join(f"--sheet {sheet.name!r}" for sheet in tables[:10])
-        raise InputError(f"it has {len(tables)} sheets that could be the table; pass {options}")
+        options = either(Option("sheet", repr(sheet.name)) for sheet in tables[:10])
+        raise TableError(f"it has {len(tables)} sheets that could be the table; pass ", *options)
     sheet = tables[0] if tables else largest
     return sheet, sheet.name if len(sheets) > 1 else None
 

@@ -8,23 +8,23 @@ from filelock import FileLock
 from mlflow import MlflowClient
 
 from fedsweep.tracking.address import sqlite_address
+from fedsweep.tracking.ownership import IN_A_SWEEP_FOLDER
 
-_OWN = (
-    "UPDATE experiments SET artifact_location = :root WHERE artifact_location IS NOT :root",
+_EXPERIMENTS = "UPDATE experiments SET artifact_location = :root WHERE artifact_location <> :root"
+_RUNS = (
     "UPDATE runs SET artifact_uri = :root || '/' || run_uuid || '/artifacts' "
-    "WHERE artifact_uri IS NOT :root || '/' || run_uuid || '/artifacts'",
+    "WHERE artifact_uri <> :root || '/' || run_uuid || '/artifacts'"
 )
-_SHARED = (
-    "UPDATE experiments SET artifact_location = :root WHERE name = :name "
-    "AND artifact_location LIKE 'file:%/mlartifacts' AND artifact_location <> :root",
-)
+_UPDATES = {
+    "shared": [f"{_EXPERIMENTS} AND name = :name AND artifact_location LIKE 'file:%/mlartifacts'"],
+    "own": [f"{_EXPERIMENTS} AND name = :name", f"{_RUNS} AND {IN_A_SWEEP_FOLDER}"],
+    "copy": [_EXPERIMENTS, _RUNS],
+}
+"""By kind of database. Paths that the user set are replaced only in a temporary copy."""
 
 
-def open_database(uri: str, artifacts: str, experiment: str | None) -> MlflowClient:
-    """A client that puts artifacts under ``artifacts``, wherever the sweep's folder was before.
-
-    That holds for the whole database or, in a shared one, for the ``experiment`` of that name.
-    """
+def open_database(uri: str, artifacts: str, experiment: str, kind: str) -> MlflowClient:
+    """A client that puts the experiment's artifacts under ``artifacts``, if the sweep has moved."""
     url = sqlalchemy.make_url(uri)
     sqlite = url.get_backend_name() == "sqlite"
     if sqlite:
@@ -36,7 +36,7 @@ def open_database(uri: str, artifacts: str, experiment: str | None) -> MlflowCli
         if url.get_backend_name() == "postgresql":  # One client at a time may create the tables.
             connection.execute(sqlalchemy.text("SELECT pg_advisory_xact_lock(240508044)"))
         client = MlflowClient(uri)
-        for update in _OWN if experiment is None else _SHARED:
+        for update in _UPDATES[kind]:
             connection.execute(sqlalchemy.text(update), {"root": artifacts, "name": experiment})
     return client
 

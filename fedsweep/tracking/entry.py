@@ -2,8 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+import polars as pl
+
+from fedsweep.kinds import part_of
+from fedsweep.results.record import Record
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,11 @@ class Entry:
     metrics: list[tuple[str, float, int]] = field(default_factory=list)
     error: str | None = None
     seconds: float | None = None
+
+
+def entries(record: Record, frame: pl.DataFrame) -> Iterator[Entry]:
+    """What MLflow shows of a record's stored rows, which come with their plan columns."""
+    return part_of(record.kind, "entries")(frame)
 
 
 def mlflow_key(name: str) -> str:

@@ -5,22 +5,21 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from fedsweep.analysis.conventions import Conventions
-from fedsweep.analysis.methods import measures_of
-from fedsweep.analysis.values import round_values, to_shares, totals
 from fedsweep.results.axes import AXES, USUAL, grid_columns, paid_metric
 from fedsweep.results.horizontal import StoredRun, stored_runs
 from fedsweep.tracking.entry import Entry, as_params, mlflow_key
+from fedsweep.valuation.conventions import Conventions
+from fedsweep.valuation.values import round_values, to_shares, totals
 
-_UNSHOWN = ("planted", "copy_of")
+_UNSHOWN = ("planted", "copy_of", "origin")
 
 
 def entries(frame: pl.DataFrame) -> Iterator[Entry]:
     grid, conventions = grid_columns(frame), Conventions(paid_metric(frame))
     shown = [*(axis.name for axis in AXES if axis.name not in _UNSHOWN), *grid]
-    rows = frame.select(*shown, "status", "settings", "provenance", "^ended$").iter_rows(named=True)
-    recorded = "recording" in frame.get_column("shard", default=pl.Series([""]))
-    for row, run in zip(rows, stored_runs(frame), strict=True):
+    rows = frame.select(*shown, "origin", "status", "settings", "provenance", "^ended$")
+    for row, run in zip(rows.iter_rows(named=True), stored_runs(frame), strict=True):
+        recorded = row["origin"] == "recorded"
         settings, axes = json.loads(row["settings"]), as_params({a: row[a] for a in shown})
         settings["strategy"] = settings.get("strategy", {}).get("args")
         params = as_params(settings) | axes | {"run_id": run.run_id}
@@ -38,10 +37,10 @@ def entries(frame: pl.DataFrame) -> Iterator[Entry]:
         name += [row[axis] for axis, usual in USUAL.items() if row[axis] not in (usual, None)]
         name += [f"{a}={axes[a]}" for a in grid if a in axes and not a.startswith("strategies.")]
         numbered = dict(enumerate(f"client_{client}" for client in range(run.clients)))
-        keys = [*_named(run.names).items()] * (row["alpha"] is None)
-        keys += [*numbered.items()] * (row["alpha"] is not None or recorded)
+        keys = [*_named(run.names).items()] * (row["origin"] != "dealt")
+        keys += [*numbered.items()] * (row["origin"] != "named")
         metrics = _metrics(run, conventions, row["status"] == "done", keys)
-        seconds = float(run.extras["seconds"].sum()) if "seconds" in run.extras else None
+        seconds = None if run.seconds is None else float(run.seconds.sum())
         metrics += [] if seconds is None else [("seconds", seconds, 0)]
         yield Entry(run.run_id, " ".join(name), params, tags, metrics, seconds=seconds)
 
@@ -59,11 +58,10 @@ def _metrics(
     run: StoredRun, conventions: Conventions, finished: bool, keys: list[tuple[int, str]]
 ) -> list[tuple[str, float, int]]:
     """Curves by round, and shares over all rounds: those depend on no other run."""
-    names = sorted(run.outcomes, key=lambda name: name != conventions.utility)
-    curves = {name: run.curve(name) for name in names}
+    curves = {conventions.utility: run.curves[conventions.utility]} | run.curves
     for method, values in {
-        "shapley": round_values(run, conventions).values,
-        **measures_of(run),
+        "shapley": round_values(run.games, conventions).values,
+        **run.measures,
     }.items():
         curves |= {f"{method}/{key}": values[:, client] for client, key in keys}
     metrics = [
@@ -72,6 +70,6 @@ def _metrics(
         for step, value in enumerate(curve.tolist(), start=1)
     ]
     if finished and run.rounds:
-        shares = to_shares(totals(run, conventions, 1, run.rounds), "clip", run.took_part).tolist()
+        shares = to_shares(totals(run.games, conventions), "clip", run.took_part).tolist()
         metrics += [(f"share/{key}", shares[client], run.rounds) for client, key in keys]
     return metrics

@@ -3,22 +3,19 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import polars as pl
 
-from fedsweep.tracking.entry import Entry, as_params
+from fedsweep.tracking.entry import Entry, as_params, entries
 from fedsweep.tracking.mirror import Mirror, version_of
 from fedsweep.tracking.store import Store
 from fedsweep.tracking.view import save_view
 
-Describe = Callable[[pl.DataFrame], Iterable[Entry]]
-"""Turns stored rows, with their plan columns, into entries."""
-
 _RETRY_SECONDS = 20
 
 
-def catch_up(store: Store, mirror: Mirror, runs: pl.DataFrame, describe: Describe) -> Iterator[int]:
+def catch_up(store: Store, mirror: Mirror, runs: pl.DataFrame) -> Iterator[int]:
     """Log the scanned runs that MLflow lacks. Yields how many more runs are now up to date."""
     runs = runs.filter(pl.col("status") != "pending")
     versions = {row["run_id"]: version_of(row) for row in runs.iter_rows(named=True)}
@@ -29,7 +26,7 @@ def catch_up(store: Store, mirror: Mirror, runs: pl.DataFrame, describe: Describ
         mirror.log(_failure(row), versions[row["run_id"]])
         yield 1
     for frame in store.record.read(runs):
-        for entry in describe(frame):
+        for entry in entries(store.record, frame):
             if not mirror.has_view:
                 save_view(mirror.client, mirror.experiment, store.record, entry)
                 mirror.has_view = True
@@ -50,8 +47,8 @@ class BackgroundLogger:
     ``error`` is why MLflow is behind, if it is.
     """
 
-    def __init__(self, store: Store, describe: Describe, progress: Callable[[int], None]) -> None:
-        self.store, self.describe, self.progress = store, describe, progress
+    def __init__(self, store: Store, progress: Callable[[int], None]) -> None:
+        self.store, self.progress = store, progress
         self.error: Exception | None = None
         self._queue: queue.SimpleQueue[pl.DataFrame | None] = queue.SimpleQueue()
         self._abandoned = threading.Event()
@@ -85,7 +82,7 @@ class BackgroundLogger:
                 mirror = mirror or Mirror(self.store)
                 while backlog:
                     done = settled
-                    for count in catch_up(self.store, mirror, backlog[0], self.describe):
+                    for count in catch_up(self.store, mirror, backlog[0]):
                         self.progress(done := done + count)
                         if self._abandoned.is_set():
                             return

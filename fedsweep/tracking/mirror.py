@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mlflow.entities import Metric, Param
 
+from fedsweep.results.outputs import own_files
 from fedsweep.seeds import digest
 from fedsweep.tracking.entry import Entry, mlflow_key
 from fedsweep.tracking.store import Store
@@ -76,7 +77,8 @@ class Mirror:
 
 def version_of(row: dict[str, object]) -> str:
     """What MLflow shows of a scanned run follows from these, without reading its results."""
-    return digest({key: value for key, value in row.items() if key not in ("shard", "file")})[:16]
+    shown = {key: value for key, value in row.items() if key not in ("shard", "file", "origin")}
+    return digest(shown)[:16]
 
 
 def attach_report(store: Store, folder: Path, findings: str) -> None:
@@ -90,5 +92,6 @@ def attach_report(store: Store, folder: Path, findings: str) -> None:
     run = client.create_run(experiment, tags=tags, run_name="report").info
     if not store.may_write_to(run.artifact_uri, run.run_id):
         raise PermissionError(f"it wants the report written to {run.artifact_uri!r}")
-    client.log_artifacts(run.run_id, str(folder))
+    for name in own_files(folder):
+        client.log_artifact(run.run_id, str(folder / name), name.rpartition("/")[0] or None)
     client.set_terminated(run.run_id)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 
 from fedsweep.errors import InputError
-from fedsweep.tracking.logger import Describe
+from fedsweep.tracking.entry import entries
 from fedsweep.tracking.store import Store
 from fedsweep.tracking.view import KEY, TAG, save_view
 
@@ -19,12 +19,12 @@ _HOST = "127.0.0.1"
 
 
 @contextlib.contextmanager
-def serving(store: Store, port: int | None, describe: Describe) -> Iterator[str]:
+def serving(store: Store, port: int | None) -> Iterator[str]:
     """Yield the link to the sweep's runs table, running a server unless the store is one."""
     experiment = store.experiment(client := store.client())
     if TAG not in client.get_experiment(experiment).tags:
         for frame in store.record.read(store.record.scan().runs.filter(status="done").head(1)):
-            save_view(client, experiment, store.record, next(iter(describe(frame))))
+            save_view(client, experiment, store.record, next(entries(store.record, frame)))
     # Without the last part the page opens in MLflow's GenAI mode, which hides the runs.
     page = f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
     page += f"&viewStateShareKey={KEY}" * (TAG in client.get_experiment(experiment).tags)

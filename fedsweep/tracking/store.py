@@ -21,6 +21,7 @@ from fedsweep.tracking.address import (
     resolved,
     sqlite_address,
 )
+from fedsweep.tracking.ownership import check_database
 from fedsweep.trust import trust
 
 if TYPE_CHECKING:
@@ -38,15 +39,15 @@ class Store:
     """The ``uri`` that the user gives, else the folder's ``tracking.uri``, else SQLite in it.
 
     An address in the folder that this user never chose is passed over, and ``note`` says so. Only
-    with ``strangers`` is such a server called, and then with no login. ``scratch`` stands in for a
-    folder that must not be written to.
+    with ``allow_untrusted_server`` is such a server called, and then with no login. ``scratch``
+    stands in for a folder that must not be written to.
     """
 
     def __init__(
         self,
         record: Record,
         uri: str | None = None,
-        strangers: bool = False,
+        allow_untrusted_server: bool = False,
         scratch: Path | None = None,
     ) -> None:
         self.record, self._home = record, record if scratch is None else Record(scratch)
@@ -57,7 +58,7 @@ class Store:
         uri, self.note, self.anonymous = uri or named_address(record), "", False
         if uri is not None and not is_chosen(uri):
             # A database knows its user even without a password, so it has no anonymous call.
-            self.anonymous = strangers and _served(uri)
+            self.anonymous = allow_untrusted_server and _served(uri)
             instead = "it gets no login" if self.anonymous else "its own mlflow.db is used instead"
             self.note = (
                 f"The folder names the MLflow address {uri!r}, which you have not chosen, so "
@@ -67,12 +68,14 @@ class Store:
         self.own: bool = uri is None
         self.uri: str = uri or sqlite_address(self.database)
         self.served = _served(self.uri)
+        if self.own:
+            check_database(record.folder / "mlflow.db")
         if scratch and self.own and (record.folder / "mlflow.db").is_file():
             shutil.copyfile(record.folder / "mlflow.db", self.database)
 
     @contextlib.contextmanager
     def lock(self, wait: bool = False) -> Iterator[None]:
-        """Be the only one to log this folder. Every call to a stranger's server is made inside."""
+        """Be the only one to log this folder. Every call to an untrusted server is made inside."""
         refusal = f"another fedsweep is logging {self.record.folder} to MLflow"
         with (
             self._home.exclusive(".mlflow.lock", None if wait else refusal),
@@ -91,8 +94,8 @@ class Store:
         if self.own and not self.database.exists():
             for part in ("runs", "report"):
                 self._marker(part).unlink(missing_ok=True)
-        name = None if self.own else self.record.manifest["name"]
-        return open_database(self.uri, self.artifacts, name)
+        kind = "shared" if not self.own else "own" if self._home is self.record else "copy"
+        return open_database(self.uri, self.artifacts, self.record.manifest["name"], kind)
 
     def experiment(self, client: "MlflowClient") -> str:
         """The id of the sweep's experiment, which is created if need be."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from fedsweep.analysis.vertical.outcomes import solve
+from fedsweep.analysis.vertical import solve
 from fedsweep.results.vertical import VerticalRun, stored_runs
 from fedsweep.tracking.entry import Entry, as_params
 from fedsweep.vertical.trials import STUDY_METRICS

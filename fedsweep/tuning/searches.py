@@ -12,9 +12,9 @@ from fedsweep.analysis.trials import final_scores
 from fedsweep.errors import InputError, unknown
 from fedsweep.federation.settings import Valuation
 from fedsweep.metrics import METRICS, score_text, title
-from fedsweep.reports.tabular import Table
+from fedsweep.pages.tabular import Table
 from fedsweep.results.axes import AXES, paying_on
-from fedsweep.results.files import write_atomically
+from fedsweep.results.outputs import write_outputs
 from fedsweep.results.record import Record
 from fedsweep.results.trials import CURVE
 from fedsweep.runner.study import Run
@@ -24,6 +24,7 @@ from fedsweep.studies.horizontal.study import HorizontalStudy
 from fedsweep.tuning.asha import Search, divide
 from fedsweep.yamlfile import validated
 
+TUNED = "tuned.yaml"
 _TUNABLE = ("lr", "momentum", "batch_size", "weight_decay")
 
 
@@ -110,15 +111,14 @@ def conclude(study: HorizontalStudy, record: Record) -> dict[str, Any]:
             paths += [(dataset["clients"], name) for name in dataset["clients"]]
         for holder, key in paths:
             holder[key] = str(study.folder / Path(holder[key]).expanduser())
-    path = record.folder / "tuned.yaml"
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True)
-    write_atomically(path, text.encode())
+    write_outputs(record.folder, {TUNED: text.encode()})
     table = Table([["Strategy", "Best settings", "Untuned", "Tuned"]], rows, labels=2)
     failed = scan.count("failed")
     trouble = f"\n{failed} trials failed; `fedsweep status` shows why." if failed else ""
     return {
         "winners": winners,
-        "config": str(path),
+        "config": str(record.folder / TUNED),
         "summary": f"Validation {title(metric)}\n{table.text()}{trouble}",
         "folder": str(record.folder),
         "failed": failed,

@@ -6,24 +6,21 @@ from itertools import combinations
 import numpy as np
 
 from fedsweep.errors import counted
-from fedsweep.games.division import Division
+from fedsweep.games.division import Division, divide
 from fedsweep.games.money import budget_moved
 from fedsweep.metrics import title
 from fedsweep.vertical.claims import Gains
+from fedsweep.vertical.config import PayoutConfig
 from fedsweep.vertical.parties import VerticalData
-from fedsweep.vertical.trials import Trials
+from fedsweep.vertical.trials import Trials, needed_coalitions, run_trials
 
 COPY_CORRELATION = 0.95
 _FEW_TEST_ROWS = 20
 _THRESHOLDED = ("f1", "accuracy", "balanced_accuracy")
-_NEGLECT = 0.25
-"""Predicting a class at less than this part of its rate shows the threshold at work."""
+_RARELY_PREDICTED = 0.25
+"""A class that is predicted at under this fraction of its true rate shows the threshold at work."""
 _MOVED_BY_THRESHOLD, _MOVED_BY_DUPLICATES = 0.15, 0.05
-
-
-def like_noise(gains: Gains) -> np.ndarray:
-    """Per party, whether its claim's interval reaches zero. Never so for one split."""
-    return gains.interval(gains.claims)[:, 0] <= 0
+"""Fractions of the budget."""
 
 
 def copies(likeness: np.ndarray) -> list[tuple[int, int]]:
@@ -31,19 +28,53 @@ def copies(likeness: np.ndarray) -> list[tuple[int, int]]:
     return [pair for pair in pairs if likeness[pair] >= COPY_CORRELATION]
 
 
-def yardstick(data: VerticalData) -> str:
+def check_metric(data: VerticalData) -> str:
     """The metric without a threshold or a scale, which is measured beside the one that is paid."""
-    return "r2" if data.labels.amounts else "auc"
+    return "r2" if data.labels.regression else "auc"
 
 
-def cautions(data: VerticalData, trials: Trials, gains: Gains) -> Iterator[str]:
+def warnings(
+    config: PayoutConfig, data: VerticalData, trials: Trials, metric: str
+) -> Iterator[str]:
+    """First the choices that would give other amounts, and then doubts about the claims."""
+    names = list(data.parties)
+
+    def division(trials: Trials, metric: str) -> Division:
+        gains = trials.gains(metric)
+        return divide(gains.estate, gains.mean_claims, config.rule, config.budget)
+
+    paid, by_auc = division(trials, metric), division(trials, check_metric(data))
+    if (whole := data.with_duplicates) is not None:
+        again = run_trials(
+            whole, config, config.seed, needed_coalitions(len(names)), None, [metric]
+        )
+        if _moved(paid, kept := division(again, metric)) >= _MOVED_BY_DUPLICATES:
+            yield (
+                f"Dropping {len(whole.labels.values) - len(data.labels.values):,} repeated rows "
+                f"changes the payout. Without them: {_money(names, paid)}. If they are different "
+                f"people with equal values, pass --keep-duplicates, which gives: "
+                f"{_money(names, kept)}."
+            )
+    # A model can rank rows well and still put nearly all on one side of a probability of 0.5.
+    blind = metric == "f1" and not trials.scores["f1"][:, 0].any()
+    rare = metric in _THRESHOLDED and trials.min_predicted_class_ratio < _RARELY_PREDICTED
+    if blind or (rare and _moved(paid, by_auc) >= _MOVED_BY_THRESHOLD):
+        yield (
+            "The decision threshold, more than the data, decides this payout: some of the models "
+            f"hardly ever predict one class. By {title(metric)}: {_money(names, paid)}. With "
+            f"--metric auc, which has no threshold: {_money(names, by_auc)}."
+        )
+    yield from _doubts(data, trials, trials.gains(metric))
+
+
+def _doubts(data: VerticalData, trials: Trials, gains: Gains) -> Iterator[str]:
     names, labels = list(data.parties), data.labels
     if len(gains.estates) < 2:
         yield "One split gives no intervals and no test against noise; raise --repeats to pay."
     if gains.estate > 0 and gains.interval(gains.estates)[0] <= 0:
         yield "The estate can't be told from noise: the parties together may add nothing."
     highs = gains.interval(gains.claims)[:, 1]
-    for name, doubtful, high in zip(names, like_noise(gains), highs, strict=True):
+    for name, doubtful, high in zip(names, gains.like_noise, highs, strict=True):
         if doubtful and high < 0:
             yield f"{name!r} makes the active party's model worse."
         elif doubtful:
@@ -54,7 +85,7 @@ def cautions(data: VerticalData, trials: Trials, gains: Gains) -> Iterator[str]:
             f"correlate at {trials.likeness[first, second]:.3f}. Each is paid, so together they "
             "can take more than one would."
         )
-    fit = trials.scores[yardstick(data)].mean(axis=0)
+    fit = trials.scores[check_metric(data)].mean(axis=0)
     for party, name in enumerate(names):
         if fit[0] < 0.9999 < fit[trials.coalitions.index(1 << party)]:
             yield f"{name!r} predicts the label perfectly. Does one of its columns give it away?"
@@ -62,32 +93,6 @@ def cautions(data: VerticalData, trials: Trials, gains: Gains) -> Iterator[str]:
     if (tested := rarest * gains.test_ratio / (1 + gains.test_ratio)) < _FEW_TEST_ROWS:
         of = {1: "", 2: " of the rarer class"}.get(labels.outputs, " of the rarest class")
         yield f"Each split tests on only about {counted(max(1, round(tested)), 'row')}{of}."
-
-
-def threshold_caution(
-    names: list[str], trials: Trials, metric: str, paid: Division, by_auc: Division
-) -> Iterator[str]:
-    """A model can rank rows well and still put nearly all on one side of a probability of 0.5."""
-    if metric not in _THRESHOLDED or trials.neglect is None:
-        return
-    blind = metric == "f1" and not trials.scores["f1"][:, 0].any()
-    if blind or (trials.neglect.min() < _NEGLECT and _moved(paid, by_auc) >= _MOVED_BY_THRESHOLD):
-        yield (
-            "The decision threshold, more than the data, decides this payout: some of the models "
-            f"hardly ever predict one class. By {title(metric)}: {_money(names, paid)}. With "
-            f"--metric auc, which has no threshold: {_money(names, by_auc)}."
-        )
-
-
-def duplicates_caution(
-    names: list[str], rows: int, paid: Division, kept: Division
-) -> Iterator[str]:
-    if _moved(paid, kept) >= _MOVED_BY_DUPLICATES:
-        yield (
-            f"Dropping {rows:,} repeated rows changes the payout. Without them: "
-            f"{_money(names, paid)}. If they are different people with equal values, pass "
-            f"--keep-duplicates, which gives: {_money(names, kept)}."
-        )
 
 
 def _moved(one: Division, other: Division) -> float:

@@ -49,14 +49,19 @@ class Gains:
     def mean_claims(self) -> np.ndarray:
         return self.claims.mean(axis=0)
 
+    @property
+    def like_noise(self) -> np.ndarray:
+        """By party, whether its claim's interval reaches zero. It never does with one split."""
+        return self.interval(self.claims)[:, 0] <= 0
+
     def interval(self, samples: np.ndarray) -> np.ndarray:
         """Low and high, along a last axis, for the mean of per-split ``samples``. NaN for one."""
         splits = len(samples)
         if splits < 2:
             return np.full((*samples.shape[1:], 2), np.nan)
         spread = samples.std(axis=0, ddof=1) * np.sqrt(1 / splits + self.test_ratio)
-        reach = stdtrit(splits - 1, (1 + LEVEL) / 2) * spread
-        return np.stack([samples.mean(axis=0) - reach, samples.mean(axis=0) + reach], axis=-1)
+        half = stdtrit(splits - 1, (1 + LEVEL) / 2) * spread
+        return np.stack([samples.mean(axis=0) - half, samples.mean(axis=0) + half], axis=-1)
 
     def award_intervals(self, rule: str) -> tuple[np.ndarray, np.ndarray]:
         """Parties × (low, high) for awards and for shares. NaN for one split.

@@ -4,35 +4,32 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from fedsweep.errors import InputError
 from fedsweep.games.division import rule_name
 from fedsweep.games.money import as_budget
-from fedsweep.metrics import METRICS, metric_name
+from fedsweep.metrics import labels_are_amounts, metric_name
 from fedsweep.tables.joins import Join
-from fedsweep.tables.labelled import Use
-from fedsweep.tables.layout import TableFormat
+from fedsweep.tables.options import TableFormat, TableUse
 from fedsweep.tables.selection import Classes
-from fedsweep.yamlfile import Names, Section, read_yaml, validated
+from fedsweep.yamlfile import Names, Section, option, read_yaml, validated
 
 MAX_PARTIES = 100
 MAX_RETRAINED_PARTIES = 12
 
 
 Metric = Annotated[str, BeforeValidator(metric_name)]
+Budget = Annotated[Decimal, BeforeValidator(as_budget)]
 
 
 class Method(Section):
     """How estate and claims are measured."""
 
-    repeats: int = Field(20, ge=1, le=1000)
-    """Train/test splits to average over."""
-    test_size: float = Field(0.3, gt=0, lt=1)
-    c: float = Field(1.0, ge=1e-4, le=100)
-    """Inverse strength of the L2 penalty, as in scikit-learn."""
-    retrain: bool = False
-    """Also train every coalition, for the Shapley value of the real game."""
+    repeats: int = option(20, "N", "Train/test splits to average over.", ge=1, le=1000)
+    test_size: float = option(0.3, "F", "The share of rows to test on.", gt=0, lt=1)
+    c: float = option(1.0, "C", "The inverse strength of the L2 penalty.", ge=1e-4, le=100)
+    retrain: bool = option(False, None, "Also give Shapley values from training every coalition.")
 
     def check_parties(self, count: int) -> None:
         if self.retrain and count > MAX_RETRAINED_PARTIES:
@@ -42,10 +39,12 @@ class Method(Section):
             )
 
 
-class Reading(Use):
+class Reading(TableUse):
     """How a labelled table is read."""
 
-    positive: Classes = ()
+    positive: Classes = option(
+        (), "VALUES", "The positive class. Default: 1, yes or true, else the rarer."
+    )
     format: TableFormat = TableFormat()
 
 
@@ -69,31 +68,26 @@ class PartyConfig(Section):
 class PayoutConfig(Reading, Method):
     file: Path
     """The table with the label."""
-    label: str
-    active: Names | None = None
+    label: str = option(..., "COL", "The column to predict: classes or amounts.")
+    active: Names | None = option(None, "COLS", "The label holder's own columns.", True)
     parties: dict[str, PartyConfig] = Field(min_length=1, max_length=MAX_PARTIES)
     id: Names | None = None
-    join: Join | None = None
-    budget: Decimal | None = None
-    metric: Metric | None = None
-    """By default F1 for classes, and R² for amounts."""
-    rule: str = "talmud"
-    seed: int = 0
-
-    @field_validator("budget", mode="before")
-    @classmethod
-    def _money(cls, given: Any) -> Decimal | None:
-        return None if given is None else as_budget(given)
-
-    @field_validator("rule")
-    @classmethod
-    def _known_rule(cls, given: str) -> str:
-        return rule_name(given)
+    join: Join | None = option(
+        None, "HOW", "exact, ignore-zeros, ignore-case, ignore-both or row-order."
+    )
+    budget: Budget | None = option(None, "X", "Money to divide, to the cent.")
+    metric: Metric | None = option(
+        None, "M", "Such as auc. Default: f1 for classes, r2 for amounts."
+    )
+    rule: Annotated[str, AfterValidator(rule_name)] = option(
+        "talmud", "R", "Any rule of `fedsweep divide`."
+    )
+    seed: int = option(0, "N", "Decides the splits.")
 
     @model_validator(mode="after")
     def _consistent(self) -> "PayoutConfig":
         self.check_parties(len(self.parties))
-        if self.positive and self.metric and METRICS[self.metric].labels == "amounts":
+        if self.positive and labels_are_amounts(self.metric):
             raise InputError(f"{self.metric} scores amounts, which have no positive class")
         if self.id and self.join == "row-order":
             raise InputError("a join is on `id` or by row order, not both")
@@ -117,9 +111,9 @@ def payout_config(file: str | Path, settings: dict[str, Any]) -> PayoutConfig:
     path = Path(file)
     settings = {key: value for key, value in settings.items() if value is not None}
     if path.suffix.lower() not in (".yaml", ".yml"):
-        for key, option in ("label", "--label COL"), ("parties", "--party NAME=COLS"):
+        for key, flag in ("label", "--label COL"), ("parties", "--party NAME=COLS"):
             if not settings.get(key):
-                raise InputError(f"a table needs {option}")
+                raise InputError(f"a table needs {flag}")
         return validated(PayoutConfig, {"file": path, **settings}, path)
     content = read_yaml(path)
     if "datasets" in content:

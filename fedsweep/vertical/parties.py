@@ -1,37 +1,25 @@
 """Who holds which columns of which rows: from a user's files to arrays."""
 
+import re
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import polars as pl
 
-from fedsweep.errors import InputError
-from fedsweep.metrics import METRICS
-from fedsweep.tables.cells import all_plain
-from fedsweep.tables.columns import check_width
+from fedsweep.errors import InputError, about
+from fedsweep.metrics import labels_are_amounts
+from fedsweep.tables.columns import Features
 from fedsweep.tables.encoding import Column
-from fedsweep.tables.groups import group_numbers
-from fedsweep.tables.joins import check_lengths, joined
-from fedsweep.tables.labels import Labels, holds_amounts, read_amounts, read_classes, two_sided
-from fedsweep.tables.leaks import warn_of_leaks
-from fedsweep.tables.log import Log
-from fedsweep.tables.rows import REPEATED, with_values, without_duplicates
+from fedsweep.tables.labels import Labels, two_sided
+from fedsweep.tables.loader import REPEATED, Data, Parties, Target, label_and_group, load
+from fedsweep.tables.notices import Log
+from fedsweep.tables.options import as_config_key
+from fedsweep.tables.reader import open_table
 from fedsweep.tables.table import Table
 from fedsweep.vertical.config import PayoutConfig
-from fedsweep.vertical.holders import Files, open_files
 
 MAX_CLASSES = 100
 _MANY_DUPLICATES = 0.02
-"""Of any class. With fewer, or only one or two, keeping them does little but draw other splits."""
-
-
-@dataclass(frozen=True)
-class ColumnRead:
-    name: str
-    file: str
-    holder: str | None
-    type: str
-    missing: int
+"""If fewer of every class's rows repeat, or only one or two, keeping them hardly matters."""
 
 
 @dataclass(frozen=True)
@@ -41,68 +29,51 @@ class VerticalData:
     parties: dict[str, list[Column]]
     log: Log = field(default_factory=Log)
     groups: np.ndarray | None = None
-    unmatched: dict[str, int] = field(default_factory=dict)
-    """Per joined file, the rows left out because another file lacks their id."""
-    columns: list[ColumnRead] = field(default_factory=list)
+    columns: list[dict[str, object]] = field(default_factory=list)
+    """The name, file, holder, type and number of missing cells of every column of every file."""
     with_duplicates: "VerticalData | None" = None
-    """Where so many rows repeat that keeping them could change the money."""
+    """The data with its repeated rows, where they are so many that they could change the money."""
 
 
 def load_data(config: PayoutConfig) -> VerticalData:
-    files = open_files(config)
-    main, scored = files.tables[0], METRICS[config.metric or "loss"].labels
-    if scored == "any" and files.label in main.select(config.categorical):
-        scored = "classes"
-    amounts = scored == "amounts"
-    if scored == "any" and not config.positive and holds_amounts(main, files.label):
-        main.note(f"{files.label!r} is read as amounts; if it names classes, pass --metric f1.")
-        amounts = True
+    tables, parties = _open_files(config)
     try:
-        data = _lined_up(files, config, amounts)
+        data = _load(tables, parties, config)
     except InputError as error:
-        if _with_duplicates(files, config, amounts) is None:
+        if _with_duplicates(tables, parties, config) is None:
             raise
         raise InputError(
             f"{error}. That is without the rows that repeat an earlier one; if they are different "
             "people, pass --keep-duplicates"
         ) from None
-    names = list(data.labels.classes)
-    if scored == "any" and data.labels.outputs > 2 and all_plain(pl.Series(names)):
-        main.note(f"{files.label!r} is read as classes; if it holds amounts, pass --metric r2.")
-    if (kept := _with_duplicates(files, config, amounts)) is not None:
+    if (kept := _with_duplicates(tables, parties, config)) is not None:
         before, after = (d.labels.classes or {"": len(d.labels.values)} for d in (kept, data))
         if any(n - after.get(key, 0) > max(2, _MANY_DUPLICATES * n) for key, n in before.items()):
             return replace(data, with_duplicates=kept)
     return data
 
 
-def _with_duplicates(files: Files, config: PayoutConfig, amounts: bool) -> VerticalData | None:
-    """None if no row was dropped as one, or if ids show that they are the same people."""
-    if files.ids[0] or not any(d.reason == REPEATED for d in files.tables[0].log.dropped):
+def _with_duplicates(
+    tables: list[Table], parties: Parties, config: PayoutConfig
+) -> VerticalData | None:
+    """None if no row was dropped as a duplicate, or if ids show that they are the same people."""
+    if parties.ids[0] or not any(d.reason == REPEATED for d in tables[0].log.dropped):
         return None
-    log = Log()
-    unlogged = replace(files, tables=[replace(table, log=log) for table in files.tables])
+    unlogged = [replace(table, log=Log()) for table in tables]
     try:
-        return _lined_up(unlogged, config.model_copy(update={"keep_duplicates": True}), amounts)
+        return _load(unlogged, parties, config.model_copy(update={"keep_duplicates": True}))
     except InputError:
         return None
 
 
-def _lined_up(files: Files, config: PayoutConfig, amounts: bool) -> VerticalData:
-    tables, unmatched = _joined(files, config)
-    if amounts:
-        rows, labels = read_amounts(tables[0], files.label)
-    else:
-        rows, labels = read_classes(tables[0], files.label, config.positive)
-    labels, tables = trainable(labels), [table.keep(rows) for table in tables]
-    active, *passive = held = [share.features.read(tables[share.file]) for share in files.shares]
-    check_width([column for columns in held for column in columns])
-    groups = group_numbers(tables[0], files.group) if files.group else None
-    sources = [tables[share.file] for share in files.shares]
-    warn_of_leaks(tables, list(zip(sources, held, strict=True)), labels, groups)
-    parties = dict(zip(config.parties, passive, strict=True))
-    read = _columns_read(files, tables, held, ["active party", *parties], labels)
-    return VerticalData(labels, active, parties, tables[0].log, groups, unmatched, read)
+def _load(tables: list[Table], parties: Parties, config: PayoutConfig) -> VerticalData:
+    target = Target(config.label, labels_are_amounts(config.metric), config.positive)
+    data = load(tables, target, config, parties)
+    passive = dict(zip(config.parties, data.held[1:], strict=True))
+    columns = _columns_read(data, parties, config)
+    return VerticalData(
+        trainable(data.labels), data.held[0], passive, tables[0].log, data.groups, columns
+    )
 
 
 def trainable(labels: Labels) -> Labels:
@@ -114,44 +85,82 @@ def trainable(labels: Labels) -> Labels:
     return two_sided(labels)
 
 
-def _joined(files: Files, config: PayoutConfig) -> tuple[list[Table], dict[str, int]]:
-    tables = files.tables
-    if len(tables) == 1 or config.join == "row-order":
-        check_lengths(tables)
-        return tables if config.keep_duplicates else without_duplicates(tables, advise=False), {}
-    if not config.keep_duplicates:
-        tables = [without_duplicates([table], advise=False)[0] for table in tables]
-    main = with_values(tables[0], tables[0].present(files.label))
-    if main.raw.is_empty():
-        raise main.error(f"the label {files.label!r} has no values")
-    return joined([main, *tables[1:]], files.ids, config.join)
+def _open_files(config: PayoutConfig) -> tuple[list[Table], Parties]:
+    """Read each file once, and give no column to two holders. The active party's come first."""
+    log = Log([config.file, *(party.file for party in config.parties.values() if party.file)])
+    in_order = config.join == "row-order"
+    main = open_table(config.file, config.format, log, narrow=in_order)
+    label, group = label_and_group(main, config.label, config.group)
+    tables, ids, places = (
+        [main],
+        [list(map(main.find, config.id or ()))],
+        {config.file.resolve(): 0},
+    )
+    active = config.active
+    if active is None:
+        active = tuple(n for n in main.raw.columns if n not in (label, group, *ids[0]))
+    wanted = [("the active party", 0, active, config.categorical, config.keep_columns)]
+    for name, party in config.parties.items():
+        place = places.setdefault((party.file or config.file).resolve(), len(tables))
+        if party.file and place == len(tables):
+            keys = as_config_key(f"parties.{name}.format.", f"parties.{name}.")
+            tables.append(
+                open_table(party.file, party.format or config.format, log, keys, in_order)
+            )
+            ids.append(list(map(tables[-1].find, party.id or ids[0])))
+        categorical, keep = party.categorical, party.keep_columns
+        if place == 0:
+            categorical, keep = categorical + config.categorical, keep + config.keep_columns
+        wanted.append((f"party {name!r}", place, party.columns, categorical, keep))
+
+    held: list[Features] = []
+    holders: dict[tuple[int, str], str] = {}
+    for holder, place, given, categorical, keep in wanted:
+        table = tables[place]
+        with about(f"{holder} holds no such column"):
+            # In another party's file the label is not passed over: holding it is worth a refusal.
+            columns = table.select(given, *ids[place], group, label if place == 0 else None)
+        features = Features.of(table, columns, categorical, keep)
+        if held and not columns:
+            raise InputError(f"{holder} has no columns")
+        for column in columns:
+            # Files without headers share names such as column_5 by position alone.
+            if column == label and (place == 0 or not re.fullmatch(r"column_\d+", label)):
+                raise InputError(f"the label {label!r} is given to {holder} as a feature")
+            if [column] == ids[place]:
+                raise InputError(f"the id {column!r} is given to {holder} as a feature")
+            if (first := holders.setdefault((place, column), holder)) != holder:
+                raise InputError(f"the column {column!r} is given to both {first} and {holder}")
+        if held and not features.names:
+            table.note("party of ids", holder=holder)
+        held.append(replace(features, file=place))
+    return tables, Parties(held, ids, config.join)
 
 
-def _columns_read(
-    files: Files, tables: list[Table], held: list[list[Column]], holders: list[str], labels: Labels
-) -> list[ColumnRead]:
-    """Every column of every file, in the files' order."""
-    kind = "amounts" if labels.amounts else f"{len(labels.classes)} classes"
+def _columns_read(data: Data, parties: Parties, config: PayoutConfig) -> list[dict[str, object]]:
+    labels, holders = data.labels, ["active party", *config.parties]
+    kind = "amounts" if labels.regression else f"{len(labels.classes)} classes"
     known: dict[tuple[int, str], tuple[str | None, str, int | None]] = {
         (place, name): (None, "the id to join on", None)
-        for place, names in enumerate(files.ids)
+        for place, names in enumerate(parties.ids)
         for name in names
     }
-    known[0, files.label] = holders[0], f"the label: {kind}", 0
-    if files.group:
-        known[0, files.group] = None, "the group", None
-    for share, holder, columns in zip(files.shares, holders, held, strict=True):
-        for name, what in share.features.ids.items():
-            known[share.file, name] = holder, f"{what}, left out", None
+    known[0, labels.name] = holders[0], f"the label: {kind}", 0
+    if config.group:
+        known[0, data.tables[0].find(config.group)] = None, "the group", None
+    for features, holder, columns in zip(parties.holders, holders, data.held, strict=True):
+        for name, what in features.ids.items():
+            known[features.file, name] = holder, f"{what}, left out", None
         for column in columns:
-            known[share.file, column.name] = holder, column.kind, column.missing
-    read = []
-    for place, table in enumerate(tables):
+            known[features.file, column.name] = holder, column.kind, column.missing
+    read: list[dict[str, object]] = []
+    for place, table in enumerate(data.tables):
         if unused := [name for name in table.raw.columns if (place, name) not in known]:
-            more = f" and {len(unused) - 10} more" if len(unused) > 10 else ""
-            table.note(f"nobody holds {', '.join(unused[:10])}{more}.")
+            table.note("unused", columns=unused)
         for name in table.raw.columns:
             who, kind, missing = known.get((place, name), (None, "not used", None))
             missing = table.comparable(name).null_count() if missing is None else missing
-            read.append(ColumnRead(name, table.path.name, who, kind, missing))
+            read.append(
+                {"name": name, "file": table.name, "holder": who, "type": kind, "missing": missing}
+            )
     return read

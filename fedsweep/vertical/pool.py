@@ -9,9 +9,10 @@ import numpy as np
 
 from fedsweep.seeds import digest
 from fedsweep.tables.encoding import Column
-from fedsweep.tables.labelled import read_labelled
 from fedsweep.tables.labels import Labels
-from fedsweep.tables.log import Log, config_keys
+from fedsweep.tables.loader import Target, load
+from fedsweep.tables.notices import Log
+from fedsweep.tables.options import as_config_key
 from fedsweep.tables.reader import open_table
 from fedsweep.vertical.config import Reading
 from fedsweep.vertical.parties import trainable
@@ -23,21 +24,21 @@ class Pool:
     columns: list[Column]
     log: Log
     fingerprint: str
-    """Of the content, so it survives moving the file or saving it another way."""
+    """A hash of the content, so it survives moving the file or saving it another way."""
     groups: np.ndarray | None = None
 
 
 def load_pool(path: Path, label: str | None, ignore: Sequence[str], reading: Reading) -> Pool:
     """A table's label, which defaults to its last column, and all its columns not ignored."""
-    wording = config_keys("format.", "", metric="this table to `fedsweep vertical` --metric {}")
-    table = open_table(path, reading.format, wording=wording)
+    spell = as_config_key("format.", "", metric="this table to `fedsweep vertical` --metric {}")
+    table = open_table(path, reading.format, spell=spell)
     label = table.raw.columns[-1] if label is None else label
-    data = read_labelled(table, label, ignore, reading, positive=reading.positive)
+    data = load([table], Target(label, False, reading.positive, ignore), reading)
     labels, grouped = trainable(data.labels), [] if data.groups is None else [data.groups]
-    arrays = [labels.values, *(column.values for column in data.columns), *grouped]
+    arrays = [labels.values, *(column.values for column in data.held[0]), *grouped]
     hashes = [hashlib.sha256(array.tobytes()).hexdigest() for array in arrays]
-    fingerprint = digest(labels.name, [column.name for column in data.columns], hashes)[:16]
-    return Pool(labels, data.columns, table.log, fingerprint, data.groups)
+    fingerprint = digest(labels.name, [column.name for column in data.held[0]], hashes)[:16]
+    return Pool(labels, data.held[0], table.log, fingerprint, data.groups)
 
 
 def synthetic_pool(rows: int, features: int, noise: float) -> Pool:

@@ -39,7 +39,7 @@ class Party:
     def gradient_scores(self, residuals: np.ndarray) -> np.ndarray:
         return (self._train @ residuals.T).T @ self._train
 
-    def settle(self, residuals: np.ndarray) -> None:
+    def set_weights(self, residuals: np.ndarray) -> None:
         self._weights = (self._train @ residuals.T).T
 
     def test_scores(self) -> np.ndarray:
@@ -72,7 +72,7 @@ def fit(labels: np.ndarray | Loss, parties: Sequence[Party], c: float = 1.0) -> 
         norm = np.vdot(gradient[0], gradient[1]) + np.vdot(bias, bias)
         if norm <= (_TOLERANCE * shape[-1]) ** 2:
             for party in parties:
-                party.settle(weights[0])
+                party.set_weights(weights[0])
             return Fit(intercept, rounds)
         # Polak–Ribière, starting afresh where it would be negative.
         turned = norm - np.vdot(gradient[0], previous[1]) - np.vdot(bias, previous_bias)

@@ -11,16 +11,17 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fedsweep.errors import InputError
-from fedsweep.metrics import Predictions, evaluate
+from fedsweep.metrics import METRICS, Predictions, evaluate
 from fedsweep.seeds import generator
 from fedsweep.tables.groups import split_groups
+from fedsweep.vertical.claims import Gains
 from fedsweep.vertical.config import Method
 from fedsweep.vertical.losses import loss_for
 from fedsweep.vertical.parties import VerticalData
 from fedsweep.vertical.training import Party, fit
 
 STUDY_METRICS = ("f1", "accuracy", "auc")
-"""Those that a vertical study stores."""
+"""The metrics that a vertical study stores."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,15 @@ class Trials:
     """Parties × parties: the mean correlation of their partial scores, each trained singly."""
     test_ratio: float
     """Test rows per training row."""
-    neglect: np.ndarray | None = None
-    """By coalition, the least ratio of a class's predicted rows to its true ones."""
+    min_predicted_class_ratio: float = 1.0
+    """The least ratio, in any coalition, of a class's predicted rows to its true ones."""
+
+    def gains(self, metric: str, parties: Sequence[int] | None = None) -> Gains:
+        """The estate and claims among these parties, or among all."""
+        worths = self.scores[metric] * (-1 if METRICS[metric].lower_is_better else 1)
+        return Gains.of(
+            self.coalitions, worths, parties or range(len(self.likeness)), self.test_ratio
+        )
 
 
 def needed_coalitions(parties: int, retrain: bool = False) -> list[int]:
@@ -82,7 +90,7 @@ def run_trials(
         for repeat in range(method.repeats):
             train, test = _sides(data, method.test_size, seed, repeat)
             loss = loss_for(labels[train], outputs)
-            truth = labels[test] if data.labels.amounts else labels[test].astype(int)
+            truth = labels[test] if data.labels.regression else labels[test].astype(int)
             scale = float(labels[train].std()) or 1.0
             active = Party(data.active, train, test)
             parties = [Party(columns, train, test) for columns in data.parties.values()]
@@ -92,7 +100,7 @@ def run_trials(
                 intercept = fit(loss, members, method.c).intercept
                 parts = [party.test_scores() for party in members]
                 found = loss.outputs(intercept + np.sum(parts, axis=0))
-                predictions = Predictions(found[None], truth, scale=scale)
+                predictions = Predictions(found[None], truth, 1, data.labels.regression, scale)
                 scores[:, repeat, place] = evaluate(metrics, predictions)[0]
                 predicted[place] += np.bincount(found.argmax(axis=1), minlength=outputs)
                 if coalition.bit_count() == 1:
@@ -107,7 +115,7 @@ def run_trials(
         dict(zip(metrics, scores, strict=True)),
         likeness,
         tested / (method.repeats * len(labels) - tested),
-        (predicted[:, present > 0] / present[present > 0]).min(axis=1),
+        (predicted[:, present > 0] / present[present > 0]).min(),
     )
 
 

@@ -9,9 +9,9 @@ from fedsweep import InputError
 from fedsweep.analysis import distances
 from fedsweep.analysis.intervals import means
 from fedsweep.analysis.measures import Measures
-from fedsweep.analysis.values import to_shares
 from fedsweep.games.coalitions import all_coalitions
 from fedsweep.games.rounds import RoundGame
+from fedsweep.valuation.values import to_shares
 from tests.support import store
 
 # Totals at R = 1, 2, 3: (.3, .1), (.3, .2), (.33, .2333); shares .75, .6, .5858.

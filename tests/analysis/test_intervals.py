@@ -4,12 +4,13 @@ import numpy as np
 import polars as pl
 import pytest
 
-from fedsweep.analysis.conventions import Conventions
 from fedsweep.analysis.intervals import means
-from fedsweep.analysis.retrained import Retrained
 from fedsweep.games.money import budget_moved
 from fedsweep.results.horizontal import read_runs
 from fedsweep.results.record import Record
+from fedsweep.valuation.conventions import Conventions
+from fedsweep.valuation.retraining import Retrained
+from fedsweep.valuation.stored import evidence_of
 from tests.support import store
 
 SWEEPS = 1500
@@ -78,6 +79,6 @@ def test_coverage_of_luck(replicates, tmp_path):
     ]
     record = Record.open(store(tmp_path, runs))
     stored = list(read_runs(record, record.scan().runs))
-    pooled = [Retrained(stored[n::sweeps], Conventions()) for n in range(sweeps)]
+    pooled = [Retrained(evidence_of(stored[n::sweeps], Conventions())) for n in range(sweeps)]
     covered = np.mean([np.abs(p.shares - worth / worth.sum()) <= p.luck for p in pooled], axis=0)
     assert ((covered >= 0.9) & (covered <= 0.99)).all()

@@ -10,7 +10,7 @@ from fedsweep import InputError
 from fedsweep.analysis.measures import Measures
 from fedsweep.games.coalitions import all_coalitions
 from fedsweep.games.rounds import RoundGame, play
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 from tests.support import cli, shapley_by_orders, store, write_config
 
 

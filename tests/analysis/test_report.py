@@ -14,7 +14,7 @@ import pytest
 import fedsweep
 from fedsweep import InputError
 from fedsweep.analysis.measures import Measures
-from fedsweep.api.views import Views
+from fedsweep.api.reporting import write_report
 from fedsweep.reports.findings import findings
 from fedsweep.reports.layouts import paper_table
 from fedsweep.results.record import Record
@@ -25,7 +25,7 @@ LABELS = ["FedAvg", "<b>a&b_%", r"=$\bad{$ #~^ 中é", "_[x]"]
 
 def report(folder, **options):
     record = Record.open(folder)
-    written = Views(record).report(record.scan(), options)
+    written = write_report(record, record.scan(), options, record.folder / "report")
     page, summary = Path(written["report"]), written["summary"]
     return page.read_text(), " ".join(summary.split())
 

@@ -1,37 +1,19 @@
 """What programs, editors and type checkers see of fedsweep."""
 
-import importlib
 import os
 import subprocess
-import sys
 from dataclasses import fields
 
 import numpy as np
-import pytest
 
 import fedsweep
-from fedsweep.analysis.conventions import Conventions
 from fedsweep.api import types
 from fedsweep.results.axes import AXES
 from fedsweep.studies.horizontal.tables import TableOptions
+from fedsweep.valuation.conventions import Conventions
 from fedsweep.vertical.config import PayoutConfig
-from fedsweep.vertical.payouts import Settings
-from tests.support import ROOT, TINY, store, write_config
+from tests.support import FRESH_PYTHON, ROOT, TINY, store, write_config
 
-TAUGHT = {
-    "fedsweep.analysis.canvas": "theme",
-    "fedsweep.analysis.figures": "halting_density",
-    "fedsweep.analysis.measures": "Measures",
-    "fedsweep.analysis.tabular": "to_csv",
-    "fedsweep.analysis.vertical.outcomes": "Outcomes solve",
-    "fedsweep.flower": "record",
-    "fedsweep.games": "estimate_shapley",
-    "fedsweep.results.record": "Record",
-    "fedsweep.vertical.claims": "Gains",
-    "fedsweep.vertical.layout": "TableFormat",
-    "fedsweep.vertical.tables": "read_table",
-}
-"""Every import in the manual and the analysis scripts of cfb244e."""
 PROGRAM = """
 import fedsweep
 
@@ -46,23 +28,6 @@ fedsweep.runn
 """
 
 
-@pytest.mark.parametrize("module", TAUGHT)
-def test_released_imports_work(module):
-    found = importlib.import_module(module)
-    assert all(callable(getattr(found, name)) for name in TAUGHT[module].split())
-
-
-def test_released_scripts_work(tmp_path):
-    from fedsweep.vertical.layout import TableFormat
-    from fedsweep.vertical.tables import read_table
-
-    from fedsweep.results.record import Record
-
-    (tmp_path / "t.csv").write_text("a;b\n1,5;2\n2,5;3\n")
-    assert read_table(tmp_path / "t.csv", TableFormat(decimal=","))["a"].to_list() == [1.5, 2.5]
-    assert Record.open(ROOT / "tests/results/cfb244e/vertical").survey().count("done")
-
-
 def test_dir_lists_the_commands():
     assert {"run", "payout", "vertical_payout", "InputError"} <= set(dir(fedsweep))
     assert all(getattr(fedsweep, name) for name in dir(fedsweep))
@@ -71,7 +36,7 @@ def test_dir_lists_the_commands():
 def test_mypy_catches_each_misspelling(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     options = "--follow-imports=silent", "--no-site-packages", f"--cache-dir={os.devnull}"
-    command = [sys.executable, "-m", "mypy", *options, tmp_path / "program.py"]
+    command = [FRESH_PYTHON, "-m", "mypy", *options, tmp_path / "program.py"]
     said = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     errors = [line for line in said.splitlines() if ": error:" in line]
     wanted = "adress", "utilty", "lable", "rnus", "runn"
@@ -83,7 +48,7 @@ def test_the_typed_keywords_are_the_real_ones():
     assert types.ReportOptions.__optional_keys__ == options
     axes = {axis.name for axis in AXES if axis.key}
     assert types.PayoutOptions.__optional_keys__ == options - {"halting_round"} | axes
-    assert Settings.__optional_keys__ == PayoutConfig.model_fields.keys() - {"file"}
+    assert types.VerticalSettings.__optional_keys__ == PayoutConfig.model_fields.keys() - {"file"}
     assert types.TableKeys.__optional_keys__ == TableOptions.model_fields.keys() - {
         "keep_duplicates"
     }
@@ -109,7 +74,7 @@ def test_a_config_can_be_a_dict(tmp_path):
 def test_reading_a_folder_loads_nothing_that_runs_one(tmp_path):
     store(tmp_path, [{"values": [[0.1, 0.2]]}])
     script = "import sys, fedsweep; fedsweep.export(sys.argv[1], 'runs'); print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split()
+    loaded = subprocess.check_output([FRESH_PYTHON, "-c", script, tmp_path], text=True).split()
     ours = {name.split(".")[1] for name in loaded if name.startswith("fedsweep.")}
     assert not {"runner", "studies", "federation", "data", "reports", "tracking"} & ours
     assert not {"pydantic", "torch", "ray", "mlflow", "matplotlib"} & set(loaded)

@@ -178,7 +178,7 @@ def test_a_local_sweep_contacts_only_loopback(tmp_path):
         *unshared("-n", "strace", "ip"),
         script,
         "sh",
-        *FEDSWEEP,
+        *FRESH_FEDSWEEP,
         "run",
         write_config(tmp_path, seeds=1),
         "--no-report",

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import numpy as np
@@ -103,13 +104,13 @@ def test_what_was_read_comes_before_any_amount(command, table):
 def test_vertical_prints_the_same_payout_as_text_and_json(command, table):
     words = "vertical", *table, "--budget", 5000, "--positive", 0, "--retrain"
     code, text, err = command(*words)
-    assert (code, err) == (0, "") and "Positive class: 0" in text and "95% intervals" in text
+    assert (code, err) == (0, "") and "Positive class: 0" in text and "Data's range" in text
     result = json.loads(command(*words, "--json")[1])
     assert result["positive"] == ["0"] and list(result["parties"]) == ["[red]B", "C"]
     for name, party in result["parties"].items():
-        row = next(line.split() for line in text.splitlines() if line.startswith(name))
-        assert row[1:3] == [f"{party['claim']:.4f}", f"{party['award']:.4f}"]
-        assert row[4:6] == [f"{party['share']:.1%}", f"{party['amount']:,.2f}"]
+        row = next(re.split("  +", line) for line in text.splitlines() if line.startswith(name))
+        assert [row[1], row[3]] == [f"{party['claim']:.4f}", f"{party['award']:.4f}"]
+        assert row[5:7] == [f"{party['share']:.2%}", f"{party['amount']:,.2f}"]
     total = sum(party["retrained_shapley"] for party in result["parties"].values())
     assert total == pytest.approx(result["estate"])
 

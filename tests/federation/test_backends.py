@@ -14,7 +14,7 @@ from fedsweep import InputError
 from fedsweep.federation.backends import choose_backend
 from fedsweep.federation.single import train_singly
 from fedsweep.results.record import Record
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 from tests.federation.test_engine import BASE
 from tests.federation.test_training import ragged_jobs
 from tests.support import cli, engine, write_config

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from fedsweep.data.partition import Scenario
-from fedsweep.federation.baseline import PlainLoop
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.hardware import Hardware, driver_problem, usable_memory
 from fedsweep.federation.models import LeNet
@@ -14,6 +13,7 @@ from fedsweep.federation.strategies import PAPER_STRATEGIES
 from fedsweep.games import shapley
 from tests.federation.test_training import PATHS
 from tests.support import engine
+from workflows.benchmarks.baseline import PlainLoop
 
 BASE = RunSpec("toy", 4, 3, 1.0, 0, 1, builtin("FedAvg"), training=Training("mlp", batch_size=16))
 EIGHT = [replace(BASE, strategy=builtin(name)) for name in PAPER_STRATEGIES]

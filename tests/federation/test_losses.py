@@ -24,12 +24,12 @@ PATHS = pytest.mark.parametrize("path", ["kernels", "stacked", "single"])
 SGD = Training("mlp", "sgd", lr=0.01, batch_size=23, momentum=0.9)
 
 
-def engine(path, amounts=False, hardware=CPU):
+def engine(path, regression=False, hardware=CPU):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(160, 5))
     y = 5e4 + 1e4 * (x[:, 0] + 0.2 * rng.normal(size=160))
-    y = y if amounts else y > 5.8e4
-    dataset = from_arrays(x[:100], y[:100], x[100:], y[100:], amounts=amounts)
+    y = y if regression else y > 5.8e4
+    dataset = from_arrays(x[:100], y[:100], x[100:], y[100:], regression=regression)
     network = build_network("mlp", dataset.shape, dataset.classes)
     network.stackable = path != "single"
     backend = "auto" if path == "kernels" else "plain"
@@ -47,7 +47,7 @@ def module_at(stack, weights):
 def check(stack, training, optimizer, loss):
     """``loss`` is of outputs and row numbers."""
     dataset = stack.data.dataset
-    client = Client(np.arange(100), np.arange(100) if dataset.amounts else dataset.y_train)
+    client = Client(np.arange(100), np.arange(100) if dataset.regression else dataset.y_train)
     job = Job(stack.network.initial(0), client, 2, 0)
     module = module_at(stack, job.start)
     optimizer = optimizer(module.parameters())
@@ -85,7 +85,7 @@ def test_class_weights(path, given):
 
 @PATHS
 def test_amounts(path):
-    stack = engine(path, amounts=True)
+    stack = engine(path, regression=True)
     y = stack.data.dataset.y_train
     targets = torch.tensor((y - y.mean()) / y.std())
     check(stack, SGD, sgd, lambda outputs, rows: functional.mse_loss(outputs[:, 0], targets[rows]))
@@ -108,22 +108,22 @@ def test_weight_decay(path, name, optimizer):
 
 
 def test_a_label_outside_the_table_never_reaches_a_kernel():
-    stack = engine("kernels", amounts=True)
+    stack = engine("kernels", regression=True)
     job = Job(stack.network.initial(0), Client(np.arange(3), np.array([0, 1, 100])), 1, 0)
     with pytest.raises(IndexError, match="outside the 100"):
         stack.train([job], SGD, 0.0, torch.float32)
 
 
 @PATHS
-@pytest.mark.parametrize("amounts", [False, True])
-def test_a_federation_stores_the_scores_of_its_models(path, amounts):
-    stack = engine(path, amounts)
-    names = ("loss", "r2", "rmse") if amounts else ("accuracy", "loss", "auc", "f1")
+@pytest.mark.parametrize("regression", [False, True])
+def test_a_federation_stores_the_scores_of_its_models(path, regression):
+    stack = engine(path, regression)
+    names = ("loss", "r2", "rmse") if regression else ("accuracy", "loss", "auc", "f1")
     spec = RunSpec("toy", 3, 3, 1.0, 0, 2, builtin("FedAvg"), training=SGD)
     (run,) = stack.run([replace(spec, scoring=Scoring(names, 1))])
     outputs = module_at(stack, run.model)(stack.data.x_test.double()).detach()
     train, y = stack.data.dataset.y_train, stack.data.dataset.y_test
-    if amounts:
+    if regression:
         guess = train.mean() + train.std() * outputs[:, 0].numpy()
         error = sk.mean_squared_error(y, guess)
         wanted = error / train.var(), sk.r2_score(y, guess), error**0.5
@@ -140,7 +140,7 @@ def test_a_federation_stores_the_scores_of_its_models(path, amounts):
 
 
 def test_label_skew_and_noise_of_amounts():
-    dataset, rng = engine("stacked", amounts=True).data.dataset, np.random.default_rng(0)
+    dataset, rng = engine("stacked", regression=True).data.dataset, np.random.default_rng(0)
     noisy = Scenario("label_noise", 0, 0.5)
     first, second = deal(dataset, 2, 0.01, Split("label"), noisy, rng)
     assert (first.labels != first.rows).mean() == 0.5 and (second.labels == second.rows).all()

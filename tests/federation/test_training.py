@@ -11,8 +11,8 @@ from fedsweep.data.partition import Client
 from fedsweep.federation.hardware import Hardware, arithmetic
 from fedsweep.federation.schedule import PADDING, Job, Schedule
 from fedsweep.federation.settings import Training
-from fedsweep.federation.traffic import Counter, step_traffic
 from tests.support import CPU, engine
+from workflows.benchmarks.traffic import Counter, step_traffic
 
 GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 PATHS = [

@@ -16,7 +16,7 @@ from fedsweep.federation.strategies import Updates, fed_avg, rule_for
 from fedsweep.flower.rule import FlowerRule, check_strategy
 from fedsweep.games.coalitions import all_coalitions
 from fedsweep.runner.worker import run_shard
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 from tests.support import TINY
 
 NEW, OLD = "flwr.serverapp.strategy", "flwr.server.strategy"

@@ -146,7 +146,11 @@ def stored(folder):
 
 def present(folder):
     found = stored(folder)
-    return [{found.names[client] for client in game.participants} for game in found.games()]
+    return [
+        {found.names[client] for client in np.flatnonzero(game.coalitions.any(axis=0))}
+        for game in found.games
+        for _ in range(game.rounds)
+    ]
 
 
 def values(folder):
@@ -160,19 +164,19 @@ def test_training_is_bit_identical_in_both_apis(name, tmp_path):
     plain = run(new(name, fraction_train=0.8))
     wrapped = run(record(new(name, fraction_train=0.8), tmp_path / "new", evaluate))
     assert wrapped.tobytes() == plain.tobytes()
-    assert stored(tmp_path / "new").outcomes["loss"][-1] == scores(plain)["loss"]
+    assert stored(tmp_path / "new").curves["loss"][-1] == scores(plain)["loss"]
     assert [len(names) for names in present(tmp_path / "new")] == [4, 4, 4]
 
     plain = run_legacy(old(name, fraction_fit=0.8))
     wrapped = run_legacy(record(old(name, fraction_fit=0.8), tmp_path / "old", evaluate_legacy))
     assert wrapped.tobytes() == plain.tobytes()
-    assert stored(tmp_path / "old").outcomes["loss"][-1] == scores(plain)["loss"]
+    assert stored(tmp_path / "old").curves["loss"][-1] == scores(plain)["loss"]
 
 
 @pytest.mark.parametrize("name", ["FedAvgM", "FedAdam", "FedMedian"])
 def test_a_rounds_game_runs_from_the_model_before_it_to_the_model_after(name, tmp_path):
     run(record(new(name), tmp_path, evaluate))
-    gains = np.diff([scores(START)["accuracy"], *stored(tmp_path).outcomes["accuracy"]])
+    gains = np.diff([scores(START)["accuracy"], *stored(tmp_path).curves["accuracy"]])
     assert np.sum(list(values(tmp_path).values()), axis=0) == pytest.approx(gains, abs=1e-6)
 
 
@@ -182,7 +186,9 @@ def test_games_do_not_depend_on_the_order_of_replies(name, tmp_path):
     for number, order in enumerate(permutations(range(3))):
         run(record(new(name), tmp_path / str(number), evaluate), Grid(sizes, order=order), rounds=1)
         found = stored(tmp_path / str(number))
-        games.add((tuple(found.names), *(scores.tobytes() for scores in found.scores.values())))
+        games.add(
+            (tuple(found.names), *(scores.tobytes() for scores in found.games[0].scores.values()))
+        )
     assert len(games) == 1
 
 
@@ -195,10 +201,10 @@ def test_coalitions_are_weighted_means(name, valuation, api, tmp_path):
         run_legacy(record(old(name), tmp_path, evaluate_legacy, valuation=valuation))
     found = stored(tmp_path)
     assert dict(zip(found.names, found.sizes, strict=True)) == SIZES
-    game, models = found.games()[0], np.array([trained(name, START) for name in found.names])
+    game, models = found.games[0], np.array([trained(name, START) for name in found.names])
     means = [np.average(models, 0, found.sizes * members) for members in game.coalitions[1:]]
     expected = [scores(model)["loss"] for model in (START, *means)]
-    assert game.utilities[:, 1] == pytest.approx(expected, abs=1e-6)
+    assert game.scores["loss"][0] == pytest.approx(expected, abs=1e-6)
 
 
 def test_clients_may_fail_join_and_sit_out_and_every_command_works(tmp_path):
@@ -284,7 +290,7 @@ def test_many_clients_are_sampled_within_the_budget(tmp_path):
     final = run(record(new(), tmp_path, counted, budget=64), Grid(sizes), rounds=1)
     found = stored(tmp_path)
     assert found.names == [f"site-{k}" for k in range(1, 13)]
-    assert found.games()[0].method == "regression"
+    assert found.games[0].method == "regression"
     assert len(calls) == 64 + 1
     gain = scores(final)["accuracy"] - scores(START)["accuracy"]
     assert np.sum(list(values(tmp_path).values())) == pytest.approx(gain, abs=1e-6)

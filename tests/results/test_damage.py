@@ -13,7 +13,7 @@ from fedsweep import InputError
 from fedsweep.results.record import Record
 from fedsweep.runner.checkpoints import Checkpoints
 from fedsweep.runner.shards import Shard
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 from tests.support import store, write_config
 
 RELEASED = Path(__file__).with_name("cfb244e")

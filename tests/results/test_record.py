@@ -36,9 +36,9 @@ def test_format_1_opens_whole(tmp_path):
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "new")
-    manifest = json.loads((folder / "sweep.json").read_text()) | {"format": 3}
+    manifest = json.loads((folder / "sweep.json").read_text()) | {"format": 4}
     (folder / "sweep.json").write_text(json.dumps(manifest))
-    with pytest.raises(InputError, match=r"format version 3.*upgrade"):
+    with pytest.raises(InputError, match=r"format version 4.*upgrade"):
         fedsweep.rerun(folder)
     assert json.loads((folder / "sweep.json").read_text()) == manifest
 
@@ -48,8 +48,10 @@ def test_more_than_64_clients_of_whom_some_take_part(tmp_path):
     games = [RoundGame(present, *list(vars(game).values())[1:]) for present in ((0, 69), (5, 64))]
     record = Record.open(store(tmp_path, [{"games": games, "sizes": [1] * 70}]))
     (run,) = read_runs(record, record.scan().runs)
-    assert [g.participants for g in run.games()] == [(0, 69), (5, 64)]
-    assert all(np.array_equal(g.coalitions, game.coalitions) for g in run.games())
+    present = [np.flatnonzero(g.coalitions.any(axis=0)).tolist() for g in run.games]
+    assert present == [[0, 69], [5, 64]]
+    for found, players in zip(run.games, present, strict=True):
+        assert np.array_equal(found.coalitions[:, players], game.coalitions)
     masks = fedsweep.export(tmp_path, "utilities").filter(round=1)["coalition"]
     assert list(map(int, masks)) == [0, 1, 2**69, 2**69 + 1]
     values = fedsweep.export(tmp_path, "shapley").filter(pl.col("value") != 0)

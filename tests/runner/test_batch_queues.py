@@ -12,7 +12,7 @@ import ray
 
 import fedsweep
 from fedsweep.runner.cluster import connected, private_environment
-from tests.support import FEDSWEEP, ROOT, cli, store, wait_until, write_config
+from tests.support import FRESH_FEDSWEEP, FRESH_PYTHON, ROOT, cli, store, wait_until, write_config
 
 psutil = pytest.importorskip("psutil")  # Ray's own copy.
 STUCK = """#!/bin/sh
@@ -47,7 +47,7 @@ def test_a_signal_ends_it_like_ctrl_c(tmp_path, name, everyone, moment):
         resources={"checkpoint_s": 0, "gpus_per_task": 0},
     )
     (scratch := tmp_path / ("long" * 30)).mkdir()
-    command = [*FEDSWEEP, "run", config, "--out", tmp_path / "out"]
+    command = [*FRESH_FEDSWEEP, "run", config, "--out", tmp_path / "out"]
     options = {"env": os.environ | {"TMPDIR": str(scratch)}, "stderr": -1, "text": True}
     options["preexec_fn"] = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
     with subprocess.Popen(command, **options) as driver:
@@ -80,7 +80,7 @@ def test_nohup_is_respected():
         "import os, signal; from fedsweep.signals import interruptible\n"
         "with interruptible(): os.kill(os.getpid(), signal.SIGHUP); print('going on')"
     )
-    result = subprocess.run(["nohup", sys.executable, "-c", script], capture_output=True, cwd=ROOT)
+    result = subprocess.run(["nohup", FRESH_PYTHON, "-c", script], capture_output=True, cwd=ROOT)
     assert result.stdout == b"going on\n"
 
 
@@ -129,7 +129,7 @@ def test_export_into_a_closed_pipe_is_quiet(tmp_path, table):
     store(tmp_path, [{"values": [[0.1] * 8] * 40}])
     reader, writer = os.pipe()
     os.close(reader)
-    result = subprocess.run([*FEDSWEEP, "export", tmp_path, table], stdout=writer, stderr=-1)
+    result = subprocess.run([*FRESH_FEDSWEEP, "export", tmp_path, table], stdout=writer, stderr=-1)
     os.close(writer)
     assert (result.returncode, result.stderr) == (0, b"")
     assert cli("export", tmp_path, table).stdout.startswith("run_id,")

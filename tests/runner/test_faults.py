@@ -16,7 +16,16 @@ import pytest
 import torch
 
 import fedsweep
-from tests.support import FEDSWEEP, cli, free_port, images, mlflow_runs, wait_until, write_config
+from tests.support import (
+    FEDSWEEP,
+    FRESH_FEDSWEEP,
+    cli,
+    free_port,
+    images,
+    mlflow_runs,
+    wait_until,
+    write_config,
+)
 from tests.tracking.test_sync import mlflow_server
 
 ON_A_GPU = "resources.gpus_per_task=0.25", "resources.accelerator=V100"
@@ -43,8 +52,8 @@ class Sweep:
         return cli("rerun", self.out, *where, *flags, env=self.loopback.env)
 
     @contextlib.contextmanager
-    def running(self, *settings):
-        command = [*FEDSWEEP, *map(str, self.command(*settings))]
+    def running(self, *settings, program=FEDSWEEP):
+        command = [*program, *map(str, self.command(*settings))]
         options = {"env": self.loopback.env, "stdout": -1, "stderr": -1, "text": True}
         # A shell's background job would pass on an ignored SIGINT.
         options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -177,7 +186,7 @@ def test_a_lost_node_costs_no_retry_and_no_finished_round(sweep, undisturbed):
 
 def test_a_hung_shard_times_out(sweep, undisturbed):
     sweep.order("hang once")
-    result = sweep.run("resources.timeout_s=20")
+    result = sweep.run("resources.timeout_s=8")
     assert result.returncode == 0 and "timed out" in result.stderr
     sweep.check(undisturbed)
 
@@ -256,7 +265,7 @@ def test_a_full_disk(sweep, undisturbed):
     if not hasattr(resource, "prlimit"):
         pytest.skip("needs prlimit")
     sweep.order("hang once")
-    with sweep.running("resources.timeout_s=20") as driver:
+    with sweep.running("resources.timeout_s=8", program=FRESH_FEDSWEEP) as driver:
         sweep.until_hanging()
         resource.prlimit(driver.pid, resource.RLIMIT_FSIZE, (1000, 1000))
         _, said = driver.communicate(timeout=300)
@@ -276,7 +285,7 @@ def test_mlflow_down_for_all_and_for_part_of_the_sweep(sweep, undisturbed, tmp_p
     with contextlib.ExitStack() as stack:
         with mlflow_server(tmp_path, port):
             driver = stack.enter_context(
-                sweep.running(f"tracking.uri={uri}", "resources.timeout_s=40")
+                sweep.running(f"tracking.uri={uri}", "resources.timeout_s=15")
             )
             sweep.until_hanging()
             wait_until(lambda: len(mlflow_runs(uri=uri)) == 2)

@@ -4,7 +4,7 @@ import pytest
 
 import fedsweep
 from fedsweep import InputError
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 from tests.support import cli, write_config
 
 INNER = """

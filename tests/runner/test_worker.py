@@ -14,7 +14,7 @@ from fedsweep.federation.settings import Strategy
 from fedsweep.runner.attempts import advised
 from fedsweep.runner.worker import Crash, Note, run_shard
 from fedsweep.studies.horizontal import executor
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 from tests.support import ROOT, write_config
 
 

@@ -7,7 +7,7 @@ import yaml
 import fedsweep
 from fedsweep import InputError
 from fedsweep.runner.shards import shards
-from fedsweep.studies.kinds import parse_study, read_study
+from fedsweep.studies.reading import parse_study, read_study
 from tests.support import ROOT, TINY, cli, images, write_config
 
 

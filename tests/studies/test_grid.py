@@ -5,7 +5,7 @@ import pytest
 
 import fedsweep
 from fedsweep import InputError
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 from tests.support import TINY, images
 
 

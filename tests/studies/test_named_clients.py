@@ -7,7 +7,7 @@ from PIL import Image
 
 import fedsweep
 from fedsweep import InputError
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 from fedsweep.tables.encoding import Column
 from tests.support import TINY, mlflow_runs, partners
 

@@ -9,7 +9,7 @@ import pytest
 import fedsweep
 from fedsweep import InputError, games
 from fedsweep.results.record import Record
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 from fedsweep.tracking.store import Store
 
 ROOT = Path(__file__).parents[2]
@@ -89,14 +89,22 @@ def test_the_report_has_the_papers_figures_and_keeps_names_as_text(sweep):
     report = sweep / "report"
     page = (report / "index.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;" in page and HOSTILE not in page
-    for name in "figure-1-payoffs", "figure-2-shapley", "figure-3-time":
+    for name in "figure-1-payoffs", "figure-2-shapley":
         assert (report / "figures" / f"{name}.pdf").stat().st_size > 1000
     assert r"\$x\_\&" in (report / "tables" / "axioms.tex").read_text()
     summary = pl.read_csv(report / "tables" / "summary.csv")
     assert summary["dataset"][-1] == f"'{HOSTILE}"
     runs = fedsweep.export(sweep, "runs").filter(dataset="synthetic", parties=2)
     assert summary["estate"][0] == pytest.approx(runs["estate"].mean())
-    times = pl.read_csv(report / "tables" / "rule-times.csv")
+
+
+def test_the_papers_third_figure_times_each_rule(tmp_path, monkeypatch):
+    from workflows.benchmarks import rule_times
+
+    monkeypatch.setattr(sys, "argv", ["rule_times.py", str(tmp_path)])
+    rule_times.main()
+    assert (tmp_path / "figure-3-time.pdf").stat().st_size > 1000
+    times = pl.read_csv(tmp_path / "rule-times.csv")
     assert times.filter(parties=10).height == 7 and times["parties"].max() == 100_000
 
 

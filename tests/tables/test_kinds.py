@@ -138,7 +138,8 @@ def test_spellings_of_one_category_are_one_unless_asked(holding):
     cells = ["Graz", *others, "São\xa0Paulo", "São Paulo", "São Paulo", "ガス", "カス"]
     table = holding(cells)
     assert table.column("v").to_list() == ["Graz", *["São Paulo"] * 7, "ガス", "カス"]
-    assert "'SÃO PAULO' as 'São Paulo'" in table.notes[0] and "--keep-spelling" in table.notes[0]
+    said = table.log.for_terminal()[0]
+    assert "'SÃO PAULO' as 'São Paulo'" in said and "--keep-spelling" in said
     assert holding(cells, keep_spelling=True).column("v").to_list() == cells
 
 
@@ -154,6 +155,7 @@ def test_na_is_a_value_among_codes(holding):
 def test_a_column_of_two_kinds_gets_a_warning(holding):
     table = holding([f"{day:%F}" if i % 2 else 45000 + i for i, day in enumerate(DAYS)])
     assert table.typed("v")[1] == "categories"
-    assert f"mixes cells such as '{DAYS[1]:%F}' and '45000'" in table.log.warnings[0]
+    assert "mixes text with numbers or dates" in table.log.warnings[0]
+    assert f"such as '{DAYS[1]:%F}', '45000'" in table.log.for_terminal()[-1]
     with pytest.raises(InputError, match="write every cell in one unit"):
         holding([f"{n} {'kg' if n % 3 else 'lb'}" for n in range(40)]).column("v")

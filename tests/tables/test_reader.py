@@ -80,7 +80,7 @@ def test_without_a_header_no_row_is_lost(read, content):
 
 def test_what_was_assumed_is_noted(tmp_path):
     (path := tmp_path / "t.csv").write_text("Customers\n" + BODY, encoding="utf-8")
-    skipped, headerless = open_table(path).notes
+    skipped, headerless = open_table(path).log.for_terminal()
     assert "'Customers'" in skipped and "no header" in headerless
 
 

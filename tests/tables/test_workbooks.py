@@ -54,7 +54,7 @@ def test_titles_margins_totals_and_other_sheets_are_passed_over(book):
     path = book(["old"], cover=[["Read me"], ["by", "us"]], data=indented, old=ROWS)
     assert_frame_equal(read_table(path), EXPECTED)
     opened = open_table(path)
-    assert "'data'" in opened.notes[0] and opened.lines.to_list() == [4, 5, 6]
+    assert "'data'" in opened.log.notes[0] and opened.lines.to_list() == [4, 5, 6]
 
 
 def test_of_two_tables_one_must_be_named(book):

@@ -15,7 +15,7 @@ from mlflow import MlflowClient
 import fedsweep
 from fedsweep import InputError
 from tests.support import (
-    FEDSWEEP,
+    FRESH_FEDSWEEP,
     cli,
     contents,
     free_port,
@@ -85,7 +85,7 @@ def listener():
 def test_python_files_in_it_are_not_run(copy, tmp_path):
     for module in ("mlflow", "uvicorn", "polars", "typer"):
         (copy / f"{module}.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    link, _ = ui_link([*FEDSWEEP, "ui", "."], cwd=copy)
+    link, _ = ui_link([*FRESH_FEDSWEEP, "ui", "."], cwd=copy)
     assert link.startswith("http://127.0.0.1:") and not (tmp_path / "ran").exists()
 
 
@@ -203,7 +203,7 @@ def test_a_report_elsewhere_deletes_nothing_and_leaves_the_folder_alone(copy, tm
 
 def test_a_read_only_folder(copy, tmp_path):
     script = 'mount --bind -o ro "$0" "$0" && exec "$@"'
-    there = [*unshared("-m"), script, copy, *FEDSWEEP]
+    there = [*unshared("-m"), script, copy, *FRESH_FEDSWEEP]
 
     def command(*args):
         return subprocess.run([*there, *args], capture_output=True, text=True, timeout=300)

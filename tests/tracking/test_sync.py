@@ -7,6 +7,7 @@ import sys
 from mlflow import MlflowClient
 
 import fedsweep
+from fedsweep.tracking import mirror
 from tests.support import mlflow_runs, store, wait_until
 
 VALUES = [[0.3, 0.1]]
@@ -30,12 +31,13 @@ def mlflow_server(folder, port):
     wait_until(lambda: not listening())
 
 
-def test_no_duplicates_past_one_page(tmp_path):
-    store(tmp_path, [{"values": VALUES, "seed": seed} for seed in range(1010)])
-    assert fedsweep.sync(tmp_path) == 1010
+def test_no_duplicates_past_one_page(tmp_path, monkeypatch):
+    monkeypatch.setattr(mirror, "_PAGE", 10)
+    store(tmp_path, [{"values": VALUES, "seed": seed} for seed in range(25)])
+    assert fedsweep.sync(tmp_path) == 25
     before = {run.info.run_id for run in mlflow_runs(tmp_path)}
     fedsweep.sync(tmp_path)
-    assert {run.info.run_id for run in mlflow_runs(tmp_path)} == before and len(before) == 1010
+    assert {run.info.run_id for run in mlflow_runs(tmp_path)} == before and len(before) == 25
 
 
 def test_sync_mends_interrupted_doubled_and_deleted_runs(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 import fedsweep
 from fedsweep import InputError
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 from tests.support import FEDSWEEP, cli, images, mlflow_runs, wait_until, write_config
 
 

@@ -19,6 +19,11 @@ ALARMS = (
 )
 
 
+def shown(statement):
+    """Its first warning, as the terminal gives it."""
+    return statement.examples[statement.warnings[0]]
+
+
 def said(statement, pattern):
     return [text for text in statement.notes + statement.warnings if re.search(pattern, text)]
 
@@ -40,7 +45,7 @@ def test_the_index_of_a_sorted_table_earns_nothing(pay, customers):
 def test_unique_text_that_could_be_data_is_a_warning(pay, customers):
     pressure = pl.Series([f"{100 + n % 60}/{60 + n // 60}" for n in range(900)])
     statement = pay(customers.with_columns(bp=pressure), parties={"clinic": "bp,dice"})
-    assert "left out 'bp'" in statement.warnings[0] and "'100/60'" in statement.warnings[0]
+    assert "left out 'bp'" in statement.warnings[0] and "'100/60'" in shown(statement)
 
 
 def test_parquet_columns_of_any_type_can_stand_unused(pay, customers):
@@ -158,14 +163,14 @@ def test_classes_with_a_trailing_dot_are_merged_with_a_warning(pay, customers):
     dotted = customers.with_columns(churn=pl.col("churn") + pl.Series(["", "", "."] * 300))
     statement = pay(dotted, positive="yes.")
     assert claims(statement) == claims(pay()) and statement.classes == pay().classes
-    assert "'yes.' as 'yes'" in statement.warnings[0]
+    assert "'yes.' as 'yes'" in shown(statement)
 
 
 def test_a_stray_label_is_never_silently_a_class(pay, customers):
     table = customers.clone()
     table[3, "churn"] = "yse"
     typo = pay(table)
-    assert typo.rows == 899 and "occurs only once, such as 'yse'" in typo.warnings[0]
+    assert typo.rows == 899 and "occurs only once. ('yse' on line" in shown(typo)
     table[4, "churn"] = table[3, "churn"] = "refused"
     assert said(pay(table), "'refused' is read as a class .* --missing 'refused'")
     assert pay(table, format={"missing": "refused"}).positive == ["yes"]

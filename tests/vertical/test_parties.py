@@ -3,6 +3,7 @@ import pytest
 
 import fedsweep
 from fedsweep import InputError
+from fedsweep.payouts.text import as_text
 from fedsweep.tables.labels import binary_labels
 from fedsweep.tables.selection import select
 
@@ -35,7 +36,7 @@ def test_dropped_rows_and_unused_columns_are_noted(pay, customers):
     table = pl.concat([customers, customers[:3], customers[:1].with_columns(churn=pl.lit("?"))])
     notes = " ".join(pay(table).notes)
     assert "3 rows repeating" in notes and "nobody holds id" in notes
-    assert "1 row with no 'churn', the first on line 905" in notes
+    assert "1 row with no 'churn'. (the first is on line 905)" in as_text(statement)
     assert pay(table, keep_duplicates=True).rows == 903
 
 
@@ -129,7 +130,8 @@ def test_rows_that_do_not_match_are_reported(pay, pay_files, customers):
     assert figures(statement) == figures(pay(customers[10:]))
     assert list(statement.unmatched.values()) == [10, 2, 10]
     assert "own.csv: left out 10 of 900 rows" in statement.warnings[0]
-    assert "'C0', 'C1', 'C2'" in statement.warnings[0] and "'X1'" in statement.warnings[1]
+    shown = [statement.examples[warning] for warning in statement.warnings[:2]]
+    assert "'C0', 'C1', 'C2'" in shown[0] and "'X1'" in shown[1]
 
 
 def test_files_that_cannot_be_joined_are_refused(pay_files, customers):

@@ -48,7 +48,7 @@ class Wire:
     def __init__(self, party):
         self.sent, self.received = [], []
         self.gradient_scores = self.tap(party.gradient_scores)
-        self.settle = self.tap(party.settle)
+        self.set_weights = self.tap(party.set_weights)
         self.test_scores = self.tap(party.test_scores)
 
     def tap(self, method):

@@ -26,7 +26,7 @@ import fedsweep
 from fedsweep.federation.settings import RunSpec
 from fedsweep.federation.strategies import PAPER_STRATEGIES
 from fedsweep.runner.cluster import private_environment
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 
 TINY = {
     "datasets": {"digits": {"clients": 2, "rounds": 1}},
@@ -39,10 +39,10 @@ def plain_loop(data: Path, augment: bool) -> Any:
     """The baseline gets the engine's memory and thread settings too."""
     from fedsweep.data.files import load_path
     from fedsweep.data.resident import ResidentData
-    from fedsweep.federation.baseline import PlainLoop
     from fedsweep.federation.engine import Engine
     from fedsweep.federation.hardware import Hardware
     from fedsweep.federation.models import LeNet
+    from workflows.benchmarks.baseline import PlainLoop
 
     dataset, cpu = load_path(data), Hardware.claim(0)
     network = LeNet(dataset.shape, dataset.classes)

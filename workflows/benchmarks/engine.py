@@ -21,14 +21,14 @@ import torch
 
 from fedsweep.data.dataset import Dataset
 from fedsweep.data.resident import ResidentData
-from fedsweep.federation.baseline import PlainLoop
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.engine import Engine
 from fedsweep.federation.hardware import Hardware, activations
 from fedsweep.federation.models import LeNet
 from fedsweep.federation.settings import RunSpec, Training, Valuation
 from fedsweep.federation.strategies import PAPER_STRATEGIES
-from fedsweep.federation.traffic import step_traffic
+from workflows.benchmarks.baseline import PlainLoop
+from workflows.benchmarks.traffic import step_traffic
 
 T = TypeVar("T")
 

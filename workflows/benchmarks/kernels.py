@@ -23,7 +23,6 @@ from torch import Tensor, nn
 from fedsweep.data.builtin import BUILTINS, load_builtin
 from fedsweep.data.partition import Client
 from fedsweep.data.resident import ResidentData
-from fedsweep.federation.baseline import PlainLoop
 from fedsweep.federation.engine import Engine
 from fedsweep.federation.hardware import Hardware, arithmetic
 from fedsweep.federation.kernels import vectors
@@ -34,7 +33,8 @@ from fedsweep.federation.models import MLP, LeNet
 from fedsweep.federation.schedule import Job
 from fedsweep.federation.settings import Training
 from fedsweep.federation.single import train_singly
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
+from workflows.benchmarks.baseline import PlainLoop
 from workflows.benchmarks.engine import TOLERANCE, TRAINING, synthetic
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -20,7 +20,7 @@ from fedsweep.results.horizontal import to_frame, to_row
 from fedsweep.results.record import Record
 from fedsweep.runner.shards import plan_frame, shards
 from fedsweep.runner.study import Run
-from fedsweep.studies.kinds import read_study
+from fedsweep.studies.reading import read_study
 
 
 def synthetic_row(run: Run, rng: np.random.Generator) -> dict[str, object]:

@@ -22,9 +22,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from fedsweep import divide, games
+from fedsweep import divide, games, vertical_payout
 from fedsweep.tables.reader import read_table
-from fedsweep.vertical.payouts import vertical_payout
 
 
 def seconds(work: Callable[[], object]) -> float:

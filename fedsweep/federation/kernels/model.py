@@ -192,7 +192,7 @@ class FusedModel:
                 not 0 <= j.client.labels.min() <= j.client.labels.max() < len(table) for j in jobs
             ):
                 raise IndexError(f"a label is outside the {len(table):,} that there are")
-            if loss.amounts:
+            if loss.regression:
                 return [losses.squared_error_gradient().on(*given, table, gradient)]
             calls.append(losses.weigh(self.classes).on(block.labels, table, block.weights))
         return [*calls, losses.cross_entropy_gradient(self.classes).on(*given, gradient)]
@@ -228,7 +228,7 @@ class FusedModel:
         """The call that runs the test set as one batch."""
         dataset = self.data.dataset
         rows = np.arange(len(dataset.y_test), dtype=np.int32)
-        labels = rows if dataset.amounts else dataset.y_test.astype(np.int32)
+        labels = rows if dataset.regression else dataset.y_test.astype(np.int32)
         program = Program(self.block, len(rows), self._prepare, [*self._infer, last])
         return program.on(rows[None], labels[None], np.zeros(1, np.int64))
 

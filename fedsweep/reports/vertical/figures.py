@@ -1,16 +1,14 @@
 """The figures of the vertical study. Scores are in points, which are hundredths."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
-from fedsweep.analysis.vertical.outcomes import Solution, solve
+from fedsweep.analysis.vertical import Solution, solve
 from fedsweep.metrics import title
-from fedsweep.reports.canvas import panels, short
+from fedsweep.pages.canvas import panels, short
 from fedsweep.results.vertical import VerticalRun
 
 _GREY, _ORANGE, _GREEN = "#c4c8cf", "#de8f05", "#029e73"
@@ -85,36 +83,3 @@ def agreement(parties: pl.DataFrame) -> Figure:
         axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     grid[0].set_ylabel("nucleolus share")
     return figure
-
-
-def rule_times(times: pl.DataFrame) -> Figure:
-    """Figure 3: seconds per rule, up to 20 parties and far beyond."""
-    figure, (near, far) = panels(2, 2, (5, 3.6), sharey=True)
-    for rule, curve, style in _curves(times):
-        few = curve.filter(pl.col("parties") <= 20)
-        near.plot(few["parties"], few["seconds"], **style)
-        far.plot(curve["parties"], curve["seconds"], label=rule, **style)
-    near.set(yscale="log", xlabel="passive parties", ylabel="time", title="Up to 20 parties")
-    far.set(xscale="log", xlabel="passive parties", title="And beyond")
-    near.xaxis.set_major_locator(MaxNLocator(integer=True))
-    # The default labels of a log axis are formulas, which the theme turns off.
-    near.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: f"{seconds * 1e3:g} ms"))
-    far.xaxis.set_major_formatter(FuncFormatter(lambda count, _: f"{count:,.0f}"))
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
-    return figure
-
-
-def _curves(times: pl.DataFrame) -> Iterator[tuple[str, pl.DataFrame, dict[str, object]]]:
-    """The paper's two rules in their colours, and the other closed forms as thin lines."""
-    bold = {
-        "talmud": (_ORANGE, "-"),
-        "Shapley, exact": (_GREEN, "-"),
-        "Shapley, sampled": (_GREEN, "--"),
-        "nucleolus by LP": ("#0173b2", "-"),
-    }
-    thin = iter(["-", "--", ":", "-."])
-    for (rule,), curve in times.group_by("rule", maintain_order=True):
-        colour, line = bold.get(rule) or ("#8b94a5", next(thin))
-        weight = {"marker": "o", "markersize": 3, "zorder": 3} if rule in bold else {"linewidth": 1}
-        name = "nucleolus by Talmud rule" if rule == "talmud" else rule.replace("-", " ")
-        yield name, curve, {"color": colour, "linestyle": line, **weight}

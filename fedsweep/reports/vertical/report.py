@@ -1,15 +1,14 @@
-"""The vertical study's report: the paper's three figures and its axiom table."""
+"""The vertical study's report: the paper's Figures 1 and 2, and its axiom table."""
 
 from typing import Any
 
 import polars as pl
 
-from fedsweep.analysis.vertical.outcomes import Outcomes
-from fedsweep.analysis.vertical.timing import time_rules
+from fedsweep.analysis.vertical import Outcomes
 from fedsweep.errors import InputError
 from fedsweep.metrics import title
-from fedsweep.reports.canvas import theme
-from fedsweep.reports.page import Page
+from fedsweep.pages.canvas import theme
+from fedsweep.pages.page import Page
 from fedsweep.reports.vertical import figures, tables
 from fedsweep.results.record import Record, Scan
 from fedsweep.results.vertical import VerticalRun
@@ -32,7 +31,6 @@ def compose(record: Record, scan: Scan, options: dict[str, Any]) -> tuple[Page, 
         summary = _overview(page, outcomes)
         _payoffs(page, outcomes, shown)
         _axioms(page, outcomes, shown)
-        _speed(page)
     _data(page, record, shown)
     return page, summary
 
@@ -119,18 +117,6 @@ def _axioms(page: Page, outcomes: Outcomes, shown: list[VerticalRun]) -> None:
         "noise-and-clones",
         stress,
     )
-
-
-def _speed(page: Page) -> None:
-    times = time_rules()
-    page.heading("Time of each rule")
-    page.figure(
-        "figure-3-time",
-        figures.rule_times(times),
-        "Figure 3. Time to divide an estate among random claims, measured while this report was "
-        "written. Training is left out: every rule here needs the same n + 2 trainings a split.",
-    )
-    page.data("rule-times", times)
 
 
 def _data(page: Page, record: Record, shown: list[VerticalRun]) -> None:

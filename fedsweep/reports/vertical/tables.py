@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from fedsweep.analysis.vertical.outcomes import solve
-from fedsweep.reports.tabular import Cell, Row, Table
+from fedsweep.analysis.vertical import solve
+from fedsweep.pages.tabular import Cell, Row, Table
 from fedsweep.results.vertical import VerticalRun
 from fedsweep.vertical.experiment import CLONE, NOISE, federations
 

@@ -18,6 +18,7 @@ from fedsweep.data.partition import Scenario, Split
 from fedsweep.errors import InputError, unknown
 from fedsweep.runner.study import Name
 from fedsweep.studies.horizontal.tables import TableOptions
+from fedsweep.tables.loader import Target
 from fedsweep.tables.reader import SUFFIXES
 from fedsweep.tables.selection import Classes
 from fedsweep.yamlfile import Section, listed
@@ -62,6 +63,8 @@ class DatasetConfig(Section):
     train_size: int | None = Field(default=None, ge=1)
     test_size: int | None = Field(default=None, ge=1)
     augment: bool | None = None
+    random_labels: list[str] | None = None
+    """The clients whose labels ``fedsweep value`` found to look random."""
 
     @field_validator("clients", mode="before")
     @classmethod
@@ -113,6 +116,9 @@ class DatasetConfig(Section):
         if self.image_size and (self.label or not read):
             raise InputError("image_size applies only to a folder of image files")
         return self
+
+    def target(self, regression: bool | None) -> Target:
+        return Target(str(self.label), regression, self.positives, self.ignore or ())
 
     def rounds_at(self, local_epochs: int) -> int:
         return self.rounds or (self.total_epochs or 0) // local_epochs

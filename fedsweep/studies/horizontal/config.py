@@ -13,13 +13,12 @@ from pydantic import (
     model_validator,
 )
 
-from fedsweep.analysis.conventions import Conventions, without_code
 from fedsweep.data.builtin import BUILTINS
 from fedsweep.errors import InputError, about, unknown
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.settings import Strategy, Training, Valuation
 from fedsweep.games.concepts import CONCEPTS
-from fedsweep.metrics import is_fraction, metric_name, score_amounts, stored_metrics
+from fedsweep.metrics import is_fraction, is_regression, metric_name, stored_metrics
 from fedsweep.results.axes import AXES, GRID_KEYS, GRID_SECTIONS, is_setting
 from fedsweep.runner.study import Name, Seeds, SweepConfig, check_axes
 from fedsweep.seeds import digest
@@ -30,6 +29,7 @@ from fedsweep.studies.horizontal.client_config import (
     SplitConfig,
 )
 from fedsweep.studies.horizontal.search import TuneConfig
+from fedsweep.valuation.conventions import Conventions, without_code
 from fedsweep.yamlfile import Section, listed
 
 MAX_ROUNDS = 100_000
@@ -219,8 +219,8 @@ class HorizontalConfig(SweepConfig):
         return stored_metrics(self.metrics or ())
 
     @property
-    def amounts(self) -> bool:
-        return score_amounts(self.metrics or ())
+    def regression(self) -> bool:
+        return is_regression(self.metrics or ())
 
     def taking_part(self, clients: int) -> int | None:
         """How many of so many clients train in a round. None if all do."""
@@ -283,7 +283,7 @@ class HorizontalConfig(SweepConfig):
         if self.report:
             Conventions.parse(self.report.model_dump(), self.paid_metric)
         weights = (self.training_for(entry).class_weights for entry in self.strategies)
-        if self.amounts and any(given not in (None, "none") for given in weights):
+        if self.regression and any(given not in (None, "none") for given in weights):
             raise InputError("the metrics score amounts, which have no class_weights")
         for name, dataset in self.datasets.items():
             with about(f"datasets.{name}"):
@@ -294,9 +294,9 @@ class HorizontalConfig(SweepConfig):
         if dataset.path is None and not dataset.named:
             if name not in BUILTINS:
                 raise InputError(f"{unknown('dataset', name, BUILTINS)}; or give it a path")
-            if self.amounts:
+            if self.regression:
                 raise InputError("its labels are classes, but the metrics score amounts")
-        if dataset.positive and self.amounts:
+        if dataset.positive and self.regression:
             raise InputError("the metrics score amounts, which have no positive class")
         for epochs in self.local_epochs:
             if dataset.total_epochs and dataset.total_epochs % epochs:

@@ -14,9 +14,10 @@ from fedsweep.progress import Bars
 from fedsweep.studies.horizontal.client_config import DatasetConfig
 from fedsweep.studies.horizontal.site_files import read_sites
 from fedsweep.studies.horizontal.sites import Sites
-from fedsweep.studies.horizontal.tables import WORDING, TableOptions, load_table
+from fedsweep.studies.horizontal.tables import AS_DATASET_KEY, TableOptions, load_table
 from fedsweep.tables.labels import binary_labels, class_number
-from fedsweep.tables.log import Log, Wording
+from fedsweep.tables.notices import Log
+from fedsweep.tables.options import Spelling
 from fedsweep.tables.reader import FORMATS, SUFFIXES
 
 
@@ -69,13 +70,13 @@ class Source:
 class Sources:
     """A study's datasets, each read once. Relative paths start at ``folder``.
 
-    ``amounts`` of None leaves it to named clients' labels. ``logs`` has what reading them found.
+    With ``regression`` None, named clients' labels decide that. ``logs`` has what reading found.
     """
 
     def __init__(
-        self, folder: Path, amounts: bool | None = False, wording: Wording = WORDING
+        self, folder: Path, regression: bool | None = False, spell: Spelling = AS_DATASET_KEY
     ) -> None:
-        self.folder, self.amounts, self.wording = folder, amounts, wording
+        self.folder, self.regression, self.spell = folder, regression, spell
         self.say = cache(Bars().say)
         self._read: dict[tuple[str, str], Source] = {}
         self.logs: dict[str, Log] = {}
@@ -85,7 +86,7 @@ class Sources:
         key = name, config.model_dump_json(include=read | ({"clients"} if config.named else set()))
         if key not in self._read:
             self._read[key] = self._source(name, config)
-            for line in self.logs.get(name, Log()).lines():
+            for line in self.logs.get(name, Log()).for_terminal():
                 self.say(line)
         source = self._read[key]
         with about(f"datasets.{name}"):
@@ -114,7 +115,7 @@ class Sources:
     def _source(self, name: str, config: DatasetConfig) -> Source:
         sites = None
         if config.named:
-            sites, self.logs[name] = read_sites(config, self.folder, self.amounts, self.wording)
+            sites, self.logs[name] = read_sites(config, self.folder, self.regression, self.spell)
             content = sites.dataset(0)
         elif config.path is None:
             known = BUILTINS[name]
@@ -132,11 +133,8 @@ class Sources:
                     f"{path} is a table, so the dataset needs `label`, its class column"
                 )
             try:
-                return load_path(path, config.image_size, bool(self.amounts))
+                return load_path(path, config.image_size, bool(self.regression))
             except UnknownFormat as error:
                 raise InputError(f"{error}; and with a `label` column, {FORMATS}") from None
-        options = config.table or TableOptions()
-        dataset, self.logs[name] = load_table(
-            path, config.label, config.ignore or (), options, bool(self.amounts), config.positives
-        )
-        return dataset
+        log = self.logs[name] = Log()
+        return load_table(path, config.target(self.regression), config.table or TableOptions(), log)

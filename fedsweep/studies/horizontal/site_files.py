@@ -10,21 +10,23 @@ from fedsweep.data.files import Examples, read_examples
 from fedsweep.data.holdout import TEST_SHARE
 from fedsweep.errors import InputError, about, counted
 from fedsweep.studies.horizontal.client_config import MAX_CLIENTS, DatasetConfig
-from fedsweep.studies.horizontal.site_cautions import cautions
+from fedsweep.studies.horizontal.site_checks import check_sites
 from fedsweep.studies.horizontal.sites import Sites
 from fedsweep.studies.horizontal.tables import TableOptions, class_names
 from fedsweep.tables.labels import class_number
-from fedsweep.tables.log import Log, Wording
-from fedsweep.tables.matching import as_spelt, odd_classes, one_spelling
+from fedsweep.tables.loader import Clients, load
+from fedsweep.tables.matching import as_spelt, check_classes, one_spelling
+from fedsweep.tables.notices import Log, quoted
+from fedsweep.tables.options import Option, Spelling
 from fedsweep.tables.reader import SUFFIXES, open_table
 from fedsweep.tables.spelling import in_natural_order
-from fedsweep.tables.stacking import TEST, read_stacked
+from fedsweep.tables.stacking import TEST
 
 
 def read_sites(
-    config: DatasetConfig, folder: Path, amounts: bool | None, wording: Wording
+    config: DatasetConfig, folder: Path, regression: bool | None, spell: Spelling
 ) -> tuple[Sites, Log]:
-    """The clients, and what was assumed or doubted. ``amounts`` may be left to the labels."""
+    """The clients, and what was assumed or doubted. ``regression`` may be left to the labels."""
     given = config.files or {"": config.path or ""}
     files = {name: folder / Path(path).expanduser() for name, path in given.items()}
     test = folder / Path(config.test).expanduser() if config.test else None
@@ -35,13 +37,13 @@ def read_sites(
         if sum(path.samefile(other) for other in paths if other.exists()) > 1:
             raise InputError(f"{path} is given twice")
         if config.label is None and path.suffix.lower() in SUFFIXES:
-            advice = wording(" --label COL")
-            raise InputError(f"{path} is a table, so name the column to predict with{advice}")
-    log = Log()
+            advice = spell(Option("label", "COL"))
+            raise InputError(f"{path} is a table, so name the column to predict with {advice}")
+    log = Log(paths)
     if config.label is None:
-        sites = _arrays(files, test, config, amounts, log)
+        sites = _arrays(files, test, config, regression, log)
     else:
-        sites = _tables(files, test, config, amounts, log, wording)
+        sites = _tables(files, test, config, regression, log, spell)
     if not 2 <= len(sites.clients) <= MAX_CLIENTS:
         raise InputError(
             f"{config.by!r} names {counted(len(sites.clients), 'client')}; there must be 2 to "
@@ -53,7 +55,7 @@ def read_sites(
             f"all {counted(len(first.y_test), 'test row')} have the same label, on which no score "
             "means anything; more rows are needed"
         )
-    cautions(sites, first, log)
+    check_sites(sites, first, log)
     return sites, log
 
 
@@ -61,38 +63,31 @@ def _tables(
     files: dict[str, Path],
     test: Path | None,
     config: DatasetConfig,
-    amounts: bool | None,
+    regression: bool | None,
     log: Log,
-    wording: Wording,
+    spell: Spelling,
 ) -> Sites:
     options = config.table or TableOptions()
-    tables = {name: open_table(path, options, log, wording) for name, path in files.items()}
-    tested = open_table(test, options, log, wording) if test else None
-    stacked = read_stacked(
-        *(tables, config.by, tested, str(config.label), config.ignore or ()),
-        *(options, amounts, config.positives),
+    tables = [open_table(path, options, log, spell) for path in files.values()]
+    clients = Clients(
+        list(files), config.by, open_table(test, options, log, spell) if test else None
     )
-    labels, columns = stacked.data.labels, stacked.data.columns
-    text = sum(bool(column.categories) for column in columns)
-    sides = f", of which {', '.join(labels.positive)} count as positive" * bool(labels.positive)
-    log.notes.append(
-        f"Read {counted(len(labels.values), 'row')}, and {counted(len(columns), 'column')} to "
-        f"learn from ({text:,} of categories): {_some([column.name for column in columns])}. The "
-        f"label {labels.name!r} has {labels.describe()}{sides}."
-    )
-    values = labels.values if labels.amounts else labels.values.astype(np.int64)
+    data = load(tables, config.target(regression), options, clients)
+    data.note_summary()
+    labels = data.labels
+    values = labels.values if labels.regression else labels.values.astype(np.int64)
     return Sites(
-        *(tuple(stacked.clients), stacked.owners, columns, values, class_names(labels)),
-        *(options.test_share, stacked.data.groups, bool(labels.positive)),
+        *(tuple(data.clients), data.tables[0].owners, data.held[0], values, class_names(labels)),
+        *(options.test_share, data.groups, bool(labels.positive), labels.regression),
     )
-
-
-def _some(names: Sequence[str], most: int = 30) -> str:
-    return ", ".join(name[:40] for name in names[:most]) + ", …" * (len(names) > most)
 
 
 def _arrays(
-    files: dict[str, Path], test: Path | None, config: DatasetConfig, amounts: bool | None, log: Log
+    files: dict[str, Path],
+    test: Path | None,
+    config: DatasetConfig,
+    regression: bool | None,
+    log: Log,
 ) -> Sites:
     read = {name: read_examples(path, config.image_size, config.by) for name, path in files.items()}
     parts = {name: own for name, (own, *_) in read.items()}
@@ -100,7 +95,8 @@ def _arrays(
     if config.by:
         parts = _by_site(parts[""])
     if test:
-        log.notes += ["The clients' own test examples are not used."] * bool(tests)
+        if tests:
+            log.add("own tests")
         tests = read_examples(test, config.image_size)[-1:]
     elif 0 < len(tests) < len(read):
         lacking = next(files[name] for name, found in read.items() if len(found) == 1)
@@ -110,17 +106,18 @@ def _arrays(
         )
     every = [*parts.values(), *tests]
     owners = np.repeat([*range(len(parts)), *[TEST] * len(tests)], [len(p.y) for p in every])
-    if amounts is None:
-        amounts = not all(are_classes(part.y) for part in every)
-    if amounts:
+    if regression is None:
+        regression = not all(are_classes(part.y) for part in every)
+    if regression:
         labels, classes = np.concatenate([_amounts(part) for part in every]), tuple[str, ...]()
     else:
         labels, classes = _classes(every, list(parts), config.positives, log)
     x = _stacked(every)
-    what = f"{len(classes):,} classes: {_some(classes, 12)}" if classes else "amounts as labels"
-    shape = "×".join(map(str, x.shape[1:]))
-    log.notes.append(f"Read {counted(len(x), 'example')} of shape {shape}, with {what}.")
-    return Sites(tuple(parts), owners, x, labels, classes, TEST_SHARE, sided=bool(config.positive))
+    what = "amounts" if regression else f"{len(classes):,} classes"
+    shape, example = "×".join(map(str, x.shape[1:])), quoted(classes, 12)
+    log.add("arrays", example=example, rows=len(x), shape=shape, labels=what)
+    sided = bool(config.positive)
+    return Sites(tuple(parts), owners, x, labels, classes, TEST_SHARE, None, sided, regression)
 
 
 def _by_site(whole: Examples) -> dict[str, Examples]:
@@ -171,7 +168,7 @@ def _classes(
         )
     # Numbers cannot be misspelt, and clients with a few digits each are a common case.
     worded = any(not name.lstrip("-").isdigit() for name in names)
-    log.warnings += odd_classes(dict(zip(map(repr, clients), held, strict=False)), worded)
+    check_classes(dict(zip(clients, held, strict=False)), log, worded)
     values, places = np.unique(np.concatenate(texts), return_inverse=True)
     numbers = {name: number for number, name in enumerate(names)}
     labels = np.array([numbers[spelling[value]] for value in values.tolist()])[places]

@@ -18,7 +18,7 @@ class Sites:
     """``owners`` has each example's place in ``clients``, or ``TEST``.
 
     Without a test set of its own, a seed draws ``test_share`` of each client's examples of each
-    class. ``classes`` is empty for amounts.
+    class. A regression has no ``classes``.
     """
 
     clients: tuple[str, ...]
@@ -29,6 +29,7 @@ class Sites:
     test_share: float
     groups: np.ndarray | None = None
     sided: bool = False
+    regression: bool = False
 
     @property
     def drawn(self) -> bool:
@@ -45,7 +46,7 @@ class Sites:
         return self.divided(*(np.flatnonzero((self.owners == TEST) == side) for side in (0, 1)))
 
     def halves(self) -> list[np.ndarray]:
-        """Of every client's rows."""
+        """Two sets of rows, each with half of every client's."""
         return self._split(0.5, 0)
 
     def divided(self, train: np.ndarray, test: np.ndarray) -> Dataset:
@@ -56,15 +57,21 @@ class Sites:
         x = self.examples if isinstance(self.examples, np.ndarray) else self._encoded(train)
         return Dataset(
             *(x[train], self.labels[train], x[test], self.labels[test]),
-            *(len(self.classes) or 1, self.classes, self.clients, self.owners[train]),
+            *(
+                1 if self.regression else len(self.classes),
+                self.classes,
+                self.clients,
+                self.owners[train],
+            ),
             None if self.groups is None else self.groups[test],
             self.sided,
+            self.regression,
         )
 
     def _split(self, share: float, seed: int) -> list[np.ndarray]:
         """The clients' rows, which come before any of a test set."""
         own = slice(self.rows.sum())
-        strata = self.owners * len(self.classes) + self.labels if self.classes else self.owners
+        strata = self.owners if self.regression else self.owners * len(self.classes) + self.labels
         groups = None if self.groups is None else self.groups[own]
         return split_groups(partial(hold_out, share=share, seed=seed), strata[own], groups)
 

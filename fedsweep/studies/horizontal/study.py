@@ -23,7 +23,7 @@ from fedsweep.studies.horizontal.config import HorizontalConfig, StrategyConfig
 from fedsweep.studies.horizontal.datasets import Source, Sources, default_model
 from fedsweep.studies.horizontal.sites import Sites
 from fedsweep.studies.horizontal.usercode import UserCode, locate
-from fedsweep.tables.log import Log
+from fedsweep.tables.notices import Log
 
 
 class HorizontalStudy(Study):
@@ -41,7 +41,10 @@ class HorizontalStudy(Study):
         self, config: HorizontalConfig, folder: Path, sources: Sources | None = None
     ) -> None:
         super().__init__(config, folder)
-        self.points, self.sources = grid.points(config), sources or Sources(folder, config.amounts)
+        self.points, self.sources = (
+            grid.points(config),
+            sources or Sources(folder, config.regression),
+        )
 
     @property
     def plan_schema(self) -> dict[str, Any]:
@@ -174,6 +177,7 @@ class HorizontalStudy(Study):
                     "valuation": valuation.rule,
                     "planted": scenario.client,
                     "copy_of": scenario.of,
+                    "origin": "named" if dataset.named else "dealt",
                     "metric": config.paid_metric,
                 }
                 group = (name, number, epochs, training.model, training.precision, *[seed] * drawn)
@@ -262,7 +266,7 @@ class HorizontalStudy(Study):
         found = {}
         for name in self.config.datasets:
             dataset, (train, test) = self._source((name, 0)).dataset, self._sizes((name, 0))
-            labels = {"labels": "amounts"} if dataset.amounts else {"classes": dataset.classes}
+            labels = {"labels": "amounts"} if dataset.regression else {"classes": dataset.classes}
             found[name] = {"train": train, "test": test, "shape": list(dataset.shape), **labels}
         return found
 

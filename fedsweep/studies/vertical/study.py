@@ -103,7 +103,7 @@ class VerticalStudy(Study):
             path = self.folder / Path(dataset.path).expanduser()
             pool = load_pool(path, dataset.label, dataset.ignore, dataset)
             bars = Bars()
-            for line in pool.log.lines():
+            for line in pool.log.for_terminal():
                 bars.say(line)
         if len(pool.columns) <= (most := max(self.config.parties)):
             raise InputError(

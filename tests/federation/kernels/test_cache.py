@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from fedsweep.data.partition import Client
 from fedsweep.federation.kernels import compiler, optimisers
 from fedsweep.federation.schedule import Job
 from fedsweep.federation.settings import Training
-from tests.support import engine
+from tests.support import FRESH_PYTHON, engine
 
 STEP = """
 import numpy as np
@@ -29,7 +28,7 @@ def compilations(cache, processes=1, **variables):
     """How many of these processes, started together, compile a kernel before they use it."""
     env = os.environ | {"FEDSWEEP_KERNELS": str(cache), **variables}
     started = [
-        subprocess.Popen([sys.executable, "-c", STEP], env=env, stdout=subprocess.PIPE, text=True)
+        subprocess.Popen([FRESH_PYTHON, "-c", STEP], env=env, stdout=subprocess.PIPE, text=True)
         for _ in range(processes)
     ]
     printed = [process.communicate(timeout=300)[0] for process in started]

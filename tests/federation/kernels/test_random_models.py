@@ -27,7 +27,7 @@ from fedsweep.federation.kernels import model, program
 from fedsweep.federation.network import Network
 from fedsweep.federation.schedule import PADDING, Job
 from fedsweep.federation.settings import Training
-from tests.support import CPU, ROOT
+from tests.support import CPU, FRESH_PYTHON, ROOT
 
 SEEDS = range(int(os.environ.get("RANDOM_MODELS", 6)))
 
@@ -164,7 +164,7 @@ def test_each_instruction_set(cpu, needs, name):
         pytest.skip(f"this CPU lacks {name}")
     target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": f"+{needs}", "PYTHONPATH": str(ROOT)}
     result = subprocess.run(
-        [sys.executable, __file__, "3"], env=os.environ | target, capture_output=True, text=True
+        [FRESH_PYTHON, __file__, "3"], env=os.environ | target, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
     assert f"({name})" in result.stdout

@@ -1,1 +1,0 @@
-"""From a vertical sweep's stored scores to awards."""

@@ -1,0 +1,97 @@
+"""One self-contained HTML page, with its figures and tables also saved as files beside it."""
+
+import base64
+import io
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+import polars as pl
+
+from fedsweep.pages.tabular import Table, to_csv
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_MOST_ROWS = 400
+
+
+class Page:
+    """Add blocks in reading order, then take its ``files``. All text is escaped."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self._blocks: list[dict[str, Any]] = []
+        self._files: dict[str, bytes] = {}
+        self.figures: dict[str, Figure] = {}
+
+    def heading(self, text: str) -> None:
+        anchor = re.sub(r"\W+", "-", text.lower()).strip("-")
+        self._blocks.append({"kind": "heading", "text": text, "anchor": anchor})
+
+    def lead(self, text: str) -> None:
+        self._blocks.append({"kind": "lead", "text": text})
+
+    def contents(self) -> None:
+        """Links to every heading that follows."""
+        self._blocks.append({"kind": "contents"})
+
+    def paragraph(self, text: str) -> None:
+        self._blocks.append({"kind": "paragraph", "text": text})
+
+    def warning(self, text: str) -> None:
+        self._blocks.append({"kind": "warning", "text": text})
+
+    def bullets(self, items: Sequence[str]) -> None:
+        self._blocks.append({"kind": "bullets", "lines": items})
+
+    def figure(self, name: str, figure: "Figure", caption: str) -> None:
+        """Embed a figure, and save it as ``figures/NAME.png`` and ``.pdf``."""
+        self.figures[name], width = figure, round(figure.get_figwidth() * 96)
+        image = partial(self._image, name)
+        self._blocks.append({"kind": "figure", "image": image, "text": caption, "width": width})
+
+    def _image(self, name: str) -> str:
+        """A figure is drawn only when the page is."""
+        for kind, metadata in (("png", None), ("pdf", {"CreationDate": None})):
+            if (file := f"figures/{name}.{kind}") not in self._files:
+                self.figures[name].savefig(
+                    buffer := io.BytesIO(), format=kind, dpi=130, metadata=metadata
+                )
+                self._files[file] = buffer.getvalue()
+                self.figures[name].set_layout_engine("none")  # Laid out once is enough.
+        return base64.b64encode(self._files[f"figures/{name}.png"]).decode()
+
+    def table(
+        self, table: Table, caption: str = "", name: str = "", data: pl.DataFrame | None = None
+    ) -> None:
+        """Show a table. With a name, save ``tables/NAME.tex``, and ``data`` as ``NAME.csv``."""
+        if name:
+            self._files[f"tables/{name}.tex"] = table.latex().encode()
+            if data is not None:
+                self.data(name, data)
+        if len(table.rows) > _MOST_ROWS:
+            caption += f" The first {_MOST_ROWS} of {len(table.rows):,} rows."
+        block = {"kind": "table", "table": table, "rows": table.rows[:_MOST_ROWS], "text": caption}
+        self._blocks.append(block)
+
+    def data(self, name: str, frame: pl.DataFrame) -> None:
+        """Save ``tables/NAME.csv`` without showing it."""
+        self._files[f"tables/{name}.csv"] = to_csv(frame).encode()
+
+    def html(self) -> str:
+        return _TEMPLATES.get_template("page.html").render(title=self.title, blocks=self._blocks)
+
+    def files(self, name: str) -> dict[str, bytes]:
+        """The figures and tables by relative path, and last the page itself under ``name``."""
+        html = self.html()
+        return self._files | {name: html.encode()}

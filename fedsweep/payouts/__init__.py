@@ -1,0 +1,1 @@
+"""From a valuation to money: the statement, its page, its text and its verification."""

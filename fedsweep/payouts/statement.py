@@ -1,0 +1,132 @@
+"""The statement: a method's valuation turned into amounts of money."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from fedsweep import __version__
+from fedsweep.games.money import apportion
+from fedsweep.metrics import score_text
+from fedsweep.pages.result import Result
+from fedsweep.pages.tabular import Table
+from fedsweep.valuation.evidence import Evidence
+from fedsweep.valuation.methods import METHODS
+from fedsweep.valuation.result import Column, Valuation
+
+FORMAT = 3
+MONEY = ("amount", "budget", "retained")
+
+
+class Fields(Result):
+    """A JSON object whose keys are also attributes. As attributes, sums of money are Decimals."""
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self:
+            raise AttributeError(key)
+        return Decimal(f"{self[key]:.2f}") if key in MONEY and self[key] is not None else self[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fields, (dict(self),)
+
+    def as_json(self) -> dict[str, Any]:
+        """A copy made of plain dicts and lists."""
+        return dict(json.loads(json.dumps(self)))
+
+
+class Statement(Fields):
+    """Who is paid what, by any method. It has the keys of statement.json; see docs/payouts.md."""
+
+    def __init__(self, evidence: Evidence, budget: Decimal | None) -> None:
+        self.evidence, facts = evidence, evidence.facts
+        self.valuation = valuation = METHODS[facts["method"]](evidence)
+        self.examples: dict[str, str] = {}
+        """Notes and warnings as the terminal shows them, with the cells that they are about."""
+        money, retained = _money(valuation, budget)
+        figures = {**valuation.party_figures, **money}
+        parties = {
+            name: {"name": name, **known}
+            | {key: _row(rows, party) for key, rows in figures.items()}
+            for party, (name, known) in enumerate(facts["parties"].items())
+        }
+        content = {
+            "format": FORMAT,
+            "fedsweep": __version__,
+            **facts,
+            **valuation.figures,
+            "budget": budget and float(budget),
+            "retained": retained,
+            "parties": parties,
+            "notes": list(dict.fromkeys([*facts["notes"], *valuation.notes])),
+            "warnings": list(dict.fromkeys([*facts["warnings"], *valuation.warnings])),
+        }
+        self.update(json.loads(json.dumps(content), object_hook=Fields))
+        if facts["kind"] == "horizontal":  # Its tables refer to the parties by number.
+            self["clients"] = [Fields(party) for party in self["parties"].values()]
+
+    @property
+    def shown_columns(self) -> list[Column]:
+        parties, columns = self["parties"].values(), self.valuation.explanation.columns
+        return [column for column in columns if any(p[column.key] is not None for p in parties)]
+
+    def table(self) -> Table:
+        """A row for each party, then any money that is retained, and the total."""
+        words, columns = self.valuation.explanation, self.shown_columns
+        rows: list[Mapping[str, Any]] = list(self["parties"].values())
+        if (kept := 1 - sum(party["share"] for party in rows)) > 1e-9:
+            rows.append({"name": words.retained, "share": kept, "amount": self["retained"]})
+        rows.append({"name": "Total", "share": 1.0, "amount": self["budget"]})
+        cells = [[row["name"], *(self._cell(row.get(c.key), c) for c in columns)] for row in rows]
+        header = [words.party, *(column.heading for column in columns)]
+        return Table([header], cells, breaks=[len(self["parties"])])
+
+    def _cell(self, value: Any, column: Column) -> str:
+        if value is None:
+            return ""
+        if column.format == "score":
+            return score_text(self["metric"], value)
+        return " to ".join(map(column.format.format, value if isinstance(value, list) else [value]))
+
+    def _repr_html_(self) -> str:
+        from fedsweep.pages.notebook import as_html
+
+        return as_html(self.table(), [*(f"Warning: {w}" for w in self["warnings"]), *self["notes"]])
+
+
+def amounts(budget: Decimal, weights: Iterable[float]) -> list[float]:
+    return list(map(float, apportion(budget, weights)))
+
+
+def _money(valuation: Valuation, budget: Decimal | None) -> tuple[dict[str, Any], float | None]:
+    """The parties' shares, amounts and ranges by key, and the amount that is retained."""
+    figures = {"share": valuation.values / valuation.total, "share_interval": valuation.intervals}
+    if budget is None:
+        keys = "amount amount_interval sampling_error low high replicate_range strategy_range"
+        return figures | dict.fromkeys(keys.split()), None
+
+    def scaled(shares: np.ndarray | None) -> np.ndarray | None:
+        return None if shares is None else (shares * float(budget)).round(2)
+
+    def range_of(alternatives: Sequence[np.ndarray]) -> np.ndarray | None:
+        each = [amounts(budget, shares) for shares in alternatives]
+        return np.stack([np.min(each, 0), np.max(each, 0)], axis=1) if len(each) > 1 else None
+
+    *paid, retained = amounts(budget, [*valuation.values, valuation.unclaimed])
+    runs = valuation.alternatives.get("run")
+    extremes = range_of([valuation.values, *runs]) if runs else None
+    figures |= {
+        "amount": np.array(paid),
+        "amount_interval": scaled(valuation.intervals),
+        "sampling_error": scaled(valuation.stderr),
+        "low": None if extremes is None else extremes[:, 0],
+        "high": None if extremes is None else extremes[:, 1],
+        "replicate_range": range_of(valuation.alternatives.get("replicate", ())),
+        "strategy_range": range_of(valuation.alternatives.get("strategy", ())),
+    }
+    return figures, retained
+
+
+def _row(rows: np.ndarray | None, party: int) -> Any:
+    return None if rows is None or np.isnan(rows[party]).any() else rows[party].tolist()

@@ -1,0 +1,206 @@
+"""Comparing a saved statement with what its games give. Nothing in its folder is run."""
+
+import difflib
+import html
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from fedsweep.errors import InputError
+from fedsweep.games.concepts import CONCEPTS, Rule, import_rule
+from fedsweep.games.money import as_budget
+from fedsweep.pages.tabular import to_csv
+from fedsweep.payouts.earlier import earlier_evidence
+from fedsweep.payouts.page import (
+    compose,
+    content_checksum,
+    derived_tables,
+    page_checksum,
+    score_sums,
+)
+from fedsweep.payouts.statement import FORMAT, MONEY, Statement, amounts
+from fedsweep.seeds import digest
+from fedsweep.valuation.evidence import Evidence
+
+_RANGES = ("low", "high", "replicate_range", "strategy_range")
+_MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RecursionError)
+
+
+class Unverifiable(InputError):
+    """The statement may or may not hold: it needs a newer fedsweep, or a rule to be named."""
+
+
+def differences(folder: Path, concept: str | Rule | None, notes: list[str]) -> list[str]:
+    """Every figure that is not what the evidence gives, the money first. It adds to ``notes``."""
+    found: list[str] = []
+    try:
+        for difference in _compare(folder, concept, notes):
+            found.append(difference)
+    except Unverifiable:
+        raise
+    except (OSError, pl.exceptions.PolarsError, *_MALFORMED) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        found.append(f"it cannot be computed again: {cause.strip():.300}")
+    return found
+
+
+def _compare(folder: Path, concept: str | Rule | None, notes: list[str]) -> Iterator[str]:
+    stated = json.loads((folder / "statement.json").read_bytes())
+    if (format := stated.get("format", 1)) > FORMAT:
+        raise Unverifiable(f"{folder} was written by a newer fedsweep; upgrade to verify it")
+    read, rule = cache(partial(_read, folder)), _own_rule(stated, folder, concept)
+    if format == FORMAT:
+        evidence = Evidence.read(stated, read("utilities"), rule)
+    else:
+        evidence = earlier_evidence(stated, read, rule, notes)
+    budget = None if stated["budget"] is None else as_budget(f"{stated['budget']:.2f}")
+    right = Statement(evidence, budget)
+    _take_as_given(right, stated, evidence.facts["parties"], _RANGES if format == 1 else ())
+    figures = sorted(_figures(stated, right, ()), key=lambda found: found[0][-1] not in MONEY)
+    for path, ours, theirs in figures:
+        yield f"statement.json: {_named(path)} is {theirs}, but the games give {ours}"
+    for name, frame in derived_tables(right).items():
+        yield from _cells(name, read(name), frame)
+    page, expected = (
+        (folder / "statement.html").read_text("utf-8-sig"),
+        compose(right, False).html(),
+    )
+    yield from _page_table(page, expected)
+    if format == 1:
+        named_by_content = re.fullmatch("[0-9a-f]{12}", name := folder.resolve().name)
+        if named_by_content and digest(stated)[:12] != name:
+            yield "statement.json is not the one that its folder is named after"
+        notes.append("Its ranges rest on runs that it does not hold, so they are taken as given.")
+        return
+    checksums = stated["checksums"]
+    for name, total in score_sums(read("utilities")).items():
+        if not math.isclose(total, checksums["scores"][name], rel_tol=1e-12, abs_tol=1e-12):
+            yield f"tables/utilities.csv: a score in the column {name} was changed"
+    changed = {
+        "statement.json": content_checksum(stated) != checksums["content"],
+        "statement.html": page_checksum(page) != checksums["page"],
+    }
+    if any(changed.values()):
+        yield from _page_text(page, expected)
+    yield from (f"{file} was changed after it was written" for file in changed if changed[file])
+
+
+def _read(folder: Path, name: str) -> pl.DataFrame:
+    return pl.read_csv((folder / "tables" / f"{name}.csv").read_bytes(), infer_schema=False)
+
+
+def _own_rule(stated: dict[str, Any], folder: Path, concept: str | Rule | None) -> Rule | None:
+    """The function of a concept that is not built in. It is imported only if the user names it."""
+    if (name := stated.get("conventions", {}).get("concept")) in (None, *CONCEPTS):
+        return None
+    if concept is None:
+        raise Unverifiable(
+            f"{folder} was solved by the rule {name!r}, which is code of somebody's own. If you "
+            "trust it, name it with --concept"
+        )
+    try:
+        return concept if callable(concept) else import_rule(concept)
+    except InputError as error:
+        raise Unverifiable(str(error)) from None
+
+
+def _take_as_given(
+    right: Statement, stated: Mapping[str, Any], parties: Mapping[str, Any], keys: Sequence[str]
+) -> None:
+    """Copy what solving cannot check: the wording of notes, ties, and these keys of each party."""
+    right.update({key: stated.get(key, []) for key in ("notes", "warnings")})
+    shares, paid = ([party[key] for party in parties.values()] for key in ("share", "amount"))
+    # Another machine's rounding must not move a cent between two parties who tie.
+    same = all(abs(right["parties"][n]["share"] - p["share"]) < 1e-14 for n, p in parties.items())
+    if same and right["retained"] == 0 and amounts(right.budget, shares) == paid:
+        keys = (*keys, "amount")
+    for ours in (*right["parties"].values(), *right.get("clients", ())):
+        ours.update({key: parties[ours["name"]][key] for key in keys})
+
+
+def _same(ours: Any, theirs: Any, key: object) -> bool:
+    if type(ours) not in (int, float) or type(theirs) not in (int, float) or key in MONEY:
+        return bool(ours == theirs)
+    return math.isclose(ours, theirs, rel_tol=1e-7, abs_tol=1e-11)
+
+
+def _figures(theirs: Any, ours: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, Any, Any]]:
+    """The place and both values of everything that differs between two pieces of JSON."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        for key in (key for key in theirs if key in ours):
+            yield from _figures(theirs[key], ours[key], (*path, key))
+    elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        for place, (one, other) in enumerate(zip(theirs, ours, strict=True)):
+            name = one.get("name", one.get("run_id")) if isinstance(one, dict) else place
+            yield from _figures(one, other, (*path, name))
+    elif not _same(ours, theirs, path[-1]):
+        yield path, ours, theirs
+
+
+def _named(path: tuple[Any, ...]) -> str:
+    """A place in the JSON in words: ("clients", "Oslo", "amount") is the amount of 'Oslo'."""
+    whose = f" of {'run ' * (path[0] == 'runs')}{path[1]!r}"
+    within = path[0] in ("clients", "parties", "runs") and len(path) > 2
+    key, *rest = path[2:] if within else path
+    return f"the {key}{''.join(f'[{part}]' for part in rest)}{whose * within}"
+
+
+def _number(text: str | None) -> Any:
+    try:
+        return float(text or "")
+    except ValueError:
+        return text
+
+
+def _cells(name: str, theirs: pl.DataFrame, frame: pl.DataFrame) -> Iterator[str]:
+    ours = pl.read_csv(to_csv(frame).encode(), infer_schema=False)
+    if len(ours) != len(theirs):
+        yield f"tables/{name}.csv has {len(theirs):,} rows, but the games give {len(ours):,}"
+        return
+    for column in (column for column in ours.columns if column in theirs.columns):
+        for row in ours[column].ne_missing(theirs[column]).arg_true():
+            right, given = ours[column][row], theirs[column][row]
+            if not _same(_number(right), _number(given), column):
+                yield (
+                    f"tables/{name}.csv, line {row + 2}: the {column} of {ours['name'][row]!r} is "
+                    f"{given}, but the games give {right}"
+                )
+
+
+def _visible(markup: str) -> str:
+    return " ".join(html.unescape(re.sub("<[^>]*>", "", markup)).split())
+
+
+def _first_table(page: str) -> list[Mapping[str, str]]:
+    rows = re.findall(r"(?s)<tr.*?</tr>", page.partition("</table>")[0])
+    header, *body = ([*map(_visible, re.findall(r"(?s)<t[hd]\b.*?</t[hd]>", row))] for row in rows)
+    return [dict(zip(header, row, strict=True)) for row in body]
+
+
+def _page_table(page: str, expected: str) -> Iterator[str]:
+    theirs, ours = _first_table(page), _first_table(expected)
+    if len(theirs) != len(ours):
+        yield f"statement.html lists {len(theirs):,} rows, but there are {len(ours):,}"
+    for given, right in zip(theirs, ours, strict=False):
+        for heading in (h for h in right if given.get(h, right[h]) != right[h]):
+            yield (
+                f"statement.html: under {heading}, {next(iter(right.values()))!r} has "
+                f"{given[heading]}, but should have {right[heading]}"
+            )
+
+
+def _page_text(page: str, expected: str) -> Iterator[str]:
+    theirs, ours = (
+        [_visible(found[0]) for found in re.finditer(r"(?s)<(p|li|h1)\b.*?</\1>", each)]
+        for each in (page, expected)
+    )
+    for change, a, b, c, d in difflib.SequenceMatcher(None, theirs, ours).get_opcodes():
+        if change != "equal":
+            given, right = (" ".join(lines)[:300] for lines in (theirs[a:b], ours[c:d]))
+            yield f"statement.html says {given!r}, but should say {right!r}"

@@ -1,0 +1,1 @@
+"""Valuing real partners from their own files, with no config."""

@@ -1,0 +1,72 @@
+"""The options of ``fedsweep value``, and the dataset of named clients that they describe."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import ConfigDict, model_validator
+
+from fedsweep.errors import InputError
+from fedsweep.metrics import labels_are_amounts
+from fedsweep.studies.horizontal.client_config import by_stem
+from fedsweep.tables.selection import Classes
+from fedsweep.tables.spelling import in_natural_order
+from fedsweep.vertical.config import Budget, Metric
+from fedsweep.yamlfile import Names, Section, listed, option
+
+MAX_REPLICATES = 10_000
+
+
+class ValueOptions(Section):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    label: str | None = option(None, "COL", "The column to predict, in tables.")
+    by: str | None = option(None, "COL", "In one file, the column that names the partners.")
+    test: str | None = option(
+        None, "FILE", "The test set. Default: a share of each partner's rows."
+    )
+    positive: Classes | None = option(None, "VALUES", "Classes to set against the rest.")
+    ignore: Names | None = option(None, "COLS", "Columns not to learn from.", True)
+    image_size: int | None = option(None, "N", "Scale image files to this side.")
+    metric: Metric | None = option(
+        None, "M", "Default: auc, balanced_accuracy or r2, as the label suits."
+    )
+    budget: Budget | None = option(None, "X", "Money to divide, to the cent.")
+    within: float = option(
+        0.01, "F", "The most luck in any share, as a 95% half-width.", gt=0, le=0.5
+    )
+    seed: int = option(0, "N", "Decides the replicates.", ge=0, lt=2**63 // MAX_REPLICATES)
+    max_replicates: int | None = option(
+        None, "N", "Give up after so many. Default: 8 to 500, by the work.", ge=2, le=MAX_REPLICATES
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.positive and labels_are_amounts(self.metric):
+            raise InputError(f"{self.metric} scores amounts, which have no positive class")
+        return self
+
+    def dataset(self, files: Any, table: Mapping[str, Any]) -> dict[str, Any]:
+        """A config's dataset. The partners are sorted, so that the files' order decides nothing."""
+        keys = self.model_dump(
+            include={"test", "label", "positive", "ignore", "image_size"}, exclude_none=True
+        )
+        keys |= {"table": dict(table)} if table else {}
+        if self.label is None and keys.keys() & {"table", "ignore"}:
+            raise InputError("name the column to predict with --label COL")
+        paths = list(files.values() if isinstance(files, Mapping) else listed(files))
+        if self.by is not None:
+            if len(paths) != 1:
+                raise InputError(f"--by takes one file that holds every partner, not {len(paths)}")
+            return keys | {"path": os.fspath(paths[0]), "clients": {"by": self.by}}
+        if len(paths) < 2:
+            raise InputError(
+                "give two or more files, one for each partner; or one file, and with --by COL the "
+                "column that names the partners"
+            )
+        named = (
+            {str(k): v for k, v in files.items()} if isinstance(files, Mapping) else by_stem(paths)
+        )
+        return keys | {
+            "clients": {n: os.fspath(named[n]) for n in sorted(named, key=in_natural_order)}
+        }

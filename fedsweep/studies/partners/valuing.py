@@ -1,0 +1,131 @@
+"""A sweep of retrained games on the partners' files, which grows until the shares are steady."""
+
+import contextlib
+import math
+from functools import cache
+from pathlib import Path
+from typing import Any, cast
+
+from fedsweep.errors import counted
+from fedsweep.metrics import labels_are_amounts, title
+from fedsweep.pages.tabular import printable
+from fedsweep.payouts.statement import Statement
+from fedsweep.progress import Bars
+from fedsweep.results.record import Record
+from fedsweep.runner.cluster import connected
+from fedsweep.runner.driver import Work
+from fedsweep.studies.horizontal.client_config import DatasetConfig
+from fedsweep.studies.horizontal.config import HorizontalConfig
+from fedsweep.studies.horizontal.datasets import Sources
+from fedsweep.studies.horizontal.sites import Sites
+from fedsweep.studies.horizontal.study import HorizontalStudy
+from fedsweep.studies.partners.options import MAX_REPLICATES, ValueOptions
+from fedsweep.studies.partners.pilot import Recipe, choose_recipe
+from fedsweep.studies.partners.random_labels import with_random_labels
+from fedsweep.tables.options import as_flag
+from fedsweep.valuation.stored import gather
+from fedsweep.yamlfile import validated
+
+DATASET = "partners"
+_FIRST_REPLICATES, _MOST_BY_DEFAULT = 8, 500
+_COALITIONS = 256
+_DEFAULT_WORK = 5e12
+"""The default limit on weights × examples trained, which takes a few minutes on two cores."""
+
+
+def value_partners(
+    options: ValueOptions, dataset: dict[str, Any], record: Record, address: str | None
+) -> Statement:
+    """Add replicates until luck is small enough. MLflow is left for ``fedsweep ui`` to fill."""
+    sources = Sources(Path.cwd(), labels_are_amounts(options.metric), as_flag)
+    source = sources.open(DATASET, validated(DatasetConfig, dataset | {"rounds": 1}, "value"))
+    sites = cast(Sites, source.sites)
+    usual = "r2" if sites.regression else "auc" if len(sites.classes) == 2 else "balanced_accuracy"
+    with record.lock(), Bars() as bars, contextlib.ExitStack() as stack:
+        recipe = choose_recipe(sites)
+        content = _config(dataset, sites, recipe, options.metric or usual)
+        bars.say(chosen := _describe(content, sites, recipe))
+        connect = cache(lambda: stack.enter_context(connected(address)))
+        most = options.max_replicates or _affordable(content, sites, recipe)
+        count = min(_FIRST_REPLICATES, most)
+        while True:
+            seeds = [options.seed * MAX_REPLICATES + replicate for replicate in range(count)]
+            config = validated(HorizontalConfig, content | {"seeds": seeds}, "value")
+            study = HorizontalStudy(config, Path.cwd(), sources)
+            work = Work(study, study.identified(), record)
+            work.write_plan()
+            if work.missing:
+                list(
+                    work.computed(
+                        bool(address), connect(), bars, f"Training up to replicate {count:,}"
+                    )
+                )
+            for cause in record.scan().runs["error"].drop_nulls():
+                raise OSError(f"a replicate failed: {cause.splitlines()[0]}")
+            statement = Statement(gather(record, {}, {}), options.budget)
+            luck = max(1.0 if c["luck"] is None else c["luck"] for c in statement["clients"])
+            bars.say(f"After {count:,} replicates, luck moves a share by up to ±{luck:.2%}.")
+            if luck <= options.within or count == most:
+                break
+            needed = math.ceil(1.1 * count * (luck / options.within) ** 2)  # Luck goes as 1/√count.
+            count = min(needed + needed % 2, 4 * count, most)
+    statement["notes"].insert(0, chosen)
+    _conclude(statement, count, luck, options.within)
+    return statement
+
+
+def _config(dataset: dict[str, Any], sites: Sites, recipe: Recipe, metric: str) -> dict[str, Any]:
+    training = {key: getattr(recipe.training, key) for key in ("model", "lr", "batch_size")}
+    # A GPU's worker takes longer to start than a small model takes to train.
+    device = {"gpus_per_task": 0} if recipe.training.model == "mlp" else {}
+    found = {"rounds": recipe.rounds, "random_labels": with_random_labels(sites, recipe) or None}
+    return {
+        "name": f"predicting {printable(label):.100}"
+        if (label := dataset.get("label"))
+        else DATASET,
+        "datasets": {DATASET: dataset | found},
+        "local_epochs": recipe.local_epochs,
+        "strategies": "FedAvg",
+        "metrics": [metric] + ["r2"] * (sites.regression and metric == "loss"),
+        "training": training,
+        "valuation": {"rule": "retrain", "budget": max(_COALITIONS, 16 * len(sites.clients))},
+        "resources": {"checkpoint_s": 30, **device},
+    }
+
+
+def _describe(content: dict[str, Any], sites: Sites, recipe: Recipe) -> str:
+    training, every = recipe.training, 2 ** len(sites.clients) - 1
+    model = {"mlp": "a neural network with one hidden layer", "lenet": "LeNet"}[training.model]
+    sampled = (budget := content["valuation"]["budget"]) <= every
+    groups = f"{budget - 1:,} groups drawn at random" if sampled else f"each of the {every} groups"
+    return (
+        f"Chose to score by {title(content['metrics'][0])}, and to train {model} by FedAvg for "
+        f"{counted(recipe.rounds, 'round')} of {counted(recipe.local_epochs, 'epoch')} (Adam, rate "
+        f"{training.lr}, batches of {training.batch_size}). A replicate does so for {groups} of "
+        f"the {len(sites.clients)} partners, from an initial model of its own."
+    )
+
+
+def _affordable(content: dict[str, Any], sites: Sites, recipe: Recipe) -> int:
+    """How many replicates the default limit on work allows."""
+    coalitions = min(2 ** len(sites.clients), content["valuation"]["budget"])
+    examples = coalitions / 2 * int(sites.rows.sum()) * recipe.rounds * recipe.local_epochs
+    return int(
+        min(_MOST_BY_DEFAULT, max(_FIRST_REPLICATES, _DEFAULT_WORK / examples / recipe.weights))
+    )
+
+
+def _conclude(statement: Statement, count: int, luck: float, within: float) -> None:
+    """Say in the statement whether the aim for luck was met."""
+    statement.update(replicates=len(statement["runs"]), settled=luck <= within)
+    found = f"After {counted(count, 'replicate')}, luck moves no share by more than ±{luck:.2%}"
+    if statement["settled"]:
+        statement["notes"].append(f"{found}.")
+        return
+    needed = math.ceil(1.2 * count * (luck / within) ** 2)
+    advice = f"--max-replicates {needed} may reach it, and reuses these"
+    if needed > MAX_REPLICATES:
+        advice = "no number of replicates that is allowed would reach it"
+    statement["warnings"].append(
+        f"Could not bring every share's luck within ±{100 * within:.3g}%. {found}; {advice}."
+    )

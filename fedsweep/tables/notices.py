@@ -1,0 +1,172 @@
+"""What was assumed, doubted and dropped in reading a user's data, and the words for each.
+
+A notice's facts are names of files, columns, classes and clients, and counts. They may be saved and
+shared. Cells and line numbers go in its ``example``, which is shown in the terminal only.
+"""
+
+import string
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedsweep.errors import counted
+
+_NOTES = {
+    "sheet": "read the sheet {sheet!r}, the only one that holds a table.",
+    "no header": "it has no header, so its columns are column_1 to {last}.",
+    "titles": "skipped {lines:line} above the table.",
+    "units": "skipped a row of units below the header.",
+    "further titles": "skipped {lines:line} of titles, footers or further headers.",
+    "renamed": "read {pairs:list}.",
+    "dropped": "dropped {rows:row} {reason}.",
+    "duplicates": "dropped {rows:row} {reason}. If equal rows are different people, pass {remedy}.",
+    "NA": "among the codes in {column!r}, NA is a value; {remedy} changes that.",
+    "respelt": "in {column!r}, read {count:spelling} as another; {remedy} keeps them apart.",
+    "read as": "read {column!r} as {kind}.",
+    "id": "left out {column!r}, which looks like {kind}; if it is data, pass {remedy}.",
+    "unused": "nobody holds {columns:list}.",
+    "assumed amounts": "{column!r} is read as amounts; if it names classes, pass {remedy}.",
+    "assumed classes": "{column!r} is read as classes; if it holds amounts, pass {remedy}.",
+    "table": "read {rows:row}, and {count:column} to learn from ({text:,} of categories): "
+    "{columns:list}. The label {label!r} holds {labels}.",
+    "arrays": "Read {rows:example} of shape {shape}, whose labels are {labels}.",
+    "own tests": "The clients' own test examples are not used.",
+    "test set": "The test set has {rows:row}.",
+    "drawn test set": "The test set has {rows:row}: {share:.0%} of each client's rows, drawn anew "
+    "for each seed.",
+    "equal rows": "Rows that equal an earlier one, all kept: {rows:,}.",
+}
+_WARNINGS = {
+    "mixed": "the column {column!r} is read as categories, since it mixes text with numbers or "
+    "dates. Write them all one way, or if they are codes pass {remedy}.",
+    "many categories": "the column {column!r} is text with {count:,} different values. It is read "
+    "as categories, of which at most {most} are used.",
+    "empty": "the column {column!r} has no values.",
+    "unread": "left out {column!r}, which looks like {kind}; if it is data, write it as numbers.",
+    "only ids": "every column looks like an id, and is used for want of another.",
+    "party of ids": "{holder} holds nothing but ids, so it is paid nothing.",
+    "lone label": "a value of {column!r} occurs once: is it a typo or a total?",
+    "unknown class": "the label {name!r:.40} is read as a class of its own; if it means unknown, "
+    "pass {remedy}.",
+    "leak": "the column {column!r} nearly gives {label!r} away. If it is recorded after the "
+    "outcome or computed from it, leave it out.",
+    "grouped": "the rows look grouped: {rows:,} have only {count:,} values of {column!r}, and "
+    "those that share one tend to share the label. A model that meets one person in training and "
+    "in testing is paid for remembering; pass {remedy}.",
+    "unmatched": "left out {lost:,} of {rows:row} {reason}.",
+    "many unmatched": "left out {lost:,} of {rows:row} {reason}. The money rests on the other "
+    "{kept:,}, which may not be typical.",
+    "other classes": "The client {client!r} has classes of its own in place of some that all "
+    "others have. They are read as different classes; if they are not, write them alike.",
+    "other categories": "{column!r} has no value in common with {other}. If they mean the same, "
+    "write them alike.",
+    "other scale": "{column!r} lies wholly outside the usual range of the other files. Is that "
+    "another unit, or a code for unknown?",
+    "few test rows": "The test set is too small: it has only {rows:row}, so chance decides much of "
+    "each score.",
+    "few of a class": "The test set is too small: it has only {rows:row} of its rarest class, so "
+    "chance decides much of each score.",
+    "rows in test set": "Rows repeat between training and test: {rows:row} of {client!r} are in "
+    "the test set too, so it is paid for what a model remembers.",
+    "rows in common": "Rows repeat across clients: {other!r} and {client!r} have {rows:row} in "
+    "common. If those are copies, the same data is paid twice.",
+    "rows repeated": "Rows repeat between training and test: {rows:row} of {client!r} equal "
+    "another of its own. If those are copies, it is paid for what a model remembers.",
+    "more repeats": "Rows repeat in {count:,} more cases.",
+}
+_READ_OTHERWISE_IN_FORMAT_1 = ("further titles", "NA", "respelt", "read as", "id", "unread")
+
+
+class _Words(string.Formatter):
+    """As ``str.format``, where ``{n:row}`` counts rows and ``{names:list}`` lists names."""
+
+    def format_field(self, value: Any, spec: str) -> str:
+        if spec == "list":
+            return some((name[:90] for name in value), 30)
+        return counted(value, spec) if spec.isalpha() else format(value, spec)
+
+
+def some(texts: Iterable[str], most: int) -> str:
+    """The first few texts between commas, and an ellipsis if there are more."""
+    every = list(texts)
+    return ", ".join(every[:most]) + ", …" * (len(every) > most)
+
+
+def quoted(cells: Iterable[object], most: int = 3) -> str:
+    return some((f"{cell!r:.40}" for cell in cells), most)
+
+
+@dataclass(frozen=True)
+class Notice:
+    kind: str
+    file: str | None
+    facts: dict[str, Any]
+    warning: bool
+    example: str = field(default="", compare=False)
+
+    @property
+    def text(self) -> str:
+        """The sentence that may be saved."""
+        words = _Words().format(_NOTES.get(self.kind) or _WARNINGS[self.kind], **self.facts)
+        return f"{self.file}: {words}" if self.file else words
+
+    @property
+    def with_example(self) -> str:
+        """The sentence for the terminal."""
+        return f"{self.text} ({self.example})" if self.example else self.text
+
+
+@dataclass(frozen=True)
+class Dropped:
+    file: str
+    reason: str
+    lines: list[int]
+    """Lines of a text file, or rows of another. They are not saved."""
+
+
+@dataclass
+class Log:
+    """What reading these ``files`` found."""
+
+    files: Sequence[Path] = ()
+    notices: list[Notice] = field(default_factory=list)
+    dropped: list[Dropped] = field(default_factory=list)
+
+    def name_of(self, path: Path) -> str:
+        """A file's name, with as few of its folders as tell it from the other files."""
+        own, others = path.absolute().parts, [file.absolute().parts for file in self.files]
+        depth = 1
+        while depth < len(own) - 1 and any(o != own and o[-depth:] == own[-depth:] for o in others):
+            depth += 1
+        return "/".join(own[-depth:])
+
+    def add(
+        self,
+        what: str,
+        file: str | None = None,
+        example: str = "",
+        warn: bool = False,
+        **facts: Any,
+    ) -> None:
+        """``warn`` makes a warning of what is usually a note."""
+        notice = Notice(what, file, facts, warn or what in _WARNINGS, example)
+        if notice not in self.notices:
+            self.notices.append(notice)
+
+    @property
+    def notes(self) -> list[str]:
+        return [notice.text for notice in self.notices if not notice.warning]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [notice.text for notice in self.notices if notice.warning]
+
+    @property
+    def changes(self) -> list[str]:
+        """Why the table may read otherwise than it did for runs stored in format 1."""
+        return [n.with_example for n in self.notices if n.kind in _READ_OTHERWISE_IN_FORMAT_1]
+
+    def for_terminal(self) -> list[str]:
+        ordered = sorted(self.notices, key=lambda notice: notice.warning)
+        return ["Warning: " * notice.warning + notice.with_example for notice in ordered]

@@ -1,0 +1,102 @@
+"""Which of a sweep's runs decide a payout, and which it is compared with."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import polars as pl
+
+from fedsweep.errors import InputError, unknown
+from fedsweep.results.axes import Axes, as_text, recorded
+from fedsweep.tables.notices import some
+
+
+def choose(
+    runs: pl.DataFrame, chosen: Mapping[str, Any], notes: list[str]
+) -> tuple[pl.DataFrame, dict[str, Any]]:
+    """The finished runs on one set of clients, and the values of the axes that define that set.
+
+    The column ``pays`` marks the chosen runs. Real clients are the same under every seed.
+    """
+    axes, matching = Axes(runs), runs
+    for axis, value in chosen.items():
+        if axis not in (*axes.selectors, "run_id"):
+            raise unknown("axis", axis, axes.selectors)
+        known = matching[axis].unique(maintain_order=True).to_list()
+        found = [k for k in known if k == value] or [
+            k for k in known if as_text(k).lower() == as_text(value).lower()
+        ]
+        found = found or [k for k in known if _without_folder(k) == value]
+        if len(found) > 1:
+            raise InputError(f"several runs' {axis} is {as_text(value)}; give it in full")
+        if not found:
+            listed = some(map(as_text, known), 12)
+            raise InputError(f"no run has {axis} {as_text(value)}; there is {listed}")
+        matching = matching.filter(pl.col(axis).eq_missing(found[0]))
+    sets = matching.select(axes.clients)
+    federation = {axis: _without_folder(value) for axis, value in sets.row(0, named=True).items()}
+    if open_axes := [axis for axis in axes.trial if sets[axis].n_unique() > 1]:
+        given = ((axis, federation[axis]) for axis in open_axes if federation[axis] is not None)
+        notes.append(
+            f"The sweep holds {sets.n_unique():,} such federations, each with its own clients or "
+            f"valuation. This is the first ({' '.join(_option(*pair, axes) for pair in given)}); "
+            "those options choose another."
+        )
+    same = [each.eq_missing(value) for each, value in zip(axes.clients, sets.row(0), strict=True)]
+    matching = matching.filter(same)
+    paying = matching.filter(status="done")["run_id"].to_list()
+    unfinished = matching.filter(pl.col("status") != "done")["status"].value_counts().sort("status")
+    missing = ", ".join(f"{count} {status}" for status, count in unfinished.iter_rows())
+    if not paying:
+        raise InputError(f"none of the chosen runs has finished: {missing}")
+    if missing:
+        notes.append(f"Chosen runs that are left out: {missing}.")
+    done = runs.filter(*same, status="done").with_columns(pays=pl.col("run_id").is_in(paying))
+    return _with_the_same_names(done) if recorded(done) else done, federation
+
+
+def _without_folder(value: Any) -> Any:
+    """A grid may vary a dataset's path, and a statement holds no absolute one."""
+    return re.sub(r'(^|")/[^"]*/', r"\1", value) if isinstance(value, str) else value
+
+
+def _option(axis: str, value: object, axes: Axes) -> str:
+    if axis in axes.grid:
+        return f"--where {shlex.quote(f'{axis}={as_text(value)}')}"
+    return f"--{axis.replace('_', '-')} {as_text(value)}"
+
+
+def _with_the_same_names(runs: pl.DataFrame) -> pl.DataFrame:
+    """Recordings are pooled by their clients' names."""
+    first, *others = runs.filter("pays").iter_rows(named=True)
+    if any(len(set(run["names"])) < len(run["names"]) for run in (first, *others)):
+        raise InputError("two clients have come to share a name; delete names.json and rename anew")
+    for other in others:
+        if (ours := set(first["names"])) != (theirs := set(other["names"])):
+            only = [
+                f"only replicate {run['replicate']} ({run['strategy']}) has "
+                + ", ".join(map(repr, sorted(names)[:10]))
+                for run, names in ((first, ours - theirs), (other, theirs - ours))
+                if names
+            ]
+            raise InputError(
+                f"the recordings cannot be pooled, because their clients' names differ: "
+                f"{', and '.join(only)}. Name them alike with `fedsweep rename DIR OLD=NEW`, or "
+                "choose one with --replicate"
+            )
+    return runs.filter(pl.Series([set(n) == set(first["names"]) for n in runs["names"].to_list()]))
+
+
+def period(
+    rounds: tuple[int, int] | None, halting: int | None, count: int, retrained: bool
+) -> tuple[int, int]:
+    """The first and last round that count, in a run of ``count`` rounds."""
+    if retrained and (rounds or halting):
+        raise InputError("retraining values whole federations, so it has no rounds to choose")
+    first, last = rounds or (1, count)
+    if not 1 <= first <= last <= count:
+        raise InputError(f"rounds {first}:{last} are not a period within the run's 1:{count}")
+    if halting is not None and not first <= halting <= last:
+        raise InputError(f"the halting round {halting} is not within rounds {first}:{last}")
+    return first, halting or last

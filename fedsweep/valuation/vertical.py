@@ -1,0 +1,189 @@
+"""Valuing a vertical federation's parties: their claims on the gain, under a bankruptcy rule."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fedsweep.errors import counted
+from fedsweep.games.division import divide
+from fedsweep.games.game import Game, Scale, coalitions_of
+from fedsweep.games.semivalues import solve as semivalue
+from fedsweep.metrics import METRICS, explained, score_text, title
+from fedsweep.tables.joins import UNMATCHED
+from fedsweep.tables.notices import some
+from fedsweep.valuation.evidence import Evidence
+from fedsweep.valuation.result import AMOUNT, DATA_RANGE, SHARE, Column, Explanation, Valuation
+from fedsweep.vertical import cautions
+from fedsweep.vertical.claims import LEVEL, Gains
+from fedsweep.vertical.config import PayoutConfig
+from fedsweep.vertical.parties import VerticalData
+from fedsweep.vertical.trials import run_trials
+
+_RULES = {
+    "talmud": "Small gains are shared equally, up to half of each claim. Beyond that, what cannot "
+    "be paid is shared equally. This is the nucleolus of the claims.",
+    "proportional": "Each party gets the same part of its claim.",
+    "constrained-equal-awards": "Each party gets the same, but no more than its claim.",
+    "constrained-equal-losses": "Each party forgoes the same, but no more than its claim.",
+    "adjusted-proportional": "Each party first gets what the others leave, and the rest is "
+    "divided in proportion.",
+    "random-arrival": "The parties queue and are paid in full while the gain lasts, averaged over "
+    "every order. This is the Shapley value of the claims.",
+}
+_COLUMNS = [
+    Column("raw_claim", "Claim", "{:.4f}", "what the party's columns add to the holder's score"),
+    Column("claim_interval", "Claim's range", "{:.4f}", "the claim's 95% interval on other rows"),
+    Column("award", "Award", "{:.4f}", "the part of the gain that the rule gives the party"),
+    Column("shapley", "Shapley", "{:.4f}", "the Shapley value of the same claims, for comparison"),
+    *(SHARE, AMOUNT, DATA_RANGE),
+    Column("retrained_shapley", "Retrained Shapley", "{:.4f}", "that of training every coalition"),
+]
+_STEPS = (
+    "tables/utilities.csv holds each model's score on each split. A coalition is a bit mask of "
+    "parties, the first in the table being bit 0. The label's holder is in each, and alone in 0.",
+    "The estate is the mean score of all parties less that of coalition 0. A party's claim is the "
+    "mean score of its own coalition less that of coalition 0, or zero if that is negative.",
+    "The rule turns estate and claims into awards. A party's share is its award over the estate.",
+)
+
+
+def measure(
+    config: PayoutConfig, data: VerticalData, progress: Callable[[int, int], None] | None
+) -> Evidence:
+    """Train the active party alone, with each party and with all, on each split."""
+    labels, names, log = data.labels, list(data.parties), data.log
+    metric = config.metric or ("r2" if labels.regression else "f1")
+    trials = run_trials(
+        data, config, config.seed, None, progress, (metric, cautions.check_metric(data))
+    )
+    copies = cautions.copies(trials.likeness)
+    facts = {
+        "kind": "vertical",
+        "method": "vertical",
+        "metric": metric,
+        "lower_is_better": METRICS[metric].lower_is_better,
+        **config.model_dump(include={"rule", "test_size", "c", "seed", "retrain"}),
+        "test_ratio": trials.test_ratio,
+        "label": labels.name,
+        "classes": labels.classes,
+        "positive": labels.positive,
+        "negative": labels.negative,
+        "rows": len(labels.values),
+        "positive_rows": int(labels.values.sum()) if labels.positive else 0,
+        "groups": None if data.groups is None else int(data.groups.max()) + 1,
+        "columns": data.columns,
+        "dropped": [
+            {"file": d.file, "reason": d.reason, "rows": len(d.lines)} for d in log.dropped
+        ],
+        "unmatched": {d.file: len(d.lines) for d in log.dropped if d.reason == UNMATCHED},
+        "active": [column.name for column in data.active],
+        "parties": {
+            name: {
+                "columns": [column.name for column in data.parties[name]],
+                "copies": [names[j] for pair in copies if i in pair for j in pair if j != i],
+            }
+            for i, name in enumerate(names)
+        },
+        "notes": log.notes,
+        "warnings": [*log.warnings, *cautions.warnings(config, data, trials, metric)],
+    }
+    scores, scales = (
+        {metric: trials.scores[metric]},
+        {metric: Scale(METRICS[metric].lower_is_better)},
+    )
+    game = Game(coalitions_of(trials.coalitions, len(names)), scores, scales, "claims")
+    return Evidence(facts, {"": [game]})
+
+
+def solve(evidence: Evidence) -> Valuation:
+    facts, (game,) = evidence.facts, evidence.games[""]
+    scores, worths = game.scores[facts["metric"]], game.worths(facts["metric"])
+    gains = Gains.of(game.masks, worths, range(game.players), facts["test_ratio"])
+    paid, shapley = (divide(gains.estate, gains.mean_claims, r) for r in (facts["rule"], "shapley"))
+    awards, shares = map(
+        _including, gains.award_intervals(facts["rule"]), (paid.awards, paid.shares)
+    )
+    retrained = semivalue(worths, "shapley") if facts["retrain"] else None
+    figures = {
+        "repeats": game.rounds,
+        "trainings": scores.size,
+        "level": LEVEL,
+        "active_score": float(scores[:, 0].mean()),
+        "federated_score": float(scores[:, -1].mean()),
+        "estate": gains.estate,
+        "estate_interval": gains.interval(gains.estates).tolist() if game.rounds > 1 else None,
+        "surplus": paid.surplus,
+    }
+    # Without a positive estate, the whole budget is unclaimed.
+    total, unclaimed = (gains.estate, paid.surplus) if gains.estate > 0 else (1, 1)
+    return Valuation(
+        *(paid.awards, _explanation({**facts, **figures}), total, unclaimed),
+        intervals=shares,
+        figures=figures,
+        party_figures={
+            "claim": np.maximum(paid.claims, 0),
+            "raw_claim": paid.claims,
+            "claim_interval": gains.interval(gains.claims),
+            "award": paid.awards,
+            "award_interval": awards,
+            "shapley": shapley.awards,
+            "shapley_stderr": shapley.stderr,
+            "retrained_shapley": None if retrained is None else retrained.mean(axis=0),
+            "retrained_shapley_interval": None if retrained is None else gains.interval(retrained),
+            "like_noise": gains.like_noise if game.rounds > 1 else None,
+        },
+        notes=[*paid.notes, *shapley.notes],
+    )
+
+
+def _including(intervals: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Drawn intervals, widened to hold a point that lies at the rule's extreme."""
+    return np.column_stack(
+        [np.minimum(intervals[:, 0], points), np.maximum(intervals[:, 1], points)]
+    )
+
+
+def _explanation(facts: Mapping[str, Any]) -> Explanation:
+    metric, rule, splits = facts["metric"], facts["rule"], counted(facts["repeats"], "split")
+    alone, everyone = (score_text(metric, facts[f"{key}_score"]) for key in ("active", "federated"))
+    label = f"Label: {facts['label']}, in {counted(facts['rows'], 'row')}."
+    if facts["positive"]:
+        sides = some(facts["positive"], 8), facts["positive_rows"], some(facts["negative"], 8)
+        label += " Positive class: {} ({:,} rows), against {}.".format(*sides)
+    estate = f"Estate: {facts['estate']:.4f}"
+    if facts["estate_interval"]:
+        estate += " (95% interval {:.4f} to {:.4f})".format(*facts["estate_interval"])
+    kept = "The label's holder keeps the rest, since the parties' claims do not cover the gain."
+    worth = f"{'minus ' * facts['lower_is_better']}its model's test {title(metric)}"
+    return Explanation(
+        subject=facts["label"],
+        summary=[
+            label,
+            f"Test {title(metric)}, mean of {splits}: {alone} for the active party alone, "
+            f"{everyone} with every party.",
+            f"{estate}, divided by the {rule} rule.",
+        ],
+        why=[
+            f"With its own columns, the holder of {facts['label']!r} predicts it with a test "
+            f"{title(metric)} of {alone}. With every party's columns that becomes {everyone}. The "
+            "shares divide this gain. Each party claims what its columns add by themselves, and "
+            f"the {rule} rule settles the claims.{explained(metric)}",
+            *[kept] * bool(facts["surplus"] or facts["estate"] <= 0),
+        ],
+        columns=_COLUMNS,
+        conventions=[
+            *(
+                f"{name} holds {', '.join(own['columns'])}."
+                for name, own in facts["parties"].items()
+            ),
+            f"metric = {metric}: a coalition is worth {worth}",
+            f"rule = {rule}: {_RULES[rule]}",
+            f"Scores are the mean of {splits}, each testing on {facts['test_size']:.0%} of the "
+            f"rows (seed {facts['seed']}).",
+            f"The model is linear, with an L2 penalty of inverse strength {facts['c']:g}.",
+        ],
+        steps=_STEPS,
+        csv_keys=("name", "claim", "award", "share"),
+        retained="Kept by the label's holder",
+    )
