@@ -1,3 +1,4 @@
+import atexit
 import contextlib
 import os
 import sys
@@ -12,24 +13,24 @@ from tests import warm
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # Tests run side by side, and would starve Ray's workers at their usual low priority.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+# A process of warm.py is not the child of what started it, so Ray's agents watch a pipe instead.
+os.environ["RAY_enable_pipe_based_agent_to_parent_health_check"] = "1"  # noqa: SIM112
 # Else each of the hundreds of processes that the tests start would compile fedsweep again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Compiled kernels are kept from one run of the tests to the next, apart from the user's.
 os.environ.setdefault("FEDSWEEP_KERNELS", str(Path(__file__).parents[1] / ".kernel_cache"))
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _server = contextlib.ExitStack()
+    os.environ["WARM_PYTHON"] = _server.enter_context(warm.serving())
+    atexit.register(_server.close)
 
 
-def pytest_configure(config):
+@pytest.fixture(scope="session", autouse=True)
+def warm_python():
     """Whatever starts ``sys.executable``, as Ray and MLflow do, gets the Python of warm.py."""
-    if not hasattr(config, "workerinput"):
-        stack = contextlib.ExitStack()
-        os.environ["WARM_PYTHON"] = stack.enter_context(warm.serving())
-        os.environ["FRESH_PYTHON"] = sys.executable
-        config.add_cleanup(stack.close)
-
-
-def pytest_collection():
-    """Not earlier, since pytest starts its own workers with the real one."""
-    sys.executable = os.environ["WARM_PYTHON"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "executable", os.environ["WARM_PYTHON"])
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -30,9 +31,10 @@ from fedsweep.seeds import digest
 
 ROOT = Path(__file__).parents[1]
 CPU = Hardware(torch.device("cpu"))
-FRESH_PYTHON = os.environ["FRESH_PYTHON"]
+FRESH_PYTHON = sys.executable
 """The real interpreter. During the tests, ``sys.executable`` is the one of warm.py."""
-FEDSWEEP, FRESH_FEDSWEEP = ([python, "-m", "fedsweep"] for python in (sys.executable, FRESH_PYTHON))
+FRESH_FEDSWEEP = [FRESH_PYTHON, "-m", "fedsweep"]
+FEDSWEEP = [os.environ["WARM_PYTHON"], "-m", "fedsweep"]
 
 TINY = {
     "datasets": {"digits": {"clients": 3, "rounds": 3}},
@@ -64,6 +66,16 @@ def unshared(flag, *tools):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def saved_text(folder):
+    """Everything in a folder's files that a reader could find, by file."""
+    found = {}
+    for path, content in contents(folder).items():
+        if path.suffix == ".parquet":
+            content = repr(pl.read_parquet(content).to_dicts()).encode()
+        found[path] = re.sub(r"base64,[^\"]*", "", content.decode("latin-1"))
+    return found
 
 
 def free_port():

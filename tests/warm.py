@@ -4,8 +4,8 @@ Importing PyTorch, Ray and MLflow is most of what a small command, a Ray worker 
 costs. So a server imports them once. The executable from ``serving`` asks it to fork, and hands
 over its arguments, environment and files. The fork gets the executable's signals, and dies with it.
 
-A test of what is imported, of the process tree, or of variables that a library reads on import needs
-``tests.support.FRESH_PYTHON`` instead.
+A test of what is imported, of the process tree, or of variables that a library reads on import
+needs ``tests.support.FRESH_PYTHON`` instead.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ def serving():
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address)
             listener.listen(64)
-            command = [sys.executable, "-P", __file__, str(listener.fileno()), str(python)]
+            command = [sys.executable, __file__, str(listener.fileno()), str(python)]
             server = subprocess.Popen(command, pass_fds=[listener.fileno()], stdin=subprocess.PIPE)
         with server:  # It ends when its input is closed.
             yield str(python)
@@ -168,6 +168,7 @@ def main():
     listener, sys.executable = socket.socket(fileno=int(sys.argv[1])), sys.argv[2]
     if sys.stdin in select.select([listener, sys.stdin], [], [])[0]:
         return  # No test needed it.
+    del sys.path[0]
     gc.disable()
     for name in _LIBRARIES.split():
         importlib.import_module(name)

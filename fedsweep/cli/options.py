@@ -71,6 +71,6 @@ def options_of(
                 *(name, extra["metavar"], field.description + default),
                 type=None if str in kinds else next((k for k in (int, float) if k in kinds), None),
                 multiple=extra["repeats"],
-                negatable=bool in kinds and field.default is None,
+                negatable=not extra["metavar"] and field.default is None,
                 rich_help_panel=panel,
             )

@@ -145,10 +145,10 @@ def _figures(theirs: Any, ours: Any, path: tuple[Any, ...]) -> Iterator[tuple[An
 
 def _named(path: tuple[Any, ...]) -> str:
     """A place in the JSON in words: ("clients", "Oslo", "amount") is the amount of 'Oslo'."""
-    whose = f" of {'run ' * (path[0] == 'runs')}{path[1]!r}"
     within = path[0] in ("clients", "parties", "runs") and len(path) > 2
+    whose = f" of {'run ' * (path[0] == 'runs')}{path[1]!r}" if within else ""
     key, *rest = path[2:] if within else path
-    return f"the {key}{''.join(f'[{part}]' for part in rest)}{whose * within}"
+    return f"the {key}{''.join(f'[{part}]' for part in rest)}{whose}"
 
 
 def _number(text: str | None) -> Any:

@@ -11,7 +11,7 @@ import polars as pl
 _QUOTATION = re.compile(
     r"""(?sx) (?: ,?\ such\ as\ ["'] | ,\ the\ first\ (?:on\ line|in\ row)\  | ,\ read\ ["']
     | (?<=:\ skipped)\ ["'] | (?<=\ has\ amounts)\ from\  | \ of\ the\ class\ ["']
-    | (?<=\ classes):\ (?=.*(?:×\ 1\b(?!,\d)|…))
+    | (?<=\ classes):\ (?=[^"']|.*(?:×\ 1\b(?!,\d)|…))
     | (?<=\ has)\ ["'](?=.*(?:no\ value\ in\ common|where\ all\ others))
     | (?<=the\ label)\ ["'](?=.*occurs\ once) | (?<=\ is)\ (?=.*but\ elsewhere\ mostly) ).*"""
 )

@@ -46,9 +46,9 @@ class Labels:
     def describe(self) -> str:
         if self.regression:
             return "amounts"
-        counts = (f"{name!r:.40} in {rows:,}" for name, rows in sorted(self.classes.items()))
+        counts = (f"{name!r:.40} × {rows:,}" for name, rows in sorted(self.classes.items()))
         sides = f", with {', '.join(self.positive)} as positive" * bool(self.positive)
-        return f"{len(self.classes):,} classes ({some(counts, 12)} rows){sides}"
+        return f"{len(self.classes):,} classes ({some(counts, 12)}){sides}"
 
 
 def holds_amounts(table: Table, name: str) -> bool:

@@ -1,6 +1,7 @@
 """What programs, editors and type checkers see of fedsweep."""
 
 import os
+import re
 import subprocess
 from dataclasses import fields
 
@@ -12,8 +13,21 @@ from fedsweep.results.axes import AXES
 from fedsweep.studies.horizontal.tables import TableOptions
 from fedsweep.valuation.conventions import Conventions
 from fedsweep.vertical.config import PayoutConfig
-from tests.support import FRESH_PYTHON, ROOT, TINY, store, write_config
+from tests.support import FRESH_PYTHON, ROOT, TINY, cli, partners, store, write_config
 
+WITHOUT_TRAINING = """
+import sys
+import fedsweep
+from fedsweep.tables.loader import Clients, Target, load
+from fedsweep.tables.options import TableUse
+from fedsweep.tables.reader import open_table
+
+data = load([open_table("a.csv"), open_table("b.csv")], Target("ill"), TableUse(), Clients("ab"))
+fedsweep.payout("sweep", 10)
+fedsweep.vertical_payout("a.csv", label="ill", active="age", parties={"x": "2"}, repeats=2, out="v")
+print(len(data.labels.values), *(fedsweep.verify(folder)["holds"] for folder in ("sweep", "v")))
+print(*{"torch", "ray", "mlflow", "flwr", "numba"} & sys.modules.keys())
+"""
 PROGRAM = """
 import fedsweep
 
@@ -69,6 +83,29 @@ def test_a_config_can_be_a_dict(tmp_path):
     given = TINY | {"seeds": range(2), "alphas": np.ones(1), "local_epochs": (1,)}
     assert fedsweep.plan(given, {"training.lr": 0.1}) == fedsweep.plan(write_config(tmp_path))
     assert "training" not in given
+
+
+def test_reading_tables_paying_and_verifying_need_no_training_library(tmp_path):
+    for name, frame in partners("ab").items():
+        frame.write_csv(tmp_path / f"{name}.csv")
+    store(tmp_path / "sweep", [{"values": [[0.1, 0.2]]}])
+    command = [FRESH_PYTHON, "-c", WITHOUT_TRAINING]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True).split() == [
+        "600",
+        "True",
+        "True",
+    ]
+
+
+def test_every_documented_option_is_offered():
+    pages = {"value": ["partners"], "vertical": ["vertical"], "payout": ["payouts"]}
+    tables = re.findall(r"--[a-z-]+", (ROOT / "docs" / "tables.md").read_text())
+    for command, (page,) in pages.items():
+        text = (ROOT / "docs" / f"{page}.md").read_text()
+        rows = re.findall(r"(?m)^\| `(--[a-z-]+)" if command != "payout" else r"`(--[a-z-]+)", text)
+        wanted = {*rows, *tables * (command != "payout")} - {"---", "--out", "--keep-duplicates"}
+        offered = cli(command, "--help", env=os.environ | {"COLUMNS": "200"}).stdout
+        assert len(wanted) > 5 and wanted <= set(re.findall(r"--[a-z-]+", offered))
 
 
 def test_reading_a_folder_loads_nothing_that_runs_one(tmp_path):

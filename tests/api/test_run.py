@@ -14,11 +14,12 @@ import pytest
 from mlflow import MlflowClient
 
 import fedsweep
-from fedsweep.api import run as driver
 from fedsweep.results import record as record_module
 from fedsweep.results.record import Record
+from fedsweep.runner import driver
 from tests.support import (
     FEDSWEEP,
+    FRESH_FEDSWEEP,
     cli,
     free_port,
     mlflow_runs,

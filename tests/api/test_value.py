@@ -121,8 +121,20 @@ def test_what_it_warns_of(tmp_path):
             found = value(f"shuffled{seed}", shuffled)
             assert found["parties"]["b"]["share"] == 0 and said(found, "labels of 'b' look random")
             assert fedsweep.verify(found["statement"])["holds"]
+            assert fedsweep.payout(found["folder"], 100)["parties"]["b"]["amount"] == 0
+            assert fedsweep.export(found["folder"], "shares")["share"].to_numpy() == pytest.approx(
+                shares(found)
+            )
             forfeited.append(said(found, "Chance alone would have earned it"))
         assert any(forfeited)
+
+    # What decides that survives a rerun, and cannot be changed unnoticed.
+    fedsweep.rerun(found["folder"], report=False)
+    assert shares(fedsweep.payout(found["folder"], 100)) == pytest.approx(shares(found))
+    manifest = Path(found["folder"], "sweep.json")
+    manifest.write_text(manifest.read_text().replace("random_labels", "ignore"))
+    with pytest.raises(InputError, match="is damaged"):
+        fedsweep.payout(found["folder"], 100)
 
 
 @pytest.mark.parametrize(

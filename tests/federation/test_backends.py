@@ -131,7 +131,16 @@ def test_a_run_says_its_path_once_and_keeps_its_ids(tmp_path):
         ("plain", ["--set", "resources.backend=plain"], {}, "plain", "resources.backend is plain"),
         ("without", [], without, "plain", "need Numba: no numba here"),
     ]:
-        result = cli("run", config, "--out", tmp_path / out, "--no-report", *flags, **options)
+        result = cli(
+            "run",
+            config,
+            "--out",
+            tmp_path / out,
+            "--no-report",
+            *flags,
+            **options,
+            fresh="Numba" in said,
+        )
         assert result.returncode == 0, result.stderr
         assert result.stderr.count("The model mlp runs on") == 1 and said in result.stderr
         record = Record.open(tmp_path / out)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import fedsweep
+from tests.support import FRESH_PYTHON
 from workflows.flower_app.digits_app import task
 
 APP = Path(__file__).parents[2] / "workflows" / "flower_app"

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 
 import pytest
 import yaml
@@ -12,7 +13,7 @@ from fedsweep import InputError
 from fedsweep.runner.capacity import resource_request
 from fedsweep.runner.cluster import connected, environment, private_environment
 from fedsweep.runner.study import Resources
-from tests.support import ROOT, free_port
+from tests.support import FRESH_PYTHON, ROOT, free_port
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,9 @@ def head(tmp_path_factory):
     node = {"num_cpus": 0, "num_gpus": 0, "gcs_server_port": port, "include_dashboard": False}
     node |= {"autoscaling_config": str(home / "scaling.yaml")}
     AuthenticationTokenLoader.instance().reset_cache()
-    with environment(private | scaling | {"AUTOSCALER_UPDATE_INTERVAL_S": "1"}):
+    scaling["AUTOSCALER_UPDATE_INTERVAL_S"] = "1"
+    with environment(private | scaling), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "executable", FRESH_PYTHON)  # The autoscaler reads those on import.
         cluster = Cluster(
             True, head_node_args=node | {"_system_config": {"enable_autoscaler_v2": True}}
         )

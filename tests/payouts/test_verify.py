@@ -1,6 +1,8 @@
 import json
+import re
 import shutil
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +11,21 @@ import pytest
 
 import fedsweep
 from fedsweep import InputError
+from fedsweep.games.game import Game
 from fedsweep.games.rounds import RoundGame, play
+from fedsweep.payouts.page import save
+from fedsweep.payouts.statement import Statement
+from fedsweep.payouts.text import as_text
 from fedsweep.results.record import Record
+from fedsweep.valuation.evidence import Evidence
+from fedsweep.valuation.methods import METHODS
+from fedsweep.valuation.result import AMOUNT, SHARE, Explanation, Valuation
 from tests.support import ROOT, additive, cli, partners, store
 
-RELEASED = ROOT / "tests" / "results" / "cfb244e" / "statements"
+RELEASED = {
+    f"{path.relative_to(ROOT / 'tests' / 'results').parts[0]} {path.parents[1].name}": path.parent
+    for path in sorted(ROOT.glob("tests/results/*/*/*/*/statement.json"))
+}
 NAMES = ["Zürich", "=Oslo", "<b>007</b>"]
 
 
@@ -60,13 +72,13 @@ def statements(tmp_path_factory):
         *("--out", folder / "vertical", "--json"),
     )
     found["vertical"] = Path(json.loads(result.stdout)["statement"])
-    return found | {f"released {kind.name}": next(kind.iterdir()) for kind in RELEASED.iterdir()}
+    return found | RELEASED
 
 
 KINDS = [
     *("plain", "period", "prenucleolus", "absent", "retrained"),
     *("regression", "permutation", "gtg", "vertical"),
-    *(f"released {kind}" for kind in ("chance", "prenucleolus", "sampled", "walks", "recorded")),
+    *RELEASED,
 ]
 
 
@@ -90,6 +102,10 @@ def first_party(content):
     return (
         content["clients"][0] if "clients" in content else next(iter(content["parties"].values()))
     )
+
+
+def test_both_releases_have_statements_here():
+    assert sorted(name.split()[0] for name in RELEASED) == ["1a37857"] * 8 + ["cfb244e"] * 5
 
 
 def test_it_holds_as_written_and_as_a_mailer_or_a_spreadsheet_saves_it(folder):
@@ -143,6 +159,33 @@ def test_a_changed_game_is_found(folder):
 def test_any_other_change_is_found(folder, change):
     edit_json(folder, change)
     assert differences(folder)
+
+
+@pytest.mark.parametrize("key", ["parties", "clients"])
+def test_both_lists_of_a_horizontal_statements_parties_are_checked(statements, tmp_path, key):
+    folder = shutil.copytree(statements["plain"], tmp_path / "copy")
+    edit_json(folder, lambda c: c[key][NAMES[0] if key == "parties" else 0].update(amount=1.0))
+    assert differences(folder).startswith("statement.json: the amount of 'Zürich' is 1.0")
+
+
+def test_a_new_method_needs_only_a_function_and_a_row(monkeypatch, tmp_path):
+    def by_own_score(evidence):
+        (game,) = evidence.games[""]
+        values = game.scores["auc"].mean(axis=0)
+        words = Explanation("a test", ["Summary."], ["Why."], [SHARE, AMOUNT], [], [])
+        return Valuation(values, words, total=1, unclaimed=1 - values.sum())
+
+    monkeypatch.setitem(METHODS, "own score", by_own_score)
+    facts = {"kind": "new", "method": "own score", "metric": "auc", "lower_is_better": False}
+    facts |= {"parties": {"a": {}, "b": {}}, "notes": [], "warnings": []}
+    game = Game(np.eye(2, dtype=bool), {"auc": np.array([[0.5, 0.25]])}, {}, "singles")
+    statement = Statement(Evidence(facts, {"": [game]}), Decimal(100))
+    assert (statement.parties["a"].amount, statement.retained) == (50, 25)
+    assert re.search(r"Retained +25.00% +25.00", as_text(statement))
+    folder = save(statement, tmp_path)
+    assert differences(folder) == ""
+    edit_json(folder, lambda content: content.update(retained=0))
+    assert differences(folder).startswith("statement.json: the retained is 0")
 
 
 def test_the_opening_sentence_is_checked(statements, tmp_path):
