@@ -90,7 +90,7 @@ def _f1(p: Predictions) -> np.ndarray:
 
 
 def _auc(p: Predictions) -> np.ndarray:
-    """By the sum of ranks, in which a tie counts half."""
+    """The area under the ROC curve, from the sum of ranks. A tie counts half."""
     own, above, upto = p.rankings
     count = own.sum(2)
     pairs = 2 * count * (len(p.labels) - count)

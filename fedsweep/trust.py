@@ -1,6 +1,6 @@
 """The MLflow addresses and sweep folders that this user has chosen.
 
-They are kept outside any sweep folder, so that one from someone else cannot vouch for itself.
+They are kept outside the sweep folders, because a shared folder is untrusted.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ _unsaved: set[Path] = set()
 
 
 def trust(what: str | Path) -> None:
-    """With a read-only home, that lasts as long as this process."""
+    """Remember a choice. With a read-only home, it lasts only as long as this process."""
     note = _note(what)
     try:
         note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 import atexit
 import contextlib
+import gc
 import os
 import sys
 from pathlib import Path
@@ -17,6 +18,11 @@ os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 os.environ["RAY_enable_pipe_based_agent_to_parent_health_check"] = "1"  # noqa: SIM112
 # Else each of the hundreds of processes that the tests start would compile fedsweep again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Tests run side by side, so a library's idle threads would only spin on another test's core.
+for _name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    os.environ.setdefault(_name, "1")
+# The libraries hold millions of objects, which Python would keep searching for cycles.
+gc.set_threshold(100_000)
 # Compiled kernels are kept from one run of the tests to the next, apart from the user's.
 os.environ.setdefault("FEDSWEEP_KERNELS", str(Path(__file__).parents[1] / ".kernel_cache"))
 if "PYTEST_XDIST_WORKER" not in os.environ:

@@ -173,6 +173,7 @@ def main():
     for name in _LIBRARIES.split():
         importlib.import_module(name)
     gc.freeze()
+    gc.set_threshold(100_000)
     gc.enable()
     status = _exit_status(_serve(listener))
     # All of Python's shutdown but the freeing of those libraries, which takes most of a second.

@@ -1,1 +1,1 @@
-"""From stored games to numbers: contributions, frames and payouts."""
+"""The study's results, computed from stored games: contributions, measures and exported tables."""

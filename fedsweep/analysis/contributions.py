@@ -108,7 +108,7 @@ class Contributions:
 
     @cached_property
     def paid(self) -> np.ndarray:
-        """As ``fedsweep payout`` gives them for one run."""
+        """Each run's shares, as ``fedsweep payout`` would give them for that run alone."""
         return self.shares_of(self.paid_totals, "clip")
 
     @cached_property
@@ -147,7 +147,7 @@ class Contributions:
 
     @cached_property
     def nearly_cancels(self) -> np.ndarray:
-        """By run, whether its raw shares are totals divided by next to nothing."""
+        """Whether each run's values sum to so little that its raw shares are unstable."""
         return np.abs(self.shares).sum(axis=1) > _CANCELLING
 
     def cancelling(self) -> str | None:

@@ -7,6 +7,7 @@ import polars as pl
 
 from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.intervals import means
+from fedsweep.results.axes import DEALT
 
 MEASURES = ("squared_euclidean", "chebyshev")
 
@@ -29,7 +30,7 @@ def run_distances(contributions: Contributions, shares: np.ndarray) -> pl.DataFr
     gaps = shares - contributions.sample.size_shares
     return contributions.runs.with_columns(
         squared_euclidean=np.square(gaps).sum(axis=1), chebyshev=np.abs(gaps).max(axis=1)
-    ).drop_nulls("alpha")
+    ).filter(DEALT)
 
 
 def distances(contributions: Contributions) -> pl.DataFrame:
@@ -87,7 +88,7 @@ def published() -> pl.DataFrame:
 
 
 def beside_published(table: pl.DataFrame) -> pl.DataFrame:
-    """Those rows of ``distances`` that the paper has too, with its figures."""
+    """The rows of ``distances`` that the paper also reports, beside the paper's figures."""
     clients = {dataset: setup[0] for dataset, setup in PAPER_SETUP.items()}
     alike = table.filter(
         pl.col("clients") == pl.col("dataset").replace_strict(clients, default=None),

@@ -69,7 +69,7 @@ def _row(
 
 
 def _spearman(shares: np.ndarray, truth: np.ndarray, clients: np.ndarray) -> pl.Series:
-    """By run. Shares that tie throughout rank nobody, and score zero."""
+    """Each run's rank correlation. It is zero where all the shares are equal."""
     found = np.zeros(len(shares))
     for count in np.unique(clients):
         a, b = (_centred_ranks(side[clients == count, :count]) for side in (shares, truth))

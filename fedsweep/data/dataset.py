@@ -45,7 +45,7 @@ class Dataset:
         return float(self.y_train.mean()), float(self.y_train.std()) or 1.0
 
     def class_weights(self, given: str | tuple[float, ...]) -> np.ndarray:
-        """One for each class. ``balanced`` ones are inverse to the classes' sizes."""
+        """A loss weight for each class. ``balanced`` weights are inverse to the class sizes."""
         if given != "balanced":
             return np.array(given)
         counts = np.bincount(self.y_train, minlength=self.classes)

@@ -39,7 +39,7 @@ class ResidentData:
 
 
 def _tensor(examples: np.ndarray, device: torch.device) -> Tensor:
-    """With plain strides. A single channel's can pass for channels-last, which breaks ``view``."""
+    """A copy with plain strides: one channel can pass for channels-last, which breaks ``view``."""
     return torch.tensor(examples.reshape(-1), device=device).view(examples.shape)
 
 

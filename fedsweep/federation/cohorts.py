@@ -60,7 +60,7 @@ def cohort_of(
     coalition: tuple[int, ...] | None = None,
     halved: bool = False,
 ) -> Cohort:
-    """Those of a federation, or of a ``coalition``'s own, who take part and whom the rule asks."""
+    """The clients who train in this round, out of everyone or out of a retrained ``coalition``."""
     _, draw, taking_part = _chances(spec, number)
     if hasattr(rule, "asks"):
         taking_part &= rule.asks(server, model, number, draw, spec.clients)

@@ -131,7 +131,7 @@ class Engine:
         return self._clients[spec.origin]
 
     def advance(self, states: list[S]) -> list[S]:
-        """The same runs, one round on."""
+        """Train and value one more round of each run."""
         with arithmetic(states[0].spec.training.precision) as dtype:
             began, cohorts = time.perf_counter(), [self._cohorts(state) for state in states]
             trained = iter(self._train([cohort for own in cohorts for cohort in own], dtype))

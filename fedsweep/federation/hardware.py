@@ -26,7 +26,7 @@ class Hardware:
 
     @classmethod
     def claim(cls, gpu_fraction: float) -> "Hardware":
-        """That fraction of the GPU, to which this process is then held; or else the CPU."""
+        """Limit this process to a fraction of the GPU, or use the CPU if it has none."""
         if not gpu_fraction or not torch.cuda.is_available():
             _keep_freed_memory()
             return cls(torch.device("cpu"))

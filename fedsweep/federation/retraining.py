@@ -86,7 +86,7 @@ class Retraining:
     def after(
         self, engine: "Engine", updates: list[Updates], dtype: torch.dtype, training: float
     ) -> Self:
-        """One round on. If any coalition diverges, the game is incomplete and the run is lost."""
+        """Train every coalition for one more round. If any diverges, so does the whole run."""
         spec, began = self.spec, time.perf_counter()
         pairs = zip(self.servers or [None] * len(updates), updates, strict=True)
         models, servers = zip(*(engine.aggregate(spec, *pair) for pair in pairs), strict=True)

@@ -226,7 +226,7 @@ PAPER_STRATEGIES = (
     *("FedYogi", "FedMedian", "FedTrimmedAvg", "Krum"),
 )
 STATELESS = ("FedAvg", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum")
-"""Of a client on its own, these all make its model."""
+"""The strategies that return a lone client's model unchanged."""
 _MOMENTS = {"beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3}
 
 STRATEGIES: dict[str, tuple[Callable[..., Aggregate], dict[str, Any]]] = {

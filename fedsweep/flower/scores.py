@@ -75,5 +75,5 @@ class Scores:
 
 
 def _is_number(value: Any) -> bool:
-    """Of Python, or a NumPy or PyTorch scalar."""
+    """Whether this is a Python number, or a NumPy or PyTorch scalar."""
     return isinstance(value.item() if getattr(value, "ndim", None) == 0 else value, Real)

@@ -89,7 +89,7 @@ def _check_copies(strategy: object) -> None:
 
 
 def _plain_attributes(strategy: object) -> dict[str, Any]:
-    """Its numbers and switches. Text is left out, since it may hold a path or a key."""
+    """A strategy's numeric and boolean settings. Text is left out: it may hold a path or a key."""
     public = ((key, value) for key, value in vars(strategy).items() if not key.startswith("_"))
     return {key: value for key, value in public if isinstance(value, int | float)}
 

@@ -25,7 +25,7 @@ class Division:
     rule: str
     estate: float
     claims: np.ndarray
-    """As given, negative ones included."""
+    """The claims as given, including negative ones."""
     awards: np.ndarray
     shares: np.ndarray
     """Award / estate. They sum to less than 1 where there is a surplus."""
@@ -40,7 +40,6 @@ class Division:
     notes: list[str]
 
     def _repr_html_(self) -> str:
-        """For a notebook."""
         return str(pkgutil.resolve_name("fedsweep.pages.notebook:division")(self.as_json()))
 
     def as_json(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from fedsweep.pages.canvas import distinct, panels
 
 MOST_CLIENTS = 60
-"""In one figure. The tables beside it hold all of them."""
+"""The most clients drawn in one figure. The tables beside it hold all of them."""
 
 
 def share_bars(clients: Sequence[tuple[str, float, Sequence[float] | None]]) -> Figure:

@@ -12,6 +12,7 @@ from fedsweep.errors import InputError
 from fedsweep.games.concepts import Rule
 from fedsweep.games.game import Scale
 from fedsweep.metrics import METRICS
+from fedsweep.results.earlier import without_cells
 from fedsweep.valuation.evidence import Evidence
 from fedsweep.valuation.horizontal import Runs, conventions_of
 from fedsweep.valuation.values import ROUNDING
@@ -23,6 +24,11 @@ def earlier_evidence(
     stated: dict[str, Any], read: Callable[[str], pl.DataFrame], rule: Rule | None, notes: list[str]
 ) -> Evidence:
     """``read`` gives one of the statement's tables by name."""
+    if _quotes_cells(stated):
+        notes.append(
+            "An earlier version wrote it, and it quotes cells or line numbers of your tables. "
+            "Pay again to get a statement that you can share."
+        )
     utilities = read("utilities")
     if stated.get("kind") == "vertical":
         retrain = any(
@@ -57,6 +63,11 @@ def earlier_evidence(
     elif stated["conventions"]["empty"] == "chance":
         return _with_chance(evidence)
     return evidence
+
+
+def _quotes_cells(stated: dict[str, Any]) -> bool:
+    notes = [*stated["notes"], *stated.get("warnings", ())]
+    return bool(without_cells(notes) != notes or stated.get("dropped") or stated.get("label_range"))
 
 
 def _take_values(evidence: Evidence, values: pl.DataFrame) -> None:

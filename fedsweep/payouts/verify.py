@@ -56,7 +56,9 @@ def _compare(folder: Path, concept: str | Rule | None, notes: list[str]) -> Iter
         raise Unverifiable(f"{folder} was written by a newer fedsweep; upgrade to verify it")
     read, rule = cache(partial(_read, folder)), _own_rule(stated, folder, concept)
     if format == FORMAT:
-        evidence = Evidence.read(stated, read("utilities"), rule)
+        # A program that saved the JSON again may have sorted the parties by name.
+        parties = sorted(stated["parties"].items(), key=lambda party: party[1].get("client", 0))
+        evidence = Evidence.read(stated | {"parties": dict(parties)}, read("utilities"), rule)
     else:
         evidence = earlier_evidence(stated, read, rule, notes)
     budget = None if stated["budget"] is None else as_budget(f"{stated['budget']:.2f}")

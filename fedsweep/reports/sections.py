@@ -16,7 +16,7 @@ from fedsweep.reports.findings import no_replicates
 from fedsweep.reports.layouts import listing, score_heading, varying
 
 SECTIONS: list[Callable[[Page, Measures], None]] = []
-"""In the order of this file."""
+"""The report's sections, in the order of this file."""
 
 
 def section(write: Callable[[Page, Measures], None]) -> Callable[[Page, Measures], None]:

@@ -69,7 +69,7 @@ def _setting_axis(key: str, dtype: Any) -> Axis:
 
 
 class Axes:
-    """Those of one plan: the standard ones, and then the settings in its ``grid``."""
+    """A plan's axes: the standard ones, and then the settings in its ``grid``."""
 
     def __init__(self, plan: pl.DataFrame) -> None:
         self.grid = grid_columns(plan)

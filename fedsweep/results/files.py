@@ -12,7 +12,7 @@ BLANK_CHECKSUM = _MARK + b"0" * _DIGITS
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Of several writers at once, one wins."""
+    """Replace a file in one step, so that a reader never sees part of it."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,5 +44,5 @@ def with_checksum(content: bytes) -> bytes:
 
 
 def checksum_holds(content: bytes) -> bool | None:
-    """None if the content has no checksum."""
+    """Whether the content matches its checksum, or None if it has none."""
     return with_checksum(content) == content if _MARK in content else None

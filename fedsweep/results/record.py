@@ -308,7 +308,7 @@ class Record:
                 return sound, [path for path, runs in found.items() if runs is None]
 
     def _runs_in(self, path: Path, checksum: str) -> pl.DataFrame | None:
-        """None for a damaged file. One that has not changed is read only once."""
+        """A results file's run ids and statuses, or None if it is damaged. The answer is cached."""
         state = path.stat()
         key = path.name, state.st_size, state.st_ctime_ns
         if key not in self._checked:

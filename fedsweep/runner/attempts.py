@@ -35,7 +35,7 @@ class Attempt:
         return self._parts(_SUSPECT_LOSSES)
 
     def _parts(self, losses: int) -> list["Attempt"]:
-        """Its runs apart, once, so that those which kill their worker fail without the rest."""
+        """An attempt for each run, so that a run which kills its worker fails without the rest."""
         runs = self.shard.runs
         if not self.whole or len(runs) == 1:
             return []

@@ -49,7 +49,7 @@ def needs(request: dict[str, Any]) -> dict[str, float]:
 
 
 def _is_apple(node: dict[str, float]) -> bool:
-    """Its chips are M1, M2-Pro and so on. NVIDIA has an M10 and an M60."""
+    """Whether the chip is Apple's: M1, M2-Pro and so on, but not NVIDIA's M10 or M60."""
     return any(re.fullmatch(rf"{_ACCELERATOR}(Apple-)?M\d(-\w+)?", name) for name in node)
 
 

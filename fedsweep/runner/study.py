@@ -136,8 +136,8 @@ class Executor(ABC):
         """Make room after an error. True if the same step is worth another try."""
         return False
 
-    def sticks(self, error: Exception) -> bool:
-        """Whether this process is of no more use after an error."""
+    def needs_new_process(self, error: Exception) -> bool:
+        """Whether an error has left this process unusable, as a CUDA error does."""
         return False
 
     @abstractmethod

@@ -64,7 +64,7 @@ def take_printed(log: Path) -> bytes:
 
 @contextlib.contextmanager
 def printing_to_file() -> Iterator[Path]:
-    """By file descriptor, which also catches compiled code and the report of a crash."""
+    """Capture output by file descriptor, which includes compiled code and crash reports."""
     context = ray.get_runtime_context()
     logs = Path(context.get_temp_dir(), context.get_session_name(), "logs")
     log = logs / f"fedsweep-{secrets.token_hex(8)}.txt"

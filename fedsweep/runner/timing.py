@@ -69,7 +69,7 @@ class NodeTimer:
             ray.kill(actor)
 
     def cost(self, shards: list[Shard]) -> Cost:
-        """That of runs which cost alike, given in their shards."""
+        """Time a sample of these shards, whose runs all cost about the same."""
         run, began = shards[0].runs[0], time.perf_counter()
         given = (
             run,

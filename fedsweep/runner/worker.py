@@ -116,7 +116,7 @@ class ShardWork:
                     yield
                 continue
             except Exception as error:  # A user's model or strategy can raise anything.
-                if self.executor.sticks(error):
+                if self.executor.needs_new_process(error):
                     raise
                 cause, failure = full_cause(error), error.with_traceback(None)
             # Outside the handler, so that the failed step's tensors are free again.

@@ -19,7 +19,7 @@ _DATE = (
 
 
 def _tidy(cells: pl.Series) -> pl.Series:
-    """In lower case, without weekdays and ordinals, and with a month's name between dashes."""
+    """Dates in lower case, without weekdays and ordinals, and with month names between dashes."""
     return (
         narrow(cells)
         .str.to_lowercase()
@@ -78,7 +78,7 @@ def _clock(parts: pl.DataFrame) -> np.ndarray:
 
 
 def _time_of_day(parts: pl.DataFrame) -> np.ndarray:
-    """In UTC where a cell has an offset."""
+    """Each cell's time of day, in UTC where it has an offset."""
     offset = (60 * _numbers(parts["hours"], 0) + _numbers(parts["minutes"], 0)) / 1440
     clock = _clock(parts)
     return np.where(clock <= 1, clock, np.nan) - offset * _numbers(parts["sign"] + "1", 0)

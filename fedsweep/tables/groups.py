@@ -10,7 +10,7 @@ from fedsweep.tables.table import Table
 
 
 def group_numbers(table: Table, name: str) -> np.ndarray:
-    """From 0, in order of appearance. A row without a value is a group of its own."""
+    """Each row's group, numbered from 0 as they appear. A row without a value is its own group."""
     table.text(name)  # It refuses lists and the like.
     values = table.comparable(name).cast(pl.String)
     alone = "\0" + pl.int_range(len(values), eager=True).cast(pl.String)

@@ -1,4 +1,4 @@
-"""From a label column to classes or amounts."""
+"""Reading a label column as classes, or as numbers for a regression."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ YES = {"1", "yes", "y", "true", "t", "on", "positive", "pos"}
 NO = {"0", "-1", "no", "n", "false", "f", "off", "negative", "neg"}
 _OTHER = "(other)"
 MIN_CLASS_ROWS = 2
-"""One to train on and one to test on."""
+"""The fewest rows that a class needs: one to train on and one to test on."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def _warn_of_unknowns(table: Table, labels: Labels) -> None:
 
 
 def canonical(text: pl.Series) -> pl.Series:
-    """The same class however it is typed: Yes and yes, 1.0 and 1."""
+    """A key that is equal for one class however it is typed: Yes and yes, 1.0 and 1."""
     return text.str.strip_chars().str.to_lowercase().str.replace(r"^\+?(-?\d+)(?:[.,]0*)?$", "$1")
 
 

@@ -216,7 +216,7 @@ class Table:
         return self.raw.cast({pl.String: pl.Float64}, strict=False)
 
     def _decimal_mark(self, written: pl.Series) -> str | None:
-        """For numbers such as 1.234, which fit either mark."""
+        """The decimal mark to assume for numbers such as 1.234, which fit either mark."""
         if len(self._marks_seen) == 1:
             return next(iter(self._marks_seen))
         doubtful = self.delimiter == ";" or written.str.contains(",", literal=True).any()

@@ -11,4 +11,4 @@ METHODS: dict[str, Callable[[Evidence], Valuation]] = {
     "retrain": retraining.solve,
     "vertical": vertical.solve,
 }
-"""By the ``method`` in a statement's facts. Paying and verifying both call these."""
+"""Each method's solver, by the ``method`` in a statement. Paying and verifying both call it."""

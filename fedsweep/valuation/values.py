@@ -14,7 +14,7 @@ ROUNDING = 1e-12
 
 
 class Values(NamedTuple):
-    """Both are rounds × clients. A client that sat a round out has value zero in it."""
+    """Values and their errors, rounds × clients. A client that sat a round out has zero in it."""
 
     values: np.ndarray
     stderr: np.ndarray

@@ -20,7 +20,7 @@ _DRAWS = 2000
 
 @dataclass(frozen=True)
 class Gains:
-    """Per split, scores less that of the active party alone."""
+    """Each split's gains in score over the active party alone."""
 
     estates: np.ndarray
     claims: np.ndarray

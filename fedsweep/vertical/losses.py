@@ -7,7 +7,7 @@ from scipy.special import expit, softmax
 
 
 class Loss(ABC):
-    """Of the training ``labels``. ``intercept`` is the best score without any column."""
+    """The loss on the training ``labels``. ``intercept`` is the best score without any column."""
 
     intercept: np.ndarray
     targets: np.ndarray

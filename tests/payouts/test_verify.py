@@ -116,6 +116,23 @@ def test_it_holds_as_written_and_as_a_mailer_or_a_spreadsheet_saves_it(folder):
     assert differences(folder.rename(folder.with_name("from mail"))) == ""
 
 
+def test_it_holds_with_its_keys_sorted(statements, tmp_path):
+    path = shutil.copytree(statements["plain"], tmp_path / "sorted") / "statement.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    assert sorted(NAMES) != NAMES and differences(path) == ""
+
+
+def test_an_earlier_statement_that_quotes_cells_is_pointed_out(statements):
+    quoting = {
+        name
+        for name, folder in statements.items()
+        if "quotes cells" in "".join(fedsweep.verify(folder)["statements"][0]["notes"])
+    }
+    planted = {n for n, f in statements.items() if "RECORD-" in (f / "statement.json").read_text()}
+    # The regression's statement gives the smallest and the largest label.
+    assert len(planted) == 5 and quoting == planted | {"1a37857 regression"}
+
+
 @pytest.mark.parametrize(("key", "step"), [("amount", 0.01), ("share", 1e-4)])
 def test_a_changed_figure_is_named(folder, key, step):
     edit_json(folder, lambda c: first_party(c).update({key: first_party(c)[key] + step}))

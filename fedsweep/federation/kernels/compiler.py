@@ -47,7 +47,7 @@ _compiled = partial(
     numba.njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
 )
 inlined: Callable[[Callable[..., Any]], Any] = _compiled(forceinline=True)
-"""For a kernel's helpers."""
+"""Compile a helper function that kernels call."""
 
 _ENTRY = "fedsweep_kernel"
 

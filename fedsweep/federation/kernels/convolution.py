@@ -142,7 +142,7 @@ def _pool(layer: Convolution, output: Any) -> Any:
     def pool(
         first: Any, second: Any, bias: float, o: int, top: int, left: int, y: Any, won: Any
     ) -> None:
-        """Of equal candidates the earliest wins, as in PyTorch."""
+        """Max-pool two rows. The first of equal pixels wins, as in PyTorch."""
         upper, lower = at_least(first[0], second[0]), at_least(first[1], second[1])
         upper_winner = where(first[0] < second[0], 1, 0)
         lower_winner = where(first[1] < second[1], 3, 2)

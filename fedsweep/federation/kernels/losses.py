@@ -20,7 +20,7 @@ def _largest(logits: Any, classes: int) -> Any:
 
 @kernel
 def cross_entropy_gradient(classes: int) -> Any:
-    """Of the sum of each example's cross-entropy times its weight."""
+    """The gradient of the weighted sum of the examples' cross-entropies."""
 
     def run(
         logits: Annotated[Floats, classes * LANES],
@@ -42,7 +42,7 @@ def cross_entropy_gradient(classes: int) -> Any:
 
 @kernel
 def squared_error_gradient() -> Any:
-    """The same for its squared error. A label is a place in ``amounts``."""
+    """The gradient of the weighted sum of squared errors. A label is an index into ``amounts``."""
 
     def run(
         outputs: Annotated[Floats, LANES],

@@ -227,7 +227,7 @@ def at_most(x: Any, ceiling: Any) -> Any:
 
 @inlined
 def exp(x: Any) -> Any:
-    """For x ≤ 0, to float32's precision: a power of two times a Taylor series."""
+    """exp(x) for x ≤ 0, to float32's precision: a power of two times a Taylor series."""
     x = at_least(x, -87.0)
     whole = rounded(x * 1.442695041)
     rest = x - whole * 0.693359375 + whole * 2.12194440e-4  # ln 2, in two parts.
@@ -288,7 +288,7 @@ def transform(builder: Any, known: _Known, tile: Any) -> Any:
 
 @_operation(lambda tile: tile)
 def transposed(builder: Any, tile: Any) -> Any:
-    """Of 16 vectors, by swapping the off-diagonal blocks of each size."""
+    """Transpose a tile of 16 vectors, by swapping the off-diagonal blocks of each size."""
     order, lanes = ir.VectorType(_INT, LANES), range(LANES)
     for size in (8, 4, 2, 1):
         upper = order([lane - size + LANES if lane & size else lane for lane in lanes])

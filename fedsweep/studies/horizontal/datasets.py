@@ -94,7 +94,7 @@ class Sources:
         return source
 
     def positive(self, source: Source, config: DatasetConfig) -> int | None:
-        """Of two classes, the one that F1, AUC and average precision are about."""
+        """The positive class of a binary task, which F1, AUC and average precision are about."""
         given = config.positives
         if (dataset := source.content) is None or dataset.classes != 2:
             if given:

@@ -111,7 +111,7 @@ class FederationExecutor(Executor):
         before, self.engine.hardware = self.engine.hardware, self.engine.hardware.halved()
         return before != self.engine.hardware
 
-    def sticks(self, error: Exception) -> bool:
+    def needs_new_process(self, error: Exception) -> bool:
         return bool(_CARD_ERROR.search(str(error)))
 
     def results(self, states: list[State]) -> pl.DataFrame:

@@ -87,7 +87,7 @@ class Sites:
         return np.concatenate(parts).T
 
     def features(self) -> list[np.ndarray]:
-        """As read: each column's values, or all the arrays."""
+        """A client's data as it was read: each column's values, or all its arrays."""
         if isinstance(self.examples, np.ndarray):
             return [self.examples]
         return [column.values for column in self.examples]

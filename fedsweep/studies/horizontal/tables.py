@@ -32,7 +32,7 @@ AS_DATASET_KEY = as_config_key(
 
 
 def load_table(path: Path, target: Target, options: TableOptions, log: Log) -> Dataset:
-    """Of more than two classes, the positive ones are set against the rest."""
+    """A table as a dataset. Naming positive classes makes a task of many classes binary."""
     try:
         table = open_table(path, options, log, AS_DATASET_KEY)
         data = load([table], replace(target, positive=()), options)
