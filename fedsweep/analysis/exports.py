@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from fedsweep.analysis.contributions import Contributions
-from fedsweep.analysis.distances import distances
+from fedsweep.analysis.distances import MEASURES, distances
 from fedsweep.analysis.methods import methods
 from fedsweep.analysis.sample import load_sample
 from fedsweep.analysis.shares import client_shares
@@ -63,13 +63,10 @@ def export(
     elif table in _PER_RUN:
         yield from _per_run(record, scan, table, conventions)
     else:
-        sample, paying = (
-            load_sample(record, scan, conventions),
-            Conventions.of_payout(record, options),
-        )
+        sample = load_sample(record, scan, conventions)
         if not sample.stored and table in ("shares", "methods"):
             raise InputError(f"{record.folder} has no finished run")
-        contributions = Contributions(sample, conventions, paying)
+        contributions = Contributions(sample, conventions, Conventions.of_payout(record, options))
         if warning := contributions.cancelling():
             print(f"Warning: {warning}", file=sys.stderr)
         across: dict[str, Callable[[Contributions], pl.DataFrame]] = {
@@ -146,13 +143,5 @@ def contribution_table(contributions: Contributions) -> pl.DataFrame:
 
 
 def distance_table(table: pl.DataFrame) -> pl.DataFrame:
-    first = [
-        "dataset",
-        "alpha",
-        "local_epochs",
-        "strategy",
-        "runs",
-        "squared_euclidean",
-        "chebyshev",
-    ]
+    first = ("dataset", "alpha", "local_epochs", "strategy", "runs", *MEASURES)
     return table.select(*first, pl.exclude(*first, "panel", "algorithm"))

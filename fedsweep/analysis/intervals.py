@@ -81,7 +81,7 @@ def _interval(
 def _of_mean(
     mean: float, half: float, residuals: np.ndarray, rows: float, least: float, most: float
 ) -> tuple[float, float]:
-    """Student's t, widened on the side of the sample's skew.
+    """Student's t, whose long side is multiplied by 1 + 2 × |skewness| / √seeds.
 
     What cannot be negative has a long upper tail, which a few seeds seldom show. So its upper end
     is at least that of the same interval on a log scale, up to three times as far.

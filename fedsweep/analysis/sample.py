@@ -76,9 +76,7 @@ def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
     )
     usable, reason = {}, None
     for run in read_runs(record, scan.runs.filter(status="done")):
-        if why := unsupported(run.games, conventions) or (
-            None if run.rounds else "no round recorded"
-        ):
+        if why := unsupported(run.games, conventions) if run.rounds else "no round recorded":
             left_out[reason := why] += 1
         else:
             usable[run.run_id] = run

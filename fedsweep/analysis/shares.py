@@ -37,10 +37,8 @@ def _of_set(contributions: Contributions, index: list[int], strategy: list[str])
         share, luck = pooled.shares, pooled.luck
         strategies = to_shares(group_means(strategy, pooled.totals) * ~pooled.unpaid, "clip")
     else:
-        share, luck = (
-            each.mean(axis=0),
-            luck_half_width([(r.seed, r.replicate) for r in stored], each),
-        )
+        share = each.mean(axis=0)
+        luck = luck_half_width([(run.seed, run.replicate) for run in stored], each)
         strategies = group_means(strategy, each)
     luck = unknown if luck is None else luck
     return {

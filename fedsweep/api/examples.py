@@ -14,11 +14,8 @@ def init(folder: str | Path = ".") -> list[Path]:
     # A wheel carries them inside the package; an editable install has them in its checkout.
     source = package / "examples" if (package / "examples").is_dir() else package.parent
     written = []
-    for file in [
-        *sorted(source.glob("configs/*.*")),
-        source / "cluster.yaml",
-        source / "constraints.txt",
-    ]:
+    cluster = source / "cluster.yaml", source / "constraints.txt"
+    for file in (*sorted(source.glob("configs/*.*")), *cluster):
         target = Path(folder).expanduser() / file.relative_to(source)
         if target.exists():
             continue

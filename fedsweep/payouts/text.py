@@ -9,18 +9,10 @@ from fedsweep.tables.notices import some
 
 
 def as_text(statement: Statement, with_notes: bool = True) -> str:
-    lines = [
-        *map(printable, statement.valuation.explanation.summary),
-        "",
-        statement.table().text(),
-        "",
-    ]
-    if "columns" in statement:
-        lines[:0] = [
-            "What was read",
-            *(f"  {line}".rstrip() for line in _what_was_read(statement)),
-            "",
-        ]
+    lines = [f"  {line}".rstrip() for line in _what_was_read(statement)]
+    lines = ["What was read", *lines, ""] if lines else []
+    lines += [*map(printable, statement.valuation.explanation.summary), ""]
+    lines += [statement.table().text(), ""]
     for kind, texts in (
         ("Note", statement["notes"] * with_notes),
         ("Warning", statement["warnings"]),
@@ -30,6 +22,9 @@ def as_text(statement: Statement, with_notes: bool = True) -> str:
 
 
 def _what_was_read(statement: Statement) -> Iterator[str]:
+    """The columns, classes and rows of a statement that lists them."""
+    if "columns" not in statement:
+        return
     several_files = len({column["file"] for column in statement["columns"]}) > 1
     keys = ["file"] * several_files + ["name", "holder", "type"]
     rows = [
@@ -44,9 +39,8 @@ def _what_was_read(statement: Statement) -> Iterator[str]:
         classes = sorted(statement["classes"].items())
         yield f"Classes: {some((f'{_short(name)} ({count:,})' for name, count in classes), 100)}"
     grouped = f" in {statement['groups']:,} groups" if statement["groups"] else ""
-    yield f"Rows: {statement['rows']:,} used{grouped}" + ", none dropped" * (
-        not statement["dropped"]
-    )
+    whole = "" if statement["dropped"] else ", none dropped"
+    yield f"Rows: {statement['rows']:,} used{grouped}{whole}"
     for each in statement["dropped"]:
         where = f"line{'s' * (each.rows > 1)} {_line_ranges(each.lines)}"
         yield printable(f"Dropped from {each.file}: {each.rows:,} {each.reason}; {where}")

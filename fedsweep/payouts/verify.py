@@ -69,10 +69,8 @@ def _compare(folder: Path, concept: str | Rule | None, notes: list[str]) -> Iter
         yield f"statement.json: {_named(path)} is {theirs}, but the games give {ours}"
     for name, frame in derived_tables(right).items():
         yield from _cells(name, read(name), frame)
-    page, expected = (
-        (folder / "statement.html").read_text("utf-8-sig"),
-        compose(right, False).html(),
-    )
+    page = (folder / "statement.html").read_text("utf-8-sig")
+    expected = compose(right, with_figure=False).html()
     yield from _page_table(page, expected)
     if format == 1:
         named_by_content = re.fullmatch("[0-9a-f]{12}", name := folder.resolve().name)

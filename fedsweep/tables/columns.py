@@ -45,7 +45,7 @@ class Features:
         if column.categories > min(MAX_CATEGORIES, max(FEW, len(series) / 2)):
             facts = {"count": column.categories, "most": MAX_CATEGORIES}
             table.note(
-                "many categories", None, column=name, example=f"such as {values[0]!r:.40}", **facts
+                "many categories", None, column=name, example=f"one is {values[0]!r:.40}", **facts
             )
         if values.is_empty():
             table.note("empty", column=name)
@@ -61,7 +61,7 @@ def note_id(table: Table, name: str, kind: str) -> None:
     # Text that starts with a digit may be data, such as 120/80 or a date in an unknown style.
     what = "unread" if kind == UNIQUE_TEXT and first[0].isdigit() else "id"
     remedy = Option("keep_columns", repr(name))
-    table.note(what, remedy, column=name, kind=kind, example=f"such as {first!r:.40}")
+    table.note(what, remedy, column=name, kind=kind, example=f"one cell is {first!r:.40}")
 
 
 def check_width(columns: list[Column]) -> None:

@@ -64,7 +64,9 @@ def joined(tables: Sequence[Table], ids: Sequence[Sequence[str]], how: Join | No
         lost = ~own.is_in(shared.implode())
         what = "many unmatched" if lost.sum() >= LARGE_LOSS * len(own) else "unmatched"
         facts = {"lost": lost.sum(), "rows": len(own), "kept": len(shared), "warn": True}
-        table.drop(lost, UNMATCHED, what, example=f"such as {_some(shown.filter(lost))}", **facts)
+        table.drop(
+            lost, UNMATCHED, what, example=f"they include {_some(shown.filter(lost))}", **facts
+        )
         aligned.append(table.keep(shared.replace_strict(own, pl.Series(np.arange(len(own))))))
     return aligned
 

@@ -104,7 +104,7 @@ def read_classes(
             Option("metric", "r2"),
         )
     if lone.any():
-        example = f"{text.filter(lone)[0]!r:.40} {table.place(lone.arg_true()[0])}"
+        example = f"found {text.filter(lone)[0]!r:.40} {table.place(lone.arg_true()[0])}"
     if lone.any() and positive:
         table.note("lone label", column=name, example=example)
     elif lone.any():

@@ -113,8 +113,9 @@ class Notice:
 
     @property
     def with_example(self) -> str:
-        """The sentence for the terminal."""
-        return f"{self.text} ({self.example})" if self.example else self.text
+        """The text for the terminal, where the example is a sentence of its own."""
+        example = self.example[:1].upper() + self.example[1:]
+        return f"{self.text} {example}." if example else self.text
 
 
 @dataclass(frozen=True)

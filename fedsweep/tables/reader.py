@@ -131,4 +131,4 @@ def _filled(
 
 def _shown(rows: list[Row]) -> str:
     texts = ((line, ", ".join(filter(None, trimmed(cells)))) for line, cells in rows)
-    return some((f"{text!r:.80} on line {line}" for line, text in texts), 10)
+    return "found " + some((f"{text!r:.80} on line {line}" for line, text in texts), 10)

@@ -148,7 +148,9 @@ class Table:
         """Say that these spellings in a column are read as their usual ones."""
         pairs = some((f"{given!r:.40} as {own!r:.40}" for given, own in usual.items()), 3)
         remedy = Option("keep_spelling")
-        self.note("respelt", remedy, column=name, count=len(usual), example=pairs, warn=warn)
+        self.note(
+            "respelt", remedy, column=name, count=len(usual), example=f"read {pairs}", warn=warn
+        )
 
     def comparable(self, name: str) -> pl.Series:
         """A column in which cells that say the same are equal. It never raises."""
@@ -181,7 +183,7 @@ class Table:
             if found is None:
                 if mixed := given.mixture():
                     remedy = Option("categorical", repr(name))
-                    self.note("mixed", remedy, column=name, example=f"such as {quoted(mixed)}")
+                    self.note("mixed", remedy, column=name, example=f"it has {quoted(mixed)}")
                 return self.categories(name), "categories"
             numbers, kind = found.values, f"{found.kind} {found.detail}".strip()
             if found.detail:

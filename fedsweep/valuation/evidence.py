@@ -40,10 +40,8 @@ class Evidence:
         """The evidence whose ``table`` this is, with every cell as text."""
         if "split" in table.columns:
             return cls(facts, {"": list(_games(facts, table.rename({"split": "round"}), 0))})
-        runs, ids = (
-            table.partition_by("run_id", as_dict=True),
-            [run["run_id"] for run in facts["runs"]],
-        )
+        runs = table.partition_by("run_id", as_dict=True)
+        ids = [run["run_id"] for run in facts["runs"]]
         if runs.keys() != {(run_id,) for run_id in ids}:
             raise InputError(
                 "tables/utilities.csv does not hold the runs that statement.json lists"

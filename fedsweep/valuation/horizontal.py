@@ -45,12 +45,9 @@ class Runs:
     @property
     def paid_by(self) -> str:
         """The end of the sentence "A client is paid by"."""
-        concept = self.conventions.concept
-        return (
-            "what it adds, on average, to the others"
-            if concept == "shapley"
-            else f"the rule {concept}"
-        )
+        if self.conventions.concept == "shapley":
+            return "what it adds, on average, to the others"
+        return f"the rule {self.conventions.concept}"
 
     @property
     def scope(self) -> str:
@@ -63,22 +60,16 @@ class Runs:
     ) -> Explanation:
         """``what`` was valued, and the runs' ``pooled`` shares or game decide the amounts."""
         facts, runs = self.facts, self.paying
-        axes = (
-            (a, v)
-            for a, v in facts["federation"].items()
-            if v not in (None, USUAL.get(a), "retrain")
+        federation = ", ".join(
+            f"{axis} {as_text(value)}"
+            for axis, value in facts["federation"].items()
+            if value not in (None, USUAL.get(axis), "retrain")
         )
-        federation = ", ".join(f"{axis} {as_text(value)}" for axis, value in axes)
-        by = (
-            f"run {runs[0]['run_id']}"
-            if len(runs) == 1
-            else f"the mean {pooled} of {len(runs)} runs"
-        )
+        by = f"the mean {pooled} of {len(runs)} runs" if runs[1:] else f"run {runs[0]['run_id']}"
         strategies = ", ".join(sorted({run["strategy"] for run in runs}))
         conventions = ", ".join(f"{key} {value}" for key, value in facts["conventions"].items())
-        size = (
-            ("rows", "Rows") if "rows" in facts["parties"][self.names[0]] else ("size", "Examples")
-        )
+        named = "rows" in facts["parties"][self.names[0]]
+        size = ("rows", "Rows") if named else ("size", "Examples")
         return Explanation(
             subject=facts["sweep"],
             summary=[
@@ -156,15 +147,9 @@ def values_table(
     values, stderr = round_values(games, conventions)
     methods = [game.method for game in games for _ in range(game.rounds)]
     number, client = np.divmod(np.arange(values.size), len(names))
-    columns = {
-        "round": number + 1,
-        "client": client,
-        "value": values.ravel(),
-        "stderr": stderr.ravel(),
-    }
-    return pl.DataFrame(columns).select(
-        pl.lit(run_id).alias("run_id"),
-        pl.all(),
+    return pl.DataFrame({"run_id": run_id, "round": number + 1, "client": client}).with_columns(
+        value=values.ravel(),
+        stderr=stderr.ravel(),
         method=pl.Series(methods, dtype=pl.String).gather(number),
         name=pl.Series(names, dtype=pl.String).gather(client),
     )

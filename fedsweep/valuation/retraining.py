@@ -28,8 +28,8 @@ _WELL_ALONE = 2 / 3
 """A client does well alone if it gains this fraction of what the best client gains alone."""
 
 _COLUMNS = [
-    Column("alone", "Score alone", "score", "that of a model trained on this client's rows only"),
-    Column("without", "Score without", "score", "that of a model trained by all the others"),
+    Column("alone", "Score alone", "score", "a model trained on this client's rows only"),
+    Column("without", "Score without", "score", "a model trained by all the others"),
     *(SHARE, AMOUNT),
     Column(
         "luck",
@@ -130,12 +130,9 @@ class Retrained(Runs):
 
         Drawn test sets come to cover all rows, so the variance is scaled by their share.
         """
-        each, share = group_means(self.draws, changes), self.facts["test_share"]
-        return (
-            half_width(each.std(axis=0, ddof=1) * np.sqrt(share), len(each))
-            if len(each) > 1
-            else None
-        )
+        if len(each := group_means(self.draws, changes)) < 2:
+            return None
+        return half_width(each.std(axis=0, ddof=1) * np.sqrt(self.facts["test_share"]), len(each))
 
     def _share_ends(
         self, changes: np.ndarray, spread: Callable[[np.ndarray], Any]
@@ -242,10 +239,8 @@ class Retrained(Runs):
                     + f" Chance alone would have earned it {kept / (kept + self.gain):.1%}."
                     * bool(kept)
                 )
-        if (
-            self.intervals is not None
-            and (widest := np.ptp(self.intervals, axis=1).max()) > _WIDE_RANGE
-        ):
+        widest = 0 if self.intervals is None else np.ptp(self.intervals, axis=1).max()
+        if widest > _WIDE_RANGE:
             yield (
                 "The test set is too small to tell the clients apart: other test rows could move a "
                 f"share within a range of {100 * widest:.0f} points."

@@ -72,10 +72,8 @@ def _game_values(game: Game, conventions: Conventions) -> Values:
             # The empty coalition's worth moves every Shapley value alike, so it needs no estimate.
             measured = worths[np.argmin(members.any(axis=1))]
             shift = 0.0 if empty is None else (measured - empty) / present.sum()
-            values[number, present], stderr[number, present] = (
-                estimate.values + shift,
-                estimate.stderr,
-            )
+            values[number, present] = estimate.values + shift
+            stderr[number, present] = estimate.stderr
     elif present.any():
         values[:, present] = conventions.solve(exact_worths(game, conventions))
     if not (game.complete and conventions.solver.linear):

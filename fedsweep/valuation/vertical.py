@@ -57,12 +57,12 @@ def measure(
     trials = run_trials(
         data, config, config.seed, None, progress, (metric, cautions.check_metric(data))
     )
-    copies = cautions.copies(trials.likeness)
+    copies, lower_is_better = cautions.copies(trials.likeness), METRICS[metric].lower_is_better
     facts = {
         "kind": "vertical",
         "method": "vertical",
         "metric": metric,
-        "lower_is_better": METRICS[metric].lower_is_better,
+        "lower_is_better": lower_is_better,
         **config.model_dump(include={"rule", "test_size", "c", "seed", "retrain"}),
         "test_ratio": trials.test_ratio,
         "label": labels.name,
@@ -88,11 +88,8 @@ def measure(
         "notes": log.notes,
         "warnings": [*log.warnings, *cautions.warnings(config, data, trials, metric)],
     }
-    scores, scales = (
-        {metric: trials.scores[metric]},
-        {metric: Scale(METRICS[metric].lower_is_better)},
-    )
-    game = Game(coalitions_of(trials.coalitions, len(names)), scores, scales, "claims")
+    coalitions, scale = coalitions_of(trials.coalitions, len(names)), Scale(lower_is_better)
+    game = Game(coalitions, {metric: trials.scores[metric]}, {metric: scale}, "claims")
     return Evidence(facts, {"": [game]})
 
 
@@ -156,12 +153,13 @@ def _explanation(facts: Mapping[str, Any]) -> Explanation:
         estate += " (95% interval {:.4f} to {:.4f})".format(*facts["estate_interval"])
     kept = "The label's holder keeps the rest, since the parties' claims do not cover the gain."
     worth = f"{'minus ' * facts['lower_is_better']}its model's test {title(metric)}"
+    held = [f"{name} holds {', '.join(p['columns'])}." for name, p in facts["parties"].items()]
     return Explanation(
         subject=facts["label"],
         summary=[
             label,
-            f"Test {title(metric)}, mean of {splits}: {alone} for the active party alone, "
-            f"{everyone} with every party.",
+            f"Test {title(metric)}, mean of {splits}: {facts['active_score']:.4f} for the active "
+            f"party alone, {facts['federated_score']:.4f} with every party.",
             f"{estate}, divided by the {rule} rule.",
         ],
         why=[
@@ -173,10 +171,7 @@ def _explanation(facts: Mapping[str, Any]) -> Explanation:
         ],
         columns=_COLUMNS,
         conventions=[
-            *(
-                f"{name} holds {', '.join(own['columns'])}."
-                for name, own in facts["parties"].items()
-            ),
+            *held,
             f"metric = {metric}: a coalition is worth {worth}",
             f"rule = {rule}: {_RULES[rule]}",
             f"Scores are the mean of {splits}, each testing on {facts['test_size']:.0%} of the "

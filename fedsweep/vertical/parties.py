@@ -91,11 +91,8 @@ def _open_files(config: PayoutConfig) -> tuple[list[Table], Parties]:
     in_order = config.join == "row-order"
     main = open_table(config.file, config.format, log, narrow=in_order)
     label, group = label_and_group(main, config.label, config.group)
-    tables, ids, places = (
-        [main],
-        [list(map(main.find, config.id or ()))],
-        {config.file.resolve(): 0},
-    )
+    tables, ids = [main], [list(map(main.find, config.id or ()))]
+    places = {config.file.resolve(): 0}
     active = config.active
     if active is None:
         active = tuple(n for n in main.raw.columns if n not in (label, group, *ids[0]))

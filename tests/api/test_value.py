@@ -82,19 +82,20 @@ def test_an_interrupted_valuation_resumes_to_the_same_answer(tmp_path):
 
 
 def test_what_it_warns_of(tmp_path):
-    def value(name, frames, **options):
+    def value(name, frames, replicates=4, **options):
         given = files(tmp_path / name, frames)
-        return fedsweep.value(given, "ill", out=tmp_path / "out", max_replicates=16, **options)
+        options |= {"out": tmp_path / "out", "max_replicates": replicates}
+        return fedsweep.value(given, "ill", **options)
 
     frames, flipped = partners("abcd"), pl.col("ill").replace({"yes": "no", "no": "yes"})
     test = files(tmp_path, partners(["test"], 2000, seed=1))[0]
     with connected(None):
-        alike = value("alike", frames, test=test)
+        alike = value("alike", frames, 16, test=test)
         assert said(alike, "barely beats its best member") and not said(alike, "harms")
         assert np.abs(shares(alike) - 0.25).max() < 0.02
 
         halves = {"a": frames["a"][:150], "a2": frames["a"][150:]}
-        split = value("split", frames | halves, test=test)["parties"]
+        split = value("split", frames | halves, 16, test=test)["parties"]
         assert said(alike, "would gain by entering as two")
         gained = split["a"]["share"] + split["a2"]["share"]
         assert alike["parties"]["a"]["share_as_two"] == pytest.approx(gained, abs=0.02)

@@ -60,7 +60,7 @@ def test_how_the_table_is_saved_does_not_matter(wine, tmp_path, capsys):
     notes = " ".join(capsys.readouterr().err.split())
     assert "dropped 2 rows repeating" in notes
     assert "dropped 1 row with no 'grape'" in notes
-    assert "1 row of totals. (the first is on line 184)" in notes
+    assert "1 row of totals. The first is on line 184." in notes
     bare = written(wine, tmp_path / "wine.data", include_header=False)
     assert source(bare, label=16, ignore=14).fingerprint == clean
 

@@ -156,6 +156,6 @@ def test_a_column_of_two_kinds_gets_a_warning(holding):
     table = holding([f"{day:%F}" if i % 2 else 45000 + i for i, day in enumerate(DAYS)])
     assert table.typed("v")[1] == "categories"
     assert "mixes text with numbers or dates" in table.log.warnings[0]
-    assert f"such as '{DAYS[1]:%F}', '45000'" in table.log.for_terminal()[-1]
+    assert f"It has '{DAYS[1]:%F}', '45000'" in table.log.for_terminal()[-1]
     with pytest.raises(InputError, match="write every cell in one unit"):
         holding([f"{n} {'kg' if n % 3 else 'lb'}" for n in range(40)]).column("v")

@@ -170,7 +170,7 @@ def test_a_stray_label_is_never_silently_a_class(pay, customers):
     table = customers.clone()
     table[3, "churn"] = "yse"
     typo = pay(table)
-    assert typo.rows == 899 and "occurs only once. ('yse' on line" in shown(typo)
+    assert typo.rows == 899 and "occurs only once. Found 'yse' on line" in shown(typo)
     table[4, "churn"] = table[3, "churn"] = "refused"
     assert said(pay(table), "'refused' is read as a class .* --missing 'refused'")
     assert pay(table, format={"missing": "refused"}).positive == ["yes"]

@@ -36,7 +36,7 @@ def test_dropped_rows_and_unused_columns_are_noted(pay, customers):
     table = pl.concat([customers, customers[:3], customers[:1].with_columns(churn=pl.lit("?"))])
     notes = " ".join((statement := pay(table)).notes)
     assert "3 rows repeating" in notes and "nobody holds id" in notes
-    assert "1 row with no 'churn'. (the first is on line 905)" in as_text(statement)
+    assert "1 row with no 'churn'. The first is on line 905." in as_text(statement)
     assert pay(table, keep_duplicates=True).rows == 903
 
 

@@ -25,7 +25,7 @@ def check_sites(sites: Sites, dataset: Dataset, log: Log) -> None:
     elif not dataset.regression:
         counts = np.bincount(dataset.y_test, minlength=dataset.classes)
         if counts.min() < _FEW_OF_A_CLASS:
-            rarest = f"{dataset.names[counts.argmin()]!r:.40}"
+            rarest = f"that class is {dataset.names[counts.argmin()]!r:.40}"
             log.add("few of a class", example=rarest, rows=int(counts.min()))
     ids = _row_ids(sites.features())
     if repeated := len(ids) - len(np.unique(ids)):

@@ -114,8 +114,8 @@ def _arrays(
         labels, classes = _classes(every, list(parts), config.positives, log)
     x = _stacked(every)
     what = "amounts" if regression else f"{len(classes):,} classes"
-    shape, example = "×".join(map(str, x.shape[1:])), quoted(classes, 12)
-    log.add("arrays", example=example, rows=len(x), shape=shape, labels=what)
+    shape, example = "×".join(map(str, x.shape[1:])), f"they are {quoted(classes, 12)}"
+    log.add("arrays", example=example * bool(classes), rows=len(x), shape=shape, labels=what)
     sided = bool(config.positive)
     return Sites(tuple(parts), owners, x, labels, classes, TEST_SHARE, None, sided, regression)
 

@@ -57,15 +57,13 @@ class Sites:
         x = self.examples if isinstance(self.examples, np.ndarray) else self._encoded(train)
         return Dataset(
             *(x[train], self.labels[train], x[test], self.labels[test]),
-            *(
-                1 if self.regression else len(self.classes),
-                self.classes,
-                self.clients,
-                self.owners[train],
-            ),
-            None if self.groups is None else self.groups[test],
-            self.sided,
-            self.regression,
+            classes=1 if self.regression else len(self.classes),
+            names=self.classes,
+            clients=self.clients,
+            owners=self.owners[train],
+            test_groups=None if self.groups is None else self.groups[test],
+            sided=self.sided,
+            regression=self.regression,
         )
 
     def _split(self, share: float, seed: int) -> list[np.ndarray]:

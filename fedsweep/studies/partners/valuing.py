@@ -55,11 +55,8 @@ def value_partners(
             work = Work(study, study.identified(), record)
             work.write_plan()
             if work.missing:
-                list(
-                    work.computed(
-                        bool(address), connect(), bars, f"Training up to replicate {count:,}"
-                    )
-                )
+                doing = f"Training up to replicate {count:,}"
+                list(work.computed(bool(address), connect(), bars, doing))
             for cause in record.scan().runs["error"].drop_nulls():
                 raise OSError(f"a replicate failed: {cause.splitlines()[0]}")
             statement = Statement(gather(record, {}, {}), options.budget)
@@ -79,10 +76,9 @@ def _config(dataset: dict[str, Any], sites: Sites, recipe: Recipe, metric: str) 
     # A GPU's worker takes longer to start than a small model takes to train.
     device = {"gpus_per_task": 0} if recipe.training.model == "mlp" else {}
     found = {"rounds": recipe.rounds, "random_labels": with_random_labels(sites, recipe) or None}
+    label = dataset.get("label")
     return {
-        "name": f"predicting {printable(label):.100}"
-        if (label := dataset.get("label"))
-        else DATASET,
+        "name": f"predicting {printable(label):.100}" if label else DATASET,
         "datasets": {DATASET: dataset | found},
         "local_epochs": recipe.local_epochs,
         "strategies": "FedAvg",
