@@ -90,10 +90,12 @@ worker_setup_commands:
   - nvidia-smi || (sudo apt-get install -qy linux-headers-$(uname -r) nvidia-driver-580-server && sudo modprobe nvidia)
 
 # The dashboard, which takes jobs, and MLflow listen on loopback: reach them through SSH.
+# Without the empty URL, Ray would still report to its makers that usage statistics are off.
 head_start_ray_commands:
   - ~/venv/bin/ray stop
   - >-
-    ulimit -n 65536; ~/venv/bin/ray start --head --port=6379 --object-manager-port=8076
+    ulimit -n 65536; RAY_USAGE_STATS_REPORT_URL=
+    ~/venv/bin/ray start --head --port=6379 --object-manager-port=8076
     --autoscaling-config=~/ray_bootstrap_config.yaml --dashboard-host=127.0.0.1 --disable-usage-stats
   - >-
     mkdir -p ~/mlflow && cd ~/mlflow && MLFLOW_DISABLE_TELEMETRY=true

@@ -54,18 +54,25 @@ def _opening(statement: Statement) -> str:
         share = f"{sum(party.share for party in parties):.1%}"
         return f"{sum(p.amount for p in parties):,} ({share})" if statement.budget else share
 
-    parts = [f"{party['name']} gets {pay([party])}" for party in ranked[:named]]
+    parts = [f"{_called(statement, party)} gets {pay([party])}" for party in ranked[:named]]
     if rest := ranked[named:]:
         parts.append(f"the other {len(rest)} get {pay(rest)}")
     whole = f"{statement.budget:,}" if statement.budget else "the whole"
     return f"Of {whole}, {', '.join(parts[:-1])}{' and ' * (len(parts) > 1)}{parts[-1]}."
 
 
+def _called(statement: Statement, party: Mapping[str, Any]) -> str:
+    """A party's name for a sentence or a figure, where a bare number would read as an amount."""
+    name, kind = party["name"], statement.valuation.explanation.party.lower()
+    return f"{kind} {name}" if name.isdigit() else name
+
+
 def _draw_shares(page: Page, statement: Statement) -> None:
     from fedsweep.pages.canvas import theme
     from fedsweep.pages.shares import share_bars
 
-    parties, caption = list(statement["parties"].values()), "Each party's share."
+    parties = list(statement["parties"].values())
+    caption = f"Each {statement.valuation.explanation.party.lower()}'s share."
     lines = [party["share_interval"] for party in parties]
     if any(lines):
         caption += " A line shows where the share would lie on other rows (95%)."
@@ -73,7 +80,9 @@ def _draw_shares(page: Page, statement: Statement) -> None:
         lines = [[party[end] / statement["budget"] for end in ("low", "high")] for party in parties]
         caption += " A line runs from the least to the most that any one run would pay."
     with theme():
-        bars = [(p["name"], p["share"], line) for p, line in zip(parties, lines, strict=True)]
+        bars = [
+            (_called(statement, p), p["share"], at) for p, at in zip(parties, lines, strict=True)
+        ]
         page.figure("shares", share_bars(bars), caption)
 
 

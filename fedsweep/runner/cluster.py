@@ -40,6 +40,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "HOME": str(home),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "",  # A head would still report that statistics are off.
         # What workers would otherwise look for under the real HOME.
         "FEDSWEEP_DATA": str(cache_folder()),
         "FEDSWEEP_KERNELS": str(kernel_folder()),

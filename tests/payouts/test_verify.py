@@ -116,6 +116,11 @@ def test_it_holds_as_written_and_as_a_mailer_or_a_spreadsheet_saves_it(folder):
     assert differences(folder.rename(folder.with_name("from mail"))) == ""
 
 
+def test_numbered_clients_are_not_mistaken_for_amounts(statements):
+    page = (statements["gtg"] / "statement.html").read_text()
+    assert "Of 100.00, client 6 gets " in page
+
+
 def test_it_holds_with_its_keys_sorted(statements, tmp_path):
     path = shutil.copytree(statements["plain"], tmp_path / "sorted") / "statement.json"
     path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))

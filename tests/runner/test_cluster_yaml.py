@@ -8,9 +8,11 @@ import zipfile
 from unittest.mock import MagicMock, patch
 
 import yaml
+from ray._common.usage import usage_lib
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 import fedsweep
+from fedsweep.runner.cluster import environment, private_environment
 from tests.support import ROOT
 
 CONFIG = yaml.safe_load((ROOT / "cluster.yaml").read_text())
@@ -51,6 +53,18 @@ def wheel(folder, name, version, code="", requires=""):
         archive.writestr(f"{info}/METADATA", head + (requires and f"Requires-Dist: {requires}\n"))
         archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
         archive.writestr(f"{info}/RECORD", "")
+
+
+def test_no_head_reports_that_usage_statistics_are_off(tmp_path):
+    """Ray sends one report even then, unless it has nowhere to send it."""
+    (start,) = (command for command in CONFIG["head_start_ray_commands"] if "--head" in command)
+    (ray := tmp_path / "venv" / "bin" / "ray").parent.mkdir(parents=True)
+    ray.write_text('#!/bin/sh\necho "[${RAY_USAGE_STATS_REPORT_URL-unset}]"')
+    ray.chmod(0o700)
+    started = subprocess.run(["/bin/sh", "-c", start], env={"HOME": str(tmp_path)}, stdout=-1)
+    assert started.stdout == b"[]\n" and usage_lib._usage_stats_report_url()
+    with environment(private_environment(tmp_path)):
+        assert usage_lib._usage_stats_report_url() == ""
 
 
 def test_nodes_follow_the_pins_and_take_a_rebuilt_wheel(tmp_path):
