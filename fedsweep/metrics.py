@@ -184,6 +184,12 @@ def labels_are_amounts(metric: str | None) -> bool | None:
     return {"amounts": True, "classes": False}.get(METRICS[metric or "loss"].labels)
 
 
+def check_positive(metric: str | None, positive: Sequence[object] | None) -> None:
+    """Refuse positive classes beside a metric for regression."""
+    if positive and labels_are_amounts(metric):
+        raise InputError(f"{metric} scores amounts, which have no positive class")
+
+
 def stored_metrics(asked: Sequence[str]) -> tuple[str, ...]:
     """What a run stores when these are asked for, in whatever order."""
     always = ("loss",) if is_regression(asked) else ("accuracy", "loss")

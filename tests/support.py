@@ -17,6 +17,7 @@ import pytest
 import torch
 import yaml
 
+import fedsweep
 from fedsweep.data.dataset import from_arrays
 from fedsweep.data.resident import ResidentData
 from fedsweep.federation.engine import Engine
@@ -192,4 +193,11 @@ def store(folder, runs, name="sweep"):
     if rows:
         record.write_results("s0", to_frame(rows))
     record.write_failures("s0", errors)
+    return folder
+
+
+def reported_sweep(folder, runs):
+    """A stored sweep with its report and its mlflow.db."""
+    fedsweep.report(folder := store(folder, runs))
+    fedsweep.sync(folder)
     return folder

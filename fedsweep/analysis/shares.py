@@ -9,7 +9,6 @@ from fedsweep.analysis.contributions import Contributions
 from fedsweep.valuation.luck import group_means, luck_half_width
 from fedsweep.valuation.retraining import Retrained
 from fedsweep.valuation.stored import evidence_of
-from fedsweep.valuation.values import to_shares
 
 
 def client_shares(contributions: Contributions, runs: pl.DataFrame | None = None) -> pl.DataFrame:
@@ -35,7 +34,7 @@ def _of_set(contributions: Contributions, index: list[int], strategy: list[str])
     if first.retrained:
         pooled = Retrained(evidence_of(stored, contributions.paying))
         share, luck = pooled.shares, pooled.luck
-        strategies = to_shares(group_means(strategy, pooled.totals) * ~pooled.unpaid, "clip")
+        strategies = pooled.shares_from(group_means(strategy, pooled.totals))
     else:
         share = each.mean(axis=0)
         luck = luck_half_width([(run.seed, run.replicate) for run in stored], each)

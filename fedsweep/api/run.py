@@ -137,9 +137,8 @@ def _drive(
         # A new folder appears only once the input has passed its checks.
         if existing := record.exists():
             stack.enter_context(record.lock())
-        work = Work(study, runs, record)
-        missing = work.missing = work.missing if only is None else work.missing & only
-        if missing:
+        work = Work(study, runs, record, only)
+        if missing := work.missing:
             study.check([run for run in runs if run.run_id in missing])
         if not existing:
             stack.enter_context(record.lock())

@@ -11,7 +11,7 @@ from fedsweep.pages.page import Page
 from fedsweep.pages.tabular import Table, span
 from fedsweep.reports import figures
 from fedsweep.reports.layouts import listing
-from fedsweep.results.axes import DEALT, USUAL, as_text
+from fedsweep.results.axes import DEALT, described
 from fedsweep.valuation.values import round_values, to_shares, totals_by_halting_round
 
 _MOST_SETS = 12
@@ -44,9 +44,7 @@ def first_shares(page: Page, measures: Measures) -> None:
 
 
 def _described(measures: Measures, table: pl.DataFrame) -> str:
-    row = table.select(measures.sample.axes.trial).row(0, named=True)
-    given = ((axis, v) for axis, v in row.items() if v not in (None, USUAL.get(axis)))
-    return ", ".join(f"{axis} {as_text(value)}" for axis, value in given)
+    return described(table.select(measures.sample.axes.trial).row(0, named=True))
 
 
 def shares_table(table: pl.DataFrame, labels: dict[str, str]) -> Table:

@@ -1,6 +1,7 @@
 """The axes of a horizontal sweep, for its config, plan, analysis, MLflow runs and payouts."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -99,6 +100,12 @@ def paid_metric(plan: pl.DataFrame) -> str:
 
 def paying_on(plan: pl.DataFrame, metric: str) -> pl.DataFrame:
     return plan if metric == "accuracy" else plan.with_columns(metric=pl.lit(metric))
+
+
+def described(axes: Mapping[str, object]) -> str:
+    """Axes and their values in words, without those that go without saying."""
+    given = ((axis, value) for axis, value in axes.items() if value not in (None, USUAL.get(axis)))
+    return ", ".join(f"{axis} {as_text(value)}" for axis, value in given)
 
 
 def as_text(value: object) -> str:

@@ -38,25 +38,29 @@ def own_files(folder: Path) -> dict[str, str]:
     return {}
 
 
-def check_outputs(folder: Path, names: Iterable[str]) -> None:
-    """Refuse a folder that cannot be written, or has a file of the user's under such a name."""
+def check_outputs(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Refuse a folder that cannot be written, or has a file of the user's under such a name.
+
+    Returns its ``own_files``.
+    """
     own, page = own_files(writable(folder)), folder / "index.html"
     if not (folder / _LIST).exists() and page.is_file() and _OUR_PAGE in page.read_bytes():
-        return
+        return own
     for name in names:
         if name not in own and os.path.lexists(folder / name):
             raise InputError(
                 f"{folder / name} would be replaced, but fedsweep did not write it, or it has been "
                 "changed since; move it away, or choose another --out"
             )
+    return own
 
 
 def write_outputs(folder: Path, files: Mapping[str, bytes]) -> None:
     """Write files by relative name, and remove those left over from the last such call."""
     before = {name: _hash_at(folder / name) for name in files}
     after = {name: _hash(content) for name, content in files.items()}
-    check_outputs(folder, (name for name in files if before[name] != after[name]))
-    stale = {name: given for name, given in own_files(folder).items() if name not in files}
+    own = check_outputs(folder, (name for name in files if before[name] != after[name]))
+    stale = {name: given for name, given in own.items() if name not in files}
     # Both versions are listed first, so that an interrupted write leaves no file disowned.
     listed = [pair for each in (stale, before, after) for pair in each.items() if pair[1]]
     write_atomically(folder / _LIST, json.dumps(listed).encode())

@@ -35,20 +35,27 @@ def write_plan(
 
 
 class Work:
-    """A study's runs divided into shards, and which of them the record lacks."""
+    """A study's runs divided into shards, and which of them, or of ``only`` those, are missing."""
 
-    def __init__(self, study: Study, runs: list[Run], record: Record) -> None:
+    def __init__(
+        self, study: Study, runs: list[Run], record: Record, only: set[str] | None = None
+    ) -> None:
         self.study, self.runs, self.record = study, runs, record
-        self.layout = shards(study, runs, asks_for_gpus(study))
-        scan = record.scan(plan_frame(study, runs, self.layout))
+        self._lay_out(asks_for_gpus(study))
+        scan = record.scan(self.plan)
         self.damaged = scan.damaged
-        self.missing = set(scan.runs.filter(pl.col("file").is_null())["run_id"])
+        unstored = set(scan.runs.filter(pl.col("file").is_null())["run_id"])
+        self.missing = unstored if only is None else unstored & only
+
+    def _lay_out(self, on_gpu: bool) -> None:
+        self.layout = shards(self.study, self.runs, on_gpu)
+        self.plan = plan_frame(self.study, self.runs, self.layout)
 
     def write_plan(self) -> None:
         """Make this the folder's plan, and set damaged results aside."""
         self.record.tidy(self.damaged)
         self.damaged = []
-        write_plan(self.study, self.record, plan_frame(self.study, self.runs, self.layout))
+        write_plan(self.study, self.record, self.plan)
 
     def execute(
         self, store: Store, address: str | None, bars: Bars, stack: contextlib.ExitStack
@@ -81,7 +88,7 @@ class Work:
         study, record, missing = self.study, self.record, self.missing
         request = resource_request(study.config.resources, study.uses_gpu, joined, bars.say_once)
         if bool(request["num_gpus"]) != asks_for_gpus(study):  # The cluster has some unasked.
-            self.layout = shards(study, self.runs, on_gpu=bool(request["num_gpus"]))
+            self._lay_out(on_gpu=bool(request["num_gpus"]))
             self.write_plan()
         todo = [
             Shard(s.name, [run for run in s.runs if run.run_id in missing]) for s in self.layout

@@ -11,7 +11,7 @@ import polars as pl
 from fedsweep.errors import counted
 from fedsweep.games.game import Game
 from fedsweep.metrics import explained
-from fedsweep.results.axes import USUAL, as_text
+from fedsweep.results.axes import described
 from fedsweep.valuation.conventions import Conventions
 from fedsweep.valuation.evidence import Evidence
 from fedsweep.valuation.result import Column, Explanation, Valuation
@@ -60,11 +60,7 @@ class Runs:
     ) -> Explanation:
         """``what`` was valued, and the runs' ``pooled`` shares or game decide the amounts."""
         facts, runs = self.facts, self.paying
-        federation = ", ".join(
-            f"{axis} {as_text(value)}"
-            for axis, value in facts["federation"].items()
-            if value not in (None, USUAL.get(axis), "retrain")
-        )
+        federation = described({a: v for a, v in facts["federation"].items() if v != "retrain"})
         by = f"the mean {pooled} of {len(runs)} runs" if runs[1:] else f"run {runs[0]['run_id']}"
         strategies = ", ".join(sorted({run["strategy"] for run in runs}))
         conventions = ", ".join(f"{key} {value}" for key, value in facts["conventions"].items())

@@ -114,13 +114,16 @@ class Retrained(Runs):
             worths = [exact_worths(game, self.conventions)[0] for (game,) in self.games]
             self.earned = self.conventions.solve(np.mean(worths, axis=0))
         self.values = self.earned * ~self.unpaid
-        self.shares = to_shares(self.values, "clip")
+        self.shares = self.shares_from(self.earned)
         self.gain = float(self.values.clip(min=0).sum())
+
+    def shares_from(self, totals: np.ndarray) -> np.ndarray:
+        """Totals (..., clients) as shares, of which the unpaid clients get none."""
+        return to_shares(totals * ~self.unpaid, "clip")
 
     def shares_of(self, runs: Sequence[Run]) -> np.ndarray:
         """The shares that some of the runs would give."""
-        mean = np.mean([run["totals"] for run in runs], axis=0)
-        return to_shares(mean * ~self.unpaid, "clip")
+        return self.shares_from(np.mean([run["totals"] for run in runs], axis=0))
 
     def _luck(self, values: np.ndarray) -> np.ndarray | None:
         return luck_half_width(self.draws, values)

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_v
 from fedsweep.errors import InputError
 from fedsweep.games.division import rule_name
 from fedsweep.games.money import as_budget
-from fedsweep.metrics import labels_are_amounts, metric_name
+from fedsweep.metrics import check_positive, metric_name
 from fedsweep.tables.joins import Join
 from fedsweep.tables.options import TableFormat, TableUse
 from fedsweep.tables.selection import Classes
@@ -87,8 +87,7 @@ class PayoutConfig(Reading, Method):
     @model_validator(mode="after")
     def _consistent(self) -> "PayoutConfig":
         self.check_parties(len(self.parties))
-        if self.positive and labels_are_amounts(self.metric):
-            raise InputError(f"{self.metric} scores amounts, which have no positive class")
+        check_positive(self.metric, self.positive)
         if self.id and self.join == "row-order":
             raise InputError("a join is on `id` or by row order, not both")
         for name, party in self.parties.items():

@@ -15,7 +15,16 @@ from fedsweep.flower import record
 from fedsweep.results import outputs
 from fedsweep.results.outputs import write_outputs
 from tests.flower.test_wrapper import evaluate, new
-from tests.support import cli, contents, free_port, mlflow_runs, partners, store, write_config
+from tests.support import (
+    cli,
+    contents,
+    free_port,
+    mlflow_runs,
+    partners,
+    reported_sweep,
+    store,
+    write_config,
+)
 
 RUNS = [{"values": [[0.3, 0.1]]}]
 
@@ -37,10 +46,7 @@ def own_database(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reported(tmp_path_factory):
-    folder = store(tmp_path_factory.mktemp("reported"), RUNS)
-    fedsweep.report(folder)
-    fedsweep.sync(folder)
-    return folder
+    return reported_sweep(tmp_path_factory.mktemp("reported"), RUNS)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from tests.support import (
     contents,
     free_port,
     mlflow_runs,
-    store,
+    reported_sweep,
     unshared,
     write_config,
 )
@@ -31,10 +31,7 @@ RUNS = [{"values": [[0.3, 0.1]], "seed": seed} for seed in range(2)]
 
 @pytest.fixture(scope="module")
 def reported(tmp_path_factory):
-    folder = store(tmp_path_factory.mktemp("original"), RUNS)
-    fedsweep.report(folder)
-    fedsweep.sync(folder)
-    return folder
+    return reported_sweep(tmp_path_factory.mktemp("original"), RUNS)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import ConfigDict, model_validator
 
 from fedsweep.errors import InputError
-from fedsweep.metrics import labels_are_amounts
+from fedsweep.metrics import check_positive
 from fedsweep.studies.horizontal.client_config import by_stem
 from fedsweep.tables.selection import Classes
 from fedsweep.tables.spelling import in_natural_order
@@ -42,8 +42,7 @@ class ValueOptions(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.positive and labels_are_amounts(self.metric):
-            raise InputError(f"{self.metric} scores amounts, which have no positive class")
+        check_positive(self.metric, self.positive)
         return self
 
     def dataset(self, files: Any, table: Mapping[str, Any]) -> dict[str, Any]:
