@@ -1,4 +1,8 @@
-# 27 of paper.yaml's runs, at full size: the results in docs/paper.md.
+# A test of one reading of the paper's Table II, on 36 federations of full Fashion-MNIST: see docs/paper.md.
+# The reading is `empty: omit` with `round_scale: unit`, on the strategy's own game. It was fitted to
+# FedAvg, FedMedian, FedYogi and Krum, with this optimiser and batch size. It holds if the six
+# squared distances of FedAdam and FedTrimmedAvg, which it has not seen, miss the published ones
+# by less than a factor of 2 in the geometric mean.
 # The data is downloaded once. To use files you have, add `path: FOLDER_OF_IDX_FILES`.
 name: paper-fashion
 datasets:
@@ -8,9 +12,12 @@ seeds: 3
 local_epochs: [10]
 strategies:
   - FedAvg
-  - {name: FedYogi, eta: 0.01, beta_1: 0.9, beta_2: 0.99, tau: 1e-3}
+  - {name: FedAdam, eta: 0.1, beta_1: 0.9, beta_2: 0.99, tau: 1e-9, bias_correction: false}
+  - {name: FedTrimmedAvg, beta: 0.2}
   - {name: Krum, num_malicious_nodes: 0}
 paired: false
-training: {model: lenet, optimizer: sgd, lr: 0.001, momentum: 0.9, batch_size: 32, precision: tf32}
+training: {model: lenet, optimizer: adam, lr: 0.001, batch_size: 256}
+valuation: {rule: [own, neutral]}
 report: {empty: omit}
-resources: {runs_per_shard: 1}
+# A shard is one federation, valued both ways.
+resources: {runs_per_shard: 2}
