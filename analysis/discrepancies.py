@@ -12,4 +12,4 @@ if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     measures = Measures.of(sys.argv[1])
-    print(to_csv(measures.discrepancies), end="")
+    print(to_csv(measures.discrepancies.drop("panel")), end="")

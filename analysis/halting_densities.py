@@ -8,6 +8,7 @@ import sys
 from fedsweep.analysis.measures import Measures
 from fedsweep.pages.canvas import theme
 from fedsweep.pages.tabular import to_csv
+from fedsweep.reports.facets import Facets
 from fedsweep.reports.figures import halting_density
 
 if __name__ == "__main__":
@@ -15,5 +16,6 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     measures = Measures.of(sys.argv[1])
     with theme():
-        halting_density(measures.runs, measures.sample.strategies).savefig("halting_density.png")
+        figure = halting_density(Facets(measures.optimal_rounds), measures.sample.strategies)
+        figure.savefig("halting_density.png")
     print(to_csv(measures.halting), end="")

@@ -14,6 +14,18 @@ def kernel_folder() -> Path:
     return _folder("FEDSWEEP_KERNELS", "~/.cache/fedsweep/kernels")
 
 
+def caches() -> dict[str, str]:
+    """The variables that keep a process's caches where they are, whatever its HOME becomes.
+
+    PyTorch and Hugging Face keep the models that they download under the last.
+    """
+    return {
+        "FEDSWEEP_DATA": str(cache_folder()),
+        "FEDSWEEP_KERNELS": str(kernel_folder()),
+        "XDG_CACHE_HOME": str(_folder("XDG_CACHE_HOME", "~/.cache")),
+    }
+
+
 def state_folder() -> Path:
     """What fedsweep remembers of its user's choices."""
     return _folder("XDG_STATE_HOME", "~/.local/state") / "fedsweep"

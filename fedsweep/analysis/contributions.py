@@ -8,7 +8,7 @@ import polars as pl
 
 from fedsweep.analysis.sample import Sample
 from fedsweep.errors import counted
-from fedsweep.results.axes import DEALT
+from fedsweep.results.axes import DEALT, SIZE_IS_TRUTH
 from fedsweep.valuation.conventions import Conventions
 from fedsweep.valuation.values import (
     ROUNDING,
@@ -54,6 +54,11 @@ class Contributions:
                 paid_round=_fixed(self.paying),
             )
         )
+
+    @cached_property
+    def distinct(self) -> pl.DataFrame:
+        """The runs without twins, for an average over strategies to count each rule once."""
+        return self.runs.filter(pl.col("twin_of").is_null())
 
     def _optimal(self, index: int) -> int:
         """The earliest R whose shares are nearest the size shares."""
@@ -141,8 +146,7 @@ class Contributions:
         """Each run's true shares, or NaN. Size is true only of clean clients dealt at random."""
         if self.by_retraining:
             return self.retrained
-        alike = DEALT, pl.col("split") != "label", pl.col("scenario") == "clean"
-        known = self.runs.select(pl.all_horizontal(alike).fill_null(False)).to_numpy()
+        known = self.runs.select(SIZE_IS_TRUTH.fill_null(False)).to_numpy()
         return np.where(known, self.sample.size_shares, np.nan)
 
     @cached_property

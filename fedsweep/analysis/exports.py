@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from fedsweep.analysis.conditions import overall
 from fedsweep.analysis.contributions import Contributions
-from fedsweep.analysis.distances import MEASURES, distances
+from fedsweep.analysis.distances import MEASURES, distances, optimal_rounds
 from fedsweep.analysis.methods import methods
-from fedsweep.analysis.sample import load_sample
+from fedsweep.analysis.sample import load_sample, within
 from fedsweep.analysis.shares import client_shares
-from fedsweep.analysis.stability import noise
+from fedsweep.analysis.stability import discrepancies, noise
 from fedsweep.errors import InputError
 from fedsweep.results.axes import AXES, USUAL, Axes, paid_metric
 from fedsweep.results.horizontal import StoredRun, final_scores, read_runs
@@ -24,7 +25,15 @@ from fedsweep.valuation.values import unsupported
 
 TABLES = (
     *("runs", "clients", "utilities", "shapley", "measures"),
-    *("contributions", "shares", "distances", "noise", "methods"),
+    *(
+        "contributions",
+        "shares",
+        "distances",
+        "optimal_rounds",
+        "discrepancies",
+        "noise",
+        "methods",
+    ),
 )
 
 _PER_RUN = {
@@ -57,6 +66,7 @@ def export(
     record: Record, scan: Scan, table: str, options: Mapping[str, Any]
 ) -> Iterator[pl.DataFrame]:
     """A table in pieces. Those of single runs include a diverged run's finite rounds."""
+    scan, options = within(scan, options)
     conventions = Conventions.of(record, options)
     if table == "runs":
         yield _runs(record, scan)
@@ -74,7 +84,9 @@ def export(
             "shares": lambda found: client_shares(found).drop("panel", "client_set", "origin"),
             "distances": lambda found: distance_table(distances(found)),
             "noise": noise,
-            "methods": methods,
+            "optimal_rounds": lambda found: optimal_rounds(found).drop("panel"),
+            "discrepancies": lambda found: discrepancies(found).drop("panel"),
+            "methods": lambda found: overall(methods(found)),
         }
         yield across[table](contributions)
 
@@ -144,4 +156,4 @@ def contribution_table(contributions: Contributions) -> pl.DataFrame:
 
 def distance_table(table: pl.DataFrame) -> pl.DataFrame:
     first = ("dataset", "alpha", "local_epochs", "strategy", "runs", *MEASURES)
-    return table.select(*first, pl.exclude(*first, "panel", "algorithm"))
+    return table.select(*first, pl.exclude(*first, "panel", "variant", "algorithm"))

@@ -12,9 +12,12 @@ from fedsweep.valuation.luck import half_width
 _FRACTIONS = {
     *("budget_moved", "pairs_swapped", "own_round", "same_round", "sampling", "optimal_fraction"),
     *("between_replicates", "between_strategies", "by_strategy", "by_luck", "rank_correlation"),
-    *("share", "size_share", "clean_share", "chebyshev"),
+    *("share", "size_share", "clean_share", "chebyshev", "distance"),
 }
-"""No interval of these goes beyond 1, unless the values themselves do."""
+_MOST = dict.fromkeys(_FRACTIONS, 1) | dict.fromkeys(
+    ("squared_euclidean", "in_sample", "held_out"), 2
+)
+"""No interval goes beyond the most that is possible, unless raw shares take the values there."""
 _SKEW = 2
 """The long side of a skewed sample widens by this many times its mean's skewness."""
 _MOST_INDEPENDENT = 2.5
@@ -26,20 +29,24 @@ def means(frame: pl.DataFrame, by: Sequence[str], *values: str) -> pl.DataFrame:
 
     ``count`` is the group's rows and ``seeds`` its seeds. One seed gives no interval. Where values
     often tie by chance, ``spread_of_VALUE`` is the least standard deviation to assume of a row.
+    ``most_of_VALUE`` is the most that a row's value could be, where that depends on the row.
     """
     keys = list(by) or ["everything"]
+    limits = [_most(frame, value).alias(f"most_of_{value}") for value in values]
     groups = (
-        frame.with_columns(everything=0)
+        frame.with_columns(*limits, everything=0)
         .group_by(*keys, "seed", maintain_order=True)
         .agg(
             *(pl.col(value).cast(pl.Float64).sum() for value in values),
             *(pl.col(value).count().alias(f"{value}_n") for value in values),
+            *(pl.col(f"most_of_{value}").max() for value in values),
             count=pl.len(),
         )
         .group_by(keys, maintain_order=True)
         .agg(
             pl.col("count").sum(),
             pl.len().alias("seeds"),
+            *(pl.col(f"most_of_{value}").max() for value in values),
             *(pl.col(name).sort_by("seed") for value in values for name in (value, f"{value}_n")),
         )
     )
@@ -52,19 +59,24 @@ def means(frame: pl.DataFrame, by: Sequence[str], *values: str) -> pl.DataFrame:
         if frame[value].dtype != pl.Boolean:
             known = frame[value].drop_nulls().cast(pl.Float64).to_numpy()
             least = -1 if value == "rank_correlation" else 0 if (known >= 0).all() else -np.inf
-            bounded = value in _FRACTIONS and (known <= 1 + 1e-9).all()
-            ends = partial(_of_mean, least=least, most=1 if bounded else np.inf)
+            ends = partial(_of_mean, least=least)
         rows = [
-            _interval(sums, n, ends, spread)
-            for sums, n in groups.select(value, f"{value}_n").iter_rows()
+            _interval(sums, n, ends, spread, most)
+            for sums, n, most in groups.select(value, f"{value}_n", f"most_of_{value}").iter_rows()
         ]
         names = (value, f"{value}_low", f"{value}_high")
         columns += pl.DataFrame(rows, dict.fromkeys(names, pl.Float64), orient="row").get_columns()
     return groups.select(*by, "count", "seeds").with_columns(columns)
 
 
+def _most(frame: pl.DataFrame, value: str) -> pl.Expr:
+    name = f"most_of_{value}"
+    most = pl.col(name) if name in frame else pl.lit(_MOST.get(value, np.inf), pl.Float64)
+    return pl.when(pl.col(value).cast(pl.Float64) > most + 1e-9).then(np.inf).otherwise(most)
+
+
 def _interval(
-    sums: list[float], counts: list[int], ends: Any, spread: float
+    sums: list[float], counts: list[int], ends: Any, spread: float, most: float
 ) -> tuple[float | None, ...]:
     total, count = np.array([sums, counts])[:, np.array(counts) > 0]
     if (seeds := len(count)) < 2:
@@ -75,11 +87,11 @@ def _interval(
         max(residuals.std(ddof=1), spread / np.sqrt(count.mean())) / np.sqrt(seeds), seeds
     )
     low, high = ends(mean, half, residuals, count.mean())
-    return mean, min(low, mean), max(high, mean)
+    return mean, min(low, mean), max(min(high, most), mean)
 
 
 def _of_mean(
-    mean: float, half: float, residuals: np.ndarray, rows: float, least: float, most: float
+    mean: float, half: float, residuals: np.ndarray, rows: float, least: float
 ) -> tuple[float, float]:
     """Student's t, whose long side is multiplied by 1 + 2 × |skewness| / √seeds.
 
@@ -91,7 +103,7 @@ def _of_mean(
     low, high = mean - half * (1 + max(-skew, 0)), mean + half * (1 + max(skew, 0))
     if least == 0 and mean > 0:
         high = max(high, min(mean * np.exp(half / mean), mean + 3 * half))
-    return max(low, least), min(high, most)
+    return max(low, least), high
 
 
 def _of_proportion(

@@ -8,16 +8,17 @@ from typing import Any
 import polars as pl
 
 from fedsweep.analysis import distances, stability
+from fedsweep.analysis.conditions import means_by_condition, overall
 from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.effects import effects
 from fedsweep.analysis.intervals import means
 from fedsweep.analysis.methods import methods
 from fedsweep.analysis.planted import planted
 from fedsweep.analysis.remedies import remedies
-from fedsweep.analysis.sample import load_sample
+from fedsweep.analysis.sample import load_sample, within
 from fedsweep.analysis.shares import client_shares
 from fedsweep.errors import InputError
-from fedsweep.results.axes import DEALT
+from fedsweep.results.axes import DEALT, SEEDED
 from fedsweep.results.record import Record, Scan
 from fedsweep.valuation.conventions import Conventions
 
@@ -25,7 +26,10 @@ STRATEGY_CHANGE, ORDER_CHANGE = "another strategy", "another batch order"
 
 
 class Measures:
-    """What speaks of money follows the conventions of ``paying``."""
+    """What speaks of money follows the conventions of ``paying``.
+
+    A frame whose name ends in ``by_condition`` is as ``conditions.by_condition`` gives it.
+    """
 
     def __init__(
         self,
@@ -51,12 +55,18 @@ class Measures:
 
     @classmethod
     def under(cls, record: Record, scan: Scan, options: Mapping[str, Any]) -> "Measures":
+        scan, options = within(scan, options)
         conventions = Conventions.of(record, options), Conventions.of_payout(record, options)
         return cls(record, scan, *conventions)
 
+    @property
+    def several(self) -> bool:
+        """Whether the runs are of more than one federation, or valued in more than one way."""
+        return self.runs["client_set"].n_unique() > 1
+
     @cached_property
     def first_set(self) -> pl.DataFrame:
-        """The runs that a payout pools where no option chooses others."""
+        """The runs on the first set of clients, which a payout would pool."""
         return self.runs.filter(client_set=self.runs["client_set"][0])
 
     @cached_property
@@ -68,24 +78,26 @@ class Measures:
         return client_shares(self.contributions)
 
     @cached_property
-    def methods(self) -> pl.DataFrame:
+    def methods_by_condition(self) -> pl.DataFrame:
         return methods(self.contributions)
+
+    @property
+    def methods(self) -> pl.DataFrame:
+        return overall(self.methods_by_condition)
 
     @cached_property
     def luck_means(self) -> str:
         """What differs between two runs whose difference is put down to luck."""
-        config, real = (
-            self.record.manifest.get("config", {}),
-            self.runs.filter(~DEALT),
-        )
         if self.sample.recorded:
             return "the federation run again"
-        if real["seed"].n_unique() > 1:
+        seeds = self.runs.filter(~SEEDED)["seed"].n_unique() > 1
+        if seeds and self.runs.filter(SEEDED).is_empty():
             return "another seed"
-        varied = {"vary_model": len(real) > 0} | config | config.get("grid", {})
-        more = ["initial model"] * bool(varied["vary_model"])
-        more += ["draw of who takes part"] * ("participation" in varied)
-        return " and ".join([ORDER_CHANGE, *more])
+        config = self.record.manifest.get("config", {})
+        given = {"vary_model": len(self.runs.filter(~DEALT)) > 0} | config | config.get("grid", {})
+        more = ["initial model"] * bool(given["vary_model"])
+        more += ["draw of any clients that sit out"] * ("participation" in given)
+        return " and ".join([ORDER_CHANGE, *more]) + ", or for named clients another seed" * seeds
 
     @property
     def luck(self) -> str:
@@ -104,22 +116,22 @@ class Measures:
         return distances.held_out(self.contributions)
 
     @cached_property
+    def optimal_rounds(self) -> pl.DataFrame:
+        return distances.optimal_rounds(self.contributions)
+
+    @cached_property
     def discrepancies(self) -> pl.DataFrame:
         return stability.discrepancies(self.contributions)
 
     @cached_property
     def moves(self) -> pl.DataFrame:
-        """Every pair of runs that differ in one thing, which ``change`` names.
-
-        Shares are a payout's. Of several valuations, only the strategies' own or the first counts.
-        """
-        own = self.runs.filter(valuation="own")
-        runs = self.runs.filter(valuation=self.runs["valuation"][0]) if own.is_empty() else own
+        """Every pair of runs that differ in one thing, which ``change`` names, as payouts."""
+        runs = self.contributions.distinct
         parts = {
             self.luck: stability.luck_pairs(runs).with_columns(strategy_b=pl.lit(None, pl.String)),
             STRATEGY_CHANGE: stability.strategy_pairs(runs),
         }
-        kept = ["panel", "alpha", "seed", "strategy", "strategy_b", *stability.MOVES]
+        kept = ["panel", *self.sample.axes.trial, "strategy", "strategy_b", *stability.MOVES]
         return pl.concat(
             stability.movement(pairs, self.contributions.paid).select(
                 *kept, "spread_of_pairs_swapped", change=pl.lit(change)
@@ -128,29 +140,41 @@ class Measures:
         )
 
     @cached_property
+    def moves_by_condition(self) -> pl.DataFrame:
+        return means_by_condition(self.sample, self.moves, ["change"], *stability.MOVES)
+
+    @property
     def moves_overall(self) -> pl.DataFrame:
-        return means(self.moves, ["change"], *stability.MOVES)
+        return overall(self.moves_by_condition)
 
     @cached_property
     def moves_by_setting(self) -> pl.DataFrame:
-        table = means(self.moves, ["panel", "alpha", "change"], *stability.MOVES)
-        panels = pl.col("panel").cast(pl.Enum(table["panel"].unique(maintain_order=True)))
-        return table.sort(panels, "alpha", "change")
+        axes = self.sample.axes
+        table = means(self.moves, ["panel", *axes.cell, *axes.variant, "change"], *stability.MOVES)
+        panels = pl.col("panel").cast(pl.Enum(self.runs["panel"].unique(maintain_order=True)))
+        return table.sort(panels, "alpha", "local_epochs", "change")
 
     @cached_property
     def moves_by_strategy(self) -> pl.DataFrame:
-        """A pair of strategies counts for both."""
+        """The moves, with each pair of strategies listed under both."""
         other_side = self.moves.drop_nulls("strategy_b").with_columns(strategy="strategy_b")
-        table = means(pl.concat([self.moves, other_side]), ["strategy", "change"], "budget_moved")
-        return table.sort(pl.col("strategy").cast(pl.Enum(self.sample.strategies)), "change")
+        return pl.concat([self.moves, other_side])
 
     @cached_property
-    def effects(self) -> pl.DataFrame:
+    def effects_by_condition(self) -> pl.DataFrame:
         return effects(self.contributions)
 
+    @property
+    def effects(self) -> pl.DataFrame:
+        return overall(self.effects_by_condition)
+
     @cached_property
-    def sensitivity(self) -> pl.DataFrame:
+    def sensitivity_by_condition(self) -> pl.DataFrame:
         return stability.sensitivity(self.contributions)
+
+    @property
+    def sensitivity(self) -> pl.DataFrame:
+        return overall(self.sensitivity_by_condition)
 
     @cached_property
     def sampling(self) -> pl.DataFrame:
@@ -167,5 +191,9 @@ class Measures:
         return planted(self.contributions)
 
     @cached_property
-    def remedies(self) -> pl.DataFrame:
+    def remedies_by_condition(self) -> pl.DataFrame:
         return remedies(self.contributions)
+
+    @property
+    def remedies(self) -> pl.DataFrame:
+        return overall(self.remedies_by_condition)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from fedsweep.analysis.conditions import means_by_condition
 from fedsweep.analysis.contributions import Contributions
-from fedsweep.analysis.intervals import means
 from fedsweep.analysis.planted import singled_out
 from fedsweep.analysis.stability import luck_pairs, sides, strategy_pairs
 from fedsweep.games.concepts import CONCEPTS
@@ -21,17 +21,18 @@ COSTS = ("federations", "models_scored", "seconds")
 class _Method(NamedTuple):
     """``shares`` has a row for each of the sample's runs, of which it values these ``runs``.
 
-    ``costs`` has one for each of those.
+    ``costs`` has one for each of those. A method that ``is_truth`` is not ranked against itself.
     """
 
     name: str
     runs: pl.DataFrame
     shares: np.ndarray
     costs: np.ndarray
+    is_truth: bool = False
 
 
 def methods(contributions: Contributions) -> pl.DataFrame:
-    """A row per method, the nearest to the ground truth first.
+    """A row per condition and method, the nearest to the ground truth first.
 
     ``distance`` is the budget that would have to move to reach the truth. Shares are a payout's.
     """
@@ -40,7 +41,8 @@ def methods(contributions: Contributions) -> pl.DataFrame:
         if (key := id(method.runs)) not in pairs:  # The frame is kept, so its id stays its own.
             pairs[key] = method.runs, strategy_pairs(method.runs), luck_pairs(method.runs)
         rows.append(_row(contributions, method, *pairs[key][1:]))
-    return pl.concat(rows).sort("distance", nulls_last=True, maintain_order=True)
+    # Each method's first row is that of the whole sweep.
+    return pl.concat(sorted(rows, key=lambda own: own["distance"].fill_null(np.inf)[0]))
 
 
 def _row(
@@ -48,24 +50,29 @@ def _row(
 ) -> pl.DataFrame:
     index, runs = method.runs["index"].to_numpy(), method.runs
     shares, truth = method.shares[index], contributions.truth[index]
+    truth = np.full_like(truth, np.nan) if method.is_truth else truth
+    keys = ["seed", *(axis for axis in contributions.sample.conditions if axis != "valuation")]
     planted = runs.drop_nulls("planted")
     found = singled_out(planted, method.shares, contributions.sample.size_shares)
     parts = [
         runs.select(
-            "seed",
+            *keys,
             distance=pl.Series(budget_moved(shares, truth), nan_to_null=True),
             rank_correlation=_spearman(shares, truth, runs["clients"].to_numpy()),
         ),
         by_strategy.select(
-            "seed", by_strategy=pl.Series(budget_moved(*sides(by_strategy, method.shares)))
+            *keys, by_strategy=pl.Series(budget_moved(*sides(by_strategy, method.shares)))
         ),
-        by_luck.select("seed", by_luck=pl.Series(budget_moved(*sides(by_luck, method.shares)))),
-        planted.select("seed", planted_found=found),
+        by_luck.select(*keys, by_luck=pl.Series(budget_moved(*sides(by_luck, method.shares)))),
+        planted.select(*keys, planted_found=found),
     ]
     frame = pl.concat(parts, how="diagonal").with_columns(method=pl.lit(method.name))
+    values = frame.columns[len(keys) : -1]
+    if method.name == "equal":  # It is farthest from a truth that pays one client everything.
+        frame = frame.with_columns(most_of_distance=1 - 1 / runs["clients"].to_numpy().max())
     costs = pl.DataFrame(method.costs, COSTS, orient="row").fill_nan(None).mean()
-    table = means(frame, ["method"], *frame.columns[1:-1]).drop("count")
-    return table.with_columns(*costs, runs=len(runs))
+    table = means_by_condition(contributions.sample, frame, ["method"], *values)
+    return table.drop("count").join(costs.with_columns(runs=len(runs)), how="cross")
 
 
 def _spearman(shares: np.ndarray, truth: np.ndarray, clients: np.ndarray) -> pl.Series:
@@ -86,7 +93,7 @@ def _centred_ranks(rows: np.ndarray) -> np.ndarray:
 
 def _methods(contributions: Contributions) -> Iterator[_Method]:
     sample, paying = contributions.sample, contributions.paying
-    by_rule = contributions.runs.partition_by("valuation", as_dict=True)
+    by_rule = contributions.distinct.partition_by("valuation", as_dict=True)
     for (rule,), runs in by_rule.items():
         stored = [sample.stored[index] for index in runs["index"]]
         costs = np.array([_costs(run, 1) for run in stored])
@@ -102,7 +109,7 @@ def _methods(contributions: Contributions) -> Iterator[_Method]:
                     contributions.totals_at("paid_round", conventions, runs), "clip"
                 )
             name = concept + {"neutral": ", neutral", "retrain": ", retrained"}.get(rule, "")
-            yield _Method(name, runs, shares, costs)
+            yield _Method(name, runs, shares, costs, (rule, concept) == ("retrain", "shapley"))
     by_round = [runs for (rule,), runs in by_rule.items() if rule != "retrain"]
     yield from _measured(contributions, by_round[0]) if by_round else ()
     runs = next(iter(by_rule.values()))
@@ -111,7 +118,9 @@ def _methods(contributions: Contributions) -> Iterator[_Method]:
     if len(valued):
         each = [np.array(sample.by_rows.get(name, [])) for name in sample.runs["dataset"]]
         yield _Method("rows", valued, sample.matrix(each), np.zeros((1, 3)))
-    yield _Method("size", runs, sample.size_shares, np.zeros((1, 3)))
+    yield _Method(
+        "size", runs, sample.size_shares, np.zeros((1, 3)), not contributions.by_retraining
+    )
     yield _Method(
         "equal",
         runs,

@@ -30,7 +30,7 @@ def singled_out(runs: pl.DataFrame, paid: np.ndarray, sizes: np.ndarray) -> pl.S
 
 
 def planted(contributions: Contributions) -> pl.DataFrame:
-    """Per scenario and strategy: the planted client's share, and how often it is singled out.
+    """Per scenario, α and strategy: the planted client's share, and how often it is singled out.
 
     ``clean_share`` is the same client's share with nothing planted, if that was run.
     """
@@ -49,5 +49,5 @@ def planted(contributions: Contributions) -> pl.DataFrame:
         singled_out=singled_out(runs, paid, sizes),
     )
     values = ("share", "size_share", "clean_share", "singled_out")
-    table = means(runs, ["panel", "strategy"], *values)
+    table = means(runs, ["panel", "alpha", "strategy"], *values)
     return table.with_columns(exposed=pl.col("singled_out") >= EXPOSED)

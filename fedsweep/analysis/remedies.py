@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from fedsweep.analysis.conditions import means_by_condition
 from fedsweep.analysis.contributions import Contributions
-from fedsweep.analysis.intervals import means
 from fedsweep.games.money import budget_moved
-from fedsweep.results.axes import DEALT
 from fedsweep.seeds import generator
 
 MEASURES = ("between_replicates", "between_strategies", "distance", "score", "federations")
@@ -25,25 +24,24 @@ _NAMES = {"own": "plain", "neutral": "neutral valuation", "retrain": "retraining
 
 
 def remedies(contributions: Contributions) -> pl.DataFrame:
-    """A row per remedy that the sweep allows. ``federations`` is the cost of one payout.
+    """A row per condition and remedy. ``federations`` is the cost of one payout.
 
     Where a remedy was run for only some trials, all are compared on those.
     """
-    runs = contributions.runs.filter(scenario="clean")
-    known = ~np.isnan(contributions.truth[runs["index"].to_numpy(), 0])
-    runs = runs.filter(pl.Series(known) | ~DEALT)
-    keys = [axis for axis in contributions.sample.axes.trial if axis != "valuation"]
+    runs, sample = contributions.distinct, contributions.sample
+    keys = [axis for axis in sample.axes.trial if axis != "valuation"]
     trials = runs.group_by(*keys, maintain_order=True).agg(
         pl.struct("valuation", "algorithm", "strategy", "replicate", "index", "score").alias("runs")
     )
     rows = [
-        [{"seed": seed, **row} for row in _trial(own, contributions)]
-        for seed, own in trials.select("seed", "runs").iter_rows()
+        [{"place": place, **row} for row in _trial(own, contributions)]
+        for place, own in enumerate(trials["runs"].to_list())
     ]
     most = max(map(len, rows), default=0)
-    schema = {"seed": pl.Int64, "remedy": pl.String, **dict.fromkeys(MEASURES, pl.Float64)}
+    schema = {"place": pl.Int64, "remedy": pl.String, **dict.fromkeys(MEASURES, pl.Float64)}
     frame = pl.DataFrame([row for trial in rows if len(trial) == most for row in trial], schema)
-    return contributions.sample.named(means(frame.fill_nan(None), ["remedy"], *MEASURES))
+    frame = frame.hstack(trials.drop("runs")[frame["place"]]).with_columns(most_of_distance=2.0)
+    return sample.named(means_by_condition(sample, frame.fill_nan(None), ["remedy"], *MEASURES))
 
 
 def _trial(runs: list[dict[str, Any]], contributions: Contributions) -> Iterator[dict[str, Any]]:

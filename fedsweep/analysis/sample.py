@@ -1,8 +1,11 @@
 """The finished runs of a sweep, held for analysis, and a count of those left out."""
 
+import json
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,6 +15,8 @@ from fedsweep.metrics import is_fraction
 from fedsweep.results.axes import USUAL, Axes, as_text, paid_metric, recorded
 from fedsweep.results.horizontal import StoredRun, read_runs
 from fedsweep.results.record import Record, Scan
+from fedsweep.results.twins import twins
+from fedsweep.valuation.choice import part
 from fedsweep.valuation.conventions import Conventions
 from fedsweep.valuation.values import unsupported
 
@@ -21,8 +26,9 @@ class Sample:
     """``runs`` has a row for each of ``stored``, numbered by ``index``, in the plan's order.
 
     Beside the plan's columns it has ``trial``, a number for each trial; ``client_set``, one for the
-    runs that a payout pools; ``panel``, the dataset with any variant; ``order``, the strategy's
-    place in the config; and ``score``, the final model's in the ``metric`` that the sweep pays on.
+    runs that a payout pools; ``variant``, its variants in words; ``panel``, the dataset with those;
+    ``order``, the strategy's place in the config; ``twin_of``, an earlier strategy that is the same
+    rule; and ``score``, the final model's in the ``metric`` that the sweep pays on.
     """
 
     runs: pl.DataFrame
@@ -59,6 +65,17 @@ class Sample:
         """Whether some clients were dealt, so that their sizes stand in for a ground truth."""
         return "dealt" in self.runs["origin"]
 
+    @cached_property
+    def conditions(self) -> list[str]:
+        """The axes, other than strategy, seed and replicate, in which the runs differ."""
+        axes = (*self.axes.cell, *self.axes.variant)
+        return [axis for axis in axes if self.runs[axis].drop_nulls().n_unique() > 1]
+
+    @property
+    def valuation(self) -> str:
+        """The valuation that results are of, unless they name another."""
+        return "own" if "own" in self.runs["valuation"] else str(self.runs["valuation"][0])
+
     @property
     def recorded(self) -> bool:
         return recorded(self.runs)
@@ -66,6 +83,12 @@ class Sample:
     @property
     def strategies(self) -> list[str]:
         return self.runs.sort("order")["strategy"].unique(maintain_order=True).to_list()
+
+
+def within(scan: Scan, options: Mapping[str, Any]) -> tuple[Scan, dict[str, Any]]:
+    """The part of a sweep that the option ``where`` chooses, and the other options."""
+    others = dict(options)
+    return replace(scan, runs=part(scan.runs, others.pop("where", None) or {})), others
 
 
 def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
@@ -94,17 +117,36 @@ def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
             order=pl.col("place").min().over("strategy"),
             trial=pl.col("place").min().over(*axes.trial, *names),
             client_set=pl.col("place").min().over(*axes.clients, *names),
+            variant=pl.concat_str(variant, separator=", ", ignore_nulls=True),
             panel=pl.concat_str("dataset", *variant, separator=", ", ignore_nulls=True),
         )
         .filter(pl.col("run_id").is_in(list(usable)))
-        .drop("place", "shard", "status", "file", "error")
         .with_row_index("index")
     )
+    runs = _with_twins(record, runs).drop("place", "shard", "status", "file", "error")
     stored = [usable[run_id] for run_id in runs["run_id"]]
     score = pl.Series("score", [run.curves[metric][-1] for run in stored], pl.Float64)
     read = record.manifest.get("read", {})
     by_rows = {name: found["by_rows"] for name, found in read.items() if found.get("by_rows")}
     return Sample(runs.with_columns(score), stored, dict(+left_out), axes, metric, by_rows)
+
+
+def _with_twins(record: Record, runs: pl.DataFrame) -> pl.DataFrame:
+    firsts = runs.unique(["panel", "strategy"], keep="first", maintain_order=True)
+    stored = {
+        run_id: json.loads(settings)
+        for frame in record.read(firsts, lambda column: column == "settings")
+        for run_id, settings in frame["run_id", "settings"].rows()
+    }
+    rows = [
+        (panel, *pair)
+        for (panel,), own in firsts.sort("order").group_by("panel")
+        for pair in twins({name: stored[i] for name, i in own["strategy", "run_id"].rows()}).items()
+    ]
+    found = pl.DataFrame(
+        rows, dict.fromkeys(("panel", "strategy", "twin_of"), pl.String), orient="row"
+    )
+    return runs.join(found, ["panel", "strategy"], "left", maintain_order="left")
 
 
 def _in_words(axis: pl.Series) -> pl.Series:

@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from fedsweep.analysis.conditions import means_by_condition
 from fedsweep.analysis.contributions import Contributions
 from fedsweep.analysis.intervals import means
 from fedsweep.games.money import budget_moved
-from fedsweep.results.axes import DEALT
+from fedsweep.results.axes import SEEDED
 from fedsweep.seeds import generator
 from fedsweep.valuation.conventions import CHOICES
 from fedsweep.valuation.values import ROUNDING, to_shares, total_stderr, unsupported
@@ -28,12 +29,12 @@ def replicate_pairs(runs: pl.DataFrame) -> pl.DataFrame:
 
 
 def luck_pairs(runs: pl.DataFrame) -> pl.DataFrame:
-    """Runs that differ by luck alone: in their replicate or, for real clients, in their seed.
+    """Runs that differ by luck alone: in their replicate or, for named clients, in their seed.
 
     Seeds are paired off, so that the pairs stay independent of each other.
     """
     alike = ["client_set", "strategy", "replicate"]
-    real = runs.filter(~DEALT)
+    real = runs.filter(~SEEDED)
     real = real.with_columns(trial=(pl.col("seed").rank("dense").over(alike) - 1) // 2)
     seeds = real.join(real.select(*alike, "trial", "index"), on=[*alike, "trial"], suffix="_b")
     seeds = seeds.filter(pl.col("index") < pl.col("index_b")).sort("index")
@@ -82,22 +83,34 @@ def noise(contributions: Contributions) -> pl.DataFrame:
 
 
 def discrepancies(contributions: Contributions) -> pl.DataFrame:
-    """A row per pair of strategies and client: its share under the first minus the second."""
-    pairs = strategy_pairs(contributions.runs)
+    """A row per pair of strategies and client: its share under the first minus the second.
+
+    ``twin`` marks the pairs in which either strategy repeats an earlier one.
+    """
+    runs, sample = contributions.runs, contributions.sample
+    pairs = strategy_pairs(runs)
     a, b = sides(pairs, contributions.shares)
     pair, client = np.nonzero(np.arange(a.shape[1]) < pairs[["clients"]].to_numpy())
-    axes = contributions.sample.axes
-    kept = pairs.select("panel", *axes.cell[1:], "seed", "replicate", "strategy", "strategy_b")
-    table = kept[pair].with_columns(client=client, discrepancy=(a - b)[pair, client])
-    if len(pairs.filter(~DEALT)):
-        stored, runs = contributions.sample.stored, pairs["index"].to_numpy()[pair]
-        names = [stored[run].names[k] for run, k in zip(runs, client, strict=True)]
-        table = table.with_columns(name=pl.Series(names))
-    return table
+    own = [axis for axis in sample.axes.selectors if axis.startswith("strategies.")]
+    second = runs.select(pl.col("run_id", *own, "halting_round", "twin_of").name.suffix("_b"))
+    table = pairs.hstack(second[pairs["index_b"]]).select(
+        *(*sample.axes.trial, "replicate", "strategy", "strategy_b"),
+        *(name + end for name in (*own, "run_id", "halting_round") for end in ("", "_b")),
+        "panel",
+        twin=pl.coalesce("twin_of", "twin_of_b").is_not_null(),
+    )
+    names = pl.Series([run.names for run in sample.stored], dtype=pl.List(pl.String))
+    return table[pair].with_columns(
+        client=client,
+        name=names.gather(pairs["index"]).explode(),
+        share=a[pair, client],
+        share_b=b[pair, client],
+        discrepancy=(a - b)[pair, client],
+    )
 
 
 def sensitivity(contributions: Contributions) -> pl.DataFrame:
-    """The budget that moves when one convention changes and all else stays, R included."""
+    """The budget that moves when one convention changes and all else stays, by condition."""
     base, runs, stored = contributions.conventions, contributions.runs, contributions.sample.stored
     variants: dict[tuple[str, str], np.ndarray] = {}
     metrics = dict.fromkeys(stored[0].metrics, "")
@@ -117,14 +130,15 @@ def sensitivity(contributions: Contributions) -> pl.DataFrame:
         variants["halting round", "all rounds"] = contributions.shares_of(whole)
     moves = pl.concat(
         runs.select(
-            "seed",
+            *dict.fromkeys(["seed", "twin_of", "valuation", *contributions.sample.conditions]),
             option=pl.lit(option),
             choice=pl.lit(choice),
             budget_moved=budget_moved(shares, contributions.shares),
         )
         for (option, choice), shares in variants.items()
     )
-    return means(moves, ["option", "choice"], "budget_moved")
+    moves = moves.filter(pl.col("twin_of").is_null())
+    return means_by_condition(contributions.sample, moves, ["option", "choice"], "budget_moved")
 
 
 def sampling_noise(contributions: Contributions) -> pl.DataFrame:

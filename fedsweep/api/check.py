@@ -65,6 +65,7 @@ def check(
         "seconds": round(sum(parts.values()), 1),
         "parts": {name: round(seconds, 1) for name, seconds in parts.items()},
         "datasets": study.datasets(),
+        "cautions": study.cautions(runs),
         "nodes": [
             {
                 "kind": kind.name,

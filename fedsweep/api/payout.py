@@ -62,6 +62,8 @@ def payout(
         )
     payouts = record.destination("payouts", out)
     chosen = {axis.name: given.pop(axis.name) for axis in AXES if axis.name in given}
+    for axis in chosen.keys() & (where or {}).keys():
+        raise InputError(f"{axis} is chosen twice, by its own option and by --where")
     chosen |= dict(where or {}) | ({} if run is None else {"run_id": run})
     return _saved(Statement(gather(record, chosen, given, rounds, halting_round), agreed), payouts)
 

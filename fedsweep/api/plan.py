@@ -10,12 +10,13 @@ from fedsweep.studies.reading import read_study
 
 
 def plan(config: Config, overrides: Mapping[str, Any] | None = None) -> Plan:
-    """Count a config's ``runs``, ``shards`` and work, without reading any data.
+    """Count a config's ``runs``, ``shards`` and work, and give ``cautions`` on what it cannot show.
 
-    Shards are counted for GPUs only if the config asks for them.
+    It reads data only where that names the clients. Shards are counted for GPUs only if the config
+    asks for them.
     """
     study = read_study(config, overrides)
     runs = study.grid()
     count = len(shards(study, runs, asks_for_gpus(study)))
     counts = {"name": study.config.name, "runs": len(runs), "shards": count}
-    return shown(cast(Plan, counts | study.work(runs)))
+    return shown(cast(Plan, counts | study.work(runs) | {"cautions": study.cautions(runs)}))

@@ -11,7 +11,7 @@ from fedsweep.api.types import Failure, Recorded, ReportOptions, Status
 from fedsweep.errors import unknown
 from fedsweep.kinds import part_of
 from fedsweep.pages.result import shown
-from fedsweep.results.axes import recorded
+from fedsweep.results.axes import recorded, run_title
 from fedsweep.results.record import Record
 
 
@@ -27,10 +27,11 @@ def status(folder: str | Path) -> Status:
 
 def status_of(record: Record) -> Status:
     scan = record.scan()
+    failed = scan.runs.filter(status="failed")
     failures = (
-        scan.runs.filter(pl.col("status") == "failed")
+        failed.with_columns(titles=pl.Series(map(run_title, failed.to_dicts()), dtype=pl.String))
         .group_by("shard", "error", maintain_order=True)
-        .agg(runs="run_id")
+        .agg(pl.col("run_id").alias("runs"), "titles")
     )
     state: Status = {
         "name": record.manifest["name"],

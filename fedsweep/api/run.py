@@ -21,7 +21,7 @@ from fedsweep.runner.driver import Work
 from fedsweep.runner.shards import Shard, plan_frame
 from fedsweep.runner.study import Run, Study
 from fedsweep.studies.reading import parse_study, read_study
-from fedsweep.tracking.address import trust_address
+from fedsweep.tracking.address import resolved, trust_address
 from fedsweep.tracking.store import Store
 from fedsweep.trust import trust
 
@@ -66,12 +66,15 @@ def rerun(
     shard: str | None = None,
     *,
     address: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
     report: bool = True,
     tracking_uri: str | None = None,
 ) -> RunResult:
     """Run a sweep's failed and missing runs again, or only those of one shard. See ``run``.
 
-    This trusts the folder: it imports the modules that it names, and unpickles its checkpoints.
+    ``overrides`` change the config that the folder holds, as to add seeds; finished runs are
+    reused. This trusts the folder: it imports the modules that it names, and unpickles its
+    checkpoints.
     """
     record = Record.open(folder)
     manifest, plan = record.manifest, record.plan()
@@ -79,9 +82,33 @@ def rerun(
         raise InputError(f"{folder} holds a recorded federation or a search, not a sweep to rerun")
     if shard is not None and shard not in plan["shard"]:
         raise unknown("shard", shard, plan["shard"].unique(maintain_order=True).head(20))
-    content = {"kind": manifest["kind"], **manifest["config"]}
-    study = parse_study(content, record.config_folder, record.folder / "sweep.json")
+    if shard is not None and overrides:
+        raise InputError("--set lays the shards out anew, so it cannot be given with --shard")
+    overrides = dict(overrides or {})
+    study = _stored_study(record, overrides)
     runs = study.identified()
+    if not overrides:
+        _check_unchanged(study, runs, record)
+    elif not {run.run_id for run in runs} & set(plan["run_id"]):
+        # Nothing would be reused. Unless the overrides are why, the user must hear of it.
+        _check_unchanged(own := _stored_study(record, {}), own.identified(), record)
+    if (uri := study.config.tracking.uri) and {"tracking", "tracking.uri"} & overrides.keys():
+        tracking_uri = tracking_uri or resolved(uri, study.folder)
+    only = None if shard is None else set(plan.filter(shard=shard)["run_id"])
+    store = Store(record, tracking_uri, allow_untrusted_server=True)
+    trust(record.folder)
+    return _drive(study, runs, record, address, report, lambda: store, only)
+
+
+def _stored_study(record: Record, overrides: Mapping[str, Any]) -> Study:
+    content = {"kind": record.kind, **record.manifest["config"]}
+    study = parse_study(content, record.config_folder, record.folder / "sweep.json", overrides)
+    record.check_usable(study.kind)
+    return study
+
+
+def _check_unchanged(study: Study, runs: list[Run], record: Record) -> None:
+    plan = record.plan()
     if {run.run_id for run in runs} != set(plan["run_id"]):
         raise InputError(
             "the sweep's data or code has changed since it was planned, so no result would be "
@@ -90,13 +117,9 @@ def rerun(
         )
     if not plan_frame(study, runs, [Shard("", runs)]).drop("shard").equals(plan.drop("shard")):
         raise InputError(
-            f"sweep.json and plan.parquet in {folder} disagree, so one is damaged; `fedsweep run` "
-            "the config again, which keeps every result"
+            f"sweep.json and plan.parquet in {record.folder} disagree, so one is damaged; "
+            "`fedsweep run` the config again, which keeps every result"
         )
-    only = None if shard is None else set(plan.filter(shard=shard)["run_id"])
-    store = Store(record, tracking_uri, allow_untrusted_server=True)
-    trust(record.folder)
-    return _drive(study, runs, record, address, report, lambda: store, only)
 
 
 def _why_afresh(study: Study, runs: list[Run], record: Record) -> Iterator[str]:

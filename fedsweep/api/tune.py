@@ -81,9 +81,9 @@ def tune(
             bar = bars.add("Trials", sum(search.trials for search in todo))
             with connected(address, study.modules()):
                 request = resource_request(study.config.resources, True, bool(address), bars.say)
-                backend, say = study.config.resources.backend, cache(bars.say)
+                options, say = study.executor_options(), cache(bars.say)
                 for search in todo:
-                    rows, errors = run_search(search, dataset, request, backend, record, say)
+                    rows, errors = run_search(search, dataset, request, options, record, say)
                     if rows:
                         record.write_results(search.key, pl.DataFrame(rows, schema(first.metrics)))
                     record.write_failures(search.key, errors)

@@ -19,6 +19,8 @@ class GameOptions(TypedDict, total=False):
 
 class ReportOptions(GameOptions, total=False):
     halting_round: int | None
+    round_scale: str | None
+    where: Mapping[str, Any] | None
 
 
 class PayoutOptions(GameOptions, total=False):
@@ -89,6 +91,7 @@ class Plan(TypedDict):
     examples_trained: NotRequired[int]
     examples_scored: NotRequired[int]
     trainings: NotRequired[int]
+    cautions: list[str]
 
 
 class NodeKind(TypedDict):
@@ -106,6 +109,7 @@ class Check(TypedDict):
     parts: dict[str, float]
     datasets: dict[str, dict[str, Any]]
     nodes: list[NodeKind]
+    cautions: list[str]
 
 
 class RunCounts(TypedDict):
@@ -119,6 +123,7 @@ class Failure(TypedDict):
     shard: str
     error: str
     runs: list[str]
+    titles: list[str]
 
 
 class Recorded(TypedDict):

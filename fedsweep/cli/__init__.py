@@ -12,6 +12,7 @@ import typer
 
 from fedsweep import InputError, __version__
 from fedsweep.cli import partners, results, sweeps, vertical
+from fedsweep.cli.options import Command
 from fedsweep.signals import interruptible
 
 app = typer.Typer(
@@ -49,7 +50,7 @@ for _command in (
     *(partners.value, partners.dictionary, partners.summary, partners.verify, partners.rename),
     *(vertical.divide, vertical.vertical),
 ):
-    app.command(cls=getattr(_command, "command", None))(_command)
+    app.command(cls=getattr(_command, "command", Command))(_command)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,12 +18,22 @@ class Command(TyperCommand):
     They are listed when the command is used, so ``fedsweep --help`` imports none of the models.
     """
 
-    more: Callable[[], Iterable[TyperOption]]
+    @staticmethod
+    def more() -> Iterable[TyperOption]:
+        return ()
 
     def make_context(self, *args: Any, **settings: Any) -> click.Context:
         self.further = list(type(self).more())
         self.params = [*self.further, *self.params]
         return super().make_context(*args, **settings)
+
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        """Click would keep only the last value of an option that is given twice."""
+        given = Counter(self.make_parser(context).parse_args(list(args))[2])
+        for each, count in given.items():
+            if count > 1 and isinstance(each, click.Option) and not (each.multiple or each.is_flag):
+                context.fail(f"{each.opts[0]} is given {count} times, and it takes one value.")
+        return super().parse_args(context, args)
 
     def invoke(self, context: click.Context) -> Any:
         for each in self.further:

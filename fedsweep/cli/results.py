@@ -11,7 +11,7 @@ import typer
 
 import fedsweep
 from fedsweep.cli.options import option, options_of, with_options
-from fedsweep.cli.sweeps import AsJson, Folder, TrackingUri, assignments, command, nearby
+from fedsweep.cli.sweeps import AsJson, Folder, TrackingUri, assignments, command, nearby, pairs
 
 _CONVENTIONS = {
     "utility": ("METRIC", "Any that is stored. Default: the first of the config's."),
@@ -25,6 +25,15 @@ def _report_options() -> Iterator[Any]:
     yield from (option(name, *words) for name, words in _CONVENTIONS.items())
     yield option("negatives", "clip|raw", "What becomes of a negative total. Default: clip.")
     yield option("halting_round", "R", "A fixed halting round. Default: each strategy's.", type=int)
+    yield option("round_scale", "none|unit", "Rescale each round's values. Default: none.")
+    part = "Use only these runs, as in alpha=1. Repeat it for more axes, or for more values of one."
+    yield option("where", "AXIS=VALUE", part, multiple=True)
+
+
+def _with_where(options: dict[str, Any]) -> dict[str, Any]:
+    return (
+        options | {"where": pairs(options["where"], "--where")} if "where" in options else options
+    )
 
 
 def _payout_options() -> Iterator[Any]:
@@ -52,7 +61,7 @@ def report(
 
     Here and in export, the config's `report` section takes the place of the defaults.
     """
-    written = fedsweep.report(folder, out=out, tracking_uri=tracking_uri, **options)
+    written = fedsweep.report(folder, out=out, tracking_uri=tracking_uri, **_with_where(options))
     print(f"{written['summary']}\n\nReport:  {Path(written['report']).as_uri()}")
 
 
@@ -60,14 +69,15 @@ def report(
 def export(folder: Folder, table: str, **options: Any) -> None:
     """Print a table as CSV.
 
-    TABLE is runs, clients, utilities, shapley, measures, contributions, shares, distances, noise or
-    methods. For a vertical study it is runs, parties, axioms or scores.
+    TABLE is runs, clients, utilities, shapley, measures, contributions, shares, distances,
+    optimal_rounds, discrepancies, noise or methods. For a vertical study it is runs, parties,
+    axioms or scores.
     """
     from fedsweep.api.reading import export_pieces
     from fedsweep.pages.tabular import to_csv
 
     with contextlib.suppress(BrokenPipeError):  # The reader, such as head, has all that it wants.
-        for number, piece in enumerate(export_pieces(folder, table, **options)):
+        for number, piece in enumerate(export_pieces(folder, table, **_with_where(options))):
             sys.stdout.write(to_csv(piece, header=number == 0))
 
 

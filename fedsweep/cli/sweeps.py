@@ -5,6 +5,7 @@ import json
 import shlex
 import shutil
 import sys
+import textwrap
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,6 +15,8 @@ import typer
 
 import fedsweep
 from fedsweep.errors import counted, headline
+
+_MOST_TITLES = 8
 
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="A sweep's YAML file.")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A sweep's folder.")]
@@ -33,16 +36,24 @@ TrackingUri = Annotated[
 NoReport = Annotated[bool, typer.Option("--no-report", help="Do not write the report.")]
 
 
-def assignments(settings: list[str] | None, option: str = "--set") -> dict[str, Any]:
+def pairs(settings: list[str] | None, option: str) -> dict[str, list[Any]]:
+    """Each key's values, from options of the form KEY=VALUE."""
     from fedsweep.yamlfile import parse_value
 
-    overrides = {}
+    found: dict[str, list[Any]] = {}
     for setting in settings or ():
         key, equals, value = setting.partition("=")
         if not equals or not key.strip():
             raise fedsweep.InputError(f"{option} takes KEY=VALUE, not {setting!r}")
-        overrides[key.strip()] = parse_value(value)
-    return overrides
+        found.setdefault(key.strip(), []).append(parse_value(value))
+    return found
+
+
+def assignments(settings: list[str] | None, option: str = "--set") -> dict[str, Any]:
+    found = pairs(settings, option)
+    for key in (key for key, values in found.items() if len(values) > 1):
+        raise fedsweep.InputError(f"{option} gives {key} twice, and it takes one value")
+    return {key: value for key, (value,) in found.items()}
 
 
 def command(*words: object) -> str:
@@ -81,14 +92,21 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
 
 
 def plan(config: Config, settings: Settings = None, as_json: AsJson = False) -> None:
-    """Count a config's runs, shards and work. Needs no data."""
+    """Count a config's runs, shards and work, and say what it cannot show."""
     counts = fedsweep.plan(config, assignments(settings))
     if as_json:
         print(json.dumps(counts, indent=2))
         return
     print(counts["name"])
-    for key, count in list(counts.items())[1:]:
-        print(f"  {key.replace('_', ' '):<18}{count:>18,}")
+    for key, count in counts.items():
+        if isinstance(count, int):
+            print(f"  {key.replace('_', ' '):<18}{count:>18,}")
+    _print_cautions(counts["cautions"])
+
+
+def _print_cautions(cautions: list[str]) -> None:
+    for caution in cautions:
+        print(textwrap.fill(f"Note: {caution}", 100, subsequent_indent="  "))
 
 
 def check(
@@ -112,6 +130,7 @@ def check(
         )
     parts = ", ".join(f"{name} {_duration(s)}" for name, s in found["parts"].items() if s >= 1)
     print(f"About {_duration(found['seconds'])} on the nodes now running ({parts}).")
+    _print_cautions(found["cautions"])
 
 
 def _shown(fact: object) -> str:
@@ -148,14 +167,17 @@ def rerun(
     folder: Folder,
     shard: Annotated[str | None, typer.Option(metavar="ID", help="Only this shard.")] = None,
     address: Address = None,
+    settings: Settings = None,
     no_report: NoReport = False,
     tracking_uri: TrackingUri = None,
 ) -> None:
-    """Run failed and missing shards again. This runs the folder's code, so it must be trusted."""
+    """Run failed and missing shards again, or widen the sweep with --set.
+
+    This runs the folder's code, so you must trust it.
+    """
+    options: dict[str, Any] = {"overrides": assignments(settings), "report": not no_report}
     with resumable():
-        state = fedsweep.rerun(
-            folder, shard, address=address, report=not no_report, tracking_uri=tracking_uri
-        )
+        state = fedsweep.rerun(folder, shard, address=address, tracking_uri=tracking_uri, **options)
     _conclude(state, address)
 
 
@@ -194,8 +216,13 @@ def _print_status(state: Mapping[str, Any]) -> None:
     for path in state["damaged"]:
         print(f"damaged, to be run again: {path}")
     for failure in state["failures"]:
-        cause = headline(failure["error"])
-        print(f"shard {failure['shard']}, {len(failure['runs'])} failed: {cause}")
+        print(
+            f"shard {failure['shard']}, {len(failure['runs'])} failed: {headline(failure['error'])}"
+        )
+        for title in failure["titles"][:_MOST_TITLES]:
+            print(f"  run: {title}")
+        if (more := len(failure["titles"]) - _MOST_TITLES) > 0:
+            print(f"  and {more:,} more, which --json lists")
 
 
 def status(folder: Folder, as_json: AsJson = False) -> None:

@@ -41,6 +41,8 @@ class Dataset:
     regression: bool = False
     """Whether the labels are numbers to predict. A model then has one output."""
     test_owners: np.ndarray | None = None
+    integers: bool = False
+    """Whether the examples were given as rows of integers, such as token ids."""
 
     @cached_property
     def label_moments(self) -> tuple[float, float]:
@@ -180,6 +182,7 @@ def from_arrays(
     regression: bool = False,
 ) -> Dataset:
     """Check arrays as users store them. Classes may be any whole numbers, or text."""
+    integers = are_integers(x_train)
     x_train, x_test = as_examples(x_train, "x_train"), as_examples(x_test, "x_test")
     y_train, y_test = as_labels(y_train, x_train, "train"), as_labels(y_test, x_test, "test")
     if x_train.shape[1:] != x_test.shape[1:]:
@@ -196,6 +199,7 @@ def from_arrays(
             as_amounts(y_test, "test"),
             1,
             regression=True,
+            integers=integers,
         )
     labels = np.concatenate([y_train, y_test])
     if not are_classes(labels):
@@ -212,7 +216,12 @@ def from_arrays(
     if len(names) > MAX_CLASSES:
         raise InputError(f"the labels have {len(names):,} classes; the limit is {MAX_CLASSES:,}")
     names = names.astype(int) if names.dtype.kind == "f" else names
-    return Dataset(x_train, y_train, x_test, y_test, len(names), tuple(names.astype(str).tolist()))
+    words = tuple(names.astype(str).tolist())
+    return Dataset(x_train, y_train, x_test, y_test, len(names), words, integers=integers)
+
+
+def are_integers(x: np.ndarray) -> bool:
+    return x.ndim == 2 and x.dtype.kind in "iu"
 
 
 def are_classes(y: np.ndarray) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsweep.data.dataset import Dataset, as_examples, as_labels, from_arrays
+from fedsweep.data.dataset import Dataset, are_integers, as_examples, as_labels, from_arrays
 from fedsweep.data.folders import read_as_filed, read_folder
 from fedsweep.errors import InputError
 
@@ -33,6 +33,7 @@ class Examples(NamedTuple):
     x: np.ndarray
     y: np.ndarray
     sites: np.ndarray | None = None
+    integers: bool = False
 
 
 def load_path(path: Path, image_size: int | None = None, regression: bool = False) -> Dataset:
@@ -57,7 +58,7 @@ def read_examples(path: Path, image_size: int | None, by: str | None = None) -> 
             )
             sites = as_labels(_npz(path, (by.lower(),))[0], arrays[0], by) if by else None
         return [
-            Examples(path, as_examples(x, "x"), as_labels(y, x, "train"), sites)
+            Examples(path, as_examples(x, "x"), as_labels(y, x, "train"), sites, are_integers(x))
             for x, y in zip(arrays[::2], arrays[1::2], strict=True)
         ]
 

@@ -12,11 +12,13 @@ from fedsweep.errors import InputError
 class Split:
     """``size``: Dirichlet sizes. ``label``: each class by its own Dirichlet draw.
 
+    ``classes``: the same, among the clients that hold the class; each holds ``per_client``.
     ``explicit``: all rows, in proportion to ``sizes``.
     """
 
     kind: str = "size"
     sizes: tuple[float, ...] = ()
+    per_client: int | None = None
 
 
 @dataclass(frozen=True)
@@ -70,20 +72,53 @@ def deal(
 def partition(
     labels: np.ndarray, clients: int, alpha: float, split: Split, rng: np.random.Generator
 ) -> list[Client]:
-    """Deal every row to one client. Every client gets at least one."""
+    """Deal every row to one client, unless none holds its class. Every client gets at least one."""
     if clients > len(labels):
         raise InputError(f"{clients} clients cannot share {len(labels)} training rows")
     rows = rng.permutation(len(labels))
     if split.kind == "label":
         parts = _by_label(rows, labels[rows], clients, alpha, rng)
+    elif split.per_client:
+        parts = _by_classes(rows, labels[rows], clients, split.per_client, alpha, rng)
     else:
         shares = np.array(split.sizes) if split.sizes else rng.dirichlet([alpha] * clients)
-        sizes = _whole(shares, len(rows))
-        for empty in np.flatnonzero(sizes == 0):
-            sizes[sizes.argmax()] -= 1
-            sizes[empty] = 1
-        parts = np.split(rows, np.cumsum(sizes)[:-1])
+        parts = _divided(rows, shares)
     return [Client(part, labels[part]) for part in parts]
+
+
+def _divided(rows: np.ndarray, shares: np.ndarray) -> list[np.ndarray]:
+    """Parts in these proportions, none of them empty."""
+    sizes = _whole(shares, len(rows))
+    for empty in np.flatnonzero(sizes == 0):
+        sizes[sizes.argmax()] -= 1
+        sizes[empty] = 1
+    return np.split(rows, np.cumsum(sizes)[:-1])
+
+
+def _by_classes(
+    rows: np.ndarray,
+    labels: np.ndarray,
+    clients: int,
+    each: int,
+    alpha: float,
+    rng: np.random.Generator,
+) -> list[np.ndarray]:
+    """Each client in turn takes the classes that have the fewest holders, with ties drawn."""
+    classes, counts = np.unique(labels, return_counts=True)
+    if each > len(classes):
+        raise InputError(f"a client cannot hold {each} classes, since there are {len(classes)}")
+    if counts.min() < (most := -(-clients * each // len(classes))):
+        raise InputError(f"{most} clients cannot share a class of {counts.min()} training rows")
+    holds = np.zeros((clients, len(classes)), bool)
+    for own in holds:
+        own[np.argsort(holds.sum(axis=0) + rng.random(len(classes)))[:each]] = True
+    parts: list[list[np.ndarray]] = [[] for _ in range(clients)]
+    for label, holders in zip(classes, map(np.flatnonzero, holds.T), strict=True):
+        if len(holders):
+            pieces = _divided(rows[labels == label], rng.dirichlet([alpha] * len(holders)))
+            for client, piece in zip(holders, pieces, strict=True):
+                parts[client].append(piece)
+    return [np.concatenate(pieces) for pieces in parts]
 
 
 def _whole(shares: np.ndarray, total: int) -> np.ndarray:

@@ -9,13 +9,23 @@ from fedsweep.data.dataset import Dataset
 
 
 class ResidentData:
-    """Every channel (or feature) is standardised by the training set's mean and deviation."""
+    """Bytes are scaled to [0, 1]. With ``standardize``, every channel (or feature) is then
+    standardised by the training set's mean and deviation.
+    """
 
-    def __init__(self, dataset: Dataset, device: torch.device, augment: bool = False) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        device: torch.device,
+        augment: bool = False,
+        standardize: bool = True,
+    ) -> None:
         self.dataset, self.device, self.augment = dataset, device, augment
         self.x_train = _tensor(dataset.x_train, device)
         self.scale = 1 / 255 if dataset.x_train.dtype == np.uint8 else 1.0
-        mean, deviation = _moments(dataset.x_train)
+        shape = (dataset.shape[0], *[1] * (len(dataset.shape) - 1))
+        unchanged = np.zeros(shape), np.full(shape, 1 / self.scale)
+        mean, deviation = _moments(dataset.x_train) if standardize else unchanged
         self.mean, self.deviation = (
             torch.tensor(moment * self.scale, dtype=torch.float32, device=device)
             for moment in (mean, deviation)

@@ -64,7 +64,7 @@ def _pool(entries: Any) -> list[dict[str, Any]]:
     for entry in entries:
         args = dict(entry) if isinstance(entry, dict) else {"name": entry}
         member = builtin(str(args.pop("name", "")), **args)
-        if member.name in ("FedRandom", "FedProx"):
+        if member.name in ("FedRandom", "FedProx", "SCAFFOLD"):
             raise InputError(f"FedRandom's pool holds aggregation rules; {member.name} is not one")
         pool.append({"name": member.name, **member.args})
     return sorted(pool, key=repr)

@@ -1,6 +1,6 @@
 """Who trains in a round, and from which model."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -10,45 +10,88 @@ import torch
 from torch import Tensor
 
 from fedsweep.data.partition import Client
+from fedsweep.federation import scaffold
 from fedsweep.federation.settings import RunSpec
 from fedsweep.federation.strategies import STATELESS, Rule, Updates
 from fedsweep.seeds import derive, generator
-from fedsweep.training.network import Network
+from fedsweep.training.algorithm import LocalTraining
+from fedsweep.training.backends.base import Backend
+from fedsweep.training.jobs import Job
 
 
 @dataclass(frozen=True)
 class Cohort:
-    """Cohorts of one ``lineage`` and round have one model. ``halved`` ones use half the rows."""
+    """The members of a ``coalition`` who train in a round, each with its ``work``.
+
+    Cohorts of one ``lineage`` and round have one model. ``halved`` ones use half the rows.
+    """
 
     spec: RunSpec
     round: int
     model: Tensor
+    server: Any
     lineage: Hashable
-    members: tuple[int, ...]
+    coalition: tuple[int, ...]
+    work: dict[int, LocalTraining]
     halved: bool = False
 
-    def part(self, client: Client) -> Client:
+    @property
+    def members(self) -> tuple[int, ...]:
+        return tuple(self.work)
+
+    @property
+    def _controlled(self) -> bool:
+        return self.spec.strategy.name == "SCAFFOLD"
+
+    def jobs(self, clients: Sequence[Client], seed: Callable[[int], int]) -> dict[int, Job]:
+        """The members' jobs. A free rider has none."""
+        corrections = {}
+        if self._controlled and self.server is not None:
+            sizes = np.array([len(clients[k].rows) for k in self.coalition])
+            weights = sizes if self.spec.strategy.args["weighted"] else np.ones_like(sizes)
+            rows = scaffold.corrections(self.server, weights)
+            corrections = dict(zip(self.coalition, rows, strict=True))
+        return {
+            k: Job.of(self.model, self._part(clients[k]), work, seed(k), corrections.get(k))
+            for k, work in self.work.items()
+            if clients[k].trains
+        }
+
+    def _part(self, client: Client) -> Client:
         if not self.halved:
             return client
         order = np.random.default_rng(self.spec.seed_for("half")).permutation(len(client.rows))
         kept = order[: -(-len(order) // 2)]
         return replace(client, rows=client.rows[kept], labels=client.labels[kept])
 
-    def updates(self, trained: list[Tensor], sizes: Sequence[int], network: Network) -> Updates:
-        """What the members send, given their models and every client's size."""
+    def updates(
+        self, done: dict[int, tuple[Job, Tensor]], clients: Sequence[Client], backend: Backend
+    ) -> Updates:
+        """What the members send, given their jobs and the models that those made."""
         ranks, draw, _ = _chances(self.spec, self.round)
-        members, present = list(self.members), np.zeros(self.spec.clients, dtype=bool)
+        members, present = list(self.work), np.zeros(self.spec.clients, dtype=bool)
         present[members] = True
+        models = [done[k][1] if k in done else self.model for k in members]
         return Updates(
             self.model,
-            torch.stack(trained) if trained else self.model[None][:0],
-            np.array(sizes)[members],
+            torch.stack(models) if models else self.model[None][:0],
+            np.array([len(clients[k].rows) for k in members], int),
             self.round,
             ranks[members].argsort(),
-            network.trainable,
+            backend.network.trainable,
             draw,
             present,
+            [work.effective_steps(len(clients[k].rows)) for k, work in self.work.items()],
+            self._controls(done, backend) if self._controlled else None,
         )
+
+    def _controls(self, done: dict[int, tuple[Job, Tensor]], backend: Backend) -> Tensor:
+        shape = len(self.coalition), len(self.model)
+        controls = self.model.new_zeros(shape) if self.server is None else self.server.clone()
+        for k, (job, model) in done.items():
+            control = scaffold.new_control(backend, job, self.work[k].algorithm, model)
+            controls[self.coalition.index(k)] = control
+        return controls
 
 
 def cohort_of(
@@ -62,16 +105,18 @@ def cohort_of(
 ) -> Cohort:
     """The clients who train in this round, out of everyone or out of a retrained ``coalition``."""
     _, draw, taking_part = _chances(spec, number)
+    work = dict.fromkeys(taking_part, spec.local_training(number))
     if hasattr(rule, "asks"):
-        taking_part &= rule.asks(server, model, number, draw, spec.clients)
+        asked = rule.asks(server, model, number, draw, spec.clients)
+        work = {k: spec.local_training(number, asked[k]) for k in taking_part if k in asked}
     coalition = coalition or tuple(range(spec.clients))
     lineage: Hashable = spec.trajectory, coalition
     if number == 1:
         lineage = spec.origin
     elif len(coalition) == 1 and spec.strategy.simplest().name in STATELESS:
         lineage = spec.origin, coalition
-    members = tuple(client for client in coalition if client in taking_part)
-    return Cohort(spec, number, model, (lineage, halved), members, halved)
+    work = {client: work[client] for client in coalition if client in work}
+    return Cohort(spec, number, model, server, (lineage, halved), coalition, work, halved)
 
 
 def aggregate(rule: Rule, server: Any, updates: Updates) -> tuple[Tensor, Any]:

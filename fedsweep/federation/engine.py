@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -14,11 +14,11 @@ from fedsweep.data.partition import Client, deal
 from fedsweep.federation.cohorts import Cohort, aggregate, cohort_of
 from fedsweep.federation.measures import measure
 from fedsweep.federation.retraining import Retraining
-from fedsweep.federation.settings import RunSpec, Strategy
+from fedsweep.federation.settings import RunSpec
 from fedsweep.federation.strategies import Rule, Updates, fed_avg, rule_for, rule_name
 from fedsweep.federation.worth import Worth, score
 from fedsweep.games.rounds import RoundGame
-from fedsweep.training.algorithm import Algorithm
+from fedsweep.training.algorithm import LocalTraining
 from fedsweep.training.backends.base import Backend
 from fedsweep.training.hardware import arithmetic
 from fedsweep.training.jobs import Job
@@ -78,8 +78,8 @@ class Engine:
     fewer federations. Work that several runs have in common is done once.
     """
 
-    def __init__(self, backend: Backend, rules: Callable[[Strategy], Rule] = rule_for) -> None:
-        self.backend, self.rules = backend, rules
+    def __init__(self, backend: Backend, rules: Callable[[RunSpec], Rule] | None = None) -> None:
+        self.backend, self.rules = backend, rules or (lambda spec: rule_for(spec.strategy))
         self.data, self.network = backend.data, backend.network
         self._clients: dict[str, list[Client]] = {}
         self._initial: dict[str, tuple[Tensor, tuple[float, ...]]] = {}
@@ -119,16 +119,16 @@ class Engine:
             trained = iter(self._train([cohort for own in cohorts for cohort in own]))
             # Runs are charged by their examples, so all gain alike from the work that they share.
             work = [
-                state.spec.local_epochs * sum(state.sizes[k] for c in own for k in c.members)
+                sum(each.examples(state.sizes[k]) for c in own for k, each in c.work.items())
                 for state, own in zip(states, cohorts, strict=True)
             ]
             rate = (time.perf_counter() - began) / max(1, sum(work))
             shared: dict[Any, Any] = {}
             endings: list[Callable[[], State]] = []
             for state, own, examples in zip(states, cohorts, work, strict=True):
-                updates = [c.updates(next(trained), state.sizes, self.network) for c in own]
+                updates = [next(trained) for _ in own]
                 if isinstance(state, Retraining):
-                    rule = self.rules(state.spec.strategy)
+                    rule = self.rules(state.spec)
                     ending = partial(state.after, self.backend, rule, updates, rate * examples)
                     endings.append(ending)
                 elif isinstance(state, Federation):
@@ -137,36 +137,34 @@ class Engine:
             return [cast(S, ending()) for ending in endings]
 
     def _cohorts(self, state: State) -> list[Cohort]:
-        rule = self.rules(state.spec.strategy)
+        rule = self.rules(state.spec)
         if isinstance(state, Retraining):
             return state.cohorts(rule)
         return [cohort_of(state.spec, state.round, state.model, state.server, rule)]
 
-    def _train(self, cohorts: Sequence[Cohort]) -> list[list[Tensor]]:
-        """Every cohort's client models. All that start alike share them, as in round 1."""
-        jobs: dict[Algorithm, dict[Any, Job]] = defaultdict(dict)
-        seeds: dict[tuple[int, int, int], int] = {}
-        wanted = []
+    def _train(self, cohorts: Sequence[Cohort]) -> list[Updates]:
+        """Every cohort's updates. Clients that start and work alike train once, as in round 1."""
+        distinct: dict[LocalTraining, dict[Any, Job]] = defaultdict(dict)
+        seeds: dict[tuple[int, int], Callable[[int], int]] = {}
+        planned = []
         for cohort in cohorts:
-            spec, keys = cohort.spec, []
-            algorithm, clients = spec.algorithm, self.clients(spec)
-            for number in cohort.members:
-                if (at := (id(spec), cohort.round, number)) not in seeds:
-                    seeds[at] = spec.batch_seed(cohort.round, number)
-                keys.append((cohort.lineage, algorithm.proximal_mu, seeds[at]))
-                if clients[number].trains:
-                    job = Job(
-                        cohort.model, cohort.part(clients[number]), spec.local_epochs, seeds[at]
-                    )
-                    jobs[algorithm][keys[-1]] = job
-            wanted.append(keys)
-        trained: dict[Any, Tensor] = {}
-        for algorithm, group in jobs.items():
-            models = self.backend.train(list(group.values()), algorithm)
-            trained.update(zip(group, models, strict=True))
+            spec = cohort.spec
+            if (at := (id(spec), cohort.round)) not in seeds:
+                seeds[at] = cache(partial(spec.batch_seed, cohort.round))
+            planned.append(cohort.jobs(self.clients(spec), seeds[at]))
+            for client, job in planned[-1].items():
+                distinct[cohort.work[client]][cohort.lineage, job.seed] = job
+        trained: dict[LocalTraining, dict[Any, Tensor]] = {}
+        for work, jobs in distinct.items():
+            models = self.backend.train(list(jobs.values()), work.algorithm)
+            trained[work] = dict(zip(jobs, models, strict=True))
         return [
-            [trained.get(key, cohort.model) for key in keys]
-            for cohort, keys in zip(cohorts, wanted, strict=True)
+            cohort.updates(
+                {k: (j, trained[cohort.work[k]][cohort.lineage, j.seed]) for k, j in jobs.items()},
+                self.clients(cohort.spec),
+                self.backend,
+            )
+            for cohort, jobs in zip(cohorts, planned, strict=True)
         ]
 
     def _play(
@@ -178,7 +176,7 @@ class Engine:
         shared: dict[Any, Any],
     ) -> Callable[[], Federation]:
         """Aggregate and value a round. ``shared`` keeps what other runs can use, with its cost."""
-        spec, rule = federation.spec, self.rules(federation.spec.strategy)
+        spec, rule = federation.spec, self.rules(federation.spec)
         scorer = partial(score, self.backend, spec)
         own = spec.valuation.rule == "own" or spec.strategy.simplest().name == "FedAvg"
 

@@ -1,12 +1,14 @@
 """Everything that decides one federation's result, and the seeds and name that follow from it."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from fedsweep.data.partition import Scenario, Split
 from fedsweep.seeds import derive, digest
-from fedsweep.training.algorithm import Algorithm
+from fedsweep.training.algorithm import Algorithm, LocalTraining
 
 RESULTS_VERSION = 1
 """Raise it when the same settings would give other numbers, so that no stale run is reused."""
@@ -25,6 +27,8 @@ class Strategy:
     """A fingerprint of an imported class's code."""
     samples: bool | None = None
     """Whether an imported class leaves some clients out of a round."""
+    instructs: bool | None = None
+    """Whether an imported class sends its clients settings that change their training."""
 
     @property
     def imported(self) -> bool:
@@ -50,7 +54,8 @@ class Strategy:
 class Training:
     """How a client trains. ``momentum`` is SGD's; ``source`` fingerprints an imported model.
 
-    ``class_weights`` is ``balanced``, or a weight for each class.
+    ``class_weights`` is ``balanced``, or a weight for each class. ``local_steps`` take the place of
+    a run's local epochs. A ``schedule`` changes the learning rate from round to round.
     """
 
     model: str = "lenet"
@@ -62,6 +67,17 @@ class Training:
     source: str | None = None
     weight_decay: float | None = None
     class_weights: str | tuple[float, ...] | None = None
+    local_steps: int | None = None
+    schedule: str | None = None
+    schedule_rate: float | None = None
+    schedule_every: int | None = None
+    model_args: dict[str, Any] | None = None
+
+    def rate_factor(self, number: int, rounds: int) -> float:
+        """The part of ``lr`` that clients use in the round of this number, from 1."""
+        if self.schedule == "cosine":
+            return (1 + math.cos(math.pi * (number - 1) / rounds)) / 2
+        return (self.schedule_rate or 1.0) ** ((number - 1) // (self.schedule_every or 1))
 
 
 @dataclass(frozen=True)
@@ -117,6 +133,7 @@ class RunSpec:
     scoring: Scoring | None = None
     initial: int | None = None
     participation: int | None = None
+    standardize: Literal[False] | None = None
 
     @property
     def named(self) -> bool:
@@ -153,17 +170,25 @@ class RunSpec:
 
     @property
     def algorithm(self) -> Algorithm:
-        """What the clients run: the training settings, and what the strategy adds to them."""
-        training = self.training
-        return Algorithm(
-            optimizer=training.optimizer,
-            lr=training.lr,
-            batch_size=training.batch_size,
-            momentum=training.momentum or 0.0,
-            weight_decay=training.weight_decay or 0.0,
-            proximal_mu=float(self.strategy.args.get("proximal_mu", 0.0)),
-            class_weights=training.class_weights,
+        """What the clients run in the first round."""
+        return self.local_training(1).algorithm
+
+    def local_training(self, number: int, sent: Mapping[str, Any] | None = None) -> LocalTraining:
+        """A client's work in a round: the training settings, or those that its strategy sent."""
+        given = vars(self.training) | {"proximal_mu": self.strategy.args.get("proximal_mu", 0.0)}
+        given |= sent or {}
+        algorithm = Algorithm(
+            optimizer=given["optimizer"],
+            lr=given["lr"] * self.training.rate_factor(number, self.rounds),
+            batch_size=given["batch_size"],
+            momentum=given["momentum"] or 0.0,
+            weight_decay=given["weight_decay"] or 0.0,
+            proximal_mu=float(given["proximal_mu"]),
+            class_weights=given["class_weights"],
         )
+        if "local_epochs" in given:
+            return LocalTraining(algorithm, given["local_epochs"])
+        return LocalTraining(algorithm, self.local_epochs, given["local_steps"])
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -202,7 +227,8 @@ class RunSpec:
     @cached_property
     def origin(self) -> str:
         """Equal for runs that hold the same clients and initial model, and train them alike."""
-        ignored = ("strategy", "valuation", "replicate", "paired", "rounds")
+        ignored = ["strategy", "valuation", "replicate", "paired"]
+        ignored += ["rounds"] * (self.training.schedule != "cosine")
         return digest({key: value for key, value in self.settings.items() if key not in ignored})
 
     @cached_property

@@ -9,8 +9,8 @@ Reading a config needs ``STRATEGIES``, so importing this does not load PyTorch.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,7 +30,8 @@ class Updates:
     The first ``trainable`` of the P entries are parameters; the rest are buffers, which no server
     optimiser steps. ``order`` is a permutation of the clients that settles ties. ``draw`` is a
     random number for rules that need one. Rounds count from 1. Where these are only some of a
-    federation's clients, ``present`` marks them among all.
+    federation's clients, ``present`` marks them among all. ``steps`` are each client's effective
+    local steps, and ``controls`` are SCAFFOLD's after this round's training.
     """
 
     model: Tensor
@@ -41,6 +42,8 @@ class Updates:
     trainable: int
     draw: int = 0
     present: np.ndarray | None = None
+    steps: Sequence[float] = ()
+    controls: Tensor | None = None
 
     @cached_property
     def distances(self) -> Tensor:
@@ -114,6 +117,32 @@ def fed_avg_m(
         return server_learning_rate * velocity, velocity
 
     return _server_step(updates, members, optimiser)
+
+
+def scaffold(
+    state: Any,
+    updates: Updates,
+    members: np.ndarray,
+    *,
+    server_learning_rate: float,
+    weighted: bool,
+) -> Aggregate:
+    """The server's side of SCAFFOLD (Karimireddy et al., 2020)."""
+    sizes = updates.sizes if weighted else np.ones_like(updates.sizes)
+    return _server_step(
+        replace(updates, sizes=sizes),
+        members,
+        lambda delta: (server_learning_rate * delta, updates.controls),
+    )
+
+
+def fed_nova(state: Any, updates: Updates, members: np.ndarray) -> Aggregate:
+    """The mean update for one local step, times the mean number of steps (Wang et al., 2020)."""
+    shares, steps = members * updates.sizes, np.array(updates.steps)
+    shares = shares / shares.sum(1, keepdims=True)
+    weights = updates.send(shares / steps * (shares @ steps)[:, None])
+    moves = (updates.clients - updates.model)[:, : updates.trainable].double()
+    return _server_step(updates, members, lambda _: (weights @ moves, None))
 
 
 def adaptive(
@@ -244,9 +273,11 @@ STRATEGIES: dict[str, tuple[Callable[..., Aggregate], dict[str, Any]]] = {
     "MultiKrum": (krum, {"num_malicious_nodes": 0, "num_nodes_to_select": 1}),
     # FedProx changes only how clients train.
     "FedProx": (lambda *round_, proximal_mu: fed_avg(*round_), {"proximal_mu": 0.0}),
+    "SCAFFOLD": (scaffold, {"server_learning_rate": 1.0, "weighted": True}),
+    "FedNova": (fed_nova, {}),
     "FedRandom": (fed_random, {"pool": list(PAPER_STRATEGIES)}),
 }
-"""Each rule, and its arguments with the defaults of Flower's Message API."""
+"""Each rule, and its arguments with the defaults of Flower's Message API where that has it."""
 
 
 def rule_for(strategy: Strategy) -> Rule:

@@ -9,8 +9,8 @@ import inspect
 import pickle
 import pkgutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cloudpickle
@@ -20,10 +20,11 @@ from flwr.common import ndarrays_to_parameters
 from torch import Tensor
 
 from fedsweep.errors import InputError, explain, unknown
-from fedsweep.federation.settings import Strategy
+from fedsweep.federation.settings import Strategy, Training
 from fedsweep.federation.strategies import Aggregate, Updates
 from fedsweep.flower.apis import LegacyApi, api_of
 from fedsweep.flower.copies import a_copy, outside_places
+from fedsweep.flower.instructions import Sent, Unfollowable
 from fedsweep.flower.isolation import isolated, reseed
 from fedsweep.flower.standins import LegacyClients, MessageClients, Weights
 from fedsweep.training.models import MLP
@@ -41,22 +42,27 @@ class FlowerRule:
 
     strategy: Strategy
     network: Network
+    lr: float = Training.lr
+    """The clients' learning rate, which the strategy finds in its training config."""
 
     def asks(
         self, state: bytes | None, model: Tensor, number: int, draw: int, clients: int
-    ) -> set[int]:
-        """The clients that it samples for a round, as it will again when it aggregates them."""
+    ) -> dict[int, Sent]:
+        """The clients that it samples for a round, and the settings that it sends to each.
+
+        It does the same again when it aggregates them.
+        """
         with isolated():
             return self._configured(state, model, number, draw, clients)[2]
 
     def _configured(
         self, state: bytes | None, model: Tensor, number: int, draw: int, count: int
-    ) -> tuple[Any, LegacyClients | MessageClients, set[int]]:
+    ) -> tuple[Any, LegacyClients | MessageClients, dict[int, Sent]]:
         reseed(draw)
         before = _weights(self.network, model)
         server = _build(self.strategy, before) if state is None else pickle.loads(state)
         legacy = isinstance(api_of(type(server)), LegacyApi)
-        clients = (LegacyClients if legacy else MessageClients)(count)
+        clients = LegacyClients(count) if legacy else MessageClients(count, self.lr)
         return server, clients, clients.configure(server, number, before)
 
     def __call__(self, state: bytes | None, updates: Updates, members: np.ndarray) -> Aggregate:
@@ -146,17 +152,29 @@ def _arguments(kind: type) -> tuple[list[str], bool]:
     return names, open_ended
 
 
-def samples(strategy: Strategy, clients: int, rounds: int) -> bool:
-    """Whether it leaves a client out of any round, as far as a toy model that never moves shows."""
-    network = MLP((2,), 2)
-    rule, model = FlowerRule(strategy, network), network.initial(0)
-    with suppress(Exception), isolated():  # What is wrong with it is for ``check_strategy`` to say.
-        server, standins, asked = rule._configured(None, model, 1, 0, clients)
-        later = range(2, min(rounds, _ROUNDS_TRIED) + 1)
-        weights = _weights(network, model)
-        counts = (len(standins.configure(server, number, weights)) for number in later)
-        return len(asked) < clients or any(count < clients for count in counts)
-    return False
+def with_behaviour(strategy: Strategy, clients: int, rounds: int, lr: float) -> Strategy:
+    """The strategy, marked as leaving clients out and as changing their training if it does.
+
+    This is what a toy model that never moves shows. A setting that cannot be followed is refused.
+    """
+    network, asked = MLP((2,), 2), list[dict[int, Sent]]()
+    rule, model = FlowerRule(strategy, network, lr), network.initial(0)
+    try:
+        with isolated():
+            server, standins, first = rule._configured(None, model, 1, 0, clients)
+            asked.append(first)
+            for number in range(2, min(rounds, _ROUNDS_TRIED) + 1):
+                asked.append(standins.configure(server, number, _weights(network, model)))
+    except Unfollowable as error:
+        raise InputError(f"cannot use the strategy {strategy.name}: {error}") from error
+    except Exception:  # Whatever else is wrong with it is for ``check_strategy`` to say.
+        pass
+    usual = {"lr": lr, "proximal_mu": strategy.args.get("proximal_mu", 0)}.items()
+    return replace(
+        strategy,
+        samples=any(len(each) < clients for each in asked) or None,
+        instructs=any(sent.items() - usual for each in asked for sent in each.values()) or None,
+    )
 
 
 def check_strategy(strategy: Strategy, clients: int = 12) -> None:

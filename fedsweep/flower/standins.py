@@ -18,6 +18,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fedsweep.errors import InputError
 from fedsweep.flower.apis import setting, weight_key
+from fedsweep.flower.instructions import Sent, Unfollowable, check_model, followed
 
 Weights = dict[str, np.ndarray]
 
@@ -87,14 +88,32 @@ def _task_identity() -> Iterator[None]:
 @dataclass(frozen=True)
 class MessageClients:
     count: int
+    lr: float
 
-    def configure(self, strategy: Any, number: int, model: Weights) -> set[int]:
-        """Open a round, and return the clients that the strategy asks to train."""
+    def configure(self, strategy: Any, number: int, model: Weights) -> dict[int, Sent]:
+        """Open a round. Returns the clients that are asked to train, and what each is told."""
+        # Flower passes one record to every round, and its tutorial lowers the rate in place.
+        config = vars(strategy).setdefault("_fedsweep_config", ConfigRecord({"lr": self.lr}))
         with _task_identity():
-            sent = strategy.configure_train(
-                number, _record(model), ConfigRecord(), _Grid(self.count)
+            sent = list(strategy.configure_train(number, _record(model), config, _Grid(self.count)))
+        contents = {id(message.content): message.content for message in sent}
+        told = {key: self._instructions(content, model) for key, content in contents.items()}
+        return {each.metadata.dst_node_id - 1: told[id(each.content)] for each in sent}
+
+    def _instructions(self, content: RecordDict, model: Weights) -> Sent:
+        if len(records := content.array_records) > 1:
+            raise Unfollowable(
+                f"it sends its clients the arrays {', '.join(map(repr, records))}, and a sweep's "
+                "clients take only the model"
             )
-            return {message.metadata.dst_node_id - 1 for message in sent}
+        for arrays in records.values():
+            check_model(arrays.to_numpy_ndarrays(), model)
+        settings: tuple[Any, ...] = (
+            *content.config_records.values(),
+            *content.metric_records.values(),
+        )
+        pairs = (pair for record in settings for pair in record.items())
+        return followed({key: value for key, value in pairs if (key, value) != ("lr", self.lr)})
 
     def reply(self, strategy: Any, client: int, model: Weights, size: int) -> Any:
         content = RecordDict()
@@ -115,12 +134,14 @@ def _record(model: Weights) -> ArrayRecord:
 class LegacyClients:
     count: int
 
-    def configure(self, strategy: Any, number: int, model: Weights) -> set[int]:
+    def configure(self, strategy: Any, number: int, model: Weights) -> dict[int, Sent]:
         manager = _Manager(self.count)
         if number == 1:
             strategy.initialize_parameters(manager)
         sent = strategy.configure_fit(number, ndarrays_to_parameters(list(model.values())), manager)
-        return {proxy.node_id - 1 for proxy, _ in sent}
+        for parameters in {id(each.parameters): each.parameters for _, each in sent}.values():
+            check_model(parameters_to_ndarrays(parameters), model)
+        return {proxy.node_id - 1: followed(each.config) for proxy, each in sent}
 
     def reply(self, strategy: Any, client: int, model: Weights, size: int) -> Any:
         parameters = ndarrays_to_parameters(list(model.values()))

@@ -6,30 +6,56 @@ import numpy as np
 import polars as pl
 import seaborn as sns
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from fedsweep.analysis.intervals import means
 from fedsweep.metrics import is_fraction, title
-from fedsweep.pages.canvas import Plot, distinct, panels, short
+from fedsweep.pages.canvas import Plot, distinct, panels
+from fedsweep.reports.facets import Facets
 
-MOST_PANELS = 12
-"""Strategies or datasets in one figure. The tables beside it hold all of them."""
+MOST_STRATEGIES = 24
+"""Strategies in one figure. The tables beside it hold all of them."""
 MOST_PAIRED = 8
 """Strategies in the triangle of histograms."""
 
 
-def halting_density(runs: pl.DataFrame, strategies: list[str]) -> Figure:
-    """Figure 1. Each R covers the stretch of training that ends at it, so bars are comparable."""
-    strategies = strategies[: 2 * MOST_PANELS]
-    figure, axes = panels(len(strategies), 4, (2.6, 2.0), sharex=True, sharey=True)
-    edges = np.linspace(0, 100, min(20, int(runs["rounds"].to_numpy().min())) + 1)
-    for ax, strategy, label in zip(axes, strategies, distinct(strategies, 26), strict=True):
-        percent = 100 * runs.filter(strategy=strategy)["optimal_fraction"].to_numpy()
-        sns.histplot(x=percent - 1e-6, bins=edges, stat="density", alpha=0.55, ax=ax)
-        ax.axvline(percent.mean(), color="C3", linestyle="--")
-        ax.set(title=f"{label}\nmean {percent.mean():.0f}%", xlim=(0, 100), ylabel="")
+def halting_density(facets: Facets, strategies: list[str]) -> Figure:
+    """Figure 1, from ``optimal_rounds``: in each panel, a ridge for each strategy."""
+    strategies, x = strategies[:MOST_STRATEGIES], np.linspace(0, 1, 201)
+    figure, drawn = facets.draw(0.9 + 0.27 * len(strategies))
+    for ax, runs in drawn:
+        curves = {}
+        for place, strategy in enumerate(strategies):
+            if len(own := runs.filter(strategy=strategy)):
+                fractions = own["optimal_fraction"].to_numpy()
+                curves[place] = _density(fractions, 1 / own["rounds"].to_numpy().min(), x)
+                used = 100 * (own["halting_round"] / own["rounds"]).unique().to_numpy()
+                ax.plot(100 * fractions.mean(), -place, "o", color="0.15", ms=3, clip_on=False)
+                ax.vlines(used, -place, 0.85 - place, color="C3", linewidth=1.4, clip_on=False)
+        for place, curve in curves.items():
+            top = 0.85 * curve / curve.max() - place
+            ax.fill_between(100 * x, -place, top, color="C0", alpha=0.45, linewidth=0)
+        ax.set_yticks(0.3 - np.arange(len(strategies)), distinct(strategies, 22))
+        ax.tick_params(axis="y", length=0)
+        ax.set(xlim=(0, 100), ylim=(0.7 - len(strategies), 1))
+    marks = {
+        "Mean in this panel": Line2D([], [], marker="o", color="0.15", ms=3, linestyle=""),
+        "R in the tables": Line2D([], [], marker="|", color="C3", ms=10, mew=1.4, linestyle=""),
+    }
+    figure.legend(marks.values(), marks, loc="outside upper center", ncol=2, frameon=False)
     figure.supxlabel("Optimal halting round R, % of the run's rounds", fontsize="medium")
-    figure.supylabel("Density", fontsize="medium")
     return figure
+
+
+def _density(fractions: np.ndarray, one_round: float, x: np.ndarray) -> np.ndarray:
+    """A Gaussian kernel estimate, reflected at 0 and 1, whose width is Silverman's.
+
+    Rounds are whole, so the kernel is at least half a round wide.
+    """
+    width = max(1.06 * fractions.std() * len(fractions) ** -0.2, one_round / 2)
+    values, counts = np.unique_counts(np.concatenate([-fractions, fractions, 2 - fractions]))
+    return np.exp(-0.5 * np.square((x[:, None] - values) / width)) @ counts
 
 
 def _bins(discrepancies: pl.DataFrame) -> np.ndarray:
@@ -42,44 +68,45 @@ def _points(discrepancies: pl.DataFrame) -> np.ndarray:
     return 100 * discrepancies["discrepancy"].clip(-1, 1).to_numpy()
 
 
-def discrepancies_by_dataset(discrepancies: pl.DataFrame) -> Figure:
-    """Figure 2."""
-    groups = discrepancies.partition_by("panel")[:MOST_PANELS]
-    columns = 2 if len(groups) <= 4 else 3
-    size = (6.5, 3.2) if len(groups) == 1 else (10 / columns, 2.8)
-    figure, axes = panels(len(groups), columns, size, sharex=True)
-    bins = _bins(discrepancies)
-    for ax, group in zip(axes, groups, strict=True):
-        for (alpha,), part in group.partition_by("alpha", as_dict=True).items():
-            colour = f"C{discrepancies['alpha'].unique().sort().to_list().index(alpha) % 10}"
-            label = f"α = {alpha or 0:g}"
-            style = {"element": "step", "alpha": 0.15, "color": colour, "label": label}
-            sns.histplot(x=_points(part), bins=bins, stat="percent", ax=ax, **style)
-        ax.set(title=textwrap.fill(short(group["panel"][0], 64), 32), ylabel="% of clients")
-        if group["alpha"].count():
-            ax.legend(frameon=False)
+def discrepancies_by_dataset(facets: Facets) -> Figure:
+    """Figure 2. The sign depends only on which strategy is listed first."""
+    figure, drawn = facets.draw(2.1, sharey=False)
+    bins = _bins(facets.rows)
+    for ax, group in drawn:
+        points = _points(group)
+        counts, _ = np.histogram(points, bins)
+        bars = {"x": bins[:-1], "weights": counts, "bins": list(bins), "element": "step"}
+        sns.histplot(**bars, stat="percent", alpha=0.45, ax=ax)
+        most, usual = np.abs(points).max(), np.quantile(np.abs(points), 0.95)
+        spread = f"95% within ±{usual:.1f}\nlargest {most:.1f}"
+        ax.text(1, 1, spread, ha="right", va="top", size=7.5, transform=ax.transAxes)
+        ax.set(ylabel="")
     figure.supxlabel("A client's share under one strategy minus another, points", fontsize="medium")
+    figure.supylabel("% of differences", fontsize="medium")
     return figure
 
 
 def discrepancies_by_pair(discrepancies: pl.DataFrame, strategies: list[str]) -> Figure:
-    """Figure 3: a triangle of histograms, all on the same horizontal axis."""
+    """Figure 3: a triangle of histograms on one horizontal axis, with an outline for each α."""
     strategies = strategies[:MOST_PAIRED]
     labels = [textwrap.fill(label, 14) for label in distinct(strategies, 24)]
     side, bins = len(strategies) - 1, _bins(discrepancies)
-    inches = max(3.6, 1.4 * side + 0.9), max(3, 1.05 * side + 0.9)
+    inches = max(5.5, 1.4 * side + 0.9), max(3.2 + 1.2 * (side > 1), 1.05 * side + 0.9)
     figure = Plot(inches)
     margins = {"left": 0.6 / inches[0], "bottom": 1.05 / inches[1], "right": 0.98, "top": 0.98}
     grid = figure.add_gridspec(side, side, wspace=0.12, hspace=0.15, **margins)
     groups = discrepancies.partition_by("strategy", "strategy_b", as_dict=True)
+    alphas, outlines = discrepancies["alpha"].unique().sort().to_list(), {}
     for column, first in enumerate(strategies[:-1]):
         for row, second in enumerate(strategies[column + 1 :], start=column):
             ax = figure.add_subplot(grid[row, column])
             if (first, second) in groups:
-                points = _points(groups[first, second])
-                counts, _ = np.histogram(points, bins)
-                ax.stairs(counts, bins, fill=True, alpha=0.8)
-                widest = f"max {np.abs(points).max():.0f}"
+                own = groups[first, second]
+                for (alpha,), part in own.partition_by("alpha", as_dict=True).items():
+                    counts, _ = np.histogram(_points(part), bins, density=True)
+                    colour = f"C{alphas.index(alpha) % 10}"
+                    outlines[alpha] = ax.stairs(counts, bins, color=colour, linewidth=0.9)
+                widest = f"max {np.abs(_points(own)).max():.0f}"
                 ax.text(1, 0.95, widest, ha="right", va="top", size=7, transform=ax.transAxes)
             ax.set(xlim=(bins[0], bins[-1]), yticks=[])
             ax.xaxis.set_major_locator(MaxNLocator(3, symmetric=True, prune="both"))
@@ -87,13 +114,16 @@ def discrepancies_by_pair(discrepancies: pl.DataFrame, strategies: list[str]) ->
             ax.spines["left"].set_visible(False)
             ax.set_xlabel(labels[column] if row == side - 1 else "")
             ax.set_ylabel(labels[row + 1] if column == 0 else "", size=8)
+    if len(outlines) > 1:
+        legend = {f"α = {alpha:g}": outlines[alpha] for alpha in sorted(outlines)}
+        figure.legend(legend.values(), legend, frameon=False, bbox_to_anchor=(0.98, 0.9))
     figure.supxlabel("Column's share minus row's, points", fontsize="medium")
     return figure
 
 
 def moved_by_pair(pairs: pl.DataFrame, strategies: list[str]) -> Figure:
     """A heat map of ``same_round`` by ``strategy`` and ``strategy_b``, for many strategies."""
-    places = {name: place for place, name in enumerate(strategies[: 2 * MOST_PANELS])}
+    places = {name: place for place, name in enumerate(strategies[:MOST_STRATEGIES])}
     moved = np.full((len(places), len(places)), np.nan)
     for first, second, part in pairs["strategy", "strategy_b", "same_round"].rows():
         if first in places and second in places:
@@ -105,29 +135,36 @@ def moved_by_pair(pairs: pl.DataFrame, strategies: list[str]) -> Figure:
     return figure
 
 
-def noise_beside_strategy(moves: pl.DataFrame) -> Figure:
-    """Bars from ``means`` of ``budget_moved`` by ``strategy`` and ``change``."""
-    strategies = moves["strategy"].unique(maintain_order=True).to_list()[: 2 * MOST_PANELS]
-    changes = moves["change"].unique(maintain_order=True).to_list()
-    figure, (ax,) = panels(1, 1, (7.5, 1.1 + 0.42 * len(strategies)))
-    shown = moves.filter(pl.col("strategy").is_in(strategies)).with_columns(
-        pl.col("^budget_moved.*$") * 100
-    )
-    options = {"order": strategies, "hue_order": changes, "errorbar": None, "orient": "h"}
-    sns.barplot(shown.to_pandas(), x="budget_moved", y="strategy", hue="change", ax=ax, **options)
-    for row in shown.drop_nulls("budget_moved_low").iter_rows(named=True):
-        offset = 0.8 * ((changes.index(row["change"]) + 0.5) / len(changes) - 0.5)
-        y = strategies.index(row["strategy"]) + offset
-        ax.hlines(y, row["budget_moved_low"], row["budget_moved_high"], color="0.15")
-    ax.set_yticks(range(len(strategies)), distinct(strategies))
-    ax.set(xlabel="Budget that changes hands, %", ylabel="", ylim=(len(strategies) - 0.5, -0.5))
-    sns.move_legend(ax, "lower center", bbox_to_anchor=(0.5, 1), ncol=2, title=None, frameon=False)
+def noise_beside_strategy(facets: Facets, order: list[str]) -> Figure:
+    """In each panel, the mean ``budget_moved`` by ``strategy`` and ``change``."""
+    strategies = [name for name in order if name in facets.rows["strategy"]][:MOST_STRATEGIES]
+    changes = facets.rows["change"].unique(maintain_order=True).to_list()
+    figure, drawn = facets.draw(0.9 + 0.3 * len(strategies))
+    bars, height = {}, 0.8 / len(changes)
+    for ax, moves in drawn:
+        moves = moves.filter(pl.col("strategy").is_in(strategies))
+        for (change,), own in means(moves, ["change", "strategy"], "budget_moved").group_by(
+            "change"
+        ):
+            number, ends = changes.index(change), 100 * own.select("^budget_moved.*$").to_numpy().T
+            y = (
+                np.array(list(map(strategies.index, own["strategy"])))
+                - 0.4
+                + (number + 0.5) * height
+            )
+            bars[change] = ax.barh(y, ends[0], height, color=f"C{number}", linewidth=0)
+            ax.hlines(y, *ends[1:], color="0.15", linewidth=0.8)
+        ax.set_yticks(range(len(strategies)), distinct(strategies, 22))
+        ax.set(ylim=(len(strategies) - 0.5, -0.5))
+    legend = {change: bars[change] for change in changes if change in bars}
+    figure.legend(legend.values(), legend, loc="outside upper center", ncol=2, frameon=False)
+    figure.supxlabel("Budget that changes hands, %", fontsize="medium")
     return figure
 
 
 def learning_curves(curves: dict[str, np.ndarray], metric: str) -> Figure:
     """By strategy, the score after each round."""
-    shown, scale = list(curves.items())[: 2 * MOST_PANELS], 100 if is_fraction(metric) else 1
+    shown, scale = list(curves.items())[:MOST_STRATEGIES], 100 if is_fraction(metric) else 1
     figure, (ax,) = panels(1, 1, (7.5, max(3.2, 0.19 * len(shown))))
     labels = distinct(list(curves))
     for number, (_, curve) in enumerate(shown):

@@ -1,14 +1,17 @@
 """What a sweep shows, in a few plain sentences computed from it."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
+import numpy as np
 import polars as pl
 
+from fedsweep.analysis.conditions import by_condition, changed_by, overall
 from fedsweep.analysis.intervals import means
 from fedsweep.analysis.measures import STRATEGY_CHANGE, Measures
 from fedsweep.errors import counted
 from fedsweep.metrics import is_fraction, score_text, title
+from fedsweep.reports.dependence import Row, at_each_value, dependence, independence, percent
+from fedsweep.reports.layouts import axis_name
 from fedsweep.valuation.values import ROUNDING
 
 _REMEDIES = {
@@ -22,8 +25,20 @@ _OPTIONS = {
     "empty": "what having no clients counts as",
     "weights": "how much each round counts",
     "negatives": "what becomes of a negative value",
+    "round_scale": "whether each round is rescaled",
     "concept": "the rule that divides a gain",
     "halting round": "how many rounds count",
+}
+_VALUED = {
+    "own": "round by round with its own strategy",
+    "neutral": "neutrally",
+    "retrain": "by retraining",
+}
+_VERDICTS = {
+    "identical": "paying exactly alike",
+    "not shown": "no difference shown",
+    "too few runs": "too few runs to tell",
+    "not tested": "no repeats to test",
 }
 
 
@@ -37,155 +52,294 @@ def no_replicates(measures: Measures) -> str:
     )
 
 
-def percent(row: Mapping[str, Any], name: str) -> str:
-    low, high = row[f"{name}_low"], row[f"{name}_high"]
-    interval = "" if low is None else f" (95% interval {low:.1%} to {high:.1%})"
-    return f"{row[name]:.1%}{interval}"
-
-
 def findings(measures: Measures) -> list[str]:
-    parts = (_leader, _stability, _remedy, _truth, _learning, _conventions, _coverage)
-    return [sentence for part in parts for sentence in part(measures)]
+    """The first sentence is the study's answer, or for one federation its best-paid client."""
+    parts = (_answer if measures.several else _leader, _recordings, _strategy, _luck, _pairs)
+    more = (_twins, _remedy, _truth, _planted, _learning, _conventions, _coverage)
+    return [sentence for part in (*parts, *more) for sentence in part(measures)]
+
+
+def _answer(measures: Measures) -> Iterator[str]:
+    runs, verdicts = measures.runs, measures.effects["verdict"]
+    sets = runs.filter(valuation=measures.sample.valuation)["client_set"].n_unique()
+    datasets = runs["dataset"].unique(maintain_order=True)
+    scope = f"{counted(sets, 'federation')} on "
+    scope += " and ".join(datasets) if len(datasets) < 3 else f"{len(datasets)} datasets"
+    pairs = counted(len(verdicts), "pair")
+    if verdicts.is_empty():
+        yield f"This sweep values the clients of {scope}, and compares no strategies."
+    elif differ := (verdicts == "differ").sum():
+        yield (
+            f"In {scope}, clients' contributions depend on the aggregation strategy: {differ} of "
+            f"{pairs} of strategies {'differ' if differ > 1 else 'differs'} by more than luck "
+            "explains."
+        )
+    elif (verdicts == "identical").all():
+        yield f"In {scope}, every strategy gives the clients exactly the same contributions."
+    elif "not shown" in verdicts:
+        yield (
+            f"In {scope}, no two strategies were shown to give clients different contributions. "
+            "That does not show that they give the same."
+        )
+    else:
+        yield (
+            f"In {scope}, contributions differ between runs with different strategies, but there "
+            "are too few replicates to tell the strategy's effect from luck."
+        )
 
 
 def _leader(measures: Measures) -> Iterator[str]:
     runs, metric = measures.first_set, measures.sample.metric
-    top = measures.first_shares.sort("share", descending=True, maintain_order=True).row(
-        0, named=True
-    )
+    top, *others = measures.first_shares.sort(
+        "share", descending=True, maintain_order=True
+    ).to_dicts()
     name = f"client {top['name']}" if top["origin"] == "dealt" else top["name"]
-    several = measures.runs["client_set"].n_unique() > 1
-    most = f"{name} contributed most: {percent(top, 'share')}"
+    most = f"{name} has the largest share: {percent(top, 'share')}"
+    if top["share_low"] is not None and any(o["share_high"] >= top["share_low"] for o in others):
+        most += ", though another's interval overlaps that"
     yield (
-        f"Of the {'first ' * several}federation's {counted(runs['clients'][0], 'client')}, "
+        f"Of the federation's {counted(runs['clients'][0], 'client')}, "
         f"{most if top['share'] else 'none would be paid, for want of a gain'}. The model ends at "
-        f"{score_text(metric, runs['score'].to_numpy().mean())} {title(metric)}."
+        f"{score_text(metric, runs['score'].to_numpy().mean())} {title(metric)}"
+        f"{', on average' * (len(runs) > 1)}."
     )
+
+
+def _recordings(measures: Measures) -> Iterator[str]:
+    runs = measures.runs
     if "ended" in runs.columns and (open_ := len(runs.filter(~pl.col("ended")))):
         yield f"Not ended, so still running or interrupted: {counted(open_, 'recording')}."
 
 
-def _stability(measures: Measures) -> Iterator[str]:
-    moves = {row["change"]: row for row in measures.moves_overall.iter_rows(named=True)}
-    if row := moves.get(STRATEGY_CHANGE):
+def _moved(measures: Measures, change: str) -> tuple[str, str] | None:
+    """The budget that a change moves, and further sentences on what that depends on.
+
+    Where an axis changes it, the mean over all settings describes none, so their range is given.
+    """
+    table = measures.moves_by_condition.filter(change=change)
+    if (whole := overall(table)).is_empty():
+        return None
+    amount = f"{percent(whole.row(0, named=True), 'budget_moved')} of the budget"
+    if changed_by(table, "budget_moved"):
+        settings = measures.moves_by_setting.filter(
+            change=change, valuation=measures.sample.valuation
+        )
+        each = settings["budget_moved"].to_numpy()
+        amount = f"{each.min():.1%} to {each.max():.1%} of the budget, depending on the setting"
+    more = dependence(table, "budget_moved") + independence(table, "budget_moved")
+    others = table.filter(pl.col("axis") == "valuation")
+    if len(others) > 1:
+        ways = (
+            f"{percent(r, 'budget_moved', False)} {_VALUED[r['value']]}" for r in others.to_dicts()
+        )
+        more += f" Over all settings, it is {', '.join(ways)}."
+    return amount, more
+
+
+def _valued(measures: Measures) -> str:
+    several = "valuation" in measures.sample.conditions
+    return f"With each client valued {_VALUED[measures.sample.valuation]}, " * several
+
+
+def _strategy(measures: Measures) -> Iterator[str]:
+    if moved := _moved(measures, STRATEGY_CHANGE):
+        start = f"{_valued(measures)}changing the aggregation strategy moves {moved[0]}."
+        yield start[0].upper() + start[1:] + moved[1]
+        table = measures.moves_by_condition.filter(change=STRATEGY_CHANGE)
         yield (
-            f"Changing the aggregation strategy moves {percent(row, 'budget_moved')} of the budget "
-            f"between clients, and changes the best-paid client in {row['top_changed']:.0%} of "
-            "comparisons."
+            "Another strategy changes the best-paid client in "
+            f"{overall(table)['top_changed'][0]:.0%} of comparisons."
+            + dependence(table, "top_changed", lambda r: f"{r['top_changed']:.0%}")
         )
     elif not measures.sample.recorded:
-        yield "No two strategies have finished on the same clients, so none are compared."
-    if measures.luck not in moves:
-        yield no_replicates(measures)
-        return
-    yield (
-        f"Luck alone, with {measures.luck_means}, moves "
-        f"{percent(moves[measures.luck], 'budget_moved')}: that is the noise floor of a single "
-        "payout."
-    )
-    if row:
-        own = measures.effects.filter(pl.col("valuation") == pl.col("valuation").first())
-        verdicts = dict(own["verdict"].value_counts().iter_rows())
-        rest = {
-            "identical": "paying exactly alike",
-            "not shown": "no difference shown",
-            "too few runs": "too few runs to tell",
-            "not tested": "no repeats to test",
-        }
-        others = "; ".join(
-            f"{text}: {verdicts[key]}" for key, text in rest.items() if key in verdicts
-        )
+        yield "No two different strategies have finished on the same clients, so none are compared."
+
+
+def _luck(measures: Measures) -> Iterator[str]:
+    if moved := _moved(measures, measures.luck):
         yield (
-            "Pairs of strategies that pay differently time after time, and so not by luck: "
-            f"{verdicts.get('differ', 0)} of {len(own)}{f' ({others})' * bool(others)}."
+            f"Luck alone, with {measures.luck_means}, moves {moved[0]}: that is the noise floor of "
+            f"a single payout.{moved[1]}"
+        )
+    else:
+        yield no_replicates(measures)
+
+
+def _pairs(measures: Measures) -> Iterator[str]:
+    def count(row: Row) -> str:
+        return f"{row['differ']} of {row['pairs']}" if row["testable"] else "too few runs"
+
+    whole, verdict = measures.effects, pl.col("verdict")
+    if whole.is_empty() or measures.luck not in measures.moves_overall["change"]:
+        return
+    verdicts = dict(whole["verdict"].value_counts().iter_rows())
+    others = "; ".join(f"{_VERDICTS[key]}: {verdicts[key]}" for key in _VERDICTS if key in verdicts)
+    table = measures.effects_by_condition.group_by("axis", "value", maintain_order=True).agg(
+        differ=(verdict == "differ").sum(),
+        pairs=pl.len(),
+        testable=(~verdict.is_in(["too few runs", "not tested"])).any(),
+    )
+    uneven = table.drop_nulls("axis").filter(
+        ((pl.col("differ") != verdicts.get("differ", 0)) & pl.col("testable")).any().over("axis")
+    )
+    yield (
+        "Pairs of strategies that pay differently time after time, and so not by luck: "
+        f"{verdicts.get('differ', 0)} of {len(whole)}{f' ({others})' * bool(others)}."
+    ) + "".join(
+        f" By {axis_name(axis)}: {at_each_value(table, axis, 'differ', count)}."
+        for axis in uneven["axis"].unique(maintain_order=True)
+    )
+
+
+def _twins(measures: Measures) -> Iterator[str]:
+    pairs = measures.runs.drop_nulls("twin_of")["strategy", "twin_of"].unique(maintain_order=True)
+    for twin, first in pairs.rows():
+        everywhere = twin not in measures.contributions.distinct["strategy"]
+        yield (
+            f"{twin} is the same rule as {first}{' in some settings' * (not everywhere)}, so "
+            "averages over strategies count it once."
         )
 
 
 def _remedy(measures: Measures) -> Iterator[str]:
-    steady = measures.remedies.drop_nulls("between_strategies")
-    if len(plain := steady.filter(remedy="plain")) and len(steady) > 1:
-        best = (
-            steady.filter(pl.col("remedy") != "plain").sort("between_strategies").row(0, named=True)
-        )
-        name, _, neutral = best["remedy"].partition(", ")
-        how = _REMEDIES[name] + f", and {_REMEDIES['neutral valuation']}" * bool(neutral)
-        yield (
-            f"The steadiest remedy tried is {how} (“{best['remedy']}”). With it, a change of "
-            f"strategy moves {best['between_strategies']:.1%} of the budget instead of "
-            f"{plain['between_strategies'][0]:.1%}."
-        )
+    name, table = "between_strategies", measures.remedies_by_condition
+    steady = overall(table).drop_nulls(name)
+    if not (len(plain := steady.filter(remedy="plain")) and len(steady) > 1):
+        return
+    best = steady.filter(pl.col("remedy") != "plain").sort(name).row(0, named=True)
+    if best[name] >= (before := plain[name][0]) - ROUNDING:
+        yield "No remedy that was tried lowers the budget that a change of strategy moves."
+        return
+    remedy, _, neutral = best["remedy"].partition(", ")
+    how = _REMEDIES[remedy] + f", and {_REMEDIES['neutral valuation']}" * bool(neutral)
+    (headline,) = measures.moves_overall.filter(change=STRATEGY_CHANGE)["budget_moved"]
+    # The plain remedy leaves FedRandom out, and is measured only where every remedy was run.
+    basis = " among the runs that the remedies share" * (abs(headline - before) > 5e-4)
+    both = table.filter(remedy=best["remedy"]).join(
+        table.filter(remedy="plain").select("axis", "value", plain=name),
+        ["axis", "value"],
+        maintain_order="left",
+    )
+    pooled = " over all settings" * bool(len(both))
+    yield (
+        f"The steadiest remedy tried is {how} (“{best['remedy']}”). With it, a change of strategy "
+        f"moves {percent(best, name)} of the budget{pooled}, instead of {before:.1%}{basis}."
+        + dependence(both, name, lambda row: f"{row[name]:.1%} instead of {row['plain']:.1%}")
+    )
 
 
 def _truth(measures: Measures) -> Iterator[str]:
     if measures.contributions.by_retraining:
-        rows = {row["method"]: row for row in measures.methods.iter_rows(named=True)}
-        usual = (measures.contributions.paying.concept + end for end in ("", ", neutral"))
-        ways = {
-            "by size": rows["size"],
-            "round by round": next(filter(None, map(rows.get, usual)), None),
-        }
-        gaps = [
-            f"paying {how} misplaces {row['distance']:.1%}"
-            for how, row in ways.items()
-            if row and row["distance"] is not None
-        ]
-        yield (
-            "The ground truth is what a client adds when a model is trained for each group of "
-            f"clients. Of the budget, {' and '.join(gaps)}."
-        )
-    elif measures.sample.has_truth:
-        table = measures.distances.join(
-            measures.equal_payout, on=["panel", "alpha"], suffix="_equal"
-        )
-        beaten = table.filter(pl.col("squared_euclidean") < pl.col("squared_euclidean_equal"))
-        ranked = table.group_by("strategy").agg(pl.col("squared_euclidean").mean())
-        ranked = ranked.sort(pl.nth(1), "strategy")
-        ends = f"; {ranked[0, 0]} is nearest on average and {ranked[-1, 0]} farthest"
-        yield (
-            "Shares follow the clients' sizes more closely than equal pay would in "
-            f"{len(beaten):,} of {counted(len(table), 'setting')}{ends if len(ranked) > 1 else ''}."
-        )
-    else:
+        yield from _beside_retraining(measures)
+    elif not measures.sample.has_truth:
         yield "These clients are real and were not retrained, so there is no ground truth."
+    elif not measures.distances["size_is_truth"].any():
+        yield "These clients differ in more than size, so only retraining would give a true share."
+    else:
+        yield from _beside_sizes(measures)
+
+
+def _beside_retraining(measures: Measures) -> Iterator[str]:
+    concept, table = measures.contributions.paying.concept, measures.methods_by_condition
+    ways = {
+        "size": "by size",
+        concept: "round by round",
+        f"{concept}, neutral": "by neutral rounds",
+    }
+    for number, (method, how) in enumerate(ways.items()):
+        own = table.filter(method=method).drop_nulls("distance")
+        truth = "Retraining a model for each group of clients is the ground truth. " * (not number)
+        for row in overall(own).to_dicts():
+            yield (
+                f"{truth}Paying {how} misplaces {percent(row, 'distance')} of the budget"
+                f"{' over all settings' * (len(own) > 1)}.{dependence(own, 'distance')}"
+            )
+
+
+def _beside_sizes(measures: Measures) -> Iterator[str]:
+    """Counts cells of Table II: a strategy in one setting."""
+    cells = measures.distances.filter("size_is_truth", pl.col("twin_of").is_null())
+    cells = cells.join(
+        measures.equal_payout, on=["panel", "alpha"], suffix="_equal", maintain_order="left"
+    )
+    nearer = pl.col("squared_euclidean") < pl.col("squared_euclidean_equal")
+    counts = {"nearer": nearer.sum(), "part": nearer.mean(), "cells": pl.len()}
+    counts["sure"] = pl.col("squared_euclidean_beats_equal").sum()
+    table = by_condition(measures.sample, cells, lambda part: part.select(**counts))
+    whole = table.row(0, named=True)
+    sure = f" ({whole['sure']:,} of them by a margin that its 95% interval confirms)"
+    sure *= bool((cells["seeds"] > 1).any())
+    yield (
+        "Where clients differ only in size, a strategy's shares at its halting round lie nearer "
+        f"the size shares than an equal payout does in {whole['nearer']:,} of "
+        f"{counted(whole['cells'], 'combination')} of strategy and setting{sure}."
+        + dependence(table, "part", lambda row: f"{row['nearer']} of {row['cells']}")
+    )
+
+
+def _planted(measures: Measures) -> Iterator[str]:
     if len(planted := measures.planted):
         yield (
             f"The client that was spoilt on purpose stands out in {planted['exposed'].sum()} of "
-            f"{counted(len(planted), 'combination')} of scenario and strategy."
+            f"{counted(len(planted), 'combination')} of scenario, setting and strategy."
         )
 
 
 def _learning(measures: Measures) -> Iterator[str]:
     metric = measures.sample.metric
-    scores = means(measures.runs, ["panel", "strategy"], "score").with_columns(
-        best=pl.col("score").max().over("panel")
+    setting, runs = (
+        ["panel", "alpha", "local_epochs"],
+        measures.runs.filter(valuation=measures.sample.valuation),
+    )
+    scores = means(runs, [*setting, "strategy"], "score").with_columns(
+        best=pl.col("score").max().over(setting)
     )
     worst = scores.sort(pl.col("score") - pl.col("best")).row(0, named=True)
     if is_fraction(metric) and worst["best"] - worst["score"] > 0.1:
+        varied = (
+            axis for axis in setting[1:] if axis in measures.sample.conditions and worst[axis]
+        )
+        where = ", ".join([worst["panel"], *(f"{axis_name(a)} = {worst[a]:g}" for a in varied)])
         yield (
             f"{worst['strategy']} reaches only {worst['score']:.0%} {title(metric)} on "
-            f"{worst['panel']}, where the best strategy reaches {worst['best']:.0%}, so its "
+            f"{where}, where the best strategy reaches {worst['best']:.0%}, so its "
             "settings may explain its shares; “fedsweep tune” searches for better ones."
         )
 
 
 def _conventions(measures: Measures) -> Iterator[str]:
-    row = measures.sensitivity.sort("budget_moved", descending=True).row(0, named=True)
+    """Raw shares are no payout, so they are passed over."""
+    table = measures.sensitivity_by_condition.filter(pl.col("choice") != "raw")
+    row = overall(table).sort("budget_moved", descending=True).row(0, named=True)
+    own = table.filter(option=row["option"], choice=row["choice"])
     yield (
         f"Of the choices that need no new training, {_OPTIONS[row['option']]} matters most: "
-        f"“{row['option']} = {row['choice']}” moves {row['budget_moved']:.1%} of the budget."
+        f"“{row['option']} = {row['choice']}” moves {row['budget_moved']:.1%} of the budget"
+        f"{' over all settings' * (len(own) > 1)}."
+        + dependence(own, "budget_moved", lambda row: f"{row['budget_moved']:.1%}")
     )
 
 
 def _coverage(measures: Measures) -> Iterator[str]:
-    totals, left_out = measures.contributions.totals, measures.sample.left_out
-    negative = int((totals < -ROUNDING).any(axis=1).sum())
-    nothing = int((totals <= ROUNDING).all(axis=1).sum())
-    sentence = f"This rests on {len(totals):,} of {counted(len(measures.scan.runs), 'run')}"
+    found, left_out = measures.contributions, measures.sample.left_out
+    by_round = (found.runs["valuation"] != "retrain").to_numpy()
+    negative = (found.paid_totals < -ROUNDING) & by_round[:, None]
+    if runs := int(negative.any(axis=1).sum()):
+        retrained = found.retrained[negative & ~np.isnan(found.retrained)]
+        paid = (
+            f": retraining gives those clients {retrained.mean():.1%} on average"
+            if len(retrained)
+            else ""
+        )
+        yield (
+            f"In {runs:,} of {counted(by_round.sum(), 'run')} valued by rounds, some client's "
+            "total is negative, and is paid as zero. Values by round are noisy and depend on the "
+            f"strategy, so that does not show that its data is worthless{paid}."
+        )
+    sentence = f"This rests on {len(by_round):,} of {counted(len(measures.scan.runs), 'run')}"
     if left_out:
         sentence += f" (left out: {'; '.join(f'{n:,} {why}' for why, n in left_out.items())})"
-    if negative:
-        sentence += f"; in {negative:,} of them a client's total is negative, so it did harm"
-    if nothing:
-        sentence += f"; in {nothing:,} no total is positive, so shares are equal"
+    if nothing := int((found.paid_totals <= ROUNDING).all(axis=1).sum()):
+        sentence += f"; in {nothing:,} no total is positive, so averages take their shares as equal"
     yield sentence + "."
-    yield from filter(None, [measures.contributions.cancelling()])
+    yield from filter(None, [found.cancelling()])

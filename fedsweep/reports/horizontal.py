@@ -14,17 +14,30 @@ from fedsweep.reports.findings import findings
 from fedsweep.reports.layouts import paper_table
 from fedsweep.reports.opening import first_shares, shares_table
 from fedsweep.reports.paper import PAPER
+from fedsweep.results.axes import as_text
 from fedsweep.results.record import Record, Scan
 
 
 def compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple[Page, str]:
     """The report's page, and its findings and main table as plain text."""
     measures = Measures.under(record, scan, options)
-    page, found = Page(f"{record.manifest['name']}: who contributed how much"), findings(measures)
+    subject = "how contributions vary" if measures.several else "who contributed how much"
+    page, found = Page(f"{record.manifest['name']}: {subject}"), findings(measures)
+    if where := options.get("where"):
+        values = (", ".join(map(as_text, measures.runs[axis].unique().sort())) for axis in where)
+        chosen = "; ".join(f"{axis} is {own}" for axis, own in zip(where, values, strict=True))
+        found.insert(
+            1,
+            f"This is the part of the sweep where {chosen}. Halting rounds are fitted to it alone.",
+        )
     with theme():
-        first_shares(page, measures)
-        page.heading("What this sweep shows")
-        page.bullets(found)
+        if measures.several:
+            page.lead(found[0])
+            page.bullets(found[1:])
+        else:
+            first_shares(page, measures)
+            page.heading("What this sweep shows")
+            page.bullets(found)
         for path in scan.damaged:
             page.warning(f"{path.name} is damaged and left out; “fedsweep rerun” runs it again.")
         for read in record.manifest.get("read", {}).values():
@@ -50,7 +63,8 @@ def compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple[Pag
             "squared_euclidean",
             measures.sample.strategies,
         )
-        summary += ["", "Squared distance to the size shares × 100 (lower is better)", table.text()]
+        heading = "Squared distance to the size shares × 100 at halting round R (lower is better)"
+        summary += ["", heading, table.text()]
     else:
-        summary += ["", shares_table(measures.first_shares, {}).text()]
+        summary += [] if measures.several else ["", shares_table(measures.first_shares, {}).text()]
     return page, "\n".join(summary)

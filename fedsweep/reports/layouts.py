@@ -1,6 +1,7 @@
 """Result frames laid out as tables to read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -52,39 +53,79 @@ def listing(
     return Table([[*labels.values(), *values.values()]], rows, len(labels))
 
 
-def paper_table(table: pl.DataFrame, equal: pl.DataFrame, measure: str, order: list[str]) -> Table:
-    """Tables II and III: datasets and α across, local epochs and strategies down.
+def axis_name(axis: str) -> str:
+    return {"alpha": "α", "local_epochs": "local epochs"}.get(axis, axis)
 
-    What beats the equal payout on the same seeds is underlined, and each column's best is bold.
-    """
-    panels = table["panel"].unique(maintain_order=True).to_list()
-    equals = {(row["panel"], row["alpha"]): row for row in equal.iter_rows(named=True)}
-    columns = sorted(equals, key=lambda column: (panels.index(column[0]), column[1]))
+
+def across_conditions(
+    table: pl.DataFrame, labels: dict[str, str], cell: Callable[[Mapping[str, Any]], Cell]
+) -> Table:
+    """A frame of ``by_condition`` with its ``labels`` down, and each axis's values across."""
     cells = {
-        (row["local_epochs"], row["strategy"], row["panel"], row["alpha"]): row
-        for row in table.with_columns(
-            best=pl.col(measure) <= pl.col(measure).min().over("panel", "alpha") + 1e-12
-        ).iter_rows(named=True)
+        (tuple(row[name] for name in labels), (row["axis"], row["value"])): cell(row)
+        for row in table.iter_rows(named=True)
     }
-    lines = sorted({key[:2] for key in cells}, key=lambda line: (line[0], order.index(line[1])))
-    rows: list[Row] = []
+    lines = dict.fromkeys(line for line, _ in cells)
+    axes = list(dict.fromkeys([None, *table["axis"]]))
+    columns = sorted(dict.fromkeys(column for _, column in cells), key=lambda c: axes.index(c[0]))
+    rows = [[*line, *(cells.get((line, column), "–") for column in columns)] for line in lines]
+    if len(columns) == 1:
+        return Table([[*labels.values(), "Budget moved, %"]], rows, len(labels))
+    spans = [
+        Cell(axis_name(axis or ""), span=len(list(own)))
+        for axis, own in groupby(axis for axis, _ in columns)
+    ]
+    values = (value or "All" for _, value in columns)
+    return Table([[""] * len(labels) + spans, [*labels.values(), *values]], rows, len(labels))
+
+
+def paper_table(
+    table: pl.DataFrame, equal: pl.DataFrame, measure: str, order: list[str], sd: bool = False
+) -> Table:
+    """Tables II and III: datasets and α across; variants, local epochs and strategies down.
+
+    Each dataset also has the halting round R. A mean has its interval, or with ``sd`` ± that.
+    """
+
+    def cell(row: Mapping[str, Any], name: str = measure) -> Cell:
+        marks = {"bold": row.get(f"{name}_best"), "underline": row.get(f"{name}_beats_equal")}
+        found = mean_cell(row, name, 2, **marks)
+        spread = "" if row.get(f"{name}_sd") is None else f" ± {100 * row[f'{name}_sd']:.2f}"
+        return replace(found, text=found.text + spread, note="") if sd else found
+
+    def across(rows: pl.DataFrame, name: str = measure) -> Iterator[Cell | str]:
+        for dataset, alphas in columns.items():
+            own = {row["alpha"]: row for row in rows.filter(dataset=dataset).to_dicts()}
+            first: Mapping[str, Any] = next(iter(own.values()), {})
+            yield f"{first['halting_round']}/{first['rounds']}" if "rounds" in first else ""
+            yield from (cell(own.get(alpha, {}), name) for alpha in alphas)
+
+    by_dataset = table.group_by("dataset", maintain_order=True).agg(pl.col("alpha").unique().sort())
+    columns, several = dict(by_dataset.rows()), table["variant"].n_unique() > 1
+    equal = equal.join(table["panel", "dataset", "variant"].unique(), "panel")
+    rows: list[list[Cell | str]] = []
     breaks = []
-    for epochs, block in groupby(lines, lambda line: line[0]):
-        breaks.append(len(rows))
-        for number, line in enumerate(block):
-            row: list[Cell | str] = ["" if number else str(epochs), line[1]]
-            for column in columns:
-                found = cells.get((*line, *column), {})
-                beats = bool(found) and found[measure] < equals[column][measure]
-                row.append(mean_cell(found, measure, 2, bold=found.get("best"), underline=beats))
-            rows.append(row)
-    breaks.append(len(rows))
-    rows.append(
-        ["", "Equal payout", *(mean_cell(equals[column], measure, 2) for column in columns)]
+    for (variant,), part in table.group_by("variant", maintain_order=True):
+        start = len(rows)
+        for (epochs,), block in part.sort("local_epochs").group_by(
+            "local_epochs", maintain_order=True
+        ):
+            breaks.append(len(rows))
+            for number, strategy in enumerate(s for s in order if s in block["strategy"]):
+                shown = "" if number else "–" if epochs is None else str(epochs)
+                rows.append(["", shown, strategy, *across(block.filter(strategy=strategy))])
+        own = equal.filter(variant=variant)
+        rows.append(["", "", "Equal payout", *across(own)])
+        if measure == "squared_euclidean" and own["expected"].count():
+            rows.append(["", "", "Equal payout, expected", *across(own, "expected")])
+        rows[start][0] = variant or ("own" if table["valuation"].n_unique() > 1 else "as dealt")
+    spans = [Cell(name, span=1 + len(alphas)) for name, alphas in columns.items()]
+    names = [text for alphas in columns.values() for text in ("R", *(f"α = {a:g}" for a in alphas))]
+    header: list[Row] = [["", "", "", *spans], ["Variant", "e", "Strategy", *names]]
+    shown_from = 0 if several else 1
+    return Table(
+        [row[shown_from:] for row in header],
+        [row[shown_from:] for row in rows],
+        labels=3 - shown_from,
+        breaks=breaks[1:],
     )
-    if measure == "squared_euclidean" and equal["expected"].count():
-        expected = (mean_cell(equals[column], "expected", 2) for column in columns)
-        rows.append(["", "Equal payout, expected", *expected])
-    spans = [Cell(name, span=len(list(group))) for name, group in groupby(c[0] for c in columns)]
-    header: list[Row] = [["", "", *spans], ["e", "Strategy", *(f"α = {c[1]:g}" for c in columns)]]
-    return Table(header, rows, labels=2, breaks=breaks[1:])

@@ -1,4 +1,4 @@
-"""The start of the report: who contributed how much, and how that came about."""
+"""Who contributed how much in one federation, and how that came about."""
 
 import numpy as np
 import polars as pl
@@ -11,7 +11,7 @@ from fedsweep.pages.page import Page
 from fedsweep.pages.tabular import Table, span
 from fedsweep.reports import figures
 from fedsweep.reports.layouts import listing
-from fedsweep.results.axes import DEALT, described
+from fedsweep.results.axes import SEEDED, described
 from fedsweep.valuation.values import round_values, to_shares, totals_by_halting_round
 
 _MOST_SETS = 12
@@ -22,7 +22,7 @@ def first_shares(page: Page, measures: Measures) -> None:
     table, runs = measures.first_shares, measures.first_set
     count = measures.runs["client_set"].n_unique()
     strategies = counted(runs["strategy"].n_unique(), "strategy", "strategies")
-    which = f" The sweep has {count:,} federations, and this is the first: " * (count > 1)
+    which = f" This is the first of {count:,} federations: " * (count > 1)
     page.paragraph(
         "A client's share is the part of a budget that it would be paid, for what it adds to the "
         f"model's {title(measures.contributions.paying.utility)} on test data. These are from "
@@ -86,8 +86,8 @@ def _caption(table: pl.DataFrame) -> str:
 
 
 def other_shares(page: Page, measures: Measures) -> None:
-    """Real clients are few, and each set of them matters. Dealt ones are in the CSV."""
-    real = measures.shares.filter(~DEALT)
+    """Named clients are few, and each set of them matters. Those of a seed are in the CSV."""
+    real = measures.shares.filter(~SEEDED)
     if 1 < real["client_set"].n_unique() <= _MOST_SETS:
         page.heading("Shares in each federation")
         labels = {"panel": "Dataset"} | (
@@ -96,9 +96,22 @@ def other_shares(page: Page, measures: Measures) -> None:
         page.table(shares_table(real, labels), _caption(real))
 
 
+def example(page: Page, measures: Measures) -> None:
+    """A study of many federations shows one of them, after its results."""
+    if measures.several:
+        page.heading("One federation, as an example")
+        first_shares(page, measures)
+        _course(page, measures)
+
+
 def course(page: Page, measures: Measures) -> None:
+    if not measures.several:
+        page.heading("Round by round")
+        _course(page, measures)
+
+
+def _course(page: Page, measures: Measures) -> None:
     sample, paying, runs = measures.sample, measures.contributions.paying, measures.first_set
-    page.heading("Round by round")
     by_round = measures.runs.filter(pl.col("valuation") != "retrain")
     if len(by_round) and paying.solver.by_round:
         by_round = by_round.filter(client_set=by_round["client_set"][0])
@@ -111,8 +124,9 @@ def course(page: Page, measures: Measures) -> None:
             "values_by_round",
             shares.values_by_round(stored[0].names, values * (100 if points else 1), unit),
             "What each client added in each round of training, in the first federation"
-            f"{f' (mean of {len(stored):,} runs)' * (len(stored) > 1)}. Blue helped and red did "
-            "harm. The colours go by square roots, since early rounds dwarf the rest.",
+            f"{f' (mean of {len(stored):,} runs)' * (len(stored) > 1)}. Blue raised that round's "
+            "score and red lowered it, which can be chance. The colours go by square roots, since "
+            "early rounds dwarf the rest.",
         )
         if len(measures.runs) == 1:
             running = to_shares(totals_by_halting_round(values, paying.weights), "clip")

@@ -1,15 +1,20 @@
 """The report's sections that give the paper's tables and figures."""
 
+from functools import partial
+
 import polars as pl
 
-from fedsweep.analysis.distances import MEASURES, PAPER_SETUP, beside_published
+from fedsweep.analysis.distances import MEASURES, PAPER_SETUP, beside_published, typical_miss
 from fedsweep.analysis.exports import distance_table
 from fedsweep.analysis.measures import Measures
+from fedsweep.errors import counted
 from fedsweep.pages.page import Page
 from fedsweep.reports import figures
+from fedsweep.reports.facets import Facets
 from fedsweep.reports.layouts import listing, paper_table, varying
 from fedsweep.valuation.conventions import CHOICES
 
+_MOST_TRIANGLES = 4
 PAPER = "On the Volatility of Shapley-Based Contribution Metrics in Federated Learning"
 
 
@@ -17,27 +22,34 @@ def distances(page: Page, measures: Measures) -> None:
     if not measures.sample.has_truth:
         return
     page.heading("Distance to the size shares")
+    table, order = measures.distances, measures.sample.strategies
+    fitted = "the mean of its runs' optimal rounds, over all datasets, α and e in this report"
     page.paragraph(
         "A client's size share is its part of all the examples. The paper takes it for the ground "
-        "truth, and counts rounds only up to a halting round R, which it fits for each strategy. "
-        "No payout does that. e is the epochs that a client trains in a round."
+        "truth, and counts rounds only up to a halting round R, which no payout does. Here a "
+        f"strategy's R is {'fixed' if measures.conventions.halting_round else fitted}, and is "
+        "shown out of the run's rounds. e is the epochs that a client trains in a round. An entry "
+        "is underlined if its gain over the equal payout on the same seeds has a 95% interval "
+        "above zero, and bold if its interval lies below that of every other strategy in its cell."
     )
-    if len(measures.runs.filter((pl.col("split") == "label") | (pl.col("scenario") != "clean"))):
+    if not table["size_is_truth"].all():
         page.warning(
             "With label skew or a planted client, size is no longer the ground truth. In those "
-            "columns a distance, and the halting round fitted to it, is no measure of error."
+            "rows a distance, and the halting round fitted to it, is no measure of error, so "
+            "nothing there is marked."
         )
-    table, order = measures.distances, measures.sample.strategies
+    lemma = " “Expected” is the paper's Lemma 1: an equal payout's mean over all possible seeds."
     captions = (
-        "Table II. Squared Euclidean distance × 100, at each strategy's halting round; lower is "
-        "better. The equal payout is measured on the same seeds; below it is what the paper's "
-        "Lemma 1 expects of it over all seeds.",
-        "Table III. Chebyshev distance × 100: the worst client's gap, in points.",
+        ("Table II", "Squared Euclidean distance × 100; lower is better." + lemma),
+        ("Table III", "Chebyshev distance × 100: the worst client's gap, in points."),
     )
-    for measure, caption in zip(MEASURES, captions, strict=True):
-        layout = paper_table(table, measures.equal_payout, measure, order)
-        marks = " Underlined entries beat the equal payout; the best of each column is bold."
-        page.table(layout, caption + marks, measure, _wide(table, measures.equal_payout, measure))
+    for measure, (number, caption) in zip(MEASURES, captions, strict=True):
+        layout = partial(paper_table, table, measures.equal_payout, measure, order)
+        wide = _wide(table, measures.equal_payout, measure)
+        page.table(layout(), f"{number}. {caption}", measure, wide)
+        if table[f"{measure}_sd"].count():
+            caption = f"{number} again, as the mean ± the standard deviation between seeds."
+            page.table(layout(sd=True), caption, f"{measure}_sd")
     page.data("distances", distance_table(table))
 
 
@@ -78,28 +90,37 @@ def published(page: Page, measures: Measures) -> None:
         "published_chebyshev": "Published",
     }
     labels = {"dataset": "Dataset", "local_epochs": "e", "alpha": "α", "strategy": "Strategy"}
+    labels = varying(table, measures.sample.axes) | labels
+    chosen = measures.conventions
     caption = (
-        "All × 100. The paper states neither its client optimiser nor its empty coalition. Here "
-        f"{CHOICES['empty'][measures.conventions.empty]}."
+        "All × 100. The paper states neither its client optimiser nor its conventions. Here "
+        f"{CHOICES['empty'][chosen.empty]}, and {CHOICES['round_scale'][chosen.round_scale]}."
     )
     page.table(listing(table, labels, values, 2), caption, "published", distance_table(table))
+    for (valuation,), own in table.group_by("valuation", maintain_order=True):
+        game = "neutral game" if valuation == "neutral" else "strategies' own games"
+        page.paragraph(
+            f"With the {game}, a squared distance misses the published one by a factor of "
+            f"{typical_miss(own):.1f}, in the geometric mean of {counted(len(own), 'cell')}."
+        )
 
 
 def halting(page: Page, measures: Measures) -> None:
-    runs = measures.runs.drop_nulls("optimal_fraction")
+    runs = measures.optimal_rounds
     if runs.is_empty():
         return
     page.heading("The halting round")
     if not measures.conventions.solver.by_round:
         concept = measures.conventions.concept
         page.paragraph(f"Halting rounds are chosen by Shapley values, then used for the {concept}.")
+    facets, order = Facets(runs), [s for s in measures.sample.strategies if s in runs["strategy"]]
+    used = "fixed" if measures.conventions.halting_round else "the mean over all datasets, α and e"
     page.figure(
         "halting_density",
-        figures.halting_density(
-            runs, [s for s in measures.sample.strategies if s in runs["strategy"]]
-        ),
-        "Figure 1. The density of the round at which a run's shares are nearest its size shares. "
-        "The dashed line is the strategy's mean, which the tables use unless R is fixed.",
+        figures.halting_density(facets, order),
+        "Figure 1. The density of the round at which a run's shares are nearest its size shares, "
+        "each scaled to the same height. The dot is the mean in that panel. The vertical line is "
+        f"the R of Tables II and III, which is {used}, in whole rounds.{facets.caption}",
     )
     table = measures.halting
     values = {
@@ -109,30 +130,43 @@ def halting(page: Page, measures: Measures) -> None:
     }
     page.table(
         listing(table, varying(table, measures.sample.axes) | {"strategy": "Strategy"}, values, 2),
-        "Squared Euclidean distance × 100. The paper scores R on the runs that chose it; the last "
-        "column leaves each run's own seed out of the choice, so it needs two seeds.",
+        "Over all datasets, α and e. Distances are squared, and × 100. The paper scores R on the "
+        "runs that chose it; the last column leaves each run's own seed out of the choice, so it "
+        "needs two seeds.",
         "halting",
         table,
     )
-    page.data("optimal_rounds", measures.runs.select("run_id", "strategy", "^optimal_.*$"))
+    page.data("optimal_rounds", runs.drop("panel"))
 
 
 def discrepancies(page: Page, measures: Measures) -> None:
     found = measures.discrepancies
-    if found.is_empty():
+    if not found.is_empty():
+        page.data("discrepancies", found.drop("panel"))
+    if (distinct := found.filter(~pl.col("twin"))).is_empty():
         return
     page.heading("Discrepancies between strategies")
+    page.paragraph(
+        "A discrepancy is one client's share under one strategy minus its share under another, "
+        "with the same clients, seed and replicate, each at its R of Tables II and III or else at "
+        "the last round. 10 points are a tenth of the whole budget."
+    )
+    facets = Facets(distinct)
     page.figure(
         "discrepancies_by_dataset",
-        figures.discrepancies_by_dataset(found),
-        "Figure 2. Client-wise differences over all pairs of strategies, with the same split, "
-        "seed and local epochs. 10 points are a tenth of the whole budget.",
+        figures.discrepancies_by_dataset(facets),
+        f"Figure 2. Discrepancies over all pairs of different strategies.{facets.caption}",
     )
-    page.figure(
-        "discrepancies_by_pair",
-        figures.discrepancies_by_pair(found, measures.sample.strategies),
-        "Figure 3. The same for each pair of strategies, on one horizontal scale. “max” is the "
-        f"largest difference in points. It shows the first {figures.MOST_PAIRED} strategies at "
-        "most.",
-    )
-    page.data("discrepancies", found)
+    panels = found.partition_by("panel")
+    for number, own in enumerate(panels[:_MOST_TRIANGLES], start=1):
+        present = {*own["strategy"].unique(), *own["strategy_b"].unique()}
+        order = [name for name in measures.sample.strategies if name in present]
+        caption = f"Figure 3{' abcd'[number] * (len(panels) > 1)}. Each pair of strategies on "
+        caption += f"{own['panel'][0]}. “max” is the largest discrepancy in points."
+        caption += " Local epochs are pooled." * (own["local_epochs"].n_unique() > 1)
+        if len(order) > figures.MOST_PAIRED:
+            caption += f" These are the first {figures.MOST_PAIRED} strategies."
+        if number == _MOST_TRIANGLES < len(panels):
+            caption += " For the other datasets and variants, use “--where”."
+        name = "discrepancies_by_pair" + f"_{number}" * (number > 1)
+        page.figure(name, figures.discrepancies_by_pair(own, order), caption)

@@ -1,7 +1,9 @@
 """The report's sections. Each adds itself to a page, or nothing where it does not apply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import polars as pl
 
@@ -11,9 +13,11 @@ from fedsweep.analysis.measures import Measures
 from fedsweep.analysis.methods import COSTS
 from fedsweep.analysis.planted import EXPOSED
 from fedsweep.pages.page import Page
+from fedsweep.pages.tabular import Cell
 from fedsweep.reports import figures, opening, paper
+from fedsweep.reports.facets import Facets
 from fedsweep.reports.findings import no_replicates
-from fedsweep.reports.layouts import listing, score_heading, varying
+from fedsweep.reports.layouts import across_conditions, listing, mean_cell, score_heading
 
 SECTIONS: list[Callable[[Page, Measures], None]] = []
 """The report's sections, in the order of this file."""
@@ -22,6 +26,29 @@ SECTIONS: list[Callable[[Page, Measures], None]] = []
 def section(write: Callable[[Page, Measures], None]) -> Callable[[Page, Measures], None]:
     SECTIONS.append(write)
     return write
+
+
+def _by_condition(
+    page: Page, table: pl.DataFrame, labels: dict[str, str], value: str, what: str, name: str
+) -> None:
+    """One value of a table again, for each condition that the sweep varies."""
+    if (table := table.drop_nulls(value))["axis"].count():
+        layout = across_conditions(table, labels, partial(mean_cell, name=value))
+        caption = f"{what}, %, at each value of each axis. A column pools the other axes"
+        caption += ", except that valuations are never pooled" * ("valuation" in table["axis"])
+        page.table(layout, caption + ".", f"{name}_by_condition", table)
+
+
+def _settings(table: pl.DataFrame, dataset: str = "Dataset") -> dict[str, str]:
+    """The headings of the columns that tell a table's settings apart."""
+    labels = {"panel": dataset} | ({"alpha": "α"} if table["alpha"].count() else {})
+    varied = "local_epochs" in table and table["local_epochs"].n_unique() > 1
+    return labels | ({"local_epochs": "e"} if varied else {})
+
+
+def _pooled(measures: Measures) -> str:
+    varied = set(measures.sample.conditions) - {"valuation"}
+    return " This table pools all settings." * bool(varied)
 
 
 section(opening.other_shares)
@@ -44,47 +71,66 @@ def noise_floor(page: Page, measures: Measures) -> None:
         "would pay them. They differ in the aggregation strategy, which is how the server merges "
         f"the clients' models; or by luck, which here means {measures.luck_means}."
     )
+    facets = Facets(measures.moves_by_strategy)
     page.figure(
         "noise_floor",
-        figures.noise_beside_strategy(measures.moves_by_strategy),
-        "The budget moved between two runs. Lines are 95% intervals over seeds.",
+        figures.noise_beside_strategy(facets, measures.sample.strategies),
+        "The budget moved between two runs, one of them with the strategy that is named. Lines are "
+        f"95% intervals over seeds.{facets.caption}",
     )
-    table, labels = (
-        measures.moves_by_setting,
-        {"panel": "Dataset", "alpha": "α", "change": "What changes"},
+    table, change = measures.moves_by_setting, {"change": "What changes"}
+    _by_condition(
+        page, measures.moves_by_condition, change, "budget_moved", "Budget moved", "movement"
     )
     headings = ("Budget moved, %", "Ranking flips, %", "Best-paid changes, %", "Pairs swapped, %")
     dealt = " α says how evenly examples were dealt: the lower, the more unequal the clients."
     page.table(
         listing(
             table,
-            {key: heading for key, heading in labels.items() if table[key].count()},
+            _settings(table) | change,
             dict(zip(stability.MOVES, headings, strict=True)),
         ),
         "A ranking flips when any two clients change places." + dealt * measures.sample.has_truth,
         "movement",
         table,
     )
-    if len(effects := measures.effects):
-        if len(measures.sample.strategies) > figures.MOST_PAIRED:
-            first = effects.filter(valuation=effects["valuation"][0])
-            figure = figures.moved_by_pair(first, measures.sample.strategies)
-            page.figure("moved_by_pair", figure, "The budget moved between each two strategies.")
-        p = pl.Series(["–" if p is None else f"{p:.3f}" for p in effects["p"]])
-        page.table(
-            listing(
-                effects.with_columns(p=p),
-                varying(effects, measures.sample.axes)
-                | {"strategy": "Strategy", "strategy_b": "Against"},
-                {"same_round": "Budget moved, %", "p": "p", "verdict": "Verdict"},
-            ),
-            "Two strategies differ if their difference repeats from one replicate to the next. p "
-            "is the chance of so much agreement by luck (a sign-flip test over all seeds, with "
-            "Holm's correction), and must be at most 5%. A real difference can be smaller than "
-            "luck's.",
-            "strategy_pairs",
-            effects,
+
+
+@section
+def pairs(page: Page, measures: Measures) -> None:
+    def cell(row: Mapping[str, Any]) -> Cell:
+        p = "" if row["p"] is None else f", p = {row['p']:.3f}".replace("= 0.000", "< 0.001")
+        return Cell(
+            f"{100 * row['same_round']:.1f}", row["verdict"] + p, row["verdict"] == "differ"
         )
+
+    if (effects := measures.effects_by_condition).is_empty():
+        return
+    page.heading("Which strategies differ?")
+    if len(measures.sample.strategies) > figures.MOST_PAIRED:
+        figure = figures.moved_by_pair(measures.effects, measures.sample.strategies)
+        page.figure(
+            "moved_by_pair",
+            figure,
+            "The budget moved between each two strategies, over all settings.",
+        )
+    page.table(
+        across_conditions(effects, {"strategy": "Strategy", "strategy_b": "Against"}, cell),
+        "The budget moved, %. Two strategies differ if their difference repeats from one replicate "
+        "to the next. p is the chance of so much agreement by luck (a sign-flip test over the "
+        "seeds, with Holm's correction within each column), and must be at most 5%. A real "
+        "difference can be smaller than luck's."
+        + " A column that pools settings shows a difference in some of them, not in each."
+        * bool(effects["axis"].count()),
+        "strategy_pairs",
+        effects,
+    )
+
+
+section(paper.distances)
+section(paper.published)
+section(paper.halting)
+section(paper.discrepancies)
 
 
 @section
@@ -95,13 +141,13 @@ def methods(page: Page, measures: Measures) -> None:
     if measures.contributions.by_retraining:
         truth = (
             "The ground truth is retraining: a model is trained for each group of clients, and a "
-            "client is worth what it adds to them on average. Retraining's own distance is that of "
-            "one run from the mean of all."
+            "client is worth what it adds to them on average. That row is not ranked."
         )
     elif table["distance"].count():
         truth = (
             "Where examples are dealt at random, a client's share of them stands in for the ground "
-            "truth. For the truth itself, set “valuation: {rule: [own, retrain]}”."
+            "truth, so “size” is not ranked. For the truth itself, set “valuation: "
+            "{rule: [own, retrain]}”."
         )
     page.paragraph(
         f"{truth} Shapley, Banzhaf and leave-one-out are rules that divide each round's gain; "
@@ -124,12 +170,16 @@ def methods(page: Page, measures: Measures) -> None:
             {"method": "Method"},
             {name: heading for name, heading in values.items() if table[name].count()},
         ),
-        "The nearest to the truth is first. A rank correlation of 1 orders the clients as the "
-        "truth does, and 0 no better than chance. Costs are of one run, and seconds include its "
-        "training.",
+        "Rows are in the order of their means, and those with overlapping intervals may tie. A "
+        "rank correlation of 1 orders the clients as the truth does, and 0 no better than chance. "
+        "Costs are of one run, and seconds include its "
+        "training." + _pooled(measures),
         "methods",
         table,
     )
+    value = "distance" if table["distance"].count() else "by_luck"
+    what = values[value].removesuffix(", %")
+    _by_condition(page, measures.methods_by_condition, {"method": "Method"}, value, what, "methods")
 
 
 def _amount(cost: float | None) -> str | None:
@@ -153,21 +203,17 @@ def sampling(page: Page, measures: Measures) -> None:
     )
 
 
-section(paper.distances)
-section(paper.published)
-section(paper.halting)
-section(paper.discrepancies)
-
-
 @section
 def learning(page: Page, measures: Measures) -> None:
     if len(measures.runs) == 1:
         return
     page.heading("What the models learned")
     metric = measures.sample.metric
-    runs = measures.runs.filter(valuation=measures.runs["valuation"][0])  # All train alike.
-    scores = measures.sample.named(means(runs, ["panel", "strategy"], "score"))
-    labels = {"panel": "Dataset", "strategy": "Strategy"}
+    runs = measures.runs.filter(valuation=measures.sample.valuation)  # All train alike.
+    scores = measures.sample.named(
+        means(runs, ["panel", "alpha", "local_epochs", "strategy"], "score")
+    )
+    labels = _settings(scores) | {"strategy": "Strategy"}
     layout = listing(scores, labels, {metric: score_heading(metric)})
     page.table(layout, "On test data, after the last round.", metric, scores)
 
@@ -189,7 +235,7 @@ def planted(page: Page, measures: Measures) -> None:
     page.table(
         listing(
             measures.planted.with_columns(exposed=exposed),
-            {"panel": "Scenario", "strategy": "Strategy"},
+            _settings(measures.planted, "Scenario") | {"strategy": "Strategy"},
             values,
         ),
         "Shares as a payout gives them. A noisy client or free rider is singled out when nobody is "
@@ -227,12 +273,16 @@ def remedies(page: Page, measures: Measures) -> None:
             {name: heading for name, heading in values.items() if table[name].count()},
             2,
         ),
-        "Shares as a payout gives them, where no client is planted. The distance is squared. An "
-        "average's movement is between two halves of it that share no run. FedRandom moves by "
-        "strategy only if the sweep has several pools of strategies to draw from.",
+        "Shares as a payout gives them. The distance is squared, and is over the settings that "
+        "have a ground truth. An average's movement is between two halves of it that share no run. "
+        "FedRandom moves by strategy only if the sweep has several pools of strategies to draw "
+        "from." + _pooled(measures),
         "remedies",
         table,
     )
+    value = "between_strategies" if table["between_strategies"].count() else "between_replicates"
+    what, labels = values[value].removesuffix(", %"), {"remedy": "Payout"}
+    _by_condition(page, measures.remedies_by_condition, labels, value, what, "remedies")
     for remedy, how in (
         ("neutral valuation", "set “valuation: {rule: [own, neutral]}”"),
         ("retraining", "add retrain to “valuation.rule”"),
@@ -256,18 +306,22 @@ def conventions(page: Page, measures: Measures) -> None:
     page.bullets([*chosen.meanings(scale.lower_is_better), halting])
     if replace(chosen, negatives="clip") != measures.contributions.paying:
         page.paragraph(
-            "Some of these come from the config's “report” section, which no payout follows. What "
-            "this page says of shares as a payout gives them does not follow it either."
+            "No payout follows the config's “report” section or rescales rounds. Nor, therefore, "
+            "does what this page says of shares as a payout gives them."
         )
     page.table(
-        listing(
-            measures.sensitivity,
+        across_conditions(
+            measures.sensitivity_by_condition,
             {"option": "Option", "choice": "Changed to"},
-            {"budget_moved": "Budget moved, %"},
+            partial(mean_cell, name="budget_moved"),
         ),
-        "How far payouts move when one option changes and the halting rounds stay. Each is a flag "
+        "The budget moved, %, when one option changes and the halting rounds stay. Raw shares can "
+        "be negative, so they can move more than the whole budget. Each option is a flag "
         "of “fedsweep report”, and needs no retraining. Options that some run cannot support "
         "(a sampled game has only Shapley values) are not listed.",
         "sensitivity",
-        measures.sensitivity,
+        measures.sensitivity_by_condition,
     )
+
+
+section(opening.example)

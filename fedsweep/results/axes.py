@@ -45,9 +45,14 @@ AXES = (
     Axis("origin", pl.String, "fact"),
 )
 """``strategy`` is a label, and ``algorithm`` what is behind it. The clients' ``origin`` is
-``dealt`` from one dataset, ``named`` with files of their own, or ``recorded`` from a Flower app."""
+``dealt`` from one dataset, ``named`` with examples of their own, ``drawn`` by the seed from many
+named ones, or ``recorded`` from a Flower app."""
 
 DEALT = pl.col("origin") == "dealt"
+SEEDED = pl.col("origin").is_in(["dealt", "drawn"])
+"""Runs whose seed decides who their clients are."""
+SIZE_IS_TRUTH = DEALT & pl.col("split").str.starts_with("size") & (pl.col("scenario") == "clean")
+"""Runs whose clients differ in nothing but size."""
 
 PLAN_SCHEMA = {axis.name: axis.dtype for axis in AXES}
 USUAL = {axis.name: axis.usual for axis in AXES if axis.usual}
@@ -78,9 +83,9 @@ class Axes:
         self.cell, self.variant = self._names("cell"), self._names("variant")
         self.trial = [*self.cell, *self.variant, *self._names("seed")]
         """Runs that are equal in these have the same clients and initial model."""
-        seed = pl.when(DEALT).then("seed")
+        seed = pl.when(SEEDED).then("seed")
         self.clients = [seed if name == "seed" else pl.col(name) for name in self.trial]
-        """Runs that are equal in these have the same clients. No seed deals real ones."""
+        """Runs that are equal in these have the same clients."""
         self.selectors = [*self.trial, *self._names("within")]
         self.table_row = [*self.cell, "strategy", *USUAL, *self.grid]
 
@@ -106,6 +111,22 @@ def described(axes: Mapping[str, object]) -> str:
     """Axes and their values in words, without those that go without saying."""
     given = ((axis, value) for axis, value in axes.items() if value not in (None, USUAL.get(axis)))
     return ", ".join(f"{axis} {as_text(value)}" for axis, value in given)
+
+
+def run_title(run: Mapping[str, Any]) -> str:
+    """A row of any kind of plan in a few words, such as ``Krum mnist α=1 seed=0 e=2 rep=0``."""
+    short = {axis.name: axis.short for axis in AXES if axis.short}
+    if run.get("origin") == "recorded":
+        short = {"replicate": "rep"} if run["replicate"] else {}
+    elif "origin" not in run:  # A vertical study's run, or a search's trial.
+        skipped = ("run_id", "shard", "strategy", "dataset", "status", "file", "error", "metric")
+        short = {name: name for name in run if name not in skipped}
+    grid = {key: key for key in run if is_setting(key) and not key.startswith("strategies.")}
+    words = [run.get("strategy"), run.get("dataset")]
+    words += [f"{short[a]}={as_text(run[a])}" for a in short if run.get(a) is not None]
+    words += [run[axis] for axis, usual in USUAL.items() if run.get(axis, usual) != usual]
+    words += [f"{key}={as_text(run[key])}" for key in grid if run[key] is not None]
+    return " ".join(filter(None, words))
 
 
 def as_text(value: object) -> str:

@@ -17,7 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 from fedsweep.errors import InputError
-from fedsweep.folders import cache_folder, kernel_folder
+from fedsweep.folders import caches
 from fedsweep.signals import ENDINGS, interruptible
 
 START_SECONDS = 90
@@ -42,8 +42,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "",  # A head would still report that statistics are off.
         # What workers would otherwise look for under the real HOME.
-        "FEDSWEEP_DATA": str(cache_folder()),
-        "FEDSWEEP_KERNELS": str(kernel_folder()),
+        **caches(),
         "PYTHONUSERBASE": site.getuserbase(),
     }
 

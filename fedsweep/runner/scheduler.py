@@ -103,19 +103,22 @@ class Scheduler:
             self._launch(self.waiting.popleft())
 
     def _launch(self, attempt: Attempt) -> None:
-        data = self.study.data_for(attempt.shard.runs[0].group)
-        if id(data) not in self.sent:
-            self.sent[id(data)] = data, ray.put(data)
         stream = self.remote.remote(
             type(self.study),
             attempt.shard.runs,
-            self.sent[id(data)][1],
+            self._stored(self.study.data_for(attempt.shard.runs[0].group)),
             self.checkpoints.read(attempt.shard),
             self.gpus,
             self.resources.checkpoint_s,
-            **self.study.executor_options(),
+            **{key: self._stored(value) for key, value in self.study.executor_options().items()},
         )
         self.running[stream] = _Task(attempt)
+
+    def _stored(self, value: Any) -> Any:
+        """A reference, through which Ray sends a value to each node once."""
+        if id(value) not in self.sent:
+            self.sent[id(value)] = value, ray.put(value)
+        return self.sent[id(value)][1]
 
     def _receive(self, stream: Any) -> _Outcomes:
         task = self.running[stream]

@@ -209,6 +209,10 @@ class Study(ABC):
         """Amounts of work, by name, for ``plan`` to print."""
         return {}
 
+    def cautions(self, runs: list[Run]) -> list[str]:
+        """What the results will not be able to show, for ``plan`` and ``check`` to say."""
+        return []
+
     def check(self, runs: list[Run]) -> None:  # noqa: B027
         """Slow checks, made before Ray starts and only when these runs have yet to be done."""
 

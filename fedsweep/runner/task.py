@@ -51,6 +51,12 @@ def hide_cards_not_given() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def node_folder() -> Path:
+    """Ray's own folder on this node, which lasts as long as the cluster."""
+    context = ray.get_runtime_context()
+    return Path(context.get_temp_dir(), context.get_session_name())
+
+
 def last_output(log: str, delay: float) -> bytes:
     """What a dead worker printed last. If this returns, its node has outlived it by ``delay``."""
     time.sleep(delay)
@@ -72,9 +78,7 @@ def take_printed(log: Path) -> bytes:
 @contextlib.contextmanager
 def printing_to_file() -> Iterator[Path]:
     """Capture output by file descriptor, which includes compiled code and crash reports."""
-    context = ray.get_runtime_context()
-    logs = Path(context.get_temp_dir(), context.get_session_name(), "logs")
-    log = logs / f"fedsweep-{secrets.token_hex(8)}.txt"
+    log = node_folder() / "logs" / f"fedsweep-{secrets.token_hex(8)}.txt"
     log.parent.mkdir(parents=True, exist_ok=True)
     before = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     with log.open("ab") as file:

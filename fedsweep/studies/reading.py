@@ -12,7 +12,14 @@ from fedsweep.runner.study import Study
 from fedsweep.yamlfile import read_yaml, set_key, validated
 
 
-def parse_study(content: dict[str, Any], folder: Path, source: object) -> Study:
+def parse_study(
+    content: dict[str, Any],
+    folder: Path,
+    source: object,
+    overrides: Mapping[str, Any] | None = None,
+) -> Study:
+    for key, value in (overrides or {}).items():
+        set_key(content, key.split("."), value)
     kind: type[Study] = part_of(str(content.get("kind", "horizontal")).lower(), "study")
     keys = {key: value for key, value in content.items() if key != "kind"}
     return kind(validated(kind.config_type, keys, source), folder)
@@ -27,9 +34,7 @@ def read_study(
     else:
         path, source = Path(config).expanduser(), str(config)
         content, folder = {"name": path.stem, **read_yaml(path)}, path.absolute().parent
-    for key, value in (overrides or {}).items():
-        set_key(content, key.split("."), value)
-    return parse_study(content, folder, source)
+    return parse_study(content, folder, source, overrides)
 
 
 def _plain(config: Mapping[str, Any]) -> Any:

@@ -23,6 +23,7 @@ from fedsweep.tables.joins import Join, check_lengths, joined
 from fedsweep.tables.labels import Labels, holds_amounts, names_an_event, read_amounts, read_classes
 from fedsweep.tables.leaks import doubt_leaks
 from fedsweep.tables.matching import check_columns, with_common_names
+from fedsweep.tables.notices import quoted
 from fedsweep.tables.options import Option, TableUse
 from fedsweep.tables.people import doubt_people_in_test, groups_by, repeating_id, suspected_groups
 from fedsweep.tables.repeats import whole_rows, without_copies, without_equal_rows
@@ -90,7 +91,7 @@ def load(
 
     It infers what it can and logs that, and stops at any doubt that is left.
     """
-    label, group = label_and_group(tables[0], target.label, use.group)
+    label, group = label_and_group(first := tables[0], target.label, use.group)
     log, clients, asked = tables[0].log, tuple[str, ...](), target.positive or target.any_event
     if isinstance(among, Clients):
         table, features, clients, target = _stacked(tables, among, target, use)
@@ -120,6 +121,9 @@ def load(
         raise tables[0].error(f"no row of the client {client!r} has a label")
     held = [features.read(tables[features.file]) for features in holders]
     check_width(columns := [column for columns in held for column in columns])
+    if not isinstance(among, Parties) and all(len(np.unique(c.values)) < 2 for c in columns):
+        by = among and among.by and first.find(among.by)
+        raise _no_columns(first, target, use, by or None, [column.name for column in columns])
     groups = groups_by(tables[place], grouped_by, columns, bool(group)) if grouped_by else None
     times = tables[0].column(target.time).to_numpy() if target.time else None
     data = Data(tables, labels, held, groups, clients, [(place, n) for n in grouped_by], times)
@@ -208,13 +212,37 @@ def _candidates(table: Table, target: Target, use: TableUse, by: str | None = No
     return [name for name in table.raw.columns if name not in unused]
 
 
-def _no_columns(table: Table) -> Exception:
-    return table.error("no column is left to learn from, besides the label and those ignored")
+def _no_columns(
+    table: Table, target: Target, use: TableUse, by: str | None = None, constant: Sequence[str] = ()
+) -> Exception:
+    """The error for a table with nothing to learn from, which says what became of each column."""
+    label, group = label_and_group(table, target.label, use.group)
+    roles: dict[str, Sequence[str]] = {
+        "the label": [label],
+        "the clients' names": [by] if by else [],
+        "the time": [table.find(target.time)] if target.time else [],
+        "the group": group,
+        "ignored": table.select(target.ignore, label),
+        "one value throughout": constant,
+    }
+    ids = [notice.facts for notice in table.log.notices if notice.kind in ("id", "unread")]
+    for kind in dict.fromkeys(facts["kind"] for facts in ids):
+        roles[f"taken for {kind}"] = [facts["column"] for facts in ids if facts["kind"] == kind]
+    roles["an id that repeats"] = [
+        name
+        for name in _candidates(table, target, use, by)
+        if not any(name in names for names in roles.values())
+    ]
+    fates = "; ".join(f"{quoted(names, 10)}: {role}" for role, names in roles.items() if names)
+    if not ids:
+        return table.error(f"no column is left to learn from ({fates})")
+    remedy = Option("keep_columns", repr(ids[0]["column"]))
+    return table.error(f"no column is left to learn from ({fates}). If one is data, pass ", remedy)
 
 
 def _features(table: Table, target: Target, use: TableUse) -> Features:
     if not (names := _candidates(table, target, use)):
-        raise _no_columns(table)
+        raise _no_columns(table, target, use)
     if only_ids := all(id_kind(table, name) for name in names):
         table.note("only ids")
     return Features.of(table, names, use.categorical, names if only_ids else use.keep_columns)
@@ -260,7 +288,7 @@ def _stacked(
         and (name in categorical or name in trusted or not stacking.is_id(own, name))
     ]
     if not names:
-        raise _no_columns(files[0])
+        raise _no_columns(whole, target, use, by)
     check_columns(files, names)
     check_columns(own, group)
     check_columns(files, [whole.find(target.time)] if target.time else [])

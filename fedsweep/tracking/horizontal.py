@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from fedsweep.results.axes import AXES, USUAL, grid_columns, paid_metric
+from fedsweep.results.axes import AXES, grid_columns, paid_metric, run_title
 from fedsweep.results.horizontal import StoredRun, stored_runs
 from fedsweep.tracking.entry import Entry, as_params, mlflow_key
 from fedsweep.valuation.conventions import Conventions
@@ -19,9 +19,9 @@ def entries(frame: pl.DataFrame) -> Iterator[Entry]:
     shown = [*(axis.name for axis in AXES if axis.name not in _UNSHOWN), *grid]
     rows = frame.select(*shown, "origin", "status", "settings", "provenance", "^ended$")
     for row, run in zip(rows.iter_rows(named=True), stored_runs(frame), strict=True):
-        recorded = row["origin"] == "recorded"
         settings, axes = json.loads(row["settings"]), as_params({a: row[a] for a in shown})
         settings["strategy"] = settings.get("strategy", {}).get("args")
+        settings.pop("local_epochs", None)  # An axis, which has no value beside local steps.
         params = as_params(settings) | axes | {"run_id": run.run_id}
         tags = {
             "status": row["status"],
@@ -31,18 +31,13 @@ def entries(frame: pl.DataFrame) -> Iterator[Entry]:
             "provenance": row["provenance"],
         }
         tags |= {} if row.get("ended") is None else {"ended": str(row["ended"]).lower()}
-        titled = {"replicate"} if recorded and row["replicate"] else set() if recorded else axes
-        name = [row["strategy"], row["dataset"]]
-        name += [f"{a.short}={axes[a.name]}" for a in AXES if a.short and a.name in titled]
-        name += [row[axis] for axis, usual in USUAL.items() if row[axis] not in (usual, None)]
-        name += [f"{a}={axes[a]}" for a in grid if a in axes and not a.startswith("strategies.")]
         numbered = dict(enumerate(f"client_{client}" for client in range(run.clients)))
-        keys = [*_named(run.names).items()] * (row["origin"] != "dealt")
+        keys = [*_named(run.names).items()] * (row["origin"] in ("named", "recorded"))
         keys += [*numbered.items()] * (row["origin"] != "named")
         metrics = _metrics(run, conventions, row["status"] == "done", keys)
         seconds = None if run.seconds is None else float(run.seconds.sum())
         metrics += [] if seconds is None else [("seconds", seconds, 0)]
-        yield Entry(run.run_id, " ".join(name), params, tags, metrics, seconds=seconds)
+        yield Entry(run.run_id, run_title(row), params, tags, metrics, seconds=seconds)
 
 
 def _named(names: list[str]) -> dict[int, str]:
@@ -69,7 +64,11 @@ def _metrics(
         for name, curve in curves.items()
         for step, value in enumerate(curve.tolist(), start=1)
     ]
+    final = {f"size/{key}": float(run.sizes[client]) for client, key in keys}
     if finished and run.rounds:
-        shares = to_shares(totals(run.games, conventions), "clip", run.took_part).tolist()
-        metrics += [(f"share/{key}", shares[client], run.rounds) for client, key in keys]
-    return metrics
+        shares = to_shares(totals(run.games, conventions), "clip", run.took_part)
+        gaps = shares - run.sizes / max(1, run.sizes.sum())
+        final |= {f"share/{key}": float(shares[client]) for client, key in keys}
+        final["size_distance/squared_euclidean"] = float(gaps @ gaps)
+        final["size_distance/chebyshev"] = float(abs(gaps).max())
+    return metrics + [(name, value, run.rounds) for name, value in final.items()]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 import polars as pl
 
+from fedsweep.results.axes import run_title
 from fedsweep.tracking.entry import Entry, as_params, entries
 from fedsweep.tracking.mirror import Mirror, version_of
 from fedsweep.tracking.store import Store
@@ -38,7 +39,7 @@ def _failure(row: dict[str, object]) -> Entry:
     axes = {k: v for k, v in row.items() if k not in ("shard", "status", "file", "error")}
     tags = {"status": "failed", "shard": str(row["shard"])}
     run_id = str(row["run_id"])
-    return Entry(run_id, f"failed {run_id}", as_params(axes), tags, error=str(row["error"]))
+    return Entry(run_id, f"failed {run_title(row)}", as_params(axes), tags, error=str(row["error"]))
 
 
 class BackgroundLogger:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from fedsweep.results.axes import Axes
 from fedsweep.results.record import Record
 from fedsweep.tracking.entry import Entry, mlflow_key
 
@@ -18,12 +19,27 @@ _FACTS = ("run_id", "algorithm", "clients", "rounds")
 
 
 def save_view(client: "MlflowClient", experiment: str, record: Record, entry: Entry) -> None:
-    """For runs like ``entry``. The parameters that are shown are those that tell them apart."""
+    """For runs like ``entry``. The parameters that are shown are those that tell them apart.
+
+    Shares can be compared only on the same clients, so it is filtered to that entry's federation.
+    """
     plan = record.plan().drop(_FACTS, strict=False)
     varied = [axis.name for axis in plan if axis.name in entry.params and axis.n_unique() > 1]
-    view = json.dumps(_view(entry, varied[:8]), separators=(",", ":"), ensure_ascii=False)
+    content = _view(entry, varied[:8])
+    if record.kind == "horizontal" and {"strategy", "replicate"} & set(varied):
+        same = [name for name in varied if name in Axes(plan).trial and name != "valuation"]
+        content["searchFilter"] = " and ".join(filter(None, (_equals(entry, n) for n in same)))
+        content["orderByKey"] = "tags.`mlflow.runName`"
+    view = json.dumps(content, separators=(",", ":"), ensure_ascii=False)
     if len(view) <= 5000:
         client.set_experiment_tag(experiment, TAG, view)
+
+
+def _equals(entry: Entry, name: str) -> str | None:
+    """A condition in MLflow's syntax, which has two kinds of quote and no escape."""
+    value = entry.params[name]
+    quote = next((quote for quote in "'\"" if quote not in value), None)
+    return quote and f"params.`{mlflow_key(name)}` = {quote}{value}{quote}"
 
 
 def _view(entry: Entry, varied: Sequence[str]) -> dict[str, Any]:
@@ -37,10 +53,12 @@ def _view(entry: Entry, varied: Sequence[str]) -> dict[str, Any]:
     )
     columns = [f"params.`{mlflow_key(name)}`" for name in varied]
     cost = ["seconds"] * (entry.seconds is not None)
-    columns += [f"metrics.`{name}`" for name in (*scores[: 1 if shares else 3], *cost, *shares)]
+    distance = [name for name in metrics if name.startswith("size_distance/")][:1]
+    shown = (*scores[: 1 if shares else 3], *distance, *shares, *cost)
+    columns += [f"metrics.`{name}`" for name in shown]
     sections = {
         "Scores": [("LINE" if name in curves else "BAR", name) for name in scores],
-        "Shares": [("BAR", name) for name in shares],
+        "Shares": [("BAR", name) for name in (*distance, *shares)],
         "Values by round": [("LINE", name) for name in values],
         "Cost": [("BAR", name) for name in cost],
     }

@@ -1,6 +1,7 @@
 """A client's algorithm, described once. Every back end runs this description."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 
@@ -30,3 +31,29 @@ class Algorithm:
     def shrinkage(self) -> float:
         """The part of each weight that AdamW takes off before a step."""
         return self.lr * self.weight_decay if self.optimizer == "adamw" else 0.0
+
+    def effective_steps(self, steps: int) -> float:
+        """How many gradients so many steps add up, with momentum's repeats: FedNova's ‖a‖₁."""
+        momentum = self.momentum if self.optimizer == "sgd" else 0.0
+        return (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
+
+
+class LocalTraining(NamedTuple):
+    """One client's work in a round: so many ``steps`` of an algorithm, or else whole ``epochs``."""
+
+    algorithm: Algorithm
+    epochs: int
+    steps: int | None = None
+
+    def batches(self, examples: int) -> int:
+        """The batches in one epoch."""
+        return -(-examples // self.algorithm.batch_size)
+
+    def examples(self, size: int) -> int:
+        """About how many examples a client of this size trains on."""
+        return (
+            self.steps * min(size, self.algorithm.batch_size) if self.steps else self.epochs * size
+        )
+
+    def effective_steps(self, examples: int) -> float:
+        return self.algorithm.effective_steps(self.steps or self.epochs * self.batches(examples))

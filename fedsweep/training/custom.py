@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +13,29 @@ from fedsweep.training.network import Network
 
 
 class CustomNetwork(Network):
-    """Built by ``module:factory``, which is passed ``shape`` and ``classes`` if it names them."""
+    """Built by ``module:factory``, which is passed ``shape`` and ``classes`` if it names them.
+
+    Examples are kept as floats. With ``integers`` the module gets them as int64, as an embedding
+    needs.
+    """
 
     capturable = False
 
-    def __init__(self, path: str, shape: tuple[int, ...], classes: int) -> None:
-        self._path = path
+    def __init__(
+        self,
+        path: str,
+        shape: tuple[int, ...],
+        classes: int,
+        args: dict[str, Any] | None = None,
+        integers: bool = False,
+    ) -> None:
+        self._path, self._args, self._integers = path, args, integers
         try:
             factory = pkgutil.resolve_name(path)
             named = inspect.signature(factory).parameters
             offered = {"shape": shape, "classes": classes}
-            self._factory = partial(factory, **{k: v for k, v in offered.items() if k in named})
+            given = {key: value for key, value in offered.items() if key in named} | (args or {})
+            self._factory = partial(factory, **given)
             super().__init__(shape, classes)
             with torch.random.fork_rng(devices=[]):
                 self._template = self.module().eval()
@@ -33,7 +46,7 @@ class CustomNetwork(Network):
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process builds it again, since the user's module may not pickle."""
-        return CustomNetwork, (self._path, self.shape, self.classes)
+        return CustomNetwork, (self._path, self.shape, self.classes, self._args, self._integers)
 
     def _probe(self) -> None:
         examples = torch.zeros(2, *self.shape)
@@ -62,7 +75,8 @@ class CustomNetwork(Network):
         if self.trainable != self.size:
             return False
         models = self.flatten(self._template).repeat(2, 1)
-        batches = torch.randn(2, 2, *self.shape, generator=torch.Generator().manual_seed(0))
+        # As token ids these are 0 and 1, which every vocabulary has.
+        batches = 1.9 * torch.rand(2, 2, *self.shape, generator=torch.Generator().manual_seed(0))
         try:
             if not self._treats_examples_alone(self.split(models), batches):
                 return False
@@ -89,6 +103,8 @@ class CustomNetwork(Network):
         module = self._factory()
         if not isinstance(module, nn.Module):
             raise InputError(f"it returned {type(module).__name__}, not a torch.nn.Module")
+        if self._integers:
+            module.register_forward_pre_hook(lambda _, inputs: (inputs[0].long(),))
         if any(isinstance(p, nn.UninitializedParameter) for p in module.parameters()):
             module.eval()(torch.zeros(2, *self.shape))
         return module.train()

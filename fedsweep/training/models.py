@@ -1,6 +1,7 @@
 """LeNet, and an MLP for tiny images and tables."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -91,8 +92,14 @@ class LeNet(Network):
         return self.height * self.width * (10 * self.shape[0] + 32) + 4 * self.classes
 
 
-def build_network(model: str, shape: tuple[int, ...], classes: int) -> Network:
-    """``lenet``, ``mlp``, or a user's ``module:factory``."""
+def build_network(
+    model: str,
+    shape: tuple[int, ...],
+    classes: int,
+    args: dict[str, Any] | None = None,
+    integers: bool = False,
+) -> Network:
+    """``lenet``, ``mlp``, or a user's ``module:factory`` with its arguments."""
     if ":" in model:
-        return CustomNetwork(model, shape, classes)
+        return CustomNetwork(model, shape, classes, args, integers)
     return LeNet(shape, classes) if model == "lenet" else MLP(shape, classes)

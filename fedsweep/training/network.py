@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +21,7 @@ class Network(ABC):
         self.shape, self.classes = shape, classes
         with torch.random.fork_rng(devices=[]):
             state = self.tensors(self.module())
+        self.parameters = {name for name, each in state.items() if isinstance(each, nn.Parameter)}
         self.names = list(state)
         self.shapes = [tuple(tensor.shape) for tensor in state.values()]
         self.lengths = [tensor.numel() for tensor in state.values()]
@@ -71,6 +73,17 @@ class Network(ABC):
         parts = models[..., : self.size].split(self.lengths, dim=-1)
         lead = models.shape[:-1]
         return [part.view(lead + shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def loaded_parameters(self) -> list[np.ndarray]:
+        """The parameters that no seed changes and that are no constant, as pretrained ones."""
+        first, second = (self.split(self.initial(seed)) for seed in (0, 1))
+        return [
+            one.numpy()
+            for name, one, other in zip(self.names, first, second, strict=True)
+            if name in self.parameters
+            and torch.equal(one, other)
+            and (one != one.flatten()[:1]).any()
+        ]
 
     def initial(self, seed: int) -> Tensor:
         with torch.random.fork_rng(devices=[]):

@@ -17,6 +17,7 @@ from fedsweep.runner.attempts import advised
 from fedsweep.runner.capacity import needs
 from fedsweep.runner.cluster import environment
 from fedsweep.seeds import digest
+from fedsweep.studies.horizontal.model_files import ModelFiles
 from fedsweep.studies.horizontal.search import Domain, TuneConfig
 
 _TRAINING = "training."
@@ -105,6 +106,7 @@ def _rounds(
     dataset: Dataset,
     gpus: float,
     backend: str,
+    files: ModelFiles,
     metric: str,
 ) -> Iterator[dict[str, Any]]:
     """The federations' mean validation scores after every round."""
@@ -113,8 +115,8 @@ def _rounds(
     from fedsweep.studies.horizontal.executor import backend_note, build_engine, made_by
 
     hardware = claim_hardware(gpus)
-    data = ResidentData(dataset, hardware.device, specs[0].augment)
-    engine = build_engine(specs, data, hardware, backend)
+    data = ResidentData(dataset, hardware.device, specs[0].augment, specs[0].standardize is None)
+    engine = build_engine(specs, data, hardware, backend, files)
     note = fallback_note(gpus, hardware)
     if engine.backend.verdict:
         note = backend_note(specs[0], engine.backend)
@@ -137,7 +139,7 @@ def run_search(
     search: Search,
     dataset: Dataset,
     request: dict[str, Any],
-    backend: str,
+    options: dict[str, Any],
     record: Record,
     say: Callable[[str], None],
 ) -> tuple[list[dict[str, Any]], dict[str, str]]:
@@ -150,7 +152,7 @@ def run_search(
         specs=search.specs,
         dataset=dataset,
         gpus=resources["GPU"],
-        backend=backend,
+        **options,
         metric=search.metric,
     )
     trainable = tune.with_resources(bound, tune.PlacementGroupFactory([resources]))

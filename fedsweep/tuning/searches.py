@@ -99,7 +99,11 @@ def conclude(study: HorizontalStudy, record: Record) -> dict[str, Any]:
 
     content = study.config.model_dump(mode="json", exclude_none=True, exclude={"tune", "modules"})
     content |= {"name": f"{study.config.name[:114]}-tuned", "strategies": entries}
-    content |= {"modules": str(study.module_folder)} if study.code else {}
+    loads = any(dataset.loader for dataset in study.config.datasets.values())
+    content |= {"modules": str(study.module_folder)} if study.code or loads else {}
+    for training in (content["training"], *(entry.get("training", {}) for entry in entries)):
+        if files := training.get("files"):
+            training["files"] = [str(study.folder / Path(file).expanduser()) for file in files]
     # A setting that was searched is no axis any more.
     settled = {key for point in winners.values() for key in point}
     settled |= {f"strategies.{label}.{key}" for label, point in winners.items() for key in point}
@@ -107,7 +111,7 @@ def conclude(study: HorizontalStudy, record: Record) -> dict[str, Any]:
     content |= {"grid": grid} if grid else {}
     for dataset in content["datasets"].values():
         paths = [(dataset, key) for key in ("path", "test") if key in dataset]
-        if "path" not in dataset and isinstance(dataset["clients"], dict):
+        if not {"path", "loader"} & dataset.keys() and isinstance(dataset["clients"], dict):
             paths += [(dataset["clients"], name) for name in dataset["clients"]]
         for holder, key in paths:
             holder[key] = str(study.folder / Path(holder[key]).expanduser())

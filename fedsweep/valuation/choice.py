@@ -23,18 +23,8 @@ def choose(
     for axis, value in chosen.items():
         if axis not in (*axes.selectors, "run_id"):
             raise unknown("axis", axis, axes.selectors)
-        known = matching[axis].unique(maintain_order=True).to_list()
-        found = [k for k in known if k == value] or [
-            k for k in known if as_text(k).lower() == as_text(value).lower()
-        ]
-        found = found or [k for k in known if _without_folder(k) == value]
-        if len(found) > 1:
-            raise InputError(f"several runs' {axis} is {as_text(value)}; give it in full")
-        if not found:
-            listed = some(map(as_text, known), 12)
-            raise InputError(f"no run has {axis} {as_text(value)}; there is {listed}")
-        matching = matching.filter(pl.col(axis).eq_missing(found[0]))
-    named = matching["origin"].eq("named").all()
+        matching = matching.filter(_is(matching[axis], value))
+    named = matching["origin"].is_in(["named", "drawn"]).all()
     if named and "valuation" not in chosen and "retrain" in matching["valuation"]:
         matching = matching.filter(valuation="retrain")
     sets = matching.select(axes.clients)
@@ -62,6 +52,34 @@ def choose(
         notes.append(f"Chosen runs that are left out: {missing}.")
     done = runs.filter(*same, status="done").with_columns(pays=pl.col("run_id").is_in(paying))
     return _with_the_same_names(done) if recorded(done) else done, federation
+
+
+def part(runs: pl.DataFrame, where: Mapping[str, Any]) -> pl.DataFrame:
+    """The runs that have these values of their axes. A list allows any of its values."""
+    selectors = Axes(runs).selectors
+    for axis, given in where.items():
+        if axis not in selectors:
+            raise unknown("axis", axis, selectors)
+        values = given if isinstance(given, list | tuple | set | range) else [given]
+        if not values:
+            raise InputError(f"no value is given for {axis}")
+        runs = runs.filter(pl.any_horizontal(_is(runs[axis], value) for value in values))
+    return runs
+
+
+def _is(axis: pl.Series, value: Any) -> pl.Expr:
+    """The condition that an axis has the value that a user means, in any letter case."""
+    known = axis.unique(maintain_order=True).to_list()
+    found = [k for k in known if k == value] or [
+        k for k in known if as_text(k).lower() == as_text(value).lower()
+    ]
+    found = found or [k for k in known if _without_folder(k) == value]
+    if len(found) > 1:
+        raise InputError(f"several runs' {axis.name} is {as_text(value)}; give it in full")
+    if not found:
+        listed = some(map(as_text, known), 12)
+        raise InputError(f"no run has {axis.name} {as_text(value)}; there is {listed}")
+    return pl.col(axis.name).eq_missing(found[0])
 
 
 def _without_folder(value: Any) -> Any:

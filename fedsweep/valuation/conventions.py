@@ -30,11 +30,18 @@ CHOICES = {
             "negative totals stay, unless the totals' sum is not positive: then they are clipped"
         ),
     },
+    "round_scale": {
+        "none": "each round's values are used as they are",
+        "unit": (
+            "each round's values are shifted so that none is negative, and scaled to sum to 1"
+        ),
+    },
     "concept": {name: concept.meaning for name, concept in CONCEPTS.items()},
 }
 """Each choice with its meaning. The ``utility`` is any metric that the runs have stored."""
 
-OPTIONS = ("utility", *CHOICES)
+OPTIONS = ("utility", "empty", "weights", "negatives", "concept")
+"""What a payout can be asked for. Its values must sum to the gain, so it never rescales rounds."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +58,12 @@ class Conventions:
     concept: str = "shapley"
     halting_round: int | None = None
     rule: Rule | None = None
+    round_scale: str = "none"
 
     @classmethod
     def parse(cls, options: Mapping[str, Any], utility: str = "accuracy") -> "Conventions":
         given = {key: value for key, value in options.items() if value is not None}
-        known, own = [*OPTIONS, "halting_round"], _own_rule(given.get("concept"))
+        known, own = ["utility", *CHOICES, "halting_round"], _own_rule(given.get("concept"))
         for key, value in given.items():
             if key not in known:
                 raise unknown("option", key, known)
@@ -81,7 +89,7 @@ class Conventions:
     @classmethod
     def of_payout(cls, record: Record, options: Mapping[str, Any]) -> "Conventions":
         """The conventions of a payout with these options. A config does not change them."""
-        return cls.parse(options, paid_metric(record.plan()))
+        return replace(cls.parse(options, paid_metric(record.plan())), round_scale="none")
 
     @property
     def solver(self) -> Concept:
@@ -105,6 +113,8 @@ class Conventions:
             return f"a {title(name)} of zero is a perfect model; with {name}, use empty chance"
         if not self.solver.linear and self.empty == "omit":
             return f"the {self.concept} is no sum with a term to omit; with it, use empty previous"
+        if not self.solver.by_round and self.round_scale != "none":
+            return f"the {self.concept} gives no values by round to rescale; use round_scale none"
         return None
 
     def meanings(self, lower_is_better: bool, retrained: bool = False) -> list[str]:
@@ -112,6 +122,8 @@ class Conventions:
         worth = f"{'minus ' * lower_is_better}its model's test {title(self.utility)}"
         texts = {key: choices.get(getattr(self, key), "") for key, choices in CHOICES.items()}
         texts["concept"] = self.solver.meaning
+        if self.round_scale == "none":
+            del texts["round_scale"]
         if retrained:
             del texts["weights"]
             texts["concept"] = re.sub(

@@ -32,6 +32,8 @@ def gather(
     conventions = Conventions.of_payout(record, options)
     if conventions.negatives != "clip":
         raise InputError("an amount is never negative, so a payout always clips negative totals")
+    if options.get("round_scale") not in (None, "none"):
+        raise InputError("a payout's values must sum to the gain, so it takes no round_scale")
     notes = [
         f"The sweep's report uses {key} = {value}. A payout does so only when it is asked to."
         for key, value in configured(record).items()

@@ -81,8 +81,20 @@ def _game_values(game: Game, conventions: Conventions) -> Values:
     return Values(values, stderr)
 
 
+def _unit(found: Values, game: Game) -> Values:
+    """Each round's values among its players, shifted if any is negative and scaled to sum to 1."""
+    if not (present := game.coalitions.any(axis=0)).any():
+        return found
+    lowest = found.values[:, present].min(axis=1, keepdims=True)
+    shifted = (found.values - lowest.clip(max=0)) * present
+    sums = np.maximum(shifted.sum(axis=1, keepdims=True), ROUNDING)
+    return Values(to_shares(shifted, "clip", present), found.stderr / sums)
+
+
 def round_values(games: Sequence[Game], conventions: Conventions) -> Values:
     each = [_game_values(game, conventions) for game in games]
+    if conventions.round_scale == "unit":
+        each = [_unit(own, game) for own, game in zip(each, games, strict=True)]
     return Values(*map(np.concatenate, zip(*each, strict=True))) if len(each) > 1 else each[0]
 
 
@@ -93,7 +105,8 @@ def round_weights(rounds: int, scheme: str) -> np.ndarray:
 def totals(games: Sequence[Game], conventions: Conventions, last: int | None = None) -> np.ndarray:
     """Each client's weighted sum of values over all rounds, or over the first ``last`` of them."""
     concept = conventions.solver
-    if _is_one_game(games) and (concept.linear or not concept.by_round):
+    linear = concept.linear and conventions.round_scale == "none"
+    if _is_one_game(games) and (linear or not concept.by_round):
         worths = exact_worths(games[0], conventions)[:last]
         return conventions.solve(round_weights(len(worths), conventions.weights) @ worths)
     values = round_values(games, conventions).values[:last]

@@ -34,7 +34,7 @@ class PlainLoop:
     def run(self, spec: RunSpec) -> np.ndarray:
         """Every round's utilities, (rounds × coalitions × 2)."""
         start, clients = self.engine.start(spec), self.engine.clients(spec)
-        model, state, rule = start.model, None, self.engine.rules(spec.strategy)
+        model, state, rule = start.model, None, self.engine.rules(spec)
         members, games = all_coalitions(spec.clients)[1:], []
         if spec.valuation.method == "none":
             members = members[-1:]

@@ -18,6 +18,7 @@ from fedsweep.data.partition import Scenario, Split
 from fedsweep.errors import InputError, unknown
 from fedsweep.runner.study import Name
 from fedsweep.studies.horizontal.tables import TableOptions
+from fedsweep.studies.horizontal.usercode import Call
 from fedsweep.tables.loader import Target
 from fedsweep.tables.reader import SUFFIXES
 from fedsweep.tables.selection import Classes
@@ -46,13 +47,20 @@ def by_stem(files: Sequence[Any]) -> dict[str, str]:
 
 
 _FILES = TypeAdapter(dict[Name, Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]])
+_BY = {"by", "draw"}
 _COUNT = TypeAdapter(Annotated[int, Field(ge=2)])
 
 
 class DatasetConfig(Section):
-    """``clients`` is a number to deal the examples to, a file for each, or ``{by: COLUMN}``."""
+    """``clients`` is a number to deal the examples to, a file for each, or ``{by: COLUMN}``.
+
+    Beside ``by``, ``draw`` is how many of that column's clients each seed takes. A number means the
+    same where a ``loader`` turns out to name clients.
+    """
 
     clients: int | dict[str, str]
+    loader: str | dict[str, Any] | None = None
+    standardize: bool | None = None
     rounds: int | None = Field(default=None, ge=1)
     total_epochs: int | None = Field(default=None, ge=1)
     path: str | None = Field(default=None, min_length=1)
@@ -69,10 +77,25 @@ class DatasetConfig(Section):
     random_labels: list[str] | None = None
     """The clients whose labels ``fedsweep value`` found to look random."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _all_of_a_loaders_clients(cls, given: Any) -> Any:
+        loads = isinstance(given, dict) and given.get("loader")
+        return {"clients": {"by": "client"}, **given} if loads else given
+
+    @field_validator("loader")
+    @classmethod
+    def _a_call(cls, given: Any) -> Any:
+        if given is not None:
+            Call.of(given)
+        return given
+
     @field_validator("clients", mode="before")
     @classmethod
     def _count_or_files(cls, given: Any) -> Any:
         """A union's own errors would name both of its sides."""
+        if isinstance(given, dict) and given.keys() == {"by", "draw"}:
+            _COUNT.validate_python(given["draw"])
         if isinstance(given, dict | list):
             return _FILES.validate_python(by_stem(given) if isinstance(given, list) else given)
         _COUNT.validate_python(given)
@@ -85,7 +108,12 @@ class DatasetConfig(Section):
     @property
     def by(self) -> str | None:
         given = self.clients
-        return given.get("by") if isinstance(given, dict) and len(given) == 1 else None
+        return given.get("by") if isinstance(given, dict) and given.keys() <= _BY else None
+
+    @property
+    def draw(self) -> int | None:
+        given = self.clients if isinstance(self.clients, dict) and self.by else {}
+        return int(float(given["draw"])) if "draw" in given else None
 
     @property
     def files(self) -> dict[str, str]:
@@ -102,12 +130,20 @@ class DatasetConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        count = self.clients if isinstance(self.clients, int) else len(self.files)
+        count = self.clients if isinstance(self.clients, int) else self.draw or len(self.files)
         if count > MAX_CLIENTS:
             raise InputError(f"clients is {count:,}; the limit is {MAX_CLIENTS}")
+        if self.loader:
+            for key in ("path", "test", "label", "ignore", "table", "image_size", "within"):
+                if getattr(self, key):
+                    raise InputError(f"{key} is for files, and this dataset has a loader")
+            if self.named and self.by != "client":
+                raise InputError("with a loader, clients is a number, or is left out to take all")
+        if self.standardize is False and self.label:
+            raise InputError("a table's columns are always standardised as they are encoded")
         if self.named and not self.by and count < 2:
             raise InputError("clients needs two or more files, or {by: COLUMN} beside a path")
-        if self.named and bool(self.by) != bool(self.path):
+        if self.named and bool(self.by) != bool(self.path or self.loader):
             raise InputError("give a file for each of the clients, or a path with {by: COLUMN}")
         if self.within and not self.named:
             raise InputError("within is for named clients, whose test rows are their own")
@@ -132,20 +168,27 @@ class DatasetConfig(Section):
 
 
 class SplitConfig(Section):
-    kind: Literal["size", "label", "explicit"] = "explicit"
+    kind: Literal["size", "label", "classes", "explicit"] = "explicit"
+    per_client: int | None = Field(default=None, ge=1)
     sizes: list[Annotated[float, Field(gt=0)]] | None = None
 
     @model_validator(mode="after")
-    def _sizes_if_explicit(self) -> Self:
-        if (self.kind == "explicit") != bool(self.sizes):
-            raise InputError("a split is `size`, `label` or {sizes: [one number per client]}")
+    def _keys_apply(self) -> Self:
+        given = bool(self.sizes), bool(self.per_client)
+        if given != (self.kind == "explicit", self.kind == "classes"):
+            raise InputError(
+                "a split is `size`, `label`, {kind: classes, per_client: N} or "
+                "{sizes: [one number per client]}"
+            )
         return self
 
     def split(self) -> Split:
-        return Split(self.kind, tuple(self.sizes or ()))
+        return Split(self.kind, tuple(self.sizes or ()), self.per_client)
 
     @property
     def title(self) -> str:
+        if self.per_client:
+            return f"classes per_client={self.per_client}"
         return f"sizes {':'.join(f'{size:g}' for size in self.sizes)}" if self.sizes else self.kind
 
 

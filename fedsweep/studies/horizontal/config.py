@@ -29,6 +29,7 @@ from fedsweep.studies.horizontal.client_config import (
     SplitConfig,
 )
 from fedsweep.studies.horizontal.search import TuneConfig
+from fedsweep.studies.horizontal.usercode import Call
 from fedsweep.valuation.conventions import Conventions, without_code
 from fedsweep.yamlfile import Section, listed
 
@@ -59,10 +60,29 @@ def _named(key: str) -> Any:
     return BeforeValidator(lambda given: {key: given} if isinstance(given, str) else given)
 
 
+class ScheduleConfig(Section):
+    """How the clients' learning rate changes from round to round."""
+
+    kind: Literal["constant", "exponential", "step", "cosine"]
+    rate: float | None = Field(default=None, gt=0, le=1)
+    every: int | None = Field(default=None, ge=1)
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        wanted = self.kind in ("exponential", "step"), self.kind == "step"
+        if (bool(self.rate), bool(self.every)) != wanted:
+            raise InputError(
+                "a schedule is `constant`, `cosine`, {kind: exponential, rate: R} or "
+                "{kind: step, rate: R, every: ROUNDS}"
+            )
+        return self
+
+
 class TrainingConfig(Section):
     """Keys left out of a strategy's own ``training`` come from the sweep's."""
 
-    model: str | None = None
+    model: str | dict[str, Any] | None = None
+    files: Annotated[list[Annotated[str, _Some]], _OneOrMany] | None = None
     optimizer: Literal["adam", "adamw", "sgd"] | None = None
     lr: float | None = Field(default=None, gt=0)
     momentum: float | None = Field(default=None, ge=0, lt=1)
@@ -70,6 +90,8 @@ class TrainingConfig(Section):
     precision: Literal["float32", "tf32", "bf16"] | None = None
     weight_decay: float | None = Field(default=None, ge=0)
     class_weights: Annotated[str, _Lower] | dict[Name, float] | None = None
+    schedule: Annotated[ScheduleConfig, _named("kind")] | None = None
+    local_steps: int | None = Field(default=None, ge=1, le=1_000_000)
 
     @field_validator("class_weights")
     @classmethod
@@ -82,15 +104,17 @@ class TrainingConfig(Section):
 
     @field_validator("model")
     @classmethod
-    def _known_model(cls, model: str | None) -> str | None:
-        if model is None or ":" in model:
+    def _known_model(cls, model: Any) -> Any:
+        if model is None or ":" in (call := Call.of(model)).name:
             return model
-        if model.lower() not in ("auto", "lenet", "mlp"):
-            raise unknown("model", model, ("auto", "lenet", "mlp", "my_module:factory"))
-        return model.lower()
+        if call.name.lower() not in ("auto", "lenet", "mlp"):
+            raise unknown("model", call.name, ("auto", "lenet", "mlp", "my_module:factory"))
+        if call.args:
+            raise InputError(f"{call.name} takes no arguments; a factory of your own can")
+        return call.name.lower()
 
     def over(self, base: "TrainingConfig") -> "TrainingConfig":
-        return base.model_copy(update=self.model_dump(exclude_none=True))
+        return base.model_copy(update={key: value for key, value in self if value is not None})
 
     def training(self) -> Training:
         """Without what makes no difference. Weights by name still need the dataset's classes."""
@@ -99,12 +123,18 @@ class TrainingConfig(Section):
             weights = tuple(sorted(weights.items()))  # type: ignore[assignment]
         if decay is None and self.optimizer == "adamw":
             decay = 0.01
+        model = Call.of(self.model or "auto")
         settled: dict[str, Any] = {
+            "model": model.name,
+            "model_args": model.args or None,
             "momentum": self.momentum if self.optimizer == "sgd" else None,
             "weight_decay": decay or None,
             "class_weights": None if weights == "none" else weights,
         }
-        return Training(**self.model_dump() | settled)
+        if (schedule := self.schedule) and schedule.kind != "constant" and schedule.rate != 1:
+            settled |= {"schedule": schedule.kind, "schedule_rate": schedule.rate}
+            settled |= {"schedule_every": schedule.every}
+        return Training(**self.model_dump(exclude={"files", "schedule"}) | settled)
 
 
 _DEFAULT_TRAINING = TrainingConfig(
@@ -164,6 +194,7 @@ class ReportConfig(Section):
 
     utility: Annotated[str, BeforeValidator(metric_name)] | None = None
     empty: Annotated[str, _Lower] | None = None
+    round_scale: Annotated[str, _Lower] | None = None
     weights: Annotated[str, _Lower] | None = None
     negatives: Annotated[str, _Lower] | None = None
     concept: Annotated[str, _Lower] | None = None
@@ -179,7 +210,9 @@ class HorizontalConfig(SweepConfig):
     datasets: Annotated[dict[Name, DatasetConfig], _Some]
     alphas: Annotated[list[Annotated[float, Field(gt=0, le=1e9)]], _OneOrMany, _Some] | None = None
     seeds: Seeds
-    local_epochs: Annotated[list[Annotated[int, Field(ge=1, le=1000)]], _OneOrMany, _Some]
+    local_epochs: (
+        Annotated[list[Annotated[int, Field(ge=1, le=1000)]], _OneOrMany, _Some] | None
+    ) = None
     strategies: Annotated[list[Annotated[StrategyConfig, _named("name")]], _OneOrMany, _Some]
     replicates: int = Field(default=1, ge=1, le=100)
     vary_model: bool | None = None
@@ -209,6 +242,11 @@ class HorizontalConfig(SweepConfig):
 
     def training_for(self, strategy: StrategyConfig) -> TrainingConfig:
         return strategy.training.over(self.training) if strategy.training else self.training
+
+    @property
+    def epochs(self) -> list[int]:
+        """The values of ``local_epochs``, which ``training.local_steps`` makes needless."""
+        return self.local_epochs or [1]
 
     @property
     def paid_metric(self) -> str:
@@ -271,8 +309,9 @@ class HorizontalConfig(SweepConfig):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.alphas is None and not all(dataset.named for dataset in self.datasets.values()):
-            raise InputError("the key 'alphas' is required, to deal a dataset to its clients")
+        if not all(dataset.named or dataset.loader for dataset in self.datasets.values()):
+            self.check_dealing()
+        self._check_local_work()
         axes = {axis.key: self._axis_values(axis.key) for axis in AXES if axis.key}
         for key, values in (self.grid or {}).items():
             axes[f"grid.{key}"] = [repr(v) if isinstance(v, dict | list) else v for v in values]
@@ -290,15 +329,30 @@ class HorizontalConfig(SweepConfig):
                 self._check_dataset(name, dataset)
         return self
 
+    def check_dealing(self) -> None:
+        if self.alphas is None:
+            raise InputError("the key 'alphas' is required, to deal a dataset to its clients")
+
+    def _check_local_work(self) -> None:
+        counted = self.training.local_steps or "training.local_steps" in (self.grid or {})
+        if self.local_epochs is None and not counted:
+            raise InputError("the key 'local_epochs' is required, or else training.local_steps")
+        if self.training.local_steps and len(self.epochs) > 1:
+            raise InputError("training.local_steps takes the place of local_epochs; give only one")
+        if self.local_epochs is None and any(d.total_epochs for d in self.datasets.values()):
+            raise InputError("without local_epochs, give each dataset rounds, not total_epochs")
+
     def _check_dataset(self, name: str, dataset: DatasetConfig) -> None:
-        if dataset.path is None and not dataset.named:
+        if not (dataset.path or dataset.loader or dataset.named):
             if name not in BUILTINS:
-                raise InputError(f"{unknown('dataset', name, BUILTINS)}; or give it a path")
+                raise InputError(
+                    f"{unknown('dataset', name, BUILTINS)}; or give it a path or a loader"
+                )
             if self.regression:
                 raise InputError("its labels are classes, but the metrics score amounts")
         if dataset.positive and self.regression:
             raise InputError("the metrics score amounts, which have no positive class")
-        for epochs in self.local_epochs:
+        for epochs in self.epochs:
             if dataset.total_epochs and dataset.total_epochs % epochs:
                 raise InputError(
                     f"total_epochs {dataset.total_epochs} is not divisible by local_epochs {epochs}"
@@ -308,7 +362,7 @@ class HorizontalConfig(SweepConfig):
 
     def check_clients(self, dataset: DatasetConfig, names: Sequence[str]) -> None:
         """What depends on who a dataset's clients are, which may be known only from its file."""
-        rounds = dataset.rounds_at(min(self.local_epochs))
+        rounds = dataset.rounds_at(min(self.epochs))
         for valuation in self.valuations(len(names)):
             retrains = valuation.rule == "retrain"
             players = len(names) if retrains else self.taking_part(len(names)) or len(names)

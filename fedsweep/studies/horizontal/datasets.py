@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from typing import cast
 
 import polars as pl
 
@@ -11,11 +12,13 @@ from fedsweep.data.dataset import Dataset
 from fedsweep.data.files import UnknownFormat, load_path
 from fedsweep.errors import InputError, about
 from fedsweep.progress import Bars
+from fedsweep.studies.horizontal import loaders
 from fedsweep.studies.horizontal.client_config import DatasetConfig
 from fedsweep.studies.horizontal.site_checks import check_test_set
-from fedsweep.studies.horizontal.site_files import read_sites
+from fedsweep.studies.horizontal.site_files import read_sites, with_draw
 from fedsweep.studies.horizontal.sites import Sites
 from fedsweep.studies.horizontal.tables import AS_DATASET_KEY, TableOptions, load_table
+from fedsweep.studies.horizontal.usercode import Call
 from fedsweep.studies.partners.by_rows import shares_by_rows
 from fedsweep.tables.labels import binary_labels, class_number
 from fedsweep.tables.notices import Log
@@ -48,7 +51,7 @@ class Source:
     @cached_property
     def shares_by_rows(self) -> list[float] | None:
         """What ``fedsweep value`` would pay named clients, unless they are too large for it."""
-        return shares_by_rows(self.sites) if self.sites else None
+        return shares_by_rows(self.sites) if self.sites and not self.sites.draw else None
 
     @property
     def augmentable(self) -> bool:
@@ -62,11 +65,21 @@ class Source:
         for key, rows in zip(("train_size", "test_size"), self.rows, strict=True):
             if (wanted := getattr(config, key) or 0) > rows:
                 raise InputError(f"{key} is {wanted:,} but there are {rows:,} rows")
-        clients = len(self.sites.clients if self.sites else config.names)
+        clients = len(self.dataset.clients if self.sites else config.names)
         if clients > (rows := config.train_size or self.rows[0]):
             raise InputError(f"{clients} clients cannot share {rows} training rows")
         if config.augment and not self.augmentable:
             raise InputError("augment needs images of bytes, or of floats in [0, 1]")
+
+    def check_integers(self, precision: str) -> None:
+        """Examples are kept as floats, which must hold each token id exactly."""
+        if self.content and self.content.integers:
+            most = 2**8 if precision == "bf16" else 2**24 - 1
+            if max(abs(x).max() for x in (self.content.x_train, self.content.x_test)) > most:
+                raise InputError(
+                    f"datasets.{self.name}: in {precision}, integers that are not standardised can "
+                    f"be at most {most:,}"
+                )
 
     def by_class(self, weights: dict[str, float]) -> tuple[float, ...]:
         """Weights by a class's name as one for every class, 1 where none is given."""
@@ -78,19 +91,38 @@ class Sources:
     """A study's datasets, each read once. Relative paths start at ``folder``.
 
     With ``regression`` None, named clients' labels decide that. ``logs`` has what reading found.
+    Loaders are looked for, and called, in ``modules``.
     """
 
     def __init__(
-        self, folder: Path, regression: bool | None = False, spell: Spelling = AS_DATASET_KEY
+        self,
+        folder: Path,
+        regression: bool | None = False,
+        spell: Spelling = AS_DATASET_KEY,
+        modules: Path | None = None,
     ) -> None:
+        self.modules, self._loaded = modules or folder, dict[str, Dataset | Sites]()
         self.folder, self.regression, self.spell = folder, regression, spell
         self.say = cache(Bars().say)
         self._read: dict[tuple[str, str], Source] = {}
         self.logs: dict[str, Log] = {}
 
+    def resolved(self, name: str, config: DatasetConfig) -> DatasetConfig:
+        """Where a loader names clients, a number of clients is how many of those to draw."""
+        if config.loader and not config.named and isinstance(self._call(name, config), Sites):
+            drawn = {"by": loaders.CLIENT, "draw": str(config.clients)}
+            return config.model_copy(update={"clients": drawn})
+        return config
+
+    def _call(self, name: str, config: DatasetConfig) -> Dataset | Sites:
+        if (key := repr(loader := Call.of(config.loader or ""))) not in self._loaded:
+            with about(f"datasets.{name}"):
+                self._loaded[key] = loaders.load(loader, self.modules, bool(self.regression))
+        return self._loaded[key]
+
     def open(self, name: str, config: DatasetConfig) -> Source:
         read = {"path", "test", "label", "positive", "ignore", "table", "image_size", "within"}
-        read |= {"clients", "random_labels"} if config.named else set()
+        read |= {"loader", "clients", "random_labels"} if config.named else {"loader"}
         key = name, config.model_dump_json(include=read)
         if key not in self._read:
             self._read[key] = self._source(name, config)
@@ -122,7 +154,18 @@ class Sources:
 
     def _source(self, name: str, config: DatasetConfig) -> Source:
         sites = None
-        if config.named:
+        if config.loader and isinstance(loaded := self._call(name, config), Sites):
+            with about(f"datasets.{name}"):
+                sites, self.logs[name] = with_draw(loaded, config), Log()
+                check_test_set(sites, content := sites.dataset(0), self.logs[name])
+        elif config.loader and config.named:
+            raise InputError(
+                f"datasets.{name}: its loader returns no {loaders.CLIENT!r}, so give clients, the "
+                "number to deal its examples to"
+            )
+        elif config.loader:
+            content = cast(Dataset, loaded)
+        elif config.named:
             sites, self.logs[name] = read_sites(config, self.folder, self.regression, self.spell)
             check_test_set(sites, content := sites.dataset(0), self.logs[name])
         elif config.path is None:

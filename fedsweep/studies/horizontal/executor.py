@@ -6,8 +6,9 @@ import re
 import zipfile
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 import torch
@@ -16,19 +17,19 @@ from fedsweep.data.dataset import Dataset
 from fedsweep.data.resident import ResidentData
 from fedsweep.federation.engine import Engine, State
 from fedsweep.federation.retraining import Retraining
-from fedsweep.federation.settings import RunSpec, Strategy
+from fedsweep.federation.settings import RunSpec
 from fedsweep.federation.strategies import Rule, rule_for
 from fedsweep.metrics import METRICS
 from fedsweep.results.horizontal import DEFAULT_METRICS, StoredMetric, to_frame, to_row
 from fedsweep.results.provenance import provenance
 from fedsweep.runner.devices import claim_hardware, fallback_note
 from fedsweep.runner.study import Executor
+from fedsweep.studies.horizontal.model_files import ModelFiles, network_of
 from fedsweep.studies.horizontal.sites import Sites
 from fedsweep.training.backends.base import Backend
 from fedsweep.training.backends.choice import choose_backend
 from fedsweep.training.backends.cuda.trial import Workload
 from fedsweep.training.hardware import Hardware
-from fedsweep.training.models import build_network
 from fedsweep.training.network import Network
 
 _resident: dict[tuple[Any, ...], ResidentData] = {}
@@ -60,13 +61,20 @@ class _StateReader(pickle.Unpickler):
 
 
 def build_engine(
-    specs: list[RunSpec], data: ResidentData, hardware: Hardware, wanted: str = "auto"
+    specs: list[RunSpec],
+    data: ResidentData,
+    hardware: Hardware,
+    wanted: str = "auto",
+    files: ModelFiles | None = None,
 ) -> Engine:
     """An engine for these runs, which share a model, a precision and a number of local epochs."""
     spec, dataset = specs[0], data.dataset
-    network = build_network(spec.training.model, dataset.shape, dataset.classes)
+    files = files or ModelFiles(Path())
+    files.install(spec.training.model)
+    network = network_of(spec.training, dataset, spec.standardize is None)
+    files.check(spec.training, network)
     jobs = sum(run.clients * min(run.federations, run.side_by_side) for run in specs)
-    examples = spec.local_epochs * -(-len(dataset.y_train) // spec.clients)
+    examples = spec.local_training(1).examples(-(-len(dataset.y_train) // spec.clients))
     workload = Workload(jobs, examples, spec.training.batch_size)
     backend = choose_backend(network, data, hardware, wanted, spec.training.precision, workload)
     return Engine(backend, partial(_rule, network))
@@ -81,12 +89,12 @@ def made_by(backend: Backend) -> str:
     return provenance(backend.hardware.name, backend.name, backend.verdict)
 
 
-def _rule(network: Network, strategy: Strategy) -> Rule:
-    if not strategy.imported:
-        return rule_for(strategy)
+def _rule(network: Network, spec: RunSpec) -> Rule:
+    if not spec.strategy.imported:
+        return rule_for(spec.strategy)
     from fedsweep.flower.rule import FlowerRule
 
-    return FlowerRule(strategy, network)
+    return FlowerRule(spec.strategy, network, spec.training.lr)
 
 
 class FederationExecutor(Executor):
@@ -96,17 +104,19 @@ class FederationExecutor(Executor):
         data: Dataset | Sites,
         gpu_fraction: float,
         backend: str = "auto",
+        files: ModelFiles | None = None,
     ) -> None:
         self.specs, spec, hardware = specs, specs[0], claim_hardware(gpu_fraction)
-        self.sites = data if isinstance(data, Sites) else None
-        seed = spec.seed if self.sites and self.sites.drawn else None
-        key = (spec.data, seed, spec.train_size, spec.test_size, spec.augment, hardware.device)
+        self.sites = data.of_seed(spec.seed) if isinstance(data, Sites) else None
+        seed = spec.seed if isinstance(data, Sites) and (data.drawn or data.draw) else None
+        how = hardware.device, spec.augment, spec.standardize is None
+        key = (spec.data, spec.clients, seed, spec.train_size, spec.test_size, how)
         if key not in _resident:
             _resident.clear()
-            dataset = data.dataset(spec.seed) if isinstance(data, Sites) else data
+            dataset = self.sites.dataset(spec.seed) if self.sites else cast(Dataset, data)
             dataset = dataset.subset(spec.train_size, spec.test_size)
-            _resident[key] = ResidentData(dataset, hardware.device, spec.augment)
-        self.engine = build_engine(specs, _resident[key], hardware, backend)
+            _resident[key] = ResidentData(dataset, *how)
+        self.engine = build_engine(specs, _resident[key], hardware, backend, files)
         self.backend = self.engine.backend
         self.notes = fallback_note(gpu_fraction, hardware), backend_note(spec, self.backend)
 

@@ -12,7 +12,7 @@ from fedsweep.data.holdout import TEST_SHARE
 from fedsweep.errors import InputError, about, counted
 from fedsweep.studies.horizontal.client_config import MAX_CLIENTS, DatasetConfig
 from fedsweep.studies.horizontal.site_checks import checked_arrays
-from fedsweep.studies.horizontal.sites import Sites
+from fedsweep.studies.horizontal.sites import Sites, numbered
 from fedsweep.studies.horizontal.tables import TableOptions, class_names
 from fedsweep.tables.labels import class_number
 from fedsweep.tables.loader import Clients, Target, load
@@ -59,11 +59,7 @@ def read_sites(
         sites = _tables(
             files, test, config, replace(config.target(regression), time=time), log, spell
         )
-    if not 2 <= len(sites.clients) <= MAX_CLIENTS:
-        raise InputError(
-            f"{config.by!r} names {counted(len(sites.clients), 'client')}; there must be 2 to "
-            f"{MAX_CLIENTS}"
-        )
+    sites = with_draw(sites, config)
     # With more classes the clients may hold different ones, and a test file has no clients.
     if config.within and sites.drawn and len(sites.classes) < 3:
         random = config.random_labels or ()
@@ -71,6 +67,20 @@ def read_sites(
             sites, within=tuple(k for k, n in enumerate(sites.clients) if n not in random)
         )
     return sites, log
+
+
+def with_draw(sites: Sites, config: DatasetConfig) -> Sites:
+    """The clients, of whom each seed takes as many as the config asks."""
+    count, named = (
+        len(sites.clients),
+        f"{config.by!r} names {counted(len(sites.clients), 'client')}",
+    )
+    if config.draw and config.draw > count:
+        raise InputError(f"{named}, so {config.draw} cannot be drawn")
+    if not 2 <= (config.draw or count) <= MAX_CLIENTS:
+        how = f". A sweep can draw some for each seed: clients: {{by: {config.by}, draw: 10}}"
+        raise InputError(f"{named}; a federation has 2 to {MAX_CLIENTS}{how * (count > 2)}")
+    return replace(sites, draw=config.draw if config.draw != count else None)
 
 
 def _tables(
@@ -130,15 +140,17 @@ def _arrays(
     what = "amounts" if regression else f"{len(classes):,} classes"
     shape, example = "×".join(map(str, x.shape[1:])), f"they are {quoted(classes, 12)}"
     log.add("arrays", example=example * bool(classes), rows=len(x), shape=shape, labels=what)
-    sided = bool(config.positive)
-    return Sites(tuple(parts), owners, x, labels, classes, TEST_SHARE, None, sided, regression)
+    sided, integers = bool(config.positive), all(part.integers for part in every)
+    sites = Sites(tuple(parts), owners, x, labels, classes, TEST_SHARE, None, sided, regression)
+    return replace(sites, integers=integers)
 
 
 def _by_site(whole: Examples) -> dict[str, Examples]:
-    sites = np.asarray(whole.sites).astype(str)
+    names, owners = numbered(np.asarray(whole.sites))
+    rows = np.split(owners.argsort(kind="stable"), np.bincount(owners).cumsum()[:-1])
     return {
-        name: Examples(whole.path, whole.x[sites == name], whole.y[sites == name])
-        for name in sorted(set(sites.tolist()), key=in_natural_order)[: MAX_CLIENTS + 1]
+        name: whole._replace(x=whole.x[own], y=whole.y[own])
+        for name, own in zip(names, rows, strict=True)
     }
 
 

@@ -1,6 +1,6 @@
 """Named clients' examples, from which each seed makes a dataset."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -8,9 +8,18 @@ import numpy as np
 from fedsweep.data.dataset import Dataset, fingerprint
 from fedsweep.data.holdout import hold_out
 from fedsweep.errors import InputError
+from fedsweep.seeds import generator
 from fedsweep.tables.encoding import Column, encode
 from fedsweep.tables.groups import split_groups
+from fedsweep.tables.spelling import in_natural_order
 from fedsweep.tables.stacking import TEST
+
+
+def numbered(clients: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """The names in an array of each example's client, and each example's place among those."""
+    found, places = np.unique_inverse(clients.astype(str))
+    names = sorted(found.tolist(), key=in_natural_order)
+    return names, np.argsort(np.searchsorted(found, names))[places]
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,29 @@ class Sites:
     """Where the label marks an event, the time until it came or the row was last seen."""
     within: tuple[int, ...] = ()
     """The clients within whose test rows models are scored. With none, all rows are pooled."""
+    integers: bool = False
+    draw: int | None = None
+    """How many of the clients a seed draws, if not all."""
+
+    def of_seed(self, seed: int) -> "Sites":
+        """Only the clients that this seed draws, and any test set."""
+        if self.draw is None:
+            return self
+        chosen = np.sort(generator("clients", seed).permutation(len(self.clients))[: self.draw])
+        rows = np.flatnonzero(np.isin(self.owners, [*chosen, TEST]))
+        owners, x = self.owners[rows], self.examples
+        return replace(
+            self,
+            clients=tuple(self.clients[k] for k in chosen),
+            owners=np.where(owners == TEST, TEST, np.searchsorted(chosen, owners)),
+            examples=x[rows]
+            if isinstance(x, np.ndarray)
+            else [replace(column, values=column.values[rows]) for column in x],
+            labels=self.labels[rows],
+            groups=None if self.groups is None else self.groups[rows],
+            within=tuple(place for place, k in enumerate(chosen) if k in self.within),
+            draw=None,
+        )
 
     @property
     def images(self) -> bool:
@@ -54,6 +86,8 @@ class Sites:
         return [len(np.unique(self.labels[self.owners == k])) for k in range(len(self.clients))]
 
     def dataset(self, seed: int) -> Dataset:
+        if self.draw:
+            return self.of_seed(seed).dataset(seed)
         if self.drawn:
             return self.divided(*self._split(self.test_share, seed))
         return self.divided(*(np.flatnonzero((self.owners == TEST) == side) for side in (0, 1)))
@@ -74,6 +108,7 @@ class Sites:
             test_owners=self._judges(test) if self.within else None,
             sided=self.sided,
             regression=self.regression,
+            integers=self.integers,
         )
 
     def _judges(self, rows: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The horizontal study: a grid of federations, each valued round by round."""
 
+import contextlib
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -12,15 +13,18 @@ import polars as pl
 
 from fedsweep.data.builtin import BUILTINS
 from fedsweep.data.dataset import Dataset
-from fedsweep.data.partition import Split
+from fedsweep.data.partition import Scenario, Split, deal
 from fedsweep.errors import InputError, about
 from fedsweep.federation.settings import RunSpec, Scoring, Strategy, Training, Valuation
 from fedsweep.results.axes import PLAN_SCHEMA
 from fedsweep.runner.study import Executor, Run, Study
+from fedsweep.seeds import generator
 from fedsweep.studies.horizontal import grid
+from fedsweep.studies.horizontal.cautions import cautions
 from fedsweep.studies.horizontal.client_config import DatasetConfig
 from fedsweep.studies.horizontal.config import HorizontalConfig, StrategyConfig
 from fedsweep.studies.horizontal.datasets import Source, Sources, default_model
+from fedsweep.studies.horizontal.model_files import ModelFiles, network_of
 from fedsweep.studies.horizontal.sites import Sites
 from fedsweep.studies.horizontal.usercode import UserCode, locate
 from fedsweep.tables.notices import Log
@@ -29,7 +33,7 @@ from fedsweep.tables.notices import Log
 class HorizontalStudy(Study):
     """A run's ``group`` starts with its dataset's name and the number of its point of the grid.
 
-    It ends with its seed where that draws the test set, since a shard has one dataset.
+    It ends with its seed where that draws the clients or the test set, which a shard shares.
     """
 
     kind = "horizontal"
@@ -41,10 +45,16 @@ class HorizontalStudy(Study):
         self, config: HorizontalConfig, folder: Path, sources: Sources | None = None
     ) -> None:
         super().__init__(config, folder)
-        self.points, self.sources = (
-            grid.points(config),
-            sources or Sources(folder, config.regression),
-        )
+        self.sources = sources or Sources(folder, config.regression, modules=self.module_folder)
+        self.files, self._model_sources = ModelFiles(self.module_folder), dict[str, str | None]()
+        self.points = [self._resolved(point) for point in grid.points(config)]
+
+    def _resolved(self, point: grid.Point) -> grid.Point:
+        """Only its loader can say whether a dataset's clients are dealt or named."""
+        datasets = {n: self.sources.resolved(n, d) for n, d in point.config.datasets.items()}
+        if not all(dataset.named for dataset in datasets.values()):
+            point.config.check_dealing()
+        return replace(point, config=point.config.model_copy(update={"datasets": datasets}))
 
     @property
     def plan_schema(self) -> dict[str, Any]:
@@ -61,7 +71,7 @@ class HorizontalStudy(Study):
             for entry in point.config.strategies
             for name in (
                 *_classes(entry.strategy()),
-                point.config.training_for(entry).model or "",
+                point.config.training_for(entry).training().model,
                 *(point.config.valuation.measures or ()),
             )
         }
@@ -100,9 +110,17 @@ class HorizontalStudy(Study):
         if not (dataset := self._entry(group)).by:
             return dataset.names
         names = self._source(group).dataset.clients
+        if self._origin(group) == "drawn":  # They differ from seed to seed, so they go by number.
+            names = tuple(map(str, range(len(names))))
         with about(f"datasets.{group[0]}"):
             self.points[group[1]].config.check_clients(dataset, names)
         return names
+
+    def _origin(self, group: Any) -> str:
+        entry = self._entry(group)
+        if entry.draw and cast(Sites, self._source(group).sites).draw:
+            return "drawn"
+        return "named" if entry.named else "dealt"
 
     def _valuations(self, config: HorizontalConfig, clients: int, read: bool) -> list[Valuation]:
         measures = tuple(
@@ -118,9 +136,9 @@ class HorizontalStudy(Study):
         """Seed by seed, so that adding seeds leaves the earlier shards alone."""
         point, names = self.points[number], self._clients((name, number))
         config, dataset = point.config, point.config.datasets[name]
-        size = len(names), dataset.rounds_at(min(config.local_epochs))
+        size = len(names), dataset.rounds_at(min(config.epochs))
         methods = {
-            point.title(given.title): self._method(config, entry, source, *size)
+            point.title(given.title): self._method(config, entry, dataset, source, *size)
             for given, entry in zip(self.config.strategies, config.strategies, strict=True)
         }
         _refuse_twins(methods)
@@ -132,10 +150,17 @@ class HorizontalStudy(Study):
             positive = self.sources.positive(source, dataset) if source else None
             scoring = Scoring(config.stored_metrics, positive)
         varied = dataset.named if config.vary_model is None else config.vary_model
-        drawn = dataset.named and not dataset.test
+        origin = self._origin((name, number))
+        drawn = origin == "drawn" or (dataset.named and not (dataset.test or dataset.loader))
+        models = {
+            title: repr((training.model, training.model_args, config.training_for(entry).files))
+            for (title, (_, training)), entry in zip(
+                methods.items(), config.strategies, strict=True
+            )
+        }
         splits: list[tuple[str | None, Split]] = [(s.title, s.split()) for s in config.splits]
         for trial in product(
-            config.local_epochs,
+            config.epochs,
             config.seeds,
             [None] if dataset.named else list[float | None](config.alphas or ()),
             [(None, Split())] if dataset.named else splits,
@@ -150,11 +175,11 @@ class HorizontalStudy(Study):
                     "rounds": dataset.rounds_at(epochs),
                     "alpha": alpha,
                     "seed": seed,
-                    "local_epochs": epochs,
                     "replicate": replicate,
                 }
                 spec = RunSpec(
                     **axes,  # type: ignore[arg-type]
+                    local_epochs=1 if training.local_steps else epochs,
                     strategy=strategy,
                     paired=config.paired,
                     training=training,
@@ -168,8 +193,10 @@ class HorizontalStudy(Study):
                     scoring=scoring,
                     initial=replicate if varied and replicate else None,
                     participation=config.taking_part(len(names)),
+                    standardize=False if dataset.standardize is False else None,
                 )
                 axes |= point.values | {
+                    "local_epochs": None if config.training.local_steps else epochs,
                     "strategy": title,
                     "algorithm": strategy.name,
                     "split": split_title,
@@ -177,10 +204,10 @@ class HorizontalStudy(Study):
                     "valuation": valuation.rule,
                     "planted": scenario.client,
                     "copy_of": scenario.of,
-                    "origin": "named" if dataset.named else "dealt",
+                    "origin": origin,
                     "metric": config.paid_metric,
                 }
-                group = (name, number, epochs, training.model, training.precision, *[seed] * drawn)
+                group = (name, number, epochs, models[title], training.precision, *[seed] * drawn)
                 stored = spec.coalitions * (1 if spec.retrains else spec.rounds)
                 run_id = spec.run_id if source else ""
                 yield Run(axes, spec, group, trial, spec.steps, run_id, stored, strategy.imported)
@@ -189,6 +216,7 @@ class HorizontalStudy(Study):
         self,
         config: HorizontalConfig,
         entry: StrategyConfig,
+        dataset: DatasetConfig,
         source: Source | None,
         clients: int,
         rounds: int,
@@ -204,18 +232,35 @@ class HorizontalStudy(Study):
             training = replace(training, model=default_model(source.shape))
         if training.model == "lenet" and len(source.shape) != 3:
             raise InputError("lenet needs images, and a dataset is a table; use model: mlp")
-        if training.model in self.code:
-            training = replace(training, source=self.code[training.model].fingerprint)
+        if dataset.standardize is False:
+            source.check_integers(training.precision)
+        if training.model in self.code or given.files:
+            found = self._model_source(training, given.files or [], source, dataset)
+            training = replace(training, source=found)
         if strategy.imported:
-            from fedsweep.flower.rule import samples
+            from fedsweep.flower.rule import with_behaviour
 
             code = [self.code[name] for name in _classes(strategy)]
             for each in code:
                 each.make_importable()
             fingerprint = "+".join(each.fingerprint for each in code)
-            leaves_out = samples(strategy, clients, rounds) or None
-            strategy = replace(strategy, source=fingerprint, samples=leaves_out)
+            strategy = replace(strategy, source=fingerprint)
+            strategy = with_behaviour(strategy, clients, rounds, training.lr)
         return strategy, training
+
+    def _model_source(
+        self, training: Training, files: list[str], source: Source, dataset: DatasetConfig
+    ) -> str | None:
+        standardize = dataset.standardize is not False
+        key = repr((training.model, training.model_args, files, source.fingerprint, standardize))
+        if key not in self._model_sources:
+            named = [self.folder / Path(file).expanduser() for file in files]
+            self._model_sources[key] = self.files.source_of(
+                training, self.code.get(training.model), named, source.dataset, standardize
+            )
+            for code in self.code.values() if self.files.contents else ():
+                self.files.add_code(code)
+        return self._model_sources[key]
 
     def work(self, runs: list[Run]) -> dict[str, int]:
         """Example counts are given only where they are known without reading any data."""
@@ -227,17 +272,20 @@ class HorizontalStudy(Study):
             work["rounds"] += spec.rounds * spec.federations
             work["utilities"] += games * spec.coalitions
             entry = self._entry(run.group)
-            builtin = None if entry.path or entry.named else BUILTINS[spec.dataset]
+            builtin = None if entry.path or entry.loader or entry.named else BUILTINS[spec.dataset]
             train = spec.train_size or (builtin.train_size if builtin else 0)
             test = spec.test_size or (builtin.test_size if builtin else 0)
             known = known and bool(train and test)
+            each = spec.local_training(1).examples(train)
+            each *= spec.clients if spec.training.local_steps else 1
             # A client is in half of all coalitions.
-            train *= spec.coalitions // 2 if spec.retrains else 1
-            work["examples_trained"] += (
-                spec.rounds * spec.local_epochs * train * part // spec.clients
-            )
+            each *= spec.coalitions // 2 if spec.retrains else 1
+            work["examples_trained"] += spec.rounds * each * part // spec.clients
             work["examples_scored"] += games * (spec.coalitions - 1) * test
         return {key: n for key, n in work.items() if known or not key.startswith("examples")}
+
+    def cautions(self, runs: list[Run]) -> list[str]:
+        return cautions(runs)
 
     def check(self, runs: list[Run]) -> None:
         for code in self.code.values():
@@ -246,14 +294,20 @@ class HorizontalStudy(Study):
             spec, dataset = run.spec, self._source(run.group).dataset
             if spec.scoring:
                 dataset.subset(spec.train_size, spec.test_size).check_test_set(spec.dataset)
-            own = [name for name, _ in spec.valuation.measures if name in self.code]
-            if own or spec.training.model in self.code:
+            if own := [name for name, _ in spec.valuation.measures if name in self.code]:
                 from fedsweep.federation.measures import check_measure
-                from fedsweep.training.models import build_network
 
-                network = build_network(spec.training.model, dataset.shape, dataset.classes)
-                for name in own:
-                    check_measure(name, network, spec.participation or spec.clients, spec.metrics)
+                players = spec.participation or spec.clients
+                with contextlib.chdir(self.files.start_of(spec.training.model)):
+                    network = network_of(spec.training, dataset, spec.standardize is None)
+                    for name in own:
+                        check_measure(name, network, players, spec.metrics)
+        by_class = (run for run in runs if run.spec.split.per_client)
+        for run in {(self.cost_key(run), run.spec.split): run for run in by_class}.values():
+            spec, dataset = run.spec, self._source(run.group).dataset
+            with about(f"datasets.{spec.dataset}"):
+                dataset = dataset.subset(spec.train_size, spec.test_size)
+                deal(dataset, spec.clients, spec.alpha, spec.split, Scenario(), generator())
         for number, config in enumerate(point.config for point in self.points):
             for entry in config.strategies:
                 if entry.strategy().imported:
@@ -276,7 +330,7 @@ class HorizontalStudy(Study):
     def remarks(self) -> dict[str, Any]:
         found = {}
         varied = any(key.startswith("datasets.") for key in self.config.grid or ())
-        for name, dataset in self.config.datasets.items():
+        for name, dataset in self.points[0].config.datasets.items():
             if dataset.named:
                 shares = None if varied else self.sources.open(name, dataset).shares_by_rows
                 log = self.sources.logs[name]
@@ -297,6 +351,11 @@ class HorizontalStudy(Study):
             labels = self.dataset(run).subset(None, test).y_test
             test = test if labels.min() < labels.max() else self._sizes(run.group)[1]
         spec = replace(run.spec, rounds=rounds, train_size=train, test_size=test)
+        if steps_each := spec.training.local_steps:
+            training = replace(spec.training, local_steps=math.ceil(fraction * steps_each))
+            spec = replace(spec, training=training)
+        if spec.split.per_client:  # A sample may have too few rows of a class.
+            spec = replace(spec, split=Split())
         axes = run.axes | {"rounds": rounds}
         return replace(run, axes=axes, spec=spec, steps=spec.steps), fraction
 
@@ -317,7 +376,7 @@ class HorizontalStudy(Study):
         return FederationExecutor
 
     def executor_options(self) -> dict[str, Any]:
-        return {"backend": self.config.resources.backend}
+        return {"backend": self.config.resources.backend, "files": self.files}
 
 
 def _classes(strategy: Strategy) -> Iterator[str]:

@@ -1,6 +1,7 @@
-"""A user's own model or strategy: finding its source, to fingerprint it and send it to workers."""
+"""A user's own code: finding its source, to fingerprint it and send it to workers."""
 
 import ast
+import contextlib
 import hashlib
 import importlib
 import importlib.machinery
@@ -8,10 +9,32 @@ import importlib.util
 import re
 import sys
 import sysconfig
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from fedsweep.errors import InputError
+from fedsweep.seeds import digest
+
+
+class Call(NamedTuple):
+    """A function by its ``name``, with the arguments that a config gives it."""
+
+    name: str
+    args: dict[str, Any]
+
+    @classmethod
+    def of(cls, given: str | dict[str, Any]) -> "Call":
+        """A config has the name alone, or the name and the arguments as keys."""
+        args = dict(given) if isinstance(given, dict) else {"name": given}
+        if not isinstance(name := args.pop("name", None), str):
+            raise InputError("give my_module:function, or {name: my_module:function, ARGUMENT: …}")
+        try:
+            digest(args)
+        except TypeError as error:
+            raise InputError(f"arguments must be numbers, text, lists or keys: {error}") from error
+        return cls(name, args)
 
 
 @dataclass(frozen=True)
@@ -21,11 +44,31 @@ class UserCode:
     fingerprint: str
     shipped: tuple[Path, ...] = ()
     home: Path | None = None
+    files: tuple[Path, ...] = ()
 
     def make_importable(self) -> None:
         if self.home is not None and str(self.home) not in sys.path:
             sys.path.insert(0, str(self.home))
             importlib.invalidate_caches()
+
+    @contextlib.contextmanager
+    def fresh(self) -> Iterator[None]:
+        """Import these modules anew inside the block. A notebook may hold an earlier version."""
+
+        def taken_out() -> dict[str, Any]:
+            names = [name for name in sys.modules if name.partition(".")[0] in tops]
+            return {name: sys.modules.pop(name) for name in names}
+
+        tops, path = {module.stem for module in self.shipped}, list(sys.path)
+        before = taken_out()
+        sys.path[:0] = [str(self.home)] if self.home else []
+        importlib.invalidate_caches()
+        try:
+            yield
+        finally:
+            taken_out()
+            sys.modules.update(before)
+            sys.path[:] = path
 
 
 def locate(path: str, folder: Path) -> UserCode:
@@ -69,7 +112,7 @@ def _beside(module: str, home: Path) -> UserCode:
             tops |= new
             pending += new
     shipped = (home / f"{top}.py" if (home / f"{top}.py").is_file() else home / top for top in tops)
-    return UserCode(_fingerprint(sorted(files)), tuple(sorted(shipped)), home)
+    return UserCode(_fingerprint(sorted(files)), tuple(sorted(shipped)), home, tuple(sorted(files)))
 
 
 def _lives_in(name: str, home: Path) -> bool:

@@ -146,7 +146,12 @@ def _draws(
             add(id(client), client.rows, client.labels)
         if job.batch_key not in places:
             add(job.batch_key, *job.draws(batch_size))
-        sizes = len(client.rows), job.epochs, job.steps(batch_size) // job.epochs
+        sizes = (
+            len(client.rows),
+            job.epochs,
+            job.steps_each_epoch(batch_size),
+            job.steps(batch_size),
+        )
         rows.append((number, *sizes, places[id(client)], places[job.batch_key]))
     if length >= 2**31:
         raise MemoryError("a client's examples × local epochs must be under 2 billion on a GPU")

@@ -87,7 +87,7 @@ auto first_input(int count, const Batch& batch, const Workspace& work) {
 
 // A row of backend.py's table of jobs. The last two are places among the draws.
 struct Job {
-    int model, examples, epochs, steps_each_epoch;
+    int model, examples, epochs, steps_each_epoch, steps;
     int client;  // The client's rows, and then their labels.
     int orders;  // Each epoch's order of those, and then each step's key.
 
@@ -110,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
         clear(own, 2 * WEIGHTS);
         __syncthreads();
 
-        for (int step = 0; step < job.epochs * job.steps_each_epoch; step++) {
+        for (int step = 0; step < job.steps; step++) {
             const int first = step % job.steps_each_epoch * algorithm.batch_size;
             const int count = smaller(algorithm.batch_size, job.examples - first);
             const int order = job.orders + step / job.steps_each_epoch * job.examples + first;
