@@ -1,10 +1,12 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import zipfile
 
+import polars as pl
 import pytest
 
 import fedsweep
@@ -13,6 +15,7 @@ from fedsweep.studies.reading import read_study
 from tests.support import FRESH_PYTHON, ROOT, cli
 
 TUTORIAL = ROOT / "docs" / "tutorial.md"
+STUDY = ROOT / "docs" / "study.md"
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
 
 
@@ -64,6 +67,32 @@ def test_the_tutorial_as_written(tmp_path):
     assert sum(json.loads(printed)) == pytest.approx(10_000)
 
 
+def test_the_study_tutorial_as_written(tmp_path):
+    printed = []
+    for kind, block in re.findall(r"```(\w+)\n(.*?)```", STUDY.read_text(), re.DOTALL):
+        if kind == "yaml":
+            (tmp_path / "study.yaml").write_text(block)
+        elif kind == "python":
+            python("-c", block, cwd=tmp_path)
+        for line in block.splitlines() if kind == "sh" else ():
+            result = cli(*shlex.split(line)[1:], cwd=tmp_path)
+            assert result.returncode == 0, result.stderr
+            printed.append(" ".join((result.stdout + result.stderr).split()))
+    assert "runs 72" in printed[0] and "Nothing is repeated" in printed[0]
+    assert "contributions depend on the aggregation strategy" in printed[1]
+    assert "288 runs, 72 to do" in printed[-1]
+    for file in re.findall(r"\| `((?:figures|tables)/\S+)`", STUDY.read_text()):
+        assert (tmp_path / "own" / file).is_file()
+    assert (tmp_path / "noise.pdf").is_file()
+    pairs = pl.read_csv(tmp_path / "sweeps" / "study" / "report" / "tables" / "strategy_pairs.csv")
+    yogi = dict(
+        pairs.filter(axis="valuation", strategy="FedAvg", strategy_b="FedYogi")[
+            "value", "same_round"
+        ].rows()
+    )
+    assert yogi["own"] > 1.5 * yogi["neutral"]
+
+
 def test_init_keeps_what_the_user_has_edited(tmp_path):
     assert tmp_path / "cluster.yaml" in fedsweep.init(tmp_path)
     (tmp_path / "configs" / "paper.yaml").write_text("mine")
@@ -108,9 +137,9 @@ def test_the_kernel_benchmark_runs_and_its_paths_agree():
     assert "paper.yaml, core-hours" in printed
 
 
-def test_the_smaller_paper_configs_are_slices_of_the_papers_grid():
+def test_the_smaller_paper_config_is_a_slice_of_the_papers_grid():
     whole, *slices = (
         {run.run_id for run in read_study(ROOT / "configs" / f"{name}.yaml").identified()}
-        for name in ("paper", "paper-cpu", "paper-fashion")
+        for name in ("paper", "paper-cpu")
     )
     assert len(whole) == 20_160 and all(set() < ids < whole for ids in slices)

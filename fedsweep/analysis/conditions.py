@@ -8,7 +8,7 @@ from fedsweep.analysis.intervals import means
 from fedsweep.analysis.sample import Sample
 from fedsweep.results.axes import as_text
 
-_LEAST_GAP, _LEAST_PART = 0.01, 0.25
+_LEAST_GAP, _LEAST_PART = 0.02, 1 / 3
 """An axis changes a result whose values lie this far apart, and by this part of the largest."""
 
 

@@ -46,7 +46,7 @@ def distances(contributions: Contributions) -> pl.DataFrame:
     and ``MEASURE_best`` that a strategy's interval lies below that of every other in its cell.
     """
     sample = contributions.sample
-    by = [*sample.axes.table_row, "halting_round", "rounds", "clients", "size_is_truth"]
+    by = [*sample.axes.table_row, "clients", "rounds", "halting_round", "size_is_truth"]
     by += ["twin_of", "panel", "variant", "algorithm"]
     runs = run_distances(contributions, contributions.shares)
     equal = run_distances(contributions, _equal_shares(contributions))

@@ -61,13 +61,23 @@ class Measures:
 
     @property
     def several(self) -> bool:
-        """Whether the runs are of more than one federation, or valued in more than one way."""
-        return self.runs["client_set"].n_unique() > 1
+        return self.federations > 1
+
+    @property
+    def federations(self) -> int:
+        """How many sets of clients and settings there are, however each is valued."""
+        return self.runs.filter(valuation=self.sample.valuation)["client_set"].n_unique()
 
     @cached_property
     def first_set(self) -> pl.DataFrame:
-        """The runs on the first set of clients, which a payout would pool."""
-        return self.runs.filter(client_set=self.runs["client_set"][0])
+        """The runs on the first set of clients that a payout would pool.
+
+        It pays real clients by retraining, where they were retrained.
+        """
+        retrained = self.runs.filter(~DEALT, valuation="retrain")
+        return self.runs.filter(
+            client_set=(retrained if len(retrained) else self.runs)["client_set"][0]
+        )
 
     @cached_property
     def first_shares(self) -> pl.DataFrame:

@@ -61,9 +61,8 @@ def findings(measures: Measures) -> list[str]:
 
 def _answer(measures: Measures) -> Iterator[str]:
     runs, verdicts = measures.runs, measures.effects["verdict"]
-    sets = runs.filter(valuation=measures.sample.valuation)["client_set"].n_unique()
     datasets = runs["dataset"].unique(maintain_order=True)
-    scope = f"{counted(sets, 'federation')} on "
+    scope = f"{measures.federations:,} federations on "
     scope += " and ".join(datasets) if len(datasets) < 3 else f"{len(datasets)} datasets"
     pairs = counted(len(verdicts), "pair")
     if verdicts.is_empty():
@@ -132,8 +131,12 @@ def _moved(measures: Measures, change: str) -> tuple[str, str] | None:
         ways = (
             f"{percent(r, 'budget_moved', False)} {_VALUED[r['value']]}" for r in others.to_dicts()
         )
-        more += f" Over all settings, it is {', '.join(ways)}."
+        more += f" By valuation{_pooled(measures)}: {', '.join(ways)}."
     return amount, more
+
+
+def _pooled(measures: Measures) -> str:
+    return " over all settings" * bool(set(measures.sample.conditions) - {"valuation"})
 
 
 def _valued(measures: Measures) -> str:
@@ -220,10 +223,11 @@ def _remedy(measures: Measures) -> Iterator[str]:
         ["axis", "value"],
         maintain_order="left",
     )
-    pooled = " over all settings" * bool(len(both))
+    unsure = best[f"{name}_high"] is None or best[f"{name}_high"] >= before
     yield (
         f"The steadiest remedy tried is {how} (“{best['remedy']}”). With it, a change of strategy "
-        f"moves {percent(best, name)} of the budget{pooled}, instead of {before:.1%}{basis}."
+        f"moves {percent(best, name)} of the budget{_pooled(measures)}, instead of "
+        f"{before:.1%}{basis}{', which may be chance' * unsure}."
         + dependence(both, name, lambda row: f"{row[name]:.1%} instead of {row['plain']:.1%}")
     )
 
@@ -252,7 +256,7 @@ def _beside_retraining(measures: Measures) -> Iterator[str]:
         for row in overall(own).to_dicts():
             yield (
                 f"{truth}Paying {how} misplaces {percent(row, 'distance')} of the budget"
-                f"{' over all settings' * (len(own) > 1)}.{dependence(own, 'distance')}"
+                f"{_pooled(measures)}.{dependence(own, 'distance')}"
             )
 
 
@@ -315,7 +319,7 @@ def _conventions(measures: Measures) -> Iterator[str]:
     yield (
         f"Of the choices that need no new training, {_OPTIONS[row['option']]} matters most: "
         f"“{row['option']} = {row['choice']}” moves {row['budget_moved']:.1%} of the budget"
-        f"{' over all settings' * (len(own) > 1)}."
+        f"{_pooled(measures)}."
         + dependence(own, "budget_moved", lambda row: f"{row['budget_moved']:.1%}")
     )
 
@@ -326,11 +330,8 @@ def _coverage(measures: Measures) -> Iterator[str]:
     negative = (found.paid_totals < -ROUNDING) & by_round[:, None]
     if runs := int(negative.any(axis=1).sum()):
         retrained = found.retrained[negative & ~np.isnan(found.retrained)]
-        paid = (
-            f": retraining gives those clients {retrained.mean():.1%} on average"
-            if len(retrained)
-            else ""
-        )
+        ends = [f"{end:.1%}" for end in np.sort(retrained)[[0, -1]]] if len(retrained) else []
+        paid = f": retraining gives those clients {' to '.join(dict.fromkeys(ends))}" * bool(ends)
         yield (
             f"In {runs:,} of {counted(by_round.sum(), 'run')} valued by rounds, some client's "
             "total is negative, and is paid as zero. Values by round are noisy and depend on the "

@@ -22,7 +22,7 @@ def first_shares(page: Page, measures: Measures) -> None:
     table, runs = measures.first_shares, measures.first_set
     count = measures.runs["client_set"].n_unique()
     strategies = counted(runs["strategy"].n_unique(), "strategy", "strategies")
-    which = f" This is the first of {count:,} federations: " * (count > 1)
+    which = " They are those with " * (count > 1)
     page.paragraph(
         "A client's share is the part of a budget that it would be paid, for what it adds to the "
         f"model's {title(measures.contributions.paying.utility)} on test data. These are from "

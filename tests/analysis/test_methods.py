@@ -29,7 +29,7 @@ def test_the_table_by_hand(tmp_path):
         for (s, r), v in by_round.items()
     ]
     table = fedsweep.export(store(tmp_path / "sizes", runs), "methods")
-    assert table["method"][0] == "size" and row(table, "size")["distance"] == 0
+    assert table["method"][-1] == "size" and row(table, "size")["distance"] is None
     assert row(table, "shapley")["distance"] == pytest.approx((0.3 + 0.3 + 0.05 + 0.05) / 4)
 
     truth = [run | {"values": [[0.3, 0.15, 0.05]], "valuation": "retrain"} for run in runs]
@@ -38,7 +38,7 @@ def test_the_table_by_hand(tmp_path):
         row(table, "shapley"),
         [spearmanr(v, [6, 3, 1])[0] for v in by_round.values()],
     )
-    assert table["method"][0] == "shapley, retrained" and table["federations"][0] == 7
+    assert table["method"][-1] == "shapley, retrained" and table["federations"][-1] == 7
     assert shapley["distance"] == pytest.approx((0.1 + 0.2 + 0.4 + 0.4) / 4)
     assert shapley["rank_correlation"] == pytest.approx(np.mean(correlations))
     assert (shapley["by_strategy"], shapley["by_luck"]) == pytest.approx((0.3, 0.05))
@@ -101,12 +101,12 @@ def test_the_worked_example_as_written(tmp_path):
     results = [cli(*line.split()[1:], cwd=tmp_path) for line in commands.splitlines()]
     assert all(result.returncode == 0 for result in results), results
     table, folder = pl.read_csv(io.StringIO(results[-1].stdout)), tmp_path / "sweeps" / "bench"
-    for method in ("mine:halfway", "mine:agreement", "cosine", "shapley", "shapley, retrained"):
+    for method in ("mine:halfway", "mine:agreement", "cosine", "shapley"):
         found = row(table, method)
         assert all(found[key] > 0 for key in ("distance", "by_luck", "by_strategy", "seconds"))
         assert 0 <= found["planted_found"] <= 1 and -1 <= found["rank_correlation"] <= 1
         assert method in (folder / "report" / "index.html").read_text()
-    assert table["method"][0].endswith("retrained") and len(code.splitlines()) <= 20
+    assert table["method"][-1].endswith("retrained") and len(code.splitlines()) <= 20
     printed = subprocess.check_output([sys.executable, "-c", notebook], cwd=tmp_path, text=True)
     assert ast.literal_eval(printed) == table["method"].to_list()
     assert b"Type3" not in (tmp_path / "values.pdf").read_bytes()

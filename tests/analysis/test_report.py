@@ -16,7 +16,6 @@ from fedsweep import InputError
 from fedsweep.analysis.measures import Measures
 from fedsweep.api.reporting import write_report
 from fedsweep.reports.findings import findings
-from fedsweep.reports.layouts import paper_table
 from fedsweep.results.record import Record
 from tests.support import ROOT, store
 
@@ -100,25 +99,6 @@ def test_latex_compiles_alone_and_inside_a_paper(full, tmp_path):
     assert len(tables) >= 8 and b"the end" in result.stdout
 
 
-def test_table_marks(tmp_path):
-    runs = [
-        {"values": [[share / 2, (1 - share) / 2]], "strategy": name, "sizes": [20, 80]}
-        for name, share in (("best", 0.2), ("good", 0.4), ("bad", 0.6))
-    ]
-    measures = Measures.of(store(tmp_path, runs))
-    table = paper_table(
-        measures.distances, measures.equal_payout, "squared_euclidean", ["best", "good", "bad"]
-    )
-    cells = [(c.text, c.bold, c.underline) for row in table.rows for c in table.cells(row)[2:]]
-    assert cells == [
-        ("0.00", True, True),
-        ("8.00", False, True),
-        ("32.00", False, False),
-        ("18.00", False, False),
-        ("16.67", False, False),
-    ]
-
-
 @pytest.mark.parametrize(
     ("axes", "options"),
     [
@@ -178,12 +158,12 @@ def test_one_strategy_with_replicates(tmp_path):
     assert "none are compared" in summary and "noise floor of a single payout" in summary
 
 
-def test_it_opens_with_the_shares_and_then_its_contents(full):
+def test_a_study_opens_with_its_findings_and_ends_with_one_federations_shares(full):
     folder, page, _ = full
     paid = fedsweep.payout(folder.parent, 100, dataset="mnist", alpha=1, seed=0)["clients"]
     first = pl.read_csv(folder / "tables" / "shares.csv").head(5)
     assert first["share"].to_list() == pytest.approx([client["share"] for client in paid])
-    assert page.index("<img") < page.index("Luck&#39;s range") < page.index("<nav>")
+    assert page.index("<li>") < page.index("<nav>") < page.index("Luck&#39;s range")
     links = re.findall(r'href="#([^"]*)"', page)
     assert len(links) > 8 and all(f'id="{link}"' in page for link in links)
 

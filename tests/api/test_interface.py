@@ -59,9 +59,11 @@ def test_mypy_catches_each_misspelling(tmp_path):
 
 def test_the_typed_keywords_are_the_real_ones():
     options = {field.name for field in fields(Conventions)} - {"rule"}
-    assert types.ReportOptions.__optional_keys__ == options
+    assert types.ReportOptions.__optional_keys__ == options | {"where"}
     axes = {axis.name for axis in AXES if axis.key}
-    assert types.PayoutOptions.__optional_keys__ == options - {"halting_round"} | axes
+    assert (
+        types.PayoutOptions.__optional_keys__ == options - {"halting_round", "round_scale"} | axes
+    )
     assert types.VerticalSettings.__optional_keys__ == PayoutConfig.model_fields.keys() - {"file"}
     assert types.TableKeys.__optional_keys__ == TableOptions.model_fields.keys()
 

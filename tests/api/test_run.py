@@ -14,16 +14,20 @@ import pytest
 from mlflow import MlflowClient
 
 import fedsweep
+from fedsweep import InputError
 from fedsweep.results import record as record_module
 from fedsweep.results.record import Record
 from fedsweep.runner import driver
+from fedsweep.tracking.view import TAG
 from tests.support import (
     FEDSWEEP,
     FRESH_FEDSWEEP,
     cli,
+    contents,
     free_port,
     mlflow_runs,
     shapley_by_orders,
+    store,
     unshared,
     write_config,
 )
@@ -200,3 +204,37 @@ def test_a_run_plans_once_and_checks_each_result_file_once(sweep, monkeypatch):
     state = fedsweep.run(sweep.parent / "sweep.yaml", sweep, overrides=overrides)
     assert state["runs"]["done"] == 9 and len(planned) == 1
     assert len(hashed) == len(files(sweep)) + 1  # The new file is hashed for its name, too.
+
+
+def test_a_co_author_widens_a_folder_without_its_config(tmp_path):
+    (tmp_path / "theirs").mkdir()
+    fedsweep.run(
+        write_config(tmp_path / "theirs", seeds=1), tmp_path / "theirs" / "out", report=False
+    )
+    folder = (tmp_path / "theirs" / "out").rename(tmp_path / "mine")
+    shutil.rmtree(tmp_path / "theirs")
+    before = contents(folder / "shards")
+    for overrides, cause in (({"seedz": 2}, "did you mean 'seeds'"), ({"kind": "vertical"}, "key")):
+        with pytest.raises(InputError, match=cause):
+            fedsweep.rerun(folder, overrides=overrides)
+    splits = "splits=[size, {kind: classes, per_client: 2}]"
+    result = cli("rerun", folder, "--set", "seeds=2", "--set", splits, "--no-report")
+    assert result.returncode == 0 and "8 runs, 6 to do" in result.stderr, result.stderr
+    assert before.items() <= contents(folder / "shards").items()
+    assert fedsweep.rerun(folder, report=False)["runs"]["done"] == 8
+
+
+def test_a_failure_names_its_strategy_and_seed_and_mlflow_has_sizes(tmp_path):
+    run = {"values": [[0.3, 0.1]], "sizes": [10, 10]}
+    store(tmp_path, [run, run | {"strategy": "Krum"}, run | {"seed": 7, "status": "failed"}])
+    assert "run: FedAvg toy α=1 seed=7 e=1 rep=0" in cli("status", tmp_path).stdout
+    fedsweep.sync(tmp_path)
+    logged = {each.info.run_name: each for each in mlflow_runs(tmp_path)}
+    assert logged["failed FedAvg toy α=1 seed=7 e=1 rep=0"].info.status == "FAILED"
+    done = logged["Krum toy α=1 seed=0 e=1 rep=0"]
+    assert done.data.metrics["size/client_1"] == 10
+    assert done.data.metrics["size_distance/squared_euclidean"] == pytest.approx(2 * 0.25**2)
+    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    view = json.loads(client.get_experiment(done.info.experiment_id).tags[TAG])
+    shown = client.search_runs([done.info.experiment_id], view["searchFilter"])
+    assert sorted(each.data.params["strategy"] for each in shown) == ["FedAvg", "Krum"]

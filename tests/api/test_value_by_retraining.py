@@ -64,7 +64,9 @@ def test_from_files_to_a_statement_that_holds(tmp_path):
     assert [client["amount"] for client in paid] == [p["amount"] for p in parties.values()]
     again = cli("value", *files(tmp_path, frames)[::-1], *options, cwd=tmp_path)
     assert json.loads(again.stdout) == found and "Training" not in again.stderr
-    assert "contributed most" in fedsweep.report(found["folder"], out=tmp_path / "r")["summary"]
+    assert (
+        "has the largest share" in fedsweep.report(found["folder"], out=tmp_path / "r")["summary"]
+    )
 
 
 def test_an_interrupted_valuation_resumes_to_the_same_answer(tmp_path):

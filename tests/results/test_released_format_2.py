@@ -45,7 +45,13 @@ def test_it_opens_with_the_same_numbers(name, tmp_path):
             found = pl.DataFrame(paid["clients"]).select(wanted.columns)
             assert found["amount"].equals(wanted["amount"])
         else:
-            found = fedsweep.export(folder, answer.stem)
+            found = fedsweep.export(folder, answer.stem).select(wanted.columns)
+        if answer.stem == "methods":  # The method that is the ground truth is no longer ranked.
+            ranked = ~pl.col("method").is_in(
+                found.filter(pl.col("distance").is_null())["method"].to_list()
+            )
+            assert set(found["method"]) == set(wanted["method"]) and len(found.filter(~ranked)) == 1
+            found, wanted = found.filter(ranked), wanted.filter(ranked)
         assert_frame_equal(found, wanted, rel_tol=1e-9, abs_tol=1e-12)
 
 

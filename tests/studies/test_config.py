@@ -124,8 +124,9 @@ def test_data_counts_by_content_not_by_path(tmp_path):
 def test_a_users_source_names_its_runs(tmp_path):
     (tmp_path / "my_net.py").write_text("from my_layers import build\n")
     path, seen = write_config(tmp_path, training={"model": "my_net:build"}), []
-    for helper in (b"build = 1\n", b"build = 1\r\n", b"build = 2\n"):
-        (tmp_path / "my_layers.py").write_bytes(helper)
+    for helper in (b"# 1\n", b"# 1\r\n", b"# 2\n"):
+        build = b"from torch.nn import *; build = lambda: Sequential(Flatten(), Linear(64, 10))"
+        (tmp_path / "my_layers.py").write_bytes(helper + build)
         seen.append(ids(path))
     assert seen[0] == seen[1] != seen[2]
     assert [module.name for module in read_study(path).modules()] == ["my_layers.py", "my_net.py"]

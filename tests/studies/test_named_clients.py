@@ -236,7 +236,10 @@ def test_arrays_and_image_folders(tmp_path):
         ({"path": "a.csv"}, "or a path with"),
         ({"clients": {"by": "site"}}, "or a path with"),
         ({"clients": {"by": "ill"}, "path": "a.csv"}, "cannot also name the clients"),
-        ({"clients": {"by": "blood_level"}, "path": "a.csv"}, "must be 2 to 200"),
+        (
+            {"clients": {"by": "blood_level"}, "path": "a.csv"},
+            "298 clients; a federation has 2 to 200",
+        ),
         ({"label": None}, "is a table, so name the column"),
         ({"clients": 3, "path": "a.csv"}, "'alphas' is required"),
         ({"more": {"scenarios": [{"kind": "free_rider", "client": "d"}]}}, "unknown client 'd'"),
@@ -266,9 +269,7 @@ def test_a_sweep_shows_their_names_everywhere_and_pays_over_its_seeds(tmp_path):
         "resources": {"checkpoint_s": 0},
     }
     state = fedsweep.run(config, out := tmp_path / "out")
-    assert (
-        state["runs"]["done"] == 16 and "The ground truth is what a client adds" in state["summary"]
-    )
+    assert state["runs"]["done"] == 16 and "is the ground truth. Paying by size" in state["summary"]
     for table in ("clients", "shapley", "contributions", "shares"):
         assert set(fedsweep.export(out, table)["name"]) == set(names)
     methods = fedsweep.export(out, "methods").filter(method="rows")
