@@ -68,6 +68,9 @@ file_mounts:
   ~/dist: ./dist
   ~/constraints.txt: ./constraints.txt
 
+# What a running sweep keeps replacing, and a copy of it does not need.
+rsync_exclude: ["**/.*.partial", "**/.*.staged", "**/checkpoints", "**/mlflow.db-journal"]
+
 initialization_commands: []
 
 # torch 2.10 is the last release whose default wheel drives a V100. Newer ones are built for CUDA 13,

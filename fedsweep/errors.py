@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import linecache
+import re
 import sys
 import traceback
 import unicodedata
@@ -21,6 +22,9 @@ _LIBRARIES = {
     "torch",
 }
 _OWN_LINE = "  at "
+_MOST_CHOICES = 40
+_REVERSING = re.compile("[\u202a-\u202e\u2066-\u2069]")
+"""Unicode's embeddings, overrides and isolates."""
 
 
 class InputError(ValueError):
@@ -32,13 +36,34 @@ def unknown(what: str, given: str, known: Iterable[str]) -> InputError:
     names = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(given.lower(), names, n=1)
     hint = f"did you mean {names[nearest[0]]!r}? " if nearest else ""
-    return InputError(f"unknown {what} {given!r}; {hint}choose from: {', '.join(names.values())}")
+    choices = some((printable(name[:120]) for name in names.values()), _MOST_CHOICES)
+    return InputError(f"unknown {what} {given!r:.200}; {hint}choose from: {choices}")
+
+
+def some(texts: Iterable[str], most: int) -> str:
+    """The first few texts between commas, and an ellipsis if there are more."""
+    every = list(texts)
+    return ", ".join(every[:most]) + ", …" * (len(every) > most)
+
+
+def printable(text: str) -> str:
+    """The text on one line, with characters that a terminal would act on written as escapes."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def in_written_order(text: str) -> str:
+    """The text, with the characters that would reverse what follows them written as escapes."""
+    return _REVERSING.sub(lambda found: printable(found[0]), text)
 
 
 def as_name(text: str) -> str:
     """Check a user's label for something."""
-    controls = any(unicodedata.category(character) in ("Cc", "Cs") for character in text)
-    if not text.strip() or len(text) > 120 or controls:
+    controls = any(unicodedata.category(each) in ("Cc", "Cs", "Zl", "Zp") for each in text)
+    if not text.strip() or len(text) > 120 or controls or _REVERSING.search(text):
         raise InputError(f"a name is 1 to 120 printable characters, not {text!r:.130}")
     return text
 

@@ -8,12 +8,20 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
+from fedsweep.errors import printable_lines
+
 _LOG_SECONDS = 15
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit, from whichever thread it is on. The work goes on unwatched instead."""
+        self.quiet = True
 
 
 class Bars:
     def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._console = _Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -52,7 +60,7 @@ class Bars:
 
     def say(self, message: str) -> None:
         if message:
-            self._console.print(message)
+            self._console.print(printable_lines(message))
 
     def say_once(self, message: str) -> None:
         if message not in self._said:

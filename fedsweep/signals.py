@@ -3,10 +3,17 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+def wait_until(done: Callable[[], object]) -> None:
+    """Wait in a way that Ctrl-C ends. Once polars is imported, a wait on a lock ignores it."""
+    while not done():
+        time.sleep(0.02)
 
 
 @contextlib.contextmanager

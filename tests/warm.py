@@ -35,7 +35,10 @@ def serving():
         python, address = Path(folder, "python"), f"{folder}/socket"
         python.write_text(
             f"#!{os.path.realpath(sys.executable)} -IS\n"
-            f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n"
+            # A program that limits its own memory must not start with the libraries.
+            f"import os, sys; real = {sys.executable!r}\n"
+            "if sys.argv[1:2] == ['-P']: os.execv(real, [real, *sys.argv[1:]])\n"
+            f"sys.path.append({str(Path(__file__).parent)!r})\n"
             f"import warm; warm.ask({address!r})\n"
         )
         python.chmod(0o700)

@@ -22,6 +22,7 @@ from fedsweep.runner.shards import Shard, plan_frame, shards
 from fedsweep.runner.study import Run, Study
 from fedsweep.studies.reading import read_study
 from fedsweep.tracking.entry import entries
+from fedsweep.tracking.mirror import Mirror
 from fedsweep.tracking.store import Store
 
 if TYPE_CHECKING:
@@ -105,15 +106,13 @@ def _time_outputs(
 def _time_logging(record: Record, repeats: int) -> tuple[float, float]:
     """The seconds to open a store, and for a run with curves ``repeats`` times those stored."""
     began = time.perf_counter()
-    from fedsweep.tracking.mirror import Mirror
-
     mirror, (frame,) = Mirror(Store(record)), record.read(record.scan().runs.head(_LOGGED))
-    clock = [time.perf_counter()]
-    for entry in entries(record, frame):
-        curves = [(name, y, x + 2 * k) for name, y, x in entry.metrics for k in range(repeats)]
-        mirror.log(replace(entry, metrics=curves), "")
-        clock.append(time.perf_counter())
-        if clock[-1] - clock[0] > 2:
-            break
-    warm = clock[1:] if len(clock) > 2 else clock
-    return clock[0] - began, (warm[-1] - warm[0]) / (len(warm) - 1)
+    opened = time.perf_counter()
+    longer = [
+        replace(
+            e, metrics=[(name, y, x + 2 * k) for k in range(repeats) for name, y, x in e.metrics]
+        )
+        for e in entries(record, frame)
+    ]
+    count = sum(mirror.log(longer, dict.fromkeys(frame["run_id"], "")))
+    return opened - began, (time.perf_counter() - opened) / count

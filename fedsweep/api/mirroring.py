@@ -9,6 +9,8 @@ from fedsweep.errors import InputError
 from fedsweep.progress import Bars
 from fedsweep.reports.saved import REPORT_LOCK, last_report
 from fedsweep.results.record import Record
+from fedsweep.tracking.logger import catch_up
+from fedsweep.tracking.mirror import Mirror, attach_report
 from fedsweep.tracking.ownership import untrusted_artifacts
 from fedsweep.tracking.store import Store
 
@@ -17,8 +19,6 @@ def _attach(store: Store) -> None:
     """Attach the folder's report to the MLflow experiment, unless it is there already."""
     with store.record.exclusive(REPORT_LOCK):
         if (last := last_report(store.record)) and not store.has("report", last.stamp):
-            from fedsweep.tracking.mirror import attach_report
-
             attach_report(store, last.page.parent, last.summary)
             store.mark("report", last.stamp)
 
@@ -53,9 +53,6 @@ def sync(folder: str | Path, *, tracking_uri: str | None = None) -> int:
 
 
 def _sync(store: Store, bars: Bars) -> int:
-    from fedsweep.tracking.logger import catch_up
-    from fedsweep.tracking.mirror import Mirror
-
     scan = store.record.scan()
     total = len(scan.runs) - scan.count("pending")
     bar, mirror = bars.add("Runs in MLflow", total), Mirror(store)

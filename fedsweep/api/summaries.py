@@ -10,7 +10,7 @@ import numpy as np
 from fedsweep.api.types import Drafted, ReadingKeys, Summarised
 from fedsweep.errors import InputError, about, as_name
 from fedsweep.pages.result import shown
-from fedsweep.results.files import writable, write_atomically
+from fedsweep.results.files import publish, writable, write_atomically
 from fedsweep.summaries.conforming import conforming
 from fedsweep.summaries.dictionary import read_dictionary
 from fedsweep.summaries.disclosure import controlled, fewest_rows
@@ -87,8 +87,8 @@ def summary(
     made = Summary.of(as_name(name), agreed, safe, float(missing))
     release.log(superseded)
     page = path.with_suffix(".html")
-    write_atomically(page, sheet(made, path.name, coarsened, features).encode())
-    write_atomically(path, made.text().encode())
+    files = {page.name: sheet(made, path.name, coarsened, features), path.name: made.text()}
+    publish(path.parent, {name: text.encode() for name, text in files.items()})
     found = Summarised(
         summary=str(path),
         sheet=str(page),

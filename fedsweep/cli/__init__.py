@@ -4,7 +4,6 @@ Commands import what they need when they run, which keeps ``--help`` instant.
 """
 
 import gc
-import os
 import sys
 from typing import Annotated
 
@@ -13,6 +12,8 @@ import typer
 from fedsweep import InputError, __version__
 from fedsweep.cli import partners, results, sweeps, vertical
 from fedsweep.cli.options import Command
+from fedsweep.cli.streams import open_streams
+from fedsweep.errors import printable_lines
 from fedsweep.signals import interruptible
 
 app = typer.Typer(
@@ -57,11 +58,12 @@ def main() -> None:
     """Exit 0 when done, 1 when some work failed, 2 on bad input."""
     # Importing Ray and MLflow makes so many objects that scanning them takes a second.
     gc.set_threshold(100_000)
+    open_streams()
     try:
         with interruptible():
             app(prog_name="fedsweep")
     except (InputError, OSError) as error:
-        print(f"fedsweep: {error}", file=sys.stderr)
+        print(printable_lines(f"fedsweep: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except ModuleNotFoundError as error:
         advice = "If this is a partner's light install, the command needs the whole of fedsweep"
@@ -69,7 +71,3 @@ def main() -> None:
         sys.exit(1)
     finally:
         gc.freeze()
-        try:
-            sys.stdout.flush()
-        except BrokenPipeError:  # Python would try again as it exits, and complain.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

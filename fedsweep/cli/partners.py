@@ -96,7 +96,7 @@ def summary(
 
 
 def _print_notes(notes: list[str]) -> None:
-    from fedsweep.pages.tabular import printable
+    from fedsweep.errors import printable
 
     for note in notes:
         print(printable(note), file=sys.stderr)
@@ -116,7 +116,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Compute a statement again from its evidence. Exits 1, naming each figure, if any differs."""
-    from fedsweep.pages.tabular import printable
+    from fedsweep.errors import printable
 
     found = fedsweep.verify(folder, concept=concept, summaries=files or ())
     lines = []
@@ -137,7 +137,7 @@ def rename(
     names: Annotated[list[str], typer.Argument(metavar="OLD=NEW...")],
 ) -> None:
     """Name a recording's clients, which Flower knows only by node id."""
-    from fedsweep.pages.tabular import printable
+    from fedsweep.errors import printable
 
     given: dict[str, str] = {}
     for pair in names:

@@ -1,8 +1,6 @@
 """Commands that read a sweep's record: report, export and payout."""
 
-import contextlib
 import json
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +9,7 @@ import typer
 
 import fedsweep
 from fedsweep.cli.options import option, options_of, with_options
+from fedsweep.cli.streams import write_data
 from fedsweep.cli.sweeps import AsJson, Folder, TrackingUri, assignments, command, nearby, pairs
 
 _CONVENTIONS = {
@@ -76,9 +75,9 @@ def export(folder: Folder, table: str, **options: Any) -> None:
     from fedsweep.api.reading import export_pieces
     from fedsweep.pages.tabular import to_csv
 
-    with contextlib.suppress(BrokenPipeError):  # The reader, such as head, has all that it wants.
-        for number, piece in enumerate(export_pieces(folder, table, **_with_where(options))):
-            sys.stdout.write(to_csv(piece, header=number == 0))
+    for number, piece in enumerate(export_pieces(folder, table, **_with_where(options))):
+        if not write_data(to_csv(piece, header=number == 0)):
+            break
 
 
 @with_options(_payout_options)

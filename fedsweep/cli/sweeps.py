@@ -6,7 +6,6 @@ import shlex
 import shutil
 import sys
 import textwrap
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +13,8 @@ from typing import Annotated, Any
 import typer
 
 import fedsweep
-from fedsweep.errors import counted, headline
+from fedsweep.errors import counted, headline, printable, printable_lines
+from fedsweep.signals import wait_until
 
 _MOST_TITLES = 8
 
@@ -217,10 +217,11 @@ def _print_status(state: Mapping[str, Any]) -> None:
         print(f"damaged, to be run again: {path}")
     for failure in state["failures"]:
         print(
-            f"shard {failure['shard']}, {len(failure['runs'])} failed: {headline(failure['error'])}"
+            f"shard {failure['shard']}, {len(failure['runs'])} failed: "
+            f"{printable_lines(headline(failure['error']))}"
         )
         for title in failure["titles"][:_MOST_TITLES]:
-            print(f"  run: {title}")
+            print(f"  run: {printable(title)}")
         if (more := len(failure["titles"]) - _MOST_TITLES) > 0:
             print(f"  and {more:,} more, which --json lists")
 
@@ -246,7 +247,7 @@ def ui(
     ):
         print(link, flush=True)
         print("Press Ctrl-C to stop.", file=sys.stderr)
-        threading.Event().wait()
+        wait_until(lambda: False)
 
 
 def sync(folder: Folder, tracking_uri: TrackingUri = None) -> None:

@@ -2,19 +2,25 @@
 
 import contextlib
 import gzip
+import math
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib import format as npy
 
 from fedsweep.data.dataset import Dataset, are_integers, as_examples, as_labels, from_arrays
 from fedsweep.data.folders import read_as_filed, read_folder
-from fedsweep.errors import InputError
+from fedsweep.errors import InputError, some
+from fedsweep.limits import check_expansion, most_expanded, too_expanded
 
+_PIECE = 2**24
 _PLAIN_KEYS = ("x", "y")
 _NPZ_KEYS = ("x_train", "y_train", "x_test", "y_test")
 _MEDMNIST_KEYS = ("train_images", "train_labels", "test_images", "test_labels")
@@ -94,8 +100,25 @@ def _npz(path: Path, *layouts: tuple[str, ...]) -> list[np.ndarray]:
         names = {name.lower(): name for name in archive.files}
         keys = max(layouts, key=lambda keys: len(names.keys() & keys))
         if missing := [key for key in keys if key not in names]:
-            raise InputError(f"it lacks {', '.join(missing)}; it has {', '.join(archive.files)}")
+            raise InputError(f"it lacks {', '.join(missing)}; it has {some(archive.files, 20)}")
+        _check_sizes(archive.zip, [names[key] for key in keys], path.stat().st_size)
         return [archive[names[key]] for key in keys]
+
+
+def _check_sizes(archive: zipfile.ZipFile, names: list[str], size: int) -> None:
+    """From the arrays' headers alone, since NumPy allocates whatever a header claims."""
+    members, total = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}, 0
+    for name in names:
+        with archive.open(members[name]) as file:
+            first = npy.read_magic(file) == (1, 0)
+            shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
+                file
+            )
+        claimed = math.prod(shape) * max(1, dtype.itemsize)
+        if claimed > members[name].file_size and not dtype.hasobject:
+            raise InputError(f"it is damaged: {name} has shape {shape}, and too few bytes for that")
+        total += claimed
+    check_expansion(total, size, "save it uncompressed, with np.savez")
 
 
 def _idx_folder(folder: Path) -> list[np.ndarray]:
@@ -114,10 +137,17 @@ def _idx_folder(folder: Path) -> list[np.ndarray]:
 
 def _idx(file: Path) -> np.ndarray:
     try:
-        raw = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+        size = file.stat().st_size
+        with gzip.open(file) if file.suffix == ".gz" else file.open("rb") as stream:
+            pieces = iter(partial(stream.read, _PIECE), b"")
+            raw = b"".join(islice(pieces, most_expanded(size) // _PIECE + 1))
+        if len(raw) > most_expanded(size):
+            raise too_expanded(size, f"unpack {file.name}")
         if len(raw) < 4 or raw[:2] != b"\0\0" or raw[2] not in _IDX_TYPES:
             raise ValueError("it does not start as one")
         shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
         return np.frombuffer(raw, _IDX_TYPES[raw[2]], offset=4 + 4 * raw[3]).reshape(shape)
+    except InputError:
+        raise
     except (OSError, ValueError, EOFError, zlib.error) as error:
         raise InputError(f"{file.name} is not a whole IDX file: {error}") from error

@@ -22,7 +22,7 @@ from torch import Tensor
 from fedsweep.errors import InputError, explain, unknown
 from fedsweep.federation.settings import Strategy, Training
 from fedsweep.federation.strategies import Aggregate, Updates
-from fedsweep.flower.apis import LegacyApi, api_of
+from fedsweep.flower.apis import LegacyApi, api_of, setting
 from fedsweep.flower.copies import a_copy, outside_places
 from fedsweep.flower.instructions import Sent, Unfollowable
 from fedsweep.flower.isolation import isolated, reseed
@@ -76,7 +76,7 @@ class FlowerRule:
             api = api_of(type(server))
             replies = {
                 k: clients.reply(
-                    server, nodes[k], _weights(self.network, updates.clients[k]), int(size)
+                    server, nodes[k], _weights(self.network, _sent(server, updates, k)), int(size)
                 )
                 for k, size in zip(
                     updates.order.tolist(), updates.sizes[updates.order], strict=True
@@ -95,6 +95,17 @@ class FlowerRule:
                     else updates.model
                 )
         return Aggregate(torch.stack(models), cloudpickle.dumps(server))
+
+
+def _sent(server: Any, updates: Updates, client: int) -> Tensor:
+    """A client's model. Flower's clipping divides by an update's length, so for it an update of
+    nothing, as a free rider's, moves the largest weight by the least step that a float has.
+    """
+    model = updates.clients[client]
+    if setting(server, "clipping_norm", "") and torch.equal(model, updates.model):
+        model, largest = model.clone(), model[: updates.trainable].abs().argmax()
+        model[largest] = model[largest].nextafter(model.new_zeros(()))
+    return model
 
 
 @contextmanager

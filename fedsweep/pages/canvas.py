@@ -2,8 +2,8 @@
 
 import contextlib
 import io
-import warnings
 from collections.abc import Iterator, Sequence
+from functools import cache
 from os.path import commonprefix
 from typing import Any
 
@@ -11,6 +11,13 @@ import matplotlib
 import numpy as np
 import seaborn as sns
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager, get_font
+from matplotlib.text import Text
+
+from fedsweep.errors import printable
+
+_FAMILIES = ["DejaVu Sans"]
+"""matplotlib's own font, and then those that labels have needed."""
 
 
 @contextlib.contextmanager
@@ -18,9 +25,9 @@ def theme() -> Iterator[None]:
     """Draw and save figures inside this. Labels stay text: ``$`` starts no formula."""
     style = {**sns.axes_style("ticks"), **sns.plotting_context("paper", font_scale=1.1)}
     style |= {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    style |= {"font.family": _FAMILIES, "font.sans-serif": _FAMILIES[:1]}
     style |= {"pdf.fonttype": 42, "ps.fonttype": 42}  # TrueType. Conferences refuse Type 3.
-    with matplotlib.rc_context(style), sns.color_palette("colorblind"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
+    with matplotlib.rc_context(style), sns.color_palette("colorblind"):
         yield
 
 
@@ -30,6 +37,11 @@ class Plot(Figure):
     def savefig(self, *args: Any, **options: Any) -> None:
         with theme():
             super().savefig(*args, **options)
+
+    def draw(self, renderer: Any) -> None:
+        for text in self.findobj(Text) if len(_FAMILIES) > 1 else ():
+            text.set_fontfamily(_FAMILIES)  # It may have been made before a label needed a font.
+        super().draw(renderer)
 
     def _repr_png_(self) -> bytes:
         self.savefig(buffer := io.BytesIO(), format="png", dpi=110)
@@ -53,7 +65,22 @@ def panels(
 def short(label: str, most: int = 28) -> str:
     """A label cut to fit. The zero-width lead keeps a legend from hiding one that starts with _."""
     label = label if len(label) <= most else f"{label[: most // 2]}…{label[1 - most // 2 :]}"
+    label = "".join(map(_drawable, printable(label)))
     return "\u200b" + label if label.startswith("_") else label
+
+
+@cache
+def _drawable(character: str) -> str:
+    """A character if an installed font has it, which then joins the theme; or else its code point."""
+    plain = [
+        font for font in fontManager.ttflist if font.style == "normal" and "Last" not in font.name
+    ]
+    for font in sorted(plain, key=lambda font: (font.name not in _FAMILIES, font.name)):
+        with contextlib.suppress(OSError, RuntimeError):  # The font may be gone, or in colour.
+            if get_font(font.fname).get_char_index(ord(character)):
+                _FAMILIES.extend({font.name} - set(_FAMILIES))
+                return character
+    return f"[U+{ord(character):04X}]"
 
 
 def distinct(labels: Sequence[str], most: int = 28) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jinja2
 
+from fedsweep.errors import in_written_order
 from fedsweep.pages.tabular import Table
 
 Result = Mapping[str, Any]
@@ -18,6 +19,7 @@ _FRAGMENT = jinja2.Template(
 {% for line in lines %}<p>{{ line }}</p>{% endfor %}
 {% if text %}<pre>{{ text }}</pre>{% endif %}""",
     autoescape=True,
+    finalize=lambda value: in_written_order(str(value)),
 )
 
 

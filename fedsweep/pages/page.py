@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import polars as pl
 
+from fedsweep.errors import in_written_order
 from fedsweep.pages.tabular import Table, to_csv
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     autoescape=True,
+    # A user's text must not reverse the figures that follow it.
+    finalize=lambda value: in_written_order(value) if type(value) is str else value,
     trim_blocks=True,
     lstrip_blocks=True,
 )

@@ -10,6 +10,8 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
+from fedsweep.errors import printable
+
 
 def to_csv(frame: pl.DataFrame, header: bool = True) -> str:
     """CSV in which text that a spreadsheet would run as a formula gets a leading apostrophe."""
@@ -20,11 +22,6 @@ def to_csv(frame: pl.DataFrame, header: bool = True) -> str:
 def span(ends: Sequence[float] | None, spec: str) -> str:
     """An interval as text, with both ends in this format."""
     return "–" if ends is None else f"{ends[0]:{spec}} to {ends[1]:{spec}}"
-
-
-def printable(text: str) -> str:
-    """The text on one line, with characters that a terminal would act on written as escapes."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 @dataclass(frozen=True)

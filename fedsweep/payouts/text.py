@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from fedsweep.pages.tabular import Table, printable
+from fedsweep.errors import printable, some
+from fedsweep.pages.tabular import Table
 from fedsweep.payouts.statement import Statement
-from fedsweep.tables.notices import some
 
 
 def as_text(statement: Statement, with_notes: bool = True) -> str:

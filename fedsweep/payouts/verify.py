@@ -1,12 +1,11 @@
 """Comparing a saved statement with what its games give. Nothing in its folder is run."""
 
-import difflib
-import html
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from fedsweep.payouts.page import (
     page_checksum,
     score_sums,
 )
+from fedsweep.payouts.page_check import table_differences, text_differences
 from fedsweep.payouts.statement import FORMAT, MONEY, Statement, amounts
 from fedsweep.seeds import digest
 from fedsweep.summaries.summary import Summary
@@ -32,11 +32,13 @@ from fedsweep.valuation.evidence import RULES, Evidence
 from fedsweep.valuation.partners import Consortium, measure
 
 _RANGES = ("low", "high", "replicate_range", "strategy_range")
+_MOST_BYTES = {".json": 2**26, ".html": 2**23, ".csv": 2**29}
+_MOST_CELLS, _MOST_DIFFERENCES = 60_000_000, 1000
 _MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RecursionError)
 
 
 class Unverifiable(InputError):
-    """The statement may or may not hold: it needs a newer fedsweep, or a rule to be named."""
+    """The statement may or may not hold: it needs a newer fedsweep or a rule, or is too large."""
 
 
 def differences(
@@ -45,7 +47,7 @@ def differences(
     """Every figure that is not what the evidence gives, the money first. It adds to ``notes``."""
     found: list[str] = []
     try:
-        for difference in _compare(folder, concept, summaries, notes):
+        for difference in islice(_compare(folder, concept, summaries, notes), _MOST_DIFFERENCES):
             found.append(difference)
     except Unverifiable:
         raise
@@ -58,7 +60,7 @@ def differences(
 def _compare(
     folder: Path, concept: str | Rule | None, summaries: list[Summary], notes: list[str]
 ) -> Iterator[str]:
-    stated = json.loads((folder / "statement.json").read_bytes())
+    stated = json.loads(_content(folder / "statement.json"))
     if (format := stated.get("format", 1)) > FORMAT or stated.get("rules", 1) > RULES:
         raise Unverifiable(f"{folder} was written by a newer fedsweep; upgrade to verify it")
     read, rule = cache(partial(_read, folder)), _own_rule(stated, folder, concept)
@@ -85,9 +87,9 @@ def _compare(
         yield f"statement.json: {_named(path)} is {theirs}, but the games give {ours}"
     for name, frame in derived_tables(right).items():
         yield from _cells(name, read(name), frame)
-    page = (folder / "statement.html").read_text("utf-8-sig")
+    page = _content(folder / "statement.html").decode("utf-8-sig")
     expected = compose(right).html()
-    yield from _page_table(page, expected)
+    yield from table_differences(page, expected)
     if format == 1:
         named_by_content = re.fullmatch("[0-9a-f]{12}", name := folder.resolve().name)
         if named_by_content and digest(stated)[:12] != name:
@@ -103,7 +105,7 @@ def _compare(
         "statement.html": page_checksum(page) != checksums["page"],
     }
     if any(changed.values()):
-        yield from _page_text(page, expected)
+        yield from text_differences(page, expected)
     yield from (f"{file} was changed after it was written" for file in changed if changed[file])
 
 
@@ -125,8 +127,20 @@ def _values(stated: dict[str, Any], summaries: list[Summary], folder: Path) -> I
         yield f"statement.json: {_named(path)} is {theirs}, but the summaries give {ours}"
 
 
+def _content(path: Path) -> bytes:
+    """The folder may be anyone's, and a link in it may lead to a device that never ends."""
+    most = _MOST_BYTES[path.suffix]
+    if path.stat().st_size > most or not path.is_file():
+        raise Unverifiable(f"{path} is not a plain file of at most {most >> 20} MiB")
+    return path.read_bytes()
+
+
 def _read(folder: Path, name: str) -> pl.DataFrame:
-    return pl.read_csv((folder / "tables" / f"{name}.csv").read_bytes(), infer_schema=False)
+    content = _content(path := folder / "tables" / f"{name}.csv")
+    width = content.count(b",", 0, content.find(b"\n") % (len(content) + 1)) + 1
+    if width > 10_000 or width * content.count(b"\n") > _MOST_CELLS:
+        raise Unverifiable(f"{path} has more than 10,000 columns or {_MOST_CELLS:,} cells")
+    return pl.read_csv(content, infer_schema=False)
 
 
 def _own_rule(stated: dict[str, Any], folder: Path, concept: str | Rule | None) -> Rule | None:
@@ -205,36 +219,3 @@ def _cells(name: str, theirs: pl.DataFrame, frame: pl.DataFrame) -> Iterator[str
                     f"tables/{name}.csv, line {row + 2}: the {column} of {ours['name'][row]!r} is "
                     f"{given}, but the games give {right}"
                 )
-
-
-def _visible(markup: str) -> str:
-    return " ".join(html.unescape(re.sub("<[^>]*>", "", markup)).split())
-
-
-def _first_table(page: str) -> list[Mapping[str, str]]:
-    rows = re.findall(r"(?s)<tr.*?</tr>", page.partition("</table>")[0])
-    header, *body = ([*map(_visible, re.findall(r"(?s)<t[hd]\b.*?</t[hd]>", row))] for row in rows)
-    return [dict(zip(header, row, strict=True)) for row in body]
-
-
-def _page_table(page: str, expected: str) -> Iterator[str]:
-    theirs, ours = _first_table(page), _first_table(expected)
-    if len(theirs) != len(ours):
-        yield f"statement.html lists {len(theirs):,} rows, but there are {len(ours):,}"
-    for given, right in zip(theirs, ours, strict=False):
-        for heading in (h for h in right if given.get(h, right[h]) != right[h]):
-            yield (
-                f"statement.html: under {heading}, {next(iter(right.values()))!r} has "
-                f"{given[heading]}, but should have {right[heading]}"
-            )
-
-
-def _page_text(page: str, expected: str) -> Iterator[str]:
-    theirs, ours = (
-        [_visible(found[0]) for found in re.finditer(r"(?s)<(p|li|h1)\b.*?</\1>", each)]
-        for each in (page, expected)
-    )
-    for change, a, b, c, d in difflib.SequenceMatcher(None, theirs, ours).get_opcodes():
-        if change != "equal":
-            given, right = (" ".join(lines)[:300] for lines in (theirs[a:b], ours[c:d]))
-            yield f"statement.html says {given!r}, but should say {right!r}"

@@ -6,9 +6,9 @@ from typing import Any
 
 from fedsweep.analysis.exports import contribution_table
 from fedsweep.analysis.measures import Measures
+from fedsweep.errors import printable
 from fedsweep.pages.canvas import theme
 from fedsweep.pages.page import Page
-from fedsweep.pages.tabular import printable
 from fedsweep.reports import sections
 from fedsweep.reports.findings import findings
 from fedsweep.reports.layouts import paper_table

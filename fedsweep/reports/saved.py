@@ -19,15 +19,17 @@ class SavedReport(NamedTuple):
 
 
 def note_report(record: Record, summary: str, stamp: str) -> None:
-    content = json.dumps({"stamp": stamp, "summary": summary})
+    """Say which state of the record the folder's report shows, once it is written whole."""
+    page = own_files(record.folder / "report")[PAGE]
+    content = json.dumps({"stamp": stamp, "summary": summary, "page": page})
     write_atomically(record.folder / ".reported", content.encode())
 
 
 def last_report(record: Record) -> SavedReport | None:
-    """None for a report from before format 3, which may quote cells and must not be passed on."""
+    """None unless the folder's report is whole, and is the one that was noted last."""
     page = record.folder / "report" / PAGE
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         note = json.loads((record.folder / ".reported").read_bytes())
-        if PAGE in own_files(page.parent):
+        if note["page"] == own_files(page.parent)[PAGE]:
             return SavedReport(page, note["summary"], note["stamp"])
     return None

@@ -1,8 +1,13 @@
-"""Files that appear whole or not at all, and that carry their own checksum."""
+"""Files and folders that appear whole or not at all, and files that carry their own checksum."""
 
+import contextlib
+import errno
 import hashlib
 import os
 import secrets
+import shutil
+import time
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fedsweep.errors import InputError
@@ -15,17 +20,71 @@ def write_atomically(path: Path, content: bytes) -> None:
     """Replace a file in one step, so that a reader never sees part of it."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+            _write(partial, content)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def publish(folder: Path, files: Mapping[str, bytes], remove: Iterable[str] = ()) -> None:
+    """Put files into a folder by relative name, and ``remove`` others: all of that, or none.
+
+    They are staged first. A new folder then takes one rename. In an existing one, which may hold
+    other files, they are renamed one by one, and that is undone after any error or interrupt. The
+    last file is the first to go and the last to come, so even a killed writer leaves it only beside
+    its own.
+    """
+    home = folder if folder.exists() else folder.parent
+    stage, moved = home / f".{secrets.token_hex(4)}.staged", list[tuple[Path, Path]]()
+
+    def move(source: Path, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        moved.append((source, target))
+        source.replace(target)
+
+    try:
+        _remove_abandoned(home)
+        for name, content in files.items():
+            _write(stage / "new" / name, content)
+        if not folder.exists():
+            with contextlib.suppress(OSError):  # Another writer may have made it just now.
+                (stage / "new").replace(folder)
+                return
+        for name in (*reversed(list(files)), *remove):
+            if (folder / name).is_dir():
+                raise IsADirectoryError(errno.EISDIR, f"{name} is a folder")
+            if os.path.lexists(folder / name):
+                move(folder / name, stage / "old" / name)
+        for name in files:
+            move(stage / "new" / name, folder / name)
+    except BaseException as error:
+        for source, target in reversed(moved):
+            if not os.path.lexists(source):
+                target.replace(source)
+        if isinstance(error, OSError):
+            raise OSError(error.errno, f"cannot write into {folder}: {error.strerror}") from error
+        raise
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """What a killed writer had staged over an hour ago."""
+    for stage in folder.glob(".????????.staged"):
+        with contextlib.suppress(OSError):
+            if stage.stat().st_mtime < time.time() - 3600:
+                shutil.rmtree(stage)
 
 
 def writable(folder: Path) -> Path:

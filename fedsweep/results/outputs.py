@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fedsweep.errors import InputError
-from fedsweep.results.files import writable, write_atomically
+from fedsweep.results.files import publish, writable, write_atomically
 
 _LIST = ".fedsweep-files.json"
 _OUR_PAGE = b".span { text-align: center; border-bottom: 1px solid #d5dae3; }"
@@ -56,15 +56,18 @@ def check_outputs(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 
 def write_outputs(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Write files by relative name, and remove those left over from the last such call."""
+    """Write files by relative name, and remove those left over from the last such call.
+
+    The last file is the one that a reader opens first, and ``publish`` treats it so.
+    """
     before = {name: _hash_at(folder / name) for name in files}
     after = {name: _hash(content) for name, content in files.items()}
     own = check_outputs(folder, (name for name in files if before[name] != after[name]))
     stale = {name: given for name, given in own.items() if name not in files}
-    # Both versions are listed first, so that an interrupted write leaves no file disowned.
-    listed = [pair for each in (stale, before, after) for pair in each.items() if pair[1]]
-    write_atomically(folder / _LIST, json.dumps(listed).encode())
-    for name, content in files.items():
-        write_atomically(folder / name, content)
-    for name in stale:
-        (folder / name).unlink()
+    if stale or before != after or own != after:
+        # The list is written first and has both versions, so that a kill disowns no file.
+        listed = [pair for each in (stale, before, after) for pair in each.items() if pair[1]]
+        listing = {_LIST: json.dumps(listed).encode()}
+        if folder.exists():
+            write_atomically(folder / _LIST, listing.pop(_LIST))
+        publish(folder, listing | dict(files), stale)

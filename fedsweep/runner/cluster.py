@@ -14,10 +14,11 @@ from concurrent import futures
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from fedsweep.errors import InputError
 from fedsweep.folders import caches
+from fedsweep.overrides import environment, replaced
+from fedsweep.runner import allowance
 from fedsweep.signals import ENDINGS, interruptible
 
 START_SECONDS = 90
@@ -48,20 +49,6 @@ def private_environment(home: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
-
-
-@contextlib.contextmanager
 def connected(address: str | None, modules: Sequence[Path] = ()) -> Iterator[bool]:
     """Be connected to Ray inside the block, with the user's ``modules`` on every worker.
 
@@ -83,8 +70,8 @@ def connected(address: str | None, modules: Sequence[Path] = ()) -> Iterator[boo
         # Ray would take SIGTERM over, to print a stack trace and exit. Its listener would print
         # lost nodes among our results, and can then hold its shutdown up for minutes.
         with (
-            patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-            patch.object(worker, "listen_error_messages", lambda *args: None),
+            replaced(ray_constants, RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True),
+            replaced(worker, listen_error_messages=lambda *args: None),
         ):
             if address is None:
                 _start(stack, options)
@@ -136,7 +123,9 @@ def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
         )
     )
     # Ray reads the address switch on import, and the token once: both may have happened already.
-    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    stack.enter_context(replaced(ray_constants, ENABLE_RAY_CLUSTER=False))
+    if (address := ray.util.get_node_ip_address()) not in ("127.0.0.1", "::1"):
+        raise OSError(f"Ray would listen on {address}, and fedsweep starts it only on loopback")
     tokens = AuthenticationTokenLoader.instance()
     tokens.reset_cache()
     stack.callback(tokens.reset_cache)
@@ -145,14 +134,13 @@ def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
         f"start_{name}": lambda *args, **kwargs: None
         for name in ("monitor", "api_server", "log_monitor")
     }
-    cpus = int(utils.get_num_cpus(override_docker_cpu_warning=True))
-    if hasattr(os, "sched_getaffinity"):  # A batch queue grants cores this way, and Ray ignores it.
-        cpus = min(cpus, len(os.sched_getaffinity(0)))
-    options |= {"num_cpus": max(1, cpus), "include_dashboard": False, "_temp_dir": str(home)}
+    options |= allowance.memory_options(psutil.virtual_memory().total)
+    options["num_cpus"] = allowance.cores(int(utils.get_num_cpus(override_docker_cpu_warning=True)))
+    options |= {"include_dashboard": False, "_temp_dir": str(home)}
     others = set(psutil.Process().children())
 
     def init() -> None:
-        with environment(private_environment(home)), patch.multiple(Node, create=True, **unneeded):
+        with environment(private_environment(home)), replaced(Node, **unneeded):
             ray.init("local", **options)
 
     try:
@@ -196,7 +184,7 @@ def _ending(processes: set[Any]) -> Iterator[None]:
             with contextlib.suppress(psutil.Error):
                 family |= set(process.children(recursive=True))
         try:
-            with patch.object(Node, "kill_all_processes", kill):
+            with replaced(Node, kill_all_processes=kill):
                 if ray.is_initialized():
                     ray.shutdown()
         finally:

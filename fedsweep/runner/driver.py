@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import polars as pl
 
@@ -15,10 +15,8 @@ from fedsweep.runner.capacity import resource_request
 from fedsweep.runner.cluster import connected
 from fedsweep.runner.shards import Shard, asks_for_gpus, plan_frame, shards
 from fedsweep.runner.study import Run, Study
+from fedsweep.tracking.logger import BackgroundLogger
 from fedsweep.tracking.store import Store
-
-if TYPE_CHECKING:
-    from fedsweep.tracking.logger import BackgroundLogger
 
 
 def write_plan(
@@ -59,16 +57,13 @@ class Work:
 
     def execute(
         self, store: Store, address: str | None, bars: Bars, stack: contextlib.ExitStack
-    ) -> "BackgroundLogger":
+    ) -> BackgroundLogger:
         """Compute, store and log the missing runs. MLflow may still be catching up on return."""
         with (
             connected(address, self.study.modules()) as private,
             contextlib.closing(self.computed(bool(address), private, bars)) as work,
         ):
             earlier = next(work)
-            # Importing MLflow takes seconds, which the workers spend starting.
-            from fedsweep.tracking.logger import BackgroundLogger
-
             logging = bars.add("Runs in MLflow", len(self.runs))
             logger = BackgroundLogger(store, lambda n: bars.update(logging, completed=n))
             stack.callback(logger.abandon)

@@ -216,6 +216,14 @@ class Study(ABC):
     def check(self, runs: list[Run]) -> None:  # noqa: B027
         """Slow checks, made before Ray starts and only when these runs have yet to be done."""
 
+    def paths(self) -> list[str]:
+        """The files and folders of data that the config names, as it spells them."""
+        return [dataset.path for dataset in self.config.datasets.values() if dataset.path]
+
+    def code_files(self) -> dict[Path, Path]:
+        """The user's modules and packages, by the place where the config looks for each."""
+        return {}
+
     def modules(self) -> list[Path]:
         """The user's Python files and packages that workers must be able to import."""
         return []

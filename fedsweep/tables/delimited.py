@@ -22,6 +22,9 @@ _WIDE_ROWS, _WIDE = 100, 30_000
 _NUMERIC = re.compile(r"[-+\d.eE,;\t|]*\d\r?\n")
 # In order of preference: in "1,5;2,5" the semicolon is the delimiter.
 _DELIMITERS = "\t;|,"
+_LONGEST_CELL = 2**24
+
+csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
 
 
 class Delimited:
@@ -118,4 +121,9 @@ def _rows(lines: Iterable[str], delimiter: str, skip: int, strict: bool) -> Iter
                 yield line, cells
             line = skip + reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"line {line} has an unclosed quote, or a cell beyond the limit of "
+                f"{_LONGEST_CELL:,} characters"
+            ) from error
         raise InputError(f"line {line} has a stray or unclosed quote ({error})") from error

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, some, unknown
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.kinds import FEW
-from fedsweep.tables.notices import some
 from fedsweep.tables.options import Option
 from fedsweep.tables.spelling import fold
 from fedsweep.tables.table import Table

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedsweep.errors import InputError, counted
+from fedsweep.errors import InputError, counted, some
 
 _NOTES = {
     "sheet": "read the sheet {sheet!r}, the only one that holds a table.",
@@ -121,12 +121,6 @@ class _Words(string.Formatter):
         if spec == "list":
             return some((name[:90] for name in value), 30)
         return counted(value, spec) if spec.isalpha() else format(value, spec)
-
-
-def some(texts: Iterable[str], most: int) -> str:
-    """The first few texts between commas, and an ellipsis if there are more."""
-    every = list(texts)
-    return ", ".join(every[:most]) + ", …" * (len(every) > most)
 
 
 def quoted(cells: Iterable[object], most: int = 3) -> str:

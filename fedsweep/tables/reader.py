@@ -6,11 +6,11 @@ from pathlib import Path
 
 import polars as pl
 
-from fedsweep.errors import InputError
-from fedsweep.tables.body import Body, check_size
+from fedsweep.errors import InputError, some
+from fedsweep.tables.body import Body
 from fedsweep.tables.delimited import SAMPLE_ROWS, Delimited
 from fedsweep.tables.layout import Row, find_layout, trimmed
-from fedsweep.tables.notices import Log, some
+from fedsweep.tables.notices import Log
 from fedsweep.tables.options import Option, Spelling, TableError, TableFormat, as_flag, either
 from fedsweep.tables.table import Table
 
@@ -70,13 +70,8 @@ def open_table(
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"it is larger than {MAX_BYTES >> 30} GiB; use a sample of its rows")
         content = path.read_bytes()
-        if suffix in PARQUET:
-            table = _parquet(empty, content)
-        elif suffix in STATISTICAL:
-            from fedsweep.tables.statistical import read_statistical
-
-            raw = read_statistical(content, STATISTICAL[suffix])
-            table = replace(empty, raw=raw, lines=pl.int_range(1, len(raw) + 1, eager=True))
+        if suffix in (*PARQUET, *STATISTICAL):
+            table = _typed(empty, content, suffix)
         else:
             table = _sheet(empty, content) if suffix in WORKBOOKS else _text(empty, content, narrow)
         del content
@@ -118,14 +113,17 @@ def table_in(path: Path) -> Path:
     return tables[0]
 
 
-def _parquet(table: Table, content: bytes) -> Table:
-    try:
-        scan = pl.scan_parquet(content)
-        height = scan.select(pl.len()).collect().item()
-        check_size(height, len(scan.collect_schema()))
-        return replace(table, raw=scan.collect(), lines=pl.int_range(1, height + 1, eager=True))
-    except pl.exceptions.PolarsError as error:
-        raise InputError(f"not a readable Parquet file ({error})") from error
+def _typed(table: Table, content: bytes, suffix: str) -> Table:
+    """A file whose columns have names and types of their own."""
+    if suffix in PARQUET:
+        from fedsweep.tables.parquet import read_parquet
+
+        raw = read_parquet(content)
+    else:
+        from fedsweep.tables.statistical import read_statistical
+
+        raw = read_statistical(content, STATISTICAL[suffix])
+    return replace(table, raw=raw, lines=pl.int_range(1, len(raw) + 1, eager=True))
 
 
 def _sheet(table: Table, content: bytes) -> Table:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from fedsweep.errors import InputError, about
+from fedsweep.errors import InputError, about, as_name
 from fedsweep.tables.columns import note_id
 from fedsweep.tables.ids import id_kind
 from fedsweep.tables.labels import NO, YES, binary_labels, canonical, read_amounts
@@ -37,6 +37,8 @@ def owned_by_column(table: Table, by: str) -> tuple[list[str], Table]:
     table = table.with_values(text)
     text = text.drop_nulls().str.replace(r"^(-?\d+)\.0+$", "$1")
     clients = sorted(text.unique(), key=in_natural_order)
+    with about(f"{table.path}: the column {by!r} names the clients"):
+        clients = list(map(as_name, clients))
     owners = text.cast(pl.Enum(clients)).to_physical().to_numpy().astype(int)
     return clients, replace(table, owners=owners).keep(owners.argsort(kind="stable"))
 

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from fedsweep.errors import InputError
+from fedsweep.errors import InputError, some
 from fedsweep.tables import cells
 from fedsweep.tables.kinds import Cells, OddCell, if_unknown
 from fedsweep.tables.layout import Row
-from fedsweep.tables.notices import Dropped, Log, quoted, some
+from fedsweep.tables.notices import Dropped, Log, quoted
 from fedsweep.tables.options import Option, Spelling, TableFormat, as_flag, worded
 from fedsweep.tables.selection import UnknownColumn, one_column, select
 from fedsweep.tables.spelling import fold, name_key, respellings

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import polars as pl
@@ -14,7 +15,7 @@ from fedsweep.results.record import Record
 
 @dataclass(frozen=True)
 class Entry:
-    """``metrics`` are (name, value, step). An entry with an ``error`` shows as a failed run.
+    """``metrics`` are (name, value, step), each curve in the order of its steps.
 
     ``seconds`` are what it cost to compute, where that was recorded.
     """
@@ -24,7 +25,7 @@ class Entry:
     params: dict[str, str]
     tags: dict[str, str] = field(default_factory=dict)
     metrics: list[tuple[str, float, int]] = field(default_factory=list)
-    error: str | None = None
+    status: str = "FINISHED"
     seconds: float | None = None
 
 
@@ -33,6 +34,7 @@ def entries(record: Record, frame: pl.DataFrame) -> Iterator[Entry]:
     return part_of(record.kind, "entries")(frame)
 
 
+@lru_cache(maxsize=4096)
 def mlflow_key(name: str) -> str:
     """MLflow takes few characters in a name, and none that reads as another path."""
     return re.sub(r"[^\w ./-]|^[./]+|/\.*(?=/|$)", "_", name)[:250]

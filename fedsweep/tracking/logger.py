@@ -4,10 +4,12 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 import polars as pl
 
 from fedsweep.results.axes import run_title
+from fedsweep.signals import wait_until
 from fedsweep.tracking.entry import Entry, as_params, entries
 from fedsweep.tracking.mirror import Mirror, version_of
 from fedsweep.tracking.store import Store
@@ -23,34 +25,31 @@ def catch_up(store: Store, mirror: Mirror, runs: pl.DataFrame) -> Iterator[int]:
     wanted = [run_id for run_id, version in versions.items() if not mirror.has(run_id, version)]
     yield len(versions) - len(wanted)
     runs = runs.filter(pl.col("run_id").is_in(wanted))
-    for row in runs.filter(pl.col("status") == "failed").iter_rows(named=True):
-        mirror.log(_failure(row), versions[row["run_id"]])
-        yield 1
-    for frame in store.record.read(runs):
-        for entry in entries(store.record, frame):
-            if not mirror.has_view:
-                save_view(mirror.client, mirror.experiment, store.record, entry)
-                mirror.has_view = True
-            mirror.log(entry, versions[entry.run_id])
-            yield 1
+    yield from mirror.log(map(_failure, runs.filter(status="failed").to_dicts()), versions)
+    stored = (entry for frame in store.record.read(runs) for entry in entries(store.record, frame))
+    if first := next(stored, None):
+        if not mirror.has_view:
+            save_view(mirror.experiment, store.record, first)
+            mirror.has_view = True
+        yield from mirror.log(chain([first], stored), versions)
 
 
 def _failure(row: dict[str, object]) -> Entry:
     axes = {k: v for k, v in row.items() if k not in ("shard", "status", "file", "error")}
-    tags = {"status": "failed", "shard": str(row["shard"])}
+    tags = {"status": "failed", "shard": str(row["shard"]), "error": str(row["error"])[:4000]}
     run_id = str(row["run_id"])
-    return Entry(run_id, f"failed {run_title(row)}", as_params(axes), tags, error=str(row["error"]))
+    return Entry(run_id, f"failed {run_title(row)}", as_params(axes), tags, status="FAILED")
 
 
 class BackgroundLogger:
     """Logs on a thread of its own, so that neither a slow MLflow nor a dead one holds up training.
 
-    ``error`` is why MLflow is behind, if it is.
+    ``error`` is why MLflow is behind. It is None only once every run has been logged.
     """
 
     def __init__(self, store: Store, progress: Callable[[int], None]) -> None:
         self.store, self.progress = store, progress
-        self.error: Exception | None = None
+        self.error: Exception | None = RuntimeError("logging stopped before its end")
         self._queue: queue.SimpleQueue[pl.DataFrame | None] = queue.SimpleQueue()
         self._abandoned = threading.Event()
         self._thread = threading.Thread(target=self._log, daemon=True)
@@ -63,10 +62,10 @@ class BackgroundLogger:
     def finish(self) -> None:
         """Wait until everything queued is logged, or has had a last try."""
         self._queue.put(None)
-        self._thread.join()
+        wait_until(lambda: not self._thread.is_alive())
 
     def abandon(self) -> None:
-        """Stop after the run that is being logged."""
+        """Stop after the runs that are being logged."""
         self._abandoned.set()
         self._queue.put(None)
         self._thread.join(timeout=5)
@@ -74,21 +73,23 @@ class BackgroundLogger:
     def _log(self) -> None:
         mirror, backlog, settled, retry_at, last = None, [], 0, 0.0, False
         while not last:
-            runs = self._queue.get()
-            last = runs is None
-            backlog += [] if runs is None else [runs]
+            queued = [self._queue.get() for _ in range(max(1, self._queue.qsize()))]
+            last = any(runs is None for runs in queued)
+            backlog += [runs for runs in queued if runs is not None]
             if self._abandoned.is_set() or (not last and time.monotonic() < retry_at):
                 continue
             try:
                 mirror = mirror or Mirror(self.store)
-                while backlog:
-                    done = settled
-                    for count in catch_up(self.store, mirror, backlog[0]):
-                        self.progress(done := done + count)
-                        if self._abandoned.is_set():
-                            return
-                    settled = done
-                    del backlog[0]
-                self.error = None
+                done = settled
+                for count in (
+                    catch_up(self.store, mirror, pl.concat(backlog, how="diagonal"))
+                    if backlog
+                    else ()
+                ):
+                    self.progress(done := done + count)
+                    if self._abandoned.is_set():
+                        return
+                settled, backlog = done, []
+                self.error = None if last else self.error
             except Exception as error:  # Whatever went wrong there, the record is unharmed.
                 mirror, self.error, retry_at = None, error, time.monotonic() + _RETRY_SECONDS

@@ -3,12 +3,14 @@
 import contextlib
 import http.client
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from fedsweep.errors import InputError
 from fedsweep.tracking.entry import entries
@@ -21,13 +23,12 @@ _HOST = "127.0.0.1"
 @contextlib.contextmanager
 def serving(store: Store, port: int | None) -> Iterator[str]:
     """Yield the link to the sweep's runs table, running a server unless the store is one."""
-    experiment = store.experiment(client := store.client())
-    if TAG not in client.get_experiment(experiment).tags:
+    if (experiment := store.experiment()).tag(TAG) is None:
         for frame in store.record.read(store.record.scan().runs.filter(status="done").head(1)):
-            save_view(client, experiment, store.record, next(entries(store.record, frame)))
+            save_view(experiment, store.record, next(entries(store.record, frame)))
     # Without the last part the page opens in MLflow's GenAI mode, which hides the runs.
-    page = f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
-    page += f"&viewStateShareKey={KEY}" * (TAG in client.get_experiment(experiment).tags)
+    page = f"/#/experiments/{experiment.id}/runs?workflowType=machine_learning"
+    page += f"&viewStateShareKey={KEY}" * bool(experiment.tag(TAG))
     if store.served:
         yield store.uri + page
         return
@@ -37,8 +38,9 @@ def serving(store: Store, port: int | None) -> Iterator[str]:
     quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     # Python imports from the folder that it starts in, so that is an empty one.
     with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory() as empty:
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         server = subprocess.Popen(
-            command, stdout=log, stderr=log, cwd=empty, env=os.environ | quiet
+            command, cwd=empty, env=os.environ | quiet, start_new_session=True, **streams
         )
         try:
             while not _answers(port):
@@ -49,7 +51,9 @@ def serving(store: Store, port: int | None) -> Iterator[str]:
                 time.sleep(0.2)
             yield f"http://{_HOST}:{port}{page}"
         finally:
-            server.terminate()
+            # Asked politely, it would wait for a browser's open connections and its own children.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
             server.wait()
 
 

@@ -1,16 +1,14 @@
 """Where a sweep's MLflow data lives. Nothing here imports MLflow until a client is needed."""
 
 import contextlib
-import logging
 import os
 import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
+from fedsweep.overrides import environment, replaced
 from fedsweep.results.files import write_atomically
 from fedsweep.results.record import Record
 from fedsweep.seeds import digest
@@ -21,15 +19,17 @@ from fedsweep.tracking.address import (
     resolved,
     sqlite_address,
 )
+from fedsweep.tracking.database import bring_up_to_date, new_client, open_database
+from fedsweep.tracking.experiment import ClientExperiment, Experiment
 from fedsweep.tracking.ownership import check_database
+from fedsweep.tracking.sqlite import TESTED_SCHEMAS, SqliteExperiment
 from fedsweep.trust import trust
 
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-
-# A server that is down must cost seconds, not minutes: the record holds everything meanwhile.
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "60")
+# A server that is down must cost seconds, not minutes: the record holds everything meanwhile. So
+# the client's few retries wait only where the server asks for it, with Retry-After.
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
 os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
 _LOGIN = ("TOKEN", "AUTH", "AWS_SIGV4", "CLIENT_CERT_PATH")
@@ -83,38 +83,21 @@ class Store:
         ):
             yield
 
-    def client(self) -> "MlflowClient":
-        from mlflow import MlflowClient
-
-        logging.getLogger("mlflow").setLevel(logging.WARNING)
+    def experiment(self) -> Experiment:
+        """The sweep's experiment, which is created if need be."""
+        name = self.record.manifest["name"]
         if self.served:
-            return MlflowClient(self.uri)
-        from fedsweep.tracking.database import open_database
-
+            return ClientExperiment(new_client(self.uri), name, None, self._may_write_to)
+        kind = "shared" if not self.own else "own" if self._home is self.record else "copy"
         if self.own and not self.database.exists():
             for part in ("runs", "report"):
                 self._marker(part).unlink(missing_ok=True)
-        kind = "shared" if not self.own else "own" if self._home is self.record else "copy"
-        return open_database(self.uri, self.artifacts, self.record.manifest["name"], kind)
+        if self.own and bring_up_to_date(self.database) in TESTED_SCHEMAS:
+            return SqliteExperiment(self.database, name, self.artifacts, kind)
+        client = open_database(self.uri, self.artifacts, name, kind)
+        return ClientExperiment(client, name, self.artifacts, self._may_write_to)
 
-    def experiment(self, client: "MlflowClient") -> str:
-        """The id of the sweep's experiment, which is created if need be."""
-        from mlflow import MlflowException
-
-        name = self.record.manifest["name"]
-        if (found := client.get_experiment_by_name(name)) is None:
-            artifacts = None if self.served else self.artifacts
-            tags = {"mlflow.experimentKind": "custom_model_development"}
-            try:
-                return str(client.create_experiment(name, artifacts, tags))
-            except MlflowException:  # Another sweep of this name may have come first.
-                if (found := client.get_experiment_by_name(name)) is None:
-                    raise
-        if found.lifecycle_stage == "deleted":
-            client.restore_experiment(found.experiment_id)
-        return str(found.experiment_id)
-
-    def may_write_to(self, artifact_uri: str, mlflow_id: str) -> bool:
+    def _may_write_to(self, artifact_uri: str, mlflow_id: str) -> bool:
         """Only a store that the user chose can direct files to a place of its own choosing."""
         if self.own:
             return mlflow_id.isalnum() and artifact_uri == f"{self.artifacts}/{mlflow_id}/artifacts"
@@ -147,10 +130,9 @@ def _logged_out() -> Iterator[None]:
     from mlflow.utils import credentials
 
     nobody = credentials.MlflowCreds(None, None)
+    unset = {f"MLFLOW_TRACKING_{name}": None for name in _LOGIN}
     with (
-        patch.dict(os.environ, NETRC=os.devnull),
-        patch.object(credentials, "read_mlflow_creds", lambda: nobody),
+        environment({"NETRC": os.devnull, **unset}),
+        replaced(credentials, read_mlflow_creds=lambda: nobody),
     ):
-        for name in _LOGIN:
-            os.environ.pop(f"MLFLOW_TRACKING_{name}", None)
         yield

@@ -2,14 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedsweep.results.axes import Axes
 from fedsweep.results.record import Record
 from fedsweep.tracking.entry import Entry, mlflow_key
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
+from fedsweep.tracking.experiment import Experiment
 
 KEY = "fedsweep"
 TAG = f"mlflow.sharedViewState.{KEY}"
@@ -18,7 +16,7 @@ _MOST_CLIENTS = 6
 _FACTS = ("run_id", "algorithm", "clients", "rounds")
 
 
-def save_view(client: "MlflowClient", experiment: str, record: Record, entry: Entry) -> None:
+def save_view(experiment: Experiment, record: Record, entry: Entry) -> None:
     """For runs like ``entry``. The parameters that are shown are those that tell them apart.
 
     Shares can be compared only on the same clients, so it is filtered to that entry's federation.
@@ -32,7 +30,7 @@ def save_view(client: "MlflowClient", experiment: str, record: Record, entry: En
         content["orderByKey"] = "tags.`mlflow.runName`"
     view = json.dumps(content, separators=(",", ":"), ensure_ascii=False)
     if len(view) <= 5000:
-        client.set_experiment_tag(experiment, TAG, view)
+        experiment.set_tag(TAG, view)
 
 
 def _equals(entry: Entry, name: str) -> str | None:

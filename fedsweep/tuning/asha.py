@@ -11,11 +11,11 @@ from fedsweep.data.dataset import Dataset
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.settings import RunSpec
 from fedsweep.metrics import METRICS
+from fedsweep.overrides import environment
 from fedsweep.results.record import Record
 from fedsweep.results.trials import CURVE
 from fedsweep.runner.attempts import advised
 from fedsweep.runner.capacity import needs
-from fedsweep.runner.cluster import environment
 from fedsweep.seeds import digest
 from fedsweep.studies.horizontal.model_files import ModelFiles
 from fedsweep.studies.horizontal.search import Domain, TuneConfig

@@ -7,9 +7,8 @@ from typing import Any
 
 import polars as pl
 
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, some, unknown
 from fedsweep.results.axes import Axes, as_text, recorded
-from fedsweep.tables.notices import some
 
 
 def choose(

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from fedsweep.errors import counted
+from fedsweep.errors import counted, some
 from fedsweep.games.division import divide
 from fedsweep.games.game import Game, Scale, coalitions_of
 from fedsweep.games.semivalues import solve as semivalue
 from fedsweep.metrics import METRICS, explained, score_text, title
 from fedsweep.tables.joins import UNMATCHED
-from fedsweep.tables.notices import some
 from fedsweep.valuation.evidence import RULES, Evidence
 from fedsweep.valuation.result import AMOUNT, DATA_RANGE, SHARE, Column, Explanation, Valuation
 from fedsweep.vertical import cautions

@@ -116,3 +116,18 @@ CLIPPING = {
 def test_the_rest_is_refused_before_any_training(strategy, cause):
     with pytest.raises(InputError, match=cause):
         study_of(strategy).identified()
+
+
+@pytest.mark.parametrize("api", ["serverapp", "server"])
+def test_a_free_rider_adds_nothing_under_server_side_clipping(api):
+    private = CLIPPING | {
+        "name": f"flwr.{api}.strategy:DifferentialPrivacyServerSideFixedClipping",
+        "strategy": {"name": f"flwr.{api}.strategy:FedAvg"},
+        **{"noise_multiplier": 0.0, "clipping_norm": 100.0},
+    }
+    study = read_study(
+        TINY | {"seeds": 1, "strategies": [private, "FedAvg"], "scenarios": "free_rider"}
+    )
+    specs = [run.spec for run in study.identified()]
+    clipped, plain = FederationExecutor(specs, study.data_for(("digits", 0)), 0).engine.run(specs)
+    np.testing.assert_allclose(clipped.games[0].utilities, plain.games[0].utilities, atol=1e-4)

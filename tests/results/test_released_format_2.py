@@ -51,7 +51,8 @@ def test_it_opens_with_the_same_numbers(name, tmp_path):
                 found.filter(pl.col("distance").is_null())["method"].to_list()
             )
             assert set(found["method"]) == set(wanted["method"]) and len(found.filter(~ranked)) == 1
-            found, wanted = found.filter(ranked), wanted.filter(ranked)
+            # Nor does an interval pass the largest possible distance any more.
+            found, wanted = (each.filter(ranked).drop("distance_high") for each in (found, wanted))
         assert_frame_equal(found, wanted, rel_tol=1e-9, abs_tol=1e-12)
 
 

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from fedsweep.runner.cluster import environment, private_environment
+from fedsweep.overrides import environment
+from fedsweep.runner.cluster import private_environment
 from tests.support import FRESH_PYTHON, free_port
 
 

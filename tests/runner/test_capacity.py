@@ -10,8 +10,9 @@ from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE
 from ray.cluster_utils import Cluster
 
 from fedsweep import InputError
+from fedsweep.overrides import environment
 from fedsweep.runner.capacity import resource_request
-from fedsweep.runner.cluster import connected, environment, private_environment
+from fedsweep.runner.cluster import connected, private_environment
 from fedsweep.runner.study import Resources
 from tests.support import FRESH_PYTHON, ROOT, free_port
 

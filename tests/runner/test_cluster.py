@@ -10,11 +10,12 @@ import ray
 
 import fedsweep
 from fedsweep import InputError
+from fedsweep.overrides import environment
 from fedsweep.runner.capacity import resource_request
-from fedsweep.runner.cluster import connected, environment
+from fedsweep.runner.cluster import connected
 from fedsweep.runner.study import Resources
 from tests.data.test_files import idx_bytes
-from tests.support import ROOT, cli, wait_until, write_config
+from tests.support import ROOT, cli, images, wait_until, write_config
 
 
 def test_four_quarter_gpu_tasks_share_a_card_and_a_fifth_waits(loopback, tmp_path):
@@ -41,7 +42,11 @@ def test_four_quarter_gpu_tasks_share_a_card_and_a_fifth_waits(loopback, tmp_pat
 
 def test_a_sweep_as_a_detached_job(loopback, tmp_path):
     (tmp_path / "my configs").mkdir()
-    config, out = write_config(tmp_path / "my configs", seeds=1), tmp_path / "out $HOME"
+    (tmp_path / "my configs" / ".gitignore").write_text("*.npz\n")
+    np.savez(tmp_path / "my configs" / "d.npz", **images(shape=(8, 8, 1)))
+    datasets = {"d": {"path": "d.npz", "clients": 2, "rounds": 1}}
+    config = write_config(tmp_path / "my configs", seeds=1, datasets=datasets)
+    out = tmp_path / "out $HOME"
     env = loopback.env | {"RAY_API_SERVER_ADDRESS": loopback.dashboard}
 
     def recipe(name, *args):

@@ -12,7 +12,8 @@ from ray._common.usage import usage_lib
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 import fedsweep
-from fedsweep.runner.cluster import environment, private_environment
+from fedsweep.overrides import environment
+from fedsweep.runner.cluster import private_environment
 from tests.support import ROOT
 
 CONFIG = yaml.safe_load((ROOT / "cluster.yaml").read_text())

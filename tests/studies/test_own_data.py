@@ -67,7 +67,7 @@ def test_token_ids_reach_an_embedding_and_each_seed_draws_its_writers(tmp_path):
     clients = fedsweep.export(folder, "clients").join(runs, "run_id")
     drawn = [set(own["name"]) for own in clients.partition_by("seed")]
     assert list(map(len, drawn)) == [4, 4] and drawn[0] != drawn[1]
-    assert set(clients["size"]) == {10} and runs["accuracy"].mean() > 0.9
+    assert set(clients["size"]) == {10} and runs.filter(strategy="FedAvg")["accuracy"].min() == 1
     # Seeds have other clients, so only replicates are compared, and a payout needs one seed.
     assert fedsweep.export(folder, "noise")["pairs"].to_list() == [2, 2]
     with pytest.raises(InputError, match="--seed 0, 1"):

@@ -7,7 +7,7 @@ import sys
 from mlflow import MlflowClient
 
 import fedsweep
-from fedsweep.tracking import mirror
+from fedsweep.tracking import experiment
 from tests.support import mlflow_runs, store, wait_until
 
 VALUES = [[0.3, 0.1]]
@@ -32,7 +32,8 @@ def mlflow_server(folder, port):
 
 
 def test_no_duplicates_past_one_page(tmp_path, monkeypatch):
-    monkeypatch.setattr(mirror, "_PAGE", 10)
+    monkeypatch.setattr(experiment, "_PAGE", 10)
+    monkeypatch.setattr("fedsweep.tracking.store.TESTED_SCHEMAS", set())
     store(tmp_path, [{"values": VALUES, "seed": seed} for seed in range(25)])
     assert fedsweep.sync(tmp_path) == 25
     before = {run.info.run_id for run in mlflow_runs(tmp_path)}

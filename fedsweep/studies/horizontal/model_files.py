@@ -106,14 +106,14 @@ class ModelFiles:
         """A file is looked for beside the config, and then in the current folder."""
         start = self.starts.get(training.model, self.folder)
         try:
-            with code.fresh(), contextlib.chdir(start), _opened_files() as opened:
+            with code.fresh(), contextlib.chdir(start), opened_files() as opened:
                 loaded = network_of(training, dataset, standardize).loaded_parameters()
         except InputError as error:
             if not isinstance(error.__cause__, FileNotFoundError) or start == Path.cwd():
                 raise
             self.starts[training.model] = Path.cwd()
             return self._build(training, code, dataset, standardize)
-        return [path for path in dict.fromkeys(opened) if _is_the_users(path)], loaded
+        return opened, loaded
 
     def start_of(self, model: str) -> Path:
         return self.starts.get(model, self.folder)
@@ -153,14 +153,15 @@ def _sums(parameters: list[np.ndarray]) -> list[float]:
 
 
 @contextlib.contextmanager
-def _opened_files() -> Iterator[list[Path]]:
-    """The files that Python opens for reading inside the block."""
+def opened_files() -> Iterator[list[Path]]:
+    """After the block, the list has the files of the user's that Python read inside it."""
     _watch_opening()
     _watchers.append(opened := list[Path]())
     try:
         yield opened
     finally:
         _watchers.pop()
+    opened[:] = filter(_is_the_users, dict.fromkeys(opened))
 
 
 @cache
@@ -168,7 +169,8 @@ def _watch_opening() -> None:
     def hook(event: str, args: tuple[Any, ...]) -> None:
         reads = _watchers and event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)
         if reads and not isinstance(args[0], int):
-            _watchers[-1].append(Path(os.path.abspath(os.fsdecode(args[0]))))  # noqa: PTH100
+            for opened in _watchers:
+                opened.append(Path(os.path.abspath(os.fsdecode(args[0]))))  # noqa: PTH100
 
     sys.addaudithook(hook)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedsweep.data.dataset import Dataset, fingerprint
 from fedsweep.data.holdout import hold_out
-from fedsweep.errors import InputError
+from fedsweep.errors import InputError, as_name
 from fedsweep.seeds import generator
 from fedsweep.tables.encoding import Column, encode
 from fedsweep.tables.groups import split_groups
@@ -18,7 +18,7 @@ from fedsweep.tables.stacking import TEST
 def numbered(clients: np.ndarray) -> tuple[list[str], np.ndarray]:
     """The names in an array of each example's client, and each example's place among those."""
     found, places = np.unique_inverse(clients.astype(str))
-    names = sorted(found.tolist(), key=in_natural_order)
+    names = sorted(map(as_name, found.tolist()), key=in_natural_order)
     return names, np.argsort(np.searchsorted(found, names))[places]
 
 

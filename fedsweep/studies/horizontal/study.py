@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -26,7 +27,7 @@ from fedsweep.studies.horizontal.config import HorizontalConfig, StrategyConfig
 from fedsweep.studies.horizontal.datasets import Source, Sources, default_model
 from fedsweep.studies.horizontal.model_files import ModelFiles, network_of
 from fedsweep.studies.horizontal.sites import Sites
-from fedsweep.studies.horizontal.usercode import UserCode, locate
+from fedsweep.studies.horizontal.usercode import Call, UserCode, locate
 from fedsweep.tables.notices import Log
 
 
@@ -361,6 +362,27 @@ class HorizontalStudy(Study):
 
     def modules(self) -> list[Path]:
         return sorted({path for code in self.code.values() for path in code.shipped})
+
+    def paths(self) -> list[str]:
+        found: list[Any] = []
+        for config in (point.config for point in self.points):
+            for dataset in config.datasets.values():
+                found += [dataset.path, dataset.test, *dataset.files.values()]
+                arguments = Call.of(dataset.loader or "").args.values()
+                found += [
+                    a
+                    for a in arguments
+                    if isinstance(a, str) and os.access(self.folder / a, os.R_OK)
+                ]
+            for entry in config.strategies:
+                found += config.training_for(entry).files or ()
+        return list(dict.fromkeys(filter(None, found)))
+
+    def code_files(self) -> dict[Path, Path]:
+        datasets = (dataset for point in self.points for dataset in point.config.datasets.values())
+        loaders = (locate(Call.of(d.loader).name, self.module_folder) for d in datasets if d.loader)
+        shipped = {*self.modules(), *(path for code in loaders for path in code.shipped)}
+        return {self.module_folder / path.name: path for path in shipped}
 
     def data_for(self, group: Any) -> Dataset | Sites:
         return self._source(group).sites or self._source(group).dataset

@@ -7,9 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
-from fedsweep.errors import counted
+from fedsweep.errors import counted, printable
 from fedsweep.metrics import labels_are_amounts, title
-from fedsweep.pages.tabular import printable
 from fedsweep.payouts.statement import Statement
 from fedsweep.progress import Bars
 from fedsweep.results.record import Record

@@ -6,9 +6,9 @@ import subprocess
 import numpy as np
 import pytest
 
+from fedsweep.cache import cached
 from fedsweep.data.partition import Client
 from fedsweep.training.algorithm import Algorithm
-from fedsweep.training.backends.cache import cached
 from fedsweep.training.backends.cpu import optimisers
 from fedsweep.training.jobs import Job
 from tests.support import FRESH_PYTHON, engine

@@ -18,9 +18,9 @@ import numba
 import numpy as np
 from llvmlite import binding as llvm
 
+from fedsweep.cache import cached, source_digest
 from fedsweep.folders import kernel_folder
 from fedsweep.seeds import digest
-from fedsweep.training.backends.cache import cached, source_digest
 
 Floats: TypeAlias = Annotated[Any, np.float32]
 Doubles: TypeAlias = Annotated[Any, np.float64]

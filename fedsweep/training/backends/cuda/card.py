@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedsweep.cache import cached, source_digest
 from fedsweep.folders import kernel_folder
 from fedsweep.seeds import digest
-from fedsweep.training.backends.cache import cached, source_digest
 from fedsweep.training.backends.cuda.source import FOLDER, THREADS, Source
 from fedsweep.training.backends.tracing import Unsupported
 

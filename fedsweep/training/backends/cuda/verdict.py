@@ -15,9 +15,9 @@ from pathlib import Path
 
 import torch
 
+from fedsweep.cache import cached, source_digest
 from fedsweep.folders import kernel_folder
 from fedsweep.seeds import digest
-from fedsweep.training.backends.cache import cached, source_digest
 from fedsweep.training.backends.cuda.trial import Trial, Verdict
 
 TIME_LIMIT = 600

@@ -1,4 +1,4 @@
-"""Compiled kernels and the verdicts on them, kept in a folder that many processes share."""
+"""What takes seconds to make, such as compiled kernels, kept in a folder that many processes share."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ from fedsweep.seeds import digest
 @cache
 def source_digest() -> str:
     """A hash of the code that kernels are made from. They take constants from ``data`` too."""
-    package = Path(__file__).parents[2]
+    package = Path(__file__).parent
     patterns = "training/**/*.py", "training/**/*.cu", "data/*.py"
     files = sorted(path for pattern in patterns for path in package.glob(pattern))
     return digest([path.read_text("utf-8") for path in files])

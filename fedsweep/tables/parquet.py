@@ -1,0 +1,53 @@
+"""Parquet files."""
+
+import io
+
+import polars as pl
+import pyarrow
+import pyarrow.parquet
+
+from fedsweep.errors import InputError
+from fedsweep.limits import check_expansion
+from fedsweep.overrides import environment
+from fedsweep.tables.body import check_size
+
+_REMEDY = "save it as CSV"
+
+
+def read_parquet(content: bytes) -> pl.DataFrame:
+    """Its size is checked before it is read, and again before any text is copied out of it."""
+    try:
+        about = pyarrow.parquet.read_metadata(io.BytesIO(content))
+        groups = map(about.row_group, range(about.num_row_groups))
+        chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
+        check_size(about.num_rows, about.num_columns)
+        check_size(sum(chunk.num_values for chunk in chunks), 1)
+        check_expansion(sum(c.total_uncompressed_size for c in chunks), len(content), _REMEDY)
+        # polars knows zones by name, and would panic at an offset such as +05:30.
+        with environment({"POLARS_IGNORE_TIMEZONE_PARSE_ERROR": "1"}):
+            frame = pl.read_parquet(content)
+            frame = frame.with_columns(_in_a_known_zone(column) for column in frame)
+    except (
+        pl.exceptions.PolarsError,
+        pl.exceptions.PanicException,
+        pyarrow.ArrowException,
+        OSError,
+    ) as error:
+        raise InputError(f"not a readable Parquet file ({error})") from error
+    check_expansion(sum(map(_text_bytes, frame)), len(content), _REMEDY)
+    return frame
+
+
+def _in_a_known_zone(column: pl.Series) -> pl.Series:
+    zone = getattr(column.dtype, "time_zone", None) or ""
+    return column.dt.convert_time_zone("UTC") if zone.startswith(("+", "-")) else column
+
+
+def _text_bytes(column: pl.Series) -> int:
+    """Cells share the texts of the file's dictionary, until they are worked on."""
+    if column.dtype == pl.Binary:
+        return int(column.bin.size().cast(pl.Int64).sum())
+    if column.dtype in (pl.Categorical, pl.Enum):
+        texts, counts = column.rename("").value_counts()
+        return int((texts.cast(pl.String).str.len_bytes().cast(pl.Int64) * counts).sum())
+    return int(column.str.len_bytes().cast(pl.Int64).sum()) if column.dtype == pl.String else 0
