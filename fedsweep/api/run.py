@@ -25,6 +25,10 @@ from fedsweep.tracking.address import resolved, trust_address
 from fedsweep.tracking.store import Store
 from fedsweep.trust import trust
 
+_FOR_THE_REPORT = ("scipy.stats", "pandas", "fontTools.subset")
+"""The slowest of its imports, which are made while Ray starts. Unlike matplotlib, they do not look
+at HOME, which is Ray's own at that time."""
+
 
 def run(
     config: Config,
@@ -179,7 +183,7 @@ def _drive(
         bars.say(store.note)
         stack.enter_context(store.lock(wait=True))
         if missing:
-            logger = work.execute(store, address, bars, stack)
+            logger = work.execute(store, address, bars, stack, _FOR_THE_REPORT if report else ())
         written = reporting.refresh_report(record) if report else None
         if missing:
             logger.finish()

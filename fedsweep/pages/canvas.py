@@ -64,8 +64,8 @@ def panels(
 
 def short(label: str, most: int = 28) -> str:
     """A label cut to fit. The zero-width lead keeps a legend from hiding one that starts with _."""
-    label = label if len(label) <= most else f"{label[: most // 2]}…{label[1 - most // 2 :]}"
     label = "".join(map(_drawable, printable(label)))
+    label = label if len(label) <= most else f"{label[: most // 2]}…{label[1 - most // 2 :]}"
     return "\u200b" + label if label.startswith("_") else label
 
 

@@ -1,6 +1,7 @@
 """Joining a Ray cluster or starting a private one."""
 
 import contextlib
+import importlib
 import logging
 import os
 import secrets
@@ -49,11 +50,13 @@ def private_environment(home: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def connected(address: str | None, modules: Sequence[Path] = ()) -> Iterator[bool]:
+def connected(
+    address: str | None, modules: Sequence[Path] = (), imports: Sequence[str] = ()
+) -> Iterator[bool]:
     """Be connected to Ray inside the block, with the user's ``modules`` on every worker.
 
     Yields whether it was started for this block alone. A program that has called ``ray.init``
-    itself keeps that connection.
+    itself keeps that connection. While a Ray starts here, this process makes these ``imports``.
     """
     import ray
     from ray._private import ray_constants, worker
@@ -74,13 +77,15 @@ def connected(address: str | None, modules: Sequence[Path] = ()) -> Iterator[boo
             replaced(worker, listen_error_messages=lambda *args: None),
         ):
             if address is None:
-                _start(stack, options)
+                _start(stack, options, imports)
             else:
                 _join(stack, address, options)
         yield address is None
 
 
-def _initialise(stack: contextlib.ExitStack, init: Callable[[], object]) -> None:
+def _initialise(
+    stack: contextlib.ExitStack, init: Callable[[], object], imports: Sequence[str] = ()
+) -> None:
     """Call ``init`` with a time limit, on a thread: no signal stops Ray's compiled code.
 
     The thread lasts as long as the ``stack``, since the processes that it starts die with it. They
@@ -100,6 +105,8 @@ def _initialise(stack: contextlib.ExitStack, init: Callable[[], object]) -> None
     stack.callback(over.set)
     threading.Thread(target=hold, name="ray", daemon=True).start()
     try:
+        for name in imports:
+            importlib.import_module(name)
         if not futures.wait([outcome], START_SECONDS).done:
             raise TimeoutError(f"no answer within {START_SECONDS} s")
     except KeyboardInterrupt:  # Only a Ray that has finished starting can be ended in good order.
@@ -108,7 +115,7 @@ def _initialise(stack: contextlib.ExitStack, init: Callable[[], object]) -> None
     outcome.result()
 
 
-def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
+def _start(stack: contextlib.ExitStack, options: dict[str, Any], imports: Sequence[str]) -> None:
     import psutil  # Ray's own copy.
     import ray
     from ray._private import ray_constants, utils
@@ -140,11 +147,17 @@ def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
     others = set(psutil.Process().children())
 
     def init() -> None:
-        with environment(private_environment(home)), replaced(Node, **unneeded):
+        with (
+            environment(private_environment(home)),
+            replaced(Node, **unneeded),
+            # Without the dashboard's libraries, its agent serves no HTTP. That has a fixed port,
+            # for which a second Ray on the machine would wait four seconds.
+            replaced(utils, get_dashboard_dependency_error=ImportError),
+        ):
             ray.init("local", **options)
 
     try:
-        _initialise(stack, init)
+        _initialise(stack, init, imports)
     except Exception as error:  # Ray raises the plain class too.
         raise OSError(f"Ray did not start: {error!s:.300}{_complaints(home)}") from error
     finally:

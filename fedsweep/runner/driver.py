@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -56,11 +56,16 @@ class Work:
         write_plan(self.study, self.record, self.plan)
 
     def execute(
-        self, store: Store, address: str | None, bars: Bars, stack: contextlib.ExitStack
+        self,
+        store: Store,
+        address: str | None,
+        bars: Bars,
+        stack: contextlib.ExitStack,
+        imports: Sequence[str] = (),
     ) -> BackgroundLogger:
         """Compute, store and log the missing runs. MLflow may still be catching up on return."""
         with (
-            connected(address, self.study.modules()) as private,
+            connected(address, self.study.modules(), imports) as private,
             contextlib.closing(self.computed(bool(address), private, bars)) as work,
         ):
             earlier = next(work)

@@ -1,6 +1,7 @@
 """One shard at work: a stream of events that ends with its outcome."""
 
 import contextlib
+import gc
 import time
 import traceback
 from collections.abc import Iterator
@@ -64,13 +65,30 @@ def run_shard(
 ) -> Iterator[Progress | Note | Outcome | Refusal | Crash]:
     yield Progress(0)
     try:
-        executor = study.executor()([run.spec for run in runs], data, gpu_fraction, **options)
+        with _importing():
+            executor = study.executor()([run.spec for run in runs], data, gpu_fraction, **options)
         yield from map(Note, filter(None, executor.notes))
         yield from ShardWork(executor, runs, checkpoint).events(checkpoint_seconds)
     except InputError as error:
         yield Refusal(str(error))
     except Exception as error:
         yield Crash(full_cause(error))
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """A worker's first executor imports PyTorch and Numba. Searching their objects for cycles would
+    take a third of that time, and more at every later collection.
+    """
+    first = not gc.get_freeze_count()
+    if first:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if first:
+            gc.freeze()
+            gc.enable()
 
 
 def full_cause(error: Exception) -> str:
