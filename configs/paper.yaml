@@ -26,7 +26,7 @@ paired: false
 
 # The paper states neither its client optimiser nor the worth of the empty coalition. Its authors'
 # code has this SGD for LeNet, and scores non-empty coalitions only. With both, FedAvg comes near
-# Table II, though FedYogi and Krum do not: see docs/paper.md.
+# Table II, though FedYogi and Krum do not: see docs/papers.md.
 # The fused kernels compute in float32. TF32 is for a card that has it and runs PyTorch's operators.
 training: {model: lenet, optimizer: sgd, lr: 0.001, momentum: 0.9, batch_size: 32, precision: tf32}
 report: {empty: omit}

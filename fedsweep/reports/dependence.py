@@ -13,8 +13,9 @@ _MOST_AXES, _MOST_VALUES = 3, 6
 
 
 def percent(row: Row, name: str, say_what: bool = True) -> str:
-    low, high = row[f"{name}_low"], row[f"{name}_high"]
-    interval = "" if low is None else f" ({'95% interval ' * say_what}{low:.1%} to {high:.1%})"
+    """A value that is the same under every seed has no interval to show."""
+    low, high = (f"{row[f'{name}_{end}'] or 0:.1%}" for end in ("low", "high"))
+    interval = "" if low == high else f" ({'95% interval ' * say_what}{low} to {high})"
     return f"{row[name]:.1%}{interval}"
 
 

@@ -140,7 +140,7 @@ def noise_beside_strategy(facets: Facets, order: list[str]) -> Figure:
     strategies = [name for name in order if name in facets.rows["strategy"]][:MOST_STRATEGIES]
     changes = facets.rows["change"].unique(maintain_order=True).to_list()
     figure, drawn = facets.draw(0.9 + 0.3 * len(strategies))
-    bars, height = {}, 0.8 / len(changes)
+    bars, height, longest = {}, 0.8 / len(changes), 0.0
     for ax, moves in drawn:
         moves = moves.filter(pl.col("strategy").is_in(strategies))
         for (change,), own in means(moves, ["change", "strategy"], "budget_moved").group_by(
@@ -154,8 +154,11 @@ def noise_beside_strategy(facets: Facets, order: list[str]) -> Figure:
             )
             bars[change] = ax.barh(y, ends[0], height, color=f"C{number}", linewidth=0)
             ax.hlines(y, *ends[1:], color="0.15", linewidth=0.8)
+            longest = max(longest, ends[0].max())
         ax.set_yticks(range(len(strategies)), distinct(strategies, 22))
         ax.set(ylim=(len(strategies) - 0.5, -0.5))
+    for ax, _ in drawn:  # Or a few seeds' wide intervals would leave the bars no room.
+        ax.set_xlim(0, min(ax.get_xlim()[1], 2 * longest or 1))
     legend = {change: bars[change] for change in changes if change in bars}
     figure.legend(legend.values(), legend, loc="outside upper center", ncol=2, frameon=False)
     figure.supxlabel("Budget that changes hands, %", fontsize="medium")

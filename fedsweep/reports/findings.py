@@ -62,27 +62,27 @@ def findings(measures: Measures) -> list[str]:
 def _answer(measures: Measures) -> Iterator[str]:
     runs, verdicts = measures.runs, measures.effects["verdict"]
     datasets = runs["dataset"].unique(maintain_order=True)
-    scope = f"{measures.federations:,} federations on "
+    scope = f"{measures.federations:,} sets of clients on "
     scope += " and ".join(datasets) if len(datasets) < 3 else f"{len(datasets)} datasets"
     pairs = counted(len(verdicts), "pair")
     if verdicts.is_empty():
-        yield f"This sweep values the clients of {scope}, and compares no strategies."
+        yield f"This sweep values {scope}, and compares no strategies."
     elif differ := (verdicts == "differ").sum():
         yield (
-            f"In {scope}, clients' contributions depend on the aggregation strategy: {differ} of "
+            f"For {scope}, contributions depend on the aggregation strategy: {differ} of "
             f"{pairs} of strategies {'differ' if differ > 1 else 'differs'} by more than luck "
             "explains."
         )
     elif (verdicts == "identical").all():
-        yield f"In {scope}, every strategy gives the clients exactly the same contributions."
+        yield f"For {scope}, every strategy gives the clients exactly the same contributions."
     elif "not shown" in verdicts:
         yield (
-            f"In {scope}, no two strategies were shown to give clients different contributions. "
+            f"For {scope}, no two strategies were shown to give clients different contributions. "
             "That does not show that they give the same."
         )
     else:
         yield (
-            f"In {scope}, contributions differ between runs with different strategies, but there "
+            f"For {scope}, contributions differ between runs with different strategies, but there "
             "are too few replicates to tell the strategy's effect from luck."
         )
 
@@ -185,6 +185,8 @@ def _pairs(measures: Measures) -> Iterator[str]:
     uneven = table.drop_nulls("axis").filter(
         ((pl.col("differ") != verdicts.get("differ", 0)) & pl.col("testable")).any().over("axis")
     )
+    if measures.several and not others and uneven.is_empty():
+        return  # The first sentence has said it all.
     yield (
         "Pairs of strategies that pay differently time after time, and so not by luck: "
         f"{verdicts.get('differ', 0)} of {len(whole)}{f' ({others})' * bool(others)}."

@@ -76,7 +76,7 @@ def noise_floor(page: Page, measures: Measures) -> None:
         "noise_floor",
         figures.noise_beside_strategy(facets, measures.sample.strategies),
         "The budget moved between two runs, one of them with the strategy that is named. Lines are "
-        f"95% intervals over seeds.{facets.caption}",
+        f"95% intervals over seeds, and are cut at the end of the axis.{facets.caption}",
     )
     table, change = measures.moves_by_setting, {"change": "What changes"}
     _by_condition(

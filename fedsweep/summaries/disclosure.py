@@ -1,6 +1,6 @@
 """The rules that keep single rows from being read out of a summary.
 
-This is disclosure control, and not differential privacy. See docs/summaries.md.
+This is disclosure control, and not differential privacy. See docs/partners.md.
 """
 
 from collections.abc import Iterator

@@ -39,7 +39,7 @@ def uneven(tmp_path_factory):
 
 def test_findings_name_the_axis_that_changes_them(uneven):
     page, summary = report(uneven)
-    assert summary.startswith("- In 20 federations on toy, clients' contributions depend on the")
+    assert summary.startswith("- For 20 sets of clients on toy, contributions depend on the")
     assert "moves 2.0% to 30.0% of the budget, depending on the setting" in summary
     assert (
         "By α: 2.0% (2.0% to 2.0%) at 1, 30.0% (30.0% to 30.0%) at 10. Its mean differs little by "

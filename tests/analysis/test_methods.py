@@ -94,7 +94,7 @@ def test_a_bad_measure_is_refused_before_training(body, cause, tmp_path):
 
 def test_the_worked_example_as_written(tmp_path):
     (_, code), (_, config), (_, commands), (_, notebook) = re.findall(
-        r"```(\w+)\n(.*?)```", (ROOT / "docs" / "methods.md").read_text(), re.DOTALL
+        r"```(\w+)\n(.*?)```", (ROOT / "docs" / "comparing.md").read_text(), re.DOTALL
     )
     (tmp_path / "mine.py").write_text(code)
     (tmp_path / "bench.yaml").write_text(config)

@@ -101,7 +101,7 @@ def test_every_documented_option_is_offered():
     pages = {"value": ["partners"], "vertical": ["vertical"], "payout": ["payouts"]}
     tables = re.findall(r"--[a-z-]+", (ROOT / "docs" / "tables.md").read_text())
     for command, (page,) in pages.items():
-        text = (ROOT / "docs" / f"{page}.md").read_text()
+        text = (ROOT / "docs" / f"{page}.md").read_text().partition("## Bankruptcy rules")[0]
         rows = re.findall(r"(?m)^\| `(--[a-z-]+)" if command != "payout" else r"`(--[a-z-]+)", text)
         wanted = {*rows, *tables * (command != "payout")} - {"---", "--out", "--keep-duplicates"}
         offered = cli(command, "--help", env=os.environ | {"COLUMNS": "200"}).stdout

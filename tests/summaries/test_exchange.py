@@ -74,7 +74,7 @@ def test_summaries_pay_as_the_files_do(kind):
 
 def test_the_hospitals_by_the_manuals_steps(shared, tmp_path):
     hospitals = sorted((shared / "data" / "tabular" / "hospitals").glob("*.csv"))
-    manual = (ROOT / "docs" / "summaries.md").read_text()
+    manual = (ROOT / "docs" / "partners.md").read_text().partition("## Summaries")[2]
     draft, summary, value, verify = re.findall(r"(?m)^fedsweep (.*?)(?: +#.*)?$", manual)[:4]
     for path in hospitals:
         (tmp_path / path.stem).mkdir()

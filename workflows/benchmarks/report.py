@@ -37,9 +37,9 @@ def synthetic_row(run: Run, rng: np.random.Generator) -> dict[str, object]:
     return to_row(run.run_id, spec.settings, "{}", list(map(str, everyone)), sizes, 10, games)
 
 
-def build(folder: Path, seeds: int) -> tuple[int, int]:
+def build(folder: Path, overrides: dict[str, object]) -> tuple[int, int]:
     fedsweep.init(folder)
-    study = read_study(folder / "configs" / "paper.yaml", {"seeds": seeds})
+    study = read_study(folder / "configs" / "paper.yaml", overrides)
     runs, record, rng = study.identified(), Record(folder), np.random.default_rng(0)
     layout = shards(study, runs, on_gpu=True)
     if not record.exists():
@@ -57,7 +57,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for seeds in (7, 70):
             folder = (keep or Path(scratch)) / f"seeds-{seeds}"
-            runs, utilities = build(folder, seeds)
+            runs, utilities = build(folder, {"seeds": seeds})
             start = time.perf_counter()
             command = [sys.executable, "-m", "fedsweep", "report", str(folder)]
             _, failed, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)

@@ -1,4 +1,4 @@
-"""The vertical study's config. docs/vertical-study.md describes every key."""
+"""The vertical study's config. docs/papers.md describes every key."""
 
 from typing import Annotated, Any, Self
 
