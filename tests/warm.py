@@ -107,7 +107,8 @@ def _watch(child, client):
             while number := client.recv(1):
                 os.kill(child, number[0])
         with contextlib.suppress(OSError):
-            os.kill(child, signal.SIGKILL)
+            os.kill(child, 0)  # Unless it has ended, its executable was killed, perhaps as a group.
+            os.killpg(child, signal.SIGKILL)
 
     threading.Thread(target=forward, daemon=True).start()
     with contextlib.suppress(OSError):

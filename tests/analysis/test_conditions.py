@@ -41,11 +41,8 @@ def test_findings_name_the_axis_that_changes_them(uneven):
     page, summary = report(uneven)
     assert summary.startswith("- For 20 sets of clients on toy, contributions depend on the")
     assert "moves 2.0% to 30.0% of the budget, depending on the setting" in summary
-    assert (
-        "By α: 2.0% (2.0% to 2.0%) at 1, 30.0% (30.0% to 30.0%) at 10. Its mean differs little by "
-        "split." in summary
-    )
-    assert "By split: 0.0% (0.0% to 0.0%) at size, 10.0% (10.0% to 10.0%) at label" in summary
+    assert "By α: 2.0% at 1, 30.0% at 10. Its mean differs little by split." in summary
+    assert "By split: 0.0% at size, 10.0% at label" in summary
     assert "By split: 0 of 1 at size, 1 of 1 at label" in summary
     assert "16.0%" not in summary  # Luck's mean describes neither α.
     assert page.index("depend on the aggregation") < page.index("<nav>") < page.index("<img")
@@ -55,7 +52,7 @@ def test_findings_name_the_axis_that_changes_them(uneven):
 def test_where_chooses_a_part(uneven, tmp_path):
     part = fedsweep.report(uneven, out=tmp_path, where={"alpha": 10, "split": "LABEL"})["summary"]
     assert (
-        "moves 30.0% (95%" in " ".join(part.split()) and "where alpha is 10; split is label" in part
+        "moves 30.0% of" in " ".join(part.split()) and "where alpha is 10; split is label" in part
     )
     seeds = ["--where", "seed=1", "--where", "seed=3", "--where", "strategy=B"]
     runs = pl.read_csv(io.StringIO(cli("export", uneven, "runs", *seeds).stdout))

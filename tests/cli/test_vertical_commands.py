@@ -9,12 +9,14 @@ from fedsweep.cli import main
 
 
 @pytest.fixture
-def command(capsys, monkeypatch):
+def command(capfd, monkeypatch):
     def command(*words):
+        for stream in "stdout", "stderr":  # It opens its own, so ours are put back afterwards.
+            monkeypatch.setattr(sys, stream, getattr(sys, stream))
         monkeypatch.setattr(sys, "argv", ["fedsweep", *map(str, words)])
         with pytest.raises(SystemExit) as stop:
             main()
-        return stop.value.code or 0, *capsys.readouterr()
+        return stop.value.code or 0, *capfd.readouterr()
 
     return command
 

@@ -158,17 +158,15 @@ def test_what_the_user_logs_beside_our_runs_keeps_its_paths(reported, tmp_path, 
     assert mlflow_runs(folder)[0].info.artifact_uri.startswith(folder.as_uri())
 
 
-def test_an_interrupted_write_disowns_nothing(tmp_path, monkeypatch):
+def test_a_killed_writer_disowns_nothing(tmp_path, monkeypatch):
     write_outputs(tmp_path, {"a": b"1", "b": b"1", "old": b"1"})
-    write = outputs.write_atomically
 
-    def failing(path, content):
-        if path.name == "b":
-            raise KeyboardInterrupt
-        write(path, content)
+    def killed_halfway(folder, files, remove):
+        (folder / "a").write_bytes(files["a"])
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(outputs, "write_atomically", failing)
+        patch.setattr(outputs, "publish", killed_halfway)
         write_outputs(tmp_path, {"a": b"2", "b": b"2"})
     write_outputs(tmp_path, {"a": b"3", "b": b"3"})
     assert {path.name: path.read_text() for path in tmp_path.glob("[!.]*")} == {"a": "3", "b": "3"}
