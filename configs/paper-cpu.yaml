@@ -18,7 +18,7 @@ strategies:
   - {name: FedTrimmedAvg, beta: 0.2}
   - {name: Krum, num_malicious_nodes: 0}
 paired: false
-training: {model: lenet, optimizer: sgd, lr: 0.001, momentum: 0.9, batch_size: 32, precision: tf32}
+training: {model: lenet, optimizer: adam, lr: 0.001, batch_size: 256, precision: tf32}
 report: {empty: omit}
 
 # These runs share no work, and small shards keep every core busy to the end.

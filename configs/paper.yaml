@@ -28,7 +28,7 @@ paired: false
 # code has this SGD for LeNet, and scores non-empty coalitions only. With both, FedAvg comes near
 # Table II, though FedYogi and Krum do not: see docs/papers.md.
 # The fused kernels compute in float32. TF32 is for a card that has it and runs PyTorch's operators.
-training: {model: lenet, optimizer: sgd, lr: 0.001, momentum: 0.9, batch_size: 32, precision: tf32}
+training: {model: lenet, optimizer: adam, lr: 0.001, batch_size: 256, precision: tf32}
 report: {empty: omit}
 
 # Add `accelerator: V100` to hold shards to one kind of card.

@@ -3,7 +3,7 @@
     PYTHONPATH=. python workflows/benchmarks/engine.py [--precision tf32] [--seeds N] [--scale X]
 
 The images are synthetic, in the paper's shapes, and learnable. Each federation runs as in
-configs/paper.yaml (unpaired, LeNet, SGD, batch 32) at α = 1, but at a higher learning rate.
+configs/paper.yaml (unpaired, LeNet, Adam, batch 256) at α = 1.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -41,7 +41,7 @@ PAPER = {
 }
 LOCAL_EPOCHS, RUNS_PER_CELL = (2, 5, 10), 3 * 70 * 8
 EPOCHS, ROUNDS, TOLERANCE = 2, 2, 0.05
-PAPER_SGD = Algorithm("sgd", lr=0.02, momentum=0.9, batch_size=32)
+PAPER_ALGORITHM = Algorithm("adam", lr=0.001, batch_size=256)
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,8 @@ def compare(name: str, hardware: Hardware, options: argparse.Namespace) -> dict[
     shape, classes, clients, train, _ = PAPER[name]
     dataset = synthetic(shape, classes, int(train * options.scale), int(10_000 * options.scale))
     data = ResidentData(dataset, hardware.device, augment=name.startswith("cifar"))
-    training = Training("lenet", "sgd", PAPER_SGD.lr, 32, 0.9, options.precision)
+    optimizer, lr, batch_size, *_ = astuple(PAPER_ALGORITHM)
+    training = Training("lenet", optimizer, lr, batch_size, precision=options.precision)
     specs = [
         RunSpec(
             name, clients, ROUNDS, 1.0, seed, EPOCHS, builtin(s), paired=False, training=training

@@ -25,7 +25,7 @@ from fedsweep.training.backends.cuda.source import BLOCKS_PER_MULTIPROCESSOR, TH
 from fedsweep.training.backends.tracing import trace
 from fedsweep.training.models import build_network
 from fedsweep.training.network import Network
-from workflows.benchmarks.engine import PAPER, PAPER_SGD, synthetic
+from workflows.benchmarks.engine import PAPER, PAPER_ALGORITHM, synthetic
 from workflows.benchmarks.traffic import fused_bytes, step_traffic
 
 ROOT = Path(__file__).parents[2]
@@ -53,7 +53,7 @@ class Resources:
 
 def model_and_data(name: str) -> tuple[Network, ResidentData]:
     model, shape, classes = SHAPES[name]
-    dataset = synthetic(shape, classes, 64, 8)
+    dataset = synthetic(shape, classes, PAPER_ALGORITHM.batch_size, 8)
     data = ResidentData(dataset, torch.device("cpu"), augment=name.startswith("cifar"))
     return build_network(model, shape, classes), data
 
@@ -82,7 +82,7 @@ def without_a_card(options: argparse.Namespace) -> None:
                     flush=True,
                 )
         network, data = model_and_data(name)
-        for algorithm in (PAPER_SGD, Algorithm()) if options.bytes else ():
+        for algorithm in (PAPER_ALGORITHM, Algorithm()) if options.bytes else ():
             given = network, data.dataset, data.augment, algorithm
             plain = step_traffic(*given)
             print(

@@ -36,11 +36,11 @@ from fedsweep.training.hardware import Hardware, arithmetic
 from fedsweep.training.jobs import Job
 from fedsweep.training.models import MLP, LeNet
 from workflows.benchmarks.baseline import PlainLoop
-from workflows.benchmarks.engine import PAPER_SGD, TOLERANCE, synthetic
+from workflows.benchmarks.engine import PAPER_ALGORITHM, TOLERANCE, synthetic
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SHAPES = {"MNIST": (1, 28, 28), "CIFAR": (3, 32, 32)}
-ADAM, SGD, SCORE = "train, Adam 64", "train, SGD 32", "score"
+DEFAULT, PAPERS, SCORE = "train, batch 64", "train, batch 256", "score"
 COALITIONS = 31
 
 Rates = dict[str, float]
@@ -117,7 +117,7 @@ def lenet(shape: tuple[int, ...], options: argparse.Namespace) -> tuple[dict[str
     jobs = [Job(start, Client(rows, dataset.y_train[rows]), 1, 0) for rows in clients]
     found, accuracy = {}, {}
     with arithmetic("float32"):
-        for task, algorithm in ((ADAM, Algorithm()), (SGD, PAPER_SGD)):
+        for task, algorithm in ((DEFAULT, Algorithm()), (PAPERS, PAPER_ALGORITHM)):
             paths = {name: partial(f, jobs, algorithm) for name, f in trainers.items()}
             found[task] = rates(paths, options.images, options.repeats)
         for name, train in trainers.items():
@@ -165,7 +165,7 @@ def core_hours(config: str, found: dict[str, dict[str, Rates]], path: str) -> fl
     for name in study.config.datasets:
         work = study.work([run for run in runs if run.spec.dataset == name])
         rate = found[next(key for key, shape in SHAPES.items() if shape == BUILTINS[name].shape)]
-        seconds += work["examples_trained"] / rate[SGD][path]
+        seconds += work["examples_trained"] / rate[PAPERS][path]
         seconds += work["examples_scored"] / rate[SCORE][path]
     return seconds / 3600
 

@@ -16,7 +16,6 @@ from fedsweep.training.models import build_network
 from tests.support import CPU
 from tests.training.cuda.test_kernels import emulated, kernels
 from tests.training.reference import random_dataset
-from workflows.benchmarks.engine import PAPER_SGD
 from workflows.benchmarks.gpu import SHAPES, model_and_data, resources
 from workflows.benchmarks.traffic import fused_bytes
 from workflows.emulator.card import Emulator
@@ -71,5 +70,6 @@ def test_a_shard_of_the_paper_stays_within_a_quarter_of_a_v100():
 @emulated
 def test_a_cifar_image_moves_under_100_kilobytes():
     network, data = model_and_data("cifar10")
-    weights_and_momentum = 6 * 4 * network.size / PAPER_SGD.batch_size
-    assert weights_and_momentum < fused_bytes(network, data.dataset, True, PAPER_SGD) < 100_000
+    sgd = Algorithm("sgd", momentum=0.9, batch_size=32)
+    weights_and_momentum = 6 * 4 * network.size / sgd.batch_size
+    assert weights_and_momentum < fused_bytes(network, data.dataset, True, sgd) < 100_000
