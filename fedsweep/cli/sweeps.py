@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import fedsweep
-from fedsweep.errors import counted, headline, printable, printable_lines
+from fedsweep.errors import counted, duration, headline, printable, printable_lines
 from fedsweep.signals import wait_until
 
 _MOST_TITLES = 8
@@ -126,10 +126,10 @@ def check(
     for node in found["nodes"]:
         print(
             f"  {node['count']} × {node['kind']}: {counted(node['slots'], 'shard')} at once; "
-            f"one such node trains it all in {_duration(node['node_seconds'])}"
+            f"one such node trains it all in {duration(node['node_seconds'])}"
         )
-    parts = ", ".join(f"{name} {_duration(s)}" for name, s in found["parts"].items() if s >= 1)
-    print(f"About {_duration(found['seconds'])} on the nodes now running ({parts}).")
+    parts = ", ".join(f"{name} {duration(s)}" for name, s in found["parts"].items() if s >= 1)
+    print(f"About {duration(found['seconds'])} on the nodes now running ({parts}).")
     _print_cautions(found["cautions"])
 
 
@@ -137,12 +137,6 @@ def _shown(fact: object) -> str:
     if isinstance(fact, list):
         return "×".join(map(str, fact))
     return f"{fact:,}" if isinstance(fact, int) else str(fact)
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
 
 
 def run(

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
-from fedsweep.errors import counted, printable
+from fedsweep.errors import counted, duration, printable
 from fedsweep.metrics import labels_are_amounts, title
 from fedsweep.payouts.statement import Statement
 from fedsweep.progress import Bars
@@ -60,8 +60,8 @@ def value_partners(
         )
         bars.say(
             f"On this machine, the first {count} replicates take about "
-            f"{_duration(_TO_START + count * each)}."
-            + f" Up to {most:,} may be needed, which take {_duration(_TO_START + most * each)}."
+            f"{duration(_TO_START + count * each)}."
+            + f" Up to {most:,} may be needed, which take {duration(_TO_START + most * each)}."
             * (most > count)
         )
         while True:
@@ -92,13 +92,6 @@ def value_partners(
     statement["notes"].insert(0, chosen)
     _conclude(statement, count, luck, options.within)
     return statement
-
-
-def _duration(seconds: float) -> str:
-    unit, size = (
-        ("second", 1) if seconds < 100 else ("minute", 60) if seconds < 6000 else ("hour", 3600)
-    )
-    return counted(max(1, round(seconds / size)), unit)
 
 
 def _config(dataset: dict[str, Any], sites: Sites, recipe: Recipe, metric: str) -> dict[str, Any]:
