@@ -1,4 +1,4 @@
-"""What takes seconds to make, such as compiled kernels, kept in a folder that many processes share."""
+"""A folder that many processes share, for what takes seconds to make, such as compiled kernels."""
 
 import contextlib
 import hashlib

@@ -71,7 +71,7 @@ def short(label: str, most: int = 28) -> str:
 
 @cache
 def _drawable(character: str) -> str:
-    """A character if an installed font has it, which then joins the theme; or else its code point."""
+    """The character if an installed font has it, which joins the theme; or else its code point."""
     plain = [
         font for font in fontManager.ttflist if font.style == "normal" and "Last" not in font.name
     ]

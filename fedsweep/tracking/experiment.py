@@ -37,7 +37,7 @@ class Experiment(ABC):
 
     @abstractmethod
     def runs(self, marked: str | None = None) -> list[Logged]:
-        """Those that are not deleted, the latest first; or only those whose tag ``marked`` is true."""
+        """The undeleted runs, the latest first; or only those whose tag ``marked`` is true."""
 
     @abstractmethod
     def add(self, entries: Sequence[Entry]) -> None:

@@ -1,4 +1,4 @@
-"""What submit.sh sends and fetch.sh brings back. `ray rsync-down` needs SSH, so a copy stands in."""
+"""What submit.sh sends and fetch.sh brings back. `ray rsync-down` needs SSH, so cp stands in."""
 
 import os
 import subprocess
