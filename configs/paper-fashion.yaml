@@ -2,7 +2,8 @@
 # The reading is `empty: omit` with `round_scale: unit`, on the strategy's own game. It was fitted to
 # FedAvg, FedMedian, FedYogi and Krum, with this optimiser and batch size. It holds if the six
 # squared distances of FedAdam and FedTrimmedAvg, which it has not seen, miss the published ones
-# by less than a factor of 2 in the geometric mean.
+# by less than a factor of 2 in the geometric mean. They miss by 2.5, so it is not adopted.
+# These runs' games are in analysis/paper-fashion.
 # The data is downloaded once. To use files you have, add `path: FOLDER_OF_IDX_FILES`.
 name: paper-fashion
 datasets:

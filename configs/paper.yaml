@@ -24,9 +24,9 @@ strategies:
 # This FedAvgM is FedAvg, yet the paper's rows for them differ: its runs did not share batch order.
 paired: false
 
-# The paper states neither its client optimiser nor the worth of the empty coalition. Its authors'
-# code has this SGD for LeNet, and scores non-empty coalitions only. With both, FedAvg comes near
-# Table II, though FedYogi and Krum do not: see docs/papers.md.
+# The paper states neither its client optimiser nor the worth of the empty coalition. Its first
+# author's later code has Adam at this rate, and leaves the empty coalition out. The batch size is
+# ours. No setting that we have tested reproduces Table II: see docs/papers.md.
 # The fused kernels compute in float32. TF32 is for a card that has it and runs PyTorch's operators.
 training: {model: lenet, optimizer: adam, lr: 0.001, batch_size: 256, precision: tf32}
 report: {empty: omit}
