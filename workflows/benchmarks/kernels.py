@@ -172,7 +172,7 @@ def core_hours(config: str, found: dict[str, dict[str, Rates]], path: str) -> fl
 
 def row(title: str, values: Rates, form: str, more: str = "") -> None:
     cells = "  ".join(f"{name} {value:{form}}" for name, value in values.items())
-    print(f"{title:<32}{cells}  {more}".rstrip(), flush=True)
+    print(f"{title:<34}{cells}  {more}".rstrip(), flush=True)
 
 
 def main() -> None:
