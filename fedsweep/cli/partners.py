@@ -12,7 +12,7 @@ import fedsweep
 from fedsweep.cli.options import TABLES_PANEL, options_of, with_options
 from fedsweep.cli.results import print_statement
 from fedsweep.cli.sweeps import Address, AsJson, nearby, resumable
-from fedsweep.errors import counted
+from fedsweep.errors import counted, printable
 
 _MOST_SHOWN = 30
 
@@ -96,8 +96,6 @@ def summary(
 
 
 def _print_notes(notes: list[str]) -> None:
-    from fedsweep.errors import printable
-
     for note in notes:
         print(printable(note), file=sys.stderr)
 
@@ -116,8 +114,6 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Compute a statement again from its evidence. Exits 1, naming each figure, if any differs."""
-    from fedsweep.errors import printable
-
     found = fedsweep.verify(folder, concept=concept, summaries=files or ())
     lines = []
     for each in found["statements"]:
@@ -137,8 +133,6 @@ def rename(
     names: Annotated[list[str], typer.Argument(metavar="OLD=NEW...")],
 ) -> None:
     """Name a recording's clients, which Flower knows only by node id."""
-    from fedsweep.errors import printable
-
     given: dict[str, str] = {}
     for pair in names:
         # A name that a client has stated may itself hold the sign.

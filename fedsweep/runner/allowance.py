@@ -35,7 +35,8 @@ def _limits(root: Path) -> Iterator[int]:
     megabytes = megabytes or int(given("SLURM_MEM_PER_CPU") or 0) * int(
         given("SLURM_CPUS_ON_NODE") or 0
     )
-    yield from [megabytes * 2**20] * bool(megabytes)
+    if megabytes:
+        yield megabytes * 2**20
     groups = root / "proc/self/cgroup"
     for line in groups.read_text().splitlines() if groups.exists() else ():
         _, controllers, path = line.split(":", 2)

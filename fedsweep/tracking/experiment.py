@@ -170,8 +170,10 @@ class _Patient:
                 if not _TOO_MANY.search(str(error)) or time.monotonic() > deadline:
                     raise
                 pause = max(min(2 * pause, 60), time.monotonic() - began)
-                until = time.monotonic() + pause
-                while time.monotonic() < until and not self.stopped:
-                    time.sleep(0.1)
+                self._sleep(pause)
                 if self.stopped:
                     raise
+
+    def _sleep(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        wait_until(lambda: self.stopped or time.monotonic() >= until)

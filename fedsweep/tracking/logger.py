@@ -80,16 +80,14 @@ class BackgroundLogger:
                 continue
             try:
                 mirror = mirror or Mirror(self.store)
-                done = settled
-                for count in (
-                    catch_up(self.store, mirror, pl.concat(backlog, how="diagonal"))
-                    if backlog
-                    else ()
-                ):
-                    self.progress(done := done + count)
-                    if self._abandoned.is_set():
-                        return
-                settled, backlog = done, []
-                self.error = None if last else self.error
+                if backlog:
+                    done = settled
+                    for count in catch_up(self.store, mirror, pl.concat(backlog, how="diagonal")):
+                        self.progress(done := done + count)
+                        if self._abandoned.is_set():
+                            return
+                    settled, backlog = done, []
+                if last:
+                    self.error = None
             except Exception as error:  # Whatever went wrong there, the record is unharmed.
                 mirror, self.error, retry_at = None, error, time.monotonic() + _RETRY_SECONDS

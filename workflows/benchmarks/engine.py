@@ -12,7 +12,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -93,8 +93,8 @@ def compare(name: str, hardware: Hardware, options: argparse.Namespace) -> dict[
     shape, classes, clients, train, _ = PAPER[name]
     dataset = synthetic(shape, classes, int(train * options.scale), int(10_000 * options.scale))
     data = ResidentData(dataset, hardware.device, augment=name.startswith("cifar"))
-    optimizer, lr, batch_size, *_ = astuple(PAPER_ALGORITHM)
-    training = Training("lenet", optimizer, lr, batch_size, precision=options.precision)
+    own = PAPER_ALGORITHM
+    training = Training("lenet", own.optimizer, own.lr, own.batch_size, precision=options.precision)
     specs = [
         RunSpec(
             name, clients, ROUNDS, 1.0, seed, EPOCHS, builtin(s), paired=False, training=training
