@@ -42,7 +42,9 @@ def load_builtin(name: str) -> Dataset:
     from filelock import FileLock
 
     source, root = getattr(torchvision.datasets, class_name), cache_folder()
-    writable = os.access(root, os.W_OK) or not root.exists()
+    with contextlib.suppress(OSError):  # Downloading will say so.
+        root.mkdir(parents=True, exist_ok=True)
+    writable = os.access(root, os.W_OK)
     lock = FileLock(root / f"{name}.lock") if writable else contextlib.nullcontext()
     try:
         with lock, contextlib.redirect_stdout(sys.stderr):

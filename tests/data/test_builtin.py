@@ -2,7 +2,9 @@ import functools
 import gzip
 import hashlib
 import http.server
+import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -47,6 +49,15 @@ def test_tasks_that_start_together_download_once(tmp_path, monkeypatch):
             requests.append(self.path)
             super().do_GET()
 
+    access, all_asked = os.access, threading.Barrier(4)
+
+    def slow_access(path, mode):
+        answer = access(path, mode)
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.01 * all_asked.wait())  # Meanwhile, the first task goes on.
+        return answer
+
+    monkeypatch.setattr(os, "access", slow_access)
     handler = functools.partial(Mirror, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
