@@ -53,7 +53,7 @@ def report(
 def figures(folder: str | Path, **options: Unpack[ReportOptions]) -> dict[str, "Figure"]:
     """The report's figures by name, as matplotlib objects to show, change or save."""
     record = Record.open(folder)
-    return _compose(record, record.scan(), options)[0].figures
+    return dict(_compose(record, record.scan(), options)[0].figures)
 
 
 def _compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple["Page", str]:

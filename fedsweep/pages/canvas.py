@@ -39,9 +39,25 @@ class Plot(Figure):
             super().savefig(*args, **options)
 
     def draw(self, renderer: Any) -> None:
-        for text in self.findobj(Text) if len(_FAMILIES) > 1 else ():
-            text.set_fontfamily(_FAMILIES)  # It may have been made before a label needed a font.
+        self._use_all_fonts()
         super().draw(renderer)
+
+    def _use_all_fonts(self) -> None:
+        """A text may have been made before a label needed another font."""
+        for text in self.findobj(Text) if len(_FAMILIES) > 1 else ():
+            text.set_fontfamily(_FAMILIES)
+
+    def files(self) -> dict[str, bytes]:
+        """As ``png`` and ``pdf``. It is laid out once, and not in a trial drawing before each."""
+        self._use_all_fonts()
+        if layout := self.get_layout_engine():
+            with theme():
+                layout.execute(self)
+            self.set_layout_engine(None)
+        png, pdf = io.BytesIO(), io.BytesIO()
+        self.savefig(png, format="png", dpi=130)
+        self.savefig(pdf, format="pdf", dpi=130, metadata={"CreationDate": None})
+        return {"png": png.getvalue(), "pdf": pdf.getvalue()}
 
     def _repr_png_(self) -> bytes:
         self.savefig(buffer := io.BytesIO(), format="png", dpi=110)
@@ -50,7 +66,7 @@ class Plot(Figure):
 
 def panels(
     count: int, columns: int, size: tuple[float, float], **shared: bool
-) -> tuple[Figure, np.ndarray]:
+) -> tuple[Plot, np.ndarray]:
     """A figure of ``count`` axes, each ``size`` inches, in rows of ``columns``."""
     columns = min(columns, count)
     rows = -(-count // columns)

@@ -1,7 +1,6 @@
 """One self-contained HTML page, with its figures and tables also saved as files beside it."""
 
 import base64
-import io
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -15,7 +14,7 @@ from fedsweep.errors import in_written_order
 from fedsweep.pages.tabular import Table, to_csv
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from fedsweep.pages.canvas import Plot
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -35,7 +34,7 @@ class Page:
         self.title = title
         self._blocks: list[dict[str, Any]] = []
         self._files: dict[str, bytes] = {}
-        self.figures: dict[str, Figure] = {}
+        self.figures: dict[str, Plot] = {}
 
     def heading(self, text: str) -> None:
         anchor = re.sub(r"\W+", "-", text.lower()).strip("-")
@@ -57,7 +56,7 @@ class Page:
     def bullets(self, items: Sequence[str]) -> None:
         self._blocks.append({"kind": "bullets", "lines": items})
 
-    def figure(self, name: str, figure: "Figure", caption: str) -> None:
+    def figure(self, name: str, figure: "Plot", caption: str) -> None:
         """Embed a figure, and save it as ``figures/NAME.png`` and ``.pdf``."""
         self.figures[name], width = figure, round(figure.get_figwidth() * 96)
         image = partial(self._image, name)
@@ -76,13 +75,9 @@ class Page:
 
     def _image(self, name: str) -> str:
         """A figure is drawn only when the page is."""
-        for kind, metadata in (("png", None), ("pdf", {"CreationDate": None})):
-            if (file := f"figures/{name}.{kind}") not in self._files:
-                self.figures[name].savefig(
-                    buffer := io.BytesIO(), format=kind, dpi=130, metadata=metadata
-                )
-                self._files[file] = buffer.getvalue()
-                self.figures[name].set_layout_engine("none")  # Laid out once is enough.
+        if f"figures/{name}.png" not in self._files:
+            for kind, content in self.figures[name].files().items():
+                self._files[f"figures/{name}.{kind}"] = content
         return base64.b64encode(self._files[f"figures/{name}.png"]).decode()
 
     def table(

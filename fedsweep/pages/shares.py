@@ -4,16 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 import seaborn as sns
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedsweep.pages.canvas import distinct, panels
+from fedsweep.pages.canvas import Plot, distinct, panels
 
 MOST_CLIENTS = 60
 """The most clients drawn in one figure. The tables beside it hold all of them."""
 
 
-def share_bars(clients: Sequence[tuple[str, float, Sequence[float] | None]]) -> Figure:
+def share_bars(clients: Sequence[tuple[str, float, Sequence[float] | None]]) -> Plot:
     """Names, shares and their intervals, the largest first."""
     ranked = sorted(clients, key=lambda client: -client[1])[:MOST_CLIENTS]
     figure, (ax,) = panels(1, 1, (7.5, 0.5 + len(ranked) * (0.36 if len(ranked) < 13 else 0.19)))
@@ -30,7 +29,7 @@ def share_bars(clients: Sequence[tuple[str, float, Sequence[float] | None]]) -> 
     return figure
 
 
-def values_by_round(names: Sequence[str], values: np.ndarray, unit: str) -> Figure:
+def values_by_round(names: Sequence[str], values: np.ndarray, unit: str) -> Plot:
     """A heat map of values (rounds × clients). Early rounds dwarf the rest, so it goes by roots."""
     from matplotlib.colors import FuncNorm
 

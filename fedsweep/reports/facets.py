@@ -4,9 +4,8 @@ import textwrap
 from typing import Any
 
 import polars as pl
-from matplotlib.figure import Figure
 
-from fedsweep.pages.canvas import distinct, panels
+from fedsweep.pages.canvas import Plot, distinct, panels
 
 MOST_PANELS = 24
 
@@ -38,7 +37,7 @@ class Facets:
 
     def draw(
         self, height: float, sharey: bool = True
-    ) -> tuple[Figure, list[tuple[Any, pl.DataFrame]]]:
+    ) -> tuple[Plot, list[tuple[Any, pl.DataFrame]]]:
         """The figure, with a column for each α if they are few, and each panel with its rows."""
         count, alphas = len(self._parts), self.rows["alpha"].n_unique()
         columns = alphas if 2 <= alphas <= 4 and not count % alphas else 2 if count == 4 else 3

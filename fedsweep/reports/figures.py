@@ -5,8 +5,8 @@ import textwrap
 import numpy as np
 import polars as pl
 import seaborn as sns
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.markers import TICKDOWN
 from matplotlib.ticker import MaxNLocator
 
 from fedsweep.analysis.intervals import means
@@ -20,7 +20,7 @@ MOST_PAIRED = 8
 """Strategies in the triangle of histograms."""
 
 
-def halting_density(facets: Facets, strategies: list[str]) -> Figure:
+def halting_density(facets: Facets, strategies: list[str]) -> Plot:
     """Figure 1, from ``optimal_rounds``: in each panel, a ridge for each strategy."""
     strategies, x = strategies[:MOST_STRATEGIES], np.linspace(0, 1, 201)
     figure, drawn = facets.draw(0.9 + 0.27 * len(strategies))
@@ -65,10 +65,10 @@ def _bins(discrepancies: pl.DataFrame) -> np.ndarray:
 
 
 def _points(discrepancies: pl.DataFrame) -> np.ndarray:
-    return 100 * discrepancies["discrepancy"].clip(-1, 1).to_numpy()
+    return 100 * discrepancies["discrepancy"].to_numpy().clip(-1, 1)
 
 
-def discrepancies_by_dataset(facets: Facets) -> Figure:
+def discrepancies_by_dataset(facets: Facets) -> Plot:
     """Figure 2. The sign depends only on which strategy is listed first."""
     figure, drawn = facets.draw(2.1, sharey=False)
     bins = _bins(facets.rows)
@@ -86,42 +86,50 @@ def discrepancies_by_dataset(facets: Facets) -> Figure:
     return figure
 
 
-def discrepancies_by_pair(discrepancies: pl.DataFrame, strategies: list[str]) -> Figure:
-    """Figure 3: a triangle of histograms on one horizontal axis, with an outline for each α."""
+def discrepancies_by_pair(discrepancies: pl.DataFrame, strategies: list[str]) -> Plot:
+    """Figure 3: a triangle of histograms, each as high as the others, with an outline for each α.
+
+    A column's histograms are stacked in one axes, since axes are slow to make and to draw.
+    """
     strategies = strategies[:MOST_PAIRED]
     labels = [textwrap.fill(label, 14) for label in distinct(strategies, 24)]
     side, bins = len(strategies) - 1, _bins(discrepancies)
-    inches = max(5.5, 1.4 * side + 0.9), max(3.2 + 1.2 * (side > 1), 1.05 * side + 0.9)
-    figure = Plot(inches)
-    margins = {"left": 0.6 / inches[0], "bottom": 1.05 / inches[1], "right": 0.98, "top": 0.98}
-    grid = figure.add_gridspec(side, side, wspace=0.12, hspace=0.15, **margins)
+    figure, axes = panels(side, side, (max(1.5, 5.5 / side), max(2.9, 1.05 * side + 0.6)))
+    ticks = np.array(MaxNLocator(3, symmetric=True).tick_values(bins[0], bins[-1]))
+    ticks = ticks[np.abs(ticks) < 0.9 * bins[-1]]
     groups = discrepancies.partition_by("strategy", "strategy_b", as_dict=True)
     alphas, outlines = discrepancies["alpha"].unique().sort().to_list(), {}
-    for column, first in enumerate(strategies[:-1]):
-        for row, second in enumerate(strategies[column + 1 :], start=column):
-            ax = figure.add_subplot(grid[row, column])
-            if (first, second) in groups:
-                own = groups[first, second]
-                for (alpha,), part in own.partition_by("alpha", as_dict=True).items():
-                    counts, _ = np.histogram(_points(part), bins, density=True)
-                    colour = f"C{alphas.index(alpha) % 10}"
-                    outlines[alpha] = ax.stairs(counts, bins, color=colour, linewidth=0.9)
-                widest = f"max {np.abs(_points(own)).max():.0f}"
-                ax.text(1, 0.95, widest, ha="right", va="top", size=7, transform=ax.transAxes)
-            ax.set(xlim=(bins[0], bins[-1]), yticks=[])
-            ax.xaxis.set_major_locator(MaxNLocator(3, symmetric=True, prune="both"))
-            ax.tick_params(labelbottom=row == side - 1)
-            ax.spines["left"].set_visible(False)
-            ax.set_xlabel(labels[column] if row == side - 1 else "")
-            ax.set_ylabel(labels[row + 1] if column == 0 else "", size=8)
+    for column, ax in enumerate(axes):
+        for row in range(column, side):
+            if (own := groups.get((strategies[column], strategies[row + 1]))) is None:
+                continue
+            densities = {
+                alpha: np.histogram(_points(part), bins, density=True)[0]
+                for (alpha,), part in own.partition_by("alpha", as_dict=True).items()
+            }
+            scale = 0.85 / max(density.max() for density in densities.values())
+            for alpha, density in densities.items():
+                heights = np.pad(scale * density.repeat(2), 1) - row
+                colour = f"C{alphas.index(alpha) % 10}"
+                (outlines[alpha],) = ax.plot(bins.repeat(2), heights, color=colour, linewidth=0.9)
+            widest = f"max {np.abs(_points(own)).max():.0f}"
+            ax.text(bins[-1], 0.85 - row, widest, ha="right", va="top", size=7, in_layout=False)
+        floors = -np.arange(column, side - 1)
+        ax.hlines(floors, bins[0], bins[-1], color="0.15", linewidth=1)
+        ax.scatter(*np.meshgrid(ticks, floors), s=20, c="0.15", marker=TICKDOWN, linewidths=1)
+        ax.set(xlim=bins[[0, -1]], xticks=ticks, xlabel=labels[column], ylim=(1 - side, 1))
+        ax.set_yticks([])
+        ax.spines["left"].set_visible(False)
+    axes[0].set_yticks(0.4 - np.arange(side), labels[1:], rotation=90, va="center", size=8)
+    axes[0].tick_params(axis="y", length=0)
     if len(outlines) > 1:
         legend = {f"α = {alpha:g}": outlines[alpha] for alpha in sorted(outlines)}
-        figure.legend(legend.values(), legend, frameon=False, bbox_to_anchor=(0.98, 0.9))
+        figure.legend(legend.values(), legend, loc="outside upper center", ncol=5, frameon=False)
     figure.supxlabel("Column's share minus row's, points", fontsize="medium")
     return figure
 
 
-def moved_by_pair(pairs: pl.DataFrame, strategies: list[str]) -> Figure:
+def moved_by_pair(pairs: pl.DataFrame, strategies: list[str]) -> Plot:
     """A heat map of ``same_round`` by ``strategy`` and ``strategy_b``, for many strategies."""
     places = {name: place for place, name in enumerate(strategies[:MOST_STRATEGIES])}
     moved = np.full((len(places), len(places)), np.nan)
@@ -135,7 +143,7 @@ def moved_by_pair(pairs: pl.DataFrame, strategies: list[str]) -> Figure:
     return figure
 
 
-def noise_beside_strategy(facets: Facets, order: list[str]) -> Figure:
+def noise_beside_strategy(facets: Facets, order: list[str]) -> Plot:
     """In each panel, the mean ``budget_moved`` by ``strategy`` and ``change``."""
     strategies = [name for name in order if name in facets.rows["strategy"]][:MOST_STRATEGIES]
     changes = facets.rows["change"].unique(maintain_order=True).to_list()
@@ -165,7 +173,7 @@ def noise_beside_strategy(facets: Facets, order: list[str]) -> Figure:
     return figure
 
 
-def learning_curves(curves: dict[str, np.ndarray], metric: str) -> Figure:
+def learning_curves(curves: dict[str, np.ndarray], metric: str) -> Plot:
     """By strategy, the score after each round."""
     shown, scale = list(curves.items())[:MOST_STRATEGIES], 100 if is_fraction(metric) else 1
     figure, (ax,) = panels(1, 1, (7.5, max(3.2, 0.19 * len(shown))))
@@ -179,7 +187,7 @@ def learning_curves(curves: dict[str, np.ndarray], metric: str) -> Figure:
     return figure
 
 
-def running_shares(names: list[str], shares: np.ndarray) -> Figure:
+def running_shares(names: list[str], shares: np.ndarray) -> Plot:
     """One run's shares (rounds × clients) at every halting round."""
     figure, (ax,) = panels(1, 1, (7.5, 3.2))
     rounds, labels = np.arange(1, len(shares) + 1), distinct(names)

@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 import polars as pl
@@ -15,6 +15,7 @@ from fedsweep.errors import InputError, explain
 from fedsweep.runner.study import Executor, Run, Study
 
 _HEARTBEAT_SECONDS = 0.5
+_SHARDS_BEGUN = count()
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _importing() -> Iterator[None]:
     """A worker's first executor imports PyTorch and Numba. Searching their objects for cycles would
     take a third of that time, and more at every later collection.
     """
-    first = not gc.get_freeze_count()
+    first = not next(_SHARDS_BEGUN)
     if first:
         gc.disable()
     try:

@@ -3,18 +3,17 @@
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from fedsweep.analysis.vertical import Solution, solve
 from fedsweep.metrics import title
-from fedsweep.pages.canvas import panels, short
+from fedsweep.pages.canvas import Plot, panels, short
 from fedsweep.results.vertical import VerticalRun
 
 _GREY, _ORANGE, _GREEN = "#c4c8cf", "#de8f05", "#029e73"
 
 
-def payoffs(runs: list[VerticalRun], metric: str) -> Figure:
+def payoffs(runs: list[VerticalRun], metric: str) -> Plot:
     """Figure 1: each party's claim and payoff against the estate."""
     figure, cells = _grid(runs, metric)
     for axes, solution in cells:
@@ -31,7 +30,7 @@ def payoffs(runs: list[VerticalRun], metric: str) -> Figure:
     return _finished(figure)
 
 
-def beside_shapley(runs: list[VerticalRun], metric: str) -> Figure:
+def beside_shapley(runs: list[VerticalRun], metric: str) -> Plot:
     """Figure 2: claim, nucleolus and Shapley value."""
     figure, cells = _grid(runs, metric)
     for axes, solution in cells:
@@ -45,7 +44,7 @@ def beside_shapley(runs: list[VerticalRun], metric: str) -> Figure:
     return _finished(figure)
 
 
-def _grid(runs: list[VerticalRun], metric: str) -> tuple[Figure, list[tuple[Axes, Solution]]]:
+def _grid(runs: list[VerticalRun], metric: str) -> tuple[Plot, list[tuple[Axes, Solution]]]:
     """A titled panel per run, in rows of one dataset where every dataset has the same runs."""
     columns = min(len({run.parties for run in runs}), 4)
     figure, grid = panels(len(runs), columns, (3.4, 2.4))
@@ -64,14 +63,14 @@ def _grid(runs: list[VerticalRun], metric: str) -> tuple[Figure, list[tuple[Axes
     return figure, cells
 
 
-def _finished(figure: Figure) -> Figure:
+def _finished(figure: Plot) -> Plot:
     handles, labels = figure.axes[0].get_legend_handles_labels()
     columns = 4 if figure.get_figwidth() > 6 else 2
     figure.legend(handles, labels, loc="outside upper center", ncols=columns, frameon=False)
     return figure
 
 
-def agreement(parties: pl.DataFrame) -> Figure:
+def agreement(parties: pl.DataFrame) -> Plot:
     """Every party of every run: its share under the nucleolus against that under Shapley."""
     groups = parties.filter(pl.col("estate") > 0).partition_by("dataset", maintain_order=True)
     figure, grid = panels(len(groups), 4, (2.7, 2.7), sharex=True, sharey=True)
