@@ -59,7 +59,8 @@ class Dense(NamedTuple):
 class Convolution(NamedTuple):
     """A kernel is ``height`` lines of ``line`` numbers, each laid out like the pixels under it.
 
-    Its weights are ``rows`` of kernels, then the biases. Spare rows stay zero.
+    Its weights are ``rows`` of kernels, then the biases. Spare rows stay zero. The forward pass
+    makes a ``strip`` of so many output rows at a time.
     """
 
     source: Plane
@@ -73,6 +74,7 @@ class Convolution(NamedTuple):
     width: int
     line: int
     pool: bool
+    strip: int
 
     def weight_places(self) -> np.ndarray:
         counts = self.target.channels, self.source.channels, self.height, self.width
@@ -98,9 +100,16 @@ def lay_out(shape: tuple[int, ...], layers: Sequence[Layer]) -> list[Dense | Con
             biases = rows * height * line
             size = biases + padded(rows, LANES)
             common = source, target, layer.relu, bias, rows, biases, size
-            laid.append(Convolution(*common, height, width, line, layer.pool))
+            laid.append(Convolution(*common, height, width, line, layer.pool, _strip(layer)))
         source = target
     return laid
+
+
+def _strip(layer: Layer) -> int:
+    """Two or four rows, whichever takes fewer products. More than eight would round badly."""
+    height, rows = (layer.kernel or (1, 1))[0], layer.shape[1] * (1 + layer.pool)
+    strips = (2, 4) if height <= 5 else (2,)
+    return min(strips, key=lambda strip: -(-rows // strip) * (height + strip - 1))
 
 
 def _plane(shape: tuple[int, ...], across: int, reader: Layer | None) -> Plane:
@@ -110,12 +119,11 @@ def _plane(shape: tuple[int, ...], across: int, reader: Layer | None) -> Plane:
         size = padded(height * width * across, LANES)
         return Plane(channels, height, width, 0, width * across, across, size)
     left, right, top, bottom = reader.padding
-    # A convolution computes 2×2 outputs at a time, and reads whole vectors along a line.
+    # A convolution computes a strip by two columns at a time, and reads whole vectors along a line.
+    sides = top + height + bottom, left + width + right
     rows, columns = (
-        side + (side - kernel + 1) % 2
-        for side, kernel in zip(
-            (top + height + bottom, left + width + right), reader.kernel, strict=True
-        )
+        padded(side - kernel + 1, step) + kernel - 1
+        for side, kernel, step in zip(sides, reader.kernel, (_strip(reader), 2), strict=True)
     )
     down = columns * across
     size = padded(rows * down + NARROW, LANES)
