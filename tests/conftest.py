@@ -19,7 +19,7 @@ os.environ["RAY_enable_pipe_based_agent_to_parent_health_check"] = "1"  # noqa: 
 # Else each of the hundreds of processes that the tests start would compile fedsweep again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Tests run side by side, so a library's idle threads would only spin on another test's core.
-for _name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+for _name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"):
     os.environ.setdefault(_name, "1")
 # The libraries hold millions of objects, which Python would keep searching for cycles.
 gc.set_threshold(100_000)

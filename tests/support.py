@@ -36,6 +36,11 @@ CPU = Hardware(torch.device("cpu"))
 FRESH_PYTHON = sys.executable
 """The real interpreter. During the tests, ``sys.executable`` is the one of warm.py."""
 FRESH_FEDSWEEP = [FRESH_PYTHON, "-m", "fedsweep"]
+FRESH_DRIVER = [
+    *(FRESH_PYTHON, "-c"),
+    "import os, sys; sys.executable = os.environ['WARM_PYTHON']; import fedsweep.__main__",
+]
+"""The command in a real interpreter, while the Ray that it starts has warm workers."""
 FEDSWEEP = [os.environ["WARM_PYTHON"], "-m", "fedsweep"]
 
 TINY = {

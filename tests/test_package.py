@@ -108,6 +108,7 @@ def test_the_wheel_runs_the_quickstart_from_an_empty_folder(tmp_path):
     (tmp_path / "empty").mkdir()
     there = {"cwd": tmp_path / "empty", "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     there["fresh"] = True
+    del there["env"]["POLARS_MAX_THREADS"]  # As a user runs it.
     assert str(tmp_path) in python("-c", "import fedsweep; print(fedsweep.__file__)", **there)
     python("-m", "fedsweep", "init", **there)
     printed = python(

@@ -18,30 +18,39 @@ import sys
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LIBRARIES = """
 fedsweep torch torch._dynamo numba polars pydantic typer rich.progress jinja2 scipy.optimize
-scipy.stats sklearn.datasets seaborn matplotlib.backends.backend_pdf flwr.serverapp.strategy
-flwr.server.strategy ray ray.tune ray.dashboard.agent mlflow.store.tracking.sqlalchemy_store
-mlflow.cli alembic.command uvicorn fastapi
+scipy.stats sklearn.datasets sklearn.linear_model seaborn matplotlib.backends.backend_pdf
+fontTools.subset flwr.serverapp.strategy flwr.server.strategy flwr.cli.app flwr.supernode.cli
+flwr.superlink.cli flwr.supercore.cli ray ray.tune
+ray.dashboard.agent ray.dashboard.head ray._private.runtime_env.agent.runtime_env_agent
+ray.scripts.scripts aiohttp.web mlflow.store.tracking.sqlalchemy_store mlflow.cli alembic.command
+uvicorn fastapi fedsweep.cli fedsweep.api.run fedsweep.api.value fedsweep.reports.horizontal
+fedsweep.runner.scheduler fedsweep.studies.horizontal.study fedsweep.studies.horizontal.executor
+fedsweep.training.backends.cpu.backend fedsweep.flower.rule
 """
+_COMMANDS = "fedsweep", "ray", "flwr*", "flower-*"
 
 
 @contextlib.contextmanager
 def serving():
-    """Yields the path of the executable."""
+    """Yields the path of the executable. Beside it are such forms of the ``_COMMANDS``."""
     import subprocess
     import tempfile
     from pathlib import Path
 
     with tempfile.TemporaryDirectory(prefix="warm-") as folder:
         python, address = Path(folder, "python"), f"{folder}/socket"
-        python.write_text(
-            f"#!{os.path.realpath(sys.executable)} -IS\n"
-            # A program that limits its own memory must not start with the libraries.
-            f"import os, sys; real = {sys.executable!r}\n"
-            "if sys.argv[1:2] == ['-P']: os.execv(real, [real, *sys.argv[1:]])\n"
-            f"sys.path.append({str(Path(__file__).parent)!r})\n"
-            f"import warm; warm.ask({address!r})\n"
-        )
-        python.chmod(0o700)
+        scripts = (path for name in _COMMANDS for path in Path(sys.executable).parent.glob(name))
+        programs = {"python": [], "python3": []} | {path.name: [str(path)] for path in scripts}
+        for name, script in programs.items():
+            Path(folder, name).write_text(
+                f"#!{os.path.realpath(sys.executable)} -IS\n"
+                # A program that limits its own memory must not start with the libraries.
+                f"import os, sys; real = {sys.executable!r}\n"
+                "if sys.argv[1:2] == ['-P']: os.execv(real, [real, *sys.argv[1:]])\n"
+                f"sys.path.append({str(Path(__file__).parent)!r})\n"
+                f"import warm; warm.ask({address!r}, {script} + sys.argv[1:])\n"
+            )
+            Path(folder, name).chmod(0o700)
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address)
             listener.listen(64)
@@ -51,7 +60,7 @@ def serving():
             yield str(python)
 
 
-def ask(address):
+def ask(address, arguments):
     """Run this command line in a fork of the server, and end as that does."""
     files = []
     for number in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
@@ -59,7 +68,7 @@ def ask(address):
             os.fstat(number)
             files.append(number)
     blocked = list(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, [])))
-    request = marshal.dumps((sys.argv[1:], dict(os.environ), os.getcwd(), files, blocked))  # noqa: PTH109
+    request = marshal.dumps((arguments, dict(os.environ), os.getcwd(), files, blocked))  # noqa: PTH109
     with socket.socket(socket.AF_UNIX) as server:
         server.connect(address)
         socket.send_fds(server, [len(request).to_bytes(4)], files)
@@ -78,42 +87,59 @@ def _serve(listener):
     """Returns only in a fork that is to run a command, with the request for it."""
     import select
 
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
-        client, _ = listener.accept()
-        if os.fork():
-            client.close()
-            continue
-        listener.close()
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        size, received, _, _ = socket.recv_fds(client, 4, 200)
-        request = marshal.loads(client.recv(int.from_bytes(size), socket.MSG_WAITALL))
-        os.setsid()
-        if not (child := os.fork()):
-            client.close()
-            os.setsid()
-            return *request, received
-        for descriptor in received:
-            os.close(descriptor)
-        _watch(child, client)
+    clients, (ended, wake) = {}, socket.socketpair()
+    wake.setblocking(False)
+    signal.set_wakeup_fd(wake.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while sys.stdin not in (
+        ready := select.select([sys.stdin, listener, ended, *clients.values()], [], [])[0]
+    ):
+        if ended in ready:
+            ended.recv(4096)
+        for child, client in list(clients.items()):
+            if not _goes_on(child, client, client in ready):
+                clients.pop(child).close()
+        if listener in ready:
+            client, _ = listener.accept()
+            size, received, _, _ = socket.recv_fds(client, 4, 200)
+            request = client.recv(int.from_bytes(size), socket.MSG_WAITALL)
+            if not (child := os.fork()):
+                os.setsid()
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                for each in listener, ended, wake, client, *clients.values():
+                    each.close()
+                return *marshal.loads(request), received
+            clients[child] = client
+            for descriptor in received:
+                os.close(descriptor)
+    for child in clients:
+        _kill(child)
     os._exit(0)
 
 
-def _watch(child, client):
-    import threading
-
-    def forward():
-        with contextlib.suppress(OSError):
-            while number := client.recv(1):
-                os.kill(child, number[0])
-        with contextlib.suppress(OSError):
-            os.kill(child, 0)  # Unless it has ended, its executable was killed, perhaps as a group.
-            os.killpg(child, signal.SIGKILL)
-
-    threading.Thread(target=forward, daemon=True).start()
+def _goes_on(child, client, has_spoken):
+    """Pass a signal from the executable to its fork, or the fork's exit status back."""
+    done, status = os.waitpid(child, os.WNOHANG)
     with contextlib.suppress(OSError):
-        client.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    os._exit(0)
+        if done:
+            client.send(b"%d" % os.waitstatus_to_exitcode(status))
+            return False
+        if not has_spoken:
+            return True
+        if number := client.recv(1):
+            os.kill(child, number[0])
+            return True
+    if not done:  # Its executable was killed, perhaps as a group.
+        _kill(child)
+    return False
+
+
+def _kill(child):
+    for kill in os.killpg, os.kill:  # It may not have a group of its own yet.
+        with contextlib.suppress(ProcessLookupError):
+            kill(child, signal.SIGKILL)
+    os.waitpid(child, 0)
 
 
 def _run(arguments, environment, folder, numbers, blocked, received):

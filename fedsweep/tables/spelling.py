@@ -17,8 +17,9 @@ def narrow(text: pl.Series) -> pl.Series:
 
 def fold(text: pl.Series) -> pl.Series:
     """Equal for texts that differ only in case, accents, width, spacing or a trailing dot."""
-    return (
-        text.str.normalize("NFKD")
+    folded = (
+        pl.first()
+        .str.normalize("NFKD")
         .str.replace_all(r"[\x{300}-\x{36f}\x{200b}\x{feff}\x00]", "")
         .str.to_lowercase()
         .str.replace_many(_LETTERS | _QUOTES)
@@ -26,6 +27,7 @@ def fold(text: pl.Series) -> pl.Series:
         .str.replace(r"([^.])[.。]$", "${1}")
         .str.strip_chars()
     )
+    return text.to_frame().select(folded).to_series()
 
 
 def respellings(text: pl.Series) -> dict[str, str]:

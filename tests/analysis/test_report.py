@@ -16,6 +16,7 @@ from fedsweep import InputError
 from fedsweep.analysis.measures import Measures
 from fedsweep.api.reporting import write_report
 from fedsweep.reports.findings import findings
+from fedsweep.reports.horizontal import compose
 from fedsweep.results.record import Record
 from tests.support import ROOT, store
 
@@ -27,6 +28,12 @@ def report(folder, **options):
     written = write_report(record, record.scan(), options, record.folder / "report")
     page, summary = Path(written["report"]), written["summary"]
     return page.read_text(), " ".join(summary.split())
+
+
+def summary_of(folder, **options):
+    """Its findings alone, with no figure saved."""
+    record = Record.open(folder)
+    return " ".join(compose(record, record.scan(), options)[1].split())
 
 
 def run(rng, **axes):
@@ -184,8 +191,8 @@ def test_the_headline_is_what_two_payouts_differ_by(tmp_path):
     config = {"report": {"empty": "zero", "halting_round": 1}}
     record.write_plan({"kind": "horizontal", "name": "x", "config": config}, record.plan())
     a, b = (fedsweep.payout(tmp_path, 100, strategy=s)["clients"][0]["amount"] for s in late)
-    assert f"strategy moves {a - b:.1f}% of the budget" in report(tmp_path)[1] and a - b > 40
-    assert "strategy moves 0.0%" in report(tmp_path, halting_round=1)[1]
+    assert f"strategy moves {a - b:.1f}% of the budget" in summary_of(tmp_path) and a - b > 40
+    assert "strategy moves 0.0%" in summary_of(tmp_path, halting_round=1)
 
 
 def test_remedies_pair_runs_by_their_replicate(tmp_path):
@@ -206,4 +213,4 @@ def test_totals_that_nearly_cancel_are_flagged(tmp_path, capsys):
     assert table["nearly_cancels"].to_list() == [True, True, False, False]
     assert "In 1 run the positive and negative totals nearly cancel" in capsys.readouterr().err
     assert "nearly cancel" in report(tmp_path, negatives="raw")[1]
-    assert "nearly cancel" not in report(tmp_path)[1]
+    assert "nearly cancel" not in summary_of(tmp_path)

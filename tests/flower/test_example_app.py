@@ -1,18 +1,18 @@
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fedsweep
-from tests.support import FRESH_PYTHON
 from workflows.flower_app.digits_app import task
 
 APP = Path(__file__).parents[2] / "workflows" / "flower_app"
 
 
 def test_a_real_deployment_on_loopback_is_recorded_and_paid(tmp_path):
-    command = [FRESH_PYTHON, APP / "run_locally.py", tmp_path / "out", "--rounds", "2"]
+    command = [sys.executable, APP / "run_locally.py", tmp_path / "out", "--rounds", "2"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-3000:]
 

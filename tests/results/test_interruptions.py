@@ -18,7 +18,7 @@ from fedsweep.results.outputs import write_outputs
 from fedsweep.results.record import Record
 from fedsweep.tracking.logger import BackgroundLogger
 from fedsweep.tracking.store import Store
-from tests.support import FEDSWEEP, FRESH_FEDSWEEP, contents, mlflow_runs, store, write_config
+from tests.support import FEDSWEEP, FRESH_DRIVER, contents, mlflow_runs, store, write_config
 
 RUNS = [{"values": [[0.3, 0.1], [0.0, 0.1]]}]
 
@@ -121,7 +121,7 @@ def test_a_logger_that_dies_is_not_taken_to_have_finished(tmp_path):
     ['"$@" 2>&1 | head -1; exit ${PIPESTATUS[0]}', '"$@" >&-', 'PYTHONIOENCODING=cp1252 "$@"'],
 )
 def test_a_sweep_ends_whole_whatever_becomes_of_its_output(tmp_path, shell):
-    command = [*(FEDSWEEP if "head" in shell else FRESH_FEDSWEEP), "run", write_config(tmp_path)]
+    command = [*(FEDSWEEP if "head" in shell else FRESH_DRIVER), "run", write_config(tmp_path)]
     result = subprocess.run(
         ["bash", "-c", shell, "bash", *command], cwd=tmp_path, capture_output=True
     )

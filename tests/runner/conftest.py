@@ -1,11 +1,12 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 from fedsweep.overrides import environment
 from fedsweep.runner.cluster import private_environment
-from tests.support import FRESH_PYTHON, free_port
+from tests.support import free_port
 
 
 class Loopback:
@@ -16,7 +17,7 @@ class Loopback:
         from ray.cluster_utils import Cluster
 
         self.variables = private_environment(home) | {"no_proxy": "127.0.0.1"}
-        self.variables["PATH"] = f"{Path(FRESH_PYTHON).parent}:{os.environ['PATH']}"
+        self.variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         # A job would otherwise join whichever Ray on this machine it finds first.
         self.variables["RAY_ADDRESS"] = f"127.0.0.1:{(gcs := free_port())}"
         self.env = os.environ | self.variables

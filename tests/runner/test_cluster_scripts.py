@@ -10,7 +10,7 @@ import pytest
 
 import fedsweep
 from fedsweep.runner.cluster import connected
-from tests.support import FRESH_PYTHON, ROOT, images, store, write_config
+from tests.support import ROOT, images, store, write_config
 
 # As rsync, it makes only the last folder of a path. It fails once, as when a file vanishes.
 RAY = """#!/bin/bash
@@ -24,7 +24,7 @@ RUNS = [{"values": [[0.3, 0.1]], "seed": seed} for seed in range(2)]
 def fetch(folder, *options):
     (folder / "ray").write_text(RAY)
     (folder / "ray").chmod(0o700)
-    env = os.environ | {"PATH": f"{folder}:{Path(FRESH_PYTHON).parent}:{os.environ['PATH']}"}
+    env = os.environ | {"PATH": f"{folder}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
     command = [ROOT / "workflows" / "fetch.sh", *options, folder / "head", "sweeps/paper"]
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 

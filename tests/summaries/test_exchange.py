@@ -162,9 +162,8 @@ def recovered(sums, design, rows):
     mixtures = [a + sign * b for a in basis for b in basis for sign in (-1, 0, 1)]
     guesses = [g / g[0] for mix in mixtures if abs((g := plain @ mix)[0]) > 1e-3]
     numbers = [1, 3]  # The scaled age and blood level.
-    return sum(
-        any(np.allclose(row[numbers], g[numbers], atol=2e-4) for g in guesses) for row in truth
-    )
+    near = np.isclose(truth[:, None, numbers], np.array(guesses)[:, numbers], atol=2e-4)
+    return near.all(axis=2).any(axis=1).sum()
 
 
 def test_rows_that_plain_sums_would_expose_cannot_be_recovered():

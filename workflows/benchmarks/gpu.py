@@ -18,7 +18,10 @@ from pathlib import Path
 
 import torch
 
+from fedsweep.cache import cached, source_digest
 from fedsweep.data.resident import ResidentData
+from fedsweep.folders import kernel_folder
+from fedsweep.seeds import digest
 from fedsweep.training.algorithm import Algorithm
 from fedsweep.training.backends.cuda.card import compile_for
 from fedsweep.training.backends.cuda.source import BLOCKS_PER_MULTIPROCESSOR, THREADS, describe
@@ -58,13 +61,22 @@ def model_and_data(name: str) -> tuple[Network, ResidentData]:
     return build_network(model, shape, classes), data
 
 
+def _report(architecture: int, text: str) -> str:
+    """The compiler's report, which is kept like a kernel since it takes seconds."""
+    from cuda.bindings import nvrtc
+
+    key = digest(source_digest(), nvrtc.nvrtcVersion()[1:], text)
+    entry = kernel_folder() / f"cuda.sm_{architecture}.{key[:32]}.txt"
+    return cached(entry, lambda: compile_for(architecture, text)[1].encode()).decode()
+
+
 def resources(name: str, architecture: int) -> dict[str, Resources]:
     """By kernel, from the compiler's report."""
     (network, data), (shared, threads) = model_and_data(name), MULTIPROCESSORS[architecture]
     source = describe(network, trace(network.module(), network.shape), data, 1024 * shared)
     pattern = r"properties for (\w+)\n.*?(\d+) bytes stack frame.*?Used (\d+) registers"
     found = {}
-    for kernel, stack, used in re.findall(pattern, compile_for(architecture, source.text)[1], re.S):
+    for kernel, stack, used in re.findall(pattern, _report(architecture, source.text), re.S):
         blocks = min(65_536 // (THREADS * int(used)), BLOCKS_PER_MULTIPROCESSOR)
         occupancy = blocks * THREADS / threads
         found[kernel] = Resources(int(used), int(stack), source.shared_bytes, blocks, occupancy)

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -27,8 +28,9 @@ assert (weights == 1 - 0.25 * 1.5).all()
 def compilations(cache, processes=1, **variables):
     """How many of these processes, started together, compile a kernel before they use it."""
     env = os.environ | {"FEDSWEEP_KERNELS": str(cache), **variables}
+    python = FRESH_PYTHON if variables else sys.executable
     started = [
-        subprocess.Popen([FRESH_PYTHON, "-c", STEP], env=env, stdout=subprocess.PIPE, text=True)
+        subprocess.Popen([python, "-c", STEP], env=env, stdout=subprocess.PIPE, text=True)
         for _ in range(processes)
     ]
     printed = [process.communicate(timeout=300)[0] for process in started]
