@@ -31,6 +31,10 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     atexit.register(_server.close)
 
 
+def pytest_collection_finish():
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def warm_python():
     """Whatever starts ``sys.executable``, as Ray and MLflow do, gets the Python of warm.py."""

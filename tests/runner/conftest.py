@@ -1,21 +1,26 @@
+import contextlib
 import os
 import sys
 from pathlib import Path
 
 import pytest
 
-from fedsweep.overrides import environment
+from fedsweep.overrides import environment, replaced
 from fedsweep.runner.cluster import private_environment
 from tests.support import free_port
 
 
 class Loopback:
-    """A real Ray cluster on this machine: a head without CPUs, a worker with a declared V100."""
+    """A real Ray cluster on this machine: a head without CPUs, a worker with a declared V100.
 
-    def __init__(self, home):
+    Only one that takes ``jobs`` has the dashboard, whose processes keep a core busy.
+    """
+
+    def __init__(self, home, jobs):
         from ray._raylet import AuthenticationTokenLoader
         from ray.cluster_utils import Cluster
 
+        self.jobs = jobs
         self.variables = private_environment(home) | {"no_proxy": "127.0.0.1"}
         self.variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         # A job would otherwise join whichever Ray on this machine it finds first.
@@ -23,19 +28,27 @@ class Loopback:
         self.env = os.environ | self.variables
         self.dashboard = f"http://127.0.0.1:{(port := free_port())}"
         AuthenticationTokenLoader.instance().reset_cache()
-        head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": True, "dashboard_port": port}
+        head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": jobs, "dashboard_port": port}
         head |= {"dashboard_host": "127.0.0.1", "gcs_server_port": gcs}
         head |= {"dashboard_agent_listen_port": free_port()}
         # Ray would take half a minute to notice that a node is gone.
         checks = {"initial_delay_ms": 0, "period_ms": 300, "failure_threshold": 3}
         head["_system_config"] = {f"health_check_{key}": value for key, value in checks.items()}
-        with environment(self.variables):
+        with self._starting():
             self.cluster = Cluster(True, head_node_args=head)
         self.address = self.cluster.address
         self.worker = None
 
+    @contextlib.contextmanager
+    def _starting(self):
+        from ray._private import utils
+
+        lean = {} if self.jobs else {"get_dashboard_dependency_error": ImportError}
+        with environment(self.variables), replaced(utils, **lean):
+            yield
+
     def add_node(self, **resources):
-        with environment(self.variables):
+        with self._starting():
             return self.cluster.add_node(**resources)
 
     def remove_node(self, node):
@@ -50,10 +63,10 @@ class Loopback:
 
 
 @pytest.fixture(scope="module")
-def loopback(tmp_path_factory):
+def loopback(request, tmp_path_factory):
     from ray._raylet import AuthenticationTokenLoader
 
-    cluster = Loopback(tmp_path_factory.mktemp("home"))
+    cluster = Loopback(tmp_path_factory.mktemp("home"), getattr(request, "param", "") == "jobs")
     try:
         cluster.replace_worker()
         yield cluster

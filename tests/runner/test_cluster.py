@@ -40,6 +40,7 @@ def test_four_quarter_gpu_tasks_share_a_card_and_a_fifth_waits(loopback, tmp_pat
         assert len(ray.get(tasks)) == 5
 
 
+@pytest.mark.parametrize("loopback", ["jobs"], indirect=True)
 def test_a_sweep_as_a_detached_job(loopback, tmp_path):
     (tmp_path / "my configs").mkdir()
     (tmp_path / "my configs" / ".gitignore").write_text("*.npz\n")
