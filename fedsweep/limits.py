@@ -18,6 +18,6 @@ def too_expanded(size: int, remedy: str, found: int | None = None) -> InputError
     )
 
 
-def check_expansion(expanded: int, size: int, remedy: str) -> None:
+def check_expansion(expanded: int, size: int, remedy: str = "save it as CSV") -> None:
     if expanded > most_expanded(size):
         raise too_expanded(size, remedy, expanded)

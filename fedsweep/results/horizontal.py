@@ -239,13 +239,13 @@ def read_runs(record: Record, runs: pl.DataFrame) -> Iterator[StoredRun]:
 
 def stored_runs(frame: pl.DataFrame) -> Iterator[StoredRun]:
     """The runs in stored rows that come with their plan columns."""
-
-    def arrays(column: str) -> list[np.ndarray]:
-        ends = frame[column].list.len().fill_null(0).cum_sum().to_numpy()
-        return np.split(frame[column].explode().drop_nulls().to_numpy(), ends[:-1])
-
-    numeric = frame.select("sizes", pl.col(pl.List(pl.Float64))).columns
-    lists = {column: arrays(column) for column in numeric}
+    numeric = frame.select("sizes", pl.col(pl.List(pl.Float64)))
+    ends = numeric.select(pl.all().list.len().fill_null(0).cum_sum())
+    flat = numeric.select(pl.all().explode().drop_nulls().implode())
+    lists = {
+        column.name: np.split(column[0].to_numpy(), ends[column.name].to_numpy()[:-1])
+        for column in flat
+    }
     small = "^(run_id|names|classes|metrics|complete_games|valuation|seed|replicate)$"
     for index, row in enumerate(frame.select(small).iter_rows(named=True)):
         own = {column: each[index] for column, each in lists.items()}

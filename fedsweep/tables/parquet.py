@@ -11,8 +11,6 @@ from fedsweep.limits import check_expansion
 from fedsweep.overrides import environment
 from fedsweep.tables.body import check_size
 
-_REMEDY = "save it as CSV"
-
 
 def read_parquet(content: bytes) -> pl.DataFrame:
     """Its size is checked before it is read, and again before any text is copied out of it."""
@@ -22,7 +20,7 @@ def read_parquet(content: bytes) -> pl.DataFrame:
         chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
         check_size(about.num_rows, about.num_columns)
         check_size(sum(chunk.num_values for chunk in chunks), 1)
-        check_expansion(sum(c.total_uncompressed_size for c in chunks), len(content), _REMEDY)
+        check_expansion(sum(c.total_uncompressed_size for c in chunks), len(content))
         # polars knows zones by name, and would panic at an offset such as +05:30.
         with environment({"POLARS_IGNORE_TIMEZONE_PARSE_ERROR": "1"}):
             frame = pl.read_parquet(content)
@@ -34,7 +32,7 @@ def read_parquet(content: bytes) -> pl.DataFrame:
         OSError,
     ) as error:
         raise InputError(f"not a readable Parquet file ({error})") from error
-    check_expansion(sum(map(_text_bytes, frame)), len(content), _REMEDY)
+    check_expansion(sum(map(_text_bytes, frame)), len(content))
     return frame
 
 

@@ -10,8 +10,6 @@ from fedsweep.limits import check_expansion, most_expanded
 from fedsweep.tables.body import check_size
 from fedsweep.tables.cells import UNKNOWN
 
-_REMEDY = "save it as CSV"
-
 
 def read_statistical(content: bytes, reader: str) -> pl.DataFrame:
     """A file by this ``reader`` of pyreadstat's. What it declares as missing is null."""
@@ -20,12 +18,12 @@ def read_statistical(content: bytes, reader: str) -> pl.DataFrame:
         _, about = read(io.BytesIO(content), metadataonly=True, output_format="polars")
         check_size(about.number_rows or 0, about.number_columns)
         width = sum(max(8, each or 0) for each in about.variable_storage_width.values()) or 8
-        check_expansion((about.number_rows or 0) * width, len(content), _REMEDY)
+        check_expansion((about.number_rows or 0) * width, len(content))
         most = (
             most_expanded(len(content)) // width
         )  # Some files do not say how many rows they have.
         frame, about = read(io.BytesIO(content), output_format="polars", row_limit=most + 1)
-        check_expansion(len(frame) * width, len(content), _REMEDY)
+        check_expansion(len(frame) * width, len(content))
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
         raise InputError(f"not a readable Stata, SPSS or SAS file ({error})") from error
     labelled = about.variable_value_labels.items()

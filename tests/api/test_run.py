@@ -185,7 +185,7 @@ def test_a_local_sweep_contacts_only_loopback(tmp_path):
         "sh",
         *FRESH_FEDSWEEP,
         "run",
-        write_config(tmp_path, seeds=1),
+        write_config(tmp_path, seeds=1, strategies=["FedAvg"]),
         "--no-report",
     ]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)

@@ -53,7 +53,7 @@ def test_matches_flower(name, args, caplog):
         theirs.configure_train(number, ArrayRecord([model.numpy()]), ConfigRecord(), None)
         for coalition, ours in zip(members, rule(state, round_, members).each(), strict=True):
             # Flower's Krum settles a tie by reply order, so any order's answer is Flower's.
-            orders = permutations(np.flatnonzero(coalition))
+            orders = permutations(client for client in round_.order if coalition[client])
             orders = orders if "Krum" in name else [next(orders)]
             answers = (flower_model(copy.deepcopy(theirs), round_, order) for order in orders)
             assert any(np.allclose(ours, answer, rtol=0, atol=1e-9) for answer in answers)

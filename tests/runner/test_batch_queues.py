@@ -44,6 +44,8 @@ def test_a_signal_ends_it_like_ctrl_c(tmp_path, name, everyone, moment):
         tmp_path,
         datasets={"digits": {"clients": 3, "rounds": 1000}},
         local_epochs=[100],
+        seeds=1,
+        strategies=["FedAvg"],
         resources={"checkpoint_s": 0, "gpus_per_task": 0},
     )
     (scratch := tmp_path / ("long" * 30)).mkdir()
