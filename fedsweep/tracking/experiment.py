@@ -1,5 +1,6 @@
 """A sweep's MLflow experiment, and writing to it through MLflow's client."""
 
+import contextlib
 import re
 import time
 from abc import ABC, abstractmethod
@@ -76,20 +77,17 @@ class ClientExperiment(Experiment):
         artifacts: str | None,
         may_write_to: Callable[[str, str], bool],
     ) -> None:
-        from mlflow import MlflowException
-
         self.client: Any = _Patient(client)
         self.threads, self.may_write_to = 1 if artifacts else _THREADS, may_write_to
-        if (found := self.client.get_experiment_by_name(name)) is None:
-            try:
-                self.id = str(self.client.create_experiment(name, artifacts, KIND))
-                return
-            except MlflowException:  # Another sweep of this name may have come first.
-                if (found := self.client.get_experiment_by_name(name)) is None:
-                    raise
+        find = partial(self.client.get_experiment_by_name, name)
+        if (found := find()) is None:
+            with _unless_overtaken(find):
+                self.client.create_experiment(name, artifacts, KIND)
+            found = find()
         self.id = str(found.experiment_id)
         if found.lifecycle_stage == "deleted":
-            self.client.restore_experiment(self.id)
+            with _unless_overtaken(lambda: find().lifecycle_stage == "active"):
+                self.client.restore_experiment(self.id)
 
     def runs(self, marked: str | None = None) -> list[Logged]:
         def pages() -> Iterator[Any]:
@@ -118,13 +116,18 @@ class ClientExperiment(Experiment):
 
         start, end = start_and_end(entry)
         run = self.client.create_run(self.id, start, dict(entry.tags), entry.name[:250]).info
-        self.client.log_batch(
-            run.run_id,
-            metrics=[Metric(mlflow_key(key), y, start, x) for key, y, x in entry.metrics],
-            params=[Param(mlflow_key(key), value) for key, value in entry.params.items()],
-        )
-        fill(run)
-        self.client.set_terminated(run.run_id, entry.status, end)
+        # Another writer takes an open run for an interrupted one, and replaces it.
+        with _unless_overtaken(lambda: self._is_deleted(run.run_id)):
+            self.client.log_batch(
+                run.run_id,
+                metrics=[Metric(mlflow_key(key), y, start, x) for key, y, x in entry.metrics],
+                params=[Param(mlflow_key(key), value) for key, value in entry.params.items()],
+            )
+            fill(run)
+            self.client.set_terminated(run.run_id, entry.status, end)
+
+    def _is_deleted(self, mlflow_id: str) -> bool:
+        return bool(self.client.get_run(mlflow_id).info.lifecycle_stage == "deleted")
 
     def _each(self, work: Callable[[Any], None], items: Sequence[Any]) -> None:
         pool = ThreadPoolExecutor(self.threads)
@@ -144,7 +147,23 @@ class ClientExperiment(Experiment):
         return dict(self.client.get_experiment(self.id).tags).get(key)
 
     def set_tag(self, key: str, value: str) -> None:
-        self.client.set_experiment_tag(self.id, key, value)
+        with _unless_overtaken(lambda: self.tag(key)):
+            self.client.set_experiment_tag(self.id, key, value)
+
+
+@contextlib.contextmanager
+def _unless_overtaken(overtaken: Callable[[], object]) -> Iterator[None]:
+    """Sweeps of one name share an experiment, and MLflow fails the later of two writes that race.
+
+    That failure is no error if ``overtaken`` then finds that the other sweep has done the work.
+    """
+    from mlflow import MlflowException
+
+    try:
+        yield
+    except MlflowException:
+        if not overtaken():
+            raise
 
 
 class _Patient:

@@ -16,7 +16,7 @@ _AT_ONCE = 128
 
 
 class Mirror:
-    """The one writer to a sweep's experiment.
+    """A folder's one writer to its experiment.
 
     A run carries its id and a ``version`` of its content. One that is still open was interrupted;
     one of another version is out of date. Either is replaced, since MLflow cannot change a

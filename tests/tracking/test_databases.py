@@ -1,15 +1,21 @@
 """Several sweeps that log to one database."""
 
+import itertools
 import os
 import shutil
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
+import sqlalchemy
+from mlflow import MlflowClient
 
 import fedsweep
 from fedsweep import InputError
+from fedsweep.tracking.database import create
+from fedsweep.tracking.view import TAG
 from tests.support import FEDSWEEP, cli, free_port, mlflow_runs, store, write_config
 
 VALUES = [[0.3, 0.1]]
@@ -49,8 +55,50 @@ def test_four_processes_sync_into_one_new_database(tmp_path, request, monkeypatc
     commands = [[*FEDSWEEP, "sync", folder, "--tracking-uri", uri] for folder in folders]
     processes = [subprocess.Popen(command, stderr=-1, text=True) for command in commands]
     said = [process.communicate(timeout=300)[1] for process in processes]
-    assert [process.returncode for process in processes] == [0] * 4, said
+    assert [process.returncode for process in processes] == [0] * 4, "".join(said)
     assert sorted(run.data.params["seed"] for run in mlflow_runs(uri=uri)) == list("0123")
+
+
+def overtaken(turn, ours, theirs):
+    """Call ``ours``, and ``theirs`` within it, at the given turn. False if it has no such turn.
+
+    Another process has a turn before each of MLflow's sessions, and before a session's first write.
+    """
+    turns = itertools.count()
+
+    def before(connection, cursor, statement, *_):
+        starts = statement.startswith(("PRAGMA foreign_keys", "INSERT", "UPDATE"))
+        if starts and not cursor.connection.in_transaction and next(turns) == turn:
+            theirs()
+
+    sqlalchemy.event.listen(sqlalchemy.Engine, "before_cursor_execute", before)
+    try:
+        ours()
+    finally:
+        sqlalchemy.event.remove(sqlalchemy.Engine, "before_cursor_execute", before)
+    return next(turns) > turn
+
+
+@pytest.mark.parametrize("experiment", ["new", "deleted"])
+def test_a_sync_outlasts_another_of_the_same_sweep_at_any_moment(tmp_path, experiment):
+    ours = store(tmp_path / "ours", [{"values": VALUES}], name="both")
+    fedsweep.report(ours)
+    theirs = shutil.copytree(ours, tmp_path / "theirs")
+    create(tmp_path / "all.db")
+    client = MlflowClient(uri := f"sqlite:///{tmp_path}/all.db")
+    syncs = [partial(fedsweep.sync, folder, tracking_uri=uri) for folder in (ours, theirs)]
+    for turn in itertools.count():
+        if experiment == "deleted":
+            client.delete_experiment(client.create_experiment("both", str(tmp_path / "artifacts")))
+        if not overtaken(turn, *syncs):
+            break
+        found = client.get_experiment_by_name("both")
+        assert found.lifecycle_stage == "active" and TAG in found.tags
+        runs = client.search_runs([found.experiment_id])
+        assert {run.info.status for run in runs} == {"FINISHED"}
+        assert {"fedsweep.report" in run.data.tags for run in runs} == {True, False}
+        client.rename_experiment(found.experiment_id, f"turn {turn}")
+    assert turn > 10
 
 
 def test_the_advice_for_a_postgres_password_works(postgres, tmp_path):
