@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from fedsweep.errors import InputError, unknown
+from fedsweep.limits import read_at_most
 
 MAX_DEPTH, MAX_REPEATED = 32, 1_000_000
 
@@ -95,13 +96,23 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     line = key.start_mark.line + 1
                     raise InputError(f"the key {key.value!r} is given twice (line {line})")
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """Name the line of a value that does not fit its tag, such as ``!!bool maybe``."""
+        try:
+            return super().construct_object(node, deep)
+        except InputError:
+            raise
+        except (LookupError, AttributeError, TypeError, ValueError, OverflowError) as error:
+            kind, line = node.tag.rpartition(":")[2], node.start_mark.line + 1
+            raise InputError(f"the value on line {line} is not a valid {kind}") from error
 
 
 def _float(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> float:
@@ -167,20 +178,20 @@ def _as_typed(text: str) -> str:
     return re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, most_bytes: int | None = None) -> dict[str, Any]:
     """The mapping in a YAML file, which may be UTF-8 or UTF-16 with any line ending."""
     try:
-        raw = path.read_bytes()
+        raw = path.read_bytes() if most_bytes is None else read_at_most(path, most_bytes)
         content = _load(_as_typed(yaml.reader.Reader(raw).prefix(len(raw) + 1).rstrip("\0")))
     except OSError as error:
-        raise InputError(f"cannot read the config {path}: {error.strerror}") from error
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
     except yaml.reader.ReaderError as error:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (yaml.YAMLError, ValueError) as error:
         tabs = "\nIndent with spaces, not tabs." * ("character '\\t'" in str(error))
-        raise InputError(f"{path} is not valid YAML: {error}{tabs}") from error
+        raise InputError(f"{path} is not valid YAML: {error!s:.600}{tabs}") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys and values; `fedsweep init` writes examples")
     return content
@@ -210,7 +221,7 @@ def validated(model: type[S], content: dict[str, Any], source: object) -> S:
 
 
 def _describe(problem: Any) -> str:
-    key = ".".join(str(part) for part in problem["loc"])
+    key = ".".join(str(part)[:80] for part in problem["loc"])
     if problem["type"] == "missing":
         return f"the key {key!r} is required"
     if problem["type"] == "value_error":

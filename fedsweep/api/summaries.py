@@ -5,21 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
-
 from fedsweep.api.types import Drafted, ReadingKeys, Summarised
 from fedsweep.errors import InputError, about, as_name
 from fedsweep.pages.result import shown
 from fedsweep.results.files import publish, writable, write_atomically
-from fedsweep.summaries.conforming import conforming
+from fedsweep.summaries.conforming import read_rows
 from fedsweep.summaries.dictionary import read_dictionary
-from fedsweep.summaries.disclosure import controlled, fewest_rows
 from fedsweep.summaries.drafting import draft
+from fedsweep.summaries.ledger import epsilon_spent, summarise_once
 from fedsweep.summaries.options import DraftOptions, Reading
-from fedsweep.summaries.sent import Release
-from fedsweep.summaries.sheet import OPENING, sheet
-from fedsweep.summaries.summary import Summary, read_summary
-from fedsweep.tables.loader import Target, load
+from fedsweep.summaries.privacy import DEFAULT_PRIVACY, Privacy, is_weaker_than_default
+from fedsweep.summaries.receiving import read_summary
+from fedsweep.summaries.sheet import MARK, sheet, spending_text
+from fedsweep.summaries.summary import PrivateSummary
+from fedsweep.summaries.uncertainty import relative_uncertainty, uncertainty_text
 from fedsweep.tables.notices import Log
 from fedsweep.tables.reader import open_table
 from fedsweep.yamlfile import validated
@@ -32,31 +31,35 @@ def dictionary(
     out: str | Path = "study.yaml",
     time: str | None = None,
     positive: str | int | Sequence[str | int] | None = None,
+    person: str | Sequence[str] | None = None,
     ignore: str | Sequence[str] | None = None,
     metric: str | None = None,
     **reading: Unpack[ReadingKeys],
 ) -> Drafted:
     """Draft the dictionary that partners agree on before they summarise their tables.
 
-    It has the table's columns, ranges, levels and outcome, and none of its rare values. ``metric``
-    only says whether the label is classes or amounts. Further keywords say how the table is read.
+    It has the table's columns, ranges, levels and outcome, and no value that under ten people have.
+    ``person`` is the column that identifies people, or "row". ``metric`` only says whether the
+    label is classes or numbers. Further keywords say how the table is read.
     """
     given = {"label": label, "time": time, "positive": positive, "ignore": ignore, "metric": metric}
-    options = validated(DraftOptions, _set(given | reading), "dictionary")
+    options = validated(DraftOptions, _set(given | {"person": person} | reading), "dictionary")
     path = Path(out).expanduser()
     if os.path.lexists(path):
         raise InputError(
             f"{path} exists, and may have been edited; move it, or choose another --out"
         )
-    opened = open_table(Path(table).expanduser(), options, log := Log())
-    target = Target(
-        options.label, options.regression, options.positive, options.ignore, options.time
+    log = Log()
+    text = draft(open_table(Path(table).expanduser(), options, log), options)
+    write_atomically(path, text.encode())
+    drafted = read_dictionary(path)
+    found = Drafted(
+        dictionary=str(path),
+        columns=list(drafted.columns),
+        person=list(drafted.person_columns),
+        notes=log.for_terminal(),
     )
-    data = load([opened], target, options)
-    markers = {name: opened.markers(name) for name in opened.raw.columns}
-    write_atomically(path, draft(data, options.time, markers).encode())
-    columns = list(read_dictionary(path).columns)
-    return shown(Drafted(dictionary=str(path), columns=columns, notes=log.for_terminal()))
+    return shown(found)
 
 
 def summary(
@@ -65,38 +68,64 @@ def summary(
     name: str,
     *,
     out: str | Path | None = None,
-    unsent: bool = False,
+    period: str | None = None,
+    accept_weaker_privacy: bool = False,
     **reading: Unpack[ReadingKeys],
 ) -> Summarised:
     """Write the one file that leaves a partner, and a sheet that says what is in it.
 
-    ``out`` defaults to ``NAME.json``. It refuses a table that differs from the dictionary, is too
-    small to hide its rows, or differs too little from an earlier summary's, unless those were
-    ``unsent``. Further keywords say how the table is read.
+    The summary is differentially private, as the dictionary's ``privacy`` says. A dictionary that
+    protects less than the default needs ``accept_weaker_privacy``. The same rows, dictionary and
+    ``period`` give the same summary again, from the partner's ledger. ``out`` defaults to
+    ``NAME.json``. Further keywords say how the table is read.
     """
     options = validated(Reading, _set(reading), "summary")
     agreed = read_dictionary(Path(dictionary).expanduser())
-    path = _destination(out or f"{as_name(name).replace('/', '-')}.json")
-    read, rows = conforming(Path(table).expanduser(), agreed, options, options, log := Log())
-    outcome, design = agreed.outcome, agreed.design
-    safe, coarsened, features = controlled(read, rows, design, outcome.kind)
-    release = Release(read, safe, agreed)
-    superseded = release.earlier(fewest_rows(features), unsent)
-    pairs = zip(rows.cells, design.variables, strict=True)
-    missing = np.mean([(c == v.levels - 1 if v.levels else np.isnan(c)).mean() for c, v in pairs])
-    made = Summary.of(as_name(name), agreed, safe, float(missing))
-    release.log(superseded)
-    page = path.with_suffix(".html")
-    files = {page.name: sheet(made, path.name, coarsened, features), path.name: made.text()}
-    publish(path.parent, {name: text.encode() for name, text in files.items()})
+    if is_weaker_than_default(agreed.privacy) and accept_weaker_privacy is not True:
+        raise _needs_consent(dictionary, agreed.privacy)
+    name = as_name(name)
+    with about("--period"):
+        period = None if period is None else as_name(str(period).strip())
+    path = _destination(out or f"{name.replace('/', '-')}.json")
+    log = Log()
+    rows, id_columns = read_rows(Path(table).expanduser(), agreed, options, log)
+
+    recorded = summarise_once(rows, agreed, name, period)
+    made, page = recorded.summary, path.with_suffix(".html")
+    files = {page.name: sheet(recorded, path.name, id_columns), path.name: made.text()}
+    publish(path.parent, {file: text.encode() for file, text in files.items()})
+
     found = Summarised(
         summary=str(path),
         sheet=str(page),
-        rows=made.rows,
-        coarsened=coarsened,
+        rows=len(rows.labels),
+        people=int(rows.persons.max()) + 1,
+        privacy=None,
+        epsilon_spent=None,
+        reused=recorded.reused,
+        uncertainty=0.0,
         notes=log.for_terminal(),
     )
+    if isinstance(made, PrivateSummary):
+        found["privacy"] = made.privacy.model_dump()
+        found["epsilon_spent"] = epsilon_spent(recorded.under_this_name, made.privacy.delta)
+        found["uncertainty"] = relative_uncertainty(made.calibration)
+        found["notes"] += [uncertainty_text(made.calibration), spending_text(recorded)]
+    else:
+        found["notes"].append("Warning: the summary holds exact sums, which can reveal patients.")
     return shown(found)
+
+
+def _needs_consent(dictionary: str | Path, privacy: Privacy | None) -> InputError:
+    """Return the refusal of a dictionary that protects less than the default."""
+    if privacy is None:
+        asked = "exact sums (privacy: none), which can reveal patients"
+    else:
+        asked = f"privacy of {privacy}, which protects less than the default of {DEFAULT_PRIVACY}"
+    return InputError(
+        f"{dictionary} asks for {asked}. If your agreement allows that, pass "
+        "--accept-weaker-privacy"
+    )
 
 
 def _set(options: Any) -> dict[str, Any]:
@@ -113,6 +142,6 @@ def _destination(out: str | Path) -> Path:
         with about("it would replace a file of yours, so choose another --out"):
             read_summary(path)
     page = path.with_suffix(".html")
-    if page.exists() and OPENING.encode() not in page.read_bytes():
+    if page.exists() and MARK.encode() not in page.read_bytes():
         raise InputError(f"{page} would be replaced by the summary's sheet; choose another --out")
     return path

@@ -184,7 +184,7 @@ class ClientPayout(TypedDict):
     value: NotRequired[float]
     shapley: NotRequired[float | None]
     cases: NotRequired[int | None]
-    missing: NotRequired[float]
+    missing: NotRequired[float | None]
     worth_per_row: NotRequired[float | None]
     share_by_rows: NotRequired[float]
     share_by_shapley: NotRequired[float | None]
@@ -217,6 +217,9 @@ class Payout(TypedDict):
     test_share: float | None
     scores: NotRequired[dict[str, float]]
     gain_interval: NotRequired[list[float]]
+    summaries: NotRequired[dict[str, str] | None]
+    summaries_period: NotRequired[str | None]
+    privacy: NotRequired[dict[str, float] | None]
     runs: list[dict[str, Any]]
     other_runs: list[dict[str, Any]]
     notes: list[str]
@@ -233,14 +236,26 @@ class Value(Payout):
 class Drafted(TypedDict):
     dictionary: str
     columns: list[str]
+    person: list[str]
+    """The columns that identify people. There are none if each row is another person."""
     notes: list[str]
 
 
 class Summarised(TypedDict):
+    """What a partner is told. Its counts are exact, so unlike the summary it is not for sending."""
+
     summary: str
     sheet: str
     rows: int
-    coarsened: list[str]
+    people: int
+    privacy: dict[str, float] | None
+    """The summary's ``epsilon`` and ``delta``, or None for exact sums."""
+    epsilon_spent: float | None
+    """The total of the ledger's summaries under this name, or None if any holds exact sums."""
+    reused: bool
+    """Whether the ledger already had this summary, so that no more privacy was spent."""
+    uncertainty: float
+    """Roughly how far the noise may move the partner's share, as a fraction of that share."""
     notes: list[str]
 
 

@@ -7,8 +7,8 @@ from fedsweep.api.types import Verification, Verified
 from fedsweep.errors import InputError
 from fedsweep.games.concepts import Rule
 from fedsweep.pages.result import shown
-from fedsweep.payouts.verify import differences
-from fedsweep.summaries.summary import read_summaries
+from fedsweep.payouts.verify import differences, is_for_period
+from fedsweep.summaries.receiving import read_summaries
 
 
 def verify(
@@ -18,7 +18,9 @@ def verify(
 
     ``folder`` is a statement's, a file in it, or a folder that holds statements. One that a rule of
     somebody's own has solved needs that ``concept`` named again: no code is imported otherwise.
-    With the partners' ``summaries``, a statement's values by rows are computed again too.
+    Each of the ``summaries`` must be one that the statement was made from, and with all partners'
+    its values are computed again too. Of several statements, only those of their period are
+    compared with them.
     """
     given = Path(folder).expanduser().absolute()
     root = given.parent if given.is_file() else given
@@ -29,10 +31,11 @@ def verify(
             f"{folder} holds no statement; `fedsweep payout` prints where one is saved"
         )
     statements: list[Verified] = []
-    sums = read_summaries([Path(path).expanduser() for path in summaries]) if summaries else []
+    sent = read_summaries([Path(path).expanduser() for path in summaries]) if summaries else []
+    of_period = [each for each in found if sent and is_for_period(each, sent[0].period)] or found
     for each in found:
         notes: list[str] = []
-        changed = differences(each, concept, sums, notes)
+        changed = differences(each, concept, sent if each in of_period else [], notes)
         statements.append({"folder": str(each), "differences": changed, "notes": notes})
     holds = not any(each["differences"] for each in statements)
     return shown(Verification(holds=holds, statements=statements))

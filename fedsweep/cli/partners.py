@@ -65,13 +65,15 @@ def dictionary(
         raise fedsweep.InputError("name the column to predict with --label COL")
     drafted = fedsweep.dictionary(table, out=out, **options)
     _print_notes(drafted["notes"])
-    print(
-        f"Drafted {out}, with {counted(len(drafted['columns']), 'column')}. Edit it, and agree on "
-        "it."
-    )
+    if drafted["person"]:
+        people = f"People are identified by {' and '.join(map(repr, drafted['person']))}."
+    else:
+        people = "Each row is taken for another person."
+    print(f"Drafted {out}, with {counted(len(drafted['columns']), 'column')}. {printable(people)}")
+    print("Read it before you share it, since it describes your rows without noise.")
     print(
         f"Then each partner runs: fedsweep summary TABLE --dictionary {shlex.quote(str(out))} "
-        "--name NAME"
+        "--name NAME --period PERIOD"
     )
 
 
@@ -81,16 +83,41 @@ def summary(
     dictionary: Annotated[Path, typer.Option(metavar="FILE", help="The agreed dictionary.")],
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="Yours, for the statement.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: NAME.json.")] = None,
-    unsent: Annotated[
-        bool, typer.Option("--unsent", help="No earlier summary of these rows was ever sent.")
+    period: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The period that it covers, such as 2026 Q4.")
+    ] = None,
+    accept_weaker_privacy: Annotated[
+        bool,
+        typer.Option(
+            "--accept-weaker-privacy",
+            help="Consent to a dictionary that protects less than the default.",
+        ),
     ] = False,
     **options: Any,
 ) -> None:
-    """Write the one small file that leaves a partner, and a sheet that says what is in it."""
-    made = fedsweep.summary(table, dictionary, name, out=out, unsent=unsent, **options)
-    hidden = f"To hide small groups, it took detail from {', '.join(made['coarsened'])}."
-    _print_notes([*made["notes"], *[hidden] * bool(made["coarsened"])])
-    print(f"Summarised {counted(made['rows'], 'row')}.")
+    """Write the private summary that leaves a partner, and a sheet that says what is in it.
+
+    \b
+    Example:
+      fedsweep summary oslo.csv --dictionary study.yaml --name oslo --period "2026 Q4"
+    """
+    made = fedsweep.summary(
+        table,
+        dictionary,
+        name,
+        out=out,
+        period=period,
+        accept_weaker_privacy=accept_weaker_privacy,
+        **options,
+    )
+    guarantee = "as exact sums"
+    if made["privacy"]:
+        guarantee = "with ε = {epsilon:g}, δ = {delta:g}".format(**made["privacy"])
+    people = counted(made["people"], "person", "people")
+    print(f"Summarised {counted(made['rows'], 'row')} of {people}, {guarantee}.", flush=True)
+    if made["reused"]:
+        print("The ledger already had this summary, so no more privacy was spent.", flush=True)
+    _print_notes(made["notes"])
     print(f"Send:                         {nearby(Path(made['summary']))}")
     print(f"For your data protection:     {Path(made['sheet']).as_uri()}")
 
@@ -105,7 +132,11 @@ def verify(
         Path, typer.Argument(metavar="DIR", help="A statement's folder, or one that holds some.")
     ],
     files: Annotated[
-        list[Path] | None, typer.Argument(metavar="[SUMMARY]...", help="To check its values too.")
+        list[Path] | None,
+        typer.Argument(
+            metavar="[SUMMARY]...",
+            help="Your own, to check that it was used; or all, to check the values too.",
+        ),
     ] = None,
     concept: Annotated[
         str | None,

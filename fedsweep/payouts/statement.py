@@ -41,7 +41,9 @@ class Statement(Fields):
     """Who is paid what, by any method. It has the keys of statement.json; see docs/payouts.md."""
 
     def __init__(self, evidence: Evidence, terms: Terms) -> None:
-        self.evidence, self.terms, facts = evidence, terms, evidence.facts
+        facts = evidence.facts
+        terms = terms.model_copy(update={"period": terms.period or facts.get("summaries_period")})
+        self.evidence, self.terms = evidence, terms
         self.valuation = valuation = solve(evidence)
         self.examples: dict[str, str] = {}
         """Notes and warnings as the terminal shows them, with the cells that they are about."""

@@ -25,11 +25,11 @@ from fedsweep.payouts.page import (
 from fedsweep.payouts.page_check import table_differences, text_differences
 from fedsweep.payouts.statement import FORMAT, MONEY, Statement, amounts
 from fedsweep.seeds import digest
-from fedsweep.summaries.summary import Summary
-from fedsweep.tables.notices import Log
+from fedsweep.summaries.summary import Summary, period_key
+from fedsweep.tables.notices import Log, quoted
 from fedsweep.terms import Terms
 from fedsweep.valuation.evidence import RULES, Evidence
-from fedsweep.valuation.partners import Consortium, measure
+from fedsweep.valuation.summaries import consortium_from, measure_summaries
 
 _RANGES = ("low", "high", "replicate_range", "strategy_range")
 _MOST_BYTES = {".json": 2**26, ".html": 2**23, ".csv": 2**29}
@@ -72,7 +72,7 @@ def _compare(
     else:
         evidence = earlier_evidence(stated, read, rule, notes)
     if summaries:
-        yield from _values(stated, summaries, folder)
+        yield from _against_summaries(stated, summaries, folder, notes)
     elif not evidence.games:
         source = (
             "naming the summaries checks"
@@ -109,21 +109,40 @@ def _compare(
     yield from (f"{file} was changed after it was written" for file in changed if changed[file])
 
 
-def _values(stated: dict[str, Any], summaries: list[Summary], folder: Path) -> Iterator[str]:
-    """What differs between a statement and the values that its partners' summaries give."""
+def is_for_period(folder: Path, period: str | None) -> bool:
+    """Return whether a statement was made from summaries of this period."""
+    try:
+        stated = json.loads(_content(folder / "statement.json"))
+        own_period = period_key(stated.get("summaries_period"))
+        return bool(stated.get("summaries")) and own_period == period_key(period)
+    except (OSError, *_MALFORMED):
+        return False  # Verifying it will say what is wrong with it.
+
+
+def _against_summaries(
+    stated: dict[str, Any], summaries: list[Summary], folder: Path, notes: list[str]
+) -> Iterator[str]:
+    """Yield each summary that a statement did not use, and with all of them each wrong value."""
     if not (checksums := stated.get("summaries")):
         raise Unverifiable(f"{folder} was not made from summaries")
-    given = {summary.name: summary.checksum for summary in summaries}
-    if given.keys() != checksums.keys():
-        raise Unverifiable(f"{folder} needs the summaries of {', '.join(checksums)}, and no others")
-    for name in (name for name in given if given[name] != checksums[name]):
-        yield f"the summary of {name!r} is not the one that it was made from"
-    right = json.loads(json.dumps(measure(Consortium.of(summaries), stated["pooled"], Log()).facts))
+    for summary in summaries:
+        if summary.name not in checksums:
+            yield f"it was made without a summary of {summary.name!r}"
+        elif summary.checksum != checksums[summary.name]:
+            yield f"the summary of {summary.name!r} is not the one that it was made from"
+        else:
+            notes.append(f"It was made from this summary of {summary.name!r}.")
+    given = {summary.name for summary in summaries}
+    if lacking := [name for name in checksums if name not in given]:
+        notes.append(f"To check its values too, add the summaries of {quoted(lacking, 10)}.")
+    if given != checksums.keys():
+        return
+    evidence = measure_summaries(summaries, consortium_from(summaries), stated["pooled"], Log())
+    right = json.loads(json.dumps(evidence.facts))
     for party in right["parties"].values():
         del party["share_interval"]  # Its draws depend on how a machine turns the axes.
-    for path, ours, theirs in _figures(
-        stated, {k: right[k] for k in ("parties", "scores", "gain_interval")}, ()
-    ):
+    keys = "parties", "scores", "gain_interval", "privacy", "summaries_period"
+    for path, ours, theirs in _figures(stated, {key: right[key] for key in keys}, ()):
         yield f"statement.json: {_named(path)} is {theirs}, but the summaries give {ours}"
 
 

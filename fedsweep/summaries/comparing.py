@@ -1,44 +1,51 @@
 """The checks that compare partners' files, made on their summaries."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fedsweep.summaries.summary import Summary
+from fedsweep.summaries.summary import ExactSummary, Summary
+from fedsweep.summaries.sums import Sums
 from fedsweep.tables.differences import contrary_client, other_scale
 from fedsweep.tables.notices import Log
 from fedsweep.tables.options import Option, as_flag
 
 
-def compare(summaries: Sequence[Summary], log: Log) -> None:
-    """Stop at another unit, or at contrary labels. Each has already met the dictionary's coding."""
-    dictionary, partners = summaries[0].dictionary, {repr(each.name): each for each in summaries}
+def compare(summaries: Sequence[Summary], sums: Mapping[str, Sums], log: Log) -> None:
+    """Stop at a partner with another unit or with reversed labels. ``sums`` has each one's by name.
+
+    Private summaries hold no medians. Their units were compared with the dictionary's by each
+    partner, before it spent any privacy.
+    """
+    dictionary = summaries[0].dictionary
 
     def doubt(what: str, column: str, **facts: Any) -> None:
         if column in log.vouched:
             log.add("vouched", column=column)
         else:
-            log.add(
-                what,
-                None,
-                column=column,
-                remedy=as_flag(Option("keep_columns", repr(column))),
-                **facts,
-            )
+            remedy = as_flag(Option("keep_columns", repr(column)))
+            log.add(what, None, column=column, remedy=remedy, **facts)
 
+    exact = [summary for summary in summaries if isinstance(summary, ExactSummary)]
     for name in (*dictionary.names, dictionary.outcome.column):
-        scales = {p: each.scales[name] for p, each in partners.items() if name in each.scales}
+        scales = {repr(each.name): each.scales[name] for each in exact if name in each.scales}
         if found := other_scale(scales):
             doubt("other scale", name, **found)
-    width = dictionary.design.width
+    if partner := _with_reversed_labels(sums, dictionary.outcome.outputs):
+        doubt("contrary labels", dictionary.outcome.column, client=repr(partner))
+    log.stop_if_in_doubt()
+
+
+def _with_reversed_labels(sums: Mapping[str, Sums], outputs: int) -> str | None:
+    """Return a partner whose labels run against the others' by more than chance and noise would."""
 
     def lengths(partner: str, direction: np.ndarray) -> float:
-        products = partners[partner].sums.products
-        scores = np.vdot(direction, products[:width, :width] @ direction)
-        return float(np.sqrt(max(0, scores * products[width:, width:].trace())))
+        own = sums[partner]
+        scores = np.vdot(direction, own.products[:-outputs, :-outputs] @ direction)
+        from_rows = max(0, scores * own.products[-outputs:, -outputs:].trace())
+        from_noise = own.count * own.noise.moment * np.square(direction).sum()
+        return float(np.sqrt(from_rows + from_noise))
 
-    moments = {p: (each.count, each.sums.products[:width, width:]) for p, each in partners.items()}
-    if partner := contrary_client(moments, lengths):
-        doubt("contrary labels", dictionary.outcome.column, client=partner)
-    log.stop_if_in_doubt()
+    moments = {name: (own.count, own.products[:-outputs, -outputs:]) for name, own in sums.items()}
+    return contrary_client(moments, lengths)

@@ -20,6 +20,9 @@ class Predicting(Section):
     label: str = option(..., "COL", "The column to predict.")
     time: str | None = option(None, "COL", "The time to the event that the label marks.")
     positive: Classes = option((), "VALUES", "Classes to set against the rest.")
+    person: Names = option(
+        (), "COL|row", "The column that identifies people. Default: one named like that.", True
+    )
     ignore: Names = option((), "COLS", "Columns to leave out.", True)
     metric: Annotated[str, BeforeValidator(metric_name)] | None = option(
         None, "M", "r2 if the label is amounts, or auc if classes. Default: as it looks."

@@ -11,7 +11,7 @@ from fedsweep.tables.encoding import Column
 from fedsweep.tables.kinds import FEW
 from fedsweep.tables.labels import NO, YES, Labels, canonical
 from fedsweep.tables.options import Option
-from fedsweep.tables.table import Table
+from fedsweep.tables.table import NEGLIGIBLE, Table
 
 _CODE = re.compile(r"-?(?:9+[6789]?(?:\.9+)?|8{2,}|7{2,})|-[178]")
 _MOST_CODES = 3
@@ -33,6 +33,14 @@ def without_codes(table: Table, column: Column) -> Column:
         values = np.where(blank, np.nan, column.values)
         return replace(column, values=values, missing=column.missing + int(blank.sum()))
     return column
+
+
+def doubt_unlisted_codes(table: Table, column: Column) -> None:
+    """Log a doubt about numbers that look like codes for unknown, and leave them as they are."""
+    impossible = _impossible(column.values, 1 / 3)
+    zeros = np.unique(column.values[impossible]).tolist() if impossible.mean() > NEGLIGIBLE else []
+    if codes := _far_codes(column.values) or zeros:
+        _doubt(table, column.name, codes, np.isin(column.values, codes).sum())
 
 
 def doubt_label_codes(table: Table, labels: Labels) -> None:

@@ -37,8 +37,12 @@ def with_days(cells: pl.Series) -> pl.Series:
     return year_first.str.replace(rf"^(\d{{4}})[-/](\d\d?|{_MONTH})-?$", "${1}-${2}-01")
 
 
-def date_readings(cells: pl.Series) -> dict[str, np.ndarray]:
-    """By order, each cell's days; NaN where it is no date. A cell that shows its order keeps it."""
+def date_readings(cells: pl.Series, near_year: float | None = None) -> dict[str, np.ndarray]:
+    """By order, each cell's days; NaN where it is no date. A cell that shows its order keeps it.
+
+    A year of two digits gets the century that brings it closest to ``near_year``. Without one, the
+    other cells decide.
+    """
     parts = _tidy(cells).str.extract_groups(_DATE).struct.unnest()
     months = {name: str(number) for number, name in enumerate(_MONTHS, 1)}
     a, b, c = (_numbers(parts[part].replace(months)) for part in "abc")
@@ -53,7 +57,11 @@ def date_readings(cells: pl.Series) -> dict[str, np.ndarray]:
         possible = (digits > 1) & ~(named_a & named_b)
         if order == "ymd":
             possible &= year_first | named_a | named_b
-        year = np.where(possible, np.where(digits == 2, _century(year, digits == 2), year), np.nan)
+        if near_year is None:
+            in_full = _century(year, digits == 2)
+        else:
+            in_full = year + 100 * np.round((near_year - year) / 100)
+        year = np.where(possible, np.where(digits == 2, in_full, year), np.nan)
         readings[order] = _days(year, np.where(month_first, a, b), day) + time
     return readings
 

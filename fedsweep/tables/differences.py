@@ -17,7 +17,7 @@ from fedsweep.tables.notices import quoted
 from fedsweep.tables.table import Table
 
 _FEWEST_ROWS, _MOST_LEVELS = 10, 7
-_UNIT, _SPREAD = 1.8, 4.0
+OTHER_UNIT, _SPREAD = 1.8, 4.0
 """The least ratio of medians, or where values have both signs of spreads, that is a doubt."""
 _YEARS = 1000
 """Numbers above this are no codes, and may be the years in which each client was at work."""
@@ -57,7 +57,7 @@ class Scale(NamedTuple):
     log_spread: float
 
     def rounded(self) -> "Scale":
-        """To two digits, so that it gives away no row's value."""
+        """Return the scale to two digits, which is enough to compare units by."""
         spread, median, log_spread = (float(f"{number:.2g}") for number in self[2:])
         return Scale(self.rows, self.signed, spread, median, log_spread)
 
@@ -73,7 +73,7 @@ def scale_of(values: np.ndarray) -> Scale | None:
 
 def other_scale(scales: Mapping[str, Scale]) -> dict[str, str] | None:
     """A client whose values are in another unit, and one of the others, as a notice's facts."""
-    what, least = "median", np.log(_UNIT)
+    what, least = "median", np.log(OTHER_UNIT)
     if any(scale.signed for scale in scales.values()):
         what, least = "spread", np.log(_SPREAD)
         scales = {client: scale for client, scale in scales.items() if scale.rows >= 30}

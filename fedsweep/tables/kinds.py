@@ -20,13 +20,13 @@ FEW = 20
 _MOST = 0.8
 """With this share of a kind among a column's cells or values, the others are mistakes."""
 
-_MEASURE = r"^(?<number>[-+−]?[\d.,'\s]*\d)\s*(?<unit>[\p{L}°℃℉][\p{L}°/²³.\s]{0,15}[23]?)$"
+MEASURE = r"^(?<number>[-+−]?[\d.,'\s]*\d)\s*(?<unit>[\p{L}°℃℉][\p{L}°/²³.\s]{0,15}[23]?)$"
 _UNITS = (
     r"^(?:[gmshlLVWkKM℃℉]|°\s?[CF]?|(?i:(?:sec|second|min|minute|hr|hour|day|wk|week|mo|month|yr"
     r"|year|lb|mile|inche?|gram|meter|metre|liter|litre)s?|[kmµμ]g|[kcm]m|m[ls]|[kmgt]b|[kmg]?hz"
     r"|kwh?|k?cal|oz|ft|in|mi|mph|km/h|mmhg|bpm|cc|b?hp|m[2²3³]|kg/m[2²]|mg/dl|mmol/l)\.?)$"
 )
-_LIMIT = r"^[<>≤≥]=?\s*"
+LIMIT = r"^[<>≤≥]=?\s*"
 _SIGNS = {"USD": "$", "EUR": "€", "GBP": "£"}
 
 
@@ -146,7 +146,7 @@ class Cells:
         return best[0]
 
     def _numbers(self) -> Numbers | None:
-        bare = self.values.str.replace(_LIMIT, "")
+        bare = self.values.str.replace(LIMIT, "")
         numeric = cells.is_number(bare).to_numpy()
         limits = numeric & (bare != self.values).to_numpy()
         # A few values such as 1, 2 and >2 are categories.
@@ -197,7 +197,7 @@ class Cells:
 
     def _measures(self) -> Numbers | None:
         """Numbers with one unit. 4G and 5G are categories, and so are 1 year and 10+ years."""
-        parts = narrow(self.values).str.extract_groups(_MEASURE).struct.unnest()
+        parts = narrow(self.values).str.extract_groups(MEASURE).struct.unnest()
         units = fold(parts["unit"]).str.replace(r"^(\w\w+?)(?:es|s|e)$", "${1}").fill_null("")
         by_unit = pl.DataFrame({"unit": units, "count": self.counts}).filter(pl.col("unit") != "")
         if by_unit.is_empty():

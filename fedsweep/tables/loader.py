@@ -40,8 +40,6 @@ class Target:
     ignore: Sequence[str] = ()
     time: str | None = None
     """The column with the time until the event that the label marks, or until it was last seen."""
-    any_event: bool = False
-    """Whether the caller knows which classes are the event."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,7 @@ def load(
     It infers what it can and logs that, and stops at any doubt that is left.
     """
     label, group = label_and_group(first := tables[0], target.label, use.group)
-    log, clients, asked = tables[0].log, tuple[str, ...](), target.positive or target.any_event
+    log, clients, asked = tables[0].log, tuple[str, ...](), target.positive
     if isinstance(among, Clients):
         table, features, clients, target = _stacked(tables, among, target, use)
         tables, holders = [table], [features]

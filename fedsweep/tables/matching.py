@@ -50,7 +50,8 @@ def check_columns(tables: Sequence[Table], names: Sequence[str]) -> None:
             )
 
 
-def _keys(values: Sequence[str], keep_spelling: bool) -> list[str]:
+def spelling_keys(values: Sequence[str], keep_spelling: bool) -> list[str]:
+    """Return a key for each value, which is equal for two spellings of one category."""
     text = pl.Series(values, dtype=pl.String)
     if keep_spelling:
         return text.str.replace(r"^(-?\d+)[.,]0*$", "$1").to_list()
@@ -62,7 +63,9 @@ def one_spelling(held: Sequence[Sequence[str]], keep_spelling: bool = False) -> 
 
     Where each has at most one word for yes and one for no, and nothing else, those are matched too.
     """
-    keyed = [dict(zip(values, _keys(values, keep_spelling), strict=True)) for values in held]
+    keyed = [
+        dict(zip(values, spelling_keys(values, keep_spelling), strict=True)) for values in held
+    ]
     distinct = [set(own.values()) for own in keyed]
     binary = all(len(k & YES) < 2 and len(k & NO) < 2 and k <= YES | NO for k in distinct)
     first: dict[object, str] = {}
@@ -77,8 +80,8 @@ def as_spelt(given: str | bool, spelling: Mapping[str, str]) -> str | bool:
     """A class that a user names as any one client writes it."""
     if isinstance(given, bool):
         return given
-    by_key = dict(zip(_keys(list(spelling), False), spelling.values(), strict=True))
-    return spelling.get(given) or by_key.get(_keys([given], False)[0], given)
+    by_key = dict(zip(spelling_keys(list(spelling), False), spelling.values(), strict=True))
+    return spelling.get(given) or by_key.get(spelling_keys([given], False)[0], given)
 
 
 def check_classes(

@@ -52,8 +52,10 @@ _NOTES = {
     "pass {remedy}.",
     "other classes": "The client {client!r} has classes of its own in place of some that all "
     "others have. They are read as different classes.",
-    "too rare": "left {column!r} out of the dictionary, since under {least} rows differ in it, or "
-    "share a value.",
+    "too rare": "left {column!r} out of the dictionary, since under {least} people differ in it, "
+    "or share a value.",
+    "unlisted": "counted {cells:value} of {column!r} as missing, since the dictionary does not "
+    "list them.",
     "clipped": "clipped {cells:value} of {column!r} to the dictionary's range.",
     "vouched": "{column!r} raised a doubt, and is used as it is because that was asked for.",
 }
@@ -65,6 +67,8 @@ _WARNINGS = {
     "only ids": "every column looks like an id, and is used for want of another.",
     "party of ids": "{holder} holds nothing but ids, so it is paid nothing.",
     "lone label": "a value of {column!r} occurs once: is it a typo or a total?",
+    "possible copies": "kept {rows:row} equal to an earlier one. If both are one person's, remove "
+    "one before you send anything, since a person who is listed twice is protected less.",
     "unmatched": "left out {lost:,} of {rows:row} {reason}.",
     "many unmatched": "left out {lost:,} of {rows:row} {reason}. The money rests on the other "
     "{kept:,}, which may not be typical.",
@@ -93,6 +97,14 @@ _DOUBTS = {
     "{remedy}.",
     "other scale": "{column!r} is on another scale at {client} than at {other}. Convert it to one "
     "unit, or if they really differ so, pass {remedy}.",
+    "unlike dictionary": "{column!r} is on another scale than the dictionary's. Convert it to the "
+    "dictionary's unit, or if your people really differ so, pass {remedy}.",
+    "one person as several": "rows that would count as different people share a value of "
+    "{column!r}. If that column identifies people, they would not be protected: name it as the "
+    "dictionary's `person`, or pass {group}. If it does not, pass {remedy}.",
+    "pasted rows": "it has {rows:row} equal to an earlier one, more than chance explains. A "
+    "person who is listed twice would be protected less and paid for twice. Remove the copies, or "
+    "if they are different people, pass {remedy}.",
     "other coding": "{column!r} has other values at {client} than at {other}. Code it one way, or "
     "if they really differ so, pass {remedy}.",
     "contrary labels": "the labels contradict each other: what predicts {column!r} elsewhere "

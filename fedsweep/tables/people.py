@@ -99,6 +99,24 @@ def suspected_groups(
 
     An id that no model is given is taken at its word. Any other such column is a doubt.
     """
+    if not (suspect := suspected_id_column(tables, traits, labels, rows)):
+        return None
+    table, name, is_id = suspect
+    if is_id and not table.log.as_in_paper:
+        return groups_by(table, [name], traits, asked=False)
+    groups = group_numbers(table, [name])
+    remedy = tables[0].spell(Option("group", repr(name)))
+    table.doubt("grouped", name, group=remedy, rows=len(groups), count=int(groups.max()) + 1)
+    return groups
+
+
+def suspected_id_column(
+    tables: Sequence[Table], traits: Sequence[Column], labels: Labels, rows: np.ndarray
+) -> tuple[Table, str, bool] | None:
+    """Find the column whose equal values look most like one person's, among these ``rows``.
+
+    Returns its table, its name, and whether it is named like an id and given to no model.
+    """
     agreement, used, suspects = Agreement(labels), {trait.name for trait in traits}, []
     for table in tables:
         for name in table.plain_columns:
@@ -110,12 +128,7 @@ def suspected_groups(
     if not suspects:
         return None
     (is_id, _, _), table, name = max(suspects, key=lambda suspect: suspect[0])
-    if is_id and not table.log.as_in_paper:
-        return groups_by(table, [name], traits, asked=False)
-    groups = group_numbers(table, [name])
-    remedy = tables[0].spell(Option("group", repr(name)))
-    table.doubt("grouped", name, group=remedy, rows=len(groups), count=int(groups.max()) + 1)
-    return groups
+    return table, name, is_id
 
 
 def _grouping(

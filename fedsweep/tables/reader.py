@@ -57,8 +57,13 @@ def open_table(
     log: Log | None = None,
     spell: Spelling = as_flag,
     narrow: bool = False,
+    as_written: bool = False,
 ) -> Table:
-    """Read a file's cells, in the format that its name says, or else as delimited text."""
+    """Read a file's cells, in the format that its name says, or else as delimited text.
+
+    With ``as_written``, no cell is converted on the evidence of other rows: text stays text, and
+    the codes in a Stata, SPSS or SAS file are not replaced by their labels.
+    """
     path, format = table_in(Path(path)), format or TableFormat()
     empty = Table(path, pl.DataFrame(), pl.Series(), format, log=log or Log(), spell=spell)
     suffix = path.suffix.lower()
@@ -71,7 +76,7 @@ def open_table(
             raise InputError(f"it is larger than {MAX_BYTES >> 30} GiB; use a sample of its rows")
         content = path.read_bytes()
         if suffix in (*PARQUET, *STATISTICAL):
-            table = _typed(empty, content, suffix)
+            table = _typed(empty, content, suffix, as_written)
         else:
             table = _sheet(empty, content) if suffix in WORKBOOKS else _text(empty, content, narrow)
         del content
@@ -80,7 +85,7 @@ def open_table(
         for name in table.raw.columns:
             if name == "*" or (name.startswith("^") and name.endswith("$")):
                 raise InputError(f"polars takes the column name {name!r} for a pattern; rename it")
-        plain = table.delimiter == "," and not format.decimal
+        plain = table.delimiter == "," and not format.decimal and not as_written
         if plain and table.raw.height * table.raw.width > _MANY_CELLS:
             return replace(table, raw=pl.DataFrame([_compact(own) for own in table.raw]))
         return table
@@ -113,16 +118,19 @@ def table_in(path: Path) -> Path:
     return tables[0]
 
 
-def _typed(table: Table, content: bytes, suffix: str) -> Table:
+def _typed(table: Table, content: bytes, suffix: str, as_written: bool) -> Table:
     """A file whose columns have names and types of their own."""
     if suffix in PARQUET:
         from fedsweep.tables.parquet import read_parquet
 
         raw = read_parquet(content)
     else:
-        from fedsweep.tables.statistical import read_statistical
+        from fedsweep.tables.statistical import read_statistical, with_labels
 
-        raw = read_statistical(content, STATISTICAL[suffix])
+        raw, value_labels = read_statistical(content, STATISTICAL[suffix])
+        table = replace(table, value_labels=value_labels)
+        if not as_written:
+            raw = with_labels(raw, value_labels)
     return replace(table, raw=raw, lines=pl.int_range(1, len(raw) + 1, eager=True))
 
 
@@ -168,7 +176,14 @@ def _filled(
         table.note("units", example=_shown([layout.units]))
     if body.skipped:
         table.note("further titles", lines=len(body.skipped), example=_shown(body.skipped))
-    if totals := body.totals(raw, lines):
+    totals = body.totals(raw, lines)
+    left_out = [*body.skipped, *((lines[at], [c or "" for c in raw.row(at)]) for at in totals)]
+    if layout.units:
+        left_out.append(layout.units)
+    if layout.header is None:
+        left_out += layout.titles
+    table = replace(table, left_out=left_out)
+    if totals:
         return table.drop(pl.int_range(len(raw), eager=True).is_in(totals), "of totals", warn=False)
     return table
 

@@ -10,9 +10,15 @@ from fedsweep.limits import check_expansion, most_expanded
 from fedsweep.tables.body import check_size
 from fedsweep.tables.cells import UNKNOWN
 
+ValueLabels = dict[str, dict[object, str]]
+"""By column, the label of each code."""
 
-def read_statistical(content: bytes, reader: str) -> pl.DataFrame:
-    """A file by this ``reader`` of pyreadstat's. What it declares as missing is null."""
+
+def read_statistical(content: bytes, reader: str) -> tuple[pl.DataFrame, ValueLabels]:
+    """Read a file's codes and their labels with this ``reader`` of pyreadstat's.
+
+    What the file declares as missing is null.
+    """
     read = getattr(pyreadstat, reader)
     try:
         _, about = read(io.BytesIO(content), metadataonly=True, output_format="polars")
@@ -26,8 +32,12 @@ def read_statistical(content: bytes, reader: str) -> pl.DataFrame:
         check_expansion(len(frame) * width, len(content))
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
         raise InputError(f"not a readable Stata, SPSS or SAS file ({error})") from error
-    labelled = about.variable_value_labels.items()
-    return frame.with_columns(_labelled(frame[name], labels) for name, labels in labelled)
+    return frame, about.variable_value_labels
+
+
+def with_labels(frame: pl.DataFrame, value_labels: ValueLabels) -> pl.DataFrame:
+    """Return the table with labels in place of the codes that they stand for."""
+    return frame.with_columns(_labelled(frame[name], own) for name, own in value_labels.items())
 
 
 def _labelled(column: pl.Series, labels: dict[object, str]) -> pl.Series:

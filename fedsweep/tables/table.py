@@ -4,7 +4,7 @@ A column is interpreted only when it is asked for, so remarks that nobody uses c
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +43,10 @@ class Table:
     """The file's first rows, whatever they were taken for."""
     owners: Any = None
     """An array of each row's client by number, where the table holds named clients."""
+    left_out: list[Row] = field(default_factory=list)
+    """The rows that stood among the data, but were taken for units, titles, headers or totals."""
+    value_labels: Mapping[str, Mapping[Any, str]] = field(default_factory=dict)
+    """By column, the labels that a Stata, SPSS or SAS file gives its codes."""
 
     @property
     def name(self) -> str:
@@ -182,7 +186,7 @@ class Table:
         """A column in which cells that say the same are equal. It never raises."""
         numbers = self._plain(name)
         if numbers is not None:
-            numbers = self._without_markers(name, numbers)
+            numbers = self.without_markers(name, numbers)
         else:
             if self.raw[name].dtype.is_nested() or self.raw[name].dtype == pl.Binary:
                 return self.raw[name]
@@ -217,7 +221,7 @@ class Table:
             numbers, kind = found.values, f"{found.kind} {found.detail}".strip()
             if found.detail:
                 self.note("read as", column=name, kind=kind)
-        numbers = self._without_markers(name, numbers)
+        numbers = self.without_markers(name, numbers)
         if not math.isfinite(numbers.sum()):
             numbers = numbers.fill_nan(None)
             if (infinite := numbers.is_infinite()).any():
@@ -227,7 +231,8 @@ class Table:
                 )
         return numbers, kind
 
-    def _without_markers(self, name: str, numbers: pl.Series) -> pl.Series:
+    def without_markers(self, name: str, numbers: pl.Series) -> pl.Series:
+        """Return a column's numbers, with null where one is the user's marker for missing."""
         if not self.format.missing:
             return numbers
         markers = pl.Series(self.markers(name), dtype=pl.String).cast(pl.Float64, strict=False)

@@ -8,12 +8,10 @@ import numpy as np
 
 from fedsweep.errors import InputError
 from fedsweep.games.estimators import from_sample, sample
-from fedsweep.summaries.summary import Summary
 from fedsweep.summaries.sums import Kind, Sums
 from fedsweep.tables.notices import Log
-from fedsweep.tables.spelling import in_natural_order
 from fedsweep.valuation.evidence import RULES, Evidence
-from fedsweep.valuation.ridge import Ridge, Z
+from fedsweep.valuation.ridge import PrivacyNoise, Ridge, Z
 from fedsweep.valuation.values import positive_shares
 
 _WORK = 3e10
@@ -33,15 +31,6 @@ class Consortium:
     nonlinear: int
     test: Sums | None = None
 
-    @classmethod
-    def of(cls, summaries: list[Summary]) -> "Consortium":
-        dictionary = summaries[0].dictionary
-        ordered = sorted(summaries, key=lambda s: in_natural_order(s.name))
-        outcome, partners = dictionary.outcome, {summary.name: summary.sums for summary in ordered}
-        return cls(
-            outcome.column, outcome.kind, partners, dictionary.design.linear, dictionary.nonlinear
-        )
-
     def ridge(self, pooled: bool) -> tuple[Ridge, bool]:
         """The model, and whether it takes the non-linear features."""
         every = [*self.partners.values(), *filter(None, [self.test])]
@@ -54,12 +43,17 @@ class Consortium:
             which = "the label" if varies[: self.linear].any() else "every column but the label"
             advice = "; to count differences between partners, pass --pooled" * (not pooled)
             raise InputError(f"{which} has one value throughout each partner's rows{advice}")
+        variances = [
+            self._noise_variances(sums, centre if pooled else None)
+            for sums in self.partners.values()
+        ]
+        privacy = PrivacyNoise(*np.transpose(variances))
 
         def of(features: int) -> Ridge:
             used = np.flatnonzero(varies[:features])
             own = products[:, (kept := np.r_[used, width : len(varies)])[:, None], kept]
             test = (own[-1], self.test.count) if self.test else None
-            return Ridge(own[: len(counts)], counts, len(used), test)
+            return Ridge(own[: len(counts)], counts, len(used), test, privacy)
 
         straight = of(self.linear)
         if self.nonlinear:
@@ -82,11 +76,27 @@ class Consortium:
         weights = np.r_[np.full(len(sums.means) - 1, spread), 1 / max(spread, 1e-6)]
         return sums.products * np.outer(weights, weights) * (spread > 1e-6)
 
+    def _noise_variances(self, sums: Sums, centre: np.ndarray | None) -> tuple[float, float, float]:
+        """Return the privacy noise in a partner's ``_centred`` sums, as ``PrivacyNoise`` has it."""
+        noise = sums.noise
+        # The partner centred its rows on noisy means, and the product of the two errors remains.
+        moment = noise.moment + noise.feature_sum * noise.outcome_sum / sums.count**2
+        if centre is not None:
+            # Moving to everyone's means multiplies the error of each mean by the other's offset.
+            features, outputs = np.split(np.square(sums.means - centre), [self.linear])
+            moment += noise.feature_sum * outputs.mean() + noise.outcome_sum * features.mean()
+            return moment, noise.gram + 2 * noise.feature_sum * features.mean(), 0.0
+        if self.kind != "two classes":
+            return moment, noise.gram, 0.0
+        # The Gram matrix is weighted by p(1 − p), and the rate of cases p is noisy too.
+        rate = sums.means[-1]
+        weight = max(rate * (1 - rate), 1e-12)
+        rate_variance = noise.outcome_sum * (rate**2 + (1 - rate) ** 2) / sums.count**2
+        return moment, noise.gram * weight**2, rate_variance * ((1 - 2 * rate) / weight) ** 2
 
-def measure(
-    consortium: Consortium, pooled: bool, log: Log, summaries: Mapping[str, str] | None = None
-) -> Evidence:
-    """``summaries`` has the checksum of each partner's, if the sums came from those."""
+
+def measure(consortium: Consortium, pooled: bool, log: Log) -> Evidence:
+    """Return each partner's value and its interval, with the facts that a statement shows."""
     if pooled and consortium.kind == "time":
         raise InputError("times are compared within each partner, so --pooled does not apply")
     pooled = pooled or consortium.kind == "classes"
@@ -115,7 +125,7 @@ def measure(
         "test_rows": consortium.test and consortium.test.rows,
         "scores": {"base_rate": 0.0, "everyone": gain},
         "gain_interval": [gain - Z * ridge.gain_error, gain + Z * ridge.gain_error],
-        "summaries": summaries and dict(summaries),
+        "summaries": None,
         "parties": parties,
         **{"notes": log.notes, "warnings": log.warnings},
     }

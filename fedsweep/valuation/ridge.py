@@ -7,9 +7,13 @@ With weights w on the partners, H = Σ wₖGₖ + λI and θ = H⁻¹ Σ wₖb�
 where G and b are summed over the partners and σₖ² is a partner's residual variance. With a test
 set, G and b are its own and Mallows' correction falls away. A partner's value is ∂U/∂wₖ integrated
 along w = (t, …, t) from 0 to 1. Every gain here is a share of the labels' variance.
+
+From private summaries each entry of bₖ also holds noise of variance vₖ. A model would fit that just
+as it fits noise in the labels, so σₖ²Gₖ becomes σₖ²Gₖ + vₖI in the correction.
 """
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +22,17 @@ from fedsweep.seeds import generator
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(64)
 _PENALTIES = np.logspace(-1, 8, 73)
 Z = 1.96
+
+
+class PrivacyNoise(NamedTuple):
+    """The variances of the noise that private summaries add, each as an array by partner."""
+
+    moment: np.ndarray
+    """In each entry of bₖ."""
+    gram: np.ndarray
+    """In each entry of Gₖ off its diagonal."""
+    gram_factor: np.ndarray
+    """In a factor of about 1 by which the whole of Gₖ is off."""
 
 
 class Ridge:
@@ -32,7 +47,9 @@ class Ridge:
         counts: np.ndarray,
         width: int,
         test: tuple[np.ndarray, float] | None = None,
+        privacy: PrivacyNoise | None = None,
     ) -> None:
+        self.privacy = privacy or PrivacyNoise(*np.zeros((3, len(counts))))
         spectrum, basis = np.linalg.eigh(products[:, :width, :width].sum(axis=0))
 
         def parts(of: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -42,6 +59,8 @@ class Ridge:
 
         self.spectrum, self.counts = spectrum.clip(0), counts
         self.gram, self.moment, self.squares = parts(products)
+        self.added_noise = self.privacy.moment * self.moment.shape[2]
+        """The vₖ, summed over the outputs."""
         self.diagonal = np.einsum("kii->ki", self.gram)
         self.penalty = max(_PENALTIES, key=lambda penalty: self._fitted(penalty)[0])
         self.expected, self.noise = self._fitted(self.penalty)
@@ -56,7 +75,10 @@ class Ridge:
         """Mallows' gain in squared error, and the residual variances (partners × outputs)."""
         model = self.moment.sum(axis=0) / (self.spectrum + penalty)[:, None]
         errors = self.squares - ((2 * self.moment - self.gram @ model) * model).sum(axis=1)
-        used = self.diagonal @ (1 / (self.spectrum + penalty))
+        inverse = 1 / (self.spectrum + penalty)
+        used = self.diagonal @ inverse
+        # The errors look smaller than they are by what the model has fitted of the privacy noise.
+        errors += 2 * inverse.sum() * self.privacy.moment[:, None]
         noise = errors.clip(0) / np.maximum(self.counts - 1 - used, 1)[:, None]
         return self.squares.sum() - errors.sum() - 2 * noise.sum(axis=1) @ used, noise
 
@@ -66,7 +88,9 @@ class Ridge:
         inverse = np.linalg.inv(gram + self.penalty * np.eye(len(gram)))
         model = inverse @ np.tensordot(weights, self.moment, 1)
         gain = np.vdot(2 * self.judge_moment - self.judge_gram @ model, model)
-        return float((gain - 2 * np.vdot(inverse, noisy) * (not self.tested)) / self.total)
+        if not self.tested:
+            gain -= 2 * (np.vdot(inverse, noisy) + weights @ self.added_noise * inverse.trace())
+        return float(gain / self.total)
 
     @cached_property
     def _path(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -92,7 +116,18 @@ class Ridge:
             found -= 2 * (
                 noise * (self.diagonal @ (steps @ inverse)) - np.tensordot(self.gram, spread, 2)
             )
+            found -= 2 * (
+                self.added_noise * (steps @ inverse).sum()
+                - self.added_noise.sum() * self.diagonal @ (steps * t @ inverse**2)
+            )
         return found / self.total
+
+    @cached_property
+    def _gram_noise_variances(self) -> np.ndarray:
+        """By partner, the variance that privacy noise gives θᵀGₖθ, which its value subtracts."""
+        fitted = (self.gram @ self.model * self.model).sum(axis=(1, 2))
+        from_entries = 2 * self.privacy.gram * np.square(self.model.T @ self.model).sum()
+        return from_entries + self.privacy.gram_factor * fitted**2
 
     @cached_property
     def _test_noise(self) -> np.ndarray:
@@ -101,12 +136,13 @@ class Ridge:
 
     @property
     def gain_error(self) -> float:
-        """The standard error of everyone's gain, from the noise in the labels that judge it."""
+        """The standard error of everyone's gain, from noise in the labels and for privacy."""
         if self.tested:
             variance = self._test_noise @ (self.judge_gram @ self.model * self.model).sum(axis=0)
         else:
             variance = np.vdot(self.noise, (self.gram @ self.model * self.model).sum(axis=1))
-        return float(2 * np.sqrt(max(variance, 0)) / self.total)
+        variance = max(variance, 0) + self.privacy.moment.sum() * np.square(self.model).sum()
+        return float(np.sqrt(4 * variance + self._gram_noise_variances.sum()) / self.total)
 
     @property
     def agreement(self) -> np.ndarray:
@@ -119,7 +155,8 @@ class Ridge:
         """Values (draws × partners) as they would be on other rows like these.
 
         Labels are drawn anew with each partner's residual variance. That leaves out how far its
-        features happen to spread, which moves a value by √(2 / rows) of itself.
+        features happen to spread, which moves a value by √(2 / rows) of itself. Any privacy noise
+        is drawn anew as well.
         """
         rng, jitter = generator("other rows"), 1e-9 * self.spectrum[-1] * np.eye(len(self.spectrum))
 
@@ -130,12 +167,16 @@ class Ridge:
 
         roots = root(self.gram)
         test_root = root(self.judge_gram)
+        privacy_rng = generator("other privacy noise")
+        moment_deviations = np.sqrt(self.privacy.moment)[:, None, None]
         found = np.empty((draws, len(self.gram)))
         for draw in range(draws):
             moment = (
                 self.moment
                 + roots @ rng.normal(size=self.moment.shape) * np.sqrt(self.noise)[:, None]
             )
+            if moment_deviations.any():
+                moment += moment_deviations * privacy_rng.normal(size=moment.shape)
             judged = moment.sum(axis=0)
             if self.tested:
                 judged = self.judge_moment + test_root @ rng.normal(size=judged.shape) * np.sqrt(
@@ -143,4 +184,6 @@ class Ridge:
                 )
             found[draw] = self._fit_part(moment, judged) / self.total
         spread = self.values * np.sqrt(2 / self.counts) * rng.normal(size=found.shape)
+        gram_deviations = np.sqrt(self._gram_noise_variances) / self.total
+        spread += gram_deviations * privacy_rng.normal(size=found.shape)
         return self.values + found - found.mean(axis=0) + spread

@@ -31,6 +31,25 @@ _COLUMNS = [
         "entering as two",
     ),
 ]
+_WITH_NOISE = {
+    "rows": Column("rows", "People", "{:,}", "the partner's number of people, with privacy noise"),
+    "cases": Column("cases", "Cases", "{:,}", "how many of them are cases, with privacy noise"),
+    "worth_per_row": Column(
+        "worth_per_row",
+        "Person's worth",
+        "{:.2f}×",
+        "what one of its people earns, against the average person",
+    ),
+    "share_interval": DATA_RANGE._replace(
+        heading="95% interval",
+        meaning="where the share would lie, with 95% confidence, on other rows like these and with "
+        "other privacy noise. More people narrow it",
+    ),
+    "share_by_rows": Column(
+        "share_by_rows", "By count", "{:.1%}", "its share if every person earned the same"
+    ),
+}
+"""The columns that mean something else in a statement from private summaries, by key."""
 _MODELS = {
     "two classes": "the first Newton step of a logistic regression, from each partner's base rate",
     "classes": "a ridge regression on an indicator for each class",
@@ -78,7 +97,7 @@ def solve(evidence: Evidence) -> Valuation:
             "luck": np.zeros(len(values)),
             "share_as_two": shares * pays,
         },
-        warnings=list(_warnings(parties)) if pays else [],
+        warnings=list(_warnings(facts)) if pays else [],
         tables={"values": table},
     )
     if pays:
@@ -91,15 +110,43 @@ def solve(evidence: Evidence) -> Valuation:
     )
 
 
-def _warnings(parties: Mapping[str, Any]) -> Iterator[str]:
-    for name, party in parties.items():
-        if party["cases"] in (0, party["rows"]) and party["value"] <= ROUNDING:
+def _warnings(facts: Mapping[str, Any]) -> Iterator[str]:
+    for name, party in facts["parties"].items():
+        if facts.get("privacy"):
+            if party["value"] <= ROUNDING:
+                yield (
+                    f"The summary of {name!r} does not add to the gain, so it earns nothing. Its "
+                    "outcomes may follow the common pattern only weakly, or the privacy noise may "
+                    "hide what it adds; its interval shows how much that could be."
+                )
+        elif party["cases"] in (0, party["rows"]) and party["value"] <= ROUNDING:
             yield f"All rows of {name!r} have one outcome, so they teach nothing and earn nothing."
         elif party["value"] < -ROUNDING:
             yield (
                 f"The rows of {name!r} lower the gain, so they earn nothing. Their outcomes follow "
                 "the common pattern less than half as strongly as the average row's."
             )
+
+
+def _source(facts: Mapping[str, Any]) -> Iterator[str]:
+    """Yield sentences on what the values were computed from."""
+    if not facts["summaries"]:
+        yield "It was computed from the partners' files."
+        return
+    period = f" for {facts['summaries_period']}" if facts.get("summaries_period") else ""
+    yield (
+        f"It was computed from the partners' summaries{period}, in which copies of another "
+        "partner's rows cannot be seen."
+    )
+    if privacy := facts.get("privacy"):
+        yield (
+            f"Each summary is differentially private for one person, with ε = "
+            f"{privacy['epsilon']:g} and δ = {privacy['delta']:g}. The values are corrected for "
+            "that noise, and the intervals include it. A person counts once, however many rows "
+            "they have."
+        )
+    elif "privacy" in facts:
+        yield "The summaries hold exact sums, with no privacy guarantee."
 
 
 def _explanation(facts: Mapping[str, Any]) -> Explanation:
@@ -119,11 +166,14 @@ def _explanation(facts: Mapping[str, Any]) -> Explanation:
     features += ", random non-linear ones among them" * facts["nonlinear"]
     plain = facts["pooled"] and facts["outcome"] == "two classes"
     model = _MODELS["amounts" if plain else facts["outcome"]]
-    source = (
-        "summaries, in which copies of another partner's rows cannot be seen"
-        if facts["summaries"]
-        else "files"
-    )
+    columns, steps = _COLUMNS, list(_STEPS)
+    if facts.get("privacy"):
+        columns = [_WITH_NOISE.get(column.key, column) for column in _COLUMNS]
+    if "privacy" in facts:
+        steps.append(
+            "A partner checks that its own summary was the one used with “fedsweep verify FOLDER "
+            "SUMMARY”, and needs nobody else's for that."
+        )
     return Explanation(
         subject=facts["sweep"],
         summary=[
@@ -137,18 +187,19 @@ def _explanation(facts: Mapping[str, Any]) -> Explanation:
             "partners.",
             _ASSUMPTION,
         ],
-        columns=_COLUMNS,
+        columns=columns,
         conventions=[
             "A value is the Aumann–Shapley value: what a little more of the partner's rows adds to "
-            "the gain, summed as everyone's rows grow from none to all. Nothing is left to chance.",
+            "the gain, summed as everyone's rows grow from none to all."
+            + ("" if facts.get("privacy") else " Nothing is left to chance."),
             f"The model is {model}. It has {features}, and a penalty of {facts['penalty']:.3g}.",
             centred,
             "The gain is R² on the test set."
             if tested
             else "The gain is R² less Mallows' correction for overfitting.",
-            f"It was computed from the partners' {source}.",
+            *_source(facts),
         ],
-        steps=_STEPS,
+        steps=steps,
         csv_keys=("name", "rows", "cases", "share"),
         party="Partner",
     )

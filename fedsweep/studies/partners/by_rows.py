@@ -7,7 +7,6 @@ import numpy as np
 from fedsweep.errors import InputError
 from fedsweep.studies.horizontal.sites import Sites
 from fedsweep.summaries.dictionary import MAX_CLASSES
-from fedsweep.summaries.disclosure import ROWS_A_FEATURE
 from fedsweep.summaries.features import NONLINEAR, Design, Variable, image_features
 from fedsweep.summaries.sums import Kind, Rows, Sums, sums_of
 from fedsweep.tables.encoding import MAX_CATEGORIES, Column
@@ -17,7 +16,7 @@ from fedsweep.valuation.ridge import Ridge, Z
 from fedsweep.valuation.values import ROUNDING, to_shares
 
 MAX_FEATURES, MAX_PRODUCTS = 2000, 60_000_000
-_FEWEST_NONLINEAR = 20
+_FEWEST_NONLINEAR, _ROWS_A_FEATURE = 20, 3
 _SURE, _SIGNIFICANT = 0.75, 2.5
 """Labels look random if so many redraws are negative, and under so many standard errors agree."""
 
@@ -31,7 +30,7 @@ def consortium_of(sites: Sites, label: str | None) -> Consortium:
     own = slice(sites.rows.sum())  # The clients' rows come before any of a test set.
     variables, cells = zip(*(_variable(column, own) for column in columns), strict=True)
     linear = Design(variables).linear
-    room = min(NONLINEAR, own.stop // ROWS_A_FEATURE - linear)
+    room = min(NONLINEAR, own.stop // _ROWS_A_FEATURE - linear)
     design = Design(variables, room * (room >= _FEWEST_NONLINEAR and not images))
     width = design.width + len(sites.classes)
     if (

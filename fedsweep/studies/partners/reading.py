@@ -12,12 +12,14 @@ from fedsweep.studies.horizontal.site_files import read_sites
 from fedsweep.studies.partners.by_rows import consortium_of
 from fedsweep.studies.partners.options import ValueOptions
 from fedsweep.summaries.comparing import compare
-from fedsweep.summaries.summary import read_summaries
+from fedsweep.summaries.receiving import read_summaries
+from fedsweep.summaries.summary import period_key
 from fedsweep.tables.notices import Log
 from fedsweep.tables.options import as_flag
 from fedsweep.tables.selection import select
 from fedsweep.valuation.evidence import Evidence
-from fedsweep.valuation.partners import Consortium, measure
+from fedsweep.valuation.partners import measure
+from fedsweep.valuation.summaries import consortium_from, measure_summaries
 from fedsweep.yamlfile import listed, validated
 
 _SETTLED_BY_DICTIONARY = ("label", "by", "test", "time", "positive", "ignore", "image_size")
@@ -62,16 +64,17 @@ def from_summaries(
         raise InputError(
             f"--{key.replace('_', '-')} does not apply to summaries, whose dictionary decides"
         )
-    dictionary = summaries[0].dictionary
+    dictionary, period = summaries[0].dictionary, summaries[0].period
+    if period and options.period and period_key(period) != period_key(options.period):
+        raise InputError(
+            f"the summaries are for the period {period!r}, and --period says {options.period!r}"
+        )
     names = [*dictionary.names, dictionary.outcome.column]
-    compare(
-        summaries, log := Log(vouched=set(select(listed(reading.get("keep_columns", [])), names)))
-    )
+    log = Log(vouched=set(select(listed(reading.get("keep_columns", [])), names)))
+    consortium = consortium_from(summaries)
+    compare(summaries, consortium.partners, log)
     _say(log)
-    checksums = {
-        summary.name: summary.checksum for summary in sorted(summaries, key=lambda s: s.name)
-    }
-    return measure(Consortium.of(summaries), options.pooled, log, checksums)
+    return measure_summaries(summaries, consortium, options.pooled, log)
 
 
 def _say(log: Log) -> None:
