@@ -68,7 +68,7 @@ def dictionary(
     if drafted["person"]:
         people = f"People are identified by {' and '.join(map(repr, drafted['person']))}."
     else:
-        people = "Each row is taken for another person."
+        people = "Each row is taken for a different person."
     print(f"Drafted {out}, with {counted(len(drafted['columns']), 'column')}. {printable(people)}")
     print("Read it before you share it, since it describes your rows without noise.")
     print(

@@ -106,7 +106,7 @@ def _describe_guarantee(page: Page, summary: PrivateSummary, id_columns: list[st
     if id_columns:
         unit = f"All rows with the same {' and '.join(map(repr, id_columns))} count as one person."
     else:
-        unit = "Each row counts as another person, so please check that nobody has two rows."
+        unit = "Each row counts as a different person, so please check that nobody has two rows."
     page.paragraph(
         f"The summary is differentially private with {privacy}. If any one person and all their "
         f"rows were removed from the table, it could have come out the same. {unit}"
@@ -181,10 +181,10 @@ def _describe_heading(page: Page, summary: Summary) -> None:
     """Describe the keys of a summary that do not come from the table."""
     dictionary = summary.dictionary
     columns = [*dictionary.names, dictionary.outcome.column, dictionary.outcome.time]
-    period = f"the period {summary.period}" if summary.period else "no period"
+    period = f"the period {summary.period}, " if summary.period else ""
     page.paragraph(f"The columns are {', '.join(filter(None, columns))}. No other is summed.")
     page.paragraph(
-        f"The file also holds the partner's name, {period}, the agreed dictionary "
+        f"The file also holds the partner's name, {period}the agreed dictionary "
         f"({dictionary.fingerprint}), the version of the summary's format, and a checksum of "
         f"itself ({summary.checksum[:12]})."
     )
