@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests that start no Ray or MLflow, and compile no kernel.
-QUICK := tests/games tests/data tests/tables tests/vertical tests/test_metrics.py \
-	$(addprefix tests/studies/test_,config.py grid.py) \
-	$(addprefix tests/analysis/test_,contributions.py intervals.py stability.py)
+QUICK := tests/games tests/data tests/tables tests/vertical --ignore tests/vertical/study tests/test_metrics.py \
+	$(addprefix tests/sweep/test_,config.py grid.py) \
+	$(addprefix tests/sweep/analysis/test_,contributions.py intervals.py stability.py)
 
 .PHONY: install demo test quick lint
 

@@ -5,11 +5,11 @@ python analysis/halting_densities.py DIR
 
 import sys
 
-from fedsweep.analysis.measures import Measures
 from fedsweep.pages.canvas import theme
 from fedsweep.pages.tabular import to_csv
-from fedsweep.reports.facets import Facets
-from fedsweep.reports.figures import halting_density
+from fedsweep.sweep.analysis.measures import Measures
+from fedsweep.sweep.report.facets import Facets
+from fedsweep.sweep.report.figures import halting_density
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:

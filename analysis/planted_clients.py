@@ -5,8 +5,8 @@ python analysis/planted_clients.py DIR
 
 import sys
 
-from fedsweep.analysis.measures import Measures
 from fedsweep.pages.tabular import to_csv
+from fedsweep.sweep.analysis.measures import Measures
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:

@@ -9,9 +9,9 @@ import sys
 
 import polars as pl
 
-from fedsweep.analysis.distances import beside_published, typical_miss
-from fedsweep.analysis.measures import Measures
 from fedsweep.pages.tabular import to_csv
+from fedsweep.sweep.analysis.distances import beside_published, typical_miss
+from fedsweep.sweep.analysis.measures import Measures
 
 CONVENTIONS = (("previous", "none"), ("omit", "none"), ("omit", "unit"))
 

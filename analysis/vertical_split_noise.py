@@ -14,9 +14,9 @@ import numpy as np
 import polars as pl
 
 from fedsweep import divide
-from fedsweep.analysis.vertical import Outcomes, solve
 from fedsweep.results.record import Record
 from fedsweep.vertical.claims import Gains
+from fedsweep.vertical.study.analysis import Outcomes, solve
 
 
 def budget_moved(gains: Gains, size: int) -> float:

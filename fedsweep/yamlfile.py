@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import yaml
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -17,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, as_name, unknown
 from fedsweep.limits import read_at_most
 
 MAX_DEPTH, MAX_REPEATED = 32, 1_000_000
@@ -29,6 +30,14 @@ def listed(given: Any) -> Any:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
+
+
+Name = Annotated[
+    str,
+    BeforeValidator(lambda given: given if isinstance(given, dict | list | None) else str(given)),
+    AfterValidator(as_name),
+]
+"""A user's label. YAML reads 2024 as a number, which is a fine name too."""
 
 
 def option(

@@ -55,3 +55,18 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the real data and published answers in ../shared")
     return folder
+
+
+@pytest.fixture(scope="module")
+def loopback(request, tmp_path_factory):
+    from ray._raylet import AuthenticationTokenLoader
+
+    from tests.loopback import Loopback
+
+    cluster = Loopback(tmp_path_factory.mktemp("home"), getattr(request, "param", "") == "jobs")
+    try:
+        cluster.replace_worker()
+        yield cluster
+    finally:
+        cluster.cluster.shutdown()
+        AuthenticationTokenLoader.instance().reset_cache()

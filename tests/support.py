@@ -24,7 +24,7 @@ from fedsweep.federation.engine import Engine
 from fedsweep.games.coalitions import all_coalitions
 from fedsweep.games.rounds import RoundGame
 from fedsweep.results.axes import PLAN_SCHEMA
-from fedsweep.results.horizontal import to_frame, to_row
+from fedsweep.results.federations import to_frame, to_row
 from fedsweep.results.record import Record
 from fedsweep.seeds import digest
 from fedsweep.training.backends.choice import choose_backend

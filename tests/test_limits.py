@@ -20,8 +20,8 @@ import fedsweep
 from fedsweep import InputError
 from fedsweep.errors import as_name
 from fedsweep.pages.canvas import short, theme
-from fedsweep.pages.shares import share_bars
 from fedsweep.runner.allowance import memory_options
+from fedsweep.sweep.report.share_figures import share_bars
 from fedsweep.tables.reader import read_table
 from tests.support import FRESH_FEDSWEEP, cli, partners, store
 

@@ -11,7 +11,7 @@ import pytest
 
 import fedsweep
 from fedsweep.cli import app
-from fedsweep.studies.reading import read_study
+from fedsweep.runner.configs import read_study
 from tests.support import FRESH_PYTHON, ROOT, cli
 
 TUTORIAL = ROOT / "docs" / "tutorial.md"

@@ -23,8 +23,8 @@ fontTools.subset flwr.serverapp.strategy flwr.server.strategy flwr.cli.app flwr.
 flwr.superlink.cli flwr.supercore.cli ray ray.tune
 ray.dashboard.agent ray.dashboard.head ray._private.runtime_env.agent.runtime_env_agent
 ray.scripts.scripts aiohttp.web mlflow.store.tracking.sqlalchemy_store mlflow.cli alembic.command
-uvicorn fastapi fedsweep.cli fedsweep.api.run fedsweep.api.value fedsweep.reports.horizontal
-fedsweep.runner.scheduler fedsweep.studies.horizontal.study fedsweep.studies.horizontal.executor
+uvicorn fastapi fedsweep.cli fedsweep.api.run fedsweep.api.value fedsweep.sweep.report.page
+fedsweep.runner.scheduler fedsweep.sweep.study fedsweep.sweep.executor
 fedsweep.training.backends.cpu.backend fedsweep.flower.rule
 """
 _COMMANDS = "fedsweep", "ray", "flwr*", "flower-*"

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from fedsweep.cli.sweeps import assignments
 from fedsweep.errors import InputError, printable_lines, some
-from fedsweep.studies.horizontal.model_files import opened_files
-from fedsweep.studies.reading import read_study
+from fedsweep.runner.configs import read_study
+from fedsweep.sweep.model_files import opened_files
 
 MOST_BYTES = 95 * 2**20
 """Ray's dashboard takes an upload of 100 MiB."""

@@ -16,11 +16,11 @@ from fedsweep.progress import Bars
 from fedsweep.results.record import Record
 from fedsweep.runner.capacity import resource_request
 from fedsweep.runner.cluster import connected
+from fedsweep.runner.configs import read_study
 from fedsweep.runner.driver import write_plan
 from fedsweep.runner.forecast import shard_ends, slot_seconds, time_nodes
 from fedsweep.runner.shards import Shard, plan_frame, shards
 from fedsweep.runner.study import Run, Study
-from fedsweep.studies.reading import read_study
 from fedsweep.tracking.entry import entries
 from fedsweep.tracking.mirror import Mirror
 from fedsweep.tracking.store import Store

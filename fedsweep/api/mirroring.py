@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fedsweep.errors import InputError
 from fedsweep.progress import Bars
-from fedsweep.reports.saved import REPORT_LOCK, last_report
 from fedsweep.results.record import Record
+from fedsweep.results.saved_report import REPORT_LOCK, last_report
 from fedsweep.tracking.logger import catch_up
 from fedsweep.tracking.mirror import Mirror, attach_report
 from fedsweep.tracking.ownership import untrusted_artifacts

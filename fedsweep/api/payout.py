@@ -8,14 +8,14 @@ from typing import Any, Unpack, cast
 from fedsweep.api.types import Payout, PayoutOptions
 from fedsweep.errors import InputError
 from fedsweep.games.money import as_budget
-from fedsweep.payouts.page import save
-from fedsweep.payouts.statement import Statement
+from fedsweep.partners.stored_values import read_values
 from fedsweep.results.axes import AXES
 from fedsweep.results.record import Record
-from fedsweep.results.valued import read_values
-from fedsweep.terms import Terms
-from fedsweep.valuation.evidence import Evidence
-from fedsweep.valuation.stored import gather
+from fedsweep.statements.evidence import Evidence
+from fedsweep.statements.page import save
+from fedsweep.statements.statement import Statement
+from fedsweep.statements.terms import Terms
+from fedsweep.sweep.valuation.stored import gather
 from fedsweep.yamlfile import validated
 
 

@@ -5,8 +5,8 @@ from typing import Any, cast
 
 from fedsweep.api.types import Config, Plan
 from fedsweep.pages.result import shown
+from fedsweep.runner.configs import read_study
 from fedsweep.runner.shards import asks_for_gpus, shards
-from fedsweep.studies.reading import read_study
 
 
 def plan(config: Config, overrides: Mapping[str, Any] | None = None) -> Plan:

@@ -12,11 +12,11 @@ from fedsweep.errors import InputError
 from fedsweep.kinds import KINDS, part_of
 from fedsweep.pages.result import shown
 from fedsweep.progress import Bars
-from fedsweep.reports.saved import PAGE, REPORT_LOCK, last_report, note_report
 from fedsweep.results.outputs import check_outputs, write_outputs
 from fedsweep.results.record import Record, Scan
+from fedsweep.results.saved_report import PAGE, REPORT_LOCK, last_report, note_report
+from fedsweep.sweep.valuation.conventions import configured
 from fedsweep.tracking.store import Store
-from fedsweep.valuation.conventions import configured
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -14,13 +14,13 @@ from fedsweep.api.types import Config, RunResult
 from fedsweep.errors import InputError, unknown
 from fedsweep.pages.result import shown
 from fedsweep.progress import Bars
-from fedsweep.reports.saved import PAGE
 from fedsweep.results.outputs import check_outputs
 from fedsweep.results.record import Record
+from fedsweep.results.saved_report import PAGE
+from fedsweep.runner.configs import parse_study, read_study
 from fedsweep.runner.driver import Work
 from fedsweep.runner.shards import Shard, plan_frame
 from fedsweep.runner.study import Run, Study
-from fedsweep.studies.reading import parse_study, read_study
 from fedsweep.tracking.address import resolved, trust_address
 from fedsweep.tracking.store import Store
 from fedsweep.trust import trust

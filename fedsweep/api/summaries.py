@@ -8,17 +8,17 @@ from typing import Any, Unpack
 from fedsweep.api.types import Drafted, ReadingKeys, Summarised
 from fedsweep.errors import InputError, about, as_name
 from fedsweep.pages.result import shown
+from fedsweep.partners.summaries.conforming import read_rows
+from fedsweep.partners.summaries.dictionary import read_dictionary
+from fedsweep.partners.summaries.drafting import draft
+from fedsweep.partners.summaries.ledger import epsilon_spent, summarise_once
+from fedsweep.partners.summaries.options import DraftOptions, SummaryReading
+from fedsweep.partners.summaries.privacy import DEFAULT_PRIVACY, Privacy, is_weaker_than_default
+from fedsweep.partners.summaries.receiving import read_summary
+from fedsweep.partners.summaries.sheet import MARK, sheet, spending_text
+from fedsweep.partners.summaries.summary import PrivateSummary
+from fedsweep.partners.summaries.uncertainty import relative_uncertainty, uncertainty_text
 from fedsweep.results.files import publish, writable, write_atomically
-from fedsweep.summaries.conforming import read_rows
-from fedsweep.summaries.dictionary import read_dictionary
-from fedsweep.summaries.drafting import draft
-from fedsweep.summaries.ledger import epsilon_spent, summarise_once
-from fedsweep.summaries.options import DraftOptions, Reading
-from fedsweep.summaries.privacy import DEFAULT_PRIVACY, Privacy, is_weaker_than_default
-from fedsweep.summaries.receiving import read_summary
-from fedsweep.summaries.sheet import MARK, sheet, spending_text
-from fedsweep.summaries.summary import PrivateSummary
-from fedsweep.summaries.uncertainty import relative_uncertainty, uncertainty_text
 from fedsweep.tables.notices import Log
 from fedsweep.tables.reader import open_table
 from fedsweep.yamlfile import validated
@@ -79,7 +79,7 @@ def summary(
     ``period`` give the same summary again, from the partner's ledger. ``out`` defaults to
     ``NAME.json``. Further keywords say how the table is read.
     """
-    options = validated(Reading, _set(reading), "summary")
+    options = validated(SummaryReading, _set(reading), "summary")
     agreed = read_dictionary(Path(dictionary).expanduser())
     if is_weaker_than_default(agreed.privacy) and accept_weaker_privacy is not True:
         raise _needs_consent(dictionary, agreed.privacy)

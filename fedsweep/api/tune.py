@@ -16,16 +16,22 @@ from fedsweep.pages.result import shown
 from fedsweep.progress import Bars
 from fedsweep.results.outputs import check_outputs
 from fedsweep.results.record import Record
-from fedsweep.results.trials import schema
 from fedsweep.runner.capacity import resource_request
 from fedsweep.runner.cluster import connected
-from fedsweep.studies.horizontal.study import HorizontalStudy
-from fedsweep.studies.reading import read_study
+from fedsweep.runner.configs import read_study
+from fedsweep.sweep.study import HorizontalStudy
+from fedsweep.sweep.tuning.asha import run_search
+from fedsweep.sweep.tuning.searches import (
+    TUNED,
+    conclude,
+    first_federations,
+    plan_searches,
+    write_plan,
+)
+from fedsweep.sweep.tuning.trials import schema
 from fedsweep.tracking.address import trust_address
 from fedsweep.tracking.store import Store
 from fedsweep.trust import trust, trusted
-from fedsweep.tuning.asha import run_search
-from fedsweep.tuning.searches import TUNED, conclude, first_federations, plan_searches, write_plan
 
 
 def tune(

@@ -8,12 +8,12 @@ from typing import Any, Unpack, cast
 
 from fedsweep.api.types import TableKeys, Value
 from fedsweep.errors import InputError
-from fedsweep.payouts.page import save
-from fedsweep.payouts.statement import Statement
+from fedsweep.partners.options import DATASET, ValueOptions
+from fedsweep.partners.reading import from_files, from_summaries, summaries_among
+from fedsweep.partners.stored_values import read_values, write_values
 from fedsweep.results.record import Record
-from fedsweep.results.valued import read_values, write_values
-from fedsweep.studies.partners.options import DATASET, ValueOptions
-from fedsweep.studies.partners.reading import from_files, from_summaries, summaries_among
+from fedsweep.statements.page import save
+from fedsweep.statements.statement import Statement
 from fedsweep.yamlfile import validated
 
 
@@ -61,7 +61,7 @@ def value(
     if summaries := summaries_among(files):
         statement = Statement(from_summaries(summaries, options, reading), options)
     elif options.retrains:
-        from fedsweep.studies.partners.valuing import value_partners
+        from fedsweep.partners.retraining.replicates import value_partners
 
         statement = value_partners(options, options.dataset(files, reading), record, address)
     else:

@@ -1,14 +1,16 @@
 """Checking a saved statement."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from fedsweep.api.types import Verification, Verified
 from fedsweep.errors import InputError
 from fedsweep.games.concepts import Rule
 from fedsweep.pages.result import shown
-from fedsweep.payouts.verify import differences, is_for_period
-from fedsweep.summaries.receiving import read_summaries
+from fedsweep.partners.summaries.receiving import read_summaries
+from fedsweep.partners.verification import compare_with_summaries, is_for_period
+from fedsweep.statements.verify import differences
 
 
 def verify(
@@ -35,7 +37,10 @@ def verify(
     of_period = [each for each in found if sent and is_for_period(each, sent[0].period)] or found
     for each in found:
         notes: list[str] = []
-        changed = differences(each, concept, sent if each in of_period else [], notes)
+        own = sent if each in of_period else []
+        changed = differences(
+            each, concept, partial(compare_with_summaries, own, each, notes), notes
+        )
         statements.append({"folder": str(each), "differences": changed, "notes": notes})
     holds = not any(each["differences"] for each in statements)
     return shown(Verification(holds=holds, statements=statements))

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Unpack
 
 from fedsweep.api.types import VerticalSettings
-from fedsweep.payouts.page import save
-from fedsweep.payouts.statement import Statement
 from fedsweep.results.files import writable
-from fedsweep.valuation.vertical import measure
+from fedsweep.statements.page import save
+from fedsweep.statements.statement import Statement
 from fedsweep.vertical.config import payout_config
 from fedsweep.vertical.parties import load_data
+from fedsweep.vertical.valuation import measure
 
 
 def vertical_payout(

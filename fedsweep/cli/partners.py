@@ -19,8 +19,8 @@ _MOST_SHOWN = 30
 
 @with_options(
     lambda: [
-        *options_of("studies.partners.options:ValueOptions"),
-        *options_of("studies.horizontal.tables:TableOptions", TABLES_PANEL),
+        *options_of("partners.options:ValueOptions"),
+        *options_of("clients.config:TableOptions", TABLES_PANEL),
     ]
 )
 def value(
@@ -46,10 +46,12 @@ def value(
     print_statement(statement, as_json, with_notes=False)  # They were shown before the training.
 
 
-_READING = "summaries.options:Reading", TABLES_PANEL
+_READING = "partners.summaries.options:SummaryReading", TABLES_PANEL
 
 
-@with_options(lambda: [*options_of("summaries.options:Predicting"), *options_of(*_READING)])
+@with_options(
+    lambda: [*options_of("partners.summaries.options:Predicting"), *options_of(*_READING)]
+)
 def dictionary(
     table: Annotated[Path, typer.Argument(help="Any one partner's table.")],
     out: Annotated[Path, typer.Option(metavar="FILE")] = Path("study.yaml"),

@@ -38,7 +38,7 @@ def _with_where(options: dict[str, Any]) -> dict[str, Any]:
 def _payout_options() -> Iterator[Any]:
     from fedsweep.results.axes import AXES
 
-    yield from options_of("terms:Terms", without=["budget"])
+    yield from options_of("statements.terms:Terms", without=["budget"])
     yield from (option(name, *words) for name, words in _CONVENTIONS.items())
     yield option("halting_round", "R", "The last round that counts. Default: all.", type=int)
     yield option("run", "ID", "Pay by this run alone.", rich_help_panel="Choosing runs")
@@ -106,7 +106,7 @@ def payout(
 
 
 def print_statement(statement: Any, as_json: bool, with_notes: bool = True) -> None:
-    from fedsweep.payouts.text import as_text
+    from fedsweep.statements.text import as_text
 
     print(json.dumps(statement, indent=2) if as_json else as_text(statement, with_notes))
     if statement["statement"] and not as_json:

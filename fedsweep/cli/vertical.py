@@ -44,7 +44,7 @@ def divide(
 
 
 def _division_text(names: list[str], division: "Division") -> str:
-    from fedsweep.pages.tabular import Table
+    from fedsweep.pages.tabular import DisplayTable
 
     def number(value: float) -> str:
         return f"{value:,.2f}" if abs(value) >= 1e4 else f"{value:,.6g}"
@@ -59,7 +59,7 @@ def _division_text(names: list[str], division: "Division") -> str:
     columns["share"] = [f"{share:.2%}" for share in division.shares]
     if division.amounts:
         columns["amount"] = [f"{amount:,}" for amount in division.amounts]
-    table = Table([list(columns)], list(zip(*columns.values(), strict=True)))
+    table = DisplayTable([list(columns)], list(zip(*columns.values(), strict=True)))
     lines = [f"Estate {number(division.estate)}, {division.rule} rule", "", table.text(), ""]
     if division.surplus:
         lines.append(f"Surplus: {number(division.surplus)}")
@@ -130,6 +130,7 @@ def vertical(
     from rich.progress import Progress
 
     from fedsweep.tables.options import TableFormat
+    from fedsweep.vertical.text import what_was_read
 
     layout = {key: options.pop(key) for key in TableFormat.model_fields if key in options}
     options |= {"parties": _parties(party or []) or None, "format": layout}
@@ -142,6 +143,8 @@ def vertical(
             out=out,
             **options,
         )
+    if not as_json:
+        print(what_was_read(statement))
     print_statement(statement, as_json)
 
 

@@ -14,9 +14,9 @@ from fedsweep.data.partition import Client, deal
 from fedsweep.federation.cohorts import Cohort, aggregate, cohort_of
 from fedsweep.federation.measures import measure
 from fedsweep.federation.retraining import Retraining
+from fedsweep.federation.scoring import CoalitionScorer, score
 from fedsweep.federation.settings import RunSpec
 from fedsweep.federation.strategies import Rule, Updates, fed_avg, rule_for, rule_name
-from fedsweep.federation.worth import Worth, score
 from fedsweep.games.rounds import RoundGame
 from fedsweep.training.algorithm import LocalTraining
 from fedsweep.training.backends.base import Backend
@@ -193,7 +193,7 @@ class Engine:
         def valued() -> tuple[np.ndarray, Tensor, str]:
             models = partial(rule if own else fed_avg, federation.server, step.updates)
             empty = step.updates.send(np.array([federation.scores]))
-            worth = Worth(models, scorer, empty, step.scores if own else None)
+            worth = CoalitionScorer(models, scorer, empty, step.scores if own else None)
             return worth.game(spec, federation.round, len(step.cohort.members))
 
         key = (spec.trajectory, federation.round)

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from fedsweep.data.dataset import Dataset
 from fedsweep.federation.cohorts import Cohort, aggregate, cohort_of
+from fedsweep.federation.scoring import score
 from fedsweep.federation.settings import RunSpec, Scoring
 from fedsweep.federation.strategies import Rule, Updates
-from fedsweep.federation.worth import score
 from fedsweep.games.estimators import sample
 from fedsweep.games.rounds import RoundGame
 from fedsweep.training.backends.base import Backend

@@ -81,7 +81,7 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Valuation:
+class ValuationSettings:
     """``method`` is ``exact``, an estimator with a ``budget``, or ``none`` to train only.
 
     With ``rule`` ``neutral``, FedAvg builds the coalitions' models instead of the run's strategy.
@@ -123,7 +123,7 @@ class RunSpec:
     replicate: int = 0
     paired: bool = True
     training: Training = Training()
-    valuation: Valuation = Valuation()
+    valuation: ValuationSettings = ValuationSettings()
     split: Split = field(default_factory=Split)
     scenario: Scenario = field(default_factory=Scenario)
     data: str = ""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedsweep.errors import InputError
-from fedsweep.federation.settings import Valuation
+from fedsweep.federation.settings import ValuationSettings
 from fedsweep.flower.apis import Api
 from fedsweep.flower.copies import Place, Uncopyable, a_copy, outside_places
 from fedsweep.flower.isolation import isolated, reseed
@@ -32,7 +32,7 @@ class Recorder:
     evaluate_fn: Callable[..., Any]
     scores: Scores
     names: Names | None
-    valuation: Valuation
+    valuation: ValuationSettings
     recording: Recording
     _round: int = 0
     _before: tuple[float, ...] = ()

@@ -10,7 +10,7 @@ import polars as pl
 from fedsweep.errors import InputError
 from fedsweep.games.rounds import RoundGame
 from fedsweep.results.axes import PLAN_SCHEMA, USUAL, paid_metric, paying_on, recorded
-from fedsweep.results.horizontal import DEFAULT_METRICS, to_frame, to_row
+from fedsweep.results.federations import DEFAULT_METRICS, to_frame, to_row
 from fedsweep.results.provenance import provenance
 from fedsweep.results.record import Record
 from fedsweep.tables.spelling import in_natural_order

@@ -11,7 +11,7 @@ import numpy as np
 from fedsweep.errors import InputError
 from fedsweep.metrics import METRICS
 from fedsweep.results.axes import PLAN_SCHEMA, is_setting
-from fedsweep.results.horizontal import RESERVED, StoredMetric
+from fedsweep.results.federations import RESERVED, StoredMetric
 
 MOST_METRICS = 100
 _TAKEN = {*RESERVED, *PLAN_SCHEMA, "status", "shard", "file", "error", "metric"}

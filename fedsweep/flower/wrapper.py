@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
 from fedsweep.errors import InputError, unknown
-from fedsweep.federation.settings import Valuation
+from fedsweep.federation.settings import ValuationSettings
 from fedsweep.flower.apis import LegacyApi, api_of
 from fedsweep.flower.copies import Uncopyable, a_copy
 from fedsweep.flower.recorder import Names, Recorder
@@ -57,7 +57,7 @@ def record(
     if valuation == "own":
         _check_copies(strategy)
 
-    kind, rules = type(strategy), Valuation(method, int(budget), valuation)
+    kind, rules = type(strategy), ValuationSettings(method, int(budget), valuation)
     settings = {
         "strategy": {"name": kind.__name__, "args": _plain_attributes(strategy)},
         "valuation": {"method": method, "budget": rules.budget, "rule": valuation},

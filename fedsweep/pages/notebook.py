@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 
 from fedsweep.errors import in_written_order
-from fedsweep.pages.tabular import Table
+from fedsweep.pages.tabular import DisplayTable
 
 Result = Mapping[str, Any]
 
@@ -23,7 +23,7 @@ _FRAGMENT = jinja2.Template(
 )
 
 
-def as_html(table: Table, lines: Iterable[str] = (), text: str = "") -> str:
+def as_html(table: DisplayTable, lines: Iterable[str] = (), text: str = "") -> str:
     return _FRAGMENT.render(table=table, lines=lines, text=text)
 
 
@@ -36,7 +36,7 @@ def facts(result: Result) -> str:
         return "; ".join(map(text, value)) if isinstance(value, list) else str(value)
 
     rows = [[key, text(value)] for key, value in result.items() if key != "summary" and value != []]
-    return as_html(Table([], rows, labels=2), text=result.get("summary", ""))
+    return as_html(DisplayTable([], rows, labels=2), text=result.get("summary", ""))
 
 
 def division(result: Result) -> str:
@@ -45,5 +45,5 @@ def division(result: Result) -> str:
         key: [format(x, spec) for x in result[key]] for key, spec in specs.items() if result[key]
     }
     return as_html(
-        Table([list(columns)], list(zip(*columns.values(), strict=True)), 0), result["notes"]
+        DisplayTable([list(columns)], list(zip(*columns.values(), strict=True)), 0), result["notes"]
     )

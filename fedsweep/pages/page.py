@@ -11,7 +11,7 @@ import jinja2
 import polars as pl
 
 from fedsweep.errors import in_written_order
-from fedsweep.pages.tabular import Table, to_csv
+from fedsweep.pages.tabular import DisplayTable, to_csv
 
 if TYPE_CHECKING:
     from fedsweep.pages.canvas import Plot
@@ -81,7 +81,11 @@ class Page:
         return base64.b64encode(self._files[f"figures/{name}.png"]).decode()
 
     def table(
-        self, table: Table, caption: str = "", name: str = "", data: pl.DataFrame | None = None
+        self,
+        table: DisplayTable,
+        caption: str = "",
+        name: str = "",
+        data: pl.DataFrame | None = None,
     ) -> None:
         """Show a table. With a name, save ``tables/NAME.tex``, and ``data`` as ``NAME.csv``."""
         if name:

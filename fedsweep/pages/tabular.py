@@ -39,7 +39,7 @@ Row = Sequence[Cell | str]
 
 
 @dataclass(frozen=True)
-class Table:
+class DisplayTable:
     """A table for display. The first ``labels`` columns are text and the rest are numbers.
 
     ``breaks`` are the numbers of the rows that start a new block.

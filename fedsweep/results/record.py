@@ -30,10 +30,11 @@ from fedsweep.results.files import (
     writable,
     write_atomically,
 )
-from fedsweep.results.valued import VALUES
 from fedsweep.seeds import digest
 
 FORMAT_VERSION = 3
+VALUES = "values.json"
+"""The file of a folder that holds values, and no runs."""
 
 _RESULT_NAME = re.compile(r"\w+\.([0-9a-f]{16})\.parquet")
 _RECORDING = "rounds_"

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class NodeKind:
+class TimedNodes:
     """``count`` nodes, each with room for ``slots`` shards. ``costs`` are by ``Study.cost_key``."""
 
     name: str
@@ -29,7 +29,7 @@ class NodeKind:
 
 def time_nodes(
     study: Study, layout: list[Shard], request: dict[str, Any], say: Callable[[str], None]
-) -> list[NodeKind]:
+) -> list[TimedNodes]:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     from fedsweep.runner.timing import NodeTimer
@@ -51,16 +51,16 @@ def time_nodes(
         timer = NodeTimer(study, request | pinned, min(slots, len(layout)), say)
         with contextlib.closing(timer):
             costs = {key: timer.cost(own) for key, own in alike.items()}
-        kinds.append(NodeKind(name, count, slots, timer.start_seconds, costs))
+        kinds.append(TimedNodes(name, count, slots, timer.start_seconds, costs))
     return kinds
 
 
-def slot_seconds(study: Study, runs: list[Run], kind: NodeKind) -> float:
+def slot_seconds(study: Study, runs: list[Run], kind: TimedNodes) -> float:
     return sum(kind.costs[study.cost_key(run)].seconds for run in runs)
 
 
 def shard_ends(
-    study: Study, layout: list[Shard], kinds: list[NodeKind], new_workers: bool
+    study: Study, layout: list[Shard], kinds: list[TimedNodes], new_workers: bool
 ) -> list[float]:
     """When shards end, in order, if each goes to the slot that is free first."""
     slots = [

@@ -22,7 +22,7 @@ from fedsweep.runner.checkpoints import Checkpoints
 from fedsweep.runner.shards import Shard
 from fedsweep.runner.study import Study
 from fedsweep.runner.task import Printed, Started, last_output, shard_task
-from fedsweep.runner.worker import Crash, Note, Outcome, Progress, Refusal
+from fedsweep.runner.worker import Crash, Note, Progress, Refusal, ShardResult
 
 _QUEUED = 64
 """Shards submitted beyond those running: enough for an autoscaler to see the demand."""
@@ -30,7 +30,7 @@ _PATIENCE_SECONDS = 120
 _SHUTDOWN_SECONDS = 15
 """A node that is being preempted may outlive its workers by this long."""
 
-_Outcomes = Iterator[tuple[Shard, Outcome]]
+_Outcomes = Iterator[tuple[Shard, ShardResult]]
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Scheduler:
         self.waiting += (Attempt(shard, self.resources.retries) for shard in shards)
         self._submit()
 
-    def outcomes(self) -> Generator[tuple[Shard, Outcome], None, None]:
+    def outcomes(self) -> Generator[tuple[Shard, ShardResult], None, None]:
         """Yield each shard's outcome as it comes; in several parts, if it had to be split."""
         busy = time.monotonic()
         try:
@@ -153,10 +153,10 @@ class Scheduler:
                 if checkpoint and task.attempt.whole:
                     self.checkpoints.write(shard, checkpoint)
                     task.attempt = replace(task.attempt, losses=0)
-            case Outcome(rows, errors):
+            case ShardResult(rows, errors):
                 del self.running[stream]
                 self._count(task, shard.steps)
-                yield shard, Outcome(rows, {run: advised(why) for run, why in errors.items()})
+                yield shard, ShardResult(rows, {run: advised(why) for run, why in errors.items()})
 
     def _stop_hung(self) -> _Outcomes:
         for stream, task in list(self.running.items()):
@@ -210,7 +210,7 @@ class Scheduler:
         if not following:
             shard = task.attempt.shard
             self._count(task, shard.steps)
-            yield shard, Outcome(None, {run.run_id: cause for run in shard.runs})
+            yield shard, ShardResult(None, {run.run_id: cause for run in shard.runs})
 
     def _drop(self, stream: Any) -> _Task:
         ray.cancel(stream, force=True)

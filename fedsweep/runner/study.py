@@ -15,19 +15,11 @@ from typing import Annotated, Any, ClassVar, Literal
 import polars as pl
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from fedsweep.errors import InputError, as_name
+from fedsweep.errors import InputError
 from fedsweep.tracking.address import checked_address
-from fedsweep.yamlfile import Section
+from fedsweep.yamlfile import Name, Section
 
 MAX_RUNS = 200_000
-
-
-Name = Annotated[
-    str,
-    BeforeValidator(lambda given: given if isinstance(given, dict | list | None) else str(given)),
-    AfterValidator(as_name),
-]
-"""A user's label. YAML reads 2024 as a number, which is a fine name too."""
 
 
 def _count_or_list(seeds: Any) -> Any:

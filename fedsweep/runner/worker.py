@@ -34,7 +34,7 @@ class Note:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ShardResult:
     """The finished runs' rows, and the cause for each run that failed."""
 
     rows: pl.DataFrame | None
@@ -63,7 +63,7 @@ def run_shard(
     gpu_fraction: float,
     checkpoint_seconds: float,
     **options: Any,
-) -> Iterator[Progress | Note | Outcome | Refusal | Crash]:
+) -> Iterator[Progress | Note | ShardResult | Refusal | Crash]:
     yield Progress(0)
     try:
         with _importing():
@@ -107,7 +107,7 @@ class ShardWork:
         with contextlib.suppress(Exception):
             self.states = executor.load(checkpoint) if checkpoint else {}
 
-    def events(self, checkpoint_seconds: float) -> Iterator[Progress | Outcome]:
+    def events(self, checkpoint_seconds: float) -> Iterator[Progress | ShardResult]:
         beat = saved = time.monotonic()
         for _ in self.steps():
             now = time.monotonic()
@@ -118,7 +118,7 @@ class ShardWork:
                 yield Progress(self.steps_done())
                 beat = now
         finished = [self.states[run.run_id] for run in self.runs if run.run_id not in self.errors]
-        yield Outcome(self.executor.results(finished) if finished else None, self.errors)
+        yield ShardResult(self.executor.results(finished) if finished else None, self.errors)
 
     def steps_done(self) -> int:
         started = (run for run in self.runs if run.run_id in self.states)

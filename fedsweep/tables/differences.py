@@ -42,12 +42,12 @@ def doubt_differences(
         parts = {name: part for name, part in parts.items() if len(part) >= _FEWEST_ROWS}
         _doubt_coding(table, column.name, parts)
         if column.dtype.is_numeric():
-            scales = {name: scale_of(part.to_numpy()) for name, part in parts.items()}
+            scales = {name: typical_size(part.to_numpy()) for name, part in parts.items()}
             if found := other_scale({name: scale for name, scale in scales.items() if scale}):
                 table.doubt("other scale", column.name, **found)
 
 
-class Scale(NamedTuple):
+class TypicalSize(NamedTuple):
     """How large a client's values of a column are. The last two are of the positive ones."""
 
     rows: int
@@ -56,22 +56,22 @@ class Scale(NamedTuple):
     median: float
     log_spread: float
 
-    def rounded(self) -> "Scale":
+    def rounded(self) -> "TypicalSize":
         """Return the scale to two digits, which is enough to compare units by."""
         spread, median, log_spread = (float(f"{number:.2g}") for number in self[2:])
-        return Scale(self.rows, self.signed, spread, median, log_spread)
+        return TypicalSize(self.rows, self.signed, spread, median, log_spread)
 
 
-def scale_of(values: np.ndarray) -> Scale | None:
+def typical_size(values: np.ndarray) -> TypicalSize | None:
     """None for a few values, which are codes."""
     if len(np.unique(values)) <= _MOST_LEVELS:
         return None
     logs = np.log(values[values > 0]) if values.max() > 0 else np.zeros(1)
     signed, median = bool((values < 0).mean() > 0.05), float(np.exp(np.median(logs)))
-    return Scale(len(values), signed, _spread(values), median, _spread(logs))
+    return TypicalSize(len(values), signed, _spread(values), median, _spread(logs))
 
 
-def other_scale(scales: Mapping[str, Scale]) -> dict[str, str] | None:
+def other_scale(scales: Mapping[str, TypicalSize]) -> dict[str, str] | None:
     """A client whose values are in another unit, and one of the others, as a notice's facts."""
     what, least = "median", np.log(OTHER_UNIT)
     if any(scale.signed for scale in scales.values()):

@@ -122,6 +122,12 @@ def two_sided(labels: Labels, positive: Sequence[str | bool] = ()) -> Labels:
     return binary_labels(text, positive)
 
 
+def class_names(labels: Labels) -> tuple[str, ...]:
+    """The name of each class number. A side of several values is named by them all."""
+    sides = [labels.negative, labels.positive] if labels.positive else [[c] for c in labels.classes]
+    return tuple(", ".join(canonical(pl.Series(side))) for side in sides)
+
+
 def names_an_event(labels: Labels) -> bool:
     """Whether its classes are a yes and a no. Of 1 and 2, either could be the event."""
     keys = set(canonical(pl.Series(list(labels.classes))))

@@ -14,7 +14,7 @@ from fedsweep.results.record import Record
 
 
 @dataclass(frozen=True)
-class Entry:
+class MlflowRun:
     """``metrics`` are (name, value, step), each curve in the order of its steps.
 
     ``seconds`` are what it cost to compute, where that was recorded.
@@ -29,7 +29,7 @@ class Entry:
     seconds: float | None = None
 
 
-def entries(record: Record, frame: pl.DataFrame) -> Iterator[Entry]:
+def entries(record: Record, frame: pl.DataFrame) -> Iterator[MlflowRun]:
     """What MLflow shows of a record's stored rows, which come with their plan columns."""
     return part_of(record.kind, "entries")(frame)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedsweep.signals import wait_until
-from fedsweep.tracking.entry import Entry, mlflow_key
+from fedsweep.tracking.entry import MlflowRun, mlflow_key
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -41,11 +41,11 @@ class Experiment(ABC):
         """The undeleted runs, the latest first; or only those whose tag ``marked`` is true."""
 
     @abstractmethod
-    def add(self, entries: Sequence[Entry]) -> None:
+    def add(self, entries: Sequence[MlflowRun]) -> None:
         """A run is closed last, so one that is still open was interrupted."""
 
     @abstractmethod
-    def add_files(self, entry: Entry, folder: Path, names: Sequence[str]) -> None:
+    def add_files(self, entry: MlflowRun, folder: Path, names: Sequence[str]) -> None:
         """Add a run that has these files of a folder as its artifacts."""
 
     @abstractmethod
@@ -58,7 +58,7 @@ class Experiment(ABC):
     def set_tag(self, key: str, value: str) -> None: ...
 
 
-def start_and_end(entry: Entry) -> tuple[int, int]:
+def start_and_end(entry: MlflowRun) -> tuple[int, int]:
     """MLflow shows the time between them, in milliseconds, so that is set to the run's cost."""
     end = round(1000 * time.time())
     return end - round(1000 * (entry.seconds or 0)), end
@@ -99,10 +99,10 @@ class ClientExperiment(Experiment):
 
         return [Logged(r.info.run_id, r.info.status, r.data.tags) for page in pages() for r in page]
 
-    def add(self, entries: Sequence[Entry]) -> None:
+    def add(self, entries: Sequence[MlflowRun]) -> None:
         self._each(self._add, entries)
 
-    def add_files(self, entry: Entry, folder: Path, names: Sequence[str]) -> None:
+    def add_files(self, entry: MlflowRun, folder: Path, names: Sequence[str]) -> None:
         def upload(run: Any) -> None:
             if not self.may_write_to(run.artifact_uri, run.run_id):
                 raise PermissionError(f"it wants the report written to {run.artifact_uri!r}")
@@ -111,7 +111,7 @@ class ClientExperiment(Experiment):
 
         self._add(entry, upload)
 
-    def _add(self, entry: Entry, fill: Callable[[Any], None] = lambda run: None) -> None:
+    def _add(self, entry: MlflowRun, fill: Callable[[Any], None] = lambda run: None) -> None:
         from mlflow.entities import Metric, Param
 
         start, end = start_and_end(entry)

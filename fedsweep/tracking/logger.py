@@ -10,7 +10,7 @@ import polars as pl
 
 from fedsweep.results.axes import run_title
 from fedsweep.signals import wait_until
-from fedsweep.tracking.entry import Entry, as_params, entries
+from fedsweep.tracking.entry import MlflowRun, as_params, entries
 from fedsweep.tracking.mirror import Mirror, version_of
 from fedsweep.tracking.store import Store
 from fedsweep.tracking.view import save_view
@@ -34,11 +34,11 @@ def catch_up(store: Store, mirror: Mirror, runs: pl.DataFrame) -> Iterator[int]:
         yield from mirror.log(chain([first], stored), versions)
 
 
-def _failure(row: dict[str, object]) -> Entry:
+def _failure(row: dict[str, object]) -> MlflowRun:
     axes = {k: v for k, v in row.items() if k not in ("shard", "status", "file", "error")}
     tags = {"status": "failed", "shard": str(row["shard"]), "error": str(row["error"])[:4000]}
     run_id = str(row["run_id"])
-    return Entry(run_id, f"failed {run_title(row)}", as_params(axes), tags, status="FAILED")
+    return MlflowRun(run_id, f"failed {run_title(row)}", as_params(axes), tags, status="FAILED")
 
 
 class BackgroundLogger:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedsweep.results.outputs import own_files
 from fedsweep.seeds import digest
-from fedsweep.tracking.entry import Entry
+from fedsweep.tracking.entry import MlflowRun
 from fedsweep.tracking.experiment import Logged
 from fedsweep.tracking.store import Store
 
@@ -37,7 +37,7 @@ class Mirror:
         run = self._logged.get(run_id)
         return run is not None and run.status != "RUNNING" and run.tags.get(_VERSION) == version
 
-    def log(self, entries: Iterable[Entry], versions: Mapping[str, str]) -> Iterator[int]:
+    def log(self, entries: Iterable[MlflowRun], versions: Mapping[str, str]) -> Iterator[int]:
         """Log runs that have not been logged since it was opened. Yields how many more are done."""
         entries = iter(entries)
         while batch := list(islice(entries, _AT_ONCE)):
@@ -66,4 +66,4 @@ def attach_report(store: Store, folder: Path, findings: str) -> None:
         experiment.delete(earlier.mlflow_id)
     note = "\n".join(f"    {line}" for line in findings.splitlines())  # Markdown for "verbatim".
     tags = {_REPORT: "true", "mlflow.note.content": note[:4000]}
-    experiment.add_files(Entry("", "report", {}, tags), folder, list(own_files(folder)))
+    experiment.add_files(MlflowRun("", "report", {}, tags), folder, list(own_files(folder)))

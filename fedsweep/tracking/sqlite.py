@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from fedsweep.tracking.database import MOVING_ARTIFACTS, transaction
-from fedsweep.tracking.entry import Entry, mlflow_key
+from fedsweep.tracking.entry import MlflowRun, mlflow_key
 from fedsweep.tracking.experiment import KIND, Experiment, Logged, start_and_end
 
 TESTED_SCHEMAS = {"f4a9b2c7d1e6"}
@@ -73,10 +73,10 @@ class SqliteExperiment(Experiment):
         found = (Logged(mlflow_id, status, tags[mlflow_id]) for mlflow_id, status in runs)
         return [run for run in found if marked is None or marked in run.tags]
 
-    def add(self, entries: Sequence[Entry]) -> None:
+    def add(self, entries: Sequence[MlflowRun]) -> None:
         self._insert({_new_id(): entry for entry in entries})
 
-    def add_files(self, entry: Entry, folder: Path, names: Sequence[str]) -> None:
+    def add_files(self, entry: MlflowRun, folder: Path, names: Sequence[str]) -> None:
         root = Path(unquote(urlsplit(self.artifacts).path)) / (mlflow_id := _new_id())
         try:
             for name in names:
@@ -87,7 +87,7 @@ class SqliteExperiment(Experiment):
             shutil.rmtree(root, ignore_errors=True)
             raise
 
-    def _insert(self, entries: dict[str, Entry]) -> None:
+    def _insert(self, entries: dict[str, MlflowRun]) -> None:
         rows: dict[str, list[tuple[Any, ...]]] = {table: [] for table in _INSERTS}
         for mlflow_id, entry in entries.items():
             (start, end), name = start_and_end(entry), entry.name[:250]

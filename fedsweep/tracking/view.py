@@ -6,7 +6,7 @@ from typing import Any
 
 from fedsweep.results.axes import Axes
 from fedsweep.results.record import Record
-from fedsweep.tracking.entry import Entry, mlflow_key
+from fedsweep.tracking.entry import MlflowRun, mlflow_key
 from fedsweep.tracking.experiment import Experiment
 
 KEY = "fedsweep"
@@ -16,7 +16,7 @@ _MOST_CLIENTS = 6
 _FACTS = ("run_id", "algorithm", "clients", "rounds")
 
 
-def save_view(experiment: Experiment, record: Record, entry: Entry) -> None:
+def save_view(experiment: Experiment, record: Record, entry: MlflowRun) -> None:
     """For runs like ``entry``. The parameters that are shown are those that tell them apart.
 
     Shares can be compared only on the same clients, so it is filtered to that entry's federation.
@@ -33,14 +33,14 @@ def save_view(experiment: Experiment, record: Record, entry: Entry) -> None:
         experiment.set_tag(TAG, view)
 
 
-def _equals(entry: Entry, name: str) -> str | None:
+def _equals(entry: MlflowRun, name: str) -> str | None:
     """A condition in MLflow's syntax, which has two kinds of quote and no escape."""
     value = entry.params[name]
     quote = next((quote for quote in "'\"" if quote not in value), None)
     return quote and f"params.`{mlflow_key(name)}` = {quote}{value}{quote}"
 
 
-def _view(entry: Entry, varied: Sequence[str]) -> dict[str, Any]:
+def _view(entry: MlflowRun, varied: Sequence[str]) -> dict[str, Any]:
     metrics = list(dict.fromkeys(mlflow_key(name) for name, _, _ in entry.metrics))
     curves = {mlflow_key(name) for name, _, step in entry.metrics if step == 1}
     scores = [name for name in metrics if "/" not in name and name != "seconds"][:3]

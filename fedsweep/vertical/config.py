@@ -8,10 +8,10 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_v
 from fedsweep.errors import InputError
 from fedsweep.games.division import rule_name
 from fedsweep.metrics import check_positive, metric_name
+from fedsweep.statements.terms import Terms
 from fedsweep.tables.joins import Join
 from fedsweep.tables.options import TableFormat, TableUse
 from fedsweep.tables.selection import Classes
-from fedsweep.terms import Terms
 from fedsweep.yamlfile import Names, Section, option, read_yaml, validated
 
 MAX_PARTIES = 100
@@ -37,7 +37,7 @@ class Method(Section):
             )
 
 
-class Reading(TableUse):
+class LabelledReading(TableUse):
     """How a labelled table is read."""
 
     positive: Classes = option(
@@ -63,7 +63,7 @@ class PartyConfig(Section):
         return given if isinstance(given, dict) else {"columns": given}
 
 
-class PayoutConfig(Terms, Reading, Method):
+class PayoutConfig(Terms, LabelledReading, Method):
     file: Path
     """The table with the label."""
     label: str = option(..., "COL", "The column to predict: classes or amounts.")

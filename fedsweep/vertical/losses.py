@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 
-class Loss(ABC):
+class LinearModelLoss(ABC):
     """The loss on the training ``labels``. ``intercept`` is the best score without any column."""
 
     intercept: np.ndarray
@@ -25,7 +25,7 @@ class Loss(ABC):
         """Rows × outputs, as the metrics take them."""
 
 
-class Logistic(Loss):
+class Logistic(LinearModelLoss):
     def __init__(self, labels: np.ndarray) -> None:
         self.targets = labels.astype(float)
         self.intercept = np.log(self.targets.mean() / (1 - self.targets.mean()))
@@ -41,7 +41,7 @@ class Logistic(Loss):
         return np.column_stack([np.zeros(len(scores)), scores])
 
 
-class Softmax(Loss):
+class Softmax(LinearModelLoss):
     def __init__(self, labels: np.ndarray, classes: int) -> None:
         self.targets = (labels == np.arange(classes)[:, None]).astype(float)
         # A split by groups can leave a class out of training.
@@ -58,7 +58,7 @@ class Softmax(Loss):
         return scores.T
 
 
-class Squares(Loss):
+class Squares(LinearModelLoss):
     """Half the squared error, on standardised amounts. Their scale does not change the optimum."""
 
     def __init__(self, labels: np.ndarray) -> None:
@@ -75,7 +75,7 @@ class Squares(Loss):
         return (self.mean + self.scale * scores)[:, None]
 
 
-def loss_for(labels: np.ndarray, outputs: int) -> Loss:
+def loss_for(labels: np.ndarray, outputs: int) -> LinearModelLoss:
     if outputs > 2:
         return Softmax(labels, outputs)
     return Logistic(labels) if outputs == 2 else Squares(labels)

@@ -20,7 +20,7 @@ import numpy as np
 
 from fedsweep.errors import InputError
 from fedsweep.tables.encoding import Column, encode
-from fedsweep.vertical.losses import Logistic, Loss
+from fedsweep.vertical.losses import LinearModelLoss, Logistic
 
 _TOLERANCE = 1e-7
 """On the norm of the gradient, per training row."""
@@ -51,12 +51,12 @@ class Fit(NamedTuple):
     rounds: int
 
 
-def fit(labels: np.ndarray | Loss, parties: Sequence[Party], c: float = 1.0) -> Fit:
+def fit(labels: np.ndarray | LinearModelLoss, parties: Sequence[Party], c: float = 1.0) -> Fit:
     """The active party's side of training; its own columns are one of the ``parties``.
 
     Bare ``labels`` are two classes.
     """
-    loss = labels if isinstance(labels, Loss) else Logistic(labels)
+    loss = labels if isinstance(labels, LinearModelLoss) else Logistic(labels)
     penalty, shape, intercept = 1 / c, loss.targets.shape, loss.intercept
     # A vector in weight space is held as [a sum of residuals, the partial scores it gives].
     weights, direction, previous = np.zeros((3, 2, *shape))
@@ -93,7 +93,7 @@ def fit(labels: np.ndarray | Loss, parties: Sequence[Party], c: float = 1.0) -> 
 
 
 def _search(
-    loss: Loss,
+    loss: LinearModelLoss,
     residuals: np.ndarray,
     scores: np.ndarray,
     change: np.ndarray,

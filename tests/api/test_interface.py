@@ -9,9 +9,9 @@ import numpy as np
 
 import fedsweep
 from fedsweep.api import types
+from fedsweep.clients.config import TableOptions
 from fedsweep.results.axes import AXES
-from fedsweep.studies.horizontal.tables import TableOptions
-from fedsweep.valuation.conventions import Conventions
+from fedsweep.sweep.valuation.conventions import Conventions
 from fedsweep.vertical.config import PayoutConfig
 from tests.support import FRESH_PYTHON, ROOT, TINY, cli, partners, store, write_config
 

@@ -9,8 +9,8 @@ import pytest
 
 import fedsweep
 from fedsweep import InputError
-from fedsweep.analysis.measures import Measures
 from fedsweep.runner.cluster import connected
+from fedsweep.sweep.analysis.measures import Measures
 from tests.support import TINY, cli, mlflow_runs, shapley_by_orders
 
 

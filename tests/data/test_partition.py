@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from fedsweep import InputError
-from fedsweep.analysis.distances import lemma_1
 from fedsweep.data.partition import Scenario, Split, partition, plant
+from fedsweep.sweep.analysis.distances import lemma_1
 
 LABELS = np.arange(1000) % 10
 

@@ -12,12 +12,12 @@ from torch.nn.utils import parameters_to_vector
 from fedsweep import InputError
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.engine import Engine
-from fedsweep.federation.settings import RunSpec, Training, Valuation
-from fedsweep.studies.horizontal.executor import FederationExecutor
-from fedsweep.studies.reading import read_study
+from fedsweep.federation.settings import RunSpec, Training, ValuationSettings
+from fedsweep.runner.configs import read_study
+from fedsweep.sweep.executor import FederationExecutor
 from fedsweep.training.backends.cuda.card import Card
 from tests.support import TINY, engine
-from tests.training.cuda.test_kernels import EMULATED, kernels
+from tests.training.backends.cuda.test_kernels import EMULATED, kernels
 from tests.training.reference import GPU, exactly
 from workflows.emulator.card import Emulator
 
@@ -181,10 +181,10 @@ def test_runs_of_other_lengths_do_not_share_a_cosine_schedule():
 @pytest.mark.parametrize("name", ["SCAFFOLD", "FedNova"])
 def test_valuation_leaves_training_alone(name):
     spec = replace(BASE, strategy=builtin(name))
-    ways = Valuation("none"), Valuation(), Valuation(rule="neutral")
+    ways = ValuationSettings("none"), ValuationSettings(), ValuationSettings(rule="neutral")
     unvalued, *others = (engine().run([replace(spec, valuation=way)])[0] for way in ways)
     assert all(torch.equal(other.model, unvalued.model) for other in others)
-    (retrained,) = engine().run([replace(spec, valuation=Valuation(rule="retrain"))])
+    (retrained,) = engine().run([replace(spec, valuation=ValuationSettings(rule="retrain"))])
     assert retrained.scores[0] == unvalued.scores
 
 

@@ -6,7 +6,7 @@ import torch
 
 from fedsweep.data.partition import Scenario
 from fedsweep.federation.catalogue import builtin
-from fedsweep.federation.settings import RunSpec, Training, Valuation
+from fedsweep.federation.settings import RunSpec, Training, ValuationSettings
 from fedsweep.federation.strategies import PAPER_STRATEGIES
 from fedsweep.games import shapley
 from fedsweep.training.hardware import Hardware, driver_problem, usable_memory
@@ -59,7 +59,11 @@ def test_each_game_runs_from_the_old_model_to_the_new(eight):
 
 
 def test_valuation_does_not_change_the_model(eight):
-    for valuation in (Valuation("none"), Valuation(rule="neutral"), Valuation("permutation", 14)):
+    for valuation in (
+        ValuationSettings("none"),
+        ValuationSettings(rule="neutral"),
+        ValuationSettings("permutation", 14),
+    ):
         others = engine().run([replace(spec, valuation=valuation) for spec in EIGHT])
         assert all(torch.equal(a.model, b.model) for a, b in zip(eight, others, strict=True))
 
@@ -87,7 +91,7 @@ def test_pairing_and_replicates(eight):
 
 
 def test_a_neutral_game_is_fedavgs_until_the_paths_part(eight):
-    (neutral,) = engine().run([replace(EIGHT[4], valuation=Valuation(rule="neutral"))])
+    (neutral,) = engine().run([replace(EIGHT[4], valuation=ValuationSettings(rule="neutral"))])
     np.testing.assert_allclose(utilities(neutral)[0], utilities(eight[0])[0], atol=1e-6)
     assert tuple(utilities(neutral)[1, 0]) == eight[4].games[0].outcome
     assert {game.rule for game in neutral.games} == {"FedAvg"}

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from fedsweep.federation import selftest
 from fedsweep.federation.catalogue import DEFAULTS, builtin
-from fedsweep.federation.settings import Training, Valuation
+from fedsweep.federation.settings import Training, ValuationSettings
 from fedsweep.training.backends.cuda.card import Card
 from fedsweep.training.backends.operators.backend import Operators
 from fedsweep.training.hardware import Hardware, arithmetic, driver_problem
@@ -59,8 +59,8 @@ def test_every_strategy_and_valuation_keeps_to_the_device():
         replace(base, strategy=builtin("FedProx", proximal_mu=0.1)),
         replace(base, strategy=builtin("FedAvgM", server_momentum=0.9)),
         replace(base, strategy=builtin("MultiKrum", num_nodes_to_select=2)),
-        replace(base, strategy=builtin("Krum"), valuation=Valuation(rule="neutral")),
-        replace(base, clients=6, valuation=Valuation("regression", 40)),
+        replace(base, strategy=builtin("Krum"), valuation=ValuationSettings(rule="neutral")),
+        replace(base, clients=6, valuation=ValuationSettings("regression", 40)),
     ]
     assert rounds_on_meta(specs, "mlp") == [2] * len(specs)
 

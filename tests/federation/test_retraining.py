@@ -6,7 +6,7 @@ import torch
 
 from fedsweep.federation import settings
 from fedsweep.federation.catalogue import builtin
-from fedsweep.federation.settings import RunSpec, Training, Valuation
+from fedsweep.federation.settings import RunSpec, Training, ValuationSettings
 from fedsweep.games import shapley
 from fedsweep.games.estimators import from_sample
 from fedsweep.training.backends.operators.single import train_singly
@@ -15,7 +15,7 @@ from tests.support import engine
 
 TRAINING = Training("mlp", lr=0.003, batch_size=16)
 BASE = RunSpec("toy", 3, 3, 5.0, 0, 1, builtin("FedAvg"), training=TRAINING)
-RETRAIN = replace(BASE, valuation=Valuation(rule="retrain"))
+RETRAIN = replace(BASE, valuation=ValuationSettings(rule="retrain"))
 
 
 def game_of(stack, spec):
@@ -79,7 +79,7 @@ def test_the_lots_decide_nothing(monkeypatch):
 def test_a_sampled_game_has_the_exact_ones_scores_and_covers_its_values(method):
     spec = replace(RETRAIN, clients=7, rounds=2)
     exact = game_of(engine(), spec).utilities[:, 1]
-    sampled = game_of(engine(), replace(spec, valuation=Valuation(method, 70, "retrain")))
+    sampled = game_of(engine(), replace(spec, valuation=ValuationSettings(method, 70, "retrain")))
     masks = sampled.coalitions @ 2 ** np.arange(7)
     assert len(set(masks)) <= 70 and np.array_equal(sampled.utilities[:, 1], exact[masks])
     estimate = from_sample(sampled.method, sampled.coalitions, sampled.utilities[:, 1])
@@ -117,7 +117,10 @@ def test_only_those_who_take_part_train_and_play():
 
 
 def test_cosine_is_that_of_each_update_with_the_mean():
-    stack, spec = engine(), replace(BASE, rounds=1, valuation=Valuation(measures=(("cosine", ""),)))
+    stack, spec = (
+        engine(),
+        replace(BASE, rounds=1, valuation=ValuationSettings(measures=(("cosine", ""),))),
+    )
     start, (federation,) = stack.start(spec).model, stack.run([spec])
     jobs = [Job(start, c, 1, spec.batch_seed(1, k)) for k, c in enumerate(stack.clients(spec))]
     updates = stack.backend.train(jobs, spec.algorithm) - start

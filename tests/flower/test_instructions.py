@@ -9,8 +9,8 @@ from flwr.server import strategy as legacy
 from flwr.serverapp.strategy import FedAvg
 
 from fedsweep import InputError
-from fedsweep.studies.horizontal.executor import FederationExecutor
-from fedsweep.studies.reading import read_study
+from fedsweep.runner.configs import read_study
+from fedsweep.sweep.executor import FederationExecutor
 from tests.support import TINY
 
 HERE = "tests.flower.test_instructions"

@@ -14,8 +14,8 @@ from fedsweep.federation.settings import Strategy
 from fedsweep.federation.strategies import Updates, fed_avg, rule_for
 from fedsweep.flower.rule import FlowerRule, check_strategy
 from fedsweep.games.coalitions import all_coalitions
+from fedsweep.runner.configs import read_study
 from fedsweep.runner.worker import run_shard
-from fedsweep.studies.reading import read_study
 from fedsweep.training.models import MLP
 from tests.support import TINY
 

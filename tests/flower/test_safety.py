@@ -23,7 +23,7 @@ from fedsweep import InputError
 from fedsweep.federation.settings import Strategy
 from fedsweep.flower import record
 from fedsweep.flower.rule import check_strategy
-from fedsweep.payouts.text import as_text
+from fedsweep.statements.text import as_text
 from tests.flower.test_wrapper import (
     START,
     Grid,

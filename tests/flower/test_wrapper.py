@@ -18,7 +18,7 @@ import fedsweep
 from fedsweep import InputError
 from fedsweep.federation.strategies import PAPER_STRATEGIES
 from fedsweep.flower import record
-from fedsweep.results.horizontal import read_runs
+from fedsweep.results.federations import read_runs
 from fedsweep.results.record import Record
 
 START = np.zeros(20, dtype=np.float32)

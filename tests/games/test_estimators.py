@@ -8,7 +8,7 @@ from fedsweep.data.builtin import load_builtin
 from fedsweep.data.resident import ResidentData
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.engine import Engine
-from fedsweep.federation.settings import RunSpec, Training, Valuation
+from fedsweep.federation.settings import RunSpec, Training, ValuationSettings
 from fedsweep.federation.strategies import fed_avg
 from fedsweep.games import estimate_shapley, shapley
 from fedsweep.games.estimators import check_budget, from_sample
@@ -194,7 +194,7 @@ def test_coalitions_that_are_not_finite_end_the_run_as_diverged(method):
         result.models[members.sum(1) == 1] = float("nan")
         return result
 
-    (run,) = engine(rules=lambda _: unstable).run([spec(valuation=Valuation(method, 64))])
+    (run,) = engine(rules=lambda _: unstable).run([spec(valuation=ValuationSettings(method, 64))])
     assert run.diverged
     assert not run.games
 

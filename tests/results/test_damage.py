@@ -12,8 +12,8 @@ import fedsweep
 from fedsweep import InputError
 from fedsweep.results.record import Record
 from fedsweep.runner.checkpoints import Checkpoints
+from fedsweep.runner.configs import read_study
 from fedsweep.runner.shards import Shard
-from fedsweep.studies.reading import read_study
 from tests.support import store, write_config
 
 RELEASED = Path(__file__).with_name("cfb244e")

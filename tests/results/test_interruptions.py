@@ -12,10 +12,10 @@ import pytest
 import fedsweep
 from fedsweep.api.reporting import refresh_report
 from fedsweep.pages.page import Page
-from fedsweep.reports import sections
-from fedsweep.reports.saved import last_report
 from fedsweep.results.outputs import write_outputs
 from fedsweep.results.record import Record
+from fedsweep.results.saved_report import last_report
+from fedsweep.sweep.report import sections
 from fedsweep.tracking.logger import BackgroundLogger
 from fedsweep.tracking.store import Store
 from tests.support import FEDSWEEP, FRESH_DRIVER, contents, mlflow_runs, store, write_config

@@ -7,8 +7,8 @@ import pytest
 
 import fedsweep
 from fedsweep.flower.recording import Recording
+from fedsweep.results.federations import read_runs
 from fedsweep.results.files import write_atomically
-from fedsweep.results.horizontal import read_runs
 from fedsweep.results.record import Record
 from tests.support import additive, cli, store
 

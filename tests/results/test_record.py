@@ -9,7 +9,7 @@ import pytest
 import fedsweep
 from fedsweep import InputError
 from fedsweep.games.rounds import RoundGame
-from fedsweep.results.horizontal import read_runs
+from fedsweep.results.federations import read_runs
 from fedsweep.results.record import Record
 from tests.support import additive, cli, shapley_by_orders, store
 

@@ -12,7 +12,7 @@ import yaml
 
 import fedsweep
 from fedsweep import InputError
-from tests.summaries.support import tables_with
+from tests.partners.summaries.support import tables_with
 
 RELEASED = Path(__file__).with_name("f8c43a2")
 KINDS = {

@@ -11,9 +11,9 @@ import torch
 from fedsweep.federation.engine import Engine
 from fedsweep.federation.settings import Strategy
 from fedsweep.runner.attempts import advised
+from fedsweep.runner.configs import read_study
 from fedsweep.runner.worker import Crash, Note, run_shard
-from fedsweep.studies.horizontal import executor
-from fedsweep.studies.reading import read_study
+from fedsweep.sweep import executor
 from fedsweep.training.hardware import Hardware
 from tests.support import ROOT, write_config
 

@@ -21,7 +21,7 @@ import fedsweep
 from fedsweep.results.record import Record
 from fedsweep.tracking import sqlite
 from fedsweep.tracking.database import bring_up_to_date, transaction
-from fedsweep.tracking.entry import Entry
+from fedsweep.tracking.entry import MlflowRun
 from fedsweep.tracking.experiment import ClientExperiment
 from fedsweep.tracking.store import Store
 from tests.support import FRESH_FEDSWEEP, free_port, mlflow_runs, store, wait_until
@@ -29,10 +29,10 @@ from tests.tracking.test_sync import mlflow_server
 
 RUNS = [{"values": [[0.3, 0.1], [0.1, 0.0]], "seed": seed} for seed in range(3)]
 ENTRIES = [
-    Entry(
+    MlflowRun(
         "a", "α 'run'", {"lr": "0.1", "odd[key]": "é"}, {"x": "y"}, [("m", 1.5, 1), ("m", -2.0, 2)]
     ),
-    Entry("b", "b" * 300, {}, {}, [("n", math.nan, 0), ("i", -math.inf, 0)], "FAILED", 2.5),
+    MlflowRun("b", "b" * 300, {}, {}, [("n", math.nan, 0), ("i", -math.inf, 0)], "FAILED", 2.5),
 ]
 
 
@@ -64,7 +64,7 @@ def test_the_rows_are_those_that_mlflows_client_writes(tmp_path, monkeypatch):
         experiment = Store(Record.open(folder)).experiment()
         assert isinstance(experiment, kind)
         experiment.add(ENTRIES)
-        experiment.add_files(Entry("", "files", {}, {"fedsweep.x": "true"}), folder, ["a.txt"])
+        experiment.add_files(MlflowRun("", "files", {}, {"fedsweep.x": "true"}), folder, ["a.txt"])
         (marked,) = experiment.runs("fedsweep.x")
         client = MlflowClient(f"sqlite:///{folder}/mlflow.db")
         assert [each.path for each in client.list_artifacts(marked.mlflow_id)] == ["a.txt"]

@@ -3,7 +3,7 @@ import pytest
 
 import fedsweep
 from fedsweep import InputError
-from fedsweep.payouts.text import as_text
+from fedsweep.statements.text import as_text
 from fedsweep.tables.labels import binary_labels
 from fedsweep.tables.selection import select
 

@@ -18,10 +18,11 @@ from sklearn.datasets import load_digits
 
 import fedsweep
 from fedsweep.games.money import budget_moved
-from fedsweep.results.horizontal import read_runs
+from fedsweep.games.shares import to_shares
+from fedsweep.results.federations import read_runs
 from fedsweep.results.record import Record
-from fedsweep.valuation.conventions import CHOICES, Conventions
-from fedsweep.valuation.values import to_shares, totals
+from fedsweep.sweep.valuation.conventions import CHOICES, Conventions
+from fedsweep.sweep.valuation.values import totals
 
 
 def simulated(folder: Path) -> dict[str, dict[str, Any]]:

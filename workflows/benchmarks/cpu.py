@@ -26,7 +26,7 @@ import fedsweep
 from fedsweep.federation.settings import RunSpec
 from fedsweep.federation.strategies import PAPER_STRATEGIES
 from fedsweep.runner.cluster import private_environment
-from fedsweep.studies.reading import read_study
+from fedsweep.runner.configs import read_study
 
 TINY = {
     "datasets": {"digits": {"clients": 2, "rounds": 1}},

@@ -23,7 +23,7 @@ from fedsweep.data.dataset import Dataset
 from fedsweep.data.resident import ResidentData
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.engine import Engine
-from fedsweep.federation.settings import RunSpec, Training, Valuation
+from fedsweep.federation.settings import RunSpec, Training, ValuationSettings
 from fedsweep.federation.strategies import PAPER_STRATEGIES
 from fedsweep.training.algorithm import Algorithm
 from fedsweep.training.backends.choice import choose_backend
@@ -81,7 +81,7 @@ def measure(run: Callable[[list[RunSpec]], float], specs: list[RunSpec], scale: 
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     whole, accuracy = timed(partial(run, specs))
-    unvalued = [replace(spec, valuation=Valuation("none"), rounds=1) for spec in specs]
+    unvalued = [replace(spec, valuation=ValuationSettings("none"), rounds=1) for spec in specs]
     training_round = timed(partial(run, unvalued))[0] / len(specs)
     valuing_round = max(0.0, whole / len(specs) / ROUNDS - training_round)
     epoch = sum(training_round / EPOCHS + valuing_round / epochs for epochs in LOCAL_EPOCHS)

@@ -107,7 +107,7 @@ def without_a_card(options: argparse.Namespace) -> None:
 
 def with_a_card() -> None:
     began, pytest = time.monotonic(), [sys.executable, "-m", "pytest", "-q", "--noconftest"]
-    tests = [*pytest, "tests/training/cuda/test_kernels.py", "-m", "not emulated", "-k"]
+    tests = [*pytest, "tests/training/backends/cuda/test_kernels.py", "-m", "not emulated", "-k"]
     checks = {"random models": [*tests, "random"], "built-in models": [*tests, "not random"]}
     if sanitizer := shutil.which("compute-sanitizer"):
         ours = "--kernel-name", "kne=train", "--kernel-name", "kne=infer"

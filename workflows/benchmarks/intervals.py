@@ -11,9 +11,9 @@ import numpy as np
 import polars as pl
 
 import fedsweep
-from fedsweep.analysis.distances import run_distances
-from fedsweep.analysis.intervals import means
-from fedsweep.analysis.measures import Measures
+from fedsweep.sweep.analysis.distances import run_distances
+from fedsweep.sweep.analysis.intervals import means
+from fedsweep.sweep.analysis.measures import Measures
 
 SEEDS, DRAWS = 150, 1000
 CONFIG = {

@@ -24,7 +24,7 @@ from fedsweep.data.builtin import BUILTINS, load_builtin
 from fedsweep.data.partition import Client
 from fedsweep.data.resident import ResidentData
 from fedsweep.federation.engine import Engine
-from fedsweep.studies.reading import read_study
+from fedsweep.runner.configs import read_study
 from fedsweep.training.algorithm import Algorithm
 from fedsweep.training.backends.choice import choose_backend
 from fedsweep.training.backends.cpu import vectors

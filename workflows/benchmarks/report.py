@@ -16,11 +16,11 @@ import numpy as np
 import fedsweep
 from fedsweep.games.coalitions import all_coalitions
 from fedsweep.games.rounds import RoundGame
-from fedsweep.results.horizontal import to_frame, to_row
+from fedsweep.results.federations import to_frame, to_row
 from fedsweep.results.record import Record
+from fedsweep.runner.configs import read_study
 from fedsweep.runner.shards import plan_frame, shards
 from fedsweep.runner.study import Run
-from fedsweep.studies.reading import read_study
 
 
 def synthetic_row(run: Run, rng: np.random.Generator) -> dict[str, object]:

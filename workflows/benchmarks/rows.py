@@ -17,10 +17,11 @@ from statistics import median
 import numpy as np
 import polars as pl
 
-from fedsweep.summaries.features import Design, Variable
-from fedsweep.summaries.sums import Kind, Rows, sums_of
+from fedsweep.clients.consortium import Consortium
+from fedsweep.clients.features import Design, Variable
+from fedsweep.clients.sums import Kind, Rows, sums_of
+from fedsweep.partners.evidence import measure
 from fedsweep.tables.notices import Log
-from fedsweep.valuation.partners import Consortium, measure
 
 TRIES = 150
 

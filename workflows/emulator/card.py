@@ -16,7 +16,7 @@ from torch import Tensor
 from fedsweep.folders import kernel_folder
 from fedsweep.seeds import digest
 from fedsweep.training.backends.cuda.card import Argument, Card, Launch, as_c
-from fedsweep.training.backends.cuda.source import FOLDER, Source
+from fedsweep.training.backends.cuda.source import FOLDER, KernelSource
 
 COMPILER = shutil.which("g++")
 _FLAGS = {
@@ -48,7 +48,7 @@ class Emulator(Card):
     def software(self) -> tuple[Any, ...]:
         return (_compiler_version(),)
 
-    def load(self, source: Source) -> Launch:
+    def load(self, source: KernelSource) -> Launch:
         paths = [*self.folder.glob("*.cu"), *Path(__file__).parent.glob("*.cpp")]
         files = {path.name: path.read_text("utf-8") for path in paths} | {"kernels.cu": source.text}
         flags = ["-std=c++20", "-fno-strict-aliasing", *_FLAGS[self.watching]]

@@ -14,7 +14,7 @@ from fedsweep.data.resident import ResidentData
 from fedsweep.training.algorithm import Algorithm
 from fedsweep.training.backends.base import Backend
 from fedsweep.training.backends.cpu import convolution, dense, inputs, losses, optimisers
-from fedsweep.training.backends.cpu.compiler import Call
+from fedsweep.training.backends.cpu.compiler import KernelCall
 from fedsweep.training.backends.cpu.convolution_backward import backward, listing_size
 from fedsweep.training.backends.cpu.layout import LANES, Convolution, Dense, Plane, lay_out
 from fedsweep.training.backends.cpu.matrices import arrange, to_lanes, to_rows
@@ -45,7 +45,7 @@ class _Passes:
     weights: np.ndarray
     gradient: np.ndarray
 
-    def prepare(self) -> list[Call]:
+    def prepare(self) -> list[KernelCall]:
         return []
 
 
@@ -53,10 +53,10 @@ class _Passes:
 class _DensePasses(_Passes):
     layer: Dense
 
-    def forward(self, training: bool) -> Call:
+    def forward(self, training: bool) -> KernelCall:
         return dense.forward(self.layer).on(self.weights, self.x.lanes, self.y.lanes)
 
-    def backward(self, block: Block, previous: _Passes | None) -> list[Call]:
+    def backward(self, block: Block, previous: _Passes | None) -> list[KernelCall]:
         x, dy = self.x, self.y.gradient_lanes
         calls = [dense.weight_gradient(self.layer).on(x.rows, self.y.lanes, dy, self.gradient)]
         if previous:
@@ -75,15 +75,15 @@ class _ConvolutionPasses(_Passes):
         self.scratch = allocate(convolution.scratch_size(self.layer))
         self.winners = allocate(convolution.winners_size(self.layer), np.int8)
 
-    def prepare(self) -> list[Call]:
+    def prepare(self) -> list[KernelCall]:
         return [convolution.mix_kernels(self.layer).on(self.weights, self.mixed)]
 
-    def forward(self, training: bool) -> Call:
+    def forward(self, training: bool) -> KernelCall:
         return convolution.forward(self.layer, training).on(
             self.weights, self.mixed, self.x.lanes, self.y.lanes, self.winners, self.scratch
         )
 
-    def backward(self, block: Block, previous: _Passes | None) -> list[Call]:
+    def backward(self, block: Block, previous: _Passes | None) -> list[KernelCall]:
         listing = (allocate(listing_size(self.layer), kind) for kind in (np.float32, np.int32))
         given = block.count, self.weights, self.x.rows, self.winners, self.y.gradient_rows
         made = self.gradient, self.x.gradient_rows
@@ -173,7 +173,7 @@ class CpuKernels(Backend):
             kept[number] = latest
         return torch.from_numpy(kept)
 
-    def _regularise(self, algorithm: Algorithm, anchor: np.ndarray) -> list[Call]:
+    def _regularise(self, algorithm: Algorithm, anchor: np.ndarray) -> list[KernelCall]:
         pulls = (algorithm.proximal_mu, anchor), (algorithm.penalty, allocate(self.size))
         calls = [
             optimisers.proximal(self.size).on(
@@ -187,7 +187,7 @@ class CpuKernels(Backend):
             calls.append(optimisers.shrink(self.size).on(factor, self.weights))
         return calls
 
-    def _loss(self, algorithm: Algorithm) -> list[Call]:
+    def _loss(self, algorithm: Algorithm) -> list[KernelCall]:
         """The calls that turn a block's outputs into their gradient."""
         block, gradient, calls = self.block, self.output.gradient_lanes, []
         given = self.output.lanes, block.labels, block.weights
@@ -206,27 +206,27 @@ class CpuKernels(Backend):
         self._arrange()
 
     @cached_property
-    def _prepare(self) -> list[Call]:
+    def _prepare(self) -> list[KernelCall]:
         return [call for layer in self.passes for call in layer.prepare()]
 
     @cached_property
-    def _forward(self) -> list[Call]:
+    def _forward(self) -> list[KernelCall]:
         calls = self._fetch(self.data.dataset.x_train, self.data.augment)
         for layer in self.passes:
             calls += [to_rows(layer.x.size).on(layer.x.lanes, layer.x.rows), layer.forward(True)]
         return calls
 
     @cached_property
-    def _backward(self) -> list[Call]:
+    def _backward(self) -> list[KernelCall]:
         pairs = reversed([*zip(self.passes, [None, *self.passes], strict=False)])
         return [call for layer, previous in pairs for call in layer.backward(self.block, previous)]
 
     @cached_property
-    def _infer(self) -> list[Call]:
+    def _infer(self) -> list[KernelCall]:
         forward = [layer.forward(False) for layer in self.passes]
         return self._fetch(self.data.dataset.x_test, False) + forward
 
-    def _testing(self, last: Call) -> Call:
+    def _testing(self, last: KernelCall) -> KernelCall:
         """The call that runs the test set as one batch."""
         dataset = self.data.dataset
         rows = np.arange(len(dataset.y_test), dtype=np.int32)
@@ -235,20 +235,20 @@ class CpuKernels(Backend):
         return program.on(rows[None], labels[None], np.zeros(1, np.int64))
 
     @cached_property
-    def _keeping(self) -> tuple[np.ndarray, Call]:
+    def _keeping(self) -> tuple[np.ndarray, KernelCall]:
         block, kept = self.block, np.empty((len(self.data.dataset.y_test), self.classes), "float32")
         keep = losses.keep_outputs(self.classes)
         return kept, self._testing(keep.on(block.count, block.rows, self.output.lanes, kept))
 
     @cached_property
-    def _scoring(self) -> tuple[np.ndarray, Call]:
+    def _scoring(self) -> tuple[np.ndarray, KernelCall]:
         block, totals = self.block, np.zeros(2)
         tally = losses.tally(self.classes).on(
             block.count, self.output.lanes, block.labels, allocate(3 * LANES), totals
         )
         return totals, self._testing(tally)
 
-    def _fetch(self, examples: np.ndarray, augment: bool) -> list[Call]:
+    def _fetch(self, examples: np.ndarray, augment: bool) -> list[KernelCall]:
         """The calls that fill the first layer's input."""
         examples = np.ascontiguousarray(examples, np.uint8 if self.data.scale < 1 else np.float32)
         data, block, shape, dtype = self.data, self.block, examples.shape[1:], examples.dtype

@@ -61,7 +61,7 @@ def in_turn(earlier: Any, later: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """A kernel's address and then its arguments', and all that must live as long as they."""
 
     name: str
@@ -87,7 +87,7 @@ class Kernel:
     address: int
     owner: Any = field(repr=False)
 
-    def on(self, *arrays: np.ndarray) -> Call:
+    def on(self, *arrays: np.ndarray) -> KernelCall:
         """The call on these arrays, if they are what the kernel was compiled for."""
         for array, (name, (dtype, size)) in zip(arrays, self.needs.items(), strict=True):
             if array.dtype != dtype or array.size < size or not array.flags.c_contiguous:
@@ -95,7 +95,9 @@ class Kernel:
                     f"{self.name} needs {size:,} contiguous {np.dtype(dtype)} as {name}, "
                     f"not {array.dtype} {array.shape}"
                 )
-        return Call(self.name, [self.address, *(array.ctypes.data for array in arrays)], arrays)
+        return KernelCall(
+            self.name, [self.address, *(array.ctypes.data for array in arrays)], arrays
+        )
 
 
 def kernel(factory: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from fedsweep.training.backends.cpu.compiler import Call, Floats, Ints, Longs, inlined, kernel
+from fedsweep.training.backends.cpu.compiler import Floats, Ints, KernelCall, Longs, inlined, kernel
 from fedsweep.training.backends.cpu.layout import LANES
 from fedsweep.training.jobs import PADDING
 
@@ -43,9 +43,9 @@ class Program:
     def __init__(
         self,
         block: Block,
-        before: Sequence[Call],
-        each: Sequence[Call],
-        after: Sequence[Call] = (),
+        before: Sequence[KernelCall],
+        each: Sequence[KernelCall],
+        after: Sequence[KernelCall] = (),
     ) -> None:
         self.block, self.calls = block, [*before, *each, *after]
         self._counts = [len(before), len(each), len(after)]
@@ -53,7 +53,7 @@ class Program:
         for entry, call in zip(self._table, self.calls, strict=True):
             entry[: len(call.addresses)] = call.addresses
 
-    def on(self, rows: np.ndarray, labels: np.ndarray, keys: np.ndarray) -> Call:
+    def on(self, rows: np.ndarray, labels: np.ndarray, keys: np.ndarray) -> KernelCall:
         """The call that runs these batches, given as by ``Job.batches``."""
         if rows.shape != labels.shape or rows.shape[:1] != keys.shape or rows.ndim != 2:
             raise ValueError(
@@ -69,7 +69,7 @@ class Program:
 
 @intrinsic
 def _call(_: Any, entry: Any) -> Any:
-    """Make the ``Call`` that is an entry of a program's table."""
+    """Make the ``KernelCall`` that is an entry of a program's table."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         word = ir.IntType(64)

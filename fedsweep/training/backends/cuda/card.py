@@ -15,7 +15,7 @@ from torch import Tensor
 from fedsweep.cache import cached, source_digest
 from fedsweep.folders import kernel_folder
 from fedsweep.seeds import digest
-from fedsweep.training.backends.cuda.source import FOLDER, THREADS, Source
+from fedsweep.training.backends.cuda.source import FOLDER, THREADS, KernelSource
 from fedsweep.training.backends.tracing import Unsupported
 
 Argument = Tensor | int | ctypes.Structure | None
@@ -63,7 +63,7 @@ class Card:
 
         return _checked(driver.cuDriverGetVersion()), nvrtc.nvrtcVersion()[1:]
 
-    def load(self, source: Source) -> Launch:
+    def load(self, source: KernelSource) -> Launch:
         """The source's kernels, compiled unless they are in the cache."""
         key = digest(source_digest(), self.software(), self.architecture, source.text)
         entry = kernel_folder() / f"cuda.sm_{self.architecture}.{key[:32]}.cubin"

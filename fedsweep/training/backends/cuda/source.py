@@ -24,7 +24,7 @@ _MOST_WEIGHTS, _MOST_WORKSPACE = 2**24, 2**17
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     """``weights`` is a model's length, padded to whole cache lines.
 
     ``workspace`` is how many floats of global memory a block needs for each example.
@@ -38,7 +38,7 @@ class Source:
 
 def describe(
     network: Network, layers: Sequence[Layer], data: ResidentData, multiprocessor_shared: int
-) -> Source:
+) -> KernelSource:
     """The source for a card whose multiprocessors each have so many bytes of shared memory."""
     weights_at = dict(zip(network.names, accumulate([0, *network.lengths]), strict=False))
     shape, workspace = network.shape, 0
@@ -86,7 +86,9 @@ def describe(
         raise Unsupported("it is too large for one block of threads")
     number_type = "unsigned char" if data.dataset.x_train.dtype == np.uint8 else "float"
     parts = [f"using Number = {number_type};", _constants(constants), *structs]
-    return Source("\n".join([*parts, '#include "model.cu"\n']), shared_bytes, weights, workspace)
+    return KernelSource(
+        "\n".join([*parts, '#include "model.cu"\n']), shared_bytes, weights, workspace
+    )
 
 
 def _geometry(source: tuple[int, ...], layer: Layer) -> dict[str, float]:

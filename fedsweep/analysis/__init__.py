@@ -1,1 +1,0 @@
-"""The study's results, computed from stored games: contributions, measures and exported tables."""

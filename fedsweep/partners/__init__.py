@@ -1,0 +1,1 @@
+"""Valuing real partners: from their files, from summaries or by retraining."""

@@ -1,0 +1,41 @@
+"""The evidence for paying partners by their rows, from their summaries."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fedsweep.clients.consortium import Consortium
+from fedsweep.partners.evidence import measure
+from fedsweep.partners.summaries.denoising import estimated_sums
+from fedsweep.partners.summaries.summary import ExactSummary, PrivateSummary, Summary
+from fedsweep.statements.evidence import Evidence
+from fedsweep.tables.notices import Log
+from fedsweep.tables.spelling import in_natural_order
+
+
+def consortium_from(summaries: Sequence[Summary]) -> Consortium:
+    """Return the partners' sums, in the order of their names. The summaries share a dictionary."""
+    ordered = sorted(summaries, key=lambda summary: in_natural_order(summary.name))
+    dictionary = ordered[0].dictionary
+    if private := [each.calibration for each in ordered if isinstance(each, PrivateSummary)]:
+        sums, linear = estimated_sums(private), private[0].features
+    else:
+        sums = [each.sums for each in ordered if isinstance(each, ExactSummary)]
+        linear = dictionary.design.linear
+    partners = {summary.name: own for summary, own in zip(ordered, sums, strict=True)}
+    outcome = dictionary.outcome
+    return Consortium(outcome.column, outcome.kind, partners, linear, dictionary.nonlinear)
+
+
+def measure_summaries(
+    summaries: Sequence[Summary], consortium: Consortium, pooled: bool, log: Log
+) -> Evidence:
+    """Value the ``consortium`` of these summaries, and record which summaries they were."""
+    evidence = measure(consortium, pooled, log)
+    ordered = sorted(summaries, key=lambda summary: summary.name)
+    privacy = ordered[0].privacy
+    source = {
+        "summaries": {summary.name: summary.checksum for summary in ordered},
+        "summaries_period": ordered[0].period,
+        "privacy": privacy and privacy.model_dump(),
+    }
+    return replace(evidence, facts={**evidence.facts, **source})

@@ -1,0 +1,50 @@
+"""Telling a partner, before it sends a summary, how much the noise may move its share."""
+
+import numpy as np
+
+from fedsweep.partners.summaries.calibration import Calibration
+from fedsweep.partners.summaries.denoising import noise_variances
+
+_ASSUMED_GAIN = 0.2
+"""The part of the outcome's variation that the columns are assumed to explain."""
+_EXAMPLE_SHARE = 0.1
+_Z = 1.96
+
+
+def relative_uncertainty(partner: Calibration) -> float:
+    """Return the 95% half-width that the noise gives a partner's value, as a fraction of the value.
+
+    A value is about 2θᵀb − θᵀGθ, for the model θ and the partner's moment b and Gram matrix G. The
+    model is not known yet, so its length is taken from an assumed gain. Only noisy numbers are
+    used, so a partner that decides by this whether to send gives nothing away.
+    """
+    kind, means = partner.dictionary.outcome.kind, partner.outcome_means
+    noise = noise_variances(partner)
+    class_variance = float(means @ (1 - means))
+    # What one person adds to each entry on the diagonal of G, and to the label's sum of squares.
+    gram_weight = {"two classes": class_variance, "time": means[0]}.get(kind, 1.0)
+    label_variance = class_variance if kind == "classes" else 1.0
+    gram_variance = noise.gram * gram_weight**2 if kind == "two classes" else noise.gram
+
+    explained = _ASSUMED_GAIN * max(label_variance, 1e-9)
+    model_squared = explained / gram_weight
+    variance = 4 * noise.moment * model_squared + 2 * gram_variance * model_squared**2
+    return float(_Z * np.sqrt(variance) / (partner.people * explained))
+
+
+def uncertainty_text(partner: Calibration) -> str:
+    """Say in words how far the noise may move this partner's share."""
+    relative = relative_uncertainty(partner)
+    low, high = (
+        value / (value + 1 - _EXAMPLE_SHARE)
+        for value in _EXAMPLE_SHARE * np.array([max(0, 1 - relative), 1 + relative])
+    )
+    advice = (
+        " More people, a longer period or fewer columns would narrow it." if relative > 0.25 else ""
+    )
+    return (
+        f"The noise makes your share uncertain by roughly ±{relative:.0%} of itself: a share of "
+        f"{_EXAMPLE_SHARE:.0%} could come out between {low:.1%} and {high:.1%}. That assumes that "
+        f"the columns explain {_ASSUMED_GAIN:.0%} of the outcome's variation; if they explain "
+        f"{_ASSUMED_GAIN / 4:.0%}, it is about twice as wide.{advice}"
+    )

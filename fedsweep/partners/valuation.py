@@ -1,0 +1,220 @@
+"""Paying partners by their rows. The evidence holds each one's value, and none of their sums."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fedsweep.errors import counted
+from fedsweep.games.shares import ROUNDING, positive_shares
+from fedsweep.statements.evidence import Evidence
+from fedsweep.statements.valuation import (
+    AMOUNT,
+    DATA_RANGE,
+    SHARE,
+    Explanation,
+    StatementColumn,
+    Valuation,
+)
+
+_COLUMNS = [
+    StatementColumn("rows", "Rows", "{:,}"),
+    StatementColumn("cases", "Cases", "{:,}"),
+    StatementColumn(
+        "missing", "Missing", "{:.0%}", "the part of the partner's cells that have no value"
+    ),
+    StatementColumn(
+        "worth_per_row",
+        "Row's worth",
+        "{:.2f}×",
+        "what one of its rows earns, against the average row",
+    ),
+    *(SHARE, AMOUNT, DATA_RANGE),
+    StatementColumn(
+        "share_by_rows", "By count", "{:.1%}", "its share if every row earned the same"
+    ),
+    StatementColumn(
+        "share_by_shapley",
+        "By Shapley",
+        "{:.1%}",
+        "its share by the Shapley value of partners, which pays for being a partner, and so for "
+        "entering as two",
+    ),
+]
+_WITH_NOISE = {
+    "rows": StatementColumn(
+        "rows", "People", "{:,}", "the partner's number of people, with privacy noise"
+    ),
+    "cases": StatementColumn(
+        "cases", "Cases", "{:,}", "how many of them are cases, with privacy noise"
+    ),
+    "worth_per_row": StatementColumn(
+        "worth_per_row",
+        "Person's worth",
+        "{:.2f}×",
+        "what one of its people earns, against the average person",
+    ),
+    "share_interval": DATA_RANGE._replace(
+        heading="95% interval",
+        meaning="where the share would lie, with 95% confidence, on other rows like these and with "
+        "other privacy noise. More people narrow it",
+    ),
+    "share_by_rows": StatementColumn(
+        "share_by_rows", "By count", "{:.1%}", "its share if every person earned the same"
+    ),
+}
+"""The columns that mean something else in a statement from private summaries, by key."""
+_MODELS = {
+    "two classes": "the first Newton step of a logistic regression, from each partner's base rate",
+    "classes": "a ridge regression on an indicator for each class",
+    "amounts": "a ridge regression",
+    "time": "the first Newton step of a Cox model with each partner as a stratum",
+}
+_ASSUMPTION = (
+    "The rule assumes that every row is real, and was not picked by its outcome. A partner that "
+    "invents rows, or holds back those that fit badly, can raise its share, and no sums can show "
+    "that."
+)
+_STEPS = (
+    "tables/values.csv holds each partner's value: its rows' part of the gain. A share is that "
+    "value, or zero if it is negative, over the sum of those.",
+    "The values follow from the partners' sums, which this statement does not hold. Whoever has "
+    "the summaries checks them with “fedsweep verify FOLDER SUMMARY…”, and whoever has the files "
+    "by valuing them again.",
+)
+
+
+def solve(evidence: Evidence) -> Valuation:
+    facts, parties = evidence.facts, evidence.facts["parties"]
+
+    def column(key: str, otherwise: Any = np.nan) -> np.ndarray:
+        return np.array([otherwise if p[key] is None else p[key] for p in parties.values()], float)
+
+    values, by_rows = column("value"), column("rows") / column("rows").sum()
+    pays = min(facts["gain_interval"][0], values.max()) > ROUNDING
+    shares, by_shapley = positive_shares(values), positive_shares(column("shapley"))
+    keys = "value", "alone", "without", "shapley"
+    table = pl.DataFrame({"name": list(parties)} | {key: column(key) for key in keys}).fill_nan(
+        None
+    )
+    valuation = Valuation(
+        *(shares, _explanation(facts)),
+        intervals=column("share_interval", [np.nan] * 2),
+        # What a retrained statement has beside these is empty here: nothing is trained or drawn.
+        figures={"replicates": 0, "settled": True, "chance": 0.0, "test_share": None}
+        | {key: [] for key in ("runs", "other_runs", "rounds", "round_weights")}
+        | {key: {} for key in ("federation", "conventions")},
+        party_figures={
+            "worth_per_row": shares / by_rows if pays else None,
+            "share_by_rows": by_rows,
+            "share_by_shapley": by_shapley if pays else None,
+            "luck": np.zeros(len(values)),
+            "share_as_two": shares * pays,
+        },
+        warnings=list(_warnings(facts)) if pays else [],
+        tables={"values": table},
+    )
+    if pays:
+        return valuation
+    return valuation.withheld(
+        "what the partners' rows explain cannot be told from noise. It is {:.1%} of the variation, "
+        "with a 95% interval of {:.1%} to {:.1%}".format(
+            facts["scores"]["everyone"], *facts["gain_interval"]
+        )
+    )
+
+
+def _warnings(facts: Mapping[str, Any]) -> Iterator[str]:
+    for name, party in facts["parties"].items():
+        if facts.get("privacy"):
+            if party["value"] <= ROUNDING:
+                yield (
+                    f"The summary of {name!r} does not add to the gain, so it earns nothing. Its "
+                    "outcomes may follow the common pattern only weakly, or the privacy noise may "
+                    "hide what it adds; its interval shows how much that could be."
+                )
+        elif party["cases"] in (0, party["rows"]) and party["value"] <= ROUNDING:
+            yield f"All rows of {name!r} have one outcome, so they teach nothing and earn nothing."
+        elif party["value"] < -ROUNDING:
+            yield (
+                f"The rows of {name!r} lower the gain, so they earn nothing. Their outcomes follow "
+                "the common pattern less than half as strongly as the average row's."
+            )
+
+
+def _source(facts: Mapping[str, Any]) -> Iterator[str]:
+    """Yield sentences on what the values were computed from."""
+    if not facts["summaries"]:
+        yield "It was computed from the partners' files."
+        return
+    period = f" for {facts['summaries_period']}" if facts.get("summaries_period") else ""
+    yield (
+        f"It was computed from the partners' summaries{period}, in which copies of another "
+        "partner's rows cannot be seen."
+    )
+    if privacy := facts.get("privacy"):
+        yield (
+            f"Each summary is differentially private for one person, with ε = "
+            f"{privacy['epsilon']:g} and δ = {privacy['delta']:g}. The values are corrected for "
+            "that noise, and the intervals include it. A person counts once, however many rows "
+            "they have."
+        )
+    elif "privacy" in facts:
+        yield "The summaries hold exact sums, with no privacy guarantee."
+
+
+def _explanation(facts: Mapping[str, Any]) -> Explanation:
+    gain, (low, high), tested = (
+        facts["scores"]["everyone"],
+        facts["gain_interval"],
+        facts["test_rows"],
+    )
+    where = f"in a test set of {counted(tested, 'row')}" if tested else "in new rows like theirs"
+    within = "" if facts["pooled"] else ", within each partner" * (not tested)
+    centred = (
+        "Rows are centred on everyone's means, so differences between partners count."
+        if facts["pooled"]
+        else "Each partner's rows are centred on its own means, so having more cases earns nothing."
+    )
+    features = counted(facts["features"], "feature")
+    features += ", random non-linear ones among them" * facts["nonlinear"]
+    plain = facts["pooled"] and facts["outcome"] == "two classes"
+    model = _MODELS["amounts" if plain else facts["outcome"]]
+    columns, steps = _COLUMNS, list(_STEPS)
+    if facts.get("privacy"):
+        columns = [_WITH_NOISE.get(column.key, column) for column in _COLUMNS]
+    if "privacy" in facts:
+        steps.append(
+            "A partner checks that its own summary was the one used with “fedsweep verify FOLDER "
+            "SUMMARY”, and needs nobody else's for that."
+        )
+    return Explanation(
+        subject=facts["sweep"],
+        summary=[
+            f"Together the partners' rows explain {gain:.1%} of the variation {where} (95% "
+            f"interval {low:.1%} to {high:.1%}). Each is paid for what its rows add."
+        ],
+        why=[
+            f"A model learnt from all the partners' rows explains {gain:.1%} of how the outcome "
+            f"varies {where}{within}. The shares divide that gain by what each row adds to it. So "
+            "more rows, and more telling rows, earn more, and no share grows by entering as two "
+            "partners.",
+            _ASSUMPTION,
+        ],
+        columns=columns,
+        conventions=[
+            "A value is the Aumann–Shapley value: what a little more of the partner's rows adds to "
+            "the gain, summed as everyone's rows grow from none to all."
+            + ("" if facts.get("privacy") else " Nothing is left to chance."),
+            f"The model is {model}. It has {features}, and a penalty of {facts['penalty']:.3g}.",
+            centred,
+            "The gain is R² on the test set."
+            if tested
+            else "The gain is R² less Mallows' correction for overfitting.",
+            *_source(facts),
+        ],
+        steps=steps,
+        csv_keys=("name", "rows", "cases", "share"),
+        party="Partner",
+    )

@@ -1,1 +1,0 @@
-"""From a valuation to money: the statement, its page, its text and its verification."""

@@ -1,1 +1,0 @@
-"""Everything drawn or worded: pages, figures and statements."""

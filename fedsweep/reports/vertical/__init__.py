@@ -1,1 +1,0 @@
-"""The vertical study's report."""

@@ -1,0 +1,96 @@
+"""What solving evidence gives: each party's value, how certain it is, and words that explain it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+
+class StatementColumn(NamedTuple):
+    """A column of a statement's table, which shows each party's ``key`` unless all are null.
+
+    ``format`` is a format string, or ``score`` for a score in the statement's metric.
+    """
+
+    key: str
+    heading: str
+    format: str
+    meaning: str = ""
+
+
+SHARE, AMOUNT = (
+    StatementColumn("share", "Share", "{:.2%}"),
+    StatementColumn("amount", "Amount", "{:,.2f}"),
+)
+DATA_RANGE = StatementColumn(
+    "share_interval",
+    "Data's range",
+    "{:.1%}",
+    "where the share would lie, with 95% confidence, on other rows like these. Only more data "
+    "narrows it",
+)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    subject: str
+    """What the statement's title names."""
+    summary: Sequence[str]
+    """A few lines on what was measured, which the terminal shows above the table."""
+    why: Sequence[str]
+    """The paragraphs that follow who gets what, on the page."""
+    columns: Sequence[StatementColumn]
+    conventions: Sequence[str]
+    steps: Sequence[str]
+    """How to get from tables/utilities.csv to the shares by hand."""
+    csv_keys: Sequence[str] = ("name", "share")
+    """The columns of tables/amounts.csv that come before the amount."""
+    party: str = "Party"
+    retained: str = "Retained"
+    """The label of the table's row for money that no party gets."""
+
+
+@dataclass(frozen=True)
+class Valuation:
+    """A budget is divided in proportion to the parties' ``values`` and the ``unclaimed`` rest.
+
+    Together those sum to ``total``, so a party's share is its value over the total.
+    """
+
+    values: np.ndarray
+    explanation: Explanation
+    total: float = 1.0
+    unclaimed: float = 0.0
+    intervals: np.ndarray | None = None
+    """Parties × (low, high): each share's 95% interval on other rows of data."""
+    stderr: np.ndarray | None = None
+    """Each share's standard error from sampling coalitions."""
+    alternatives: Mapping[str, Sequence[np.ndarray]] = field(default_factory=dict)
+    """The shares that each single ``run``, ``replicate`` and ``strategy`` would give."""
+    figures: Mapping[str, Any] = field(default_factory=dict)
+    """The method's own keys of statement.json."""
+    party_figures: Mapping[str, Any] = field(default_factory=dict)
+    """The method's own keys of each party, as arrays with a row for each. NaN is saved as null."""
+    headline: Sequence[str] = ()
+    """Warnings that come before all else."""
+    withheld_because: str | None = None
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    tables: Mapping[str, pl.DataFrame] = field(default_factory=dict)
+    """Steps on the way, which are saved as CSV by name."""
+
+    def withheld(self, reason: str) -> "Valuation":
+        """The same, but that nobody is paid. No share is then uncertain."""
+        return replace(
+            self,
+            values=np.zeros(len(self.values)),
+            total=1.0,
+            unclaimed=1.0,
+            intervals=None,
+            stderr=None,
+            alternatives={},
+            headline=(),
+            withheld_because=reason,
+        )

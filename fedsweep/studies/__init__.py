@@ -1,1 +1,0 @@
-"""The kinds of study: each has a config, a grid and an executor."""

@@ -1,1 +1,0 @@
-"""A grid of federations, each valued round by round."""

@@ -1,1 +1,0 @@
-"""Valuing real partners from their own files, with no config."""

@@ -1,1 +1,0 @@
-"""Tables whose columns are dealt to parties, each paid by the nucleolus."""

@@ -1,0 +1,1 @@
+"""Sweeps: grids of simulated federations, from their config to their report."""

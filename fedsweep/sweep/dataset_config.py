@@ -1,0 +1,140 @@
+"""The parts of a config that say who the clients are: datasets, splits and scenarios."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from fedsweep.clients.config import ClientsConfig
+from fedsweep.data.partition import Scenario, Split
+from fedsweep.errors import InputError, unknown
+from fedsweep.sweep.usercode import UserFunction
+from fedsweep.yamlfile import Section
+
+
+class DatasetConfig(ClientsConfig):
+    """A dataset of a sweep: its clients, how much of it is used, and how long they train on it.
+
+    Where a ``loader`` turns out to name clients, a number of ``clients`` is how many to draw.
+    """
+
+    loader: str | dict[str, Any] | None = None
+    standardize: bool | None = None
+    rounds: int | None = Field(default=None, ge=1)
+    total_epochs: int | None = Field(default=None, ge=1)
+    train_size: int | None = Field(default=None, ge=1)
+    test_size: int | None = Field(default=None, ge=1)
+    augment: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _all_of_a_loaders_clients(cls, given: Any) -> Any:
+        loads = isinstance(given, dict) and given.get("loader")
+        return {"clients": {"by": "client"}, **given} if loads else given
+
+    @field_validator("loader")
+    @classmethod
+    def _a_call(cls, given: Any) -> Any:
+        if given is not None:
+            UserFunction.of(given)
+        return given
+
+    def _has_one_source(self) -> bool:
+        return bool(self.path or self.loader)
+
+    def _check_source(self) -> None:
+        if self.loader:
+            for key in ("path", "test", "label", "ignore", "table", "image_size", "within"):
+                if getattr(self, key):
+                    raise InputError(f"{key} is for files, and this dataset has a loader")
+            if self.named and self.by != "client":
+                raise InputError("with a loader, clients is a number, or is left out to take all")
+        super()._check_source()
+
+    @model_validator(mode="after")
+    def _check_training(self) -> Self:
+        if self.standardize is False and self.label:
+            raise InputError("a table's columns are always standardised as they are encoded")
+        if (self.rounds is None) == (self.total_epochs is None):
+            raise InputError("give either rounds or total_epochs, and not both")
+        return self
+
+    def rounds_at(self, local_epochs: int) -> int:
+        return self.rounds or (self.total_epochs or 0) // local_epochs
+
+
+class SplitConfig(Section):
+    kind: Literal["size", "label", "classes", "explicit"] = "explicit"
+    per_client: int | None = Field(default=None, ge=1)
+    sizes: list[Annotated[float, Field(gt=0)]] | None = None
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        given = bool(self.sizes), bool(self.per_client)
+        if given != (self.kind == "explicit", self.kind == "classes"):
+            raise InputError(
+                "a split is `size`, `label`, {kind: classes, per_client: N} or "
+                "{sizes: [one number per client]}"
+            )
+        return self
+
+    def split(self) -> Split:
+        return Split(self.kind, tuple(self.sizes or ()), self.per_client)
+
+    @property
+    def title(self) -> str:
+        if self.per_client:
+            return f"classes per_client={self.per_client}"
+        return f"sizes {':'.join(f'{size:g}' for size in self.sizes)}" if self.sizes else self.kind
+
+
+_Client = Annotated[Annotated[int, Field(ge=0)] | str, Field(union_mode="left_to_right")]
+"""By number from 0, or by name."""
+
+
+class ScenarioConfig(Section):
+    kind: Literal["clean", "label_noise", "free_rider", "duplicate"]
+    client: _Client | None = None
+    rate: float | None = Field(default=None, gt=0, le=1)
+    of: _Client | None = None
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        for key, kinds in (
+            ("client", ("label_noise", "free_rider", "duplicate")),
+            ("rate", ("label_noise",)),
+            ("of", ("duplicate",)),
+        ):
+            if getattr(self, key) is not None and self.kind not in kinds:
+                raise InputError(f"{key} does not apply to {self.kind}")
+        return self
+
+    def scenario(self, names: Sequence[str]) -> Scenario:
+        """Among clients of these names."""
+        if self.kind == "clean":
+            return Scenario()
+        client = self._number(self.client or 0, names)
+        rate = (self.rate or 0.5) if self.kind == "label_noise" else None
+        of = self._number(int(client == 0) if self.of is None else self.of, names)
+        if self.kind == "duplicate" and of == client:
+            raise InputError("a client cannot be a duplicate of itself")
+        return Scenario(self.kind, client, rate, of if self.kind == "duplicate" else None)
+
+    def _number(self, client: int | str, names: Sequence[str]) -> int:
+        if isinstance(client, str):
+            if client not in names:
+                raise unknown("client", client, names)
+            return names.index(client)
+        if client >= len(names):
+            raise InputError(f"its clients are 0 to {len(names) - 1}, but not so in {self.title!r}")
+        return client
+
+    @property
+    def title(self) -> str:
+        given = self.model_dump(exclude_none=True, exclude={"kind"})
+        shown = (f"{k}={v}" if isinstance(v, str) else f"{k}={v:g}" for k, v in given.items())
+        return " ".join([self.kind, *shown])

@@ -1,0 +1,208 @@
+"""A shard of federations inside a Ray worker."""
+
+import io
+import pickle
+import re
+import zipfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
+
+import polars as pl
+import torch
+
+from fedsweep.clients.sites import Sites
+from fedsweep.data.dataset import Dataset
+from fedsweep.data.resident import ResidentData
+from fedsweep.federation.engine import Engine, State
+from fedsweep.federation.retraining import Retraining
+from fedsweep.federation.settings import RunSpec
+from fedsweep.federation.strategies import Rule, rule_for
+from fedsweep.metrics import METRICS
+from fedsweep.results.federations import DEFAULT_METRICS, StoredMetric, to_frame, to_row
+from fedsweep.results.provenance import provenance
+from fedsweep.runner.devices import claim_hardware, fallback_note
+from fedsweep.runner.study import Executor
+from fedsweep.sweep.model_files import ModelFiles, network_of
+from fedsweep.training.backends.base import Backend
+from fedsweep.training.backends.choice import choose_backend
+from fedsweep.training.backends.cuda.trial import Workload
+from fedsweep.training.hardware import Hardware
+from fedsweep.training.network import Network
+
+_resident: dict[tuple[Any, ...], ResidentData] = {}
+"""The dataset that this worker used last. Workers are reused, and shards come by dataset."""
+
+_CARD_ERROR = re.compile(r"\b(CUDA|HIP|cuDNN)( driver)? error|\b(CU|HIP)(BLAS|DNN)_STATUS_")
+
+_STATE_PARTS = {
+    "collections": {"OrderedDict"},
+    "fedsweep.data.partition": {"Scenario", "Split"},
+    "fedsweep.federation.engine": {"Federation"},
+    "fedsweep.federation.retraining": {"Retraining"},
+    "fedsweep.federation.settings": {
+        "RunSpec",
+        "Scoring",
+        "Strategy",
+        "Training",
+        "ValuationSettings",
+    },
+    "fedsweep.games.rounds": {"RoundGame"},
+    "numpy": {"dtype", "ndarray"},
+    "numpy._core.multiarray": {"_reconstruct", "scalar"},
+    "numpy._core.numeric": {"_frombuffer"},
+    "torch._utils": {"_rebuild_tensor_v2"},
+}
+_RENAMED = {("fedsweep.federation.settings", "Valuation"): "ValuationSettings"}
+"""The classes that earlier releases' checkpoints know by another name."""
+
+
+class _StateReader(pickle.Unpickler):
+    """Builds what a federation is made of, and calls nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        name = _RENAMED.get((module, name), name)
+        if name not in _STATE_PARTS.get(module, ()):
+            raise pickle.UnpicklingError(f"{module}.{name} is no part of a federation")
+        return super().find_class(module, name)
+
+
+def build_engine(
+    specs: list[RunSpec],
+    data: ResidentData,
+    hardware: Hardware,
+    wanted: str = "auto",
+    files: ModelFiles | None = None,
+) -> Engine:
+    """An engine for these runs, which share a model, a precision and a number of local epochs."""
+    spec, dataset = specs[0], data.dataset
+    files = files or ModelFiles(Path())
+    files.install(spec.training.model)
+    network = network_of(spec.training, dataset, spec.standardize is None)
+    files.check(spec.training, network)
+    jobs = sum(run.clients * min(run.federations, run.side_by_side) for run in specs)
+    examples = spec.local_training(1).examples(-(-len(dataset.y_train) // spec.clients))
+    workload = Workload(jobs, examples, spec.training.batch_size)
+    backend = choose_backend(network, data, hardware, wanted, spec.training.precision, workload)
+    return Engine(backend, partial(_rule, network))
+
+
+def backend_note(spec: RunSpec, backend: Backend) -> str:
+    return f"The model {spec.training.model} runs on {backend}."
+
+
+def made_by(backend: Backend) -> str:
+    """The provenance of runs on this back end."""
+    return provenance(backend.hardware.name, backend.name, backend.verdict)
+
+
+def _rule(network: Network, spec: RunSpec) -> Rule:
+    if not spec.strategy.imported:
+        return rule_for(spec.strategy)
+    from fedsweep.flower.rule import FlowerRule
+
+    return FlowerRule(spec.strategy, network, spec.training.lr)
+
+
+class FederationExecutor(Executor):
+    def __init__(
+        self,
+        specs: list[RunSpec],
+        data: Dataset | Sites,
+        gpu_fraction: float,
+        backend: str = "auto",
+        files: ModelFiles | None = None,
+    ) -> None:
+        self.specs, spec, hardware = specs, specs[0], claim_hardware(gpu_fraction)
+        self.sites = data.of_seed(spec.seed) if isinstance(data, Sites) else None
+        seed = spec.seed if isinstance(data, Sites) and (data.drawn or data.draw) else None
+        how = hardware.device, spec.augment, spec.standardize is None
+        key = (spec.data, spec.clients, seed, spec.train_size, spec.test_size, how)
+        if key not in _resident:
+            _resident.clear()
+            dataset = self.sites.dataset(spec.seed) if self.sites else cast(Dataset, data)
+            dataset = dataset.subset(spec.train_size, spec.test_size)
+            _resident[key] = ResidentData(dataset, *how)
+        self.engine = build_engine(specs, _resident[key], hardware, backend, files)
+        self.backend = self.engine.backend
+        self.notes = fallback_note(gpu_fraction, hardware), backend_note(spec, self.backend)
+
+    def start(self, spec: RunSpec) -> State:
+        return self.engine.start(spec)
+
+    def advance(self, states: list[State]) -> list[State]:
+        return self.engine.advance(states)
+
+    def remaining(self, state: State) -> int:
+        return 0 if state.finished else state.spec.steps - state.steps_done
+
+    def stacks_trials(self) -> bool:
+        return self.backend.hardware.lanes(self.engine.network, 1) >= 8
+
+    def recover(self, error: Exception) -> bool:
+        if not isinstance(error, torch.OutOfMemoryError):
+            return False
+        before, self.backend.hardware = self.backend.hardware, self.backend.hardware.halved()
+        return before != self.backend.hardware
+
+    def needs_new_process(self, error: Exception) -> bool:
+        return bool(_CARD_ERROR.search(str(error)))
+
+    def results(self, states: list[State]) -> pl.DataFrame:
+        metrics = DEFAULT_METRICS
+        if scoring := self.specs[0].scoring:
+            (rates,) = self.engine.data.dataset.scores(None, **vars(scoring)).tolist()
+            metrics = {
+                name: StoredMetric(METRICS[name].lower_is_better, rate)
+                for name, rate in zip(scoring.metrics, rates, strict=True)
+            }
+        return to_frame([self._row(state, metrics) for state in states])
+
+    def _row(self, state: State, metrics: dict[str, StoredMetric]) -> dict[str, Any]:
+        spec, dataset = state.spec, self.engine.data.dataset
+        extras: dict[str, Any] = {"seconds": state.seconds}
+        if isinstance(state, Retraining):
+            games, more = state.game(dataset)
+            for part, table in more.items():
+                extras |= {
+                    f"{part}_{m}": column for m, column in zip(metrics, table.T, strict=True)
+                }
+        else:
+            games = list(state.games)
+            for place, (name, _) in enumerate(spec.valuation.measures):
+                extras[f"measure_{name}"] = [x for round_ in state.measured for x in round_[place]]
+        if self.sites:
+            extras["rows"] = self.sites.rows
+            extras["labels"] = self.sites.different_labels
+            extras["test_share"] = [self.sites.test_share if self.sites.drawn else 1]
+        names = dataset.clients or [str(client) for client in range(spec.clients)]
+        return to_row(
+            *(
+                spec.run_id,
+                spec.settings,
+                made_by(self.backend),
+                names,
+                state.sizes,
+                dataset.classes,
+            ),
+            *(games, state.diverged, metrics, extras),
+        )
+
+    def dump(self, states: dict[str, Any]) -> bytes:
+        buffer = io.BytesIO()
+        torch.save(states, buffer, pickle_protocol=5)
+        return buffer.getvalue()
+
+    def load(self, checkpoint: bytes) -> dict[str, Any]:
+        # Anything but a zip file, or one of TorchScript, would take PyTorch past the reader.
+        names = zipfile.ZipFile(io.BytesIO(checkpoint)).namelist()
+        if not checkpoint.startswith(b"PK\3\4") or any("constants.pkl" in n.lower() for n in names):
+            raise pickle.UnpicklingError("not a checkpoint")
+        reader = SimpleNamespace(__name__="reader", Unpickler=_StateReader)
+        device = self.backend.hardware.device
+        states = torch.load(io.BytesIO(checkpoint), device, reader, weights_only=False)
+        # The settings, which name code to import, are the plan's and never the checkpoint's.
+        saved = (spec for spec in self.specs if spec.run_id in states)
+        return {spec.run_id: replace(states[spec.run_id], spec=spec) for spec in saved}

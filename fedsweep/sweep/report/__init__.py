@@ -1,0 +1,1 @@
+"""A sweep's report: its findings, figures and tables."""

@@ -1,0 +1,327 @@
+"""The report's sections. Each adds itself to a page, or nothing where it does not apply."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import polars as pl
+
+from fedsweep.pages.page import Page
+from fedsweep.pages.tabular import Cell
+from fedsweep.sweep.analysis import stability
+from fedsweep.sweep.analysis.corruption import EXPOSED
+from fedsweep.sweep.analysis.intervals import means
+from fedsweep.sweep.analysis.measures import Measures
+from fedsweep.sweep.analysis.methods import COSTS
+from fedsweep.sweep.report import figures, opening, paper
+from fedsweep.sweep.report.facets import Facets
+from fedsweep.sweep.report.findings import no_replicates
+from fedsweep.sweep.report.layouts import across_conditions, listing, mean_cell, score_heading
+
+SECTIONS: list[Callable[[Page, Measures], None]] = []
+"""The report's sections, in the order of this file."""
+
+
+def section(write: Callable[[Page, Measures], None]) -> Callable[[Page, Measures], None]:
+    SECTIONS.append(write)
+    return write
+
+
+def _by_condition(
+    page: Page, table: pl.DataFrame, labels: dict[str, str], value: str, what: str, name: str
+) -> None:
+    """One value of a table again, for each condition that the sweep varies."""
+    if (table := table.drop_nulls(value))["axis"].count():
+        layout = across_conditions(table, labels, partial(mean_cell, name=value))
+        caption = f"{what}, %, at each value of each axis. A column pools the other axes"
+        caption += ", except that valuations are never pooled" * ("valuation" in table["axis"])
+        page.table(layout, caption + ".", f"{name}_by_condition", table)
+
+
+def _settings(table: pl.DataFrame, dataset: str = "Dataset") -> dict[str, str]:
+    """The headings of the columns that tell a table's settings apart."""
+    labels = {"panel": dataset} | ({"alpha": "α"} if table["alpha"].count() else {})
+    varied = "local_epochs" in table and table["local_epochs"].n_unique() > 1
+    return labels | ({"local_epochs": "e"} if varied else {})
+
+
+def _pooled(measures: Measures) -> str:
+    varied = set(measures.sample.conditions) - {"valuation"}
+    return " This table pools all settings." * bool(varied)
+
+
+section(opening.other_shares)
+section(opening.course)
+
+
+@section
+def noise_floor(page: Page, measures: Measures) -> None:
+    if measures.moves.is_empty() and not measures.sample.has_truth:
+        return
+    page.heading("Strategy, or just luck?")
+    if measures.luck not in measures.moves["change"]:
+        page.warning(no_replicates(measures))
+    page.data("noise", stability.noise(measures.contributions))
+    if measures.moves.is_empty():
+        return
+    page.paragraph(
+        "The budget moved between two payouts is the money that would have to change hands to turn "
+        "one into the other. Here two runs on the same clients are each paid as “fedsweep payout” "
+        "would pay them. They differ in the aggregation strategy, which is how the server merges "
+        f"the clients' models; or by luck, which here means {measures.luck_means}."
+    )
+    facets = Facets(measures.moves_by_strategy)
+    page.figure(
+        "noise_floor",
+        figures.noise_beside_strategy(facets, measures.sample.strategies),
+        "The budget moved between two runs, one of them with the strategy that is named. Lines are "
+        f"95% intervals over seeds, and are cut at the end of the axis.{facets.caption}",
+    )
+    table, change = measures.moves_by_setting, {"change": "What changes"}
+    _by_condition(
+        page, measures.moves_by_condition, change, "budget_moved", "Budget moved", "movement"
+    )
+    headings = ("Budget moved, %", "Ranking flips, %", "Best-paid changes, %", "Pairs swapped, %")
+    dealt = " α says how evenly examples were dealt: the lower, the more unequal the clients."
+    page.table(
+        listing(
+            table,
+            _settings(table) | change,
+            dict(zip(stability.MOVES, headings, strict=True)),
+        ),
+        "A ranking flips when any two clients change places." + dealt * measures.sample.has_truth,
+        "movement",
+        table,
+    )
+
+
+@section
+def pairs(page: Page, measures: Measures) -> None:
+    def cell(row: Mapping[str, Any]) -> Cell:
+        p = "" if row["p"] is None else f", p = {row['p']:.3f}".replace("= 0.000", "< 0.001")
+        return Cell(
+            f"{100 * row['same_round']:.1f}", row["verdict"] + p, row["verdict"] == "differ"
+        )
+
+    if (effects := measures.effects_by_condition).is_empty():
+        return
+    page.heading("Which strategies differ?")
+    if len(measures.sample.strategies) > figures.MOST_PAIRED:
+        figure = figures.moved_by_pair(measures.effects, measures.sample.strategies)
+        page.figure(
+            "moved_by_pair",
+            figure,
+            "The budget moved between each two strategies, over all settings.",
+        )
+    page.table(
+        across_conditions(effects, {"strategy": "Strategy", "strategy_b": "Against"}, cell),
+        "The budget moved, %. Two strategies differ if their difference repeats from one replicate "
+        "to the next. p is the chance of so much agreement by luck (a sign-flip test over the "
+        "seeds, with Holm's correction within each column), and must be at most 5%. A real "
+        "difference can be smaller than luck's."
+        + " A column that pools settings shows a difference in some of them, not in each."
+        * bool(effects["axis"].count()),
+        "strategy_pairs",
+        effects,
+    )
+
+
+section(paper.distances)
+section(paper.published)
+section(paper.halting)
+section(paper.discrepancies)
+
+
+@section
+def methods(page: Page, measures: Measures) -> None:
+    table = measures.methods
+    page.heading("Valuation methods compared")
+    truth = "There is no ground truth here; “valuation: {rule: [own, retrain]}” would give one."
+    if measures.contributions.by_retraining:
+        truth = (
+            "The ground truth is retraining: a model is trained for each group of clients, and a "
+            "client is worth what it adds to them on average. That row is not ranked."
+        )
+    elif table["distance"].count():
+        truth = (
+            "Where examples are dealt at random, a client's share of them stands in for the ground "
+            "truth, so “size” is not ranked. For the truth itself, set “valuation: "
+            "{rule: [own, retrain]}”."
+        )
+    page.paragraph(
+        f"{truth} Shapley, Banzhaf and leave-one-out are rules that divide each round's gain; "
+        "“size” pays by examples and “equal” pays all alike."
+    )
+    values = {
+        "distance": "Budget misplaced, %",
+        "rank_correlation": "Rank correlation",
+        "by_strategy": "Moved by strategy, %",
+        "by_luck": "Moved by luck, %",
+        "planted_found": "Planted found, %",
+        "federations": "Federations trained",
+        "models_scored": "Models scored",
+        "seconds": "Seconds",
+    }
+    costs = (pl.Series(name, list(map(_amount, table[name])), pl.String) for name in COSTS)
+    page.table(
+        listing(
+            table.with_columns(costs),
+            {"method": "Method"},
+            {name: heading for name, heading in values.items() if table[name].count()},
+        ),
+        "Rows are in the order of their means, and those with overlapping intervals may tie. A "
+        "rank correlation of 1 orders the clients as the truth does, and 0 no better than chance. "
+        "Costs are of one run, and seconds include its "
+        "training." + _pooled(measures),
+        "methods",
+        table,
+    )
+    value = "distance" if table["distance"].count() else "by_luck"
+    what = values[value].removesuffix(", %")
+    _by_condition(page, measures.methods_by_condition, {"method": "Method"}, value, what, "methods")
+
+
+def _amount(cost: float | None) -> str | None:
+    return None if cost is None else f"{cost:,.0f}" if cost >= 100 else f"{cost:.3g}"
+
+
+@section
+def sampling(page: Page, measures: Measures) -> None:
+    if measures.sampling.is_empty():
+        return
+    page.heading("What sampling adds")
+    values = {"sampling": "Another sample, %", "budget_moved": "Noise floor, %"}
+    page.table(
+        listing(measures.sampling, {"panel": "Dataset", "strategy": "Strategy"}, values),
+        "With many clients, only a sample of their groups (coalitions) is scored. This is the "
+        "budget expected to move if only that sample were drawn again, from the estimates' "
+        "standard errors. Replicates draw their own coalitions, so the noise floor includes it. A "
+        "larger valuation.budget lowers it.",
+        "sampling",
+        measures.sampling,
+    )
+
+
+@section
+def learning(page: Page, measures: Measures) -> None:
+    if len(measures.runs) == 1:
+        return
+    page.heading("What the models learned")
+    metric = measures.sample.metric
+    runs = measures.runs.filter(valuation=measures.sample.valuation)  # All train alike.
+    scores = measures.sample.named(
+        means(runs, ["panel", "alpha", "local_epochs", "strategy"], "score")
+    )
+    labels = _settings(scores) | {"strategy": "Strategy"}
+    layout = listing(scores, labels, {metric: score_heading(metric)})
+    page.table(layout, "On test data, after the last round.", metric, scores)
+
+
+@section
+def planted(page: Page, measures: Measures) -> None:
+    if measures.planted.is_empty():
+        return
+    page.heading("Is the planted client exposed?")
+    page.paragraph("A scenario spoils one client on purpose, to see whether its pay shows it.")
+    exposed = pl.when("exposed").then(pl.lit("yes")).otherwise(pl.lit("no"))
+    values = {
+        "share": "Its share, %",
+        "size_share": "Its size share, %",
+        "clean_share": "Its share when clean, %",
+        "singled_out": "Singled out, % of runs",
+        "exposed": "Exposed",
+    }
+    page.table(
+        listing(
+            measures.planted.with_columns(exposed=exposed),
+            _settings(measures.planted, "Scenario") | {"strategy": "Strategy"},
+            values,
+        ),
+        "Shares as a payout gives them. A noisy client or free rider is singled out when nobody is "
+        "paid less for its size; a duplicate, when it and its original are paid more alike than "
+        f"any other two. Exposed means in at least {EXPOSED:.0%} of runs.",
+        "planted",
+        measures.planted,
+    )
+
+
+@section
+def remedies(page: Page, measures: Measures) -> None:
+    table = measures.remedies
+    if len(table) < 2:
+        return
+    page.heading("Steadier payouts")
+    page.paragraph(
+        "Neutral valuation scores clients by plain averaging, whatever strategy trains the model. "
+        "Consensus averages the shares over strategies and replicates. FedRandom draws the "
+        "strategy at random each round. Retraining trains a federation for each group of clients."
+    )
+    truth = "retraining" if measures.contributions.by_retraining else "sizes"
+    values = {
+        "between_replicates": "Moved by luck, %",
+        "between_strategies": "Moved by strategy, %",
+        "distance": f"Distance to {truth} × 100",
+        measures.sample.metric: score_heading(measures.sample.metric),
+        "federations": "Federations per payout",
+    }
+    cost = pl.Series(list(map(_amount, table["federations"])))
+    page.table(
+        listing(
+            table.with_columns(federations=cost),
+            {"remedy": "Payout"},
+            {name: heading for name, heading in values.items() if table[name].count()},
+            2,
+        ),
+        "Shares as a payout gives them. The distance is squared, and is over the settings that "
+        "have a ground truth. An average's movement is between two halves of it that share no run. "
+        "FedRandom moves by strategy only if the sweep has several pools of strategies to draw "
+        "from." + _pooled(measures),
+        "remedies",
+        table,
+    )
+    value = "between_strategies" if table["between_strategies"].count() else "between_replicates"
+    what, labels = values[value].removesuffix(", %"), {"remedy": "Payout"}
+    _by_condition(page, measures.remedies_by_condition, labels, value, what, "remedies")
+    for remedy, how in (
+        ("neutral valuation", "set “valuation: {rule: [own, neutral]}”"),
+        ("retraining", "add retrain to “valuation.rule”"),
+        ("FedRandom", "add FedRandom to “strategies”"),
+    ):
+        if remedy not in table["remedy"] and not measures.sample.recorded:
+            page.paragraph(f"To compare {remedy} too, {how}.")
+
+
+@section
+def conventions(page: Page, measures: Measures) -> None:
+    page.heading("Conventions")
+    page.paragraph(
+        "These choices lie between the stored scores and a share. A coalition is a group of "
+        "clients."
+    )
+    chosen = measures.conventions
+    fitted = "each strategy's mean optimal R" if measures.sample.has_truth else "the last round"
+    halting = f"halting round: {chosen.halting_round or fitted}"
+    scale = measures.sample.stored[0].games[0].scales[chosen.utility]
+    page.bullets([*chosen.meanings(scale.lower_is_better), halting])
+    if replace(chosen, negatives="clip") != measures.contributions.paying:
+        page.paragraph(
+            "No payout follows the config's “report” section or rescales rounds. Nor, therefore, "
+            "does what this page says of shares as a payout gives them."
+        )
+    page.table(
+        across_conditions(
+            measures.sensitivity_by_condition,
+            {"option": "Option", "choice": "Changed to"},
+            partial(mean_cell, name="budget_moved"),
+        ),
+        "The budget moved, %, when one option changes and the halting rounds stay. Raw shares can "
+        "be negative, so they can move more than the whole budget. Each option is a flag "
+        "of “fedsweep report”, and needs no retraining. Options that some run cannot support "
+        "(a sampled game has only Shapley values) are not listed.",
+        "sensitivity",
+        measures.sensitivity_by_condition,
+    )
+
+
+section(opening.example)

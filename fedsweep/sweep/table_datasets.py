@@ -1,0 +1,47 @@
+"""A labelled table as a dataset whose rows are dealt to the clients."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fedsweep.clients.config import TableOptions
+from fedsweep.data.dataset import Dataset, from_arrays
+from fedsweep.data.holdout import hold_out
+from fedsweep.errors import InputError
+from fedsweep.tables.encoding import encode
+from fedsweep.tables.groups import split_groups
+from fedsweep.tables.labels import class_names, two_sided
+from fedsweep.tables.loader import Data, Target, load
+from fedsweep.tables.notices import Log
+from fedsweep.tables.options import as_config_key
+from fedsweep.tables.reader import open_table
+
+AS_DATASET_KEY = as_config_key(
+    "table.", "table.", metric="metrics: [{}]", ignore="ignore: {}", label="label: {}"
+)
+
+
+def load_table(path: Path, target: Target, options: TableOptions, log: Log) -> Dataset:
+    """A table as a dataset. Naming positive classes makes a task of many classes binary."""
+    try:
+        table = open_table(path, options, log, AS_DATASET_KEY)
+        data = load([table], replace(target, positive=()), options)
+        if target.positive and data.labels.outputs > 2:
+            data = replace(data, labels=two_sided(data.labels, target.positive))
+        data.note_summary()
+        return _dataset(data, options.test_share)
+    except InputError as error:
+        raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+
+
+def _dataset(data: Data, test_share: float) -> Dataset:
+    """The encoding is fitted on the training rows alone."""
+    y, split = data.labels.values, partial(hold_out, share=test_share)
+    train, test = split_groups(split, data.labels.strata, data.groups)
+    x = encode(data.held[0], train, np.arange(len(y))).T
+    if not x[train].any():
+        raise InputError("every column but the label has one value throughout")
+    dataset = from_arrays(x[train], y[train], x[test], y[test], regression=data.labels.regression)
+    return replace(dataset, names=class_names(data.labels), sided=bool(data.labels.positive))

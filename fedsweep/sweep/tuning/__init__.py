@@ -1,0 +1,1 @@
+"""Searching for each strategy's best settings with Ray Tune."""

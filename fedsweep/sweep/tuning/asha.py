@@ -1,0 +1,232 @@
+"""One strategy's search, as Ray Tune runs it."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fedsweep.data.dataset import Dataset
+from fedsweep.federation.catalogue import builtin
+from fedsweep.federation.settings import RunSpec
+from fedsweep.metrics import METRICS
+from fedsweep.overrides import environment
+from fedsweep.results.record import Record
+from fedsweep.runner.attempts import advised
+from fedsweep.runner.capacity import needs
+from fedsweep.seeds import digest
+from fedsweep.sweep.model_files import ModelFiles
+from fedsweep.sweep.search_config import Domain, TuneConfig
+from fedsweep.sweep.tuning.trials import CURVE
+
+_TRAINING = "training."
+_DIVERGED = -1e30
+"""Below any score, and yet a number that ASHA can take quantiles of."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """``specs`` are the federations that each trial trains. Client settings in ``domains`` are
+    named ``training.KEY``; the other keys are the strategy's arguments.
+    Trials are ranked by ``metric``.
+    """
+
+    title: str
+    specs: list[RunSpec]
+    domains: dict[str, Domain]
+    config: TuneConfig
+    metric: str = "accuracy"
+
+    @property
+    def key(self) -> str:
+        domains = {name: domain.model_dump() for name, domain in self.domains.items()}
+        how = self.config.model_dump(exclude={"training", "strategies"})
+        how |= {} if self.metric == "accuracy" else {"metric": self.metric}
+        return digest([spec.run_id for spec in self.specs], domains, how)[:8]
+
+    @property
+    def trials(self) -> int:
+        return self.config.samples if self.domains else 1
+
+    def run_id(self, trial: int) -> str:
+        return digest(self.key, trial)[:16]
+
+    def untuned(self) -> dict[str, Any]:
+        """The searched settings as the config has them, where it has them."""
+        spec = self.specs[0]
+        known = {_TRAINING + key: value for key, value in vars(spec.training).items()}
+        known |= spec.strategy.args
+        return {name: known[name] for name in self.domains if known.get(name) is not None}
+
+
+def divide(point: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A point of the search as client settings and strategy arguments."""
+    training = {k.removeprefix(_TRAINING): v for k, v in point.items() if k.startswith(_TRAINING)}
+    return training, {key: value for key, value in point.items() if not key.startswith(_TRAINING)}
+
+
+def _at(spec: RunSpec, point: dict[str, Any]) -> RunSpec:
+    training, args = divide(point)
+    strategy = replace(spec.strategy, args=spec.strategy.args | args)
+    strategy = strategy if strategy.imported else builtin(strategy.name, **strategy.args)
+    return replace(spec, strategy=strategy, training=replace(spec.training, **training))
+
+
+class _TrialError(Exception):
+    """Carries a failed trial's cause, and what it printed, to the driver."""
+
+
+def _trial(point: dict[str, Any], **work: Any) -> None:
+    from ray import tune
+
+    from fedsweep.runner.task import (
+        MOST_PRINTED,
+        hide_cards_not_given,
+        printing_to_file,
+        take_printed,
+    )
+    from fedsweep.runner.worker import full_cause
+
+    hide_cards_not_given()
+    with printing_to_file() as log:
+        printed = ""
+        try:
+            for report in _rounds(point, **work):
+                printed = (printed + take_printed(log).decode(errors="replace"))[-MOST_PRINTED:]
+                tune.report(report | {"printed": printed})
+        except Exception as error:  # A user's model or strategy can raise anything.
+            printed += take_printed(log).decode(errors="replace")
+            raise _TrialError(full_cause(error), printed) from None
+
+
+def _rounds(
+    point: dict[str, Any],
+    specs: list[RunSpec],
+    dataset: Dataset,
+    gpus: float,
+    backend: str,
+    files: ModelFiles,
+    metric: str,
+) -> Iterator[dict[str, Any]]:
+    """The federations' mean validation scores after every round."""
+    from fedsweep.data.resident import ResidentData
+    from fedsweep.runner.devices import claim_hardware, fallback_note
+    from fedsweep.sweep.executor import backend_note, build_engine, made_by
+
+    hardware = claim_hardware(gpus)
+    data = ResidentData(dataset, hardware.device, specs[0].augment, specs[0].standardize is None)
+    engine = build_engine(specs, data, hardware, backend, files)
+    note = fallback_note(gpus, hardware)
+    if engine.backend.verdict:
+        note = backend_note(specs[0], engine.backend)
+    sign = -1 if METRICS[metric].lower_is_better else 1
+    federations, curves = [engine.start(_at(spec, point)) for spec in specs], []
+    for number in range(1, specs[0].rounds + 1):
+        federations = engine.advance(federations)
+        diverged = any(federation.diverged for federation in federations)
+        if not diverged:
+            scores = zip(*(federation.scores for federation in federations), strict=True)
+            curves.append([sum(score) / len(federations) for score in scores])
+        history = {"curves": curves, "diverged": diverged, "provenance": made_by(engine.backend)}
+        score = _DIVERGED if diverged else sign * curves[-1][specs[0].metrics.index(metric)]
+        yield {"round": number, "score": score, "history": json.dumps(history), "note": note}
+        if diverged:
+            return
+
+
+def run_search(
+    search: Search,
+    dataset: Dataset,
+    request: dict[str, Any],
+    options: dict[str, Any],
+    record: Record,
+    say: Callable[[str], None],
+) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """Run or resume a search. Returns the stored trials' rows, and the causes of failed ones."""
+    from ray import tune
+
+    resources = needs(request)
+    bound = tune.with_parameters(
+        _trial,
+        specs=search.specs,
+        dataset=dataset,
+        gpus=resources["GPU"],
+        **options,
+        metric=search.metric,
+    )
+    trainable = tune.with_resources(bound, tune.PlacementGroupFactory([resources]))
+    quiet = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_GLOBAL_CHECKPOINT_S": "5"}
+    # Tune would otherwise answer Ctrl-C by returning as if it had finished.
+    with environment(quiet | {"TUNE_DISABLE_SIGINT_HANDLER": "1", "RAY_AIR_NEW_OUTPUT": "0"}):
+        results = _tuner(search, trainable, record.folder / "tune").fit()
+    rows, errors = [], {}
+    for result in results:
+        number = int(Path(result.path).name.rpartition("_")[2])
+        last = result.metrics or {}
+        error, printed = getattr(result.error, "cause", result.error), last.get("printed")
+        if isinstance(error, _TrialError):
+            cause, printed = error.args
+        else:
+            cause = f"{type(error).__name__}: {error}"
+        say(last.get("note", ""))
+        if printed:
+            log = record.append_log(search.key, f"Trial {number}:\n{printed}\n".encode())
+            say(f"What trials print is kept in {log.parent}, a file for each strategy.")
+        if error is not None:
+            errors[search.run_id(number)] = advised(cause)
+            continue
+        history = json.loads(last["history"])
+        rows.append(
+            {
+                "run_id": search.run_id(number),
+                "status": "diverged" if history["diverged"] else "done",
+                "settings": json.dumps(result.config),
+                "provenance": history["provenance"],
+                "completed": len(history["curves"]) == search.specs[0].rounds,
+                **{
+                    CURVE + name: [scores[column] for scores in history["curves"]]
+                    for column, name in enumerate(search.specs[0].metrics)
+                },
+            }
+        )
+    return rows, errors
+
+
+def _tuner(search: Search, trainable: Any, storage: Path) -> Any:
+    from ray import tune
+    from ray.tune.schedulers import ASHAScheduler
+    from ray.tune.search import BasicVariantGenerator
+
+    space = {}
+    for name, domain in search.domains.items():
+        ((kind, values),) = domain.model_dump(exclude_none=True).items()
+        space[name] = tune.choice(values) if kind == "choice" else getattr(tune, kind)(*values)
+    saved = storage / search.key
+    if tune.Tuner.can_restore(str(saved)) and any(saved.glob("experiment_state*.json")):
+        return tune.Tuner.restore(str(saved), trainable, restart_errored=True, param_space=space)
+    config, rounds = search.config, search.specs[0].rounds
+    return tune.Tuner(
+        trainable,
+        param_space=space,
+        tune_config=tune.TuneConfig(
+            metric="score",
+            mode="max",
+            num_samples=search.trials,
+            search_alg=BasicVariantGenerator([search.untuned()], random_state=config.seed),
+            scheduler=ASHAScheduler(
+                time_attr="round",
+                max_t=rounds,
+                grace_period=min(rounds, config.grace_rounds or math.ceil(rounds / 4)),
+                reduction_factor=config.reduction_factor,
+            ),
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        ),
+        run_config=tune.RunConfig(
+            name=search.key,
+            storage_path=str(storage),
+            verbose=0,
+            failure_config=tune.FailureConfig(max_failures=1),
+        ),
+    )

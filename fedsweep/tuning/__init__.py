@@ -1,1 +1,0 @@
-"""Searching each strategy's settings with Ray Tune."""
