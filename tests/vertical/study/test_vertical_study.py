@@ -12,7 +12,7 @@ from fedsweep.results.record import Record
 from fedsweep.runner.configs import read_study
 from fedsweep.tracking.store import Store
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 HOSTILE = "=<b>$x_&"
 CONFIG = f"""
 kind: vertical
