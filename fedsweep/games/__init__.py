@@ -1,4 +1,8 @@
-"""Cooperative games: a game is a vector of 2^n values indexed by bit mask (player i is bit i)."""
+"""Cooperative games, and the rules that divide a game's value among its players.
+
+A game of n players is a vector of 2^n utilities, one for each coalition. The vector is indexed by
+bit mask: player i belongs to a coalition if bit i of its index is set.
+"""
 
 from fedsweep.games.bankruptcy import (
     adjusted_proportional,

@@ -1,4 +1,4 @@
-"""Rules that divide an estate among claims which may add up to more than it.
+"""This module has the rules that divide an estate among claims that may add up to more than it.
 
 Every rule takes an estate and a vector of claims and returns a vector of awards. The literature
 assumes 0 ≤ estate ≤ total claims. Outside that, a negative claim counts as zero, an estate of zero
@@ -23,7 +23,11 @@ MAX_AMOUNT = 1e100
 
 
 def as_problem(estate: float, claims: ArrayLike) -> tuple[float, np.ndarray]:
-    """Check a problem, and bring it to claims ≥ 0 and 0 ≤ estate ≤ their total."""
+    """Validate an estate and its claims, and return them in the range that the rules assume.
+
+    Negative claims become zero, and the estate is clipped to lie between zero and the total of the
+    claims. Raises InputError for anything but finite numbers of a reasonable size.
+    """
     try:
         estate, amounts = float(estate), np.asarray(claims, dtype=float)
     except (TypeError, ValueError, OverflowError) as error:
@@ -32,7 +36,8 @@ def as_problem(estate: float, claims: ArrayLike) -> tuple[float, np.ndarray]:
         raise InputError("the claims must be a list of at least one number")
     if not abs(estate) <= MAX_AMOUNT:
         raise InputError(f"the estate must be finite and at most {MAX_AMOUNT:g}, not {estate}")
-    if (bad := np.flatnonzero(~(np.abs(amounts) <= MAX_AMOUNT))).size:
+    bad = np.flatnonzero(~(np.abs(amounts) <= MAX_AMOUNT))
+    if bad.size:
         raise InputError(
             f"claim {bad[0] + 1} must be finite and at most {MAX_AMOUNT:g}, not {amounts[bad[0]]}"
         )
@@ -41,7 +46,11 @@ def as_problem(estate: float, claims: ArrayLike) -> tuple[float, np.ndarray]:
 
 
 def bankruptcy_game(estate: float, claims: ArrayLike) -> np.ndarray:
-    """The 2^n values v(S) = max(0, estate − the claims outside S), for up to 20 claims."""
+    """Return the cooperative game of a bankruptcy problem with up to 20 claims.
+
+    A coalition's utility is what remains after paying everyone else in full: v(S) = max(0, estate −
+    the claims outside S). The 2^n utilities are indexed by bit mask.
+    """
     estate, claims = as_problem(estate, claims)
     if len(claims) > MAX_PLAYERS:
         raise InputError(f"a game of {len(claims)} claims is too large; the limit is {MAX_PLAYERS}")
@@ -49,31 +58,32 @@ def bankruptcy_game(estate: float, claims: ArrayLike) -> np.ndarray:
 
 
 def talmud(estate: float, claims: ArrayLike) -> np.ndarray:
-    """The Talmud rule, which is the bankruptcy game's nucleolus (Aumann and Maschler, 1985).
+    """Return each claimant's award under the Talmud rule, in O(n log n) time.
 
-    Equal awards until everyone has half their claim, then equal losses. O(n log n).
+    Awards are equal until everyone has half their claim, and beyond that losses are equal. This is
+    the nucleolus of the bankruptcy game (Aumann and Maschler, 1985).
     """
     estate, claims = as_problem(estate, claims)
     total = claims.sum()
     if estate <= total / 2:
-        return _fill(estate, claims / 2)
-    return claims - _fill(total - estate, claims / 2)
+        return _share_equally(estate, claims / 2)
+    return claims - _share_equally(total - estate, claims / 2)
 
 
 def proportional(estate: float, claims: ArrayLike) -> np.ndarray:
-    """Everyone gets the same fraction of their claim."""
+    """Return awards that give every claimant the same fraction of their claim."""
     estate, claims = as_problem(estate, claims)
     return claims * (estate / claims.sum() if estate else 0.0)
 
 
 def constrained_equal_awards(estate: float, claims: ArrayLike) -> np.ndarray:
-    """Everyone gets the same, but no more than their claim."""
+    """Return awards that are equal, except that nobody gets more than their claim."""
     estate, claims = as_problem(estate, claims)
-    return claims if estate == claims.sum() else _fill(estate, claims)
+    return claims if estate == claims.sum() else _share_equally(estate, claims)
 
 
 def constrained_equal_losses(estate: float, claims: ArrayLike) -> np.ndarray:
-    """Everyone loses the same, but no more than their claim."""
+    """Return awards that fall equally short of each claim, except that none is below zero."""
     estate, claims = as_problem(estate, claims)
     if estate == claims.sum():
         return claims
@@ -85,22 +95,27 @@ def constrained_equal_losses(estate: float, claims: ArrayLike) -> np.ndarray:
 
 
 def adjusted_proportional(estate: float, claims: ArrayLike) -> np.ndarray:
-    """First what nobody else claims; the rest in proportion to the claims left, capped at it."""
+    """Return each claimant's award under the adjusted proportional rule.
+
+    Each claimant first gets the part of the estate that the others do not claim. The rest is
+    divided in proportion to the remaining claims, each of which is capped at that rest.
+    """
     estate, claims = as_problem(estate, claims)
     if estate == claims.sum():
         return claims
     # Others' claims are summed directly: total − own would lose them beside one huge claim.
-    before = np.append(0, np.cumsum(claims)[:-1])
-    after = np.append(np.cumsum(claims[::-1])[-2::-1], 0)
-    conceded = np.clip(estate - (before + after), 0, claims)
+    earlier_claims = np.append(0, np.cumsum(claims)[:-1])
+    later_claims = np.append(np.cumsum(claims[::-1])[-2::-1], 0)
+    conceded = np.clip(estate - (earlier_claims + later_claims), 0, claims)
     rest = max(estate - conceded.sum(), 0)
     return conceded + proportional(rest, np.minimum(claims - conceded, rest))
 
 
 def random_arrival(estate: float, claims: ArrayLike, seed: int = 0) -> np.ndarray:
-    """The mean award when claimants queue in random order: the bankruptcy game's Shapley value.
+    """Return each claimant's mean award when claimants are paid in full in a random order.
 
-    Exact for up to 20 positive claims. Beyond that it is ``sampled_arrival`` with this ``seed``.
+    This is the Shapley value of the bankruptcy game. It is exact for up to 20 positive claims.
+    Beyond that it is estimated from random orders, which ``seed`` determines.
     """
     estate, claims = as_problem(estate, claims)
     if estate == claims.sum():
@@ -113,15 +128,20 @@ def random_arrival(estate: float, claims: ArrayLike, seed: int = 0) -> np.ndarra
     players = len(ordered)
     if players > MAX_PLAYERS:
         return awards
-    by_size = np.array([1 / (players * comb(players - 1, size)) for size in range(players)])
-    weights = by_size[subset_sums(np.ones(players - 1, dtype=np.int8))]
+    weight_by_size = np.array([1 / (players * comb(players - 1, size)) for size in range(players)])
+    weights = weight_by_size[subset_sums(np.ones(players - 1, dtype=np.int8))]
     for claim, position in zip(*np.unique(ordered, return_index=True), strict=True):
-        left = estate - subset_sums(np.delete(ordered, position))
-        awards[claims == claim] = min(np.clip(left, 0, claim) @ weights, claim)
+        remaining = estate - subset_sums(np.delete(ordered, position))
+        awards[claims == claim] = min(np.clip(remaining, 0, claim) @ weights, claim)
     return awards
 
 
 def arrival_is_sampled(estate: float, claims: ArrayLike) -> bool:
+    """Return whether the random-arrival awards must be estimated by sampling.
+
+    That is so if there are more than 20 positive claims, and the estate is positive but does not
+    cover them all.
+    """
     estate, claims = as_problem(estate, claims)
     return bool(np.count_nonzero(claims) > MAX_PLAYERS and 0 < estate < claims.sum())
 
@@ -129,10 +149,11 @@ def arrival_is_sampled(estate: float, claims: ArrayLike) -> bool:
 def sampled_arrival(
     estate: float, claims: ArrayLike, queues: int | None = None, seed: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Random-arrival awards and their standard errors, from queues served from both ends.
+    """Estimate the random-arrival awards, and return them with their standard errors.
 
-    The default is 20,000 queues, falling to 50 as the claims grow from 500 to 200,000. Equal claims
-    get their mean award; their standard error is that of one of them, so it errs on the high side.
+    ``queues`` random orders of the claimants are drawn, and each is paid from both ends. The
+    default is 20,000 queues, falling to 50 as the claims grow from 500 to 200,000. Equal claims get
+    their mean award; their standard error is that of one of them, so it errs on the high side.
     """
     estate, claims = as_problem(estate, claims)
     if queues is None:
@@ -140,30 +161,37 @@ def sampled_arrival(
     if queues < 2:
         raise InputError(f"a standard error needs at least 2 queues, not {queues}")
     rng = generator("arrival", seed)
-    total, squares = np.zeros(len(claims)), np.zeros(len(claims))
+    total = np.zeros(len(claims))
+    squares = np.zeros(len(claims))
     batch = max(1, 10**6 // len(claims))
     for start in range(0, queues, batch):
         order = np.tile(np.arange(len(claims)), (min(batch, queues - start), 1))
         rng.permuted(order, axis=1, out=order)
         queued = claims[order]
-        paid = (_serve(estate, queued) + _serve(estate, queued[:, ::-1])[:, ::-1]).ravel() / 2
+        forwards = _pay_in_order(estate, queued)
+        backwards = _pay_in_order(estate, queued[:, ::-1])[:, ::-1]
+        paid = (forwards + backwards).ravel() / 2
         total += np.bincount(order.ravel(), paid)
         squares += np.bincount(order.ravel(), paid**2)
     mean = total / queues
     stderr = np.sqrt(np.maximum(squares / queues - mean**2, 0) / (queues - 1))
     _, group, sizes = np.unique(claims, return_inverse=True, return_counts=True)
-    return np.minimum((np.bincount(group, mean) / sizes)[group], claims), stderr
+    mean_of_equal_claims = np.bincount(group, mean) / sizes
+    return np.minimum(mean_of_equal_claims[group], claims), stderr
 
 
-def _serve(estate: float, queues: np.ndarray) -> np.ndarray:
-    """What each place in each queue gets when everyone is paid in full while the estate lasts."""
+def _pay_in_order(estate: float, queues: np.ndarray) -> np.ndarray:
+    """Return the awards when each queue's claims are paid in order until the estate runs out.
+
+    ``queues`` holds claims in their order of arrival. It and the result are (queues, claimants).
+    """
     ahead = np.zeros_like(queues)
     np.cumsum(queues[:, :-1], axis=1, out=ahead[:, 1:])
     return np.clip(estate - ahead, 0, queues)
 
 
-def _fill(amount: float, caps: np.ndarray) -> np.ndarray:
-    """Share ``amount`` equally, nobody above their cap."""
+def _share_equally(amount: float, caps: np.ndarray) -> np.ndarray:
+    """Return awards that sum to ``amount`` and are equal, except that none exceeds its cap."""
     below = np.append(0, np.cumsum(np.sort(caps))[:-1])
     # Capping the k smallest and sharing the rest never overshoots the level, and one k hits it.
     level = ((amount - below) / np.arange(len(caps), 0, -1)).max()

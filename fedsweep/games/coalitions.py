@@ -1,4 +1,8 @@
-"""Coalitions as bit masks and as boolean matrices (coalitions × players)."""
+"""This module lists a game's coalitions, and validates a game's vector of utilities.
+
+A coalition is written either as a bit mask, in which player i is bit i, or as a row of a boolean
+matrix (coalitions × players).
+"""
 
 from functools import lru_cache
 
@@ -13,14 +17,17 @@ MAX_PLAYERS = 20
 
 @lru_cache(maxsize=16)
 def all_coalitions(players: int) -> np.ndarray:
-    """Every coalition in bit-mask order, as a read-only boolean matrix."""
+    """Return a read-only boolean matrix (2^players, players) of each coalition's members.
+
+    Row k is the coalition whose bit mask is k.
+    """
     members = (np.arange(2**players)[:, None] >> np.arange(players) & 1).astype(bool)
     members.flags.writeable = False
     return members
 
 
 def as_game(values: ArrayLike) -> tuple[np.ndarray, int]:
-    """Check a vector of 2^n values; return it as floats, with n."""
+    """Validate a game's 2^n utilities, and return them as floats with the number of players n."""
     try:
         game = np.asarray(values, dtype=float)
     except (TypeError, ValueError) as error:

@@ -1,4 +1,7 @@
-"""The solution concepts by which a sweep's stored games can be solved."""
+"""This module lists the solution concepts, such as the Shapley value, that solve stored games.
+
+It also turns a user's own function into such a concept.
+"""
 
 import importlib
 import pkgutil
@@ -18,10 +21,17 @@ from fedsweep.games.semivalues import solve
 
 @dataclass(frozen=True)
 class Concept:
-    """``solve`` maps games (..., 2^n) to values (..., n), and is told whether to ``omit_empty``.
+    """A solution concept: a way to turn the utilities of coalitions into a value for each player.
 
-    One that does not go ``by_round`` gets a single game, the weighted sum of a run's rounds. Only a
-    ``linear`` one has a term to omit. One that is ``estimated`` is what a sampled game gives.
+    Attributes:
+        meaning: A phrase that describes the concept in reports.
+        solve: Maps games (..., 2^n) to values (..., n). Its argument ``omit_empty`` says whether
+            to leave out what each player adds to the empty coalition.
+        linear: Whether the values are linear in the game. Only then is there a term to omit.
+        by_round: Whether each round is solved separately. If not, ``solve`` gets a single game,
+            the weighted sum of a run's rounds.
+        estimated: Whether this is the concept that a sample of the coalitions estimates.
+        most_clients: The largest number of clients that it can solve for, if there is a limit.
     """
 
     meaning: str
@@ -33,7 +43,7 @@ class Concept:
 
 
 Rule = Callable[[np.ndarray], ArrayLike]
-"""A user's own: from a game's 2^n values, indexed by bit mask, to a number for each player."""
+"""A user's function from a game's 2^n values, indexed by bit mask, to a number for each player."""
 
 CONCEPTS = {
     "shapley": Concept(
@@ -59,7 +69,13 @@ CONCEPTS = {
 
 
 def own_concept(name: str, rule: Rule) -> Concept:
-    def one(game: np.ndarray) -> np.ndarray:
+    """Return a solution concept that solves each round's game with a user's function, ``rule``.
+
+    If the function fails or returns the wrong shape, the InputError calls the concept ``name``.
+    """
+
+    def solve_one(game: np.ndarray) -> np.ndarray:
+        """Return the rule's value for each player of one game, after validating its result."""
         players = len(game).bit_length() - 1
         try:
             values = np.asarray(rule(game.copy()), dtype=float)
@@ -73,14 +89,19 @@ def own_concept(name: str, rule: Rule) -> Concept:
         return values
 
     def solve_each(games: np.ndarray, omit_empty: bool) -> np.ndarray:
-        return np.apply_along_axis(one, -1, games)
+        """Map games (..., 2^n) to values (..., n). ``omit_empty`` has no effect."""
+        return np.apply_along_axis(solve_one, -1, games)
 
     return Concept(f"each round is solved by {name}", solve_each, linear=False)
 
 
 def import_rule(path: str) -> Rule:
-    """``module:function``, from the current folder or installed."""
-    sys.path.insert(0, folder := str(Path.cwd()))
+    """Import and return the function that ``path`` names as ``module:function``.
+
+    The module is looked for in the current folder, and then among the installed packages.
+    """
+    folder = str(Path.cwd())
+    sys.path.insert(0, folder)
     try:
         importlib.invalidate_caches()
         rule = pkgutil.resolve_name(path)

@@ -1,4 +1,4 @@
-"""One bankruptcy problem, from an estate and claims to awards, shares and money."""
+"""This module solves one bankruptcy problem, from estate and claims to awards, shares and money."""
 
 import pkgutil
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ _ALIASES = {
 
 @dataclass(frozen=True)
 class Division:
+    """The result of dividing an estate among claims, and optionally a budget of money with it."""
+
     rule: str
     estate: float
     claims: np.ndarray
@@ -40,9 +42,11 @@ class Division:
     notes: list[str]
 
     def _repr_html_(self) -> str:
+        """Return the division as HTML, for display in a notebook."""
         return str(pkgutil.resolve_name("fedsweep.pages.notebook:division")(self.as_json()))
 
     def as_json(self) -> dict[str, Any]:
+        """Return the fields as a dict of plain numbers, lists and text that JSON can hold."""
         return {
             "rule": self.rule,
             "estate": self.estate,
@@ -59,7 +63,10 @@ class Division:
 
 
 def rule_name(given: str) -> str:
-    """The key in ``RULES`` for a name or its alias."""
+    """Return the standard name of a bankruptcy rule, given any spelling of its name or an alias.
+
+    Raises InputError for an unknown rule.
+    """
     name = given.strip().lower().replace("_", "-").replace(" ", "-")
     name = _ALIASES.get(name, name)
     if name not in RULES:
@@ -74,9 +81,10 @@ def divide(
     budget: str | float | Decimal | None = None,
     seed: int = 0,
 ) -> Division:
-    """Divide an estate among claims by a rule, and a budget as award / estate, to the cent.
+    """Divide an estate among claims by a bankruptcy rule, and return the awards and shares.
 
-    ``seed`` matters only to random arrival with more than 20 positive claims.
+    If a ``budget`` is given, each claimant also gets award / estate of it, to the cent. ``seed``
+    matters only to random arrival with more than 20 positive claims.
 
     >>> divide(200, [100, 200, 300]).awards
     array([50., 75., 75.])
@@ -84,8 +92,11 @@ def divide(
     rule = rule_name(rule)
     money = None if budget is None else as_budget(budget)
     payable, _ = as_problem(estate, claims)
-    estate, claims = float(estate), np.asarray(claims, dtype=float)
-    notes, stderr = [], None
+    estate = float(estate)
+    claims = np.asarray(claims, dtype=float)
+
+    notes = []
+    stderr = None
     if rule == "random-arrival" and arrival_is_sampled(estate, claims):
         awards, stderr = sampled_arrival(estate, claims, seed=seed)
         notes.append("With more than 20 claims, random arrival is estimated from sampled queues.")
@@ -93,6 +104,22 @@ def divide(
         awards = RULES[rule](estate, claims)
     # Claims of 0.1 and 0.7 use up an estate of 0.8, whatever their floating-point sum says.
     surplus = estate - payable if estate > payable * (1 + 1e-14) else 0.0
+    notes += _notes_on_unusual_input(estate, claims, surplus)
+
+    shares = awards / estate if estate > 0 else np.zeros(len(awards))
+    amounts, retained = None, None
+    if money is not None:
+        # Without a positive estate all awards are zero, and the whole budget is retained.
+        retained_weight = surplus if estate > 0 else 1
+        *amounts, retained = apportion(money, np.append(awards, retained_weight))
+    return Division(
+        rule, estate, claims, awards, shares, surplus, stderr, money, amounts, retained, notes
+    )
+
+
+def _notes_on_unusual_input(estate: float, claims: np.ndarray, surplus: float) -> list[str]:
+    """Return sentences on how negative claims, an empty estate or a surplus were treated."""
+    notes = []
     if (claims < 0).any():
         notes.append("A negative claim counts as zero.")
     if estate <= 0:
@@ -101,10 +128,4 @@ def divide(
         )
     elif surplus:
         notes.append("The claims add up to less than the estate, so each is paid in full.")
-    shares = awards / estate if estate > 0 else np.zeros(len(awards))
-    amounts, retained = None, None
-    if money is not None:
-        *amounts, retained = apportion(money, np.append(awards, surplus if estate > 0 else 1))
-    return Division(
-        rule, estate, claims, awards, shares, surplus, stderr, money, amounts, retained, notes
-    )
+    return notes

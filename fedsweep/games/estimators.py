@@ -1,4 +1,4 @@
-"""Shapley values within a budget of coalitions. See docs/method.md."""
+"""This module estimates Shapley values from a limited number of coalitions (docs/method.md)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,16 +16,17 @@ MAX_SAMPLED_PLAYERS = 200
 MAX_BUDGET = 65_536
 
 Worth = Callable[[np.ndarray], np.ndarray]
-"""Maps coalitions (C × players, boolean) to their worths (C,)."""
+"""Maps coalitions (C × players, boolean) to their utilities (C,)."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Shapley values that sum to v(N) − v(∅), and the sample behind them.
+    """Estimated Shapley values, which sum to v(N) − v(∅), and the sample that they come from.
 
-    ``values ± 1.96 × stderr`` is a 95% interval. ``method`` is the one really used. The order of
-    ``coalitions`` carries the method's design, and some may repeat; ``evaluations`` counts the
-    distinct ones.
+    ``values ± 1.96 × stderr`` is a 95% confidence interval. ``method`` is the estimator that was
+    really used, or ``exact``. ``coalitions`` is a boolean matrix (coalitions × players), and
+    ``worths`` has the utility of each of its rows. The estimator relies on the order of the rows,
+    and some may repeat; ``evaluations`` counts the distinct ones.
     """
 
     values: np.ndarray
@@ -36,44 +37,58 @@ class Estimate:
     worths: np.ndarray
 
 
-class _Method(NamedTuple):
+class _Estimator(NamedTuple):
+    """An estimator's three functions.
+
+    They return the least budget for a number of players, draw the coalitions, and compute the
+    values and standard errors from the coalitions' utilities.
+    """
+
     least_budget: Callable[[int], int]
     draw: Callable[[Worth, int, int, np.random.Generator], np.ndarray]
     solve: Callable[[np.ndarray, np.ndarray, bool], tuple[np.ndarray, np.ndarray]]
 
 
-_METHODS = {
-    "regression": _Method(regression.least_budget, regression.draw, regression.solve),
-    "permutation": _Method(
+_ESTIMATORS = {
+    "regression": _Estimator(regression.least_budget, regression.draw, regression.solve),
+    "permutation": _Estimator(
         walks.least_antithetic_budget, walks.draw_antithetic, walks.solve_antithetic
     ),
-    "gtg": _Method(walks.least_guided_budget, walks.draw_guided, walks.solve_guided),
+    "gtg": _Estimator(walks.least_guided_budget, walks.draw_guided, walks.solve_guided),
 }
 
 
 def estimate_shapley(
     worth: Worth, players: int, budget: int, seed: int, method: str = "regression"
 ) -> Estimate:
-    """Shapley values from at most ``budget`` coalitions: exact if all 2^players fit, else sampled.
+    """Return Shapley values computed from at most ``budget`` coalitions, with standard errors.
 
-    ``worth`` maps a boolean matrix (coalitions × players) to a vector, and is asked for no
-    coalition twice. ``method`` is ``regression``, ``permutation`` or ``gtg``.
+    The values are exact if the budget covers all 2^players coalitions, and otherwise estimated.
+
+    Args:
+        worth: Maps a boolean matrix (coalitions × players) to each coalition's utility. It is asked
+            for no coalition twice.
+        method: The estimator: ``regression``, ``permutation`` or ``gtg``.
     """
-    coalitions, worths, used = sample(worth, players, budget, seed, method)
-    return from_sample(used, coalitions, worths)
+    coalitions, utilities, method_used = sample(worth, players, budget, seed, method)
+    return from_sample(method_used, coalitions, utilities)
 
 
 def check_budget(method: str, players: int, budget: int) -> None:
-    """Refuse a budget that gives neither exact values nor an estimate with a standard error."""
-    if method not in _METHODS:
-        raise unknown("valuation method", method, _METHODS)
+    """Refuse a budget of coalitions that is too small for the estimator ``method``.
+
+    The budget must give either exact values or an estimate with a standard error. An unknown
+    method, and a budget or number of players out of range, also raise InputError.
+    """
+    if method not in _ESTIMATORS:
+        raise unknown("valuation method", method, _ESTIMATORS)
     for name, number, limit in (
         ("number of players", players, MAX_SAMPLED_PLAYERS),
         ("valuation budget", budget, MAX_BUDGET),
     ):
         if not isinstance(number, Integral) or not 1 <= number <= limit:
             raise InputError(f"the {name} is a whole number from 1 to {limit:,}, not {number!r}")
-    least = min(2 ** int(players), _METHODS[method].least_budget(players))
+    least = min(2 ** int(players), _ESTIMATORS[method].least_budget(players))
     if budget < least:
         raise InputError(
             f"a valuation budget of {budget} coalitions is too small for {method} with {players} "
@@ -82,62 +97,76 @@ def check_budget(method: str, players: int, budget: int) -> None:
 
 
 def sample(
-    worth: Worth, players: int, budget: int, seed: int, method: str
+    utility: Worth, players: int, budget: int, seed: int, method: str
 ) -> tuple[np.ndarray, np.ndarray, str]:
-    """Draw and evaluate at most ``budget`` rows: coalitions, worths, and the method really used.
+    """Draw at most ``budget`` coalitions with the estimator ``method``, and evaluate them.
 
-    Worths that are not finite are passed on.
+    Returns the coalitions (a boolean matrix, coalitions × players), their utilities, and the method
+    really used, which is ``exact`` if the budget covers every coalition. Utilities that are not
+    finite are returned as they are.
     """
     check_budget(method, players, budget)
     players, budget = int(players), int(budget)
     if not isinstance(seed, Integral) or seed < 0:
         raise InputError(f"the seed is a whole number, at least 0, not {seed!r}")
-    once = _remembering(worth)
+    cached_utility = _with_cache(utility)
     if 2**players <= budget:
-        coalitions, method = all_coalitions(players), "exact"
+        coalitions = all_coalitions(players)
+        method = "exact"
     else:
-        coalitions = _METHODS[method].draw(once, players, budget, np.random.default_rng(seed))
-    return coalitions, once(coalitions), method
+        rng = np.random.default_rng(seed)
+        coalitions = _ESTIMATORS[method].draw(cached_utility, players, budget, rng)
+    return coalitions, cached_utility(coalitions), method
 
 
 def from_sample(
-    method: str, coalitions: np.ndarray, worths: np.ndarray, omit_empty: bool = False
+    method: str, coalitions: np.ndarray, utilities: np.ndarray, omit_empty: bool = False
 ) -> Estimate:
-    """The estimate from rows in the order that ``method`` drew them, for any measure of worth.
+    """Estimate Shapley values from coalitions that have already been drawn and evaluated.
 
-    ``omit_empty`` leaves out what a player adds to the empty coalition.
+    Args:
+        method: The estimator that drew the coalitions, or ``exact``.
+        coalitions: A boolean matrix (coalitions × players), in the order in which it was drawn.
+        utilities: Each coalition's utility, by any metric.
+        omit_empty: Whether to leave out what a player adds to the empty coalition.
     """
-    coalitions, worths = np.asarray(coalitions, dtype=bool), np.asarray(worths, dtype=float)
-    if not np.isfinite(worths).all():
+    coalitions = np.asarray(coalitions, dtype=bool)
+    utilities = np.asarray(utilities, dtype=float)
+    if not np.isfinite(utilities).all():
         raise InputError("a game's values must be finite")
     if method == "exact":
-        values = solve(as_game(worths)[0], "shapley", omit_empty)
+        values = solve(as_game(utilities)[0], "shapley", omit_empty)
         stderr = np.zeros(coalitions.shape[1])
-    elif method in _METHODS:
-        values, stderr = _METHODS[method].solve(coalitions, worths, omit_empty)
+    elif method in _ESTIMATORS:
+        values, stderr = _ESTIMATORS[method].solve(coalitions, utilities, omit_empty)
     else:
-        raise unknown("valuation method", method, _METHODS)
-    return Estimate(values, stderr, method, len(set(_keys(coalitions))), coalitions, worths)
+        raise unknown("valuation method", method, _ESTIMATORS)
+    evaluations = len(set(_coalition_keys(coalitions)))
+    return Estimate(values, stderr, method, evaluations, coalitions, utilities)
 
 
-def _keys(coalitions: np.ndarray) -> list[bytes]:
+def _coalition_keys(coalitions: np.ndarray) -> list[bytes]:
+    """Return a hashable key for each row of a boolean matrix. Equal rows get equal keys."""
     packed = np.ascontiguousarray(np.packbits(coalitions, axis=1))
     return list(packed.view(f"V{packed.shape[1]}").ravel().tolist())
 
 
-def _remembering(worth: Worth) -> Worth:
+def _with_cache(utility: Worth) -> Worth:
+    """Wrap a utility function so that it is asked for each coalition only once."""
     known: dict[bytes, float] = {}
 
-    def once(coalitions: np.ndarray) -> np.ndarray:
-        keys = _keys(coalitions)
-        if new := {key: row for row, key in enumerate(keys) if key not in known}:
-            worths = np.asarray(worth(coalitions[list(new.values())]), dtype=float)
-            if worths.shape != (len(new),):
+    def cached_utility(coalitions: np.ndarray) -> np.ndarray:
+        """Return each coalition's utility, evaluating only those that have not been seen."""
+        keys = _coalition_keys(coalitions)
+        new_rows = {key: row for row, key in enumerate(keys) if key not in known}
+        if new_rows:
+            utilities = np.asarray(utility(coalitions[list(new_rows.values())]), dtype=float)
+            if utilities.shape != (len(new_rows),):
                 raise InputError(
-                    f"worth must return a number for each of the {len(new)} coalitions it is "
-                    f"given, not shape {worths.shape}"
+                    f"the utility function `worth` must return a number for each of the "
+                    f"{len(new_rows)} coalitions it is given, not shape {utilities.shape}"
                 )
-            known.update(zip(new, worths.tolist(), strict=True))
+            known.update(zip(new_rows, utilities.tolist(), strict=True))
         return np.array([known[key] for key in keys])
 
-    return once
+    return cached_utility

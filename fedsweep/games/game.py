@@ -1,4 +1,4 @@
-"""A measured cooperative game: the scores of the models that coalitions of players made."""
+"""A measured cooperative game holds the scores of the models that coalitions of players made."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,13 +8,14 @@ import numpy as np
 
 
 class Scale(NamedTuple):
-    """How to read a metric's scores. ``chance`` is the score of guessing, where that is known."""
+    """The direction of a metric, and its score for guessing (``chance``) where that is known."""
 
     lower_is_better: bool = False
     chance: float | None = None
 
     @property
     def sign(self) -> int:
+        """The factor, 1 or −1, that turns a score into one for which higher is better."""
         return -1 if self.lower_is_better else 1
 
 
@@ -40,56 +41,70 @@ class Game:
 
     @property
     def rounds(self) -> int:
+        """The number of rounds, or test splits, in which the coalitions were scored."""
         return len(next(iter(self.scores.values())))
 
     @property
     def players(self) -> int:
+        """The number of players, including any who are in no coalition."""
         return self.coalitions.shape[1]
 
     @property
     def complete(self) -> bool:
-        """Whether it has every coalition of all the players."""
+        """Whether the game lists all 2^n coalitions of its n players."""
         return self.method == "exact" and len(self.coalitions) == 2**self.players
 
     @property
     def masks(self) -> list[int]:
-        """Each coalition as a number, in which player i is bit i."""
+        """Each coalition's bit mask: an integer in which bit i is set if player i is a member."""
         packed = np.packbits(self.coalitions, axis=1, bitorder="little")
         return [int.from_bytes(row.tobytes(), "little") for row in packed]
 
     def worths(self, metric: str) -> np.ndarray:
-        """A copy of a metric's scores, with the sign that makes higher better."""
+        """Return a metric's scores (rounds × coalitions) as utilities, for which higher is better.
+
+        The result is a copy, negated if the metric is a loss or an error.
+        """
         return self.scales[metric].sign * self.scores[metric]
 
     def select(self, rounds: Any = slice(None), coalitions: Any = slice(None)) -> "Game":
-        """The game with only these rounds and coalitions, given as NumPy indices."""
-        scores, resampled = (
-            {metric: table[rounds][:, coalitions] for metric, table in tables.items()}
-            for tables in (self.scores, self.resampled)
-        )
+        """Return a game with only these rounds and coalitions, which are given as NumPy indices."""
+
+        def selected(tables: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+            """Return the chosen rows and columns of each metric's table of scores."""
+            return {metric: table[rounds][:, coalitions] for metric, table in tables.items()}
+
         return replace(
-            self, coalitions=self.coalitions[coalitions], scores=scores, resampled=resampled
+            self,
+            coalitions=self.coalitions[coalitions],
+            scores=selected(self.scores),
+            resampled=selected(self.resampled),
         )
 
     def reordered(self, players: Sequence[int]) -> "Game":
-        """The same game, in which player k is the one who was ``players[k]``."""
+        """Return the game with its players renumbered, so that ``players[k]`` becomes player k."""
         game = replace(self, coalitions=self.coalitions[:, players])
-        return (
-            game.select(coalitions=np.lexsort(game.coalitions.T))
-            if self.method == "exact"
-            else game
-        )
+        if self.method != "exact":
+            return game
+        # An exact game must list its coalitions in bit-mask order.
+        return game.select(coalitions=np.lexsort(game.coalitions.T))
 
 
 def coalitions_of(masks: Sequence[int], players: int) -> np.ndarray:
+    """Convert bit masks, in which player i is bit i, to a boolean matrix (masks × players)."""
     return np.array([[mask >> player & 1 for player in range(players)] for mask in masks], bool)
 
 
 def between(games: Sequence[Game], first: int, last: int) -> list[Game]:
-    """The games of a run's rounds ``first`` to ``last``, which count from 1."""
+    """Return a run's games, cut down to the rounds from ``first`` to ``last`` inclusive.
+
+    Rounds count from 1 and run on from one game to the next. A game with no round in the range is
+    left out.
+    """
     starts = np.cumsum([0, *(game.rounds for game in games)])
-    parts = (
-        game.select(slice(max(0, first - 1 - start), max(0, last - start)))
-        for game, start in zip(games, starts, strict=False)
-    )
-    return [game for game in parts if game.rounds]
+    selected = []
+    for game, start in zip(games, starts, strict=False):
+        part = game.select(slice(max(0, first - 1 - start), max(0, last - start)))
+        if part.rounds:
+            selected.append(part)
+    return selected

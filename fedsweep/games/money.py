@@ -1,4 +1,4 @@
-"""Turning shares into amounts that sum to a budget to the cent."""
+"""This module turns shares into amounts of money that sum to a budget to the cent."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,12 @@ MAX_BUDGET = 10**13
 
 
 def as_budget(budget: str | float | Decimal, what: str = "budget") -> Decimal:
-    """Check a budget: a positive amount with at most two decimals."""
+    """Validate an amount of money, and return it as a Decimal with two decimals.
+
+    Raises InputError unless it is positive, at most ``MAX_BUDGET`` and a whole number of cents.
+    Text such as 10.000, which could mean ten thousand, is refused too. ``what`` names the amount in
+    the message.
+    """
     if not isinstance(budget, Decimal) and re.fullmatch(r"[1-9]\d?\d?\.\d\d0", str(budget).strip()):
         raise InputError(
             f"the {what} {budget} could have thousands or decimals; write "
@@ -34,30 +39,41 @@ def as_budget(budget: str | float | Decimal, what: str = "budget") -> Decimal:
 
 
 def budget_moved(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Half the L1 distance of shares: the part of the budget that changes hands."""
+    """Return the fraction of a budget that changes hands if shares ``a`` are replaced by ``b``.
+
+    This is half the L1 distance along the last axis: shares (..., players) give a result (...).
+    """
     return np.abs(a - b).sum(axis=-1) / 2
 
 
 def apportion(budget: Decimal, weights: Iterable[float]) -> list[Decimal]:
-    """Split a budget in proportion to non-negative weights, not all zero.
+    """Split a budget in proportion to the weights, and return amounts that sum to it exactly.
 
-    Everyone gets their quota rounded down; the cents left go to the largest remainders, and on a
-    tie to the earliest.
+    The weights must be non-negative, and not all zero. Everyone gets their quota rounded down to a
+    cent. The cents that are left go to the largest remainders, and on a tie to the earliest.
     """
-    # A float is a whole number times a power of two, so the quotas can be had exactly.
-    fractions, exponents = np.frexp(np.fromiter(weights, float))
-    shifts = np.maximum(exponents - exponents[fractions > 0].min(), 0).astype(object)
-    exact = np.ldexp(fractions, 53).astype(np.int64).astype(object) << shifts
-    total, cents = exact.sum(), int(budget * 100)
-    scaled = exact * cents
+    whole_weights = _as_exact_integers(weights)
+    total = whole_weights.sum()
+    cents = int(budget * 100)
+    scaled = whole_weights * cents
     paid = scaled // total
     remainders = (scaled - paid * total).tolist()
+
     # Rounding to floats keeps their order, so only those that tie at the cut are compared in full.
-    rough, left = np.array([remainder / total for remainder in remainders]), cents - paid.sum()
-    if left:
-        cut = np.partition(rough, -left)[-left]
+    rough = np.array([remainder / total for remainder in remainders])
+    cents_left = cents - paid.sum()
+    if cents_left:
+        cut = np.partition(rough, -cents_left)[-cents_left]
         tied = sorted(np.flatnonzero(rough == cut).tolist(), key=lambda i: -remainders[i])
         paid[rough > cut] += 1
-        paid[tied[: left - np.count_nonzero(rough > cut)]] += 1
+        paid[tied[: cents_left - np.count_nonzero(rough > cut)]] += 1
     amounts = {amount: Decimal(amount).scaleb(-2) for amount in set(paid)}
     return [amounts[amount] for amount in paid]
+
+
+def _as_exact_integers(weights: Iterable[float]) -> np.ndarray:
+    """Return an array of Python integers that are exactly proportional to the weights."""
+    # A float is a whole number times a power of two, so nothing is rounded.
+    fractions, exponents = np.frexp(np.fromiter(weights, float))
+    shifts = np.maximum(exponents - exponents[fractions > 0].min(), 0).astype(object)
+    return np.ldexp(fractions, 53).astype(np.int64).astype(object) << shifts

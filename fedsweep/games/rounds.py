@@ -1,4 +1,4 @@
-"""One round's game: the scores of the model that each coalition would have made."""
+"""A round's game holds the scores of the model that each coalition of clients would have made."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,9 @@ Evaluate = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class RoundGame:
-    """What one round of training records, and checkpoints hold. It is read back as a ``Game``.
+    """The coalitions that were scored in one round of training, and their scores.
+
+    Checkpoints hold this class. Stored results are read back as a ``Game``.
 
     ``coalitions`` has a column for each entry of ``participants``, which are client numbers in
     rising order. An ``exact`` game lists every coalition in bit-mask order; a sampled one lists
@@ -31,9 +33,15 @@ class RoundGame:
 
 
 def why_blind(coalitions: np.ndarray, losses: np.ndarray) -> str | None:
-    """Why a round's game cannot tell its players apart, if that is so. It would pay all alike."""
+    """Return the reason why a round's scores cannot tell the clients apart, or None if they can.
+
+    Such a round would pay all clients alike. ``coalitions`` is a boolean matrix (coalitions ×
+    clients), and ``losses`` has the loss of each coalition's model. A round with one client, or in
+    which the loss hardly changed, gives None.
+    """
     sizes = coalitions.sum(axis=1)
-    before, after = losses[sizes.argmin()], losses[sizes.argmax()]
+    before = losses[sizes.argmin()]
+    after = losses[sizes.argmax()]
     if sizes.max() < 2 or not abs(after - before) > 1e-5 * abs(before):
         return None
     if (losses[sizes < sizes.max()] == before).all():
@@ -55,19 +63,22 @@ def play(
 ) -> tuple[np.ndarray, np.ndarray, str]:
     """Evaluate every coalition if ``budget`` allows it, or else the sample that ``method`` draws.
 
-    Returns the coalitions, their utilities and the method really used. Utilities that are not
-    finite are passed on, for the caller to see that the run has diverged. An estimator that
-    looks at the scores as it draws sees the column ``guide``.
+    Returns the coalitions (a boolean matrix, coalitions × players), their scores (coalitions ×
+    metrics) and the method really used. Scores that are not finite are passed on, for the caller to
+    see that the run has diverged. An estimator that looks at the scores as it draws sees the
+    metric in column ``guide``.
     """
     if 2**players <= budget:
         return all_coalitions(players), evaluate(all_coalitions(players)), "exact"
 
-    seen: dict[bytes, np.ndarray] = {}
+    scores_by_coalition: dict[bytes, np.ndarray] = {}
 
-    def worth(coalitions: np.ndarray) -> np.ndarray:
+    def guiding_utility(coalitions: np.ndarray) -> np.ndarray:
+        """Evaluate the coalitions, keep all their scores, and return the guiding metric's."""
         utilities = evaluate(coalitions)
-        seen.update(zip(map(np.ndarray.tobytes, coalitions), utilities, strict=True))
+        scores_by_coalition.update(zip(map(np.ndarray.tobytes, coalitions), utilities, strict=True))
         return utilities[:, guide]
 
-    coalitions, _, method = sample(worth, players, budget, seed, method)
-    return coalitions, np.array([seen[coalition.tobytes()] for coalition in coalitions]), method
+    coalitions, _, method = sample(guiding_utility, players, budget, seed, method)
+    scores = np.array([scores_by_coalition[coalition.tobytes()] for coalition in coalitions])
+    return coalitions, scores, method

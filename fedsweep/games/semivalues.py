@@ -1,4 +1,7 @@
-"""Exact values that average a player's marginal contributions: Shapley, Banzhaf, leave-one-out."""
+"""This module computes exact Shapley, Banzhaf and leave-one-out values.
+
+Each is a semivalue: a weighted mean of what a player adds to the coalitions of the other players.
+"""
 
 from functools import lru_cache
 from math import comb
@@ -13,36 +16,48 @@ Semivalue = Literal["shapley", "banzhaf", "leave-one-out"]
 
 
 def shapley(values: ArrayLike) -> np.ndarray:
-    """Shapley values of a game of 2^n values. They sum to v(N) − v(∅)."""
+    """Return each player's exact Shapley value, given 2^n utilities indexed by bit mask.
+
+    The values sum to v(N) − v(∅), the utility of all the players less that of none.
+    """
     return solve(as_game(values)[0], "shapley")
 
 
 def banzhaf(values: ArrayLike) -> np.ndarray:
-    """Banzhaf values: each player's mean marginal contribution over the 2^(n−1) coalitions."""
+    """Return each player's Banzhaf value, given 2^n utilities indexed by bit mask.
+
+    This is the player's mean marginal contribution to the 2^(n−1) coalitions of the others.
+    """
     return solve(as_game(values)[0], "banzhaf")
 
 
 def solve(games: np.ndarray, concept: Semivalue, omit_empty: bool = False) -> np.ndarray:
-    """Solve many games at once: (..., 2^n) values to (..., n).
+    """Return the players' values (..., n) for a batch of games of utilities (..., 2^n).
 
-    Marginals are taken first, so that a null player gets exactly zero rather than rounding error.
-    ``omit_empty`` leaves out each player's first, which is what it adds to the empty coalition.
+    ``omit_empty`` leaves out what each player adds to the empty coalition.
     """
     players = games.shape[-1].bit_length() - 1
-    without, joined, weights = _marginals(players, concept)
-    first = int(omit_empty)
-    return (games[..., joined[:, first:]] - games[..., without[:, first:]]) @ weights[first:]
+    without, joined, weights = _marginal_pairs(players, concept)
+    # Each player's first pair is the empty coalition and the player alone.
+    first = 1 if omit_empty else 0
+    # Subtracting before weighting gives a null player exactly zero, rather than rounding error.
+    marginals = games[..., joined[:, first:]] - games[..., without[:, first:]]
+    return marginals @ weights[first:]
 
 
 @lru_cache(maxsize=16)
-def _marginals(players: int, concept: Semivalue) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each player the coalitions without and with it, and the weight of each such pair."""
+def _marginal_pairs(players: int, concept: Semivalue) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the pairs of coalitions whose differences are the players' marginal contributions.
+
+    The results are the bit masks of the coalitions without each player, those of the same
+    coalitions with the player, both (players, 2^(n−1)), and each pair's weight, (2^(n−1),).
+    """
     members = all_coalitions(players)
     without = np.stack([np.flatnonzero(~members[:, i]) for i in range(players)])
-    by_size = {
+    weight_by_size = {
         "shapley": [1 / (players * comb(players - 1, size)) for size in range(players)],
         "banzhaf": [0.5 ** (players - 1)] * players,
         "leave-one-out": [0.0] * (players - 1) + [1.0],
     }[concept]
-    weights = np.array(by_size)[members[without[0]].sum(axis=1)]
+    weights = np.array(weight_by_size)[members[without[0]].sum(axis=1)]
     return without, without | (1 << np.arange(players))[:, None], weights
