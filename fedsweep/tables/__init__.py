@@ -1,1 +1,1 @@
-"""Reading, typing, checking and encoding a user's table."""
+"""This package reads a user's table, infers its columns' types, checks it and encodes it."""

@@ -1,4 +1,7 @@
-"""How well pairs of rows agree in a column or on the label, which takes no model to measure."""
+"""This module measures how well pairs of rows agree in a column or on the label.
+
+The data checks use it to find leaks and repeated people without training a model.
+"""
 
 import numpy as np
 import polars as pl
@@ -9,39 +12,61 @@ from fedsweep.tables.labels import Labels
 
 
 class Agreement:
-    """It is 0 by chance, and 1 if the rows of a pair never differ. Amounts count by their ranks."""
+    """A measure of how alike pairs of rows are in one column, or in the label.
 
-    def __init__(self, of: Labels | Column) -> None:
-        self.amounts = of.regression if isinstance(of, Labels) else not of.categories
-        counts = pl.Series(of.values).unique_counts().to_numpy()
-        self.values, self.differ = of.values, 1 - np.square(counts / counts.sum()).sum()
-        if self.amounts:
-            self.values = pl.Series(of.values).rank().to_numpy().astype(float)
-        self.chance = 2 * self.values.var() if self.amounts else self.differ
+    It is 0 for random pairs, and 1 if the rows of a pair never differ. Categories are compared for
+    equality, and numbers by the squared difference of their ranks.
+    """
+
+    def __init__(self, column: Labels | Column) -> None:
+        """Prepare the column's values, and work out how much random pairs of rows differ."""
+        self.numeric = column.regression if isinstance(column, Labels) else not column.categories
+        counts = pl.Series(column.values).unique_counts().to_numpy()
+        self.chance_of_differing = 1 - np.square(counts / counts.sum()).sum()
+        if self.numeric:
+            self.values = pl.Series(column.values).rank().to_numpy().astype(float)
+            self.random_distance = 2 * self.values.var()
+        else:
+            self.values = column.values
+            self.random_distance = self.chance_of_differing
 
     def __call__(self, first: np.ndarray, second: np.ndarray) -> float:
+        """Return the agreement between the rows at positions ``first[i]`` and ``second[i]``."""
+        if not len(first) or not self.random_distance:
+            return 0.0
         one, other = self.values[first], self.values[second]
-        apart = np.square(one - other) if self.amounts else one != other
-        return float(1 - apart.mean() / self.chance) if len(first) and self.chance else 0.0
+        distances = np.square(one - other) if self.numeric else one != other
+        return float(1 - distances.mean() / self.random_distance)
 
-    def error(self, pairs: int) -> float:
-        """About the standard error for so many pairs that have nothing in common."""
-        return float(np.sqrt(1 / max(pairs * min(self.differ, 0.5 if self.amounts else 1), 1e-9)))
+    def standard_error(self, pairs: int) -> float:
+        """Return the approximate standard error of the agreement of this many unrelated pairs."""
+        information_per_pair = min(self.chance_of_differing, 0.5 if self.numeric else 1)
+        return float(np.sqrt(1 / max(pairs * information_per_pair, 1e-9)))
 
 
 def shuffled(rows: int) -> np.ndarray:
-    """An order of the rows that cannot follow the label, as the file's could."""
+    """Return a fixed random permutation of this many rows.
+
+    A file's own order could follow the label, and this order cannot.
+    """
     return generator("neighbours").permutation(rows)
 
 
 def one_of_each(units: np.ndarray) -> np.ndarray:
-    """A random row for each number in ``units``, in a random order."""
+    """Return the position of one random row from each unit, in a random but repeatable order.
+
+    ``units`` has a number for each row, which is equal for rows that belong together.
+    """
     rows = shuffled(len(units))
     return rows[np.sort(np.unique(units[rows], return_index=True)[1])]
 
 
 def neighbours(column: Column, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each of the ``rows`` and the next by value. Categories are put in a random order."""
+    """Sort ``rows`` by their value in a column, and return the pairs that are next to each other.
+
+    The result is two arrays of row positions, in which ``second[i]`` follows ``first[i]``.
+    Categories are sorted in a random order.
+    """
     values = column.values[rows]
     if column.categories:
         values = generator("categories").permutation(column.categories)[values]

@@ -1,4 +1,7 @@
-"""A file's rows of data, without the titles, headers and totals of exports pasted end to end."""
+"""This module picks out a file's rows of data.
+
+A file may be several exports pasted end to end, so titles, headers and totals can stand anywhere.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,6 +17,8 @@ from fedsweep.tables.spelling import name_key
 
 MAX_CELLS = 60_000_000
 _CHUNK_CELLS = 200_000
+_MAX_PENDING_ROWS = 50
+"""The most rows in succession that can be taken for titles above a further header."""
 _TOTAL = re.compile(
     r"(?i)(?:(?:grand |sub-?)?tota(?:le?s?|al|ux)|summ?[ae]?|gesamt(?:summe|ergebnis)?|итого"
     r"|合[計计]|总计):?"
@@ -21,12 +26,15 @@ _TOTAL = re.compile(
 
 
 def check_size(height: int, width: int) -> None:
+    """Refuse a table of ``height`` rows and ``width`` columns if it has too many cells."""
     if height * width > MAX_CELLS:
         raise InputError(f"it has more than {MAX_CELLS:,} cells; use a sample of its rows")
 
 
 @dataclass
 class Body:
+    """A reader of the data rows below a table's header, which records the rows that it skips."""
+
     layout: Layout
     skipped: list[Row] = field(default_factory=list)
     """Titles, footers and further headers."""
@@ -34,89 +42,130 @@ class Body:
     """The last line of each export but the last."""
 
     def read(self, rows: Iterable[Row]) -> tuple[pl.DataFrame, pl.Series]:
-        """The cells, and each row's line."""
-        names, data = self.layout.names, self._data(rows)
+        """Return the data rows as a frame of text, and the line number of each row."""
+        names = self.layout.names
+        data = self._data_rows(rows)
         lines: list[int] = []
         chunks = [pl.DataFrame(schema=dict.fromkeys(names, pl.String))]
         while chunk := list(islice(data, _CHUNK_CELLS // len(names) + 1)):
-            lines += (line for line, _ in chunk)
+            lines.extend(line for line, _ in chunk)
             check_size(len(lines), len(names))
             columns = zip(*(row for _, row in chunk), strict=False)
             chunks.append(pl.DataFrame(dict(zip(names, columns, strict=False))))
         return pl.concat(chunks, rechunk=True), pl.Series(lines, dtype=pl.Int64)
 
     def totals(self, raw: pl.DataFrame, lines: pl.Series) -> list[int]:
-        """The rows that end an export and call themselves a total, as no other row does."""
-        last = {len(raw) - 1, *(int(lines.search_sorted(end)) for end in self.ends)}
-        found = []
-        for row in sorted(row for row in last if 0 < row < len(raw)):
+        """Return the positions of the rows of ``raw`` that hold totals, and not data.
+
+        Such a row is the last of an export, and its first filled cell is a word such as "Total"
+        that no ordinary row has in that column. ``lines`` has each row's line number.
+        """
+        last_rows = {len(raw) - 1, *(int(lines.search_sorted(end)) for end in self.ends)}
+        total_rows = []
+        for row in sorted(row for row in last_rows if 0 < row < len(raw)):
             filled = ((name, cell) for name, cell in raw.row(row, named=True).items() if cell)
             name, cell = next(filled, ("", ""))
-            if _TOTAL.fullmatch(cell.strip()) and last.issuperset((raw[name] == cell).arg_true()):
-                found.append(row)
-        return found
+            if _TOTAL.fullmatch(cell.strip()) and last_rows.issuperset(
+                (raw[name] == cell).arg_true()
+            ):
+                total_rows.append(row)
+        return total_rows
 
-    def _data(self, rows: Iterable[Row]) -> Iterator[Row]:
-        layout, width = self.layout, self.layout.width
-        header = _Header(layout) if layout.recognisable else None
-        held: list[Row] = []  # Titles if a header follows, and otherwise data or mistakes.
-        order, last = None, 0
+    def _data_rows(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Yield the rows of data, with their cells in the order of the first header.
+
+        Titles, footers, rows of units and repeated headers are added to ``skipped`` instead.
+        """
+        layout = self.layout
+        width = layout.width
+        header = _HeaderMatcher(layout) if layout.recognisable else None
+        pending: list[Row] = []  # Titles if a header follows, and otherwise data or mistakes.
+        order = None  # Where each column is in the current export, if the columns have moved.
+        last_line = 0
         for line, row in rows:
             if line < layout.body:
                 continue
-            if header and (found := header.order_in(line, row)) is not None:
-                titles = [at for at in held if self._surely_title(at[1])]
-                data = [self._checked(at, order) for at in held if at not in titles]
-                yield from data
-                self.skipped += [*titles, (line, row)]
-                self.ends.append(data[-1][0] if data else last)
-                held, order = [], found if found != sorted(found) else None
+            new_order = header.order_in(line, row) if header else None
+            if new_order is not None:
+                yield from self._end_export(pending, order, last_line)
+                self.skipped.append((line, row))
+                pending = []
+                order = new_order if new_order != sorted(new_order) else None
             elif layout.units and row == layout.units[1]:
                 self.skipped.append((line, row))
             elif (len(row) != width or not row[-1]) and is_title(row, width):
-                held.append((line, row))
-                if len(held) > 50:
-                    last = held[0][0]
-                    yield self._checked(held.pop(0), order)
+                pending.append((line, row))
+                if len(pending) > _MAX_PENDING_ROWS:
+                    last_line = pending[0][0]
+                    yield self._aligned(pending.pop(0), order)
             else:
-                if held:
-                    yield from (self._checked(at, order) for at in held)
-                last, held = line, []
+                if pending:
+                    yield from (self._aligned(earlier, order) for earlier in pending)
+                    pending = []
+                last_line = line
                 regular = order is None and len(row) == width
-                yield (line, row) if regular else self._checked((line, row), order)
-        while held and len(held[-1][1]) == 1:
-            self.skipped.append(held.pop())
-        yield from (self._checked(at, order) for at in held)
+                yield (line, row) if regular else self._aligned((line, row), order)
+        # Rows of a single cell at the end of the file are footers.
+        while pending and len(pending[-1][1]) == 1:
+            self.skipped.append(pending.pop())
+        yield from (self._aligned(earlier, order) for earlier in pending)
+
+    def _end_export(self, pending: list[Row], order: list[int] | None, last_line: int) -> list[Row]:
+        """Record the end of an export, and return the ``pending`` rows that turn out to be data.
+
+        The other pending rows are skipped, as titles of the next export. ``order`` is the finished
+        export's column order, and ``last_line`` is its last line of data before those rows.
+        """
+        titles = [row for row in pending if self._surely_title(row[1])]
+        data = [self._aligned(row, order) for row in pending if row not in titles]
+        self.skipped += titles
+        self.ends.append(data[-1][0] if data else last_line)
+        return data
 
     def _surely_title(self, row: list[str]) -> bool:
-        """A padded one could be an id whose every value is missing."""
+        """Return whether a nearly empty row just above a repeated header is a title, not data."""
+        # A row that is padded to the table's width could be an id whose every value is missing.
         return len(row) < self.layout.width or " " in row[0].strip() or bool(self.layout.titles)
 
-    def _checked(self, at: Row, order: list[int] | None) -> Row:
-        (line, row), layout = at, self.layout
+    def _aligned(self, numbered_row: Row, order: list[int] | None) -> Row:
+        """Return a row with its cells rearranged by ``order``, or refuse one of the wrong width."""
+        line, row = numbered_row
+        layout = self.layout
         if len(row) < layout.width or "".join(row[layout.width :]).strip():
-            second = layout.header and line == layout.start + 1
-            advice = ", or if the table starts there pass ", Option("skip_rows", line - 1)
-            raise TableError(
+            problem = (
                 f"line {line} has {counted(len(row), 'cell')}, but the table that starts on line "
-                f"{layout.start} has {layout.width} columns; correct or remove the line",
-                *advice if second else (),
+                f"{layout.start} has {layout.width} columns; correct or remove the line"
             )
-        return (line, row) if order is None else (line, [row[column] for column in order])
+            if layout.header and line == layout.start + 1:
+                advice = ", or if the table starts there pass "
+                raise TableError(problem, advice, Option("skip_rows", line - 1))
+            raise TableError(problem)
+        if order is None:
+            return line, row
+        return line, [row[column] for column in order]
 
 
-class _Header:
-    """Knows the header again in another case, spacing or order, or with a few other names."""
+class _HeaderMatcher:
+    """A matcher that recognises a table's header when it is repeated further down the file.
+
+    The repeat may differ in case, spacing or order, or in a few of its names.
+    """
 
     def __init__(self, layout: Layout) -> None:
+        """Index the header's names, and find the numeric columns whose names are words."""
         self.keys = [name_key(name) for name in layout.header or ()]
-        self.words = [
-            at for at in layout.numeric if at < layout.width and self.keys[at][:1].isalpha()
+        self.named_numeric = [
+            column
+            for column in layout.numeric
+            if column < layout.width and self.keys[column][:1].isalpha()
         ]
         self.initials = {key[:1] for key in self.keys} - {""}
 
     def order_in(self, line: int, row: list[str]) -> list[int] | None:
-        """Where each column is in this row, if it is a header."""
+        """Return each of the table's columns' position in ``row``, or None if it is no header.
+
+        Raises InputError for a header whose columns cannot be matched with the first header's.
+        """
         if len(row) < len(self.keys) or self._surely_data(row):
             return None
         keys = [name_key(name) for name in trimmed(row)]
@@ -127,7 +176,7 @@ class _Header:
         known = [key for key in self.keys if key and key in places]
         complete = len(known) == sum(map(bool, self.keys))
         # Without numbers to tell by, a row that says "smoker" under smoker is data.
-        if not complete and not (self.words and len(known) >= max(2, len(self.keys) / 2)):
+        if not complete and not (self.named_numeric and len(known) >= max(2, len(self.keys) / 2)):
             return None
         order = [places.get(key, place) for place, key in enumerate(self.keys)]
         if sorted(order) != list(range(len(keys))):
@@ -138,8 +187,12 @@ class _Header:
         return order
 
     def _surely_data(self, row: list[str]) -> bool:
-        """A quick way out for nearly every row: a number that begins no name."""
-        if self.words:
-            cell = row[self.words[0]].lstrip("-")[:1]
+        """Return whether a single cell shows that a row is data, as it does for nearly every row.
+
+        The cell is a number that begins no column's name. In a table without numeric columns that
+        are named by words, it is a first cell that is no column's name.
+        """
+        if self.named_numeric:
+            cell = row[self.named_numeric[0]].lstrip("-")[:1]
             return cell.isdigit() and cell not in self.initials
         return bool(row[0]) and name_key(row[0]) not in self.keys

@@ -1,4 +1,4 @@
-"""Comparing named clients' rows with each other's and with the test table's."""
+"""This module compares named clients' rows with each other's and with the test table's."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from fedsweep.tables.agreement import one_of_each
 from fedsweep.tables.copies import rows_in_common
-from fedsweep.tables.differences import doubt_contrary_labels, doubt_differences
+from fedsweep.tables.differences import check_contrary_labels, check_units_and_codes
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.labels import Labels
 from fedsweep.tables.options import Option
@@ -17,12 +17,19 @@ from fedsweep.tables.table import Table
 def refuse_shared_rows(
     table: Table, clients: Sequence[str], columns: Sequence[str], groups: np.ndarray | None
 ) -> None:
-    """It stops at once, since such rows would raise further doubts that are none."""
-    names, features = _called(clients), [table.raw[name] for name in columns]
-    for a, b, rows, many in rows_in_common(features, table.owners, groups):
+    """Refuse a table in which two clients, or a client and the test set, share many equal rows.
+
+    Rows are compared in the named ``columns``, and only those beyond chance count. If they are few,
+    a note is logged instead. ``groups`` gives each row's person or group, if that is known.
+    """
+    names = _display_names(clients)
+    features = [table.raw[name] for name in columns]
+    for client, other, rows, many in rows_in_common(features, table.owners, groups):
         what = "rows in common" if many else "few rows in common"
-        table.note(what, Option("keep_duplicates"), rows=rows, client=names[a], other=names[b])
+        remedy = Option("keep_duplicates")
+        table.note(what, remedy, rows=rows, client=names[client], other=names[other])
         if many:
+            # Stop at once, since the shared rows would make later checks fail for no real reason.
             table.log.stop_if_in_doubt()
 
 
@@ -33,10 +40,15 @@ def compare_clients(
     labels: Labels,
     units: np.ndarray,
 ) -> None:
-    """Rows with one number in ``units`` are not independent."""
-    doubt_differences(table, columns, labels, _called(clients))
-    doubt_contrary_labels(table, columns, labels, _called(clients), one_of_each(units))
+    """Log a failed data check where a client's units, codes or labels differ from the others'.
+
+    ``units`` has a number for each row. Rows with the same number, such as one person's, are not
+    independent, so only one of them counts when labels are compared.
+    """
+    check_units_and_codes(table, columns, labels, _display_names(clients))
+    check_contrary_labels(table, columns, labels, _display_names(clients), one_of_each(units))
 
 
-def _called(clients: Sequence[str]) -> dict[int, str]:
+def _display_names(clients: Sequence[str]) -> dict[int, str]:
+    """Map each client's number, and the test set's, to the name that messages use for it."""
     return dict(enumerate(map(repr, clients))) | {TEST: "the test set"}

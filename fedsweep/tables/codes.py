@@ -1,4 +1,4 @@
-"""Values that stand for "unknown", such as −999, or a cholesterol of 0."""
+"""This module finds values that stand for "unknown", such as −999, or a cholesterol of 0."""
 
 import re
 from dataclasses import replace
@@ -18,97 +18,158 @@ _MOST_CODES = 3
 
 
 def without_codes(table: Table, column: Column) -> Column:
-    """The column with an impossible zero as missing, which loses nothing since that is marked too.
+    """Return a numeric column with its impossible zeros, and negative codes, read as missing.
 
-    A code that lies far outside the other values is a doubt.
+    If it has a code such as 999 far outside its other values, a failed data check is logged
+    instead, and the column is returned unchanged. So is one of categories, or one that the user
+    keeps as it is.
     """
     if column.categories or column.name in table.log.vouched:
         return column
-    if codes := _far_codes(column.values):
-        _doubt(table, column.name, codes, np.isin(column.values, codes).sum())
-    elif not table.log.as_in_paper and (blank := _impossible(column.values, 1 / 3)).any():
-        keep = Option("keep_columns", repr(column.name))
-        example = f"those cells are {column.values[blank][0]:g}"
-        table.note("zeros", keep, column=column.name, cells=int(blank.sum()), example=example)
-        values = np.where(blank, np.nan, column.values)
-        return replace(column, values=values, missing=column.missing + int(blank.sum()))
-    return column
+    codes = _outlying_codes(column.values)
+    if codes:
+        _report_codes(table, column.name, codes, np.isin(column.values, codes).sum())
+        return column
+    if table.log.as_in_paper:
+        return column
+    impossible = _impossible_cells(column.values, 1 / 3)
+    if not impossible.any():
+        return column
+    # Nothing is lost if the zeros were real, since missing values get an indicator of their own.
+    count = int(impossible.sum())
+    remedy = Option("keep_columns", repr(column.name))
+    example = f"those cells are {column.values[impossible][0]:g}"
+    table.note("zeros", remedy, column=column.name, cells=count, example=example)
+    values = np.where(impossible, np.nan, column.values)
+    return replace(column, values=values, missing=column.missing + count)
 
 
 def doubt_unlisted_codes(table: Table, column: Column) -> None:
-    """Log a doubt about numbers that look like codes for unknown, and leave them as they are."""
-    impossible = _impossible(column.values, 1 / 3)
+    """Log a failed data check if a column has numbers that look like codes for "unknown".
+
+    The column is not changed.
+    """
+    impossible = _impossible_cells(column.values, 1 / 3)
     zeros = np.unique(column.values[impossible]).tolist() if impossible.mean() > NEGLIGIBLE else []
-    if codes := _far_codes(column.values) or zeros:
-        _doubt(table, column.name, codes, np.isin(column.values, codes).sum())
+    codes = _outlying_codes(column.values) or zeros
+    if codes:
+        _report_codes(table, column.name, codes, np.isin(column.values, codes).sum())
 
 
-def doubt_label_codes(table: Table, labels: Labels) -> None:
-    """A row without a label is dropped, which is too much to do on a guess."""
+def check_label_codes(table: Table, labels: Labels) -> None:
+    """Log a failed data check if the label has values that look like codes for "unknown".
+
+    They are never simply read as missing: their rows would be dropped, which is too much to do on a
+    guess.
+    """
     if labels.regression:
-        blank = _impossible(labels.values, 1 / 2)
-        zeros = np.unique(labels.values[blank]).tolist() if blank.mean() < 1 / 3 else []
-        if codes := _far_codes(labels.values) or zeros:
-            _doubt(table, labels.name, codes, np.isin(labels.values, codes).sum())
-        return
-    names, counts = list(labels.classes), list(labels.classes.values())
+        _check_numeric_label(table, labels)
+    else:
+        _check_class_label(table, labels)
+
+
+def _check_numeric_label(table: Table, labels: Labels) -> None:
+    """Log a failed data check if a numeric label has outlying codes or impossible zeros."""
+    impossible = _impossible_cells(labels.values, 1 / 2)
+    zeros = np.unique(labels.values[impossible]).tolist() if impossible.mean() < 1 / 3 else []
+    codes = _outlying_codes(labels.values) or zeros
+    if codes:
+        _report_codes(table, labels.name, codes, np.isin(labels.values, codes).sum())
+
+
+def _check_class_label(table: Table, labels: Labels) -> None:
+    """Log a failed data check for classes such as "refused" or 999.
+
+    Any other third class beside a yes and a no only gets a note.
+    """
+    names = list(labels.classes)
+    counts = list(labels.classes.values())
     keys = canonical(pl.Series(names))
     numbers = keys.cast(pl.Float64, strict=False).to_numpy()
-    far = _far_codes(np.repeat(numbers, counts))
-    odd = [k for k, key in enumerate(keys) if key in UNKNOWN or numbers[k] in far]
-    odd = [k for k in odd if names[k] not in ("NA", *labels.positive)]
-    if 0 < len(odd) < len(names) - 1:
-        _doubt(table, labels.name, [names[k] for k in odd], sum(counts[k] for k in odd))
-    elif len(names) == 3 and len(other := set(keys) - YES - NO) == 1 and np.isnan(numbers).any():
-        name = names[keys.to_list().index(other.pop())]
+    outlying = _outlying_codes(np.repeat(numbers, counts))
+    suspects = [k for k, key in enumerate(keys) if key in UNKNOWN or numbers[k] in outlying]
+    suspects = [k for k in suspects if names[k] not in ("NA", *labels.positive)]
+    if 0 < len(suspects) < len(names) - 1:
+        _report_codes(
+            table, labels.name, [names[k] for k in suspects], sum(counts[k] for k in suspects)
+        )
+        return
+    neither_yes_nor_no = set(keys) - YES - NO
+    if len(names) == 3 and len(neither_yes_nor_no) == 1 and np.isnan(numbers).any():
+        name = names[keys.to_list().index(neither_yes_nor_no.pop())]
         if labels.outputs == 3:
             table.note("third class", Option("missing", f"{name!r:.200}"), name=name)
 
 
-def _doubt(table: Table, name: str, codes: list[float] | list[str], cells: int) -> None:
+def _report_codes(table: Table, name: str, codes: list[float] | list[str], cells: int) -> None:
+    """Log a failed data check for ``codes`` in the column ``name``, which fill ``cells`` cells."""
     texts = [code if isinstance(code, str) else f"{code:.12g}" for code in codes]
     options = " ".join(table.spell(Option("missing", repr(f"{name}={text}"))) for text in texts)
     table.doubt("code", name, cells=int(cells), example=f"to read it as missing, pass {options}")
 
 
-def _far_codes(values: np.ndarray) -> list[float]:
-    """Values written like codes, which are further from the others than those are wide."""
+def _outlying_codes(values: np.ndarray) -> list[float]:
+    """Return up to three extreme values that look like codes for "unknown", such as −999.
+
+    Each must lie at least as far from the other values as the range of those values is wide.
+    """
     known = values[~np.isnan(values)]
-    if len(known) < 10 or not any(_like_code(end) for end in (known.min(), known.max())):
+    if len(known) < 10 or not any(_looks_like_code(end) for end in (known.min(), known.max())):
         return []
     distinct, counts = np.unique(known, return_counts=True)
-    for taken in range(min(_MOST_CODES, len(distinct) - 2), 0, -1):
-        for low in range(taken + 1):
-            rest = distinct[low : len(distinct) - taken + low]
-            ends = np.r_[:low, len(distinct) - taken + low : len(distinct)]
-            codes = distinct[ends]
-            far = np.maximum(rest[0] - codes, codes - rest[-1]) >= np.ptp(rest)
+    # Try the most codes first, with every way of taking them from the bottom and the top.
+    for code_count in range(min(_MOST_CODES, len(distinct) - 2), 0, -1):
+        for low_count in range(code_count + 1):
+            high_start = len(distinct) - code_count + low_count
+            ordinary = distinct[low_count:high_start]
+            extremes = np.r_[:low_count, high_start : len(distinct)]
+            codes = distinct[extremes]
+            far = np.maximum(ordinary[0] - codes, codes - ordinary[-1]) >= np.ptp(ordinary)
             # A count may well reach 9 or 99 once, and a score may be −1, 0 or 1.
-            sure = (abs(codes) > 100) | (codes < -1) | (counts[ends] >= max(3, len(known) / 200))
-            scale = (abs(codes) == 1) & (rest[0] <= 0)
-            if (far & sure & ~scale).all() and all(map(_like_code, codes)):
+            frequent = counts[extremes] >= max(3, len(known) / 200)
+            convincing = (abs(codes) > 100) | (codes < -1) | frequent
+            end_of_scale = (abs(codes) == 1) & (ordinary[0] <= 0)
+            if (far & convincing & ~end_of_scale).all() and all(map(_looks_like_code, codes)):
                 return codes.tolist()
     return []
 
 
-def _like_code(value: float) -> bool:
+def _looks_like_code(value: float) -> bool:
+    """Return whether a number is written like a code for "unknown", such as −1, 98, 888 or 999."""
     return bool(_CODE.fullmatch(f"{value:.7g}" if abs(value) < 1e6 else f"{value:.0f}"))
 
 
-def _impossible(values: np.ndarray, floor: float) -> np.ndarray:
-    """Cells of 0 or a negative code, in a measurement that hardly goes under ``floor`` × median."""
-    if not (low := values <= 0).any() or not (
-        (lowest := values[low].min()) == 0 or _like_code(lowest)
-    ):
-        return np.zeros(len(values), bool)
-    codes = np.unique(values[low])
-    coded = len(codes) <= _MOST_CODES and all(c == 0 or _like_code(c) for c in codes)
-    return low & (coded and lies_above_zero(values[values > 0], floor))
+def _impossible_cells(values: np.ndarray, floor: float) -> np.ndarray:
+    """Return a mask of the cells that are 0 or a negative code, where no real value could be.
+
+    The mask is all false unless the positive values hardly go below ``floor`` times their median.
+    """
+    none = np.zeros(len(values), bool)
+    non_positive = values <= 0
+    if not non_positive.any():
+        return none
+    lowest = values[non_positive].min()
+    if lowest != 0 and not _looks_like_code(lowest):
+        return none
+    codes = np.unique(values[non_positive])
+    only_codes = len(codes) <= _MOST_CODES and all(
+        code == 0 or _looks_like_code(code) for code in codes
+    )
+    if only_codes and lies_above_zero(values[values > 0], floor):
+        return non_positive
+    return none
 
 
 def lies_above_zero(values: np.ndarray, floor: float) -> bool:
-    """Whether these are measurements of which 0 could not be one."""
-    if len(distinct := np.unique(values)) <= FEW:
+    """Return whether positive measurements lie so far above zero that 0 could not be one of them.
+
+    They must have many distinct values, with a 5th percentile of at least ``floor`` times the
+    median. The smallest must also be more than three of their steps away from zero.
+    """
+    distinct = np.unique(values)
+    if len(distinct) <= FEW:
         return False
-    least, median = np.quantile(values, [0.05, 0.5])
-    return bool(least >= floor * median and distinct[0] > 3 * np.diff(distinct[:FEW]).min())
+    fifth_percentile, median = np.quantile(values, [0.05, 0.5])
+    return bool(
+        fifth_percentile >= floor * median and distinct[0] > 3 * np.diff(distinct[:FEW]).min()
+    )

@@ -1,4 +1,4 @@
-"""A table's columns as features, without those that are ids."""
+"""This module chooses which of a table's columns are features, leaving out ids, and reads them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,10 @@ MAX_ENCODED_CELLS = 200_000_000
 
 @dataclass(frozen=True)
 class Features:
-    """One holder's columns. They are chosen on all the rows, and read on the rows that are kept."""
+    """The names of the feature columns of one table or party, and which of them are categorical.
+
+    The columns are chosen by looking at all the rows, and later read from the rows that are kept.
+    """
 
     names: list[str]
     categorical: list[str]
@@ -34,36 +37,56 @@ class Features:
         keep: Sequence[str],
         named: Sequence[str] | None = None,
     ) -> "Features":
-        """A party that is paid for these columns has ``named`` some of them one by one."""
+        """Return the features among the columns ``names``, leaving out and logging any ids.
+
+        Args:
+            categorical: Columns that the user wants read as categories. They are never ids.
+            keep: Columns that the user wants used as they are. They are never ids either.
+            named: If a party is paid for these columns, those that it listed one by one. An
+                apparent id that could be data then fails a data check, and is not just noted.
+        """
         forced = table.select(categorical)
         table.log.vouched.update(table.select(keep))
         trusted = {*forced, *table.log.vouched}
-        ids = {n: kind for n in names if n not in trusted and (kind := id_kind(table, n))}
+        kinds = {name: id_kind(table, name) for name in names if name not in trusted}
+        ids = {name: kind for name, kind in kinds.items() if kind}
         for name, kind in ids.items():
             if named is not None and _may_be_data(table, name, kind, name in named):
                 what = "counter or rank" if kind == COUNTER else "id or text"
-                table.doubt(what, name, example=_one_cell(table, name))
+                table.doubt(what, name, example=_example_cell(table, name))
             else:
                 note_id(table, name, kind)
         return cls([name for name in names if name not in ids], forced, ids)
 
     def without(self, file: int, name: str) -> "Features":
-        """The same, but for a column of that table which has turned out to be an id."""
+        """Return these features without the column ``name`` of table number ``file``.
+
+        This removes a column that has turned out to be an id. Another table's features are
+        unchanged.
+        """
         if file != self.file or name not in self.names:
             return self
-        return replace(self, names=[own for own in self.names if own != name])
+        return replace(self, names=[other for other in self.names if other != name])
 
     def read(self, table: Table) -> list[Column]:
-        return [without_codes(table, self._column(table, name)) for name in self.names]
+        """Read the feature columns from a table, with impossible zeros as missing values."""
+        return [without_codes(table, self._read_column(table, name)) for name in self.names]
 
-    def _column(self, table: Table, name: str) -> Column:
-        forced = name in self.categorical
-        series, kind = (table.categories(name), "categories") if forced else table.typed(name)
-        column, values = Column.of(series), series.drop_nulls()
+    def _read_column(self, table: Table, name: str) -> Column:
+        """Read one column with a description of its kind, and warn if it is empty or too varied."""
+        if name in self.categorical:
+            series, kind = table.categories(name), "categories"
+        else:
+            series, kind = table.typed(name)
+        column = Column.of(series)
+        values = series.drop_nulls()
         if column.categories > min(MAX_CATEGORIES, max(FEW, len(series) / 2)):
-            facts = {"count": column.categories, "most": MAX_CATEGORIES}
             table.note(
-                "many categories", None, column=name, example=f"one is {values[0]!r:.40}", **facts
+                "many categories",
+                column=name,
+                example=f"one is {values[0]!r:.40}",
+                count=column.categories,
+                most=MAX_CATEGORIES,
             )
         if values.is_empty():
             table.note("empty", column=name)
@@ -74,7 +97,11 @@ class Features:
 
 
 def _may_be_data(table: Table, name: str, kind: str, named: bool) -> bool:
-    """A rank looks like a counter, and 120/80 or a date in an unknown style like an id."""
+    """Return whether a column that looks like this ``kind`` of id could be real data.
+
+    A rank looks like a row counter, and 120/80 or a date in an unknown style looks like an id.
+    ``named`` says whether a party listed the column by itself.
+    """
     if named_like_counter(name):
         return False
     if kind == COUNTER:
@@ -83,22 +110,28 @@ def _may_be_data(table: Table, name: str, kind: str, named: bool) -> bool:
 
 
 def _starts_with_digit(table: Table, name: str) -> bool:
+    """Return whether the first non-missing cell of a column starts with a digit."""
     return bool(table.present(name).drop_nulls()[0][0].isdigit())
 
 
-def _one_cell(table: Table, name: str) -> str:
+def _example_cell(table: Table, name: str) -> str:
+    """Return a phrase that quotes a column's first non-missing cell, as an example in a notice."""
     return f"one cell is {table.present(name).drop_nulls()[0]!r:.40}"
 
 
 def note_id(table: Table, name: str, kind: str) -> None:
-    """Say that a column is left out as this kind of id."""
+    """Log that the column ``name`` is left out because it looks like this ``kind`` of id."""
     what = "unread" if kind == UNIQUE_TEXT and _starts_with_digit(table, name) else "id"
     remedy = Option("keep_columns", repr(name))
-    table.note(what, remedy, column=name, kind=kind, example=_one_cell(table, name))
+    table.note(what, remedy, column=name, kind=kind, example=_example_cell(table, name))
 
 
 def check_width(columns: list[Column]) -> None:
-    cells = sum(len(c.values) * (min(c.categories, MAX_CATEGORIES) or 1) for c in columns)
+    """Refuse columns that would have too many cells once their categories are one-hot encoded."""
+    cells = 0
+    for column in columns:
+        features = min(column.categories, MAX_CATEGORIES) or 1
+        cells += len(column.values) * features
     if cells > MAX_ENCODED_CELLS:
         raise InputError(
             f"with categories as indicators the table has {cells:,} cells, and the limit is "

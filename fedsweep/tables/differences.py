@@ -1,11 +1,10 @@
-"""Clients whose columns or labels mean something other than the rest's do.
+"""This module finds clients whose columns or labels mean something different from the others'.
 
 Real sites differ, so each check looks for the mark of a mistake: a clean factor between two sets of
 clients, one set of codes in place of another, or labels that run against the others'.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,39 +15,68 @@ from fedsweep.tables.labels import Labels
 from fedsweep.tables.notices import quoted
 from fedsweep.tables.table import Table
 
-_FEWEST_ROWS, _MOST_LEVELS = 10, 7
-OTHER_UNIT, _SPREAD = 1.8, 4.0
-"""The least ratio of medians, or where values have both signs of spreads, that is a doubt."""
+_FEWEST_ROWS = 10
+_MOST_LEVELS = 7
+"""A column with no more distinct values than this is taken to hold codes."""
+OTHER_UNIT = 1.8
+"""The least ratio between two medians that suggests different units."""
+_OTHER_UNIT_SPREAD = 4.0
+"""The least ratio between two spreads that suggests different units, for values of both signs."""
 _YEARS = 1000
 """Numbers above this are no codes, and may be the years in which each client was at work."""
 _SURELY_SEEN = 8
-"""A client that lacks a value, of which it should have had so many, does not use it."""
-_CONTRARY, _STANDARD_ERRORS = -0.1, 4
-_MOST_ROWS, _MOST_COMPARED = 50_000, 5000
+"""If a client would be expected to have a value this often but never has it, it does not use it."""
+_CONTRARY = -0.1
+_STANDARD_ERRORS = 4
+"""Labels are contrary if their correlation is below ``_CONTRARY``, and this far below zero."""
+_MOST_ROWS = 50_000
+_MOST_COMPARED = 5000
 
 
-def doubt_differences(
+def check_units_and_codes(
     table: Table, columns: Sequence[Column], labels: Labels, names: dict[int, str]
 ) -> None:
-    """``names`` has each owner as a message calls it."""
-    every = ((names[owner], np.flatnonzero(table.owners == owner)) for owner in names)
-    rows = {name: pl.Series(own[:: 1 + len(own) // _MOST_COMPARED]) for name, own in every}
-    # Where the user has sorted the classes into two sides, their names do not matter.
-    label = [labels.name] if labels.regression or (labels.classes and not labels.positive) else []
-    numbers = (pl.Series(c.name, c.values, nan_to_null=True) for c in columns if not c.categories)
-    others = (table.raw[name] for name in [*(c.name for c in columns if c.categories), *label])
-    for column in chain(numbers, others):
-        parts = {name: column.gather(own).drop_nulls() for name, own in rows.items()}
-        parts = {name: part for name, part in parts.items() if len(part) >= _FEWEST_ROWS}
-        _doubt_coding(table, column.name, parts)
+    """Log a failed data check for each column in which a client uses another unit or other codes.
+
+    The label is checked too. ``names`` maps each client's number to its name in messages.
+    """
+    sampled_rows = {}
+    for owner, client in names.items():
+        rows = np.flatnonzero(table.owners == owner)
+        sampled_rows[client] = pl.Series(rows[:: 1 + len(rows) // _MOST_COMPARED])
+    for column in _columns_to_compare(table, columns, labels):
+        parts = {client: column.gather(rows).drop_nulls() for client, rows in sampled_rows.items()}
+        parts = {client: part for client, part in parts.items() if len(part) >= _FEWEST_ROWS}
+        _check_coding(table, column.name, parts)
         if column.dtype.is_numeric():
-            scales = {name: typical_size(part.to_numpy()) for name, part in parts.items()}
-            if found := other_scale({name: scale for name, scale in scales.items() if scale}):
-                table.doubt("other scale", column.name, **found)
+            scales = {client: typical_size(part.to_numpy()) for client, part in parts.items()}
+            facts = other_scale({client: scale for client, scale in scales.items() if scale})
+            if facts:
+                table.doubt("other scale", column.name, **facts)
+
+
+def _columns_to_compare(
+    table: Table, columns: Sequence[Column], labels: Labels
+) -> Iterator[pl.Series]:
+    """Yield the numeric features, the categorical features as text, and usually the label."""
+    for column in columns:
+        if not column.categories:
+            yield pl.Series(column.name, column.values, nan_to_null=True)
+    for column in columns:
+        if column.categories:
+            yield table.raw[column.name]
+    # Where the user has sorted the classes into two sides, their names do not matter.
+    if labels.regression or (labels.classes and not labels.positive):
+        yield table.raw[labels.name]
 
 
 class TypicalSize(NamedTuple):
-    """How large a client's values of a column are. The last two are of the positive ones."""
+    """The magnitude of one client's values in a column, from which units can be compared.
+
+    ``signed`` says whether over 5% of the values are negative, and ``spread`` is a robust standard
+    deviation. ``median`` and ``log_spread``, the spread of the logarithms, describe only the
+    positive values.
+    """
 
     rows: int
     signed: bool
@@ -57,116 +85,158 @@ class TypicalSize(NamedTuple):
     log_spread: float
 
     def rounded(self) -> "TypicalSize":
-        """Return the scale to two digits, which is enough to compare units by."""
+        """Return a copy rounded to two significant digits, which is enough to compare units by."""
         spread, median, log_spread = (float(f"{number:.2g}") for number in self[2:])
         return TypicalSize(self.rows, self.signed, spread, median, log_spread)
 
 
 def typical_size(values: np.ndarray) -> TypicalSize | None:
-    """None for a few values, which are codes."""
+    """Return the median and spread of a column's values.
+
+    Returns None if there are so few distinct values that they are probably codes.
+    """
     if len(np.unique(values)) <= _MOST_LEVELS:
         return None
     logs = np.log(values[values > 0]) if values.max() > 0 else np.zeros(1)
-    signed, median = bool((values < 0).mean() > 0.05), float(np.exp(np.median(logs)))
-    return TypicalSize(len(values), signed, _spread(values), median, _spread(logs))
+    signed = bool((values < 0).mean() > 0.05)
+    median = float(np.exp(np.median(logs)))
+    return TypicalSize(
+        len(values), signed, _robust_deviation(values), median, _robust_deviation(logs)
+    )
 
 
 def other_scale(scales: Mapping[str, TypicalSize]) -> dict[str, str] | None:
-    """A client whose values are in another unit, and one of the others, as a notice's facts."""
-    what, least = "median", np.log(OTHER_UNIT)
+    """Find a client whose values in a column seem to be in another unit than the others'.
+
+    ``scales`` has the magnitude of the values by client. Returns None if there is no such client.
+    Otherwise the dict has that ``client``, an ``other`` to compare it with, and an ``example``
+    phrase.
+    """
+    statistic = "median"
+    least_gap = np.log(OTHER_UNIT)
     if any(scale.signed for scale in scales.values()):
-        what, least = "spread", np.log(_SPREAD)
+        statistic = "spread"
+        least_gap = np.log(_OTHER_UNIT_SPREAD)
         scales = {client: scale for client, scale in scales.items() if scale.rows >= 30}
     elif scales:
-        least = max(least, 2 * np.median([scale.log_spread for scale in scales.values()]))
-    sizes = {client: getattr(scale, what) for client, scale in scales.items()}
+        least_gap = max(least_gap, 2 * np.median([scale.log_spread for scale in scales.values()]))
+    sizes = {client: getattr(scale, statistic) for client, scale in scales.items()}
     clients = sorted((client for client in sizes if sizes[client] > 0), key=sizes.__getitem__)
     gaps = np.diff(np.log([sizes[client] for client in clients]))
     # Sites of many sizes lie all along a line, and two units lie in two clusters.
-    if gaps.max(initial=0) <= max(least, 0.45 * gaps.sum()):
+    if gaps.max(initial=0) <= max(least_gap, 0.45 * gaps.sum()):
         return None
-    sides = clients[: gaps.argmax() + 1], clients[gaps.argmax() + 1 :]
-    (odd, *_), (usual, *_) = sorted(sides, key=lambda side: (len(side), scales[side[0]].rows))
-    example = f"its {what} is {sizes[odd]:.4g} there, and {sizes[usual]:.4g} at the other"
+    split = gaps.argmax() + 1
+    clusters = clients[:split], clients[split:]
+    minority, majority = sorted(clusters, key=lambda side: (len(side), scales[side[0]].rows))
+    odd, usual = minority[0], majority[0]
+    example = f"its {statistic} is {sizes[odd]:.4g} there, and {sizes[usual]:.4g} at the other"
     return {"client": odd, "other": usual, "example": example}
 
 
-def _spread(values: np.ndarray) -> float:
-    """The standard deviation, as the quartiles give it."""
+def _robust_deviation(values: np.ndarray) -> float:
+    """Return a robust estimate of the standard deviation, from the interquartile range."""
     ordered = np.sort(values)
     return float((ordered[-1 - len(values) // 4] - ordered[len(values) // 4]) / 1.349)
 
 
-def _doubt_coding(table: Table, name: str, parts: dict[str, pl.Series]) -> None:
+def _check_coding(table: Table, name: str, parts: dict[str, pl.Series]) -> None:
+    """Log a failed data check if a client codes a column differently, such as 1/2 for 0/1.
+
+    ``parts`` has each client's non-missing values of the column ``name``.
+    """
     shares = {
         client: dict(part.rename("value").value_counts(normalize=True).rows())
         for client, part in parts.items()
-        if 2 <= part.n_unique() <= _MOST_LEVELS
-        and not (part.dtype.is_numeric() and (part > _YEARS).any())
+        if _could_be_codes(part)
     }
-    levels = {c: frozenset(v for v in own if own[v] >= 0.02) for c, own in shares.items()}
-    sharing = {c: list(levels.values()).count(own) for c, own in levels.items()}
+    levels = {}
+    for client, share_by_value in shares.items():
+        levels[client] = frozenset(v for v, share in share_by_value.items() if share >= 0.02)
+    agreeing = {client: list(levels.values()).count(values) for client, values in levels.items()}
     # Where no two clients agree, the values are their own, such as their wards.
-    if len(parts) > 2 and max(sharing.values(), default=0) < 2:
+    if len(parts) > 2 and max(agreeing.values(), default=0) < 2:
         return
-    usual = max(shares, key=lambda client: (sharing[client], len(parts[client])), default="")
+    usual = max(shares, key=lambda client: (agreeing[client], len(parts[client])), default="")
 
     def lacks(one: str, other: str) -> bool:
+        """Return whether client ``one`` never has values that are common at client ``other``."""
         unused = sum(share for value, share in shares[other].items() if value not in shares[one])
         return unused * len(parts[one]) >= _SURELY_SEEN and unused >= 0.05
 
     for client in shares:
-        if (
-            len(levels[client]) == len(levels[usual])
-            and lacks(client, usual)
-            and lacks(usual, client)
-        ):
-            own, theirs = (quoted(_written(levels[c]), _MOST_LEVELS) for c in (client, usual))
-            example = f"it has {own}, and the other {theirs}"
+        as_many_levels = len(levels[client]) == len(levels[usual])
+        if as_many_levels and lacks(client, usual) and lacks(usual, client):
+            odd_values = quoted(_as_sorted_texts(levels[client]), _MOST_LEVELS)
+            usual_values = quoted(_as_sorted_texts(levels[usual]), _MOST_LEVELS)
+            example = f"it has {odd_values}, and the other {usual_values}"
             table.doubt("other coding", name, client=client, other=usual, example=example)
             return
 
 
-def _written(values: frozenset[str | float]) -> list[str]:
+def _could_be_codes(values: pl.Series) -> bool:
+    """Return whether a column has a few distinct values, none of which is as large as a year."""
+    if not 2 <= values.n_unique() <= _MOST_LEVELS:
+        return False
+    return not (values.dtype.is_numeric() and (values > _YEARS).any())
+
+
+def _as_sorted_texts(values: frozenset[str | float]) -> list[str]:
+    """Return a set of values as a sorted list of texts."""
     return [value if isinstance(value, str) else f"{value:g}" for value in sorted(values)]
 
 
-def doubt_contrary_labels(
+def check_contrary_labels(
     table: Table, columns: Sequence[Column], labels: Labels, names: dict[int, str], rows: np.ndarray
 ) -> None:
-    """Score each client's ``rows`` by the others' correlations of the columns with the label."""
+    """Log a failed data check if a client's labels run against what the others' data predict.
+
+    Only the positions ``rows`` are used. ``names`` maps each client's number to its name in
+    messages.
+    """
     rows = rows[:_MOST_ROWS]
-    x, y = encode(list(columns), rows, rows).T, labels.values[rows]
-    y = (
-        pl.Series(y).rank().to_numpy()[:, None]
-        if labels.regression
-        else y[:, None] == np.unique(y)[:20]
-    )
-    parts = {}
+    x = encode(list(columns), rows, rows).T
+    y = labels.values[rows]
+    if labels.regression:
+        y = pl.Series(y).rank().to_numpy()[:, None]
+    else:
+        first_classes = np.unique(y)[:20]
+        y = y[:, None] == first_classes
+    centred = {}
     for owner, client in names.items():
-        if (own := table.owners[rows] == owner).sum() >= _FEWEST_ROWS:
-            parts[client] = x[own] - x[own].mean(axis=0), y[own] - y[own].mean(axis=0)
+        owned = table.owners[rows] == owner
+        if owned.sum() >= _FEWEST_ROWS:
+            centred[client] = x[owned] - x[owned].mean(axis=0), y[owned] - y[owned].mean(axis=0)
 
     def lengths(client: str, direction: np.ndarray) -> float:
-        return float(
-            np.linalg.norm(parts[client][0] @ direction) * np.linalg.norm(parts[client][1])
-        )
+        """Return the norm of a client's predictions times the norm of its labels."""
+        features, targets = centred[client]
+        return float(np.linalg.norm(features @ direction) * np.linalg.norm(targets))
 
-    moments = {client: (len(xs), xs.T @ ys) for client, (xs, ys) in parts.items()}
-    if odd := contrary_client(moments, lengths):
-        table.doubt("contrary labels", labels.name, client=odd)
+    moments = {client: (len(xs), xs.T @ ys) for client, (xs, ys) in centred.items()}
+    contrary = contrary_client(moments, lengths)
+    if contrary:
+        table.doubt("contrary labels", labels.name, client=contrary)
 
 
 def contrary_client(
     moments: Mapping[str, tuple[float, np.ndarray]], lengths: Callable[[str, np.ndarray], float]
 ) -> str | None:
-    """Each client has its rows and Xᵀy. ``lengths`` gives |X × direction| × |y| for one of them."""
+    """Return the client whose labels most contradict what the other clients predict, or None.
+
+    A client counts only if its labels have a clearly negative correlation with those predictions.
+
+    Args:
+        moments: For each client, its number of rows and Xᵀy, from centred features and labels.
+        lengths: Given a client and coefficients, returns |X × coefficients| × |y| for that client.
+    """
     # Beyond a few hundred rows each client has one vote, so that a large one can be outvoted.
     votes = {client: moment * min(1, 200 / rows) for client, (rows, moment) in moments.items()}
-    contrary, everyone = {}, sum(votes.values())
+    everyone = sum(votes.values())
+    contrary = {}
     for client, (rows, moment) in moments.items():
         direction = everyone - votes[client]
-        match = np.vdot(direction, moment) / (lengths(client, direction) or 1)
-        if match < min(_CONTRARY, -_STANDARD_ERRORS / np.sqrt(rows)):
-            contrary[client] = match
+        correlation = np.vdot(direction, moment) / (lengths(client, direction) or 1)
+        if correlation < min(_CONTRARY, -_STANDARD_ERRORS / np.sqrt(rows)):
+            contrary[client] = correlation
     return min(contrary, key=contrary.__getitem__, default=None)

@@ -1,4 +1,4 @@
-"""A party's preprocessing: its own columns to a matrix, fitted on the training rows alone."""
+"""This module encodes columns as a matrix of features, fitted on the training rows alone."""
 
 from dataclasses import dataclass
 from typing import cast
@@ -12,6 +12,8 @@ MAX_CATEGORIES = 100
 
 @dataclass(frozen=True)
 class Column:
+    """One column of a table as a NumPy array, with its kind and its count of missing cells."""
+
     name: str
     values: np.ndarray
     """Floats with NaN for missing, or integer codes of categories, of which missing is one."""
@@ -22,6 +24,7 @@ class Column:
 
     @classmethod
     def of(cls, series: pl.Series) -> "Column":
+        """Convert a polars series to a column of floats, or of integer codes if not numeric."""
         if series.dtype.is_numeric():
             return cls(series.name, series.cast(pl.Float64).to_numpy())
         # Coded in order of appearance, so that how a category is spelt cannot affect a result.
@@ -31,35 +34,43 @@ class Column:
         return cls(series.name, codes.cast(pl.Int64).to_numpy(), blank_code=cast(int, blank))
 
     def blank(self, rows: slice) -> np.ndarray:
+        """Return a mask of the missing cells in a slice of the rows."""
         values = self.values[rows]
         return values == self.blank_code if values.dtype.kind == "i" else np.isnan(values)
 
     @property
     def categories(self) -> int:
-        """How many there are; 0 for a column of numbers."""
+        """The number of categories, counting missing as one, or 0 for a column of numbers."""
         return int(self.values.max()) + 1 if self.values.dtype.kind == "i" else 0
 
 
 def encode(columns: list[Column], train: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Features × ``rows``, each feature centred on the rows that ``train`` indexes.
+    """Return the feature matrix (features × rows) for the rows at positions ``rows``.
 
-    A number is standardised, and where missing it is the median, with an indicator that says so.
+    Every feature is centred on the rows at positions ``train``. Categories are one-hot encoded. A
+    number is standardised, and where it is missing it is the median, with an indicator that says
+    so.
     """
-    features = [
-        feature[rows] - feature[train].mean()
-        for column in columns
-        for feature in (_indicators if column.categories else _numbers)(column.values, train)
-    ]
+    features = []
+    for column in columns:
+        make_features = _category_features if column.categories else _numeric_features
+        for feature in make_features(column.values, train):
+            features.append(feature[rows] - feature[train].mean())
     return np.array(features).reshape(len(features), len(rows))
 
 
-def _indicators(codes: np.ndarray, train: np.ndarray) -> list[np.ndarray]:
+def _category_features(codes: np.ndarray, train: np.ndarray) -> list[np.ndarray]:
+    """Return a mask over all rows for each of the commonest categories in the training rows."""
     counts = np.bincount(codes[train])
     commonest = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
     return [codes == code for code in commonest if counts[code]]
 
 
-def _numbers(values: np.ndarray, train: np.ndarray) -> list[np.ndarray]:
+def _numeric_features(values: np.ndarray, train: np.ndarray) -> list[np.ndarray]:
+    """Return a numeric column's features: a mask of its missing cells, and its scaled values.
+
+    Either is left out if it would be constant on the rows at positions ``train``.
+    """
     missing = np.isnan(values)
     known = values[train][~missing[train]]
     features = [missing] if 0 < len(known) < len(train) else []

@@ -1,6 +1,7 @@
-"""What a column of text holds: dates, numbers, measurements, or else categories.
+"""This module infers whether a column of text holds dates, numbers, measurements or categories.
 
-Most of a column's cells decide its kind. One that does not fit is named, and changes nothing.
+The majority of a column's cells decide its kind. A cell that does not fit is named in an error, and
+never changes the kind.
 """
 
 from collections.abc import Callable
@@ -16,9 +17,9 @@ from fedsweep.tables.options import Option, TableFormat, either
 from fedsweep.tables.spelling import fold, narrow
 
 FEW = 20
-"""So many different values serve well as categories."""
-_MOST = 0.8
-"""With this share of a kind among a column's cells or values, the others are mistakes."""
+"""A column with up to this many different values can well be read as categories."""
+_MAJORITY = 0.8
+"""If this share of a column's cells or distinct values are of one kind, the others are mistakes."""
 
 MEASURE = r"^(?<number>[-+−]?[\d.,'\s]*\d)\s*(?<unit>[\p{L}°℃℉][\p{L}°/²³.\s]{0,15}[23]?)$"
 _UNITS = (
@@ -27,24 +28,30 @@ _UNITS = (
     r"|kwh?|k?cal|oz|ft|in|mi|mph|km/h|mmhg|bpm|cc|b?hp|m[2²3³]|kg/m[2²]|mg/dl|mmol/l)\.?)$"
 )
 LIMIT = r"^[<>≤≥]=?\s*"
-_SIGNS = {"USD": "$", "EUR": "€", "GBP": "£"}
+"""Matches the sign before a detection limit, as in <2.0."""
+_CURRENCY_SIGNS = {"USD": "$", "EUR": "€", "GBP": "£"}
 
 
 class OddCell(InputError):
-    """A cell that does not fit its column. A message names it between ``before`` and ``after``."""
+    """The error for a cell that does not fit the kind of its column."""
 
     def __init__(self, value: str, before: str, *after: str | Option) -> None:
+        """Keep the cell's text, and the parts of the message before and after it."""
         super().__init__(before)
-        self.value, self.before, self.after = value, before, after
+        self.value = value
+        self.before = before
+        self.after = after
 
 
-def if_unknown(value: str) -> tuple[str, Option]:
-    """The usual remedy for an odd cell."""
+def missing_value_advice(value: str) -> tuple[str, Option]:
+    """Return the parts of a message that advise correcting a cell, or declaring it missing."""
     return "; correct it, or if it is unknown pass ", Option("missing", f"{value!r:.200}")
 
 
 @dataclass(frozen=True)
 class Numbers:
+    """A column that was parsed as numbers, and its kind in words, such as "dates"."""
+
     values: pl.Series
     kind: str
     detail: str = ""
@@ -53,7 +60,11 @@ class Numbers:
 
 @dataclass(frozen=True)
 class Cells:
-    """A column's cells, with null for missing. ``mark`` is the file's decimal mark, if known."""
+    """A column of text cells, from which the column's kind is inferred.
+
+    ``text`` has null for missing cells. Given numbers that fit either decimal mark, ``mark``
+    returns the one that the rest of the file suggests, or None.
+    """
 
     text: pl.Series
     format: TableFormat
@@ -61,72 +72,104 @@ class Cells:
 
     @cached_property
     def values(self) -> pl.Series:
+        """The distinct non-missing texts, in order of appearance."""
         return self.text.drop_nulls().unique(maintain_order=True)
 
     @cached_property
     def counts(self) -> np.ndarray:
+        """The number of cells that hold each of the distinct ``values``."""
         return self.text.drop_nulls().unique_counts().to_numpy()
 
     def as_numbers(self) -> Numbers | None:
-        """None for categories."""
+        """Parse the column as dates, numbers, measurements or times, or return None for categories.
+
+        Raises OddCell if most cells are of one such kind and some cell does not fit.
+        """
         if not self.values.str.contains(r"\d|(?i)^[+-]?inf$").any():
             return None
-        return self._dates() or self._numbers() or self._measures() or self._times()
+        return (
+            self._as_dates()
+            or self._as_plain_numbers()
+            or self._as_measurements()
+            or self._as_times()
+        )
 
     def mixture(self) -> tuple[str, str] | None:
-        """Among many categories of which a good part are numbers or dates: one such, and not.
+        """Return a number or date and some other text from a column that mixes them, or else None.
 
-        Where the others are many and have letters, as ticket numbers do, they are all just codes.
+        This applies to a column of many distinct values, of whose cells at least a fifth, but not
+        all, are numbers or dates.
         """
         if len(self.values) <= FEW:
             return None
-        dated = ~np.isnan(list(dates.date_readings(self.values).values())).all(axis=0)
-        worded = self.values.str.contains(r"\pL").to_numpy()
-        for fits in dated, cells.is_number(self.values).to_numpy():
-            codes = fits is not dated and (worded & ~fits).sum() > FEW
-            if 1 - _MOST <= self.counts[fits].sum() / self.counts.sum() < 1 and not codes:
+        is_date = ~np.isnan(list(dates.date_readings(self.values).values())).all(axis=0)
+        is_number = cells.is_number(self.values).to_numpy()
+        has_letters = self.values.str.contains(r"\pL").to_numpy()
+        # Where many of the others have letters, as ticket numbers do, they are all just codes.
+        all_codes = (has_letters & ~is_number).sum() > FEW
+        candidates = [is_date] if all_codes else [is_date, is_number]
+        for fits in candidates:
+            if 1 - _MAJORITY <= self.counts[fits].sum() / self.counts.sum() < 1:
                 return self.values[int(fits.argmax())], self.values[int(fits.argmin())]
         return None
 
-    def _mostly(self, fits: np.ndarray) -> bool:
+    def _is_majority(self, fits: np.ndarray) -> bool:
+        """Return whether the distinct values that ``fits`` marks are enough to decide the kind.
+
+        They must make up most of the cells or most of the distinct values, or all cells but one.
+        """
         good, odd = self.counts[fits].sum(), self.counts[~fits].sum()
-        return bool(good >= _MOST * (good + odd) or fits.mean() >= _MOST or odd == 1 < good)
+        return bool(good >= _MAJORITY * (good + odd) or fits.mean() >= _MAJORITY or odd == 1 < good)
 
     def _refuse(self, where: np.ndarray, before: str, *after: str | Option) -> None:
+        """Raise OddCell for the first distinct value that ``where`` marks, if there is one."""
         if where.any():
             raise OddCell(self.values[int(where.argmax())], before, *after)
 
     def _refuse_mistake(
         self, where: np.ndarray, kind: str, fault: str, *more: str | Option
     ) -> None:
-        """Refuse the first of these values as a mistake in a column of this kind."""
-        remedy = if_unknown(self.values[int(where.argmax())])
+        """Refuse the first value that ``where`` marks, if any, as a mistake in a ``kind`` column.
+
+        The message says ``fault`` of the value, and then gives the usual advice and ``more``.
+        """
+        remedy = missing_value_advice(self.values[int(where.argmax())])
         self._refuse(where, f"holds {kind}, but", fault, *remedy, *more)
 
     @property
-    def _if_codes(self) -> tuple[str, Option]:
+    def _categorical_advice(self) -> tuple[str, Option]:
+        """The parts of a message that advise reading the column as categories."""
         return "; if it holds codes, pass ", Option("categorical", repr(self.text.name))
 
-    def _spread(self, numbers: np.ndarray | pl.Series) -> pl.Series:
-        """From one number per value to one per cell."""
+    def _map_to_cells(self, numbers: np.ndarray | pl.Series) -> pl.Series:
+        """Map each distinct value's parsed number back to the cells that hold it."""
         return self.text.replace_strict(self.values, pl.Series(numbers), return_dtype=pl.Float64)
 
-    def _dates(self) -> Numbers | None:
+    def _as_dates(self) -> Numbers | None:
+        """Parse the column as days since 1970, or return None if it is not mostly dates."""
         values = dates.with_days(self.values) if len(self.values) > FEW else self.values
         readings = dates.date_readings(values)
         fits = {order: ~np.isnan(days) for order, days in readings.items()}
-        if not self._mostly(np.any(list(fits.values()), axis=0)):
+        if not self._is_majority(np.any(list(fits.values()), axis=0)):
             return None
         order = self._date_order(readings, fits)
-        told = not np.array_equal(readings["dmy"], readings["mdy"], equal_nan=True)
-        kind = f"dates, {dates.ORDERS[order]}" if told else "dates"
+        order_matters = not np.array_equal(readings["dmy"], readings["mdy"], equal_nan=True)
+        kind = f"dates, {dates.ORDERS[order]}" if order_matters else "dates"
         self._refuse_mistake(~fits[order], kind, " is no such date")
-        timed = (readings[order] % 1).any()
-        return Numbers(self._spread(readings[order]), kind, "with the time of day" * int(timed))
+        detail = "with the time of day" if (readings[order] % 1).any() else ""
+        return Numbers(self._map_to_cells(readings[order]), kind, detail)
 
     def _date_order(self, readings: dict[str, np.ndarray], fits: dict[str, np.ndarray]) -> str:
-        """The one that fits most cells. A tie is for the user to settle, if it matters."""
-        spans = {o: np.ptp(readings[o][fits[o]]) for o in fits if self._mostly(fits[o])}
+        """Return the order of day, month and year under which the most cells are dates.
+
+        ``readings`` has each order's parsed values, and ``fits`` marks the valid ones. If orders
+        tie and give different dates, the user must choose, and OddCell is raised unless they have.
+        """
+        spans = {
+            order_name: np.ptp(readings[order_name][fits[order_name]])
+            for order_name in fits
+            if self._is_majority(fits[order_name])
+        }
         orders = list(readings)
         # 15/01/24 could be in 2015, but then the column would be strewn over 30 years.
         if self.format.date_order != "ymd" and min(spans.values(), default=0) < spans.get("ymd", 0):
@@ -145,83 +188,110 @@ class Cells:
         )
         return best[0]
 
-    def _numbers(self) -> Numbers | None:
+    def _as_plain_numbers(self) -> Numbers | None:
+        """Parse the column as numbers without a unit, or return None if most cells are not."""
         bare = self.values.str.replace(LIMIT, "")
         numeric = cells.is_number(bare).to_numpy()
         limits = numeric & (bare != self.values).to_numpy()
         # A few values such as 1, 2 and >2 are categories.
-        counted = len(bare) > FEW or self.format.detection_limits
-        if not self._mostly(numeric if counted else numeric & ~limits):
+        limits_are_numbers = len(bare) > FEW or self.format.detection_limits
+        if not self._is_majority(numeric if limits_are_numbers else numeric & ~limits):
             return None
         if not self.format.detection_limits:
-            advice = ", which is a limit; to read < as half of it and > as all of it, pass "
-            unknown = if_unknown(self.values[int(limits.argmax())])[1]
-            self._refuse(
-                limits,
-                "has",
-                advice,
-                Option("detection_limits"),
-                "; or else ",
-                unknown,
-                *self._if_codes,
-            )
-        self._refuse_mistake(~numeric, "numbers", " is no number", *self._if_codes)
-        signs = self.values.str.extract(f"({cells.CURRENCY})").replace(_SIGNS)
+            self._refuse_limits(limits)
+        self._refuse_mistake(~numeric, "numbers", " is no number", *self._categorical_advice)
+        self._refuse_mixed_currencies()
+        # A value below a detection limit is read as half of the limit.
+        factors = self._map_to_cells(np.where(self.values.str.contains("^[<≤]"), 0.5, 1.0))
+        return Numbers(self._parse_numbers(bare) * factors, "numbers")
+
+    def _refuse_limits(self, limits: np.ndarray) -> None:
+        """Refuse the first of the values such as <2.0 that ``limits`` marks, if there is one."""
+        _, declare_missing = missing_value_advice(self.values[int(limits.argmax())])
+        self._refuse(
+            limits,
+            "has",
+            ", which is a limit; to read < as half of it and > as all of it, pass ",
+            Option("detection_limits"),
+            "; or else ",
+            declare_missing,
+            *self._categorical_advice,
+        )
+
+    def _refuse_mixed_currencies(self) -> None:
+        """Refuse a column of money in which a cell has another currency than the first."""
+        signs = self.values.str.extract(f"({cells.CURRENCY})").replace(_CURRENCY_SIGNS)
         if signs.count():
             first = signs.drop_nulls()[0]
             others = (signs != first).fill_null(False).to_numpy()
             self._refuse_mistake(others, f"amounts in {first}", " is in another currency")
-        halved = self._spread(np.where(self.values.str.contains("^[<≤]"), 0.5, 1.0))
-        return Numbers(self._parsed(bare) * halved, "numbers")
 
-    def _parsed(self, written: pl.Series) -> pl.Series:
-        """Every cell's number, from each value's ``written`` one."""
+    def _parse_numbers(self, written: pl.Series) -> pl.Series:
+        """Choose the column's decimal mark, and return the number in every cell.
+
+        ``written`` has the numeric part of each distinct value. Raises OddCell if the mark is
+        ambiguous, or a value does not fit it.
+        """
         readings = cells.readings(written)
         fits = {mark: numbers.is_not_null().to_numpy() for mark, numbers in readings.items()}
         fitting = {mark: self.counts[fits[mark]].sum() for mark in readings}
         mark: str = self.format.decimal or ("," if fitting[","] > fitting["."] else ".")
         differs = (readings["."] != readings[","]).fill_null(False).to_numpy()
         if not self.format.decimal and fitting["."] == fitting[","] and differs.any():
-            if (known := self.mark(written)) is None:
-                marks = either(Option("decimal", repr(each)) for each in ".,")
+            file_mark = self.mark(written)
+            if file_mark is None:
+                options = either(Option("decimal", repr(choice)) for choice in ".,")
                 self._refuse(
-                    differs, "has", ", which could have decimals or thousands; pass ", *marks
+                    differs, "has", ", which could have decimals or thousands; pass ", *options
                 )
-            mark = str(known)
+            mark = str(file_mark)
         other = "." if mark == "," else ","
-        advice = ("; or for all cells, ", Option("decimal", repr(other))) * bool(fits[other].all())
+        advice: list[str | Option] = []
+        if fits[other].all():
+            advice = ["; or for all cells, ", Option("decimal", repr(other))]
         self._refuse_mistake(
             ~fits[mark], "numbers", f" does not fit the decimal mark {mark!r}", *advice
         )
-        return self._spread(readings[mark])
+        return self._map_to_cells(readings[mark])
 
-    def _measures(self) -> Numbers | None:
-        """Numbers with one unit. 4G and 5G are categories, and so are 1 year and 10+ years."""
+    def _as_measurements(self) -> Numbers | None:
+        """Parse the column as numbers with one unit, such as 3.5 kg, or return None if it is not.
+
+        4G and 5G are categories, and so are "1 year" and "10+ years".
+        """
         parts = narrow(self.values).str.extract_groups(MEASURE).struct.unnest()
+        # Plural endings are dropped, so that "day" and "days" are one unit.
         units = fold(parts["unit"]).str.replace(r"^(\w\w+?)(?:es|s|e)$", "${1}").fill_null("")
         by_unit = pl.DataFrame({"unit": units, "count": self.counts}).filter(pl.col("unit") != "")
         if by_unit.is_empty():
             return None
         totals = by_unit.group_by("unit", maintain_order=True).sum()
-        same = (units == totals["unit"][totals["count"].arg_max() or 0]).to_numpy()
-        known = parts["unit"].str.contains(_UNITS).fill_null(False).to_numpy()
-        odd, many = self.counts[~same].sum(), len(self.values) > FEW
-        if known[same].any():
-            measured = (odd <= 1 < same.sum()) or (many and self._mostly(known))
+        commonest_unit = totals["unit"][totals["count"].arg_max() or 0]
+        in_unit = (units == commonest_unit).to_numpy()
+        known_unit = parts["unit"].str.contains(_UNITS).fill_null(False).to_numpy()
+        odd_cells = self.counts[~in_unit].sum()
+        many_values = len(self.values) > FEW
+        if known_unit[in_unit].any():
+            measured = (odd_cells <= 1 < in_unit.sum()) or (
+                many_values and self._is_majority(known_unit)
+            )
         else:
-            measured = many and odd <= max(1, 0.05 * self.counts.sum())
+            measured = many_values and odd_cells <= max(1, 0.05 * self.counts.sum())
         if not measured:
             return None
-        unit = parts["unit"].filter(same)[int(self.counts[same].argmax())]
-        if (~same).sum() == 1:
-            self._refuse_mistake(~same, f"numbers in {unit}", " is not", *self._if_codes)
+        unit = parts["unit"].filter(in_unit)[int(self.counts[in_unit].argmax())]
+        if (~in_unit).sum() == 1:
+            self._refuse_mistake(
+                ~in_unit, f"numbers in {unit}", " is not", *self._categorical_advice
+            )
         fault = " is not; write every cell in one unit"
-        self._refuse(~same, f"holds numbers in {unit}, but", fault, *self._if_codes)
-        return Numbers(self._parsed(parts["number"]), "numbers", f"in {unit}")
+        self._refuse(~in_unit, f"holds numbers in {unit}, but", fault, *self._categorical_advice)
+        return Numbers(self._parse_numbers(parts["number"]), "numbers", f"in {unit}")
 
-    def _times(self) -> Numbers | None:
+    def _as_times(self) -> Numbers | None:
+        """Parse the column as times of day or durations, in days, or return None if it is not."""
         days = dates.clock_times(self.values)
-        if len(days) <= min(FEW, self.counts.sum() / 2) or not self._mostly(~np.isnan(days)):
+        if len(days) <= min(FEW, self.counts.sum() / 2) or not self._is_majority(~np.isnan(days)):
             return None
         self._refuse_mistake(np.isnan(days), "times", " is no time")
-        return Numbers(self._spread(days), "times", "in days")
+        return Numbers(self._map_to_cells(days), "times", "in days")

@@ -1,4 +1,4 @@
-"""Where the table is among a file's rows: its first line, header and width."""
+"""This module finds where the table is among a file's rows: its first line, header and width."""
 
 import re
 from collections import Counter
@@ -20,6 +20,8 @@ _YEAR = re.compile(r"(?:1[89]|20)\d\d")
 
 @dataclass(frozen=True)
 class Layout:
+    """The position and shape of a table within a file. Lines count from 1."""
+
     start: int
     """The line of the header, or of the first row where there is none."""
     body: int
@@ -35,28 +37,38 @@ class Layout:
 
     @property
     def names(self) -> list[str]:
+        """The columns' names, with ``column_N`` for any without one. A repeated name is refused."""
         header = self.header or [""] * self.width
         names = [name or f"column_{position}" for position, name in enumerate(header, 1)]
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
-            advice = ", or if the names are on the next line pass ", Option("skip_rows", self.start)
             problem = f"the header on line {self.start} has {twice!r} twice; rename one"
-            raise TableError(problem, *advice if self.units else ())
+            if self.units:
+                advice = ", or if the names are on the next line pass "
+                raise TableError(problem, advice, Option("skip_rows", self.start))
+            raise TableError(problem)
         return names
 
     @property
     def recognisable(self) -> bool:
-        """Whether a row like the header is one. A row of data could be 0, 1, 2."""
-        return self.header is not None and not _counts(self.header)
+        """Whether a later row that equals the header must be a repeated header.
+
+        That is not so if the header is 0, 1, 2, …, since a row of data could be the same.
+        """
+        return self.header is not None and not _is_numbered_header(self.header)
 
 
 def usual_width(rows: list[Row]) -> tuple[int, int]:
-    """The commonest number of cells above one, and how many rows have it."""
+    """Return the commonest number of cells in a row, and how many rows have that number.
+
+    Rows of a single cell are ignored, and a tie goes to the wider. With no other rows it is (1, 0).
+    """
     widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
     return max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
 
 
 def trimmed(cells: list[str]) -> list[str]:
+    """Return a row's cells without surrounding spaces, and without empty cells at the end."""
     cells = [cell.strip() for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
@@ -64,69 +76,112 @@ def trimmed(cells: list[str]) -> list[str]:
 
 
 def is_title(cells: list[str], width: int) -> bool:
-    """Words at the left of a row far narrower than the table. Spreadsheets pad it with empties."""
+    """Return whether a row is a title or comment, in a table that has ``width`` columns.
+
+    A title starts with words and is far narrower than the table, apart from the empty cells with
+    which spreadsheets pad it. A comment starts with "# ".
+    """
     filled = trimmed(cells)
+    if width <= 1 or not filled:
+        return False
+    if filled[0].startswith("# "):
+        return True
     narrow = len(cells) <= width / 2 or len(filled) <= max(1, min((width - 1) // 2, 3))
-    words = bool(filled and re.search(r"[^\W\d_]|^[`=*~_-]{3}", filled[0]))
-    return width > 1 and bool(filled) and (filled[0].startswith("# ") or (narrow and words))
+    # The first cell has a letter, or is a rule such as -----.
+    return narrow and bool(re.search(r"[^\W\d_]|^[`=*~_-]{3}", filled[0]))
 
 
 def find_layout(sample: list[Row], given: TableFormat) -> Layout:
-    """Work out the layout from a file's first rows, or say which option would settle it."""
+    """Work out a table's layout from a file's first rows and the options that the user has given.
+
+    Where the rows are ambiguous, the InputError names the option that would settle it.
+    """
     if not sample:
         raise InputError("there are no rows in it")
-    rows, titles, width = list(sample), [], usual_width(sample)[0]
+    rows = list(sample)
+    width = usual_width(sample)[0]
+    titles = []
     while given.skip_rows is None and len(rows) > 1 and is_title(rows[0][1], width):
         titles.append(rows.pop(0))
-    body = _unlike(rows[0][1], [cells for _, cells in rows[1:] if len(cells) == width])
-    columns, second = _Columns(rows[0][1], body), None
-    if given.header is not False and len(body) > 2 and rows[1][1] == body[0]:
-        if columns.all_words(body[0], given.missing):
-            second, body = rows[1], body[1:]
-        # Names of groups of columns, each above the first of its own.
-        if second and given.skip_rows is None and _filled(rows[0][1]) < _filled(second[1]) - 1:
+    body = _without_repeated_headers(
+        rows[0][1], [cells for _, cells in rows[1:] if len(cells) == width]
+    )
+    columns = _ColumnSample(rows[0][1], body)
+
+    units = None
+    may_have_units = given.header is not False and len(body) > 2 and rows[1][1] == body[0]
+    if may_have_units and columns.is_second_heading(body[0], given.missing):
+        units = rows[1]
+        body = body[1:]
+        # A first row with many gaps names groups of columns, so the second row is the header.
+        if given.skip_rows is None and _count_filled(rows[0][1]) < _count_filled(units[1]) - 1:
             titles.append(rows.pop(0))
-            columns, second = _Columns(second[1], body), None
+            columns = _ColumnSample(units[1], body)
+            units = None
+
     line, first = rows[0][0], trimmed(rows[0][1])
-    if given.header or (given.header is None and (not body or columns.is_header(line, first))):
-        # An empty name at the end is a column if most rows fill it, and else a stray delimiter.
-        usual = sorted(len(trimmed(cells)) for cells in body or [first])[len(body) // 2]
-        first += [""] * (min(usual, len(rows[0][1])) - len(first))
-        if second and len(trimmed(second[1])) > len(first):
-            second = None  # It is wider than the header, and will be refused as such.
-        after = (second[0] if second else line) + 1
-        return Layout(line, after, titles, second, first, len(first), columns.numeric)
-    filled = max(len(trimmed(cells)) for cells in [first, *body])
-    return Layout(line, line, titles, None, None, filled, columns.numeric)
+    has_header = given.header
+    if has_header is None:
+        has_header = not body or columns.is_header(line, first)
+    if has_header:
+        return _layout_with_header(rows[0], units, body, titles, columns.numeric)
+    widest = max(len(trimmed(cells)) for cells in [first, *body])
+    return Layout(line, line, titles, None, None, widest, columns.numeric)
 
 
-def _unlike(first: list[str], rows: list[list[str]]) -> list[list[str]]:
-    """Without those that may be a second export's header, which would make ``first`` look usual."""
-    numbered = [any(map(_MAY_BE_NUMBER.match, map(str.strip, row))) for row in rows]
-    keys, among_numbers = set(map(name_key, first)), sum(numbered) > len(rows) / 2
+def _layout_with_header(
+    header: Row, units: Row | None, body: list[list[str]], titles: list[Row], numeric: list[int]
+) -> Layout:
+    """Return the layout of a table that has this ``header``, given a sample of its ``body``."""
+    line, cells = header
+    names = trimmed(cells)
+    # An empty name at the end is a column if most rows fill it, and else a stray delimiter.
+    median_width = sorted(len(trimmed(row)) for row in body or [names])[len(body) // 2]
+    names += [""] * (min(median_width, len(cells)) - len(names))
+    if units and len(trimmed(units[1])) > len(names):
+        units = None  # It is wider than the header, and will be refused as such.
+    first_data_line = (units[0] if units else line) + 1
+    return Layout(line, first_data_line, titles, units, names, len(names), numeric)
 
-    def alike(row: list[str]) -> bool:
+
+def _without_repeated_headers(first: list[str], rows: list[list[str]]) -> list[list[str]]:
+    """Return the rows without any that may repeat the header ``first``, as a second export does.
+
+    Such repeats would make ``first`` look like an ordinary row of data.
+    """
+    has_number = [any(map(_MAY_BE_NUMBER.match, map(str.strip, row))) for row in rows]
+    mostly_numbers = sum(has_number) > len(rows) / 2
+    keys = set(map(name_key, first))
+
+    def resembles_first(row: list[str]) -> bool:
+        """Return whether a row has enough of the first row's names to be another header."""
         shared = len(keys.intersection(map(name_key, row)))
-        return shared >= len(keys) / 2 if among_numbers else shared == len(keys) == len(row)
+        return shared >= len(keys) / 2 if mostly_numbers else shared == len(keys) == len(row)
 
-    pairs = zip(rows, numbered, strict=True)
-    return [row for row, number in pairs if row != first and (number or not alike(row))]
+    return [
+        row
+        for row, numeric in zip(rows, has_number, strict=True)
+        if row != first and (numeric or not resembles_first(row))
+    ]
 
 
-def _filled(cells: list[str]) -> int:
+def _count_filled(cells: list[str]) -> int:
+    """Return the number of cells that are not blank."""
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _counts(cells: list[str]) -> bool:
-    """Whether these are the names that pandas gives to unnamed columns."""
-    cells = cells[cells[0] == "" :]
+def _is_numbered_header(cells: list[str]) -> bool:
+    """Return whether a row is 0, 1, 2, …, the names that pandas gives to unnamed columns."""
+    if cells[0] == "":  # This is the name of pandas's index.
+        cells = cells[1:]
     return cells == [str(position) for position in range(len(cells))]
 
 
-class _Columns:
+class _ColumnSample:
     """The cells below a file's first row, to tell a row of names from one of data."""
 
     def __init__(self, first: list[str], body: list[list[str]]) -> None:
+        """Collect each column's non-missing cells, and find which columns are mostly numbers."""
         self.below = [
             [cell for cell in map(str.strip, column) if cell.lower() not in NO_NUMBER]
             for column in zip(*body, strict=True)
@@ -140,30 +195,44 @@ class _Columns:
             if sum(cell in self.numbers for cell in below) > len(below) / 2
         ]
 
-    def all_words(self, row: list[str], missing: tuple[str, ...]) -> bool:
-        """Whether the first row of the body has words above numbers, and nothing like data."""
+    def is_second_heading(self, row: list[str], missing: tuple[str, ...]) -> bool:
+        """Return whether the body's first row is a second row of headings, such as units.
+
+        Such a row has words above numbers or repeating categories, and no cell that looks like
+        data. ``missing`` has the user's markers for a missing value.
+        """
         absent = NO_NUMBER.union(map(str.lower, missing))
-        named = {at: c for at, c in enumerate(map(str.strip, row)) if c.lower() not in absent}
-        repeating = (at for at in named if min(Counter(self.below[at][1:]).values(), default=0) > 1)
-        words = named.keys() & {*self.numeric, *repeating}
-        return (len(words) > 1 or 0 < len(words) == len(named)) and not any(
-            cell in self.numbers if at in self.numeric else cell in self.below[at][1:]
-            for at, cell in named.items()
+        filled = {
+            k: cell for k, cell in enumerate(map(str.strip, row)) if cell.lower() not in absent
+        }
+        repeating = [k for k in filled if min(Counter(self.below[k][1:]).values(), default=0) > 1]
+        telling = filled.keys() & {*self.numeric, *repeating}
+        if not (len(telling) > 1 or 0 < len(telling) == len(filled)):
+            return False
+        return not any(
+            cell in self.numbers if k in self.numeric else cell in self.below[k][1:]
+            for k, cell in filled.items()
         )
 
     def is_header(self, line: int, first: list[str]) -> bool:
-        """A header has words above numbers; data has numbers and categories like the rest."""
-        if _counts(first):
+        """Return whether the row ``first``, on this line, is a header and not a row of data.
+
+        A header has words above numbers, and data has numbers and categories like those below it.
+        Raises TableError if the row has both.
+        """
+        if _is_numbered_header(first):
             return True
-        like_data, unlike, numeric = 0, [], set(self.numeric)
+        like_data = 0
+        unlike = []
+        numeric = set(self.numeric)
         for position, (top, below) in enumerate(zip(first, self.below, strict=False)):
             if top.lower() in NO_NUMBER or not below:
                 continue
-            if (
-                _YEAR.fullmatch(top)
-                and sum(map(bool, map(_YEAR.fullmatch, below))) < len(below) / 2
-            ):
-                continue
+            # A year above cells that are not years could be the column's name.
+            if _YEAR.fullmatch(top):
+                years_below = sum(bool(_YEAR.fullmatch(cell)) for cell in below)
+                if years_below < len(below) / 2:
+                    continue
             if top in (self.numbers if position in numeric else below):
                 like_data += 1
             elif position in numeric or min(Counter(below).values()) > 1:

@@ -1,4 +1,7 @@
-"""Columns that give the label away: rows that are neighbours in one nearly always agree on it."""
+"""This module finds columns that leak the label.
+
+When the rows are sorted by such a column, neighbouring rows nearly always agree on the label.
+"""
 
 from collections.abc import Iterable
 
@@ -9,17 +12,28 @@ from fedsweep.tables.encoding import Column
 from fedsweep.tables.labels import Labels
 from fedsweep.tables.table import Table
 
-_FEWEST_ROWS, _MOST_ROWS = 30, 50_000
-_GIVES_AWAY = {1: 0.97, 2: 0.85}
-"""By the model's outputs, the agreement of a leak. Of two even classes, 0.85 is 96% right."""
-_AMONG_MANY = 0.93
+_FEWEST_ROWS = 30
+_MOST_ROWS = 50_000
+_LEAK_AGREEMENT = {1: 0.97, 2: 0.85}
+"""The agreement that marks a leak, for regression (one output) and for two classes.
+
+With two equally common classes, an agreement of 0.85 means predicting about 96% correctly.
+"""
+_MULTICLASS_LEAK_AGREEMENT = 0.93
+"""The agreement that marks a leak where there are more than two classes."""
 
 
 def doubt_leaks(held: Iterable[tuple[Table, Column]], labels: Labels, units: np.ndarray) -> None:
-    """Rows with one number in ``units`` agree whatever the columns are, so one stands for all."""
-    agreement, rows = Agreement(labels), one_of_each(units)[:_MOST_ROWS]
-    if len(rows) < _FEWEST_ROWS or agreement.error(len(rows)) > 0.4:
+    """Log a failed data check for each column that predicts the label almost perfectly by itself.
+
+    ``held`` pairs each column with its table. ``units`` has a number for each row. Rows with the
+    same number, such as one person's, agree whatever the columns are, so only one of them is used.
+    """
+    agreement = Agreement(labels)
+    rows = one_of_each(units)[:_MOST_ROWS]
+    if len(rows) < _FEWEST_ROWS or agreement.standard_error(len(rows)) > 0.4:
         return
+    threshold = _LEAK_AGREEMENT.get(labels.outputs, _MULTICLASS_LEAK_AGREEMENT)
     for table, column in held:
-        if agreement(*neighbours(column, rows)) >= _GIVES_AWAY.get(labels.outputs, _AMONG_MANY):
+        if agreement(*neighbours(column, rows)) >= threshold:
             table.doubt("leak", column.name, label=labels.name)

@@ -1,4 +1,4 @@
-"""From a user's files to labels and features, with the same checks for every command.
+"""This module turns a user's files into labels and features, with the same checks in every command.
 
 The files are one table; or one for each client, which are stacked; or one for each party of a
 vertical federation, which are joined.
@@ -14,25 +14,40 @@ from fedsweep.tables import stacking
 from fedsweep.tables.agreement import one_of_each
 from fedsweep.tables.cells import all_plain
 from fedsweep.tables.clients import compare_clients, refuse_shared_rows
-from fedsweep.tables.codes import doubt_label_codes
+from fedsweep.tables.codes import check_label_codes
 from fedsweep.tables.columns import Features, check_width
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.groups import group_numbers
 from fedsweep.tables.ids import id_kind, named_like_person
 from fedsweep.tables.joins import Join, check_lengths, joined
-from fedsweep.tables.labels import Labels, holds_amounts, names_an_event, read_amounts, read_classes
+from fedsweep.tables.labels import (
+    Labels,
+    names_an_event,
+    read_classes,
+    read_numeric_labels,
+    suits_regression,
+)
 from fedsweep.tables.leaks import doubt_leaks
 from fedsweep.tables.matching import check_columns, with_common_names
 from fedsweep.tables.notices import quoted
 from fedsweep.tables.options import Option, TableUse
-from fedsweep.tables.people import doubt_people_in_test, groups_by, repeating_id, suspected_groups
+from fedsweep.tables.people import (
+    check_people_in_test,
+    find_repeating_id,
+    groups_by,
+    suspected_groups,
+)
 from fedsweep.tables.repeats import whole_rows, without_copies, without_equal_rows
 from fedsweep.tables.table import Table
 
 
 @dataclass(frozen=True)
 class Target:
-    """What to predict, and from what. With ``regression`` None, the labels decide that."""
+    """The label column to predict, and the columns to ``ignore`` in predicting it.
+
+    If ``regression`` is None, the labels decide between regression and classification. ``positive``
+    lists the values that count as the positive class.
+    """
 
     label: str
     regression: bool | None = False
@@ -44,7 +59,10 @@ class Target:
 
 @dataclass(frozen=True)
 class Clients:
-    """The tables are these clients', or else one whose column ``by`` names them."""
+    """A division of the rows among clients, with an optional test table.
+
+    Either there is one table for each of ``names``, or one table whose column ``by`` names them.
+    """
 
     names: Sequence[str]
     by: str | None = None
@@ -53,7 +71,12 @@ class Clients:
 
 @dataclass(frozen=True)
 class Parties:
-    """The holders of the tables' columns, and each table's columns to join on."""
+    """A division of the columns among the parties of a vertical federation.
+
+    ``holders`` has each party's features, and ``ids`` has each table's columns to join on. ``join``
+    says how to match ids, and ``min_matched`` is the least fraction of the first table's rows to
+    keep.
+    """
 
     holders: Sequence[Features]
     ids: Sequence[Sequence[str]]
@@ -63,7 +86,12 @@ class Parties:
 
 @dataclass(frozen=True)
 class Data:
-    """``tables`` have the rows that are used, side by side. ``held`` has each holder's columns."""
+    """The labels and features that were read from a user's tables, for the rows that are used.
+
+    ``tables`` have those rows side by side. ``held`` has a list of feature columns for each party,
+    or just one list if there are no parties. ``groups`` numbers the rows that must stay on one side
+    of a split, and ``times`` has each row's time until its event.
+    """
 
     tables: list[Table]
     labels: Labels
@@ -76,60 +104,115 @@ class Data:
 
     def note_summary(self) -> None:
         """Log how much was read, for a command that does not list every column."""
-        names, labels = [column.name for column in self.held[0]], self.labels
-        text = sum(bool(column.categories) for column in self.held[0])
-        facts = {"rows": len(labels.values), "count": len(names), "columns": names, "text": text}
-        self.tables[0].note("table", None, label=labels.name, labels=labels.describe(), **facts)
+        columns = self.held[0]
+        self.tables[0].note(
+            "table",
+            label=self.labels.name,
+            labels=self.labels.describe(),
+            rows=len(self.labels.values),
+            count=len(columns),
+            columns=[column.name for column in columns],
+            text=sum(bool(column.categories) for column in columns),
+        )
 
 
 def load(
     tables: Sequence[Table], target: Target, use: TableUse, among: Clients | Parties | None = None
 ) -> Data:
-    """Read tables whose rows are divided ``among`` clients, or whose columns are among parties.
+    """Return the labels and features of the tables, after cleaning and checking them.
 
-    It infers what it can and logs that, and stops at any doubt that is left.
+    ``among`` says how the rows are divided among clients, or the columns among parties. What can be
+    inferred is applied and logged. If a data check fails, InputError is raised.
     """
-    label, group = label_and_group(first := tables[0], target.label, use.group)
-    log, clients, asked = tables[0].log, tuple[str, ...](), target.positive
+    first = tables[0]
+    label, group = label_and_group(first, target.label, use.group)
+    positive_was_given = bool(target.positive)
+
+    clients: tuple[str, ...] = ()
     if isinstance(among, Clients):
-        table, features, clients, target = _stacked(tables, among, target, use)
+        table, features, clients, target = _stack_clients(tables, among, target, use)
         tables, holders = [table], [features]
     else:
-        target = replace(target, regression=_is_regression(tables[:1], label, target, use))
-        holders = list(among.holders) if among else [_features(tables[0], target, use)]
-        tables = _lined_up(tables, label, use, among)
-    if target.time:
-        timed = _timed(tables[0], target.time)
-        tables = [table.keep(timed) for table in tables]
-    tables, labels = _labelled(tables, label, target)
-    if target.time and not (asked or names_an_event(labels)):
-        advice = Option("positive", "VALUES")
-        raise tables[0].error(f"say which values of {label!r} mean that the event came: ", advice)
-    place, grouped_by = 0, group
-    if not (group or log.as_in_paper) and (found := repeating_id(tables, label)):
-        place, grouped_by = found[0], [found[1]]
-        holders = [features.without(*found) for features in holders]
-    if not (use.keep_duplicates or log.as_in_paper):
-        groups = group_numbers(tables[place], grouped_by) if grouped_by else None
-        used = [tables[own.file].comparable(name) for own in holders for name in own.names]
-        used += [tables[0].column(target.time)] if target.time else []
-        if len(rows := without_copies(tables, used, labels.values, groups)) < len(labels.values):
-            tables, labels = _labelled([table.keep(rows) for table in tables], label, target)
-    for client in (name for k, name in enumerate(clients) if k not in tables[0].owners):
-        raise tables[0].error(f"no row of the client {client!r} has a label")
+        target = replace(target, regression=_is_regression([first], label, target, use))
+        holders = list(among.holders) if among else [_choose_features(first, target, use)]
+        tables = _align_rows(tables, label, use, among)
+    tables, labels = _read_outcomes(tables, label, target, positive_was_given)
+
+    # If the user has named no group, an id that repeats is the group, and no longer a feature.
+    group_file, grouped_by = 0, group
+    if not group and not first.log.as_in_paper:
+        id_column = find_repeating_id(tables, label)
+        if id_column:
+            group_file, id_name = id_column
+            grouped_by = [id_name]
+            holders = [features.without(group_file, id_name) for features in holders]
+
+    # Drop the rows that repeat another more often than chance explains.
+    if not use.keep_duplicates and not first.log.as_in_paper:
+        groups = group_numbers(tables[group_file], grouped_by) if grouped_by else None
+        rows = without_copies(tables, _used_columns(tables, holders, target), labels.values, groups)
+        if len(rows) < len(labels.values):
+            tables, labels = _read_labels([table.keep(rows) for table in tables], label, target)
+    _check_clients_have_rows(tables[0], clients)
+
     held = [features.read(tables[features.file]) for features in holders]
-    check_width(columns := [column for columns in held for column in columns])
+    columns = [column for party_columns in held for column in party_columns]
+    check_width(columns)
     if not isinstance(among, Parties) and all(len(np.unique(c.values)) < 2 for c in columns):
-        by = among and among.by and first.find(among.by)
-        raise _no_columns(first, target, use, by or None, [column.name for column in columns])
-    groups = groups_by(tables[place], grouped_by, columns, bool(group)) if grouped_by else None
+        by = first.find(among.by) if among and among.by else None
+        raise _no_features_error(first, target, use, by, [column.name for column in columns])
+
+    groups = None
+    if grouped_by:
+        groups = groups_by(tables[group_file], grouped_by, columns, asked=bool(group))
     times = tables[0].column(target.time).to_numpy() if target.time else None
-    data = Data(tables, labels, held, groups, clients, [(place, n) for n in grouped_by], times)
-    return _checked(data, holders, use)
+    group_columns = [(group_file, name) for name in grouped_by]
+    return _run_checks(
+        Data(tables, labels, held, groups, clients, group_columns, times), holders, use
+    )
 
 
-def _timed(table: Table, name: str) -> np.ndarray:
-    """The rows that have a time."""
+def _read_outcomes(
+    tables: Sequence[Table], label: str, target: Target, positive_was_given: bool
+) -> tuple[list[Table], Labels]:
+    """Return the tables' rows that have a label, and a time if one is needed, and their labels.
+
+    With a time, the label must show which value is the event, unless the user has said so.
+    """
+    if not target.time:
+        return _read_labels(tables, label, target)
+    timed = _rows_with_time(tables[0], target.time)
+    kept, labels = _read_labels([table.keep(timed) for table in tables], label, target)
+    if not positive_was_given and not names_an_event(labels):
+        advice = Option("positive", "VALUES")
+        raise kept[0].error(f"say which values of {label!r} mean that the event came: ", advice)
+    return kept, labels
+
+
+def _used_columns(
+    tables: Sequence[Table], holders: Sequence[Features], target: Target
+) -> list[pl.Series]:
+    """Return every feature, and the time if there is one, in a form for comparing rows."""
+    columns = []
+    for features in holders:
+        columns += [tables[features.file].comparable(name) for name in features.names]
+    if target.time:
+        columns.append(tables[0].column(target.time))
+    return columns
+
+
+def _check_clients_have_rows(table: Table, clients: Sequence[str]) -> None:
+    """Refuse a stacked table in which one of the clients has no rows left."""
+    for number, client in enumerate(clients):
+        if number not in table.owners:
+            raise table.error(f"no row of the client {client!r} has a label")
+
+
+def _rows_with_time(table: Table, name: str) -> np.ndarray:
+    """Return the positions of the rows with a duration in the column ``name``, and log the rest.
+
+    A column that holds anything but non-negative durations is refused.
+    """
     times, kind = table.typed(name)
     if not kind.startswith(("numbers", "times")) or (times < 0).any():
         held = "negative numbers" if kind.startswith("numbers") else kind
@@ -138,50 +221,75 @@ def _timed(table: Table, name: str) -> np.ndarray:
     return np.flatnonzero(times.is_not_null())
 
 
-def _labelled(tables: Sequence[Table], label: str, target: Target) -> tuple[list[Table], Labels]:
+def _read_labels(tables: Sequence[Table], label: str, target: Target) -> tuple[list[Table], Labels]:
+    """Read the label from the first table, and return all the tables' labelled rows with it."""
     if target.regression:
-        rows, labels = read_amounts(tables[0], label)
+        rows, labels = read_numeric_labels(tables[0], label)
     else:
         rows, labels = read_classes(tables[0], label, target.positive)
     return [table.keep(rows) for table in tables], labels
 
 
-def _checked(data: Data, holders: Sequence[Features], use: TableUse) -> Data:
-    """The data with any groups that its labels show, unless something about it is in doubt."""
+def _run_checks(data: Data, holders: Sequence[Features], use: TableUse) -> Data:
+    """Run the data checks, and raise InputError if any has failed, here or earlier.
+
+    Returns the data, with any groups of rows that the labels reveal.
+    """
     tables, labels, groups = data.tables, data.labels, data.groups
-    held = [(tables[f.file], c) for f, own in zip(holders, data.held, strict=True) for c in own]
-    columns, log, whole = [column for _, column in held], tables[0].log, whole_rows(tables)
-    if equal := len(whole) - pl.Series(whole).n_unique():
-        tables[0].note("equal rows", rows=equal)
-    doubt_label_codes(tables[0], labels)
+    first = tables[0]
+    held = []
+    for features, party_columns in zip(holders, data.held, strict=True):
+        held += [(tables[features.file], column) for column in party_columns]
+    columns = [column for _, column in held]
+
+    row_hashes = whole_rows(tables)
+    equal_rows = len(row_hashes) - pl.Series(row_hashes).n_unique()
+    if equal_rows:
+        first.note("equal rows", rows=equal_rows)
+    check_label_codes(first, labels)
     if data.clients and not use.keep_duplicates:
-        refuse_shared_rows(tables[0], data.clients, holders[0].names, groups)
+        refuse_shared_rows(first, data.clients, holders[0].names, groups)
         if any(named_like_person(name) for _, name in data.grouped_by):
-            doubt_people_in_test(tables[0], groups, columns)
+            check_people_in_test(first, groups, columns)
     if groups is None:
-        groups = suspected_groups(tables, columns, labels, one_of_each(whole))
-    # Copies that were kept agree on the label whatever the columns are, as one person's rows do.
-    units = whole if use.keep_duplicates else np.arange(len(whole))
-    doubt_leaks(held, labels, units := units if groups is None else groups)
+        groups = suspected_groups(tables, columns, labels, one_of_each(row_hashes))
+
+    # Rows with the same number in `units` are not independent. Copies that were kept agree on the
+    # label whatever the columns are, as one person's rows do.
+    if groups is not None:
+        units = groups
+    elif use.keep_duplicates:
+        units = row_hashes
+    else:
+        units = np.arange(len(row_hashes))
+    doubt_leaks(held, labels, units)
     if data.clients:
-        compare_clients(tables[0], data.clients, columns, labels, units)
-    log.stop_if_in_doubt()
-    return data if log.as_in_paper else replace(data, groups=groups)
+        compare_clients(first, data.clients, columns, labels, units)
+    first.log.stop_if_in_doubt()
+    return data if first.log.as_in_paper else replace(data, groups=groups)
 
 
 def label_and_group(table: Table, label: str, group: Sequence[str] | None) -> tuple[str, list[str]]:
-    """The table's own names for the label and group columns."""
+    """Return the table's exact names for the label and the group columns that a user gave.
+
+    The label cannot be one of the group columns.
+    """
     label = table.find(label)
-    if label in (names := table.select(group or (), label)):
+    names = table.select(group or (), label)
+    if label in names:
         raise table.error(f"the label {label!r} cannot also be the group")
     return label, names
 
 
 def _is_regression(tables: Sequence[Table], label: str, target: Target, use: TableUse) -> bool:
-    """Where no metric says so, judge from the labels, and say what was assumed of numbers."""
+    """Return whether the task is regression, and not classification.
+
+    Where the user's options do not say, the labels decide, and an assumption about numeric labels
+    is logged.
+    """
     first = tables[0]
     if target.time and target.regression:
-        raise first.error("with a time, the label marks an event, and holds no amounts")
+        raise first.error("with a time, the label marks an event, so it cannot be for regression")
     if (
         target.regression is not None
         or target.time
@@ -189,16 +297,23 @@ def _is_regression(tables: Sequence[Table], label: str, target: Target, use: Tab
         or label in first.select(use.categorical)
     ):
         return bool(target.regression)
-    if any(holds_amounts(table, label) for table in tables):
+    if any(suits_regression(table, label) for table in tables):
         first.note("assumed amounts", Option("metric", "f1"), column=label)
         return True
-    if all_plain(values := first.present(label).drop_nulls().unique()) and len(values) > 2:
+    values = first.present(label).drop_nulls().unique()
+    if all_plain(values) and len(values) > 2:
         first.note("assumed classes", Option("metric", "r2"), column=label)
     return False
 
 
-def _candidates(table: Table, target: Target, use: TableUse, by: str | None = None) -> list[str]:
-    """Every column that is neither ignored nor has another role."""
+def _candidate_features(
+    table: Table, target: Target, use: TableUse, by: str | None = None
+) -> list[str]:
+    """Return the columns that could be features: all that are not ignored and have no other role.
+
+    The other roles are the label, the group, the time, and the column ``by`` that names the
+    clients.
+    """
     label, group = label_and_group(table, target.label, use.group)
     unused = {
         label,
@@ -210,10 +325,13 @@ def _candidates(table: Table, target: Target, use: TableUse, by: str | None = No
     return [name for name in table.raw.columns if name not in unused]
 
 
-def _no_columns(
+def _no_features_error(
     table: Table, target: Target, use: TableUse, by: str | None = None, constant: Sequence[str] = ()
 ) -> Exception:
-    """The error for a table with nothing to learn from, which says what became of each column."""
+    """Return the error for a table with no features left, which says what became of each column.
+
+    ``by`` is the column that names the clients, and ``constant`` lists those with only one value.
+    """
     label, group = label_and_group(table, target.label, use.group)
     roles: dict[str, Sequence[str]] = {
         "the label": [label],
@@ -228,7 +346,7 @@ def _no_columns(
         roles[f"taken for {kind}"] = [facts["column"] for facts in ids if facts["kind"] == kind]
     roles["an id that repeats"] = [
         name
-        for name in _candidates(table, target, use, by)
+        for name in _candidate_features(table, target, use, by)
         if not any(name in names for names in roles.values())
     ]
     fates = "; ".join(f"{quoted(names, 10)}: {role}" for role, names in roles.items() if names)
@@ -238,66 +356,99 @@ def _no_columns(
     return table.error(f"no column is left to learn from ({fates}). If one is data, pass ", remedy)
 
 
-def _features(table: Table, target: Target, use: TableUse) -> Features:
-    if not (names := _candidates(table, target, use)):
-        raise _no_columns(table, target, use)
-    if only_ids := all(id_kind(table, name) for name in names):
+def _choose_features(table: Table, target: Target, use: TableUse) -> Features:
+    """Choose a single table's feature columns. Ids are left out, unless there is nothing else."""
+    names = _candidate_features(table, target, use)
+    if not names:
+        raise _no_features_error(table, target, use)
+    only_ids = all(id_kind(table, name) for name in names)
+    if only_ids:
         table.note("only ids")
     return Features.of(table, names, use.categorical, names if only_ids else use.keep_columns)
 
 
-def _lined_up(
+def _align_rows(
     tables: Sequence[Table], label: str, use: TableUse, parties: Parties | None
 ) -> list[Table]:
-    """The tables with the same people in the same order."""
+    """Return the tables with the same people in the same order, joining parties' files by id."""
     if tables[0].log.as_in_paper and not use.keep_duplicates:
         return [without_equal_rows(tables[0], "duplicates")]
     if parties is None or len(tables) == 1 or parties.join == "row-order":
         check_lengths(tables)
         return list(tables)
-    main, *others = map(without_equal_rows, tables)  # With one id, they are one person's.
-    if (main := main.with_values(main.present(label))).raw.is_empty():
+    # Equal rows have the same id too, so they are one person's.
+    main, *others = map(without_equal_rows, tables)
+    main = main.with_values(main.present(label))
+    if main.raw.is_empty():
         raise main.error(f"the label {label!r} has no values")
     return joined([main, *others], parties.ids, parties.join, parties.min_matched)
 
 
-def _stacked(
+def _stack_clients(
     tables: Sequence[Table], among: Clients, target: Target, use: TableUse
 ) -> tuple[Table, Features, tuple[str, ...], Target]:
-    """The clients' rows and then the test table's as one table."""
-    files, columns = with_common_names([*tables, *filter(None, [among.test])])
-    owners = zip(files, [*range(len(tables)), stacking.TEST], strict=False)
-    files = [replace(table, owners=np.full(len(table.raw), owner)) for table, owner in owners]
+    """Stack the clients' rows, and then the test table's, into one table.
+
+    Returns that table, its features, the clients' names, and the target with its kind of task and
+    its positive classes settled.
+    """
+    files, columns = with_common_names([*tables, among.test] if among.test else tables)
+    owners = [*range(len(tables)), stacking.TEST]
+    files = [
+        replace(table, owners=np.full(len(table.raw), owner))
+        for table, owner in zip(files, owners, strict=False)
+    ]
     label, group = label_and_group(files[0], target.label, use.group)
-    clients, by = among.names, among.by and files[0].find(among.by)
+    by = files[0].find(among.by) if among.by else None
     if by == label:
         raise files[0].error(f"the label {label!r} cannot also name the clients")
     for table in files:
-        table.find(label)
+        table.find(label)  # This refuses a file that lacks the label.
+    clients = among.names
     if by:
         clients, files[0] = stacking.owned_by_column(files[0], by)
-    own, whole = files[: len(tables)], replace(files[0], raw=pl.DataFrame(schema=columns))
-    categorical, trusted = whole.select(use.categorical), whole.log.vouched
-    trusted.update(whole.select(use.keep_columns))
-    names = [
-        name
-        for name in _candidates(whole, target, use, by)
-        if any(name in table.raw.columns for table in own)
-        and (name in categorical or name in trusted or not stacking.is_id(own, name))
-    ]
-    if not names:
-        raise _no_columns(whole, target, use, by)
+
+    client_files = files[: len(tables)]
+    # The user's selections are resolved in a table with no rows and every file's columns.
+    combined = replace(files[0], raw=pl.DataFrame(schema=columns))
+    categorical = combined.select(use.categorical)
+    names = _stacked_feature_names(combined, client_files, target, use, by, categorical)
     check_columns(files, names)
-    check_columns(own, group)
-    check_columns(files, [whole.find(target.time)] if target.time else [])
-    regression, positive = _is_regression(own, label, target, use), target.positive
+    check_columns(client_files, group)
+    if target.time:
+        check_columns(files, [combined.find(target.time)])
+
+    regression = _is_regression(client_files, label, target, use)
     table = stacking.stacked(files, names, categorical, label, regression)
+    positive = target.positive
     if not regression:
         table, positive = stacking.with_common_classes(table, label, clients, positive)
     features = Features(names, [name for name in names if table.raw[name].dtype == pl.String])
-    return (
-        table,
-        features,
-        tuple(clients),
-        replace(target, regression=regression, positive=positive),
-    )
+    target = replace(target, regression=regression, positive=positive)
+    return table, features, tuple(clients), target
+
+
+def _stacked_feature_names(
+    combined: Table,
+    client_files: Sequence[Table],
+    target: Target,
+    use: TableUse,
+    by: str | None,
+    categorical: Sequence[str],
+) -> list[str]:
+    """Return the columns of the clients' files that are features, or raise InputError if none is.
+
+    ``combined`` has the columns of all the files, and ``by`` is the one that names the clients. Ids
+    are left out, unless the user keeps them or lists them as ``categorical``.
+    """
+    vouched = combined.log.vouched
+    vouched.update(combined.select(use.keep_columns))
+    names = []
+    for name in _candidate_features(combined, target, use, by):
+        if not any(name in table.raw.columns for table in client_files):
+            continue  # Only the test table has it.
+        if name in categorical or name in vouched or not stacking.is_id(client_files, name):
+            names.append(name)
+    if not names:
+        raise _no_features_error(combined, target, use, by)
+    return names

@@ -1,4 +1,4 @@
-"""Columns and classes that several clients have each written their own way."""
+"""This module matches up the column names and classes that clients have spelt in different ways."""
 
 import difflib
 import re
@@ -16,38 +16,45 @@ from fedsweep.tables.table import Table
 
 
 def with_common_names(tables: Sequence[Table]) -> tuple[list[Table], list[str]]:
-    """The tables with each column named as in the first that has it, and all those names."""
+    """Rename columns that differ only in case, spacing or punctuation to their first spelling.
+
+    Returns the renamed tables, and the names of all their columns in order of appearance.
+    """
     names: list[str] = []
     renamed = []
     for table in tables:
-        free = [name for name in names if name not in table.raw.columns]
-        usual = {name_key(name): name for name in free}
-        own = [name for name in table.raw.columns if name not in names]
-        keys = list(map(name_key, own))
-        pairs = {
-            name: usual[key]
-            for name, key in zip(own, keys, strict=True)
-            if key in usual and keys.count(key) == 1
+        unmatched = [name for name in names if name not in table.raw.columns]
+        name_by_key = {name_key(name): name for name in unmatched}
+        new_names = [name for name in table.raw.columns if name not in names]
+        keys = list(map(name_key, new_names))
+        renames = {
+            name: name_by_key[key]
+            for name, key in zip(new_names, keys, strict=True)
+            if key in name_by_key and keys.count(key) == 1
         }
-        if pairs:
-            table.note("renamed", pairs=[f"{own!r} as {name!r}" for own, name in pairs.items()])
-        names += [name for name in own if name not in pairs]
-        renamed.append(replace(table, raw=table.raw.rename(pairs)))
+        if renames:
+            table.note("renamed", pairs=[f"{old!r} as {new!r}" for old, new in renames.items()])
+        names += [name for name in new_names if name not in renames]
+        renamed.append(replace(table, raw=table.raw.rename(renames)))
     return renamed, names
 
 
 def check_columns(tables: Sequence[Table], names: Sequence[str]) -> None:
-    """Refuse a table that lacks any of these."""
+    """Refuse the first table that lacks any of the columns ``names``."""
     for table in tables:
-        if lacking := [name for name in names if name not in table.raw.columns]:
-            other = next(t for t in tables if lacking[0] in t.raw.columns)
-            extra = [n for n in table.raw.columns if n in names and n not in other.raw.columns]
-            instead = f", and has {quoted(extra, 6)}, which that lacks" if extra else ""
-            raise table.error(
-                f"it lacks {quoted(lacking, 6)} of {other.name}{instead}. Name the columns "
-                "alike, or leave them out with ",
-                Option("ignore", repr(",".join([*lacking, *extra][:10]))),
-            )
+        lacking = [name for name in names if name not in table.raw.columns]
+        if not lacking:
+            continue
+        other = next(holder for holder in tables if lacking[0] in holder.raw.columns)
+        extra = [
+            name for name in table.raw.columns if name in names and name not in other.raw.columns
+        ]
+        instead = f", and has {quoted(extra, 6)}, which that lacks" if extra else ""
+        raise table.error(
+            f"it lacks {quoted(lacking, 6)} of {other.name}{instead}. Name the columns "
+            "alike, or leave them out with ",
+            Option("ignore", repr(",".join([*lacking, *extra][:10]))),
+        )
 
 
 def spelling_keys(values: Sequence[str], keep_spelling: bool) -> list[str]:
@@ -59,25 +66,36 @@ def spelling_keys(values: Sequence[str], keep_spelling: bool) -> list[str]:
 
 
 def one_spelling(held: Sequence[Sequence[str]], keep_spelling: bool = False) -> dict[str, str]:
-    """Each of the values that clients hold, with the first that means the same.
+    """Map every value that any client has to the first spelling that means the same.
 
-    Where each has at most one word for yes and one for no, and nothing else, those are matched too.
+    ``held`` lists each client's distinct values. Where each client has at most one word for yes and
+    one for no, and nothing else, those are matched too, such as Y with true. With
+    ``keep_spelling``, only whole numbers such as 1 and 1.0 are matched.
     """
-    keyed = [
+    keys_by_client = [
         dict(zip(values, spelling_keys(values, keep_spelling), strict=True)) for values in held
     ]
-    distinct = [set(own.values()) for own in keyed]
-    binary = all(len(k & YES) < 2 and len(k & NO) < 2 and k <= YES | NO for k in distinct)
-    first: dict[object, str] = {}
-    return {
-        value: first.setdefault(key in YES if binary and not keep_spelling else key, value)
-        for own in keyed
-        for value, key in own.items()
-    }
+    binary = all(_is_yes_or_no(set(keys.values())) for keys in keys_by_client)
+    first_by_meaning: dict[object, str] = {}
+    spelling = {}
+    for keys in keys_by_client:
+        for value, key in keys.items():
+            meaning = (key in YES) if binary and not keep_spelling else key
+            spelling[value] = first_by_meaning.setdefault(meaning, value)
+    return spelling
+
+
+def _is_yes_or_no(keys: set[str]) -> bool:
+    """Return whether a set has at most one word for yes, one for no, and nothing else."""
+    return len(keys & YES) < 2 and len(keys & NO) < 2 and keys <= YES | NO
 
 
 def as_spelt(given: str | bool, spelling: Mapping[str, str]) -> str | bool:
-    """A class that a user names as any one client writes it."""
+    """Return the common spelling of a class that a user has named in any client's spelling.
+
+    ``spelling`` maps each client's spelling to the common one. A boolean or an unknown name is
+    returned unchanged.
+    """
     if isinstance(given, bool):
         return given
     by_key = dict(zip(spelling_keys(list(spelling), False), spelling.values(), strict=True))
@@ -89,22 +107,28 @@ def check_classes(
 ) -> None:
     """Warn of a client with classes that nobody else has, in place of some that all others have.
 
-    That may be skew, or other words for the same classes. If ``strict``, the latter is refused.
+    ``held`` lists each client's classes. The cause may be skew, or other words for the same
+    classes. If ``strict``, what looks like the latter raises InputError, whose message ends with
+    ``advice``.
     """
-    for name, own in held.items():
+    for name, classes in held.items():
         others = [set(values) for other, values in held.items() if other != name]
-        only = sorted(set(own).difference(*others))
-        lacking = sorted(set.intersection(*others) - set(own)) if others else []
+        only = sorted(set(classes).difference(*others))
+        lacking = sorted(set.intersection(*others) - set(classes)) if others else []
         if only and lacking:
-            found = f"{name!r} has {quoted(only, 6)} where all others have {quoted(lacking, 6)}"
+            difference = (
+                f"{name!r} has {quoted(only, 6)} where all others have {quoted(lacking, 6)}"
+            )
             binary = max(map(len, held.values())) <= 2
-            if strict and (binary or any(_alike(a, b) for a in only[:50] for b in lacking[:50])):
-                raise InputError(f"the classes differ: {found}. Write them alike{advice}")
-            log.add("other classes", client=name, example=found)
+            if strict and (
+                binary or any(_may_be_same_class(a, b) for a in only[:50] for b in lacking[:50])
+            ):
+                raise InputError(f"the classes differ: {difference}. Write them alike{advice}")
+            log.add("other classes", client=name, example=difference)
 
 
-def _alike(one: str, other: str) -> bool:
-    """A number beside a word, or two words that differ by a slip."""
+def _may_be_same_class(one: str, other: str) -> bool:
+    """Return whether two classes may be the same: a number and a word, or nearly equal words."""
     first, second = (re.sub(r"[\d.,+-]", "", text).lower() for text in (one, other))
     if not (first and second):
         return first != second

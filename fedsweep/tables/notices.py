@@ -1,10 +1,11 @@
-"""What was assumed, doubted and dropped in reading a user's data, and the words for each.
+"""This module logs what was assumed, dropped or found suspect in a user's data, and words it.
 
 A notice's facts are names of files, columns, classes and clients, and counts. They may be saved and
 shared. Cells and line numbers go in its ``example``, which is shown in the terminal only.
 
-A note says what was inferred. A warning says how far to trust a result that is right. A doubt would
-move money if it were guessed wrongly, so it stops the command and names the option that settles it.
+There are three kinds of notice. A note says what was inferred. A warning says how far to trust a
+result that is right. A data check that failed concerns something that would move money if it were
+guessed wrongly, so it stops the command and names the option that settles it.
 """
 
 import string
@@ -119,28 +120,36 @@ _DOUBTS = {
     "would rest on those few, who may not be typical. Check the ids, leave out the party that has "
     "so few, or pass {remedy}.",
 }
+"""The words for each data check that can fail."""
 _READ_OTHERWISE = {
     1: ("further titles", "NA", "respelt", "read as", "id", "unread"),
     2: ("copies", "equal rows", "zeros", "repeating id", "own ids"),
 }
-"""By stored format, the notices of what the next release began to read differently."""
+"""For each stored format, the notices that mark what later formats read differently."""
 
 
-class _Words(string.Formatter):
-    """As ``str.format``, where ``{n:row}`` counts rows and ``{names:list}`` lists names."""
+class _NoticeFormatter(string.Formatter):
+    """A formatter like ``str.format``, which can also count and list.
+
+    ``{n:row}`` gives "1 row" or "2 rows", and ``{names:list}`` gives the names between commas.
+    """
 
     def format_field(self, value: Any, spec: str) -> str:
+        """Format a list of names, a count with the noun ``spec``, or any value in the usual way."""
         if spec == "list":
             return some((name[:90] for name in value), 30)
         return counted(value, spec) if spec.isalpha() else format(value, spec)
 
 
 def quoted(cells: Iterable[object], most: int = 3) -> str:
+    """Quote the first ``most`` cells for a message, each cut to 40 characters, between commas."""
     return some((f"{cell!r:.40}" for cell in cells), most)
 
 
 @dataclass(frozen=True)
 class Notice:
+    """One note, warning or failed data check, whose ``facts`` fill in its ``kind``'s wording."""
+
     kind: str
     file: str | None
     facts: dict[str, Any]
@@ -149,19 +158,21 @@ class Notice:
 
     @property
     def text(self) -> str:
-        """The sentence that may be saved."""
-        words = _Words().format((_NOTES | _WARNINGS | _DOUBTS)[self.kind], **self.facts)
+        """The notice as a sentence without example cells, which is safe to save and share."""
+        words = _NoticeFormatter().format((_NOTES | _WARNINGS | _DOUBTS)[self.kind], **self.facts)
         return f"{self.file}: {words}" if self.file else words
 
     @property
     def with_example(self) -> str:
-        """The text for the terminal, where the example is a sentence of its own."""
+        """The notice's text followed by its example as a further sentence, for the terminal."""
         example = self.example[:1].upper() + self.example[1:]
         return f"{self.text} {example}." if example else self.text
 
 
 @dataclass(frozen=True)
 class Dropped:
+    """The rows of one file that were left out for one reason."""
+
     file: str
     reason: str
     lines: list[int]
@@ -170,7 +181,7 @@ class Dropped:
 
 @dataclass
 class Log:
-    """What reading these ``files`` found."""
+    """The notices that were raised, and the rows that were dropped, while reading some files."""
 
     files: Sequence[Path] = ()
     notices: list[Notice] = field(default_factory=list)
@@ -178,15 +189,19 @@ class Log:
     vouched: set[str] = field(default_factory=set)
     """The columns that the user wants used as they are."""
     as_in_paper: bool = False
-    """The vertical study pays nobody and keeps its paper's reading, so its doubts are warnings."""
+    """Whether to read tables as the vertical study's paper does. That study pays nobody, so a data
+    check that fails is only a warning.
+    """
 
     def name_of(self, path: Path) -> str:
-        """A file's name, with as few of its folders as tell it from the other files."""
-        own, others = path.absolute().parts, [file.absolute().parts for file in self.files]
+        """Return a file's name, with as few of its folders as tell it from the other files."""
+        parts = path.absolute().parts
+        others = [file.absolute().parts for file in self.files]
+        others = [other for other in others if other != parts]
         depth = 1
-        while depth < len(own) - 1 and any(o != own and o[-depth:] == own[-depth:] for o in others):
+        while depth < len(parts) - 1 and any(other[-depth:] == parts[-depth:] for other in others):
             depth += 1
-        return "/".join(own[-depth:])
+        return "/".join(parts[-depth:])
 
     def add(
         self,
@@ -196,30 +211,53 @@ class Log:
         warn: bool = False,
         **facts: Any,
     ) -> None:
-        """``warn`` makes a warning of what is usually a note."""
+        """Record a notice, unless an equal one is recorded already.
+
+        Args:
+            what: The kind of notice, which chooses its wording.
+            file: The name of the file that it is about, if any.
+            example: Cells or line numbers, which are shown in the terminal but never saved.
+            warn: Whether to make a warning of what is usually a note.
+            facts: The values that fill in the wording.
+        """
         notice = Notice(what, file, facts, warn or what not in _NOTES, example)
         if notice not in self.notices:
             self.notices.append(notice)
 
     @property
     def notes(self) -> list[str]:
+        """The text of every notice that only says what was inferred."""
         return [notice.text for notice in self.notices if not notice.warning]
 
     @property
     def warnings(self) -> list[str]:
+        """The text of every warning and of every data check that failed."""
         return [notice.text for notice in self.notices if notice.warning]
 
     def changes(self, format: int) -> list[str]:
-        """Why the table may read otherwise than it did for runs stored in this format."""
-        kinds = [kind for last, own in _READ_OTHERWISE.items() if format <= last for kind in own]
+        """Return the notices that explain why a table may read differently than in older runs.
+
+        ``format`` is the version of the format in which those runs were stored.
+        """
+        kinds: list[str] = []
+        for last_format, changed in _READ_OTHERWISE.items():
+            if format <= last_format:
+                kinds += changed
         return [notice.with_example for notice in self.notices if notice.kind in kinds]
 
     def stop_if_in_doubt(self) -> None:
-        """Name every doubt at once, so that one more try can settle them all."""
-        doubts = [notice.with_example for notice in self.notices if notice.kind in _DOUBTS]
-        if doubts and not self.as_in_paper:
-            raise InputError("\n".join(doubts[:10] + ["There are more."] * (len(doubts) > 10)))
+        """Raise InputError if any data check has failed, unless ``as_in_paper`` is set."""
+        failures = [notice.with_example for notice in self.notices if notice.kind in _DOUBTS]
+        if not failures or self.as_in_paper:
+            return
+        # They are named together, so that one more try can settle them all.
+        lines = failures[:10]
+        if len(failures) > 10:
+            lines.append("There are more.")
+        raise InputError("\n".join(lines))
 
     def for_terminal(self) -> list[str]:
-        ordered = sorted(self.notices, key=lambda notice: notice.warning)
-        return ["Warning: " * notice.warning + notice.with_example for notice in ordered]
+        """Return a line for each notice, with its example: first the notes, then the warnings."""
+        notes = [notice.with_example for notice in self.notices if not notice.warning]
+        warnings = [f"Warning: {notice.with_example}" for notice in self.notices if notice.warning]
+        return notes + warnings

@@ -1,4 +1,4 @@
-"""The options for reading a table, and how a message names one."""
+"""This module defines the options for reading a table, and how a message names one of them."""
 
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
@@ -32,6 +32,7 @@ class TableFormat(Section):
     @field_validator("delimiter")
     @classmethod
     def _one_character(cls, given: str | None) -> str | None:
+        """Return the delimiter as one character, accepting the words "tab" and "space"."""
         given = {"tab": "\t", "\\t": "\t", "space": " "}.get(given or "", given)
         if given is not None and (len(given) != 1 or given in '"\r\n'):
             raise InputError(f"must be one character, 'tab' or 'space', not {given!r}")
@@ -44,7 +45,9 @@ class TableUse(Section):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     categorical: Names = option((), "COLS", "Columns whose numbers are codes for categories.", True)
-    keep_columns: Names = option((), "COLS", "Columns to use as they are, despite a doubt.", True)
+    keep_columns: Names = option(
+        (), "COLS", "Columns to use as they are, even if a data check fails.", True
+    )
     keep_duplicates: bool = option(False, None, "Keep equal rows that chance does not explain.")
     group: Names | None = option(
         None, "COLS", "Keep rows that share these on one side of each split.", True
@@ -63,6 +66,7 @@ Spelling = Callable[[Option], str]
 
 
 def as_flag(advised: Option) -> str:
+    """Write an option as it is given on the command line, such as ``--skip-rows 2``."""
     flag = advised.key.replace("_", "-")
     if isinstance(advised.value, bool):
         return f"--{flag}" if advised.value else f"--no-{flag}"
@@ -70,9 +74,16 @@ def as_flag(advised: Option) -> str:
 
 
 def as_config_key(format_prefix: str, other_prefix: str, **special: str) -> Spelling:
-    """``special`` has a template for each option that is not simply a key under these prefixes."""
+    """Return a function that writes an option as a config's key, such as ``table.skip_rows: 2``.
+
+    Args:
+        format_prefix: What comes before the options of ``TableFormat``.
+        other_prefix: What comes before any other option.
+        special: By option, a template for its whole text, where a prefix and key would be wrong.
+    """
 
     def spell(advised: Option) -> str:
+        """Write one option as a key and value in a config."""
         key, value = advised
         value = str(value).lower() if isinstance(value, bool) else value
         prefix = format_prefix if key in TableFormat.model_fields else other_prefix
@@ -82,11 +93,17 @@ def as_config_key(format_prefix: str, other_prefix: str, **special: str) -> Spel
 
 
 def either(options: Iterable[Option]) -> list[str | Option]:
-    """The parts of a message that offers these options."""
-    return [part for each in options for part in (" or ", each)][1:]
+    """Return the options with " or " between them, as the parts of a message."""
+    parts: list[str | Option] = []
+    for choice in options:
+        if parts:
+            parts.append(" or ")
+        parts.append(choice)
+    return parts
 
 
-def worded(parts: tuple[str | Option, ...], spell: Spelling = as_flag) -> str:
+def join_message(parts: tuple[str | Option, ...], spell: Spelling = as_flag) -> str:
+    """Join the parts of a message into one text, writing each option with ``spell``."""
     return "".join(part if isinstance(part, str) else spell(part) for part in parts)
 
 
@@ -94,5 +111,6 @@ class TableError(InputError):
     """A problem with a table. Its message is in parts, so that its options can be spelt later."""
 
     def __init__(self, *parts: str | Option) -> None:
-        super().__init__(worded(parts))
+        """Keep the parts, and word the message with options as command-line flags."""
+        super().__init__(join_message(parts))
         self.parts = parts

@@ -1,4 +1,4 @@
-"""Parquet files."""
+"""This module reads Parquet files, and refuses those that would expand beyond the size limits."""
 
 import io
 
@@ -13,14 +13,19 @@ from fedsweep.tables.body import check_size
 
 
 def read_parquet(content: bytes) -> pl.DataFrame:
-    """Its size is checked before it is read, and again before any text is copied out of it."""
+    """Return the table in a Parquet file's bytes, or refuse one that is unreadable or too big.
+
+    Its size is checked before it is read, and again before any text is copied out of it.
+    """
     try:
-        about = pyarrow.parquet.read_metadata(io.BytesIO(content))
-        groups = map(about.row_group, range(about.num_row_groups))
-        chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
-        check_size(about.num_rows, about.num_columns)
+        metadata = pyarrow.parquet.read_metadata(io.BytesIO(content))
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+        check_size(metadata.num_rows, metadata.num_columns)
         check_size(sum(chunk.num_values for chunk in chunks), 1)
-        check_expansion(sum(c.total_uncompressed_size for c in chunks), len(content))
+        check_expansion(
+            sum(column_chunk.total_uncompressed_size for column_chunk in chunks), len(content)
+        )
         # polars knows zones by name, and would panic at an offset such as +05:30.
         with environment({"POLARS_IGNORE_TIMEZONE_PARSE_ERROR": "1"}):
             frame = pl.read_parquet(content)
@@ -37,12 +42,16 @@ def read_parquet(content: bytes) -> pl.DataFrame:
 
 
 def _in_a_known_zone(column: pl.Series) -> pl.Series:
+    """Convert a column to UTC if it holds timestamps whose time zone is a bare offset."""
     zone = getattr(column.dtype, "time_zone", None) or ""
     return column.dt.convert_time_zone("UTC") if zone.startswith(("+", "-")) else column
 
 
 def _text_bytes(column: pl.Series) -> int:
-    """Cells share the texts of the file's dictionary, until they are worked on."""
+    """Return the number of bytes that a column's text takes once every cell has its own copy.
+
+    Cells share the texts of the file's dictionary until they are worked on.
+    """
     if column.dtype == pl.Binary:
         return int(column.bin.size().cast(pl.Int64).sum())
     if column.dtype in (pl.Categorical, pl.Enum):

@@ -1,4 +1,7 @@
-"""Finding which rows are one person's, since a model that meets a person twice only remembers."""
+"""This module finds which rows belong to one person.
+
+A model that meets a person in both training and testing can score well just by remembering.
+"""
 
 from collections.abc import Sequence
 
@@ -14,35 +17,43 @@ from fedsweep.tables.options import Option
 from fedsweep.tables.stacking import TEST
 from fedsweep.tables.table import NEGLIGIBLE, Table
 
-_FEWEST_GROUPS, _LARGEST_GROUP = 10, 0.2
+_FEWEST_GROUPS = 10
+_LARGEST_GROUP = 0.2
+"""The largest fraction of the rows that can be one person's."""
 _IN_COMMON = 0.2
 """If more of the ids than this occur at several clients, each may have numbered its own."""
-_MOST_TRAITS, _MOST_ROWS = 100, 50_000
+_MOST_TRAITS = 100
+_MOST_ROWS = 50_000
 
 
-def repeating_id(tables: Sequence[Table], label: str) -> tuple[int, str] | None:
-    """The table and name of a column that numbers people, of whom some have several rows.
+def find_repeating_id(tables: Sequence[Table], label: str) -> tuple[int, str] | None:
+    """Find a column of people's ids in which some people have several rows.
 
-    Of several such, it is the coarsest that keeps the finest's rows together, such as a household.
+    Returns the position of its table and its name, or None. Of several such columns, it is the
+    coarsest that keeps the finest's rows together, such as a household.
     """
-    found = {}
+    candidates = {}
     for place, table in enumerate(tables):
         for name in filter(named_like_person, table.plain_columns):
-            sizes = np.bincount(ids := group_numbers(table, [name]))
-            people = len(np.bincount(_by_owner(ids, table.owners)))
+            ids = group_numbers(table, [name])
+            sizes = np.bincount(ids)
+            people = len(np.bincount(_split_by_owner(ids, table.owners)))
             repeats = len(sizes) <= (1 - NEGLIGIBLE) * len(ids)
             many = people >= _FEWEST_GROUPS and sizes.max() <= _LARGEST_GROUP * len(ids)
             if repeats and many and name not in (label, *table.log.vouched):
-                found[place, name] = ids
-    if not found:
+                candidates[place, name] = ids
+    if not candidates:
         return None
-    finest = max(found.values(), key=np.max)
-    whole = [key for key, ids in found.items() if _by_owner(finest, ids).max() == finest.max()]
-    return min(whole, key=lambda key: found[key].max())
+    finest = max(candidates.values(), key=np.max)
+    # A column keeps the finest groups together if splitting them by it makes no more groups.
+    nested = [
+        key for key, ids in candidates.items() if _split_by_owner(finest, ids).max() == finest.max()
+    ]
+    return min(nested, key=lambda key: candidates[key].max())
 
 
-def _by_owner(ids: np.ndarray, owners: np.ndarray | None) -> np.ndarray:
-    """Numbers that differ wherever the ids or their owners do."""
+def _split_by_owner(ids: np.ndarray, owners: np.ndarray | None) -> np.ndarray:
+    """Renumber the ids so that rows get the same number only if both id and owner are the same."""
     if owners is None:
         return ids
     return Column.of(pl.Series(ids * (owners.max() + 2) + owners).cast(pl.String)).values
@@ -51,24 +62,36 @@ def _by_owner(ids: np.ndarray, owners: np.ndarray | None) -> np.ndarray:
 def groups_by(
     table: Table, names: Sequence[str], traits: Sequence[Column], asked: bool
 ) -> np.ndarray | None:
-    """The groups that these columns make. None if none was ``asked`` for and none has two rows."""
-    groups, apart = group_numbers(table, names), False
+    """Return each row's group, where a group is the rows that agree in the columns ``names``.
+
+    Where ids recur at several clients in rows that are unalike in the features ``traits``, each
+    client is taken to number its own people. Returns None if the user has not ``asked`` for groups
+    and no group has two rows.
+    """
+    groups = group_numbers(table, names)
+    numbered_by_client = False
     if table.owners is not None and any(map(named_like_id, names)):
-        rows = one_of_each(own := _by_owner(groups, table.owners))
+        client_groups = _split_by_owner(groups, table.owners)
+        rows = one_of_each(client_groups)
         first, second = _equal_pairs(Column("", groups), rows)
-        recur = len(np.unique(own[[*first, *second]])) > _IN_COMMON * len(rows)
-        if apart := recur and not _share_a_trait(first, second, traits, 0.7):
-            groups = own
+        ids_recur = len(np.unique(client_groups[[*first, *second]])) > _IN_COMMON * len(rows)
+        numbered_by_client = ids_recur and not _share_a_trait(first, second, traits, 0.7)
+        if numbered_by_client:
+            groups = client_groups
     if not asked and groups.max() + 1 == len(groups):
         return None
-    if apart or not asked:
-        what = "own ids" if apart else "repeating id"
+    if numbered_by_client or not asked:
+        what = "own ids" if numbered_by_client else "repeating id"
         table.note(what, columns=list(names), rows=len(groups), count=int(groups.max()) + 1)
     return groups
 
 
-def doubt_people_in_test(table: Table, groups: np.ndarray | None, traits: Sequence[Column]) -> None:
-    """A test table cannot be split anew, so its people must not be the clients' too."""
+def check_people_in_test(table: Table, groups: np.ndarray | None, traits: Sequence[Column]) -> None:
+    """Log a failed data check if the same people are both in the test table and at a client.
+
+    A given test table cannot be split anew to keep them apart. ``groups`` has each row's person.
+    Equal ids count only if their rows are also alike in one of the features ``traits``.
+    """
     if groups is None:
         return
     tested = table.owners == TEST
@@ -79,6 +102,7 @@ def doubt_people_in_test(table: Table, groups: np.ndarray | None, traits: Sequen
 
 
 def _equal_pairs(column: Column, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pair up those of ``rows`` that have equal values in a column, as two arrays of positions."""
     first, second = neighbours(column, rows)
     same = column.values[first] == column.values[second]
     return first[same], second[same]
@@ -87,19 +111,27 @@ def _equal_pairs(column: Column, rows: np.ndarray) -> tuple[np.ndarray, np.ndarr
 def _share_a_trait(
     first: np.ndarray, second: np.ndarray, traits: Sequence[Column], least: float
 ) -> bool:
-    """Whether these pairs of rows are alike in some column, as one person's would be."""
-    agreements = map(Agreement, traits[:_MOST_TRAITS])
-    return any(a(first, second) >= max(least, 3.2 * a.error(len(first))) for a in agreements)
+    """Return whether the pairs of rows are alike in some feature, as one person's rows would be.
+
+    The agreement must be at least ``least``, and well beyond chance.
+    """
+    for trait in traits[:_MOST_TRAITS]:
+        agreement = Agreement(trait)
+        if agreement(first, second) >= max(least, 3.2 * agreement.standard_error(len(first))):
+            return True
+    return False
 
 
 def suspected_groups(
     tables: Sequence[Table], traits: Sequence[Column], labels: Labels, rows: np.ndarray
 ) -> np.ndarray | None:
-    """The groups of a column whose equal values look like one person's, among these ``rows``.
+    """Return each row's group by a column that seems to identify people, or None if none does.
 
-    An id that no model is given is taken at its word. Any other such column is a doubt.
+    The evidence comes from the positions ``rows``, the labels and the features ``traits``. A column
+    that is named like an id and is no feature is simply used. Any other fails a data check.
     """
-    if not (suspect := suspected_id_column(tables, traits, labels, rows)):
+    suspect = suspected_id_column(tables, traits, labels, rows)
+    if not suspect:
         return None
     table, name, is_id = suspect
     if is_id and not table.log.as_in_paper:
@@ -113,32 +145,43 @@ def suspected_groups(
 def suspected_id_column(
     tables: Sequence[Table], traits: Sequence[Column], labels: Labels, rows: np.ndarray
 ) -> tuple[Table, str, bool] | None:
-    """Find the column whose equal values look most like one person's, among these ``rows``.
+    """Find the column whose equal values look most like one person's rows, or return None.
 
-    Returns its table, its name, and whether it is named like an id and given to no model.
+    Among the positions ``rows``, such rows agree on the label and on some of the features
+    ``traits``. Returns the column's table, its name, and whether it is named like an id and is no
+    feature.
     """
-    agreement, used, suspects = Agreement(labels), {trait.name for trait in traits}, []
+    agreement = Agreement(labels)
+    feature_names = {trait.name for trait in traits}
+    suspects = []
     for table in tables:
         for name in table.plain_columns:
-            values, is_id = table.comparable(name), named_like_id(name) and name not in used
+            values = table.comparable(name)
+            is_id = named_like_id(name) and name not in feature_names
             if name in (labels.name, *table.log.vouched):
                 continue
-            if within := _grouping(values, is_id, agreement, traits, rows[:_MOST_ROWS]):
-                suspects.append(((is_id, round(within, 1), values.dtype == pl.String), table, name))
+            within = _agreement_within_groups(values, is_id, agreement, traits, rows[:_MOST_ROWS])
+            if within:
+                priority = (is_id, round(within, 1), values.dtype == pl.String)
+                suspects.append((priority, table, name))
     if not suspects:
         return None
     (is_id, _, _), table, name = max(suspects, key=lambda suspect: suspect[0])
     return table, name, is_id
 
 
-def _grouping(
+def _agreement_within_groups(
     values: pl.Series, is_id: bool, agreement: Agreement, traits: Sequence[Column], rows: np.ndarray
 ) -> float:
-    """The agreement of rows with equal values if it is high enough for groups, and else zero."""
+    """Return how well rows with equal ``values`` agree on the label, or 0 if they are no groups.
+
+    They must agree clearly better than rows with neighbouring values. Unless the column ``is_id``,
+    the bar is higher, and the rows must also be alike in one of the features ``traits``.
+    """
     distinct = values.gather(rows).n_unique()
-    if not _FEWEST_GROUPS <= distinct <= len(rows) - 10 or (
-        not is_id and len(rows) > 30 * distinct
-    ):
+    if not _FEWEST_GROUPS <= distinct <= len(rows) - 10:
+        return 0.0
+    if not is_id and len(rows) > 30 * distinct:
         return 0.0
     rows = rows[values.is_not_null().to_numpy()[rows]]
     if not is_id and (values.gather(rows).unique_counts() > len(rows) / 10).any():
@@ -149,7 +192,7 @@ def _grouping(
     same = column.values[first] == column.values[second]
     within = agreement(first[same], second[same])
     excess = within - max(0, agreement(first[~same], second[~same]))
-    least, sureness = (0.2, 2.5) if is_id else (0.7, 3.2)
-    if excess < max(least, sureness * agreement.error(same.sum())):
+    least_excess, standard_errors = (0.2, 2.5) if is_id else (0.7, 3.2)
+    if excess < max(least_excess, standard_errors * agreement.standard_error(same.sum())):
         return 0.0
     return within if is_id or _share_a_trait(first[same], second[same], traits, 0.4) else 0.0

@@ -1,4 +1,4 @@
-"""Dropping the rows that only repeat another."""
+"""This module drops the rows that only repeat another."""
 
 from collections.abc import Sequence
 
@@ -10,17 +10,19 @@ from fedsweep.tables.ids import named_like_counter
 from fedsweep.tables.options import Option
 from fedsweep.tables.table import Table
 
-_REPEATED, _KEEP = "repeating an earlier row", Option("keep_duplicates")
+_REPEATED = "repeating an earlier row"
+_KEEP = Option("keep_duplicates")
 
 
 def whole_rows(tables: Sequence[Table]) -> np.ndarray:
-    """Keys that are equal for rows that are equal in every column, used or not, of every table."""
+    """Return a hash of each row over every column, used or not, of tables that lie side by side."""
     return row_keys([table.comparable(name) for table in tables for name in table.plain_columns])
 
 
 def without_equal_rows(table: Table, what: str = "dropped") -> Table:
-    again = ~pl.Series(whole_rows([table])).is_first_distinct()
-    return table.drop(again, _REPEATED, what, remedy=_KEEP)
+    """Return the table without each row that equals an earlier one, and log a notice ``what``."""
+    is_repeat = ~pl.Series(whole_rows([table])).is_first_distinct()
+    return table.drop(is_repeat, _REPEATED, what, remedy=_KEEP)
 
 
 def without_copies(
@@ -29,15 +31,21 @@ def without_copies(
     labels: np.ndarray,
     groups: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The rows to keep of tables that lie side by side. The others are logged as dropped."""
+    """Return the positions of the rows that are not copies, and log the copies as dropped.
+
+    A copy repeats an earlier row's features and label more often than chance explains. The
+    ``tables`` have the same rows side by side, and ``groups`` gives each row's person, if known.
+    """
     owners = np.zeros(len(labels), int) if tables[0].owners is None else tables[0].owners
     whole = row_keys([whole_rows(tables), owners])
     copied = copied_rows(features, pl.Series(labels).cast(pl.Float64), owners, groups, whole)
     # Rows that are equal even in an id that tells all others apart are copies, however coarse.
     first = pl.Series(whole).is_first_distinct()
-    for table in tables if not first.all() else ():
-        for ids in map(table.comparable, filter(named_like_counter, table.plain_columns)):
-            if pl.Series(row_keys([ids, owners])).n_unique() == first.sum():
-                copied |= (~first & ids.is_not_null()).to_numpy()
+    if not first.all():
+        for table in tables:
+            for name in filter(named_like_counter, table.plain_columns):
+                ids = table.comparable(name)
+                if pl.Series(row_keys([ids, owners])).n_unique() == first.sum():
+                    copied |= (~first & ids.is_not_null()).to_numpy()
     tables[0].drop(pl.Series(copied), _REPEATED, "copies", remedy=_KEEP)
     return np.flatnonzero(~copied)

@@ -1,4 +1,4 @@
-"""Naming columns: by name, position, range or pattern."""
+"""This module finds the columns that a user refers to by name, position, range or pattern."""
 
 import csv
 import re
@@ -13,45 +13,62 @@ from fedsweep.yamlfile import listed
 
 
 class UnknownColumn(InputError):
+    """The error for a name, position or pattern that matches none of a table's columns."""
+
     def __init__(self, given: str, names: Sequence[str]) -> None:
+        """Word a message that suggests the nearest of ``names``, and keep what was ``given``."""
         super().__init__(str(unknown("column", given, names)))
         self.given = given
 
 
 def split_list(text: str, whole: Collection[str] = ()) -> list[str]:
-    """Comma-separated items; one that holds a comma is quoted, or is among ``whole``."""
+    """Split text at its commas into a list of items, without surrounding spaces or empty items.
+
+    An item that holds a comma must be quoted. Text that is among ``whole`` is not split at all.
+    """
     if text in whole:
         return [text]
     items = next(csv.reader([text.replace("\n", " ").replace("\r", " ")], skipinitialspace=True))
     return [item.strip() for item in items if item.strip()]
 
 
-def _classes(given: Any) -> Any:
+def _parse_classes(given: Any) -> Any:
+    """Convert a config's list or comma-separated text to a list of texts and booleans."""
     items = split_list(given) if isinstance(given, str) else listed(given)
     return [item if isinstance(item, bool) else str(item) for item in items]
 
 
-Classes = Annotated[tuple[bool | str, ...], BeforeValidator(_classes)]
+Classes = Annotated[tuple[bool | str, ...], BeforeValidator(_parse_classes)]
 """Values of a label, as a list or between commas."""
 
 
 def one_column(given: str, names: Sequence[str]) -> str:
-    """The column with this name, else in another case or spacing, else at this position from 1."""
-    if (found := _find(given, names)) is None:
+    """Return the one of the column ``names`` that a user means by ``given``.
+
+    That is an exact name, a position from 1, or a name in another case or spacing. Raises
+    UnknownColumn if there is none.
+    """
+    name = _find_column(given, names)
+    if name is None:
         raise UnknownColumn(given, names)
-    return found
+    return name
 
 
 def select(given: Sequence[str], names: Sequence[str], spare: Collection[str] = ()) -> list[str]:
-    """Expand names, positions, ranges (``age:chol``, ``3-7``) and patterns (``word_*``).
+    """Return the columns among ``names`` that a user's selection ``given`` stands for, once each.
 
-    A column's own name always wins. Patterns pass over the ``spare`` columns.
+    It may have names, positions, ranges (``age:chol``, ``3-7``) and patterns (``word_*``). A
+    column's own name always wins. Patterns never match the ``spare`` columns.
     """
     items = [item for text in given for item in split_list(text, names)]
-    return list(dict.fromkeys(name for item in items for name in _expand(item, names, spare)))
+    selected: list[str] = []
+    for item in items:
+        selected += _expand(item, names, spare)
+    return list(dict.fromkeys(selected))
 
 
-def _find(given: str, names: Sequence[str]) -> str | None:
+def _find_column(given: str, names: Sequence[str]) -> str | None:
+    """Return the column with this name, position from 1, or nearly this name, or else None."""
     if given in names:
         return given
     if re.fullmatch(r"\d{1,9}", given) and 1 <= int(given) <= len(names):
@@ -59,21 +76,28 @@ def _find(given: str, names: Sequence[str]) -> str | None:
     if re.fullmatch(r"\d+-\d+", given):
         return None
     for key in str.casefold, name_key:
-        if len(alike := [name for name in names if key(name.strip()) == key(given.strip())]) == 1:
+        alike = [name for name in names if key(name.strip()) == key(given.strip())]
+        if len(alike) == 1:
             return alike[0]
     return None
 
 
 def _expand(item: str, names: Sequence[str], spare: Collection[str]) -> Sequence[str]:
-    if (found := _find(item, names)) is not None:
-        return [found]
-    if ends := re.fullmatch(r"(\d+)-(\d+)", item) or re.fullmatch(r"([^:]+):([^:]+)", item):
+    """Return the columns that one name, position, range or pattern stands for."""
+    column = _find_column(item, names)
+    if column is not None:
+        return [column]
+    ends = re.fullmatch(r"(\d+)-(\d+)", item) or re.fullmatch(r"([^:]+):([^:]+)", item)
+    if ends:
         first, last = (names.index(one_column(end, names)) for end in ends.groups())
         if first > last:
             raise InputError(f"the range {item!r} runs backwards")
         return names[first : last + 1]
     pattern = ".*".join(map(re.escape, item.split("*")))
     for case in re.NOFLAG, re.IGNORECASE:
-        if matches := [n for n in names if n not in spare and re.fullmatch(pattern, n, case)]:
+        matches = [
+            name for name in names if name not in spare and re.fullmatch(pattern, name, case)
+        ]
+        if matches:
             return matches
     raise UnknownColumn(item, names)

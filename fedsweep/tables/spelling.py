@@ -1,4 +1,4 @@
-"""Telling what was meant from how it was typed."""
+"""This module normalises text, so that different spellings of one name or value compare equal."""
 
 import re
 import unicodedata
@@ -11,12 +11,12 @@ _QUOTES = {"\u2018": "'", "\u2019": "'", "“": '"', "”": '"'}
 
 
 def narrow(text: pl.Series) -> pl.Series:
-    """Full-width digits and signs as ordinary ones. Unlike ``fold``, it leaves 10² alone."""
+    """Replace full-width digits, letters and signs by their ASCII forms, leaving 10² as it is."""
     return text.str.replace_many(_NARROW)
 
 
 def fold(text: pl.Series) -> pl.Series:
-    """Equal for texts that differ only in case, accents, width, spacing or a trailing dot."""
+    """Return a key for each text that ignores case, accents, width, spacing and a trailing dot."""
     folded = (
         pl.first()
         .str.normalize("NFKD")
@@ -31,7 +31,7 @@ def fold(text: pl.Series) -> pl.Series:
 
 
 def respellings(text: pl.Series) -> dict[str, str]:
-    """The values that are another's in a different spelling, each with the commonest one."""
+    """Map each value that is a rarer spelling of another to the commonest spelling."""
     values = text.drop_nulls()
     counted = pl.DataFrame({"value": values.unique(maintain_order=True)})
     counted = counted.with_columns(key=fold(counted["value"]), count=values.unique_counts())
@@ -41,11 +41,11 @@ def respellings(text: pl.Series) -> dict[str, str]:
 
 
 def name_key(name: str) -> str:
-    """Equal for a column's names such as ``weight_kg``, ``Weight Kg`` and ``Weight (kg)``."""
+    """Return a key for a column's name that is equal for ``weight_kg`` and ``Weight (kg)``."""
     plain = unicodedata.normalize("NFKD", name).casefold()
     return re.sub(r"[\s_\-.()\[\]\u0300-\u036f]", "", plain) or plain
 
 
 def in_natural_order(name: str) -> tuple[str, str]:
-    """A key by which site-2 sorts before site-10."""
+    """Return a sort key that compares numbers by value, so that site-2 comes before site-10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(24), name), name

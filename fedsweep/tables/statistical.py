@@ -1,4 +1,4 @@
-"""The data files of Stata, SPSS and SAS."""
+"""This module reads the data files of Stata, SPSS and SAS."""
 
 import io
 
@@ -15,33 +15,38 @@ ValueLabels = dict[str, dict[object, str]]
 
 
 def read_statistical(content: bytes, reader: str) -> tuple[pl.DataFrame, ValueLabels]:
-    """Read a file's codes and their labels with this ``reader`` of pyreadstat's.
+    """Return the table in a Stata, SPSS or SAS file's bytes, and the labels of its codes.
 
-    What the file declares as missing is null.
+    ``reader`` names the function of pyreadstat to use. What the file declares as missing is null.
     """
     read = getattr(pyreadstat, reader)
     try:
-        _, about = read(io.BytesIO(content), metadataonly=True, output_format="polars")
-        check_size(about.number_rows or 0, about.number_columns)
-        width = sum(max(8, each or 0) for each in about.variable_storage_width.values()) or 8
-        check_expansion((about.number_rows or 0) * width, len(content))
-        most = (
-            most_expanded(len(content)) // width
-        )  # Some files do not say how many rows they have.
-        frame, about = read(io.BytesIO(content), output_format="polars", row_limit=most + 1)
-        check_expansion(len(frame) * width, len(content))
+        _, metadata = read(io.BytesIO(content), metadataonly=True, output_format="polars")
+        check_size(metadata.number_rows or 0, metadata.number_columns)
+        row_bytes = sum(max(8, size or 0) for size in metadata.variable_storage_width.values()) or 8
+        check_expansion((metadata.number_rows or 0) * row_bytes, len(content))
+        # Some files do not say how many rows they have.
+        max_rows = most_expanded(len(content)) // row_bytes
+        frame, metadata = read(io.BytesIO(content), output_format="polars", row_limit=max_rows + 1)
+        check_expansion(len(frame) * row_bytes, len(content))
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
         raise InputError(f"not a readable Stata, SPSS or SAS file ({error})") from error
-    return frame, about.variable_value_labels
+    return frame, metadata.variable_value_labels
 
 
 def with_labels(frame: pl.DataFrame, value_labels: ValueLabels) -> pl.DataFrame:
     """Return the table with labels in place of the codes that they stand for."""
-    return frame.with_columns(_labelled(frame[name], own) for name, own in value_labels.items())
+    return frame.with_columns(
+        _apply_labels(frame[name], labels) for name, labels in value_labels.items()
+    )
 
 
-def _labelled(column: pl.Series, labels: dict[object, str]) -> pl.Series:
-    """Its labels, if every value has one. A scale that is labelled only in places stays numbers."""
+def _apply_labels(column: pl.Series, labels: dict[object, str]) -> pl.Series:
+    """Replace a column's codes by their labels, provided that every code in it has one.
+
+    Otherwise, as in a scale that is labelled only in places, the numbers stay, and those whose
+    label means "unknown" become null.
+    """
     values = column.drop_nulls().unique().to_list()
     if all(value in labels for value in values):
         return column.replace_strict(values, [labels[v] for v in values], return_dtype=pl.String)

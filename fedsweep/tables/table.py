@@ -1,6 +1,7 @@
-"""A table's cells, and each column's meaning.
+"""A ``Table`` holds a file's cells, and reads each column as text, numbers or categories.
 
-A column is interpreted only when it is asked for, so remarks that nobody uses cannot stop a run.
+A column is interpreted only when it is asked for, so a column of remarks that nobody uses cannot
+stop a run.
 """
 
 import math
@@ -15,20 +16,23 @@ import polars as pl
 
 from fedsweep.errors import InputError, some
 from fedsweep.tables import cells
-from fedsweep.tables.kinds import Cells, OddCell, if_unknown
+from fedsweep.tables.kinds import Cells, Numbers, OddCell, missing_value_advice
 from fedsweep.tables.layout import Row
 from fedsweep.tables.notices import Dropped, Log, quoted
-from fedsweep.tables.options import Option, Spelling, TableFormat, as_flag, worded
+from fedsweep.tables.options import Option, Spelling, TableFormat, as_flag, join_message
 from fedsweep.tables.selection import UnknownColumn, one_column, select
 from fedsweep.tables.spelling import fold, name_key, respellings
 
 LARGE_LOSS = 0.2
+"""Dropping at least this fraction of the rows gets a warning, and not just a note."""
 NEGLIGIBLE = 0.02
 """A fraction of the rows that moves too little money to stop a command for."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """The cells of one file, with the options for reading them and the log of what was inferred."""
+
     path: Path
     raw: pl.DataFrame
     """Cells as read: text, except from a typed format, and for a large file's measurements."""
@@ -54,55 +58,69 @@ class Table:
         return self.log.name_of(self.path)
 
     def note(self, what: str, remedy: Option | None = None, **facts: Any) -> None:
-        """Log a notice about this file. The keywords are those of ``Log.add``."""
+        """Log a notice of the kind ``what`` about this file, with the option that would change it.
+
+        The keywords are those of ``Log.add``: ``example``, ``warn``, and the facts for the wording.
+        """
         self.log.add(what, self.name, remedy=remedy and self.spell(remedy), **facts)
 
     def doubt(self, what: str, column: str, **facts: Any) -> None:
-        """Log what will stop the command, unless the user has vouched for the column."""
+        """Log that the data check ``what`` failed for a column, which will later stop the command.
+
+        If the user has asked to keep the column as it is, only a note is logged.
+        """
         if column in self.log.vouched:
             self.note("vouched", column=column)
         else:
             self.note(what, Option("keep_columns", repr(column)), column=column, **facts)
 
     def error(self, *parts: str | Option) -> InputError:
-        return InputError(f"{self.path}: {worded(parts, self.spell)}")
+        """Return an InputError about this file, worded from texts and advised options."""
+        return InputError(f"{self.path}: {join_message(parts, self.spell)}")
 
     def keep(self, rows: pl.Series | np.ndarray) -> "Table":
-        """The rows at these positions."""
+        """Return a table of only the rows at these positions, in that order."""
         if np.array_equal(rows, np.arange(len(self.raw))):
             return self
         owners = None if self.owners is None else self.owners[rows]
         return replace(self, raw=self.raw[rows], lines=self.lines[rows], owners=owners)
 
     def drop(self, where: pl.Series, reason: str, what: str = "dropped", **facts: Any) -> "Table":
-        """The table without these rows. That gets a note, or a warning if they are many."""
-        if rows := int(where.sum()):
+        """Return the table without the rows that the mask ``where`` marks, and log them.
+
+        The notice is of the kind ``what``, and is a warning if the rows are many. ``reason``
+        completes the phrase "dropped 3 rows …", and ``facts`` add to or replace the notice's usual
+        keywords.
+        """
+        rows = int(where.sum())
+        if rows:
             self.log.dropped.append(Dropped(self.name, reason, self.lines.filter(where).to_list()))
-            first = f"the first is {self.place(where.arg_true()[0])}"
-            usual: dict[str, Any] = {
-                "example": first,
+            defaults: dict[str, Any] = {
+                "example": f"the first is {self.place(where.arg_true()[0])}",
                 "rows": rows,
                 "warn": rows >= LARGE_LOSS * len(where),
             }
-            self.note(what, reason=reason, **usual | facts)
+            self.note(what, reason=reason, **(defaults | facts))
         return self.keep(np.flatnonzero(~where))
 
     def with_values(self, column: pl.Series) -> "Table":
-        """The table without the rows in which ``column`` is missing."""
+        """Return the table without the rows where ``column`` is null, and log them as dropped."""
         return self.drop(column.is_null(), f"with no {column.name!r}")
 
     def place(self, row: int) -> str:
+        """Return a phrase for where a row is in the file, such as "on line 7" or "in row 7"."""
         return f"{'on line' if self.delimiter else 'in row'} {self.lines[row]}"
 
     def find(self, given: str) -> str:
-        """One column, by name or position."""
+        """Return the name of the column that a user means by a name or a position from 1."""
         try:
             return given if given in self._names else one_column(given, self.raw.columns)
         except UnknownColumn as error:
-            raise self._unknown(error) from None
+            raise self._unknown_column_error(error) from None
 
     @cached_property
     def _names(self) -> set[str]:
+        """The columns' names as a set, for quick look-up."""
         return set(self.raw.columns)
 
     @property
@@ -112,25 +130,31 @@ class Table:
         return [name for name, kind in schema.items() if not kind.is_nested() and kind != pl.Binary]
 
     def select(self, given: Sequence[str], *spare: str | None) -> list[str]:
-        """Columns by names, positions, ranges and patterns, which pass over the ``spare`` ones."""
+        """Return the names of the columns that names, positions, ranges and patterns stand for.
+
+        Patterns never match the ``spare`` columns.
+        """
         try:
             return select(given, self.raw.columns, set(filter(None, spare)))
         except UnknownColumn as error:
-            raise self._unknown(error) from None
+            raise self._unknown_column_error(error) from None
 
-    def _unknown(self, error: UnknownColumn) -> InputError:
+    def _unknown_column_error(self, error: UnknownColumn) -> InputError:
+        """Return the error for an unknown column, with advice if the header seems misplaced."""
         for line, row in self.top:
             if name_key(error.given) in map(name_key, row) and not any(map(str.isdigit, row)):
+                advice: list[str | Option] = [Option("skip_rows", line - 1)]
+                if not self.header:
+                    advice += [" and ", Option("header")]
                 return self.error(
                     f"{error.given!r} is not among the columns' names, but line {line} has it; if "
                     f"that is the header, pass ",
-                    Option("skip_rows", line - 1),
-                    *() if self.header else (" and ", Option("header")),
+                    *advice,
                 )
         return self.error(str(error))
 
     def text(self, name: str) -> pl.Series:
-        """A column as text without surrounding spaces; null only where empty."""
+        """Return a column as text without surrounding spaces, with null only for empty cells."""
         column = self.raw[self.find(name)]
         if column.dtype == pl.Duration:
             column = column.dt.total_microseconds() / 86_400e6
@@ -143,21 +167,27 @@ class Table:
         return text.set(text == "", None)
 
     def markers(self, name: str) -> list[str]:
-        """The user's markers for a missing value: those for any column, and ``name=VALUE``."""
-        known, found = set(map(name_key, self.raw.columns)) if self.format.missing else (), []
+        """Return the texts that the user has declared to mean missing in the column ``name``.
+
+        These are the markers for any column, and those given as ``name=VALUE``.
+        """
+        if not self.format.missing:
+            return []
+        column_keys = set(map(name_key, self.raw.columns))
+        markers = []
         for marker in self.format.missing:
             column, _, value = marker.rpartition("=")
-            if not column or name_key(column) not in known:
-                found.append(marker)
+            if not column or name_key(column) not in column_keys:
+                markers.append(marker)
             elif name_key(column) == name_key(name):
-                found.append(value)
-        return found
+                markers.append(value)
+        return markers
 
     def present(self, name: str) -> pl.Series:
-        """A column as text, with null for every marker of a missing value."""
+        """Return a column as text, with null for each usual or declared missing-value marker."""
         text = cells.without_missing(self.text(name), self.markers(name))
         present = cells.without_missing(text, cells.MISSING)
-        # Namibia or North America, among other such codes.
+        # Among other codes of two capitals, NA is a value, such as Namibia or North America.
         if (text == "NA").any() and present.count():
             odd = (~present.str.contains("^[A-Z]{2}$")).sum()
             if odd <= min(max(1, present.count() / 20), present.count() - 2):
@@ -165,26 +195,36 @@ class Table:
         return present
 
     def categories(self, name: str, warn: bool = False) -> pl.Series:
-        """A column as text in which each category has one spelling."""
+        """Return a column as text in which each category has one spelling, and missing is null.
+
+        Merged spellings are logged as a note, or with ``warn`` as a warning.
+        """
         text = self.present(name)
         if (text == "NA").any():
             self.note("NA", Option("missing", "'NA'"), column=name)
-        if self.format.keep_spelling or not (usual := respellings(text)):
+        if self.format.keep_spelling:
+            return text
+        usual = respellings(text)
+        if not usual:
             return text
         self.note_spellings(name, usual, warn)
         return text.replace(usual)
 
     def note_spellings(self, name: str, usual: dict[str, str], warn: bool = False) -> None:
-        """Say that these spellings in a column are read as their usual ones."""
-        pairs = some((f"{given!r:.40} as {own!r:.40}" for given, own in usual.items()), 3)
+        """Log that a column's spellings, the keys of ``usual``, are read as its values."""
+        pairs = some((f"{given!r:.40} as {spelling!r:.40}" for given, spelling in usual.items()), 3)
         remedy = Option("keep_spelling")
         self.note(
             "respelt", remedy, column=name, count=len(usual), example=f"read {pairs}", warn=warn
         )
 
     def comparable(self, name: str) -> pl.Series:
-        """A column in which cells that say the same are equal. It never raises."""
-        numbers = self._plain(name)
+        """Return a column in a form in which cells that mean the same are equal.
+
+        Plain numbers become floats, and other text is normalised. A cell that does not fit its
+        column raises no error, so this is safe for columns that no model uses.
+        """
+        numbers = self._plain_numbers(name)
         if numbers is not None:
             numbers = self.without_markers(name, numbers)
         else:
@@ -201,35 +241,55 @@ class Table:
         return numbers.fill_nan(None) if math.isnan(numbers.sum()) else numbers
 
     def column(self, name: str) -> pl.Series:
-        """A column as Float64 if it holds numbers or dates, else as String. Missing is null."""
+        """Return a column as Float64 if it holds numbers or dates, and otherwise as String.
+
+        Missing values are null.
+        """
         return self.typed(name)[0]
 
     def typed(self, name: str) -> tuple[pl.Series, str]:
-        """The column as ``column`` gives it, and its kind in words, such as "numbers in kg"."""
-        numbers, kind = self._plain(name := self.find(name)), "numbers"
+        """Return a column as Float64 or String, and its kind in words, such as "numbers in kg".
+
+        Missing values are null. Raises InputError for a cell that does not fit the column's kind.
+        """
+        name = self.find(name)
+        numbers = self._plain_numbers(name)
+        kind = "numbers"
         if numbers is None:
-            present = cells.without_missing(self.present(name), cells.NO_NUMBER)
-            try:
-                found = (given := Cells(present, self.format, self._decimal_mark)).as_numbers()
-            except OddCell as odd:
-                raise self._odd(name, odd) from None
-            if found is None:
-                if mixed := given.mixture():
-                    codes = self.spell(Option("categorical", repr(name)))
-                    self.doubt("mixed", name, codes=codes, example=f"it has {quoted(mixed)}")
+            parsed = self._parse_text(name)
+            if parsed is None:
                 return self.categories(name), "categories"
-            numbers, kind = found.values, f"{found.kind} {found.detail}".strip()
-            if found.detail:
+            numbers = parsed.values
+            kind = f"{parsed.kind} {parsed.detail}".strip()
+            if parsed.detail:
                 self.note("read as", column=name, kind=kind)
         numbers = self.without_markers(name, numbers)
         if not math.isfinite(numbers.sum()):
             numbers = numbers.fill_nan(None)
-            if (infinite := numbers.is_infinite()).any():
+            infinite = numbers.is_infinite()
+            if infinite.any():
                 value = self.text(name).filter(infinite)[0]
-                raise self._odd(
-                    name, OddCell(value, "has", ", which is not finite", *if_unknown(value))
-                )
+                odd = OddCell(value, "has", ", which is not finite", *missing_value_advice(value))
+                raise self._odd_cell_error(name, odd)
         return numbers, kind
+
+    def _parse_text(self, name: str) -> Numbers | None:
+        """Parse a column's text as numbers, dates or times, or return None for categories.
+
+        A column that mixes text with numbers or dates gives None too, and fails a data check.
+        """
+        present = cells.without_missing(self.present(name), cells.NO_NUMBER)
+        column = Cells(present, self.format, self._decimal_mark)
+        try:
+            parsed = column.as_numbers()
+        except OddCell as odd:
+            raise self._odd_cell_error(name, odd) from None
+        if parsed is None:
+            mixed = column.mixture()
+            if mixed:
+                codes = self.spell(Option("categorical", repr(name)))
+                self.doubt("mixed", name, codes=codes, example=f"it has {quoted(mixed)}")
+        return parsed
 
     def without_markers(self, name: str, numbers: pl.Series) -> pl.Series:
         """Return a column's numbers, with null where one is the user's marker for missing."""
@@ -238,29 +298,38 @@ class Table:
         markers = pl.Series(self.markers(name), dtype=pl.String).cast(pl.Float64, strict=False)
         return numbers.set(numbers.is_in(markers.drop_nulls().to_list()), None)
 
-    def _plain(self, name: str) -> pl.Series | None:
-        """The common case: all numbers as a program writes them, and no reason to doubt that."""
+    def _plain_numbers(self, name: str) -> pl.Series | None:
+        """Return a column as floats if every cell is an unambiguous plain number, or else None.
+
+        This is the fast path for the common case.
+        """
         text = self.raw[name]
         if text.dtype.is_numeric():
             return text.cast(pl.Float64)
         if text.dtype != pl.String or self.format.decimal == ",":
             return None
-        numbers = self._cast[name]
+        numbers = self._as_floats[name]
         if not text.null_count() == numbers.null_count() < len(text):
             return None
+        # In 1.234 the point could separate thousands. Commas as delimiters rule that out, and so
+        # does a number with other than three decimals.
         settled = self.delimiter == "," or text.head(99).str.contains(r"\.(\d\d?|\d{4,})$").any()
         return numbers if settled or not text.str.contains(".", literal=True).any() else None
 
     @cached_property
-    def _cast(self) -> pl.DataFrame:
+    def _as_floats(self) -> pl.DataFrame:
+        """The table with its text cast to floats, and null where a cell is no plain number."""
         return self.raw.cast({pl.String: pl.Float64}, strict=False)
 
     def _decimal_mark(self, written: pl.Series) -> str | None:
-        """The decimal mark to assume for numbers such as 1.234, which fit either mark."""
+        """Return the decimal mark to assume for numbers such as 1.234, which fit either mark.
+
+        Returns None if neither the file's other columns nor its delimiter settle it.
+        """
         if len(self._marks_seen) == 1:
             return next(iter(self._marks_seen))
-        doubtful = self.delimiter == ";" or written.str.contains(",", literal=True).any()
-        return None if doubtful else "."
+        ambiguous = self.delimiter == ";" or written.str.contains(",", literal=True).any()
+        return None if ambiguous else "."
 
     @cached_property
     def _marks_seen(self) -> set[str]:
@@ -275,12 +344,14 @@ class Table:
                     marks.add(fitting[0])
         return marks
 
-    def _odd(self, name: str, odd: OddCell) -> InputError:
+    def _odd_cell_error(self, name: str, odd: OddCell) -> InputError:
+        """Return the error for a cell that does not fit its column, with its place in the file."""
         row = (self.text(name) == odd.value).arg_true()[0]
         cell = f"{odd.value!r:.60} {self.place(row)}"
         return self.error(f"column {name!r} {odd.before} {cell}", *odd.after)
 
 
 def _folded(text: pl.Series) -> pl.Series:
+    """Normalise the case, accents and spacing of a column's text, once for each distinct value."""
     values = text.drop_nulls().unique()
     return text.replace(values, fold(values))

@@ -1,4 +1,4 @@
-"""Rows from a sheet of an Excel or OpenDocument workbook, as a text file would hold them."""
+"""This module reads an Excel or OpenDocument workbook's rows as a text file would hold them."""
 
 import contextlib
 import io
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from typing import Any
 
 from fedsweep.errors import InputError, unknown
 from fedsweep.limits import most_expanded, too_expanded
@@ -21,9 +22,35 @@ _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,7})"[^<>]{0,200}(?<!/)><[vi
 
 
 def sheet_rows(content: bytes, format: TableFormat) -> tuple[list[Row], str | None]:
-    """The rows that are not blank, and the sheet's name if it was chosen among several."""
+    """Return the non-blank rows of the sheet that holds a workbook's table, as numbered text.
+
+    The second result is the sheet's name if it was chosen among several, and otherwise None.
+    """
+    sheet = _read_in_subprocess(content, format)
+    if "error" in sheet:
+        raise InputError(sheet["error"])
+    if "known" in sheet:
+        raise unknown("sheet", str(format.sheet), sheet["known"])
+    candidates = sheet.get("candidates")
+    if candidates:
+        options = either(Option("sheet", repr(name)) for name in candidates[:10])
+        raise TableError(
+            f"it has {len(candidates)} sheets that could be the table; pass ", *options
+        )
+    rows = [row for row in sheet["rows"] if row[0] > (format.skip_rows or 0)]
+    if len(rows) > 1:
+        check_size(len(rows), len(rows[0][1]))
+        last_line, last_cells = rows[-1]
+        first_filled = next(k for k, cell in enumerate(last_cells) if cell.strip())
+        _refuse_stray(_column_letters(sheet["left"] + first_filled), last_line, rows[-2][0])
+    return rows, sheet["chosen"]
+
+
+def _read_in_subprocess(content: bytes, format: TableFormat) -> Any:
+    """Run ``sheets.py`` on a workbook under a memory limit, and return the dict that it writes."""
     arguments = [str(most_expanded(len(content))), format.decimal or "."]
-    arguments += [] if format.sheet is None else [format.sheet]
+    if format.sheet is not None:
+        arguments.append(format.sheet)
     # With -P, the modules beside it do not hide Python's own.
     command = [sys.executable, "-P", str(Path(__file__).with_name("sheets.py")), *arguments]
     result = subprocess.run(command, input=content, capture_output=True)
@@ -32,28 +59,16 @@ def sheet_rows(content: bytes, format: TableFormat) -> tuple[list[Row], str | No
             raise InputError(f"not a readable workbook ({result.stderr[-200:].decode('latin-1')})")
         _refuse_stray_in_xlsx(content)
         raise too_expanded(len(content), "save the table as CSV; else look for a stray cell")
-    found = pickle.loads(result.stdout)
-    if "error" in found:
-        raise InputError(found["error"])
-    if "known" in found:
-        raise unknown("sheet", str(format.sheet), found["known"])
-    if names := found.get("candidates"):
-        options = either(Option("sheet", repr(name)) for name in names[:10])
-        raise TableError(f"it has {len(names)} sheets that could be the table; pass ", *options)
-    rows = [row for row in found["rows"] if row[0] > (format.skip_rows or 0)]
-    if len(rows) > 1:
-        check_size(len(rows), len(rows[0][1]))
-        column = found["left"] + next(at for at, cell in enumerate(rows[-1][1]) if cell.strip())
-        _refuse_stray(_letters(column), rows[-1][0], rows[-2][0])
-    return rows, found["chosen"]
+    return pickle.loads(result.stdout)
 
 
-def _letters(column: int) -> str:
-    """A column's name, from its number from 0."""
-    return (_letters(column // 26 - 1) if column >= 26 else "") + chr(ord("A") + column % 26)
+def _column_letters(column: int) -> str:
+    """Return a spreadsheet column's letters, given its number from 0: A for 0, and AA for 26."""
+    return (_column_letters(column // 26 - 1) if column >= 26 else "") + chr(ord("A") + column % 26)
 
 
 def _refuse_stray(column: str, row: int, above: int) -> None:
+    """Refuse a sheet's last filled cell if its row lies far below the filled row ``above``."""
     if row - above > _FAR:
         raise InputError(
             f"the cell {column}{row} lies far below the table, which ends in row {above:,}; "
@@ -62,10 +77,17 @@ def _refuse_stray(column: str, row: int, above: int) -> None:
 
 
 def _refuse_stray_in_xlsx(content: bytes) -> None:
-    """The blank cells above a stray one may be what filled the memory."""
+    """Search an xlsx file's XML for a stray cell far below the table, and refuse it if found.
+
+    The blank cells above such a cell may be what made the workbook run out of memory.
+    """
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(content)) as book:
-        sheets = [each for each in book.infolist() if "/worksheets/" in each.filename]
-        for sheet in sheets * (sum(s.file_size for s in sheets) <= most_expanded(len(content))):
-            rows = {int(at[2]): at[1].decode() for at in _FILLED_CELL.finditer(book.read(sheet))}
-            if len(lines := sorted(rows)) > 1:
-                _refuse_stray(rows[lines[-1]], lines[-1], lines[-2])
+        sheets = [member for member in book.infolist() if "/worksheets/" in member.filename]
+        if sum(sheet.file_size for sheet in sheets) > most_expanded(len(content)):
+            return
+        for sheet in sheets:
+            cells = _FILLED_CELL.finditer(book.read(sheet))
+            column_by_row = {int(cell[2]): cell[1].decode() for cell in cells}
+            rows = sorted(column_by_row)
+            if len(rows) > 1:
+                _refuse_stray(column_by_row[rows[-1]], rows[-1], rows[-2])
