@@ -1,1 +1,1 @@
-"""Datasets, their division among clients, and augmentation."""
+"""Load datasets, partition them among clients, and augment their images."""

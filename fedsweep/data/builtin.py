@@ -1,10 +1,16 @@
-"""The datasets that need no path: four through torchvision, and scikit-learn's digits."""
+"""Load the datasets that a config can name without giving a path.
+
+MNIST, Fashion-MNIST, CIFAR-10 and CIFAR-100 are downloaded through torchvision. The digits come
+with scikit-learn.
+"""
 
 import contextlib
 import os
 import sys
 from dataclasses import dataclass
 from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +21,14 @@ from fedsweep.folders import cache_folder
 
 @dataclass(frozen=True)
 class Builtin:
-    """What planning needs to know of a dataset without loading it."""
+    """The facts about a built-in dataset that are needed to plan a sweep without loading it.
+
+    Attributes:
+        torchvision_class: The name of its class in ``torchvision.datasets``, if it has one.
+        shape: One image's channels, height and width.
+        train_size: The number of training images.
+        test_size: The number of test images.
+    """
 
     torchvision_class: str | None
     shape: tuple[int, int, int]
@@ -33,45 +46,71 @@ BUILTINS = {
 
 
 def load_builtin(name: str) -> Dataset:
-    """Load a built-in dataset. Of the processes that start together, only one downloads it."""
+    """Return the built-in dataset of this name, and download it first if it is not in the cache.
+
+    Of several processes that start together, only one downloads it.
+    """
     class_name = BUILTINS[name].torchvision_class
     if class_name is None:
-        return _digits()
+        return _load_digits()
 
     import torchvision
     from filelock import FileLock
 
-    source, root = getattr(torchvision.datasets, class_name), cache_folder()
-    with contextlib.suppress(OSError):  # Downloading will say so.
+    dataset_class = getattr(torchvision.datasets, class_name)
+    root = cache_folder()
+    with contextlib.suppress(OSError):  # If the folder cannot be made, the download reports that.
         root.mkdir(parents=True, exist_ok=True)
     writable = os.access(root, os.W_OK)
     lock = FileLock(root / f"{name}.lock") if writable else contextlib.nullcontext()
     try:
         with lock, contextlib.redirect_stdout(sys.stderr):
-            parts = [source(root, train=train, download=True) for train in (True, False)]
-            dataset = from_arrays(*(np.asarray(a) for p in parts for a in (p.data, p.targets)))
+            train = dataset_class(root, train=True, download=True)
+            test = dataset_class(root, train=False, download=True)
+            dataset = from_arrays(
+                np.asarray(train.data),
+                np.asarray(train.targets),
+                np.asarray(test.data),
+                np.asarray(test.targets),
+            )
             # torchvision checks what it downloads, but not what it has unpacked.
-            first, fingerprint = root / f"{name}.sha256", dataset.fingerprint().encode()
-            if first.exists() and first.read_bytes() != fingerprint:
-                raise RuntimeError(f"its files no longer match {first.name}; delete them and it")
-            if writable and not first.exists():
-                first.write_bytes(fingerprint)
+            _check_unchanged(dataset, root / f"{name}.sha256", writable)
     except (OSError, RuntimeError) as error:
-        if hasattr(source, "resources"):
-            files, folder = ", ".join(f for f, _ in source.resources), root / class_name / "raw"
-        else:
-            files, folder = source.filename, root
+        files, folder = _expected_files(dataset_class, root, class_name)
+        cause = " ".join(str(error).split())[:200]
         raise InputError(
-            f"cannot download or read {name} ({' '.join(str(error).split())[:200]}). "
+            f"cannot download or read {name} ({cause}). "
             f"Put {files} in {folder}, or give the dataset a `path:` in the config."
         ) from error
     return dataset
 
 
-def _digits() -> Dataset:
-    """Every fifth image is a test image. Importing scikit-learn would take longer than a run."""
+def _check_unchanged(dataset: Dataset, hash_file: Path, writable: bool) -> None:
+    """Raise RuntimeError if the dataset's hash is not the one in the file.
+
+    If there is no such file yet and its folder is ``writable``, the hash is saved for next time.
+    """
+    fingerprint = dataset.fingerprint().encode()
+    if hash_file.exists() and hash_file.read_bytes() != fingerprint:
+        raise RuntimeError(f"its files no longer match {hash_file.name}; delete them and it")
+    if writable and not hash_file.exists():
+        hash_file.write_bytes(fingerprint)
+
+
+def _expected_files(dataset_class: Any, root: Path, class_name: str) -> tuple[str, Path]:
+    """Return the names of the files that a torchvision dataset downloads, and their folder."""
+    if hasattr(dataset_class, "resources"):  # MNIST and the datasets like it have several files.
+        names = [file_name for file_name, _ in dataset_class.resources]
+        return ", ".join(names), root / class_name / "raw"
+    return dataset_class.filename, root
+
+
+def _load_digits() -> Dataset:
+    """Return scikit-learn's 8×8 digits, with every fifth image in the test set."""
+    # The file is read directly, because importing scikit-learn would take longer than a run.
     file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
     table = np.loadtxt(str(file), delimiter=",")
-    images, labels = table[:, :-1].reshape(-1, 8, 8) / 16, table[:, -1].astype(int)
-    test = np.arange(len(labels)) % 5 == 0
-    return from_arrays(images[~test], labels[~test], images[test], labels[test])
+    images = table[:, :-1].reshape(-1, 8, 8) / 16
+    labels = table[:, -1].astype(int)
+    is_test = np.arange(len(labels)) % 5 == 0
+    return from_arrays(images[~is_test], labels[~is_test], images[is_test], labels[is_test])

@@ -1,4 +1,4 @@
-"""A labelled dataset in the one layout that the engine reads."""
+"""Hold a labelled dataset in the layout that training reads, and check a user's arrays for it."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -12,19 +12,31 @@ from fedsweep.metrics import Predictions, base_rate_outputs, evaluate
 from fedsweep.seeds import generator
 
 MAX_CLASSES = 10_000
-MAX_AMOUNTS = 2**24
-"""Training rows. The kernels hold their numbers as floats."""
+MAX_REGRESSION_ROWS = 2**24
+"""In regression the CPU kernels hold a row's index as a float32, which is exact up to this."""
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Examples as (N, channels, height, width) or (N, features), uint8 or float32.
+    """A training set and a test set, for classification or regression.
 
-    Labels count from 0 and stand for the classes in ``names``.
-    Where the examples come from named ``clients``, ``owners`` has each training row's. Test rows
-    with one number in ``test_groups`` are one person's. With ``test_owners``, models are scored
-    within each client's test rows, so that knowing a client's base rate earns nothing. Rows
-    whose owner there is −1 are not scored.
+    Attributes:
+        x_train: The training examples, (N, channels, height, width) or (N, features). They are
+            uint8 or float32.
+        y_train: Their labels, (N,). Classes are numbered from 0.
+        x_test: The test examples.
+        y_test: Their labels.
+        classes: The number of classes, or 1 for regression. A model has this many outputs.
+        names: The name of each class.
+        clients: The clients' names, if the examples come from named clients.
+        owners: For named clients, the index of each training row's client.
+        test_groups: A number for each test row. Rows with the same number are one person's.
+        sided: Whether class 1 is known to be the positive class.
+        regression: Whether the labels are numbers to predict.
+        test_owners: The index of each test row's client. If it is given, models are scored within
+            each client's test rows, so that knowing a client's base rate earns nothing. Rows that
+            have −1 here are not scored.
+        integers: Whether the examples were given as rows of integers, such as token ids.
     """
 
     x_train: np.ndarray
@@ -37,22 +49,31 @@ class Dataset:
     owners: np.ndarray | None = None
     test_groups: np.ndarray | None = None
     sided: bool = False
-    """Whether class 1 is known to be the positive one."""
     regression: bool = False
-    """Whether the labels are numbers to predict. A model then has one output."""
     test_owners: np.ndarray | None = None
     integers: bool = False
-    """Whether the examples were given as rows of integers, such as token ids."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one example."""
+        return self.x_train.shape[1:]
 
     @cached_property
     def label_moments(self) -> tuple[float, float]:
-        """The training amounts' mean and deviation, by which a model's output is scaled."""
+        """The mean and standard deviation of the training labels. A deviation of 0 is given as 1.
+
+        A regression model learns labels that are standardised by these.
+        """
         return float(self.y_train.mean()), float(self.y_train.std()) or 1.0
 
-    def class_weights(self, given: str | tuple[float, ...]) -> np.ndarray:
-        """A loss weight for each class. ``balanced`` weights are inverse to the class sizes."""
-        if given != "balanced":
-            return np.array(given)
+    def class_weights(self, setting: str | tuple[float, ...]) -> np.ndarray:
+        """Return each class's weight in the loss.
+
+        ``setting`` is either those weights, or ``balanced`` for weights that are inversely
+        proportional to the classes' sizes in the training set.
+        """
+        if setting != "balanced":
+            return np.array(setting)
         counts = np.bincount(self.y_train, minlength=self.classes)
         return counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
 
@@ -63,96 +84,139 @@ class Dataset:
         positive: int | None,
         rows: np.ndarray | None = None,
     ) -> np.ndarray:
-        """The test scores (models × metrics) of these outputs. None stands for the base rate."""
-        (mean, deviation), labels = self.label_moments, self.y_test
-        if outputs is None and self.regression:
-            outputs = np.full((1, len(labels), 1), mean)
-        elif outputs is None:
-            outputs = base_rate_outputs(self.y_train, self.classes, len(labels))
-        elif self.regression:
-            outputs = mean + deviation * outputs.astype(float)
-        if rows is None and self.test_owners is None:
-            whole = Predictions(outputs, labels, positive or 0, self.regression, deviation)
-            return evaluate(metrics, whole)
-        parts = self._scored_together(np.arange(len(labels)) if rows is None else rows)
-        pieces = [(outputs[:, part], labels[part]) for part in parts]
+        """Return the test scores of some models' outputs, (models, metrics).
+
+        Args:
+            outputs: The outputs on the whole test set, (models, examples, classes). None stands for
+                one model that always predicts the training set's class frequencies or mean label.
+            metrics: The names of the metrics.
+            positive: The positive class, for metrics of binary classification.
+            rows: The indices of the test rows to score on, or None for all of them.
+        """
+        _, deviation = self.label_moments
+
+        def score(outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+            """Return the scores, (models, metrics), on one set of rows."""
+            predictions = Predictions(outputs, labels, positive or 0, self.regression, deviation)
+            return evaluate(metrics, predictions)
+
+        outputs = self._outputs_to_score(outputs)
+        if rows is None:
+            if self.test_owners is None:
+                return score(outputs, self.y_test)
+            rows = np.arange(len(self.y_test))
+        groups = [(outputs[:, group], self.y_test[group]) for group in self._split_by_client(rows)]
         if self.regression and self.test_owners is not None:
-            centred = [(o - o.mean(axis=1, keepdims=True), y - y.mean()) for o, y in pieces]
-            pieces = [(np.hstack([o for o, _ in centred]), np.hstack([y for _, y in centred]))]
-        scores = [
-            evaluate(metrics, Predictions(own, y, positive or 0, self.regression, deviation))
-            for own, y in pieces
-        ]
-        # A client's rarer class is what limits how much its score can tell.
-        weights = [1 if len(pieces) == 1 else len(y) * y.var() for _, y in pieces]
+            groups = [_centre_and_pool(groups)]
+        scores = [score(group_outputs, labels) for group_outputs, labels in groups]
+        # A client's rarer class limits how much its score can tell, so its weight is its number
+        # of rows times the variance of its labels.
+        weights = [1] if len(groups) == 1 else [len(y) * y.var() for _, y in groups]
         return np.average(scores, axis=0, weights=weights)
 
-    def _scored_together(self, rows: np.ndarray) -> list[np.ndarray]:
-        """These test rows; or those of each client that has two labels among them, if any has."""
+    def _outputs_to_score(self, outputs: np.ndarray | None) -> np.ndarray:
+        """Return the outputs, in the labels' units for regression, or for None the base rate's."""
+        if self.regression:
+            mean, deviation = self.label_moments
+            if outputs is None:
+                return np.full((1, len(self.y_test), 1), mean)
+            return mean + deviation * outputs.astype(float)
+        if outputs is None:
+            return base_rate_outputs(self.y_train, self.classes, len(self.y_test))
+        return outputs
+
+    def _split_by_client(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Split test rows into a group for each client whose labels among them are not all equal.
+
+        All the rows are one group if no client qualifies, or if scoring is not within clients.
+        """
         if self.test_owners is None:
             return [rows]
-        parts = (rows[self.test_owners[rows] == owner] for owner in range(len(self.clients)))
-        return [part for part in parts if len(part) and np.ptp(self.y_test[part])] or [rows]
+        groups = []
+        for client in range(len(self.clients)):
+            group = rows[self.test_owners[rows] == client]
+            if len(group) and _varies(self.y_test[group]):
+                groups.append(group)
+        return groups or [rows]
 
     def can_be_scored(self) -> bool:
+        """Return whether the test labels vary (for some client, if scoring is within clients)."""
         owners = np.zeros(len(self.y_test)) if self.test_owners is None else self.test_owners
-        return any(np.ptp(self.y_test[owners == owner]) for owner in set(owners) - {-1})
+        return any(_varies(self.y_test[owners == owner]) for owner in set(owners) - {-1})
 
     def resample(self, seed: int) -> np.ndarray:
-        """A bootstrap sample of test rows, by whole groups, with two labels if the set has."""
-        rng, rows = np.random.default_rng(seed), np.arange(len(self.y_test))
-        groups = rows if self.test_groups is None else np.unique_inverse(self.test_groups)[1]
-        count = groups.max() + 1
+        """Return the row indices of a bootstrap sample of the test set.
+
+        One person's rows are drawn together. The sample has at least two different labels, provided
+        that the test set has.
+        """
+        rng = np.random.default_rng(seed)
+        rows = np.arange(len(self.y_test))
+        group_of_row = rows if self.test_groups is None else np.unique_inverse(self.test_groups)[1]
+        group_count = group_of_row.max() + 1
         while True:
-            drawn = rows.repeat(rng.multinomial(count, np.full(count, 1 / count))[groups])
-            if np.ptp(self.y_test[drawn]) or not np.ptp(self.y_test):
-                return drawn
+            times_drawn = rng.multinomial(group_count, np.full(group_count, 1 / group_count))
+            sample = rows.repeat(times_drawn[group_of_row])
+            if _varies(self.y_test[sample]) or not _varies(self.y_test):
+                return sample
 
     def check_test_set(self, name: str) -> None:
+        """Refuse a test set whose rows all have one label. The error calls the dataset ``name``."""
         if self.y_test.min() == self.y_test.max():
             raise InputError(
                 f"datasets.{name}: all {len(self.y_test):,} test rows have the same label, on "
                 "which the metrics mean nothing; use a larger test set"
             )
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of one example."""
-        return self.x_train.shape[1:]
-
     def fingerprint(self) -> str:
-        """A hash of the content, whatever file format or compression it came in."""
+        """Return a hash of the examples and labels, whatever file format they were read from."""
         return fingerprint([self.x_train, self.y_train, self.x_test, self.y_test])
 
     def subset(self, train_size: int | None, test_size: int | None) -> "Dataset":
-        """A fixed random sample, so that a file sorted by class still yields every class."""
-        train = self._leading(generator("subset", "train_size"), train_size)
-        test = generator("subset", "test_size").permutation(len(self.y_test))[:test_size]
-        return self._of(train, slice(None) if test_size is None else np.sort(test))
+        """Return a dataset with a fixed random sample of so many rows. A size of None keeps all."""
+        # The sample is random, so that a file that is sorted by class still yields every class.
+        train_rows: np.ndarray | slice = slice(None)
+        test_rows: np.ndarray | slice = slice(None)
+        if train_size is not None:
+            shuffled = generator("subset", "train_size").permutation(len(self.y_train))
+            train_rows = np.sort(self._with_each_client_first(shuffled)[:train_size])
+        if test_size is not None:
+            shuffled = generator("subset", "test_size").permutation(len(self.y_test))
+            test_rows = np.sort(shuffled[:test_size])
+        return self._select(train_rows, test_rows)
 
     def held_out(self, fraction: float) -> "Dataset":
-        """Drop the test set, and put a fixed part of the training set in its place."""
+        """Return a dataset for validation, whose test set is a fixed fraction of the training set.
+
+        Those rows leave the training set, in which every named client keeps at least one row. The
+        real test set is dropped.
+        """
         rows = generator("validation").permutation(len(self.y_train))
-        rows = self._each_client_first(rows[::-1])[::-1]
+        # Move one row of each client to the end, where it is not held out.
+        rows = self._with_each_client_first(rows[::-1])[::-1]
         count = min(max(1, round(fraction * len(rows))), len(rows) - len(self.clients))
-        held, kept = np.split(rows, [count])
-        twice = replace(self, x_test=self.x_train, y_test=self.y_train, test_groups=None)
-        twice = replace(twice, test_owners=None if self.test_owners is None else self.owners)
-        return twice._of(kept, held)
+        validation_rows, train_rows = np.split(rows, [count])
+        tested_on_train = replace(
+            self,
+            x_test=self.x_train,
+            y_test=self.y_train,
+            test_groups=None,
+            test_owners=None if self.test_owners is None else self.owners,
+        )
+        return tested_on_train._select(train_rows, validation_rows)
 
-    def _leading(self, rng: np.random.Generator, count: int | None) -> np.ndarray | slice:
-        if count is None:
-            return slice(None)
-        return np.sort(self._each_client_first(rng.permutation(len(self.y_train)))[:count])
+    def _with_each_client_first(self, rows: np.ndarray) -> np.ndarray:
+        """Return the training rows reordered, with the first row of each named client in front.
 
-    def _each_client_first(self, rows: np.ndarray) -> np.ndarray:
-        """So that a part of them leaves no named client without a row."""
+        Taking only the leading rows of the result then leaves no client without a row.
+        """
         if self.owners is None:
             return rows
         firsts = np.unique(self.owners[rows], return_index=True)[1]
         return np.concatenate([rows[firsts], np.delete(rows, firsts)])
 
-    def _of(self, train: np.ndarray | slice, test: np.ndarray | slice) -> "Dataset":
+    def _select(self, train: np.ndarray | slice, test: np.ndarray | slice) -> "Dataset":
+        """Return a dataset with only these training rows and these test rows."""
         return replace(
             self,
             x_train=self.x_train[train],
@@ -165,7 +229,20 @@ class Dataset:
         )
 
 
+def _varies(labels: np.ndarray) -> bool:
+    """Return whether the labels are not all equal."""
+    return bool(np.ptp(labels))
+
+
+def _centre_and_pool(groups: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """Join groups of (outputs, labels) of a regression, with each group's own means taken off."""
+    centred_outputs = [outputs - outputs.mean(axis=1, keepdims=True) for outputs, _ in groups]
+    centred_labels = [labels - labels.mean() for _, labels in groups]
+    return np.hstack(centred_outputs), np.hstack(centred_labels)
+
+
 def fingerprint(arrays: Iterable[np.ndarray]) -> str:
+    """Return the SHA-256 hash of the arrays' types, shapes and contents, in hexadecimal."""
     content = hashlib.sha256()
     for array in arrays:
         content.update(f"{array.dtype.name}{array.shape}".encode())
@@ -181,10 +258,18 @@ def from_arrays(
     *,
     regression: bool = False,
 ) -> Dataset:
-    """Check arrays as users store them. Classes may be any whole numbers, or text."""
-    integers = are_integers(x_train)
-    x_train, x_test = as_examples(x_train, "x_train"), as_examples(x_test, "x_test")
-    y_train, y_test = as_labels(y_train, x_train, "train"), as_labels(y_test, x_test, "test")
+    """Check a user's examples and labels, and return them as a dataset in the standard layout.
+
+    For classification the labels may be any whole numbers, or text.
+
+    Raises:
+        InputError: If the arrays cannot be trained on. The message says why.
+    """
+    integers = are_integer_rows(x_train)
+    x_train = as_examples(x_train, "x_train")
+    x_test = as_examples(x_test, "x_test")
+    y_train = as_labels(y_train, x_train, "train")
+    y_test = as_labels(y_test, x_test, "test")
     if x_train.shape[1:] != x_test.shape[1:]:
         raise InputError(
             f"x_train's examples have shape {x_train.shape[1:]} but x_test's {x_test.shape[1:]}"
@@ -192,53 +277,69 @@ def from_arrays(
     if x_train.dtype != x_test.dtype:
         raise InputError("one of x_train and x_test holds bytes (0 to 255) and the other does not")
     if regression:
+        y_train = as_amounts(y_train, "train")
+        y_test = as_amounts(y_test, "test")
         return Dataset(
-            x_train,
-            as_amounts(y_train, "train"),
-            x_test,
-            as_amounts(y_test, "test"),
-            1,
-            regression=True,
-            integers=integers,
+            x_train, y_train, x_test, y_test, classes=1, regression=True, integers=integers
         )
+    y_train, y_test, names = _number_classes(y_train, y_test)
+    return Dataset(
+        x_train, y_train, x_test, y_test, classes=len(names), names=names, integers=integers
+    )
+
+
+def _number_classes(
+    y_train: np.ndarray, y_test: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
+    """Return the training and test labels as class numbers from 0, and the sorted class names."""
     labels = np.concatenate([y_train, y_test])
     if not are_classes(labels):
         raise InputError(
-            "y_train and y_test must hold class labels, but have fractions or NaN; for amounts, "
+            "y_train and y_test must hold class labels, but have fractions or NaN; for regression, "
             "set metrics: [r2]"
         )
-    names, labels = np.unique(labels, return_inverse=True)
-    y_train, y_test = np.split(labels.astype(np.int64), [len(y_train)])
+    names, numbers = np.unique(labels, return_inverse=True)
+    y_train, y_test = np.split(numbers.astype(np.int64), [len(y_train)])
     if y_train.min() == y_train.max():
         raise InputError("y_train has only one class; classification needs at least two")
     if not np.isin(y_test, y_train).any():
         raise InputError("y_train and y_test have no label in common")
     if len(names) > MAX_CLASSES:
         raise InputError(f"the labels have {len(names):,} classes; the limit is {MAX_CLASSES:,}")
-    names = names.astype(int) if names.dtype.kind == "f" else names
-    words = tuple(names.astype(str).tolist())
-    return Dataset(x_train, y_train, x_test, y_test, len(names), words, integers=integers)
+    if names.dtype.kind == "f":
+        names = names.astype(int)  # The class 3.0 is named "3".
+    return y_train, y_test, tuple(names.astype(str).tolist())
 
 
-def are_integers(x: np.ndarray) -> bool:
+def are_integer_rows(x: np.ndarray) -> bool:
+    """Return whether the examples are rows of integers, (N, features), as token ids are."""
     return x.ndim == 2 and x.dtype.kind in "iu"
 
 
 def are_classes(y: np.ndarray) -> bool:
+    """Return whether the labels could name classes, which floats can only if all are whole."""
     return y.dtype.kind != "f" or bool((np.isfinite(y) & (y == y.round())).all())
 
 
 def as_amounts(y: np.ndarray, part: str) -> np.ndarray:
+    """Check the labels of a regression, and return them as floats. ``part`` is train or test."""
     if y.dtype.kind not in "buif" or not np.isfinite(y).all():
-        raise InputError(f"the metrics score amounts, so y_{part} must hold finite numbers")
+        raise InputError(f"the metrics are for regression, so y_{part} must hold finite numbers")
     if part == "train" and y.min() == y.max():
         raise InputError("y_train has one value throughout")
-    if len(y) > MAX_AMOUNTS:
-        raise InputError(f"y_{part} has {len(y):,} amounts; the limit is {MAX_AMOUNTS:,}")
+    if len(y) > MAX_REGRESSION_ROWS:
+        raise InputError(
+            f"y_{part} has {len(y):,} labels; the limit for regression is {MAX_REGRESSION_ROWS:,}"
+        )
     return y.astype(float)
 
 
 def as_examples(x: np.ndarray, name: str) -> np.ndarray:
+    """Check a user's examples, and return them as (N, channels, height, width) or (N, features).
+
+    Images of integers from 0 to 255 become uint8, and everything else float32. ``name`` is what
+    error messages call the array.
+    """
     if x.dtype.kind not in "buif" or x.ndim not in (2, 3, 4) or x.size == 0:
         raise InputError(
             f"{name} must hold numbers shaped (N, H, W), (N, H, W, C), (N, C, H, W) or "
@@ -246,7 +347,7 @@ def as_examples(x: np.ndarray, name: str) -> np.ndarray:
         )
     if x.ndim == 3:
         x = x[:, None]
-    elif x.ndim == 4 and x.shape[3] <= x.shape[1]:
+    elif x.ndim == 4 and x.shape[3] <= x.shape[1]:  # The shorter axis is taken for the channels.
         x = x.transpose(0, 3, 1, 2)
     are_bytes = x.dtype.kind != "f" and x.ndim == 4 and x.min() >= 0 and x.max() <= 255
     x = np.ascontiguousarray(x, dtype=np.uint8 if are_bytes else np.float32)
@@ -256,6 +357,10 @@ def as_examples(x: np.ndarray, name: str) -> np.ndarray:
 
 
 def as_labels(y: np.ndarray, x: np.ndarray, part: str) -> np.ndarray:
+    """Check that there is one label for each example of ``x``, and return the labels as (N,).
+
+    Error messages call the arrays ``x_<part>`` and ``y_<part>``.
+    """
     if y.shape not in ((len(x),), (len(x), 1)):
         raise InputError(
             f"y_{part} has shape {y.shape} but must hold one label for each of x_{part}'s "

@@ -1,4 +1,4 @@
-"""A user's images: an .npz file, a folder of IDX files, or a folder of class folders."""
+"""Read a user's examples from an .npz file, a folder of IDX files, or a folder of image files."""
 
 import contextlib
 import gzip
@@ -10,30 +10,44 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
-from fedsweep.data.dataset import Dataset, are_integers, as_examples, as_labels, from_arrays
-from fedsweep.data.folders import read_as_filed, read_folder
+from fedsweep.data.dataset import Dataset, are_integer_rows, as_examples, as_labels, from_arrays
+from fedsweep.data.folders import read_images, read_images_with_test_set
 from fedsweep.errors import InputError, some
 from fedsweep.limits import check_expansion, most_expanded, too_expanded
 
-_PIECE = 2**24
+_CHUNK_BYTES = 2**24
+
+# These are the names that the arrays of an .npz file may have.
 _PLAIN_KEYS = ("x", "y")
-_NPZ_KEYS = ("x_train", "y_train", "x_test", "y_test")
+_TRAIN_KEYS = ("x_train", "y_train")
+_TEST_KEYS = ("x_test", "y_test")
+_TRAIN_AND_TEST_KEYS = _TRAIN_KEYS + _TEST_KEYS
 _MEDMNIST_KEYS = ("train_images", "train_labels", "test_images", "test_labels")
-_IDX_NAMES = ("train-images", "train-labels", "(t10k|test)-images", "(t10k|test)-labels")
+
+_IDX_NAME_PATTERNS = ("train-images", "train-labels", "(t10k|test)-images", "(t10k|test)-labels")
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+"""The NumPy type that each value of an IDX file's third byte stands for."""
 
 
 class UnknownFormat(InputError):
-    pass
+    """Raised for a data file that is neither a folder nor an .npz file."""
 
 
 class Examples(NamedTuple):
-    """Some that one client holds. ``sites`` names a client for each, where a file has several."""
+    """The training examples, or the test examples, that were read from one client's file.
+
+    Attributes:
+        path: The file or folder that they were read from.
+        x: The examples, (N, channels, height, width) or (N, features).
+        y: Their labels as the file gives them, (N,).
+        sites: The name of each example's client, where one file holds several clients.
+        integers: Whether the examples were given as rows of integers, such as token ids.
+    """
 
     path: Path
     x: np.ndarray
@@ -43,35 +57,63 @@ class Examples(NamedTuple):
 
 
 def load_path(path: Path, image_size: int | None = None, regression: bool = False) -> Dataset:
-    with _reading(path, image_size) as images:
-        if images and regression:
-            raise InputError("its folders name classes, but the metrics score amounts")
-        arrays = read_folder(path, image_size) if images else _whole(path)
+    """Return the dataset in an .npz file, a folder of IDX files or a folder of image files.
+
+    ``image_size`` crops and scales image files to squares with a side of so many pixels.
+    """
+    with _reading(path, image_size) as is_image_folder:
+        if is_image_folder:
+            if regression:
+                raise InputError("its folders name classes, but the metrics are for regression")
+            arrays = read_images_with_test_set(path, image_size)
+        elif path.is_dir():
+            arrays = _read_idx_folder(path)
+        else:
+            arrays = _read_npz(path, _TRAIN_AND_TEST_KEYS, _MEDMNIST_KEYS)
         return from_arrays(*arrays, regression=regression)
 
 
 def read_examples(path: Path, image_size: int | None, by: str | None = None) -> list[Examples]:
-    """A client's examples, and then its test examples if it has any. ``by`` names an array."""
-    with _reading(path, image_size) as images:
+    """Return a list of the examples in a client's file or folder, and then any test examples.
+
+    Args:
+        path: An .npz file, a folder of IDX files or a folder of image files.
+        image_size: The side in pixels of the squares that image files are cropped and scaled to.
+        by: The name of an array in the .npz file that says which client each example is from.
+    """
+    with _reading(path, image_size) as is_image_folder:
         if by and path.is_dir():
             raise InputError("a folder holds one client; give each client a folder of its own")
         sites = None
-        if path.is_dir():
-            arrays = read_as_filed(path, image_size) if images else _idx_folder(path)
+        if is_image_folder:
+            arrays = read_images(path, image_size)
+        elif path.is_dir():
+            arrays = _read_idx_folder(path)
         else:
-            arrays = _npz(
-                path, _PLAIN_KEYS, _NPZ_KEYS[:2], _NPZ_KEYS[2:], _NPZ_KEYS, _MEDMNIST_KEYS
+            arrays = _read_npz(
+                path, _PLAIN_KEYS, _TRAIN_KEYS, _TEST_KEYS, _TRAIN_AND_TEST_KEYS, _MEDMNIST_KEYS
             )
-            sites = as_labels(_npz(path, (by.lower(),))[0], arrays[0], by) if by else None
+            if by:
+                (client_names,) = _read_npz(path, (by.lower(),))
+                sites = as_labels(client_names, arrays[0], by)
         return [
-            Examples(path, as_examples(x, "x"), as_labels(y, x, "train"), sites, are_integers(x))
+            Examples(
+                path=path,
+                x=as_examples(x, "x"),
+                y=as_labels(y, x, "train"),
+                sites=sites,
+                integers=are_integer_rows(x),
+            )
             for x, y in zip(arrays[::2], arrays[1::2], strict=True)
         ]
 
 
 @contextlib.contextmanager
 def _reading(path: Path, image_size: int | None) -> Iterator[bool]:
-    """Yields whether it is a folder of image files."""
+    """Check a data path's format, and yield whether it is a folder of image files.
+
+    An error in reading, within the ``with`` block, becomes an InputError that names the path.
+    """
     if not path.exists():
         raise InputError(f"the data file {path} does not exist")
     if not path.is_dir() and path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
@@ -80,74 +122,102 @@ def _reading(path: Path, image_size: int | None) -> Iterator[bool]:
             "files, and folders of images with a folder for each class"
         )
     try:
-        images = path.is_dir() and not any(path.glob("*-images?idx*"))
-        if image_size and not images:
+        is_image_folder = path.is_dir() and not any(path.glob("*-images?idx*"))
+        if image_size and not is_image_folder:
             raise InputError("image_size applies only to a folder of image files")
-        yield images
+        yield is_image_folder
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"cannot use {path}: {error}") from error
 
 
-def _whole(path: Path) -> list[np.ndarray]:
-    return _idx_folder(path) if path.is_dir() else _npz(path, _NPZ_KEYS, _MEDMNIST_KEYS)
+def _read_npz(path: Path, *layouts: tuple[str, ...]) -> list[np.ndarray]:
+    """Return the arrays of an .npz file, in the order of one of several tuples of their names.
 
-
-def _npz(path: Path, *layouts: tuple[str, ...]) -> list[np.ndarray]:
-    """The arrays of the first layout that it has most of."""
+    The tuple that is used is the first of which the file has the most names, ignoring case. The
+    file is refused if it lacks any name in that tuple.
+    """
     if not zipfile.is_zipfile(path):
         raise InputError(f"it is not a whole .npz file; save {', '.join(layouts[0])} with np.savez")
     with np.load(path, allow_pickle=False) as archive:
-        names = {name.lower(): name for name in archive.files}
-        keys = max(layouts, key=lambda keys: len(names.keys() & keys))
-        if missing := [key for key in keys if key not in names]:
+        stored_names = {name.lower(): name for name in archive.files}
+        keys = max(layouts, key=lambda layout: len(stored_names.keys() & layout))
+        missing = [key for key in keys if key not in stored_names]
+        if missing:
             raise InputError(f"it lacks {', '.join(missing)}; it has {some(archive.files, 20)}")
-        _check_sizes(archive.zip, [names[key] for key in keys], path.stat().st_size)
-        return [archive[names[key]] for key in keys]
+        names = [stored_names[key] for key in keys]
+        _check_array_sizes(archive.zip, names, path.stat().st_size)
+        return [archive[name] for name in names]
 
 
-def _check_sizes(archive: zipfile.ZipFile, names: list[str], size: int) -> None:
-    """From the arrays' headers alone, since NumPy allocates whatever a header claims."""
-    members, total = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}, 0
+def _check_array_sizes(archive: zipfile.ZipFile, names: list[str], file_bytes: int) -> None:
+    """Refuse the named arrays of an .npz file if they are cut short or would expand too far.
+
+    Only their headers are read, because NumPy would allocate whatever a header claims.
+    """
+    members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+    total_bytes = 0
     for name in names:
         with archive.open(members[name]) as file:
-            first = npy.read_magic(file) == (1, 0)
-            shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
-                file
-            )
-        claimed = math.prod(shape) * max(1, dtype.itemsize)
-        if claimed > members[name].file_size and not dtype.hasobject:
+            shape, dtype = _read_npy_header(file)
+        claimed_bytes = math.prod(shape) * max(1, dtype.itemsize)
+        if claimed_bytes > members[name].file_size and not dtype.hasobject:
             raise InputError(f"it is damaged: {name} has shape {shape}, and too few bytes for that")
-        total += claimed
-    check_expansion(total, size, "save it uncompressed, with np.savez")
+        total_bytes += claimed_bytes
+    check_expansion(total_bytes, file_bytes, "save it uncompressed, with np.savez")
 
 
-def _idx_folder(folder: Path) -> list[np.ndarray]:
-    files = sorted(f for f in folder.iterdir() if f.is_file() and not f.name.startswith("."))
+def _read_npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
+    """Return the shape and the dtype that the header of an open .npy file declares."""
+    if npy.read_magic(file) == (1, 0):
+        shape, _, dtype = npy.read_array_header_1_0(file)
+    else:
+        shape, _, dtype = npy.read_array_header_2_0(file)
+    return shape, dtype
+
+
+def _read_idx_folder(folder: Path) -> list[np.ndarray]:
+    """Return x_train, y_train, x_test and y_test from four IDX files that are named as MNIST's."""
+    files = sorted(
+        file for file in folder.iterdir() if file.is_file() and not file.name.startswith(".")
+    )
     arrays = []
-    for name in _IDX_NAMES:
-        found = [file for file in files if re.search(rf"{name}.idx\d.\w+(\.gz)?$", file.name)]
-        if len({file.name.removesuffix(".gz") for file in found}) != 1:
+    for pattern in _IDX_NAME_PATTERNS:
+        matches = [file for file in files if re.search(rf"{pattern}.idx\d.\w+(\.gz)?$", file.name)]
+        # A file and its gzipped copy count as one.
+        if len({file.name.removesuffix(".gz") for file in matches}) != 1:
             raise InputError(
-                f"it must hold one IDX file named like {name}-idx*-ubyte, gzipped or not, "
-                f"but holds {len(found)}"
+                f"it must hold one IDX file named like {pattern}-idx*-ubyte, gzipped or not, "
+                f"but holds {len(matches)}"
             )
-        arrays.append(_idx(found[0]))
+        arrays.append(_read_idx(matches[0]))
     return arrays
 
 
-def _idx(file: Path) -> np.ndarray:
+def _read_idx(file: Path) -> np.ndarray:
+    """Return the array in an IDX file, which is MNIST's format. The file may be gzipped."""
     try:
-        size = file.stat().st_size
-        with gzip.open(file) if file.suffix == ".gz" else file.open("rb") as stream:
-            pieces = iter(partial(stream.read, _PIECE), b"")
-            raw = b"".join(islice(pieces, most_expanded(size) // _PIECE + 1))
-        if len(raw) > most_expanded(size):
-            raise too_expanded(size, f"unpack {file.name}")
-        if len(raw) < 4 or raw[:2] != b"\0\0" or raw[2] not in _IDX_TYPES:
+        content = _read_within_limit(file)
+        # The header is two zero bytes, a byte for the type, a byte for the number of dimensions,
+        # and then four bytes for the length of each dimension.
+        if len(content) < 4 or content[:2] != b"\0\0" or content[2] not in _IDX_TYPES:
             raise ValueError("it does not start as one")
-        shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
-        return np.frombuffer(raw, _IDX_TYPES[raw[2]], offset=4 + 4 * raw[3]).reshape(shape)
+        dtype = _IDX_TYPES[content[2]]
+        dimensions = content[3]
+        shape = np.frombuffer(content, ">u4", count=dimensions, offset=4)
+        return np.frombuffer(content, dtype, offset=4 + 4 * dimensions).reshape(shape)
     except InputError:
         raise
     except (OSError, ValueError, EOFError, zlib.error) as error:
         raise InputError(f"{file.name} is not a whole IDX file: {error}") from error
+
+
+def _read_within_limit(file: Path) -> bytes:
+    """Return a file's content, unpacked if it is gzipped. Refuse one that expands too far."""
+    file_bytes = file.stat().st_size
+    limit = most_expanded(file_bytes)
+    with gzip.open(file) if file.suffix == ".gz" else file.open("rb") as stream:
+        chunks = iter(partial(stream.read, _CHUNK_BYTES), b"")
+        content = b"".join(islice(chunks, limit // _CHUNK_BYTES + 1))
+    if len(content) > limit:
+        raise too_expanded(file_bytes, f"unpack {file.name}")
+    return content

@@ -1,4 +1,4 @@
-"""A dataset that lives on the device and hands out standardised batches."""
+"""Keep a whole dataset on the CPU or GPU, and hand out standardised training batches from it."""
 
 import numpy as np
 import torch
@@ -9,8 +9,18 @@ from fedsweep.data.dataset import Dataset
 
 
 class ResidentData:
-    """Bytes are scaled to [0, 1]. With ``standardize``, every channel (or feature) is then
-    standardised by the training set's mean and deviation.
+    """A dataset whose examples are held as tensors on the device that trains on them.
+
+    Examples of bytes are scaled to [0, 1]. With ``standardize``, every channel (or feature) is then
+    standardised by its mean and standard deviation in the training set.
+
+    Attributes:
+        x_train: The training examples as they were given. ``batch`` prepares them as it goes.
+        x_test: The test examples, already scaled and standardised.
+        y_test: The test labels.
+        scale: The factor that examples are scaled by: 1/255 for bytes, and otherwise 1.
+        mean: What is subtracted from each channel after scaling.
+        deviation: What each channel is then divided by.
     """
 
     def __init__(
@@ -20,44 +30,63 @@ class ResidentData:
         augment: bool = False,
         standardize: bool = True,
     ) -> None:
-        self.dataset, self.device, self.augment = dataset, device, augment
-        self.x_train = _tensor(dataset.x_train, device)
+        """Copy the dataset to the device. With ``augment``, training batches are augmented."""
+        self.dataset = dataset
+        self.device = device
+        self.augment = augment
+        self.x_train = _copy_to_device(dataset.x_train, device)
         self.scale = 1 / 255 if dataset.x_train.dtype == np.uint8 else 1.0
-        shape = (dataset.shape[0], *[1] * (len(dataset.shape) - 1))
-        unchanged = np.zeros(shape), np.full(shape, 1 / self.scale)
-        mean, deviation = _moments(dataset.x_train) if standardize else unchanged
-        self.mean, self.deviation = (
-            torch.tensor(moment * self.scale, dtype=torch.float32, device=device)
-            for moment in (mean, deviation)
-        )
-        self.x_test = self._standard(_tensor(dataset.x_test, device) * self.scale)
+        if standardize:
+            mean, deviation = _channel_moments(dataset.x_train)
+        else:
+            # Once they are scaled, these are 0 and 1, which leave the examples as they are.
+            shape = (dataset.shape[0],) + (1,) * (len(dataset.shape) - 1)
+            mean = np.zeros(shape)
+            deviation = np.full(shape, 1 / self.scale)
+        self.mean = torch.tensor(mean * self.scale, dtype=torch.float32, device=device)
+        self.deviation = torch.tensor(deviation * self.scale, dtype=torch.float32, device=device)
+        self.x_test = self._standardise(_copy_to_device(dataset.x_test, device) * self.scale)
         self.y_test = torch.tensor(dataset.y_test, device=device)
 
     def batch(self, rows: Tensor, keys: Tensor) -> Tensor:
-        """Training rows (lanes, batch) as examples (lanes, batch, ...), given a key per lane."""
+        """Return a batch of training examples for each of several models, (models, batch, ...).
+
+        The examples are standardised, and first augmented if that was asked for.
+
+        Args:
+            rows: The examples' indices in the training set, (models, batch).
+            keys: A random key for each model's batch, which decides its augmentation, (models,).
+        """
         if self.augment:
             draw = draws(keys, rows.shape[1])
             images = jitter(crop_and_flip(self.x_train, rows.flatten(), draw), draw, self.scale)
-            # Within [0, 1], one pass standardises as precisely as two.
+            # For pixels within [0, 1], one pass standardises as precisely as two.
             examples = torch.addcmul(-self.mean / self.deviation, images, 1 / self.deviation)
         else:
-            examples = self._standard(self.x_train.index_select(0, rows.flatten()) * self.scale)
+            examples = self._standardise(self.x_train.index_select(0, rows.flatten()) * self.scale)
         return examples.unflatten(0, rows.shape)
 
-    def _standard(self, examples: Tensor) -> Tensor:
+    def _standardise(self, examples: Tensor) -> Tensor:
+        """Standardise scaled examples in place, and return them."""
         return examples.sub_(self.mean).div_(self.deviation)
 
 
-def _tensor(examples: np.ndarray, device: torch.device) -> Tensor:
-    """A copy with plain strides: one channel can pass for channels-last, which breaks ``view``."""
+def _copy_to_device(examples: np.ndarray, device: torch.device) -> Tensor:
+    """Return a copy of the examples on the device, with ordinary row-major strides."""
+    # Copied in their own shape, images of one channel can pass for channels-last, and then
+    # ``view`` fails on them.
     return torch.tensor(examples.reshape(-1), device=device).view(examples.shape)
 
 
-def _moments(examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Mean and deviation along axis 1, in pieces, so that no float copy of the whole is made."""
-    axes = (0, *range(2, examples.ndim))
-    mean = examples.mean(axes, dtype=np.float64, keepdims=True)
+def _channel_moments(examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean and standard deviation of each channel (axis 1), shaped to broadcast.
+
+    A channel that is constant gets a deviation of 1.
+    """
+    other_axes = (0, *range(2, examples.ndim))
+    mean = examples.mean(other_axes, dtype=np.float64, keepdims=True)
+    # Working in pieces avoids a floating-point copy of the whole dataset.
     pieces = np.array_split(examples, examples.size // 2**20 + 1)
-    squares = sum(np.square(piece - mean).sum(axes, keepdims=True) for piece in pieces)
+    squares = sum(np.square(piece - mean).sum(other_axes, keepdims=True) for piece in pieces)
     deviation = np.sqrt(squares * examples.shape[1] / examples.size)
     return mean[0], np.where(deviation > 0, deviation, 1)[0]
