@@ -1,1 +1,1 @@
-"""Pages, figures and tables for people to read, as reports and statements both use them."""
+"""The HTML pages, figures and tables that both reports and payout statements are built from."""

@@ -1,7 +1,8 @@
-"""The look that all figures share."""
+"""The theme that all figures share, and functions that make a user's labels fit in a figure."""
 
 import contextlib
 import io
+import math
 from collections.abc import Iterator, Sequence
 from functools import cache
 from os.path import commonprefix
@@ -16,98 +17,163 @@ from matplotlib.text import Text
 
 from fedsweep.errors import printable
 
-_FAMILIES = ["DejaVu Sans"]
-"""matplotlib's own font, and then those that labels have needed."""
+_FONT_FAMILIES = ["DejaVu Sans"]
+"""matplotlib's own font. Others are appended when a label has a character that these lack."""
+
+_ZERO_WIDTH_SPACE = "\u200b"
 
 
 @contextlib.contextmanager
 def theme() -> Iterator[None]:
-    """Draw and save figures inside this. Labels stay text: ``$`` starts no formula."""
-    style = {**sns.axes_style("ticks"), **sns.plotting_context("paper", font_scale=1.1)}
-    style |= {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    style |= {"font.family": _FAMILIES, "font.sans-serif": _FAMILIES[:1]}
-    style |= {"pdf.fonttype": 42, "ps.fonttype": 42}  # TrueType. Conferences refuse Type 3.
+    """Apply fedsweep's matplotlib style to the figures that are drawn and saved in this context."""
+    style = {
+        **sns.axes_style("ticks"),
+        **sns.plotting_context("paper", font_scale=1.1),
+        "text.parse_math": False,  # A $ in a user's label must not start a formula.
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "font.family": _FONT_FAMILIES,
+        "font.sans-serif": _FONT_FAMILIES[:1],
+        # Type 42 is TrueType. Conferences refuse papers with Type 3 fonts.
+        "pdf.fonttype": 42,
+        "ps.fonttype": 42,
+    }
     with matplotlib.rc_context(style), sns.color_palette("colorblind"):
         yield
 
 
 class Plot(Figure):
-    """Keeps the theme wherever it is saved, and shows in a notebook without pyplot."""
+    """A matplotlib figure that is always saved in fedsweep's style.
+
+    A notebook can show it without pyplot.
+    """
 
     def savefig(self, *args: Any, **options: Any) -> None:
+        """Save the figure as ``Figure.savefig`` does, with fedsweep's style in force."""
         with theme():
             super().savefig(*args, **options)
 
     def draw(self, renderer: Any) -> None:
+        """Draw the figure as ``Figure.draw`` does, with all the fonts that its labels need."""
         self._use_all_fonts()
         super().draw(renderer)
 
     def _use_all_fonts(self) -> None:
-        """A text may have been made before a label needed another font."""
-        for text in self.findobj(Text) if len(_FAMILIES) > 1 else ():
-            text.set_fontfamily(_FAMILIES)
+        """Give every text in the figure the fallback fonts that labels have needed so far."""
+        # A text may have been made before a later label added a font.
+        if len(_FONT_FAMILIES) > 1:
+            for text in self.findobj(Text):
+                text.set_fontfamily(_FONT_FAMILIES)
 
     def files(self) -> dict[str, bytes]:
-        """As ``png`` and ``pdf``. It is laid out once, and not in a trial drawing before each."""
+        """Render the figure as PNG and PDF, and return the bytes under the keys png and pdf."""
         self._use_all_fonts()
-        if layout := self.get_layout_engine():
+        # Lay the figure out once here. Otherwise each save would make a trial drawing to do so.
+        layout = self.get_layout_engine()
+        if layout is not None:
             with theme():
                 layout.execute(self)
             self.set_layout_engine(None)
-        png, pdf = io.BytesIO(), io.BytesIO()
+        png = io.BytesIO()
         self.savefig(png, format="png", dpi=130)
+        pdf = io.BytesIO()
         self.savefig(pdf, format="pdf", dpi=130, metadata={"CreationDate": None})
         return {"png": png.getvalue(), "pdf": pdf.getvalue()}
 
     def _repr_png_(self) -> bytes:
-        self.savefig(buffer := io.BytesIO(), format="png", dpi=110)
-        return buffer.getvalue()
+        """Return the figure as PNG, which is how a notebook shows it."""
+        png = io.BytesIO()
+        self.savefig(png, format="png", dpi=110)
+        return png.getvalue()
 
 
 def panels(
     count: int, columns: int, size: tuple[float, float], **shared: bool
 ) -> tuple[Plot, np.ndarray]:
-    """A figure of ``count`` axes, each ``size`` inches, in rows of ``columns``."""
+    """Return a new figure with ``count`` panels in a grid, and a flat array of their axes.
+
+    Args:
+        count: The number of panels.
+        columns: The most panels in a row.
+        size: The width and height of one panel, in inches.
+        shared: matplotlib's ``sharex`` and ``sharey``.
+    """
     columns = min(columns, count)
-    rows = -(-count // columns)
-    figure = Plot((max(4.5, size[0] * columns), size[1] * rows + 0.3), layout="constrained")
+    rows = math.ceil(count / columns)
+    panel_width, panel_height = size
+    figure_size = (max(4.5, panel_width * columns), panel_height * rows + 0.3)
+    figure = Plot(figure_size, layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False, **shared).ravel()  # type: ignore[call-overload]
-    for index in range(count, len(axes)):
-        axes[index].remove()
-        axes[index - columns].tick_params(labelbottom=True)
+    for unused in range(count, len(axes)):
+        axes[unused].remove()
+        # The panel above is now the lowest in its column, so it needs the labels of the x-axis.
+        axes[unused - columns].tick_params(labelbottom=True)
     return figure, axes[:count]
 
 
 def short(label: str, most: int = 28) -> str:
-    """A label cut to fit. The zero-width lead keeps a legend from hiding one that starts with _."""
-    label = "".join(map(_drawable, printable(label)))
-    label = label if len(label) <= most else f"{label[: most // 2]}…{label[1 - most // 2 :]}"
-    return "\u200b" + label if label.startswith("_") else label
+    """Return a label that a figure can draw, shortened to ``most`` characters.
+
+    The middle of a longer label is replaced by an ellipsis. A character that no installed font has
+    is written as its code point.
+    """
+    label = "".join(map(_drawable_character, printable(label)))
+    if len(label) > most:
+        half = most // 2
+        label = f"{label[:half]}…{label[1 - half :]}"
+    # matplotlib leaves a label out of the legend if it starts with an underscore.
+    return _ZERO_WIDTH_SPACE + label if label.startswith("_") else label
 
 
 @cache
-def _drawable(character: str) -> str:
-    """The character if an installed font has it, which joins the theme; or else its code point."""
-    plain = [
+def _drawable_character(character: str) -> str:
+    """Return the character if an installed font has it, and otherwise its code point as text.
+
+    The font that has it is added to the theme's fonts.
+    """
+    # The "Last Resort" fonts claim every character, but have only placeholders.
+    fonts = [
         font for font in fontManager.ttflist if font.style == "normal" and "Last" not in font.name
     ]
-    for font in sorted(plain, key=lambda font: (font.name not in _FAMILIES, font.name)):
+    # The fonts that the theme already has are tried first.
+    for font in sorted(fonts, key=lambda font: (font.name not in _FONT_FAMILIES, font.name)):
         with contextlib.suppress(OSError, RuntimeError):  # The font may be gone, or in colour.
             if get_font(font.fname).get_char_index(ord(character)):
-                _FAMILIES.extend({font.name} - set(_FAMILIES))
+                if font.name not in _FONT_FAMILIES:
+                    _FONT_FAMILIES.append(font.name)
                 return character
     return f"[U+{ord(character):04X}]"
 
 
 def distinct(labels: Sequence[str], most: int = 28) -> list[str]:
-    """Labels cut to fit. Those that would then be alike show the part in which they differ."""
-    cut = [short(label, most) for label in labels]
-    for twice in {text for text in cut if cut.count(text) > 1}:
-        places = [place for place, text in enumerate(cut) if text == twice]
-        start = len(commonprefix([labels[place] for place in places]))  # noqa: RUF071
-        start = labels[places[0]].rfind(" ", max(0, start - most // 4), start) + 1 or start
-        head = most // 2 if start > most // 2 else 0
-        for place in places:
-            label = f"{labels[place][:head]}…{labels[place][start:]}" if head else labels[place]
-            cut[place] = short(label if len(label) <= most else f"{label[: most - 1]}…", most)
-    return cut
+    """Return labels for a figure, each cut to ``most`` characters.
+
+    Labels that the usual cut would make equal are cut instead to show the part where they differ.
+    """
+    shortened = [short(label, most) for label in labels]
+    for duplicate in {text for text in shortened if shortened.count(text) > 1}:
+        indices = [index for index, text in enumerate(shortened) if text == duplicate]
+        start = _start_of_difference([labels[index] for index in indices], most // 4)
+        for index in indices:
+            shortened[index] = _shorten_to_show(labels[index], start, most)
+    return shortened
+
+
+def _start_of_difference(labels: list[str], lookback: int) -> int:
+    """Return the position at which the labels first differ.
+
+    If a space lies within ``lookback`` characters before that, the start of that word is returned.
+    """
+    common_length = len(commonprefix(labels))  # noqa: RUF071
+    space = labels[0].rfind(" ", max(0, common_length - lookback), common_length)
+    return common_length if space == -1 else space + 1
+
+
+def _shorten_to_show(label: str, start: int, most: int) -> str:
+    """Return a label cut to ``most`` characters, in which the text at position ``start`` shows."""
+    half = most // 2
+    if 0 < half < start:
+        label = f"{label[:half]}…{label[start:]}"
+    if len(label) > most:
+        label = f"{label[: most - 1]}…"
+    return short(label, most)

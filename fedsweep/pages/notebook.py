@@ -1,4 +1,4 @@
-"""The public functions' results as HTML, for a notebook. All text is escaped."""
+"""Show the results of fedsweep's public functions as HTML in a notebook. All text is escaped."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,8 +7,6 @@ import jinja2
 
 from fedsweep.errors import in_written_order
 from fedsweep.pages.tabular import DisplayTable
-
-Result = Mapping[str, Any]
 
 _FRAGMENT = jinja2.Template(
     """<table><thead>{% for row in table.header %}<tr>{% for cell in table.cells(row) -%}
@@ -22,28 +20,43 @@ _FRAGMENT = jinja2.Template(
     finalize=lambda value: in_written_order(str(value)),
 )
 
+_DIVISION_FORMATS = {"claims": ",.6g", "awards": ",.6g", "shares": ".2%", "amounts": ",.2f"}
+"""The columns of a division's table, with the format of their numbers."""
+
 
 def as_html(table: DisplayTable, lines: Iterable[str] = (), text: str = "") -> str:
+    """Return HTML for a table, followed by a paragraph for each line and by preformatted text."""
     return _FRAGMENT.render(table=table, lines=lines, text=text)
 
 
-def facts(result: Result) -> str:
-    """Any result as a table with a row for each key."""
+def mapping_as_html(result: Mapping[str, Any]) -> str:
+    """Return an HTML table with a row for each key and its value, leaving out empty lists.
 
-    def text(value: Any) -> str:
-        if isinstance(value, Mapping):
-            return ", ".join(f"{key} {text(inner)}" for key, inner in value.items())
-        return "; ".join(map(text, value)) if isinstance(value, list) else str(value)
+    The value of the key ``summary`` comes below the table, as preformatted text.
+    """
+    rows = [
+        [key, _as_text(value)] for key, value in result.items() if key != "summary" and value != []
+    ]
+    return as_html(DisplayTable(header=[], rows=rows, labels=2), text=result.get("summary", ""))
 
-    rows = [[key, text(value)] for key, value in result.items() if key != "summary" and value != []]
-    return as_html(DisplayTable([], rows, labels=2), text=result.get("summary", ""))
+
+def _as_text(value: Any) -> str:
+    """Return a value as one run of text, with nested mappings and lists written out."""
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key} {_as_text(inner)}" for key, inner in value.items())
+    if isinstance(value, list):
+        return "; ".join(map(_as_text, value))
+    return str(value)
 
 
-def division(result: Result) -> str:
-    specs = {"claims": ",.6g", "awards": ",.6g", "shares": ".2%", "amounts": ",.2f"}
-    columns = {
-        key: [format(x, spec) for x in result[key]] for key, spec in specs.items() if result[key]
-    }
-    return as_html(
-        DisplayTable([list(columns)], list(zip(*columns.values(), strict=True)), 0), result["notes"]
-    )
+def division(result: Mapping[str, Any]) -> str:
+    """Return HTML for the division of an estate among claims: a row for each claim, then notes.
+
+    ``result`` has lists under the keys claims, awards, shares, amounts and notes.
+    """
+    columns = {}
+    for key, number_format in _DIVISION_FORMATS.items():
+        if result[key]:
+            columns[key] = [format(number, number_format) for number in result[key]]
+    rows = list(zip(*columns.values(), strict=True))
+    return as_html(DisplayTable(header=[list(columns)], rows=rows, labels=0), result["notes"])

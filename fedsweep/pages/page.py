@@ -1,4 +1,4 @@
-"""One self-contained HTML page, with its figures and tables also saved as files beside it."""
+"""Build one self-contained HTML page, whose figures and tables are also saved as files."""
 
 import base64
 import re
@@ -19,65 +19,82 @@ if TYPE_CHECKING:
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     autoescape=True,
-    # A user's text must not reverse the figures that follow it.
+    # A right-to-left control character in a user's text must not reverse the numbers after it.
     finalize=lambda value: in_written_order(value) if type(value) is str else value,
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_MOST_ROWS, _MOST_BARS = 400, 60
+_MAX_TABLE_ROWS = 400
+_MAX_BARS = 60
+_PIXELS_PER_INCH = 96
 
 
 class Page:
-    """Add blocks in reading order, then take its ``files``. All text is escaped."""
+    """An HTML page that is built by adding headings, text, figures and tables in reading order.
+
+    All text is escaped. ``files`` returns the finished page together with its figures and tables.
+    """
 
     def __init__(self, title: str) -> None:
+        """Start an empty page with this title."""
         self.title = title
         self._blocks: list[dict[str, Any]] = []
         self._files: dict[str, bytes] = {}
         self.figures: dict[str, Plot] = {}
 
     def heading(self, text: str) -> None:
+        """Add the heading of a section."""
         anchor = re.sub(r"\W+", "-", text.lower()).strip("-")
         self._blocks.append({"kind": "heading", "text": text, "anchor": anchor})
 
     def lead(self, text: str) -> None:
+        """Add an opening paragraph in larger type."""
         self._blocks.append({"kind": "lead", "text": text})
 
     def contents(self) -> None:
-        """Links to every heading that follows."""
+        """Add a table of contents, with a link to every heading that comes after it."""
         self._blocks.append({"kind": "contents"})
 
     def paragraph(self, text: str) -> None:
+        """Add a paragraph of plain text."""
         self._blocks.append({"kind": "paragraph", "text": text})
 
     def warning(self, text: str) -> None:
+        """Add a paragraph that is highlighted as a warning."""
         self._blocks.append({"kind": "warning", "text": text})
 
     def bullets(self, items: Sequence[str]) -> None:
+        """Add a bulleted list."""
         self._blocks.append({"kind": "bullets", "lines": items})
 
     def figure(self, name: str, figure: "Plot", caption: str) -> None:
-        """Embed a figure, and save it as ``figures/NAME.png`` and ``.pdf``."""
-        self.figures[name], width = figure, round(figure.get_figwidth() * 96)
-        image = partial(self._image, name)
+        """Add a figure, which is also saved as ``figures/NAME.png`` and ``figures/NAME.pdf``."""
+        self.figures[name] = figure
+        width = round(figure.get_figwidth() * _PIXELS_PER_INCH)
+        # The template calls this function, so that the figure is drawn only when the page is.
+        image = partial(self._render_figure, name)
         self._blocks.append({"kind": "figure", "image": image, "text": caption, "width": width})
 
     def bars(
         self, shares: Sequence[tuple[str, float, Sequence[float] | None]], caption: str
     ) -> None:
-        """Names, shares and their intervals as a chart in plain HTML, which needs no library."""
-        ranked = sorted(shares, key=lambda bar: -bar[1])[:_MOST_BARS]
-        caption += f" These are the largest {len(ranked)}." * (len(ranked) < len(shares))
-        widest = max(max(share, *(ends or [0])) for _, share, ends in ranked)
+        """Add a bar chart of the largest shares, in plain HTML that needs no plotting library.
+
+        Each item is a name, its share as a fraction, and the two ends of its interval or None.
+        """
+        largest = sorted(shares, key=lambda bar: -bar[1])[:_MAX_BARS]
+        if len(largest) < len(shares):
+            caption += f" These are the largest {len(largest)}."
+        widest = max(max(share, *(interval or [0])) for _, share, interval in largest)
         self._blocks.append(
-            {"kind": "bars", "bars": ranked, "scale": 100 / widest, "text": caption}
+            {"kind": "bars", "bars": largest, "scale": 100 / widest, "text": caption}
         )
 
-    def _image(self, name: str) -> str:
-        """A figure is drawn only when the page is."""
+    def _render_figure(self, name: str) -> str:
+        """Draw the named figure's files unless that has been done, and return its PNG in base64."""
         if f"figures/{name}.png" not in self._files:
-            for kind, content in self.figures[name].files().items():
-                self._files[f"figures/{name}.{kind}"] = content
+            for extension, content in self.figures[name].files().items():
+                self._files[f"figures/{name}.{extension}"] = content
         return base64.b64encode(self._files[f"figures/{name}.png"]).decode()
 
     def table(
@@ -87,24 +104,32 @@ class Page:
         name: str = "",
         data: pl.DataFrame | None = None,
     ) -> None:
-        """Show a table. With a name, save ``tables/NAME.tex``, and ``data`` as ``NAME.csv``."""
+        """Add a table. Of a very long table, the page shows only the first rows.
+
+        With a ``name``, the whole table is also saved as ``tables/NAME.tex``, and any ``data`` as
+        ``tables/NAME.csv``.
+        """
         if name:
             self._files[f"tables/{name}.tex"] = table.latex().encode()
             if data is not None:
                 self.data(name, data)
-        if len(table.rows) > _MOST_ROWS:
-            caption += f" The first {_MOST_ROWS} of {len(table.rows):,} rows."
-        block = {"kind": "table", "table": table, "rows": table.rows[:_MOST_ROWS], "text": caption}
-        self._blocks.append(block)
+        if len(table.rows) > _MAX_TABLE_ROWS:
+            caption += f" The first {_MAX_TABLE_ROWS} of {len(table.rows):,} rows."
+        rows = table.rows[:_MAX_TABLE_ROWS]
+        self._blocks.append({"kind": "table", "table": table, "rows": rows, "text": caption})
 
     def data(self, name: str, frame: pl.DataFrame) -> None:
-        """Save ``tables/NAME.csv`` without showing it."""
+        """Save a data frame as ``tables/NAME.csv``, without showing it on the page."""
         self._files[f"tables/{name}.csv"] = to_csv(frame).encode()
 
     def html(self) -> str:
+        """Return the page as HTML, with its figures drawn and embedded."""
         return _TEMPLATES.get_template("page.html").render(title=self.title, blocks=self._blocks)
 
     def files(self, name: str) -> dict[str, bytes]:
-        """The figures and tables by relative path, and last the page itself under ``name``."""
-        html = self.html()
+        """Return each file's content by relative path: figures, tables, and last the page itself.
+
+        ``name`` is the page's file name. Nothing is written to disk.
+        """
+        html = self.html()  # This must come first, because it adds the figures' files.
         return self._files | {name: html.encode()}

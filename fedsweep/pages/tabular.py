@@ -1,4 +1,4 @@
-"""Tables as CSV, LaTeX and plain text, in which a user's text stays text."""
+"""Write tables as CSV, LaTeX and plain text, so that no text of a user's is run as a command."""
 
 import re
 import unicodedata
@@ -14,19 +14,30 @@ from fedsweep.errors import printable
 
 
 def to_csv(frame: pl.DataFrame, header: bool = True) -> str:
-    """CSV in which text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Return a data frame as CSV that is safe to open in a spreadsheet.
+
+    Text that a spreadsheet would run as a formula gets an apostrophe in front.
+    """
     guarded = frame.with_columns(pl.col(pl.String).str.replace(r"^([=+\-@\t\r])", "'$1"))
     return guarded.write_csv(include_header=header)
 
 
 def span(ends: Sequence[float] | None, spec: str) -> str:
-    """An interval as text, with both ends in this format."""
+    """Return an interval as "LOW to HIGH" in the number format ``spec``, or a dash for None."""
     return "–" if ends is None else f"{ends[0]:{spec}} to {ends[1]:{spec}}"
 
 
 @dataclass(frozen=True)
 class Cell:
-    """``note`` is small print, such as an interval. ``span`` is a number of columns."""
+    """One cell of a table for display.
+
+    Attributes:
+        text: The cell's content.
+        note: Small print to go with the text, such as a confidence interval.
+        bold: Whether the text is bold.
+        underline: Whether the text is underlined.
+        span: How many columns the cell covers.
+    """
 
     text: str
     note: str = ""
@@ -40,9 +51,13 @@ Row = Sequence[Cell | str]
 
 @dataclass(frozen=True)
 class DisplayTable:
-    """A table for display. The first ``labels`` columns are text and the rest are numbers.
+    """A table of formatted text, which can be shown in HTML, in LaTeX or in a terminal.
 
-    ``breaks`` are the numbers of the rows that start a new block.
+    Attributes:
+        header: The rows of column headings.
+        rows: The rows of the body.
+        labels: How many leading columns hold text and are aligned left. The rest hold numbers.
+        breaks: The indices of the rows that start a new group, and so have a rule above them.
     """
 
     header: Sequence[Row]
@@ -52,40 +67,46 @@ class DisplayTable:
 
     @staticmethod
     def cells(row: Row) -> list[Cell]:
+        """Return a row with each plain string turned into a ``Cell``."""
         return [Cell(cell) if isinstance(cell, str) else cell for cell in row]
 
     @property
     def width(self) -> int:
+        """The number of columns."""
         return sum(cell.span for cell in self.cells(self.header[-1]))
 
     def latex(self) -> str:
-        """A file that compiles on its own, and that a paper can also ``\\input``."""
-        lines = [rf"\begin{{tabular}}{{{'l' * self.labels}{'r' * (self.width - self.labels)}}}"]
-        lines += [r"\hline", *map(self._latex_row, self.header), r"\hline"]
-        for number, row in enumerate(self.rows):
-            lines += [r"\hline"] * (number > 0 and number in self.breaks) + [self._latex_row(row)]
-        return _LATEX_FILE.replace("TABLE", "\n".join([*lines, r"\hline", r"\end{tabular}"]))
+        """Return the table as a LaTeX file that compiles alone, and that a paper can also input."""
+        alignments = "l" * self.labels + "r" * (self.width - self.labels)
+        lines = [rf"\begin{{tabular}}{{{alignments}}}", r"\hline"]
+        lines += [self._latex_row(row) for row in self.header]
+        lines.append(r"\hline")
+        for index, row in enumerate(self.rows):
+            if index > 0 and index in self.breaks:
+                lines.append(r"\hline")
+            lines.append(self._latex_row(row))
+        lines += [r"\hline", r"\end{tabular}"]
+        return _LATEX_FILE.replace("TABLE", "\n".join(lines))
 
     def _latex_row(self, row: Row) -> str:
-        texts = []
-        for cell in self.cells(row):
-            text = f"{{{latex_text(cell.text)}}}"
-            text = rf"{{\underline{text}}}" if cell.underline else text
-            text = rf"{{\textbf{text}}}" if cell.bold else text
-            text += rf" {{\scriptsize({latex_text(cell.note)})}}" * bool(cell.note)
-            texts.append(rf"\multicolumn{{{cell.span}}}{{c}}{text}" if cell.span > 1 else text)
-        return " & ".join(texts) + r" \\"
+        """Return one row as a line of a LaTeX tabular."""
+        return " & ".join(map(_latex_cell, self.cells(row))) + r" \\"
 
     def text(self) -> str:
-        """Aligned columns for a terminal, without the small print."""
+        """Return the table as aligned plain text for a terminal, without the cells' small print."""
         grid = rich.table.Table.grid(padding=(0, 2, 0, 0))
         for column in range(self.width):
             grid.add_column(justify="left" if column < self.labels else "right")
-        for row in map(self.cells, (*self.header, *self.rows)):
-            texts = (text for cell in row for text in (cell.text, *[""] * (cell.span - 1)))
-            grid.add_row(*(Text(printable(text)) for text in texts))
-        lines = Console(width=10**6).render_lines(grid, pad=False)
-        return "\n".join("".join(part.text for part in line).rstrip() for line in lines)
+        for row in [*self.header, *self.rows]:
+            texts = []
+            for cell in self.cells(row):
+                texts.append(cell.text)
+                texts += [""] * (cell.span - 1)  # The further columns that the cell covers.
+            grid.add_row(*[Text(printable(text)) for text in texts])
+        # The console is so wide that no line is wrapped.
+        rendered = Console(width=10**6).render_lines(grid, pad=False)
+        lines = ["".join(segment.text for segment in line) for line in rendered]
+        return "\n".join(line.rstrip() for line in lines)
 
 
 _LATEX_FILE = r"""% Compile this file, or \input it into a document.
@@ -102,7 +123,7 @@ TABLE
 \fedsweepend
 """
 
-_LATEX = {
+_LATEX_ESCAPES = {
     **{character: "\\" + character for character in "&%$#_{}"},
     **{character: f"${character}$" for character in "<>|"},
     "\\": r"\textbackslash{}",
@@ -117,14 +138,35 @@ _LATEX = {
 }
 
 
-def latex_text(text: str) -> str:
-    """Text for pdfLaTeX's default fonts. A character that they lack appears as its code point."""
+def _latex_cell(cell: Cell) -> str:
+    """Return a cell as LaTeX, with its emphasis, its small print and its span of columns."""
+    text = f"{{{escape_latex(cell.text)}}}"
+    if cell.underline:
+        text = rf"{{\underline{text}}}"
+    if cell.bold:
+        text = rf"{{\textbf{text}}}"
+    if cell.note:
+        text += rf" {{\scriptsize({escape_latex(cell.note)})}}"
+    if cell.span > 1:
+        text = rf"\multicolumn{{{cell.span}}}{{c}}{text}"
+    return text
 
-    def escaped(character: str) -> str:
-        if character in _LATEX:
-            return _LATEX[character]
-        letter = unicodedata.normalize("NFD", character)[0]
-        accented = "À" <= character <= "ÿ" and (letter.isascii() or character in "ßæÆøØ")
-        return character if " " <= character <= "~" or accented else f"[U+{ord(character):04X}]"
 
-    return "".join(map(escaped, re.sub(r"\s", " ", text)))
+def escape_latex(text: str) -> str:
+    """Return text as one line that pdfLaTeX prints literally in its default fonts.
+
+    A character that those fonts lack is written as its code point.
+    """
+    return "".join(map(_escape_latex_character, re.sub(r"\s", " ", text)))
+
+
+def _escape_latex_character(character: str) -> str:
+    """Return the LaTeX that prints this character, or its code point if pdfLaTeX cannot."""
+    if character in _LATEX_ESCAPES:
+        return _LATEX_ESCAPES[character]
+    is_printable_ascii = " " <= character <= "~"
+    base_letter = unicodedata.normalize("NFD", character)[0]
+    is_western_letter = "À" <= character <= "ÿ" and (base_letter.isascii() or character in "ßæÆøØ")
+    if is_printable_ascii or is_western_letter:
+        return character
+    return f"[U+{ord(character):04X}]"
