@@ -1,4 +1,4 @@
-"""Which back end a model runs on, and why."""
+"""Choose the back end that a model runs on, and give the user the reason."""
 
 import torch
 
@@ -25,50 +25,72 @@ def choose_backend(
     precision: str = "float32",
     workload: Workload | None = None,
 ) -> Backend:
-    """Fused kernels where they apply and are not refused, and else PyTorch's operators.
+    """Return a back end of fused kernels if they can run this model, or else the PyTorch back end.
 
-    With ``auto``, a GPU's kernels must also be the faster for the ``workload``, if that is given.
+    The back end's ``reason`` explains the choice.
+
+    Args:
+        network: The model's architecture.
+        data: The dataset, on the device.
+        hardware: The device and its memory.
+        wanted: ``plain`` always gives the PyTorch back end. ``kernels`` and ``auto`` prefer the
+            fused kernels, but on a GPU ``auto`` also requires that they are the faster.
+        precision: ``float32``, ``tf32`` or ``bf16``.
+        workload: The size of a round on which ``auto`` compares speeds. With None it does not.
     """
     if wanted not in BACKENDS:
         raise unknown("back end", wanted, BACKENDS)
-    backend, verdict, card = None, None, Card.of(hardware.device)
+    card = Card.of(hardware.device)
+    backend = None
+    verdict = None
     if wanted == "plain":
         reason = "resources.backend is plain"
     elif precision == "bf16":
         reason = "the fused kernels do not compute in bf16"
     elif card is None and hardware.device.type != "cpu":
         reason = "the fused kernels are for CPUs and NVIDIA cards"
-    elif isinstance(layers := _layers(network), str):
+    elif isinstance(layers := _layers_or_reason(network), str):
         reason = f"the fused kernels do not cover it: {layers}"
     elif card is None:
-        backend, reason = _on_cpu(network, data, hardware, layers)
+        backend, reason = _try_cpu_kernels(network, data, hardware, layers)
     else:
-        timed = workload.rounded() if workload and wanted == "auto" else None
-        examples = data.dataset.x_train.dtype.name, data.augment, data.dataset.regression
-        trial = Trial(network, layers, *examples, hardware, card, precision, timed)
-        backend, reason, verdict = _on_card(trial, data)
-    backend = backend or Operators(network, data, hardware, precision)
-    backend.reason, backend.verdict = reason, verdict
+        trial = Trial(
+            network=network,
+            layers=layers,
+            dtype=data.dataset.x_train.dtype.name,
+            augment=data.augment,
+            regression=data.dataset.regression,
+            hardware=hardware,
+            card=card,
+            precision=precision,
+            workload=workload.rounded() if workload and wanted == "auto" else None,
+        )
+        backend, reason, verdict = _try_cuda_kernels(trial, data)
+    if backend is None:
+        backend = Operators(network, data, hardware, precision)
+    backend.reason = reason
+    backend.verdict = verdict
     return backend
 
 
-def _layers(network: Network) -> tuple[Layer, ...] | str:
-    """The network's layers, or why they cannot be traced."""
+def _layers_or_reason(network: Network) -> tuple[Layer, ...] | str:
+    """Return the network's layers, or a text that says why the fused kernels cannot run it."""
     try:
         with torch.random.fork_rng(devices=[]):
             return trace(network.module(), network.shape)
-    except Exception as reason:  # What cannot be followed still runs on the operators.
+    except Exception as reason:  # A model that cannot be traced still runs on the PyTorch back end.
         return str(reason)
 
 
-def _on_cpu(
+def _try_cpu_kernels(
     network: Network, data: ResidentData, hardware: Hardware, layers: tuple[Layer, ...]
 ) -> tuple[Backend | None, str]:
+    """Return the CPU kernels' back end (None if Numba cannot be used), and the reason."""
     try:
-        from fedsweep.training.backends.cpu.compiler import INSTRUCTIONS, SWITCHED_OFF
+        from fedsweep.training.backends.cpu.compiler import INSTRUCTIONS, JIT_DISABLED
     except ImportError as error:
         return None, f"the fused kernels need Numba: {error}"
-    if SWITCHED_OFF:
+    if JIT_DISABLED:
         return None, "the fused kernels need Numba: NUMBA_DISABLE_JIT is set"
     from fedsweep.training.backends.cpu.backend import CpuKernels
 
@@ -76,17 +98,18 @@ def _on_cpu(
     return CpuKernels(network, data, hardware, layers), reason
 
 
-def _on_card(trial: Trial, data: ResidentData) -> tuple[Backend | None, str, str]:
-    """The CUDA kernels if they pass their trial, the reason either way, and the trial's outcome."""
+def _try_cuda_kernels(trial: Trial, data: ResidentData) -> tuple[Backend | None, str, str]:
+    """Test the CUDA kernels on the GPU, and return a back end, a reason and the test's outcome.
+
+    The back end is None unless the outcome is ``passed``.
+    """
     try:
         outcome, detail = verdict_on(trial)
         if outcome == "passed":
             kernels = CudaKernels(trial.network, data, trial.hardware, trial.layers, trial.card)
             return kernels, f"they passed their trial on {trial.card.name}: {detail}", outcome
     except Exception as error:  # Such as a PyTorch without cuda.bindings. The sweep must go on.
-        outcome, detail = "unavailable", explain(error)
-    return (
-        None,
-        f"the CUDA kernels are not used on {trial.card.name} ({outcome}): {detail}",
-        outcome,
-    )
+        outcome = "unavailable"
+        detail = explain(error)
+    reason = f"the CUDA kernels are not used on {trial.card.name} ({outcome}): {detail}"
+    return None, reason, outcome

@@ -1,31 +1,42 @@
-"""A dense layer with its ReLU. Activations and their gradients are in lanes."""
+"""The kernels of a dense layer and its ReLU, for a block of 16 examples.
+
+``x`` is the layer's input and ``y`` its output, and ``dx`` and ``dy`` are the loss's gradients with
+respect to them. Unless a kernel says otherwise they are in lanes, with shape (numbers, 16).
+"""
 
 from typing import Annotated, Any
 
 from fedsweep.training.backends.cpu.compiler import Floats, kernel
 from fedsweep.training.backends.cpu.layout import LANES, Dense
-from fedsweep.training.backends.cpu.matrices import multiplier
-from fedsweep.training.backends.cpu.vectors import at_least, load, store, total, where
+from fedsweep.training.backends.cpu.matrices import matrix_product
+from fedsweep.training.backends.cpu.vectors import at_least, load, store, sum_lanes, where
 
 
-def _inputs(layer: Dense) -> int:
-    """How far the source's numbers reach, leaving out the padding at its end."""
-    return int(layer.source.places().max()) + 1
+def _used_input_size(layer: Dense) -> int:
+    """Return the length of the layer's input without the padding at its end."""
+    return int(layer.source.offsets().max()) + 1
 
 
 @kernel
 def forward(layer: Dense) -> Any:
+    """Return a kernel that computes a dense layer's output, with its bias and any ReLU."""
     size = layer.source.size
-    multiply = multiplier((layer.rows, _inputs(layer), 1), (size, 1), (LANES, 0), LANES)
+    multiply = matrix_product(
+        shape=(layer.rows, _used_input_size(layer), 1),
+        a_strides=(size, 1),
+        b_strides=(LANES, 0),
+        c_row_stride=LANES,
+    )
 
     def run(
         weights: Annotated[Floats, layer.size],
         x: Annotated[Floats, size * LANES],
         y: Annotated[Floats, layer.rows * LANES],
     ) -> None:
+        """Fill ``y`` with the layer's output for the input ``x``."""
         multiply(weights, x, y)
         for o in range(layer.target.channels):
-            value = load(y + o * LANES) + weights[layer.biases + o]
+            value = load(y + o * LANES) + weights[layer.bias_offset + o]
             store(y + o * LANES, at_least(value, 0.0) if layer.relu else value)
 
     return run
@@ -33,10 +44,15 @@ def forward(layer: Dense) -> Any:
 
 @kernel
 def weight_gradient(layer: Dense) -> Any:
-    """Takes ``dy`` back through ReLU, in place, and adds to the gradient. ``x`` is in rows."""
+    """Return a kernel that adds a block of examples to the gradient of a dense layer's weights."""
     size = layer.source.size
-    shape = (layer.rows, LANES, size // LANES)
-    multiply = multiplier(shape, (LANES, 1), (size, LANES), size, add=True)
+    multiply = matrix_product(
+        shape=(layer.rows, LANES, size // LANES),
+        a_strides=(LANES, 1),
+        b_strides=(size, LANES),
+        c_row_stride=size,
+        add=True,
+    )
 
     def run(
         x: Annotated[Floats, LANES * size],
@@ -44,13 +60,17 @@ def weight_gradient(layer: Dense) -> Any:
         dy: Annotated[Floats, layer.rows * LANES],
         gradient: Annotated[Floats, layer.size],
     ) -> None:
+        """Take ``dy`` back through any ReLU, in place, and then add to ``gradient``.
+
+        Here ``x`` is in rows, with shape (16, numbers).
+        """
         for o in range(layer.target.channels):
-            passed = load(dy + o * LANES)
+            output_gradient = load(dy + o * LANES)
             if layer.relu:
-                passed = where(load(y + o * LANES) == 0.0, 0.0, passed)
-                store(dy + o * LANES, passed)
+                output_gradient = where(load(y + o * LANES) == 0.0, 0.0, output_gradient)
+                store(dy + o * LANES, output_gradient)
             if layer.bias:
-                gradient[layer.biases + o] += total(passed)
+                gradient[layer.bias_offset + o] += sum_lanes(output_gradient)
         multiply(dy, x, gradient)
 
     return run
@@ -58,14 +78,19 @@ def weight_gradient(layer: Dense) -> Any:
 
 @kernel
 def input_gradient(layer: Dense) -> Any:
-    size, outputs = layer.source.size, layer.target.channels
-    multiply = multiplier((size, outputs, 1), (1, size), (LANES, 0), LANES)
+    """Return a kernel that computes the loss's gradient with respect to a dense layer's input."""
+    size = layer.source.size
+    outputs = layer.target.channels
+    multiply = matrix_product(
+        shape=(size, outputs, 1), a_strides=(1, size), b_strides=(LANES, 0), c_row_stride=LANES
+    )
 
     def run(
         weights: Annotated[Floats, layer.size],
         dy: Annotated[Floats, outputs * LANES],
         dx: Annotated[Floats, size * LANES],
     ) -> None:
+        """Fill ``dx`` from ``dy``, which ``weight_gradient`` has taken back through any ReLU."""
         multiply(weights, dy, dx)
 
     return run

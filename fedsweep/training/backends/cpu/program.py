@@ -1,4 +1,4 @@
-"""Kernel calls in a list, and the one loop that runs them over batches without any Python."""
+"""Run lists of kernel calls over many batches in one compiled loop, with no Python in between."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,85 +13,121 @@ from fedsweep.training.backends.cpu.compiler import Floats, Ints, KernelCall, Lo
 from fedsweep.training.backends.cpu.layout import LANES
 from fedsweep.training.jobs import PADDING
 
-_ARGUMENTS = 9
-"""The most that a kernel has. One with fewer is passed as many, and ignores the rest."""
-_ENTRY = 1 + _ARGUMENTS
+_MAX_ARGUMENTS = 9
+"""The most arguments that a kernel has. Every kernel is passed this many, and ignores the rest."""
+_ENTRY_SIZE = 1 + _MAX_ARGUMENTS
+"""An entry in a program's table holds the address of a kernel, and then those of its arguments."""
+
+_CACHE_LINE_BYTES = 64
 
 
 def allocate(size: int, dtype: Any = np.float32) -> np.ndarray:
-    """Zeros that start on a cache line."""
-    length = size * np.dtype(dtype).itemsize
-    raw = np.zeros(length + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:length].view(dtype)
+    """Return an array of ``size`` zeros that starts at the beginning of a cache line."""
+    byte_count = size * np.dtype(dtype).itemsize
+    raw = np.zeros(byte_count + _CACHE_LINE_BYTES, np.uint8)
+    start = -raw.ctypes.data % _CACHE_LINE_BYTES
+    return raw[start : start + byte_count].view(dtype)
 
 
 class Block:
-    """The examples in the lanes. The first ``count`` are real, and the rest have no weight.
+    """The buffers that describe the (up to) 16 examples on which the kernels are working.
 
-    ``origin`` holds their batch's key and their place in that batch.
+    Attributes:
+        count: One number, which says how many of the 16 are real. The rest have a weight of zero.
+        origin: The batch's augmentation key, and the position of the first example in the batch.
+        rows: Each example's index in the dataset.
+        labels: Each example's label, as a float.
+        weights: Each example's weight in the loss.
     """
 
     def __init__(self) -> None:
-        self.count, self.origin = allocate(1, np.int32), allocate(2, np.int64)
+        """Allocate the buffers, which a running ``Program`` fills."""
+        self.count = allocate(1, np.int32)
+        self.origin = allocate(2, np.int64)
         self.rows = allocate(LANES, np.int32)
-        self.labels, self.weights = allocate(LANES), allocate(LANES)
+        self.labels = allocate(LANES)
+        self.weights = allocate(LANES)
 
 
 class Program:
-    """Calls to make ``before`` each batch, for ``each`` block of it, and ``after`` it."""
+    """Kernel calls to make before each batch, for each block of 16 of its examples, and after."""
 
     def __init__(
         self,
         block: Block,
-        before: Sequence[KernelCall],
-        each: Sequence[KernelCall],
-        after: Sequence[KernelCall] = (),
+        before_batch: Sequence[KernelCall],
+        per_block: Sequence[KernelCall],
+        after_batch: Sequence[KernelCall] = (),
     ) -> None:
-        self.block, self.calls = block, [*before, *each, *after]
-        self._counts = [len(before), len(each), len(after)]
-        self._table = np.zeros((len(self.calls), _ENTRY), np.int64)
+        """Write the calls' addresses into a table. The calls find their examples in ``block``."""
+        self.block = block
+        self.calls = [*before_batch, *per_block, *after_batch]
+        self._call_counts = [len(before_batch), len(per_block), len(after_batch)]
+        self._table = np.zeros((len(self.calls), _ENTRY_SIZE), np.int64)
         for entry, call in zip(self._table, self.calls, strict=True):
             entry[: len(call.addresses)] = call.addresses
 
     def on(self, rows: np.ndarray, labels: np.ndarray, keys: np.ndarray) -> KernelCall:
-        """The call that runs these batches, given as by ``Job.batches``."""
+        """Return one call that runs the program on all of these batches, without running it yet.
+
+        Args:
+            rows: The examples' indices in the dataset, (batches, batch size).
+            labels: Their labels, in the same shape. A short batch ends in ``PADDING``.
+            keys: Each batch's random key for augmentation, (batches,).
+        """
         if rows.shape != labels.shape or rows.shape[:1] != keys.shape or rows.ndim != 2:
             raise ValueError(
                 f"rows {rows.shape}, labels {labels.shape} and keys {keys.shape} differ"
             )
-        plan, block = np.array([*rows.shape, *self._counts], np.int64), self.block
-        call = _loop().on(
-            *(plan, self._table, rows, labels, keys),
-            *(block.count, block.origin, block.rows, block.labels, block.weights),
+        sizes = np.array([*rows.shape, *self._call_counts], np.int64)
+        call = _batch_loop().on(
+            sizes,
+            self._table,
+            rows,
+            labels,
+            keys,
+            self.block.count,
+            self.block.origin,
+            self.block.rows,
+            self.block.labels,
+            self.block.weights,
         )
+        # The table holds only addresses, so the calls in it must be kept alive too.
         return replace(call, owners=(call.owners, self.calls))
 
 
 @intrinsic
-def _call(_: Any, entry: Any) -> Any:
-    """Make the ``KernelCall`` that is an entry of a program's table."""
+def _call_entry(_: Any, entry: Any) -> Any:
+    """Call the kernel that an entry of a program's table names, on that entry's arguments."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        word = ir.IntType(64)
-        address, *rest = (builder.load(builder.gep(values[0], [word(i)])) for i in range(_ENTRY))
+        """Emit the LLVM instructions that load the entry's addresses and make the call."""
+        int64 = ir.IntType(64)
+        address, *arguments = (
+            builder.load(builder.gep(values[0], [int64(i)])) for i in range(_ENTRY_SIZE)
+        )
+        # Numba expects two more pointers first, for a result and an error. Neither is read.
         with builder.goto_entry_block():
-            result = builder.ptrtoint(builder.alloca(word), word)
-        function = ir.FunctionType(ir.IntType(32), [word] * (2 + _ARGUMENTS)).as_pointer()
-        builder.call(builder.inttoptr(address, function), [result, result, *rest])
+            unused = builder.ptrtoint(builder.alloca(int64), int64)
+        function_type = ir.FunctionType(ir.IntType(32), [int64] * (2 + _MAX_ARGUMENTS)).as_pointer()
+        builder.call(builder.inttoptr(address, function_type), [unused, unused, *arguments])
 
     return types.none(entry), emit
 
 
 @inlined
-def _call_all(table: Any, first: int, count: int) -> None:
+def _call_entries(table: Any, first: int, count: int) -> None:
+    """Make ``count`` consecutive calls of a program's table, starting with entry ``first``."""
     for number in range(first, first + count):
-        _call(table + number * _ENTRY)  # type: ignore[call-arg]
+        _call_entry(table + number * _ENTRY_SIZE)  # type: ignore[call-arg]
 
 
 @kernel
-def _loop() -> Any:
+def _batch_loop() -> Any:
+    """Return the kernel that makes a program's calls for every batch and every block in it."""
+
     def run(
-        plan: Annotated[Longs, 5],
+        sizes: Annotated[Longs, 5],
         table: Annotated[Longs, 0],
         batch_rows: Annotated[Ints, 0],
         batch_labels: Annotated[Ints, 0],
@@ -102,19 +138,22 @@ def _loop() -> Any:
         labels: Annotated[Floats, LANES],
         weights: Annotated[Floats, LANES],
     ) -> None:
-        steps, slots, before, each, after = plan[0], plan[1], plan[2], plan[3], plan[4]
+        """Run the batches. The last five arguments are the buffers of the program's ``Block``."""
+        # The numbers of batches, of slots in a batch, and of calls in each part of the table.
+        steps, slots, before, per_block, after = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]
         for step in range(steps):
             size = slots
             while size and batch_labels[step * slots + size - 1] == PADDING:
                 size -= 1
-            _call_all(table, 0, before)
+            _call_entries(table, 0, before)
             for start in range(0, size, LANES):
                 count[0], origin[0], origin[1] = min(LANES, size - start), keys[step], start
                 for n in range(LANES):
+                    # Spare lanes repeat the batch's last example, with a weight of zero.
                     slot = step * slots + min(start + n, size - 1)
                     rows[n], labels[n] = batch_rows[slot], batch_labels[slot]
                     weights[n] = 1 / size if start + n < size else 0.0
-                _call_all(table, before, each)
-            _call_all(table, before + each, after)
+                _call_entries(table, before, per_block)
+            _call_entries(table, before + per_block, after)
 
     return run

@@ -1,9 +1,14 @@
-"""The vector layer: all that the kernels know of the CPU.
+"""The SIMD operations that the CPU kernels are written in. Only this module knows the CPU.
 
-A vector holds 16 floats on every CPU, and LLVM makes of it one AVX-512 register, two of AVX2 or
-four of NEON. Vectors take arithmetic and comparisons, also with numbers. A tile is a tuple of
-vectors that stays in registers, and a grid says where in memory those vectors lie. Pointers can be
-indexed and added to, as in C.
+- A *vector* holds 16 floats on every CPU. LLVM makes one AVX-512 register of it, two of AVX2 or
+  four of NEON. Vectors support arithmetic and comparisons, with each other and with numbers.
+- A *tile* is a tuple of vectors that stays in registers.
+- A *grid* is a constant that says at which offsets in memory a tile's vectors lie.
+- A *pointer* can be indexed and added to, as in C.
+
+The functions that are marked ``@_operation`` or ``@_returning`` run while a kernel is compiled, and
+emit LLVM instructions through ``builder``. A kernel calls them without that first argument, as in
+``load(pointer)``, and their docstrings say what they do in a kernel.
 """
 
 import operator
@@ -19,195 +24,269 @@ from numba.core.typing.templates import AbstractTemplate, infer_global, signatur
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from fedsweep.training.backends.cpu.compiler import INSTRUCTIONS, inlined
-from fedsweep.training.backends.cpu.layout import LANES
+from fedsweep.training.backends.cpu.layout import LANES, ceil_divide
 
-_REGISTERS, _FLOATS = {"AVX-512": (32, 16), "NEON": (32, 4)}.get(INSTRUCTIONS, (16, 8))
+_REGISTER_FILES = {"AVX-512": (32, 16), "NEON": (32, 4)}
+"""The number of vector registers, and of floats in each. Any other CPU is treated as AVX2."""
+_REGISTER_COUNT, _FLOATS_PER_REGISTER = _REGISTER_FILES.get(INSTRUCTIONS, (16, 8))
 
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
-_FUSED = ("contract",)  # A product and a sum may become one instruction. Nothing is reordered.
+_FLOAT = ir.FloatType()
+_INT = ir.IntType(32)
+_ALLOW_FMA = ("contract",)
+"""LLVM's flag that lets a product and a sum become one instruction. Nothing is reordered."""
 
 
 class _Vector(types.Type):
+    """Numba's type for a SIMD vector of floats, or of booleans if it is a ``mask``."""
+
     def __init__(self, width: int = LANES, mask: bool = False) -> None:
-        self.width, self.llvm = width, ir.VectorType(ir.IntType(1) if mask else _FLOAT, width)
+        """Make the type of a vector with ``width`` lanes."""
+        self.width = width
+        self.llvm = ir.VectorType(ir.IntType(1) if mask else _FLOAT, width)
         super().__init__(f"{'mask' if mask else 'vector'}{width}")
 
 
-class _Known(types.Dummy):
-    """A value that is known when compiling: a grid's offsets, or a matrix's rows."""
+class _Constant(types.Dummy):
+    """A Numba type that carries values known at compile time: a grid's offsets or a matrix's rows.
+
+    ``tile`` is the type of a tile with one vector for each of the values.
+    """
 
     def __init__(self, values: list[Any], width: int = LANES) -> None:
-        self.values, self.width = values, width
+        """Make the type that carries ``values``, for vectors with ``width`` lanes."""
+        self.values = values
+        self.width = width
         self.tile = types.UniTuple(_Vector(width), len(values))
         super().__init__(f"{values} of {width}")
 
 
 register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.llvm))
-register_model(_Known)(models.OpaqueModel)
-_VECTOR, _MASK = _Vector(), _Vector(mask=True)
+register_model(_Constant)(models.OpaqueModel)
+_VECTOR = _Vector()
+_MASK = _Vector(mask=True)
 
 
 def room(width: int = LANES) -> int:
-    """How many vectors of this width the registers hold."""
-    return _REGISTERS // -(-width // _FLOATS)
+    """Return how many vectors of ``width`` floats fit in the CPU's registers."""
+    return _REGISTER_COUNT // ceil_divide(width, _FLOATS_PER_REGISTER)
 
 
-def scattered(offsets: Any, width: int = LANES) -> Any:
-    """Vectors of ``width`` at these offsets."""
-    return _Known(list(map(int, offsets)), width)
+def grid_at(offsets: Any, width: int = LANES) -> Any:
+    """Return a constant that locates a vector of ``width`` floats at each of these offsets."""
+    return _Constant([int(offset) for offset in offsets], width)
 
 
-def grid(rows: int, down: int, columns: int = 1, across: int = 0, width: int = LANES) -> Any:
-    """Vectors of ``width`` in rows and columns, which lie ``down`` and ``across`` numbers apart."""
-    return scattered((r * down + c * across for r in range(rows) for c in range(columns)), width)
+def grid(
+    rows: int, row_stride: int, columns: int = 1, column_stride: int = 0, width: int = LANES
+) -> Any:
+    """Return a constant that locates rows × columns vectors of ``width`` floats, row by row.
+
+    The strides are the distances in memory between neighbouring vectors, counted in numbers.
+    """
+    offsets = [
+        row * row_stride + column * column_stride
+        for row in range(rows)
+        for column in range(columns)
+    ]
+    return grid_at(offsets, width)
 
 
-def matrix(values: np.ndarray) -> Any:
-    """A constant matrix, for ``transform``."""
-    return _Known(values.astype(np.float32).tolist())
+def constant_matrix(values: np.ndarray) -> Any:
+    """Return a matrix as a compile-time constant, by which ``transform`` can multiply a tile."""
+    return _Constant(values.astype(np.float32).tolist())
 
 
-def _operation(result: Callable[..., Any], *operators: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Make a kernel operation, or these operators, of a function that emits LLVM instructions.
+def _operation(
+    result_type: Callable[..., Any], *operators: Any
+) -> Callable[[Callable[..., Any]], Any]:
+    """Return a decorator that lets kernels call a function that emits LLVM instructions.
 
-    ``result`` maps the arguments' types to the result's. The function is given tiles as lists and
-    numbers as vectors.
+    The decorated function is passed an LLVM builder and then the kernel's arguments, with tiles as
+    lists and numbers as vectors.
+
+    Args:
+        result_type: Maps the Numba types of the arguments to the type of the result.
+        operators: Binary operators, such as ``operator.add``, that the function implements for
+            vectors. Without any, kernels call the function by its name.
     """
 
-    def define(emit: Callable[..., Any]) -> Any:
-        def typed(_: Any, kinds: Any, keywords: Any) -> Any:
-            if operators and _VECTOR not in kinds:
+    def register(emit: Callable[..., Any]) -> Any:
+        """Tell Numba how to type and to compile a call of ``emit``, and return ``emit``."""
+
+        def infer_signature(_: Any, argument_types: Any, keywords: Any) -> Any:
+            """Return the call's signature, or None for an operator that has no vector operand."""
+            if operators and _VECTOR not in argument_types:
                 return None
-            known = (getattr(kind, "instance_type", kind) for kind in kinds)
-            return signature(result(*known), *kinds)
+            unwrapped = (getattr(kind, "instance_type", kind) for kind in argument_types)
+            return signature(result_type(*unwrapped), *argument_types)
 
         def lower(context: Any, builder: Any, call: Any, values: Any) -> Any:
-            def unwrap(kind: Any, value: Any) -> Any:
-                if isinstance(kind, types.Number):
-                    return _splat(builder, context.cast(builder, value, kind, types.float32))
-                if isinstance(kind, types.UniTuple):
-                    return cgutils.unpack_tuple(builder, value)
-                return getattr(kind, "instance_type", value)
+            """Emit the instructions for one call, and return its result."""
+            arguments = [
+                _unwrap_argument(context, builder, kind, value)
+                for kind, value in zip(call.args, values, strict=True)
+            ]
+            result = emit(builder, *arguments)
+            return cgutils.pack_array(builder, result) if isinstance(result, list) else result
 
-            made = emit(builder, *map(unwrap, call.args, values))
-            return cgutils.pack_array(builder, made) if isinstance(made, list) else made
-
-        forms = [(_Vector, types.Any), (types.Number, _Vector)]
-        for name in operators or [emit]:
-            template = type("Typing", (AbstractTemplate,), {"key": name, "generic": typed})
-            infer_global(name, types.Function(template))
-            for form in forms if operators else [(types.VarArg(types.Any),)]:
-                lower_builtin(name, *form)(lower)
+        argument_forms: list[tuple[Any, ...]]
+        if operators:
+            argument_forms = [(_Vector, types.Any), (types.Number, _Vector)]
+        else:
+            argument_forms = [(types.VarArg(types.Any),)]
+        for callee in operators or [emit]:
+            members = {"key": callee, "generic": infer_signature}
+            infer_global(callee, types.Function(type("Typing", (AbstractTemplate,), members)))
+            for form in argument_forms:
+                lower_builtin(callee, *form)(lower)
         return emit
 
-    return define
+    return register
 
 
-def _giving(kind: Any, *operators: Any) -> Callable[[Callable[..., Any]], Any]:
-    return _operation(lambda *_: kind, *operators)
+def _returning(result_type: Any, *operators: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Return the ``_operation`` decorator for a function whose result always has one type."""
+    return _operation(lambda *_: result_type, *operators)
 
 
-def _splat(builder: Any, number: Any, width: int = LANES) -> Any:
-    one = builder.insert_element(ir.VectorType(_FLOAT, width)(None), number, _INT(0))
-    return builder.shuffle_vector(one, one, ir.VectorType(_INT, width)(None))
+def _unwrap_argument(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """Return an argument of Numba type ``kind`` in the form that an emitting function takes.
+
+    A number becomes a vector, a tile a list of vectors, and a constant its ``_Constant``.
+    """
+    if isinstance(kind, types.Number):
+        return _emit_splat(builder, context.cast(builder, value, kind, types.float32))
+    if isinstance(kind, types.UniTuple):
+        return cgutils.unpack_tuple(builder, value)
+    return getattr(kind, "instance_type", value)
 
 
-def _address(builder: Any, pointer: Any, offset: int, width: int) -> Any:
+def _emit_splat(builder: Any, number: Any, width: int = LANES) -> Any:
+    """Emit a vector that has the number in every lane, and return it."""
+    first_lane = builder.insert_element(ir.VectorType(_FLOAT, width)(None), number, _INT(0))
+    return builder.shuffle_vector(first_lane, first_lane, ir.VectorType(_INT, width)(None))
+
+
+def _emit_address(builder: Any, pointer: Any, offset: int, width: int) -> Any:
+    """Emit ``pointer + offset`` as a pointer to a vector of ``width`` numbers, and return it."""
     vector = ir.VectorType(pointer.type.pointee, width)
     return builder.bitcast(builder.gep(pointer, [ir.IntType(64)(offset)]), vector.as_pointer())
 
 
-def _read(builder: Any, pointer: Any, offset: int = 0, width: int = LANES) -> Any:
-    """Bytes are read as floats."""
-    value = builder.load(_address(builder, pointer, offset, width), align=1)
+def _emit_load(builder: Any, pointer: Any, offset: int = 0, width: int = LANES) -> Any:
+    """Emit a load of the vector at ``pointer + offset``, and return it. Bytes become floats."""
+    value = builder.load(_emit_address(builder, pointer, offset, width), align=1)
     floats = ir.VectorType(_FLOAT, width)
     return value if value.type == floats else builder.uitofp(value, floats)
 
 
-def _write(builder: Any, pointer: Any, value: Any, offset: int = 0) -> None:
-    address = _address(builder, pointer, offset, value.type.count)
+def _emit_store(builder: Any, pointer: Any, value: Any, offset: int = 0) -> None:
+    """Emit a store of a vector at ``pointer + offset``, as integers if the pointer is to those."""
+    address = _emit_address(builder, pointer, offset, value.type.count)
     if address.type.pointee != value.type:
         value = builder.fptosi(value, address.type.pointee)
     builder.store(value, address, align=1)
 
 
-def _add_product(builder: Any, total: Any, a: Any, b: Any) -> Any:
-    return builder.fadd(total, builder.fmul(a, b, flags=_FUSED), flags=_FUSED)
+def _emit_multiply_add(builder: Any, total: Any, a: Any, b: Any) -> Any:
+    """Emit ``total + a * b``, which may become one fused instruction, and return it."""
+    return builder.fadd(total, builder.fmul(a, b, flags=_ALLOW_FMA), flags=_ALLOW_FMA)
 
 
-def _llvm(name: str, builder: Any, x: Any) -> Any:
+def _emit_intrinsic(name: str, builder: Any, x: Any) -> Any:
+    """Emit a call of the function ``llvm.<name>`` on each lane of a vector, and return it."""
     kind = ir.FunctionType(x.type, [x.type])
     function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32")
     return builder.call(function, [x])
 
 
-# Pointers and operators
+# Pointer arithmetic, and Python's operators on vectors
 
 
 @type_callable(operator.add)
-def _moved(_: Any) -> Any:
+def _type_pointer_addition(_: Any) -> Any:
+    """Tell Numba that a pointer plus an offset is a pointer of the same type."""
     return lambda pointer, offset: pointer if isinstance(pointer, types.CPointer) else None
 
 
 @lower_builtin(operator.add, types.CPointer, types.Integer)
-def _move(context: Any, builder: Any, call: Any, values: Any) -> Any:
+def _emit_pointer_addition(context: Any, builder: Any, call: Any, values: Any) -> Any:
+    """Emit ``pointer + offset``, with the offset counted in elements, and return it."""
     offset = context.cast(builder, values[1], call.args[1], types.intp)
     return builder.gep(values[0], [offset], inbounds=True)
 
 
-for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
-    _giving(_VECTOR, getattr(operator, _name), getattr(operator, f"i{_name}"))(
-        partial(getattr(ir.IRBuilder, _instruction), flags=_FUSED)
-    )
-for _symbol, _operator in {">": operator.gt, "<": operator.lt, "==": operator.eq}.items():
-    _giving(_MASK, _operator)(lambda builder, a, b, s=_symbol: builder.fcmp_ordered(s, a, b))
+def _register_arithmetic(instruction: Callable[..., Any], *operators: Any) -> None:
+    """Compile these Python operators on vectors to one of the LLVM builder's instructions."""
+    _returning(_VECTOR, *operators)(partial(instruction, flags=_ALLOW_FMA))
+
+
+def _register_comparison(symbol: str, comparison: Any) -> None:
+    """Compile a Python comparison on vectors to a mask, which is false where a lane is NaN."""
+    _returning(_MASK, comparison)(lambda builder, a, b: builder.fcmp_ordered(symbol, a, b))
+
+
+_register_arithmetic(ir.IRBuilder.fadd, operator.add, operator.iadd)
+_register_arithmetic(ir.IRBuilder.fsub, operator.sub, operator.isub)
+_register_arithmetic(ir.IRBuilder.fmul, operator.mul, operator.imul)
+_register_arithmetic(ir.IRBuilder.fdiv, operator.truediv, operator.itruediv)
+_register_comparison(">", operator.gt)
+_register_comparison("<", operator.lt)
+_register_comparison("==", operator.eq)
 
 
 # Vectors
 
 
-@_giving(_VECTOR)
+@_returning(_VECTOR)
 def splat(builder: Any, number: Any) -> Any:
-    """The number in every lane."""
-    return number
+    """Return a vector that has the number in every lane."""
+    return number  # Every number that is passed to an operation has already become a vector.
 
 
-@_giving(_VECTOR)
+@_returning(_VECTOR)
 def load(builder: Any, pointer: Any) -> Any:
-    return _read(builder, pointer)
+    """Return the 16 numbers at the pointer as a vector of floats."""
+    return _emit_load(builder, pointer)
 
 
-@_giving(types.none)
+@_returning(types.none)
 def store(builder: Any, pointer: Any, x: Any) -> None:
-    _write(builder, pointer, x)
+    """Write the 16 lanes of a vector to memory at the pointer."""
+    _emit_store(builder, pointer, x)
 
 
-@_giving(_VECTOR)
+@_returning(_VECTOR)
 def where(builder: Any, mask: Any, x: Any, otherwise: Any) -> Any:
+    """Return ``x`` in the lanes where the mask is true, and ``otherwise`` in the rest."""
     return builder.select(mask, x, otherwise)
 
 
-@_giving(_VECTOR)
+@_returning(_VECTOR)
 def sqrt(builder: Any, x: Any) -> Any:
-    return _llvm("sqrt", builder, x)
+    """Return the square root of each lane."""
+    return _emit_intrinsic("sqrt", builder, x)
 
 
-@_giving(_VECTOR)
+@_returning(_VECTOR)
 def rounded(builder: Any, x: Any) -> Any:
-    return _llvm("rint", builder, x)
+    """Return each lane rounded to the nearest whole number."""
+    return _emit_intrinsic("rint", builder, x)
 
 
-@_giving(_VECTOR)
-def _two_to_the(builder: Any, whole: Any) -> Any:
-    """Adding 2²³ leaves a whole number in the low bits, from where it moves to the exponent."""
+@_returning(_VECTOR)
+def _power_of_two(builder: Any, exponent: Any) -> Any:
+    """Return two to the power of each lane, which must hold a whole number."""
     integers = ir.VectorType(_INT, LANES)
-    bits = builder.bitcast(builder.fadd(whole, whole.type(2.0**23 + 127)), integers)
-    return builder.bitcast(builder.shl(bits, integers(23)), whole.type)
+    # Adding 2²³ leaves a whole number in a float's low bits, and 127 is the exponent's bias. The
+    # shift then moves that number to where a float keeps its exponent.
+    bits = builder.bitcast(builder.fadd(exponent, exponent.type(2.0**23 + 127)), integers)
+    return builder.bitcast(builder.shl(bits, integers(23)), exponent.type)
 
 
-@_giving(types.float32)
-def total(builder: Any, x: Any) -> Any:
-    """The sum of the lanes."""
+@_returning(types.float32)
+def sum_lanes(builder: Any, x: Any) -> Any:
+    """Return the sum of a vector's lanes as one number."""
     for half in (8, 4, 2, 1):
         order = ir.VectorType(_INT, LANES)([lane ^ half for lane in range(LANES)])
         x = builder.fadd(x, builder.shuffle_vector(x, x, order))
@@ -216,83 +295,110 @@ def total(builder: Any, x: Any) -> Any:
 
 @inlined
 def at_least(x: Any, floor: Any) -> Any:
-    """A NaN stays one, here and in ``at_most``."""
+    """Return the larger of ``x`` and ``floor`` in each lane. A NaN in ``x`` is kept."""
     return where(x < floor, floor, x)
 
 
 @inlined
 def at_most(x: Any, ceiling: Any) -> Any:
+    """Return the smaller of ``x`` and ``ceiling`` in each lane. A NaN in ``x`` is kept."""
     return where(x > ceiling, ceiling, x)
 
 
 @inlined
 def exp(x: Any) -> Any:
-    """exp(x) for x ≤ 0, to float32's precision: a power of two times a Taylor series."""
+    """Return exp(x) in each lane, to the precision of float32. No lane may be positive."""
+    # With x = whole × ln 2 + rest, the result is a power of two times a Taylor series in rest.
     x = at_least(x, -87.0)
     whole = rounded(x * 1.442695041)
-    rest = x - whole * 0.693359375 + whole * 2.12194440e-4  # ln 2, in two parts.
+    rest = x - whole * 0.693359375 + whole * 2.12194440e-4  # ln 2, in two parts for precision.
     series = splat(1.0)
     for term in range(7, 0, -1):
         series = series * (rest * (1 / term)) + 1.0
-    return series * _two_to_the(whole)
+    return series * _power_of_two(whole)
 
 
 # Tiles
 
 
-@_operation(lambda places: places.tile)
-def zeros(builder: Any, places: _Known) -> Any:
-    return [places.tile.dtype.llvm(None)] * len(places.values)
+@_operation(lambda offsets: offsets.tile)
+def zeros(builder: Any, offsets: _Constant) -> Any:
+    """Return a tile with a vector of zeros for each of a grid's offsets."""
+    return [offsets.tile.dtype.llvm(None)] * len(offsets.values)
 
 
-@_operation(lambda pointer, places: places.tile)
-def load_tile(builder: Any, pointer: Any, places: _Known) -> Any:
-    return [_read(builder, pointer, offset, places.width) for offset in places.values]
+@_operation(lambda pointer, offsets: offsets.tile)
+def load_tile(builder: Any, pointer: Any, offsets: _Constant) -> Any:
+    """Return a tile of the vectors that lie at a grid's offsets from the pointer."""
+    return [_emit_load(builder, pointer, offset, offsets.width) for offset in offsets.values]
 
 
-@_giving(types.none)
-def store_tile(builder: Any, pointer: Any, places: _Known, tile: Any) -> None:
-    for offset, vector in zip(places.values, tile, strict=True):
-        _write(builder, pointer, vector, offset)
+@_returning(types.none)
+def store_tile(builder: Any, pointer: Any, offsets: _Constant, tile: Any) -> None:
+    """Write a tile's vectors to memory, at a grid's offsets from the pointer."""
+    for offset, vector in zip(offsets.values, tile, strict=True):
+        _emit_store(builder, pointer, vector, offset)
 
 
 @_operation(lambda sums, *_: sums)
-def add_products(builder: Any, sums: Any, pointer: Any, places: _Known, tile: Any) -> Any:
-    """``sums`` plus the outer product of the single numbers at these places and a tile."""
-    numbers = (builder.load(builder.gep(pointer, [_INT(offset)])) for offset in places.values)
-    factors = (_splat(builder, number, tile[0].type.count) for number in numbers)
+def add_products(builder: Any, sums: Any, pointer: Any, offsets: _Constant, tile: Any) -> Any:
+    """Return the tile ``sums`` plus the outer product of some numbers in memory and ``tile``.
+
+    One number lies at each of the offsets from the pointer. ``sums`` has a vector for each pair of
+    a number and a vector of ``tile``, ordered by number.
+    """
+    # These are generators so that each number is loaded just before the products that use it.
+    numbers = (builder.load(builder.gep(pointer, [_INT(offset)])) for offset in offsets.values)
+    factors = (_emit_splat(builder, number, tile[0].type.count) for number in numbers)
     pairs = ((factor, vector) for factor in factors for vector in tile)
-    return [_add_product(builder, s, *pair) for s, pair in zip(sums, pairs, strict=True)]
+    return [
+        _emit_multiply_add(builder, total, factor, vector)
+        for total, (factor, vector) in zip(sums, pairs, strict=True)
+    ]
 
 
-@_giving(types.none)
-def add_to(builder: Any, pointer: Any, places: _Known, factor: Any, tile: Any) -> None:
-    """Add a tile, times the number that ``factor`` points at, to what lies in memory."""
-    factor = _splat(builder, builder.load(factor), places.width)
-    for offset, vector in zip(places.values, tile, strict=True):
-        before = _read(builder, pointer, offset, places.width)
-        _write(builder, pointer, _add_product(builder, before, factor, vector), offset)
+@_returning(types.none)
+def add_scaled_tile(builder: Any, pointer: Any, offsets: _Constant, factor: Any, tile: Any) -> None:
+    """Add a tile, times the number that ``factor`` points to, to the vectors in memory.
+
+    Those vectors lie at a grid's offsets from ``pointer``.
+    """
+    factor = _emit_splat(builder, builder.load(factor), offsets.width)
+    for offset, vector in zip(offsets.values, tile, strict=True):
+        before = _emit_load(builder, pointer, offset, offsets.width)
+        _emit_store(builder, pointer, _emit_multiply_add(builder, before, factor, vector), offset)
 
 
-@_operation(lambda known, tile: types.UniTuple(tile.dtype, len(known.values)))
-def transform(builder: Any, known: _Known, tile: Any) -> Any:
-    """A constant matrix times a tile. Its zeros and ones cost no multiplication."""
+@_operation(lambda matrix, tile: types.UniTuple(tile.dtype, len(matrix.values)))
+def transform(builder: Any, matrix: _Constant, tile: Any) -> Any:
+    """Return a constant matrix times a tile, as a tile with a vector for each row of the matrix.
 
-    def combined(row: list[float]) -> Any:
-        terms = sorted(zip(row, tile, strict=True), key=lambda term: term[0] != 1)
-        products = [builder.fmul(x, x.type(c), flags=_FUSED) for c, x in terms if c]
-        return reduce(partial(builder.fadd, flags=_FUSED), products)
+    The matrix's zeros and ones cost no multiplication.
+    """
 
-    return [combined(row) for row in known.values]
+    def linear_combination(coefficients: list[float]) -> Any:
+        """Emit the sum of the tile's vectors, each times its coefficient, and return it."""
+        # Terms with a coefficient of 1 come first.
+        terms = sorted(zip(coefficients, tile, strict=True), key=lambda term: term[0] != 1)
+        products = [
+            builder.fmul(vector, vector.type(coefficient), flags=_ALLOW_FMA)
+            for coefficient, vector in terms
+            if coefficient
+        ]
+        return reduce(partial(builder.fadd, flags=_ALLOW_FMA), products)
+
+    return [linear_combination(row) for row in matrix.values]
 
 
 @_operation(lambda tile: tile)
 def transposed(builder: Any, tile: Any) -> Any:
-    """Transpose a tile of 16 vectors, by swapping the off-diagonal blocks of each size."""
-    order, lanes = ir.VectorType(_INT, LANES), range(LANES)
+    """Return the transpose of a tile of 16 vectors, seen as a 16×16 matrix."""
+    shuffle_order = ir.VectorType(_INT, LANES)
+    lanes = range(LANES)
+    # Each pass swaps the off-diagonal blocks of one size.
     for size in (8, 4, 2, 1):
-        upper = order([lane - size + LANES if lane & size else lane for lane in lanes])
-        lower = order([lane + LANES if lane & size else lane + size for lane in lanes])
+        upper = shuffle_order([lane - size + LANES if lane & size else lane for lane in lanes])
+        lower = shuffle_order([lane + LANES if lane & size else lane + size for lane in lanes])
         tile = [
             builder.shuffle_vector(tile[i & ~size], tile[i | size], lower if i & size else upper)
             for i in lanes

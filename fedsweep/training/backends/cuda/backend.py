@@ -1,4 +1,7 @@
-"""A network on the CUDA kernels: their arguments, within the memory that a shard may use."""
+"""The back end that runs on the fused CUDA kernels.
+
+It builds the kernels' arguments and launches them, within the GPU memory that this process may use.
+"""
 
 import ctypes
 import math
@@ -10,7 +13,7 @@ from torch import Tensor
 
 from fedsweep.data.resident import ResidentData
 from fedsweep.training.algorithm import Algorithm
-from fedsweep.training.backends.base import Backend, tally
+from fedsweep.training.backends.base import Backend, sum_correct_and_loss
 from fedsweep.training.backends.cuda.card import Card
 from fedsweep.training.backends.cuda.source import BLOCKS_PER_MULTIPROCESSOR, describe
 from fedsweep.training.backends.tracing import Layer
@@ -19,24 +22,48 @@ from fedsweep.training.jobs import Job
 from fedsweep.training.losses import Loss
 from fedsweep.training.network import Network
 
-_SCORED_TOGETHER = 32
-"""The test examples that a block takes at a time: one tile of a dense layer."""
-_MOST_BYTES = 2**30
-"""The most that one launch takes for its draws, and again for its blocks' workspaces."""
+_SCORING_BATCH_SIZE = 32
+"""How many test examples a block of threads takes at a time. They are one tile of a dense layer."""
+_MAX_BYTES = 2**30
+"""The most memory that one launch takes for its batch orders, and again for its workspaces."""
 
 
-class _Algorithm(ctypes.Structure):
-    """As optimiser.cu declares it."""
+class _AlgorithmStruct(ctypes.Structure):
+    """The optimiser's settings, laid out as ``struct Algorithm`` in optimiser.cu."""
 
-    _fields_ = [(name, ctypes.c_int) for name in ("batch_size", "adam")] + [
-        (name, ctypes.c_float) for name in ("lr", "momentum", "proximal_mu", "penalty", "shrinkage")
+    _fields_ = [
+        ("batch_size", ctypes.c_int),
+        ("adam", ctypes.c_int),
+        ("lr", ctypes.c_float),
+        ("momentum", ctypes.c_float),
+        ("proximal_mu", ctypes.c_float),
+        ("penalty", ctypes.c_float),
+        ("shrinkage", ctypes.c_float),
     ]
+
+    @classmethod
+    def of(cls, algorithm: Algorithm) -> "_AlgorithmStruct":
+        """Return the struct that holds this algorithm's settings."""
+        return cls(
+            batch_size=algorithm.batch_size,
+            adam=algorithm.optimizer != "sgd",
+            lr=algorithm.lr,
+            momentum=algorithm.momentum,
+            proximal_mu=algorithm.proximal_mu,
+            penalty=algorithm.penalty,
+            shrinkage=algorithm.shrinkage,
+        )
 
 
 class CudaKernels(Backend):
-    """A block of threads has one model at a time, so no result depends on what else is computed."""
+    """The back end that trains and scores on an NVIDIA GPU with fused CUDA kernels.
 
-    name, title = "cuda", "fused CUDA kernels"
+    A block of threads works on one model at a time, so no result depends on which other models are
+    computed with it.
+    """
+
+    name = "cuda"
+    title = "fused CUDA kernels"
 
     def __init__(
         self,
@@ -46,70 +73,119 @@ class CudaKernels(Backend):
         layers: Sequence[Layer],
         card: Card,
     ) -> None:
+        """Compile the kernels for these layers and this GPU, or load them from the cache."""
         super().__init__(network, data, hardware)
         self.source = describe(network, layers, data, card.shared_bytes)
         self.blocks_at_once = card.multiprocessors * BLOCKS_PER_MULTIPROCESSOR
         self._launch = card.load(self.source)
+        # Each row is one channel's ``struct Moments`` in examples.cu.
         self._moments = torch.stack([data.mean.flatten(), 1 / data.deviation.flatten()], 1)
 
     def train(self, jobs: Sequence[Job], algorithm: Algorithm) -> Tensor:
+        """Run each job (one client's local training) and return the models, (jobs, parameters)."""
         self.check_jobs(jobs)
-        models = self._padded(torch.stack([job.start for job in jobs]))
-        anchors, corrections = models.clone() if algorithm.proximal_mu else None, None
-        if any(job.correction is not None for job in jobs):
-            zero = torch.zeros_like(jobs[0].start)
-            given = [zero if job.correction is None else job.correction for job in jobs]
-            corrections = self._padded(torch.stack(given))
-        settings = _Algorithm(
-            *(algorithm.batch_size, algorithm.optimizer != "sgd", algorithm.lr, algorithm.momentum),
-            *(algorithm.proximal_mu, algorithm.penalty, algorithm.shrinkage),
-        )
-        table = Loss.of(self.data.dataset, algorithm, models.device).table
-        capacity = min(algorithm.batch_size, max(len(job.client.rows) for job in jobs))
-        floats = 2 * self.source.weights + self.source.workspace * capacity
-        for numbers in self._launches(jobs):
-            rows, draws = map(self._send, _draws(jobs, numbers, algorithm.batch_size))
-            taken = models.new_zeros(1, dtype=torch.int32)
-            work = self._workspaces(len(rows), floats)
+        models = self._pad_models(torch.stack([job.start for job in jobs]))
+        anchors = models.clone() if algorithm.proximal_mu else None
+        corrections = self._corrections(jobs)
+        settings = _AlgorithmStruct.of(algorithm)
+        loss_table = Loss.of(self.data.dataset, algorithm, models.device).table
+        largest_batch = min(algorithm.batch_size, max(len(job.client.rows) for job in jobs))
+        # A block keeps the optimiser's two moments, and a workspace for each example of a batch.
+        floats_per_block = 2 * self.source.weights + self.source.workspace * largest_batch
+        for job_indices in self._split_into_launches(jobs):
+            job_table, draws = map(
+                self._to_device, _job_table_and_draws(jobs, job_indices, algorithm.batch_size)
+            )
+            jobs_taken = models.new_zeros(1, dtype=torch.int32)
+            workspaces = self._workspaces(len(job_table), floats_per_block)
+            # After the name and the number of blocks come the arguments of `train` in model.cu.
             self._launch(
-                *("train", len(work), settings, len(rows), rows, taken, draws),
-                *(self.data.x_train, self._moments, table),
-                *(models, anchors, corrections, work, capacity),
+                "train",
+                len(workspaces),
+                settings,
+                len(job_table),
+                job_table,
+                jobs_taken,
+                draws,
+                self.data.x_train,
+                self._moments,
+                loss_table,
+                models,
+                anchors,
+                corrections,
+                workspaces,
+                largest_batch,
             )
         return models[:, : self.network.size]
 
     def outputs(self, models: Tensor) -> Tensor:
-        models, examples = self._padded(models), self.data.x_test
+        """Return the models' outputs on the test set, (models, examples, classes)."""
+        models = self._pad_models(models)
+        examples = self.data.x_test
         outputs = self._empty(len(models), len(examples), self.network.classes)
-        tasks = len(models) * math.ceil(len(examples) / _SCORED_TOGETHER)
-        work = self._workspaces(tasks, self.source.workspace * _SCORED_TOGETHER)
-        given = len(models), models, len(examples), examples
-        self._launch("infer", len(work), *given, outputs, work, _SCORED_TOGETHER)
+        tasks = len(models) * math.ceil(len(examples) / _SCORING_BATCH_SIZE)
+        workspaces = self._workspaces(tasks, self.source.workspace * _SCORING_BATCH_SIZE)
+        # After the name and the number of blocks come the arguments of `infer` in model.cu.
+        self._launch(
+            "infer",
+            len(workspaces),
+            len(models),
+            models,
+            len(examples),
+            examples,
+            outputs,
+            workspaces,
+            _SCORING_BATCH_SIZE,
+        )
         return outputs
 
     def score(self, models: Tensor) -> Tensor:
+        """Return each model's test accuracy and mean cross-entropy, (models, 2), on the device."""
         labels = self.data.y_test
-        totals = [tally(self.outputs(part), labels) for part in self.few_at_a_time(models)]
+        totals = [
+            sum_correct_and_loss(self.outputs(chunk), labels)
+            for chunk in self.split_into_chunks(models)
+        ]
         return torch.cat(totals) / len(labels)
 
     @property
-    def _allowance(self) -> int:
-        """Bytes for the draws, and as many for the workspaces. The rest is for data and models."""
-        return min(_MOST_BYTES, (self.hardware.memory or 4 * _MOST_BYTES) // 4)
+    def _byte_allowance(self) -> int:
+        """The bytes that a launch may use for its batch orders, and again for its workspaces.
 
-    def _launches(self, jobs: Sequence[Job]) -> list[list[int]]:
-        """The jobs' numbers, longest first, in as few launches as have room for their draws."""
-        sizes = [4 * (job.epochs + 2) * len(job.client.rows) for job in jobs]
-        order = sorted(range(len(jobs)), key=lambda number: -sizes[number])
-        count = min(len(jobs), math.ceil(sum(sizes) / self._allowance))
-        return [order[first::count] for first in range(count)]
+        Each gets at most a quarter of the memory. The rest is for the dataset and the models.
+        """
+        return min(_MAX_BYTES, (self.hardware.memory or 4 * _MAX_BYTES) // 4)
 
-    def _workspaces(self, tasks: int, floats: int) -> Tensor:
-        """A row for each block to launch: as many as run at once, have a task, and have room."""
-        blocks = max(1, min(self.blocks_at_once, tasks, self._allowance // (4 * floats)))
-        return self._empty(blocks, floats)
+    def _corrections(self, jobs: Sequence[Job]) -> Tensor | None:
+        """Return each job's gradient correction as a padded row, or None if no job has one."""
+        if all(job.correction is None for job in jobs):
+            return None
+        zero = torch.zeros_like(jobs[0].start)
+        corrections = [zero if job.correction is None else job.correction for job in jobs]
+        return self._pad_models(torch.stack(corrections))
 
-    def _padded(self, models: Tensor) -> Tensor:
+    def _split_into_launches(self, jobs: Sequence[Job]) -> list[list[int]]:
+        """Return the indices of the jobs for each kernel launch, longest job first.
+
+        There are as few launches as have room in memory for their jobs' batch orders.
+        """
+        # Each example takes a 4-byte integer for its row, for its label, and for each epoch.
+        job_bytes = [4 * (job.epochs + 2) * len(job.client.rows) for job in jobs]
+        longest_first = sorted(range(len(jobs)), key=lambda index: -job_bytes[index])
+        launches = min(len(jobs), math.ceil(sum(job_bytes) / self._byte_allowance))
+        return [longest_first[first::launches] for first in range(launches)]
+
+    def _workspaces(self, tasks: int, floats_per_block: int) -> Tensor:
+        """Return uninitialised memory with a row for each block of threads to launch.
+
+        There are no more blocks than can run at once, than have a task, or than fit in memory.
+        """
+        blocks_with_room = self._byte_allowance // (4 * floats_per_block)
+        blocks = max(1, min(self.blocks_at_once, tasks, blocks_with_room))
+        return self._empty(blocks, floats_per_block)
+
+    def _pad_models(self, models: Tensor) -> Tensor:
+        """Return a copy of the models, with zeros added to the length that the kernels expect."""
         if models.shape[1:] != (self.network.size,):
             raise ValueError(f"a model has {self.network.size:,} weights, not {models.shape[1:]}")
         padded = self._empty(len(models), self.source.weights).zero_()
@@ -117,43 +193,54 @@ class CudaKernels(Backend):
         return padded
 
     def _empty(self, *shape: int) -> Tensor:
+        """Return an uninitialised float32 tensor on the device."""
         return torch.empty(shape, device=self.data.device, dtype=torch.float32)
 
-    def _send(self, array: np.ndarray) -> Tensor:
+    def _to_device(self, array: np.ndarray) -> Tensor:
+        """Copy an array to the device without waiting for the copy to finish."""
         return torch.from_numpy(array).to(self.data.device, non_blocking=True)
 
 
-def _draws(
-    jobs: Sequence[Job], numbers: list[int], batch_size: int
+def _job_table_and_draws(
+    jobs: Sequence[Job], job_indices: list[int], batch_size: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """These jobs as model.cu's ``Job`` rows, and the draws that the rows point into.
+    """Return the two int32 arrays that describe the chosen jobs to the training kernel.
 
-    A client, and the batches of paired strategies, are there only once.
+    The table has a row for each job, laid out as ``struct Job`` in model.cu. Its last two columns
+    are offsets into the draws, a flat array of each client's rows and labels and of each job's
+    shuffled orders and augmentation keys. What several jobs share is stored only once, such as a
+    client, or the batches of strategies that are compared on the same seed.
     """
     parts: list[np.ndarray] = []
-    places: dict[Hashable, int] = {}
-    rows, length = [], 0
+    offsets: dict[Hashable, int] = {}
+    table = []
+    length = 0
 
-    def add(key: Hashable, *arrays: np.ndarray) -> None:
+    def append_draws(key: Hashable, *arrays: np.ndarray) -> None:
+        """Append the arrays to the draws, and note their offset under ``key``."""
         nonlocal length
-        places[key] = length
+        offsets[key] = length
         parts.extend(array.ravel() for array in arrays)
         length += sum(array.size for array in arrays)
 
-    for number in numbers:
-        job, client = jobs[number], jobs[number].client
-        if id(client) not in places:
-            add(id(client), client.rows, client.labels)
-        if job.batch_key not in places:
-            add(job.batch_key, *job.draws(batch_size))
-        sizes = (
+    for index in job_indices:
+        job = jobs[index]
+        client = job.client
+        if id(client) not in offsets:
+            append_draws(id(client), client.rows, client.labels)
+        if job.batch_key not in offsets:
+            append_draws(job.batch_key, *job.draws(batch_size))
+        row = (
+            index,
             len(client.rows),
             job.epochs,
             job.steps_each_epoch(batch_size),
             job.steps(batch_size),
+            offsets[id(client)],
+            offsets[job.batch_key],
         )
-        rows.append((number, *sizes, places[id(client)], places[job.batch_key]))
+        table.append(row)
     if length >= 2**31:
         raise MemoryError("a client's examples × local epochs must be under 2 billion on a GPU")
-    # The keys are unsigned, and keep their 32 bits.
-    return np.array(rows, np.int32), np.concatenate(parts, dtype=np.int32, casting="unsafe")
+    # The augmentation keys are unsigned. The unsafe cast keeps all 32 of their bits.
+    return np.array(table, np.int32), np.concatenate(parts, dtype=np.int32, casting="unsafe")

@@ -1,4 +1,4 @@
-// What every pass uses: a block's shared memory, and loops that are spread over its threads.
+// The tools that every pass uses: a block's shared memory, and loops spread over its threads.
 //
 // A pass is a function that all THREADS threads of a block call together. It ends with a barrier,
 // so the next pass may read what it wrote and reuse the shared memory.
@@ -9,8 +9,9 @@ constexpr int round_up(int count, int size) { return ceil_div(count, size) * siz
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int larger(int a, int b) { return a < b ? b : a; }
 
-// The same number, but the compiler cannot see that it never changes. It would otherwise work out
-// every pass's addresses once, ahead of all steps, and then have to spill them from the registers.
+// Returns its argument, but hides from the compiler that the number never changes. The compiler
+// would otherwise work out every pass's addresses once, ahead of all steps, and then have to spill
+// them from the registers.
 inline unsigned afresh(unsigned number) {
     asm volatile("" : "+r"(number));
     return number;
@@ -38,21 +39,22 @@ void read_vectors(float (&into)[TOTAL], const float* from) {
 
 extern __shared__ Floats<4> shared_memory[];
 
-// The block's shared memory, as the current pass lays it out. card.py looks for this message.
+// Returns the block's shared memory as the struct that the current pass lays it out in.
+// card.py looks for the assertion's message in the compiler's output.
 template <class Layout>
 Layout& shared() {
     static_assert(sizeof(Layout) <= SHARED_BYTES, "a layer does not fit in shared memory");
     return *reinterpret_cast<Layout*>(shared_memory);
 }
 
-// How many of Each fit in shared memory beside `taken` bytes.
+// Returns how many objects of type Each fit in shared memory beside `taken` bytes, and at least 1.
 template <class Each>
 constexpr int room_for(int taken) {
     return larger(1, (SHARED_BYTES - taken) / int(sizeof(Each)));
 }
 
-// One thread's loop over store(j, load(j)) for j below count. It issues IN_FLIGHT loads before it
-// uses the first, because it would otherwise wait for global memory once for each of them.
+// Calls store(j, load(j)) in this thread for every j below count. It issues IN_FLIGHT loads before
+// it uses the first, because it would otherwise wait for global memory once for each of them.
 template <int IN_FLIGHT, class Load, class Store>
 void pipeline(int count, Load load, Store store) {
 #pragma unroll 1
@@ -67,7 +69,7 @@ void pipeline(int count, Load load, Store store) {
     }
 }
 
-// The same for i below count, spread over the block's threads.
+// Calls store(i, load(i)) for every i below count, with the work spread over the block's threads.
 template <class Load, class Store>
 void for_each(int count, Load load, Store store) {
     const int own = thread();

@@ -1,6 +1,6 @@
-"""An NVIDIA card: compiling for it with NVRTC, and launching kernels on torch's stream.
+"""Compile kernels for an NVIDIA GPU with NVRTC, and launch them on torch's current stream.
 
-Both go through ``cuda.bindings``, which torch's CUDA wheels install.
+Both go through the ``cuda.bindings`` package, which torch's CUDA wheels install.
 """
 
 import ctypes
@@ -19,16 +19,19 @@ from fedsweep.training.backends.cuda.source import FOLDER, THREADS, KernelSource
 from fedsweep.training.backends.tracing import Unsupported
 
 Argument = Tensor | int | ctypes.Structure | None
-"""What a kernel takes: a contiguous tensor's address, a 32-bit integer, a struct, or null."""
+"""A kernel's argument: a contiguous tensor (passed by address), an int32, a struct, or null."""
 Launch = Callable[..., None]
-"""Queues the kernel of this name, with so many blocks, on the arguments that follow."""
+"""A function ``launch(kernel name, number of blocks, *arguments)`` that queues a kernel."""
 
 _TOO_LARGE = "a layer does not fit in shared memory"
-_OPTIONS = (
+"""The message of a ``static_assert`` in block.cu."""
+_NVRTC_OPTIONS = (
     "--std=c++17",
     "--device-as-default-execution-space",
-    # Denormals are flushed as on the CPU. Division and roots may be off in the last two bits.
-    *("--ftz=true", "--prec-div=false", "--prec-sqrt=false"),
+    "--ftz=true",  # Denormals are flushed to zero, as on the CPU.
+    # Division and square roots may be off in the last two bits.
+    "--prec-div=false",
+    "--prec-sqrt=false",
     "--diag-suppress=177",  # A model need not use every constant.
     "--ptxas-options=--verbose",
 )
@@ -36,7 +39,14 @@ _OPTIONS = (
 
 @dataclass(frozen=True)
 class Card:
-    """``shared_bytes`` is one multiprocessor's shared memory. ``architecture`` is 90 for sm_90."""
+    """An NVIDIA GPU, for which kernels can be compiled and on which they can be launched.
+
+    Attributes:
+        name: The GPU's product name.
+        architecture: Its compute capability as one number, such as 90 for sm_90.
+        multiprocessors: Its number of streaming multiprocessors.
+        shared_bytes: The size of one multiprocessor's shared memory.
+    """
 
     name: str
     architecture: int
@@ -45,40 +55,50 @@ class Card:
 
     @classmethod
     def of(cls, device: torch.device) -> "Card | None":
-        """None unless the device is NVIDIA's. ROCm calls its cards ``cuda`` too."""
-        if device.type != "cuda" or torch.version.hip:
+        """Return the description of a torch device, or None if it is not an NVIDIA GPU."""
+        if device.type != "cuda" or torch.version.hip:  # ROCm calls its GPUs "cuda" too.
             return None
-        found = torch.cuda.get_device_properties(device)
-        architecture = 10 * found.major + found.minor
+        properties = torch.cuda.get_device_properties(device)
         return cls(
-            found.name,
-            architecture,
-            found.multi_processor_count,
-            found.shared_memory_per_multiprocessor,
+            name=properties.name,
+            architecture=10 * properties.major + properties.minor,
+            multiprocessors=properties.multi_processor_count,
+            shared_bytes=properties.shared_memory_per_multiprocessor,
         )
 
     def software(self) -> tuple[Any, ...]:
-        """The versions of the driver and the compiler."""
+        """Return the versions of the CUDA driver and of the NVRTC compiler."""
         from cuda.bindings import driver, nvrtc
 
         return _checked(driver.cuDriverGetVersion()), nvrtc.nvrtcVersion()[1:]
 
     def load(self, source: KernelSource) -> Launch:
-        """The source's kernels, compiled unless they are in the cache."""
+        """Return a function that launches the source's kernels, compiling them if not cached."""
         key = digest(source_digest(), self.software(), self.architecture, source.text)
-        entry = kernel_folder() / f"cuda.sm_{self.architecture}.{key[:32]}.cubin"
-        code = cached(entry, lambda: compile_for(self.architecture, source.text)[0])
+        cache_file = kernel_folder() / f"cuda.sm_{self.architecture}.{key[:32]}.cubin"
+        code = cached(cache_file, lambda: compile_for(self.architecture, source.text)[0])
         return partial(_launch, code, source.shared_bytes)
 
 
 def compile_for(architecture: int, text: str) -> tuple[bytes, str]:
-    """The machine code, and the compiler's report of registers and spills. It needs no card."""
+    """Compile CUDA source for an architecture, such as 90 for sm_90. This needs no GPU.
+
+    Returns the machine code, and the compiler's report of registers and spills.
+
+    Raises:
+        Unsupported: If one of the model's layers does not fit in shared memory.
+    """
     from cuda.bindings import nvrtc
 
     program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"kernels.cu", 0, [], []))
     try:
-        given = [f"--gpu-architecture=sm_{architecture}", f"--include-path={FOLDER}", *_OPTIONS]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(given), [o.encode() for o in given])
+        options = [
+            f"--gpu-architecture=sm_{architecture}",
+            f"--include-path={FOLDER}",
+            *_NVRTC_OPTIONS,
+        ]
+        encoded_options = [option.encode() for option in options]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), encoded_options)
         log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
         report = log.decode(errors="replace").rstrip("\0")
@@ -94,37 +114,40 @@ def compile_for(architecture: int, text: str) -> tuple[bytes, str]:
 
 
 @cache
-def _function(code: bytes, name: str, shared_bytes: int) -> Any:
-    """A kernel in the CUDA context that torch has made current."""
+def _load_kernel(code: bytes, name: str, shared_bytes: int) -> Any:
+    """Load machine code into torch's CUDA context, and return the handle of the named kernel."""
     from cuda.bindings import driver
 
-    torch.cuda.synchronize()  # It makes that context current on this thread.
+    torch.cuda.synchronize()  # This makes torch's context current on this thread.
     module = _checked(driver.cuModuleLoadData(code))
     function = _checked(driver.cuModuleGetFunction(module, name.encode()))
-    attribute = driver.CUfunction_attribute
-    for which, value in (
-        (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes),
-        (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+    attributes = driver.CUfunction_attribute
+    for attribute, value in (
+        (attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes),
+        (attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
     ):
-        _checked(driver.cuFuncSetAttribute(function, which, value))
+        _checked(driver.cuFuncSetAttribute(function, attribute, value))
     return function
 
 
 def _launch(code: bytes, shared_bytes: int, name: str, blocks: int, *arguments: Argument) -> None:
+    """Queue the named kernel on torch's current stream, with ``shared_bytes`` for each block."""
     from cuda.bindings import driver
 
     values = [as_c(argument) for argument in arguments]
     addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    function, shape = _function(code, name, shared_bytes), (blocks, 1, 1, THREADS, 1, 1)
+    function = _load_kernel(code, name, shared_bytes)
+    grid_and_block_shape = (blocks, 1, 1, THREADS, 1, 1)
     stream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
     _checked(
         driver.cuLaunchKernel(
-            function, *shape, shared_bytes, stream, ctypes.addressof(addresses), 0
+            function, *grid_and_block_shape, shared_bytes, stream, ctypes.addressof(addresses), 0
         )
     )
 
 
 def as_c(argument: Argument) -> Any:
+    """Return a kernel's argument as a ctypes value. A tensor becomes a pointer, and None null."""
     if isinstance(argument, ctypes.Structure):
         return argument
     if isinstance(argument, int):
@@ -133,7 +156,7 @@ def as_c(argument: Argument) -> Any:
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    """The bindings return a status, and then any result."""
+    """Return the value, if any, of a CUDA call's (status, value). Raise if the call failed."""
     status, *values = result
     if status:
         raise RuntimeError(f"CUDA error: {status.name}")

@@ -1,4 +1,4 @@
-// A convolution with its bias, 2×2 max-pooling and ReLU, all in registers.
+// The forward pass of a convolution, with its bias, 2×2 max-pooling and ReLU, all in registers.
 //
 // The convolution's outputs are taken in squares of 2×2, whether or not they are pooled.
 #pragma once
@@ -14,7 +14,7 @@ template <class L>
 struct alignas(16) Image {
     static constexpr int SQUARES_DOWN = L::POOL ? L::OUT_HEIGHT : ceil_div(L::OUT_HEIGHT, 2);
     static constexpr int SQUARES_ACROSS = L::POOL ? L::OUT_WIDTH : ceil_div(L::OUT_WIDTH, 2);
-    // Going forward, a thread has up to 64 sums: SPAN squares side by side, in CHANNELS channels.
+    // In the forward pass a thread has up to 64 sums: SPAN adjacent squares in CHANNELS channels.
     static constexpr int CHANNEL_GROUPS = ceil_div(L::OUTPUTS, 16);
     static constexpr int CHANNELS = ceil_div(L::OUTPUTS, CHANNEL_GROUPS);
     static constexpr int SPAN = CHANNELS <= 8 ? 2 : 1;
@@ -69,7 +69,8 @@ void add_channel(float (&sums)[CHANNELS][2][WIDTH], const Kernels& kernels, cons
     }
 }
 
-// Pools a square of sums, adds the bias and applies ReLU. Scoring has no winners.
+// Pools a square of sums if the layer pools, adds the bias, applies any ReLU and stores the result.
+// Which corner won the pool is stored only in training.
 template <class L, bool TRAINING>
 void finish_square(
     const float (&square)[4], float bias, int y, int x, float* outputs, Winner* winners) {
@@ -132,7 +133,8 @@ void convolution_forward(
             const int n = task / TASKS, group = task / (I::SQUARES_DOWN * STRIPS) % GROUPS;
             const int y = task / STRIPS % I::SQUARES_DOWN, x = task % STRIPS * SPAN;
             float sums[CHANNELS][2][2 * SPAN] = {};
-            // With one input channel and no loop, all weights would be kept for the next task.
+            // afresh keeps this a loop even for one input channel. Without a loop, the compiler
+            // would hold all weights in registers for the next task.
 #pragma unroll 1
             for (int c = 0; c < afresh(L::INPUTS); c++)
                 add_channel<L>(sums, weights.kernels[group][c], &images[n].padded(c, 2 * y, 2 * x));

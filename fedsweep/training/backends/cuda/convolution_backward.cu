@@ -45,8 +45,8 @@ void fetch_gradients(
 }
 
 // A thread sums the gradient of the patch of one input channel that one square of outputs read.
-// Patches overlap, so the block then adds them to the image 2×2 pixels at a time: at each of those
-// turns no two threads have the same pixel.
+// Patches overlap, so the block then adds them to the image 2×2 pixels at a time, with a barrier
+// in between. That way no two threads write to the same pixel at once.
 template <class L>
 void convolution_input_gradient(
     int count, const float* model, const float* dy, const Winner* winners, float* dx) {

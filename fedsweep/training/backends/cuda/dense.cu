@@ -1,4 +1,5 @@
-// A dense layer's three passes, which are all one tiled matrix product.
+// A dense layer's three passes: its outputs, the gradient of its input, and the update of its
+// weights. All three use one tiled matrix product.
 #pragma once
 #include "block.cu"
 #include "optimiser.cu"
@@ -7,8 +8,9 @@
 constexpr int TILE_ROWS = 32, TILE_COLUMNS = 128, TILE_DEPTH = 32;
 static_assert(TILE_ROWS * TILE_COLUMNS == 16 * THREADS && TILE_ROWS == TILE_DEPTH);
 
-// A matrix in global memory. Its depth is the index that is summed over, and its side the other.
-// It lies in lines of `line` numbers, which run along one of the two.
+// One operand of a matrix product, in global memory. Its "depth" is the axis that the product sums
+// over, and its "side" is the other axis. It is stored in contiguous lines of `line` numbers, and
+// Along says which of the two axes those lines run along.
 enum class Along { SIDE, DEPTH };
 template <Along>
 struct Operand {
@@ -31,7 +33,7 @@ struct Slab {
     const int depth = DEEP ? thread() % TILE_DEPTH : thread() / SIDE;
     float held[EACH] = {};
 
-    // Beyond the operand's edges there are zeros.
+    // Reads this thread's numbers from the operand, with zeros for those beyond its edges.
     void load(Operand<ALONG> operand, int first_side, int sides, int first_depth, int depths) {
         const int s = first_side + side, k = first_depth + depth;
         const float* from = operand.numbers + (DEEP ? s * operand.line + k : k * operand.line + s);
@@ -48,8 +50,8 @@ struct Slab {
     }
 };
 
-// Sums left(row, k) × right(column, k) in the order of k, and then calls
-// finish(row, column, sum, load(row, column)) through a pipeline.
+// The matrix product. For each row and column it sums left(row, k) × right(column, k) in the order
+// of k, and then calls finish(row, column, sum, load(row, column)), with several loads in flight.
 template <Along LEFT, Along RIGHT, class Load, class Finish>
 void multiply(
     int rows, int columns, int depth, Operand<LEFT> left, Operand<RIGHT> right, Load load,
@@ -71,7 +73,7 @@ void multiply(
     for (int tile = 0; tile < tiles_down * ceil_div(columns, TILE_COLUMNS); tile++) {
         const int top = tile % tiles_down * TILE_ROWS, start = tile / tiles_down * TILE_COLUMNS;
         next_left.load(left, top, rows, 0, depth);
-        // A product of one slab's depth still holds the right slab of the tile above.
+        // If the whole depth fits in one slab, the right slab of the tile above can be used again.
         if (top == 0 || depth > TILE_DEPTH) next_right.load(right, start, columns, 0, depth);
         Floats<4> sums[4] = {};
 #pragma unroll 1
@@ -127,7 +129,8 @@ void dense_forward(int count, const float* model, const float* x, float* y) {
         });
 }
 
-// With THROUGH_RELU, dx is the gradient before the ReLU that made x.
+// Computes dx, the gradient of the layer's input x. With THROUGH_RELU, x is the output of a ReLU,
+// and dx is taken back through that ReLU too.
 template <class L, bool THROUGH_RELU>
 void dense_input_gradient(
     int count, const float* model, const float* x, const float* dy, float* dx) {

@@ -1,7 +1,7 @@
 // Where a layer's input comes from: a batch of the training set, or numbers that are stored.
 //
-// Both have fetch<L>(first, count, place), which writes so many examples' numbers to
-// place(example - first, channel, y, x). The caller's barrier must follow it.
+// Both sources have fetch<L>(first, count, place), which writes the numbers of `count` examples to
+// place(example - first, channel, y, x). The caller must follow it with a barrier.
 #pragma once
 #include "block.cu"
 
@@ -72,7 +72,7 @@ struct Moments {
     float standardise(float number) const { return (number - mean) * precision; }
 };
 
-// One step's examples. Example n is the client's order[n]-th.
+// The examples of one training step. The batch's example n is the client's example order[n].
 struct Batch {
     const Number* dataset;
     const Moments* moments;

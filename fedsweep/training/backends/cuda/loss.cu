@@ -2,7 +2,7 @@
 #pragma once
 #include "examples.cu"
 
-// `table` is that of training/losses.py: the targets of a regression, class weights, or null.
+// `table` is Loss.table in training/losses.py: a regression's targets, the class weights, or null.
 template <class L>
 void loss_gradient(int count, const Batch& batch, const float* table, const float* y, float* dy) {
     for (int n = thread(); n < count; n += THREADS) {

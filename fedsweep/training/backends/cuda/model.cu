@@ -46,7 +46,8 @@ void update(int count, const Optimiser& optimiser, const Source& source, const W
     }
 }
 
-// From layer N down. A layer passes its gradient on before its weights change.
+// Backpropagates from layer N to the first layer, and updates their weights. Each layer passes its
+// gradient on before its own weights change.
 template <int N = LAYERS - 1, class Source>
 void backward(int count, const Optimiser& optimiser, const Source& source, const Workspace& work) {
     using L = Layer<N>;
@@ -69,8 +70,9 @@ void backward(int count, const Optimiser& optimiser, const Source& source, const
     }
 }
 
-// A convolution fetches the batch into shared memory, and again going backward: that moves far
-// fewer bytes than storing it as floats. A dense layer needs it stored.
+// Returns the source of the first layer's input. A convolution fetches the batch into shared memory
+// itself, and does so again in the backward pass, which moves far fewer bytes than storing the
+// batch as floats. A dense layer needs the batch stored in the workspace.
 template <class L>
 auto first_input(int count, const Batch& batch, const Workspace& work) {
     if constexpr (L::CONVOLUTION) {
@@ -85,7 +87,7 @@ auto first_input(int count, const Batch& batch, const Workspace& work) {
     }
 }
 
-// A row of backend.py's table of jobs. The last two are places among the draws.
+// A row of the table of jobs that backend.py builds. The last two fields are offsets into `draws`.
 struct Job {
     int model, examples, epochs, steps_each_epoch, steps;
     int client;  // The client's rows, and then their labels.
@@ -135,7 +137,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
     }
 }
 
-// Outputs (models, examples, classes). A block takes `capacity` examples of one model at a time.
+// Fills `outputs`, (models, examples, classes). A block takes one model and `capacity` examples at
+// a time.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) infer(
     int model_count, const float* models, int example_count, const float* examples, float* outputs,
     float* workspaces, int capacity) {

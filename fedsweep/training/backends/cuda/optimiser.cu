@@ -1,10 +1,11 @@
-// A step on one weight, as torch.optim takes it.
+// The optimiser's step on one weight, computed as torch.optim does.
 //
 // A backward pass finishes a weight's gradient for the whole batch in one place and takes the step
 // there, so the weights' gradients are never stored.
 #pragma once
 
-// training/algorithm.py's description. backend.py has the same fields in the same order.
+// The settings of Algorithm in training/algorithm.py. backend.py declares the same fields in the
+// same order.
 struct Algorithm {
     int batch_size, adam;
     float lr, momentum, proximal_mu, penalty, shrinkage;

@@ -1,7 +1,7 @@
-"""The CUDA kernels against PyTorch's operators on one card: are they right, and are they faster?
+"""Test on one GPU that the CUDA kernels agree with PyTorch's own operators and are faster.
 
 ``verdict.py`` runs this module in a process of its own. The examples are random, so the outcome
-holds for any dataset of that shape.
+holds for any dataset of the same shape.
 """
 
 import json
@@ -31,14 +31,25 @@ from fedsweep.training.jobs import Job
 from fedsweep.training.network import Network
 
 TOLERANCE = 1e-3
-"""The largest relative error of a layer's update, or of a model's outputs. Rounding gives 1e-5."""
+"""The largest relative error allowed in a layer's update or a model's outputs.
 
-_DISTINCT_JOBS, _JOB_EXAMPLES, _BATCH = 7, 47, 40
-"""A job has one batch that is more than a dense layer's tile, and then a short one."""
+Rounding alone gives errors of about 1e-5.
+"""
+
+_DISTINCT_JOBS = 7
+# Each job has one batch that is larger than a dense layer's tile, and then a short one.
+_EXAMPLES_PER_JOB = 47
+_BATCH_SIZE = 40
+_TEST_EXAMPLES = 75
 
 
 class Verdict(NamedTuple):
-    """``outcome`` is passed, unsupported, wrong, slower, crashed, hung or out of memory."""
+    """The result of testing the CUDA kernels on a GPU.
+
+    Attributes:
+        outcome: passed, unsupported, wrong, slower, crashed, hung or out of memory.
+        detail: An explanation for the user.
+    """
 
     outcome: str
     detail: str
@@ -46,21 +57,40 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    """A shard's round: so many jobs, each of which trains on so many examples in all."""
+    """The size of one round of training, on which two back ends' speeds are compared.
+
+    Attributes:
+        jobs: How many clients train in the round, over all the runs that are computed together.
+        examples: How many examples each client trains on, over all its local epochs.
+        batch_size: The number of examples in a training step.
+    """
 
     jobs: int
     examples: int
     batch_size: int
 
     def rounded(self) -> "Workload":
-        """Powers of two, so that like shards share a verdict; and small enough to time quickly."""
-        jobs, examples = (1 << (size - 1).bit_length() for size in (self.jobs, self.examples))
-        return Workload(min(jobs, 1024), min(examples, max(4096, self.batch_size)), self.batch_size)
+        """Return this workload with its jobs and examples rounded up to powers of two, and capped.
+
+        Rounding lets similar workloads share a cached verdict, and the caps keep the timing short.
+        """
+        jobs = min(_next_power_of_two(self.jobs), 1024)
+        examples = min(_next_power_of_two(self.examples), max(4096, self.batch_size))
+        return Workload(jobs, examples, self.batch_size)
+
+
+def _next_power_of_two(number: int) -> int:
+    """Return the smallest power of two that is at least this positive number."""
+    return 1 << (number - 1).bit_length()
 
 
 @dataclass(frozen=True)
 class Trial:
-    """``dtype`` is the examples'. Without a ``workload``, nothing is timed."""
+    """A test of the CUDA kernels against the PyTorch back end, for one model on one GPU.
+
+    ``dtype`` is the NumPy name of the examples' type. Without a ``workload``, only the results are
+    compared, and nothing is timed.
+    """
 
     network: Network
     layers: tuple[Layer, ...]
@@ -73,100 +103,167 @@ class Trial:
     workload: Workload | None
 
     def run(self) -> Verdict:
-        kernels, operators = self._backends(_DISTINCT_JOBS * _JOB_EXAMPLES, 75)
+        """Compare the two back ends' results and then their speed, and return the verdict."""
+        kernels, operators = self._backends_on_random_data(
+            _DISTINCT_JOBS * _EXAMPLES_PER_JOB, _TEST_EXAMPLES
+        )
         with arithmetic("float32"):
-            if problem := _disagreement(kernels, operators):
+            if problem := _find_disagreement(kernels, operators):
                 return Verdict("wrong", problem)
         if self.workload is None:
-            return Verdict("passed", "they agree with the operators")
-        backends = self._backends(self.workload.examples, -(-self.workload.examples // 2))
-        with arithmetic(self.precision):
-            fused, plain = (_seconds(backend, self.workload) for backend in backends)
-        speed = f"{plain / fused:.2g} times as fast for {self.workload.jobs:,} clients at a time"
-        return Verdict("passed" if fused <= plain else "slower", f"they are {speed}")
+            return Verdict("passed", "they agree with PyTorch's own operators")
+        return self._compare_speed(self.workload)
 
-    def _backends(self, train: int, test: int) -> tuple[CudaKernels, Operators]:
-        rng, network = np.random.default_rng(0), self.network
-        x = rng.integers(256, size=(train + test, *network.shape), dtype=np.uint8)
-        x = x if self.dtype == "uint8" else (x / 255).astype(self.dtype)
-        y = (
-            rng.normal(size=len(x))
-            if self.regression
-            else rng.integers(network.classes, size=len(x))
+    def _compare_speed(self, workload: Workload) -> Verdict:
+        """Time both back ends on the workload, and return ``passed`` or ``slower``."""
+        kernels, operators = self._backends_on_random_data(
+            workload.examples, -(-workload.examples // 2)
         )
-        parts = x[:train], y[:train], x[train:], y[train:]
-        dataset = Dataset(*parts, network.classes, regression=self.regression)
-        common = network, ResidentData(dataset, self.hardware.device, self.augment), self.hardware
-        return CudaKernels(*common, self.layers, self.card), Operators(*common)
+        with arithmetic(self.precision):
+            kernel_seconds = _time_round(kernels, workload)
+            operator_seconds = _time_round(operators, workload)
+        speedup = operator_seconds / kernel_seconds
+        detail = f"they are {speedup:.2g} times as fast for {workload.jobs:,} clients at a time"
+        return Verdict("passed" if kernel_seconds <= operator_seconds else "slower", detail)
+
+    def _backends_on_random_data(
+        self, train_size: int, test_size: int
+    ) -> tuple[CudaKernels, Operators]:
+        """Return the CUDA and the PyTorch back end, on one random dataset of this size."""
+        network = self.network
+        rng = np.random.default_rng(0)
+        x = rng.integers(256, size=(train_size + test_size, *network.shape), dtype=np.uint8)
+        if self.dtype != "uint8":
+            x = (x / 255).astype(self.dtype)
+        y: np.ndarray
+        if self.regression:
+            y = rng.normal(size=len(x))
+        else:
+            y = rng.integers(network.classes, size=len(x))
+        dataset = Dataset(
+            x_train=x[:train_size],
+            y_train=y[:train_size],
+            x_test=x[train_size:],
+            y_test=y[train_size:],
+            classes=network.classes,
+            regression=self.regression,
+        )
+        data = ResidentData(dataset, self.hardware.device, self.augment)
+        kernels = CudaKernels(network, data, self.hardware, self.layers, self.card)
+        return kernels, Operators(network, data, self.hardware)
 
 
-def _disagreement(kernels: CudaKernels, operators: Operators) -> str | None:
-    """What the kernels compute differently from the operators, or from themselves.
+def _find_disagreement(kernels: CudaKernels, operators: Operators) -> str | None:
+    """Return how the CUDA kernels' results differ from PyTorch's or from each other, or None.
 
-    Where two of a pool's inputs are equal but for rounding, either may win, and that one job's
-    update then differs. So the median job must agree. A race need not touch most jobs, but every
-    job runs many times side by side, and all its copies must have the same bits.
+    A data race need not touch most jobs. So every job runs many times side by side, and all its
+    copies must have the same bits.
     """
-    network, device = kernels.network, kernels.data.device
-    starts = torch.stack([network.initial(seed) for seed in range(_DISTINCT_JOBS)]).to(device)
-    clients = np.arange(len(kernels.data.dataset.y_train)).reshape(_DISTINCT_JOBS, -1)
-    jobs = [Job(starts[n], _client(kernels, rows), 1, n) for n, rows in enumerate(clients)]
+    network = kernels.network
+    starts = torch.stack([network.initial(seed) for seed in range(_DISTINCT_JOBS)])
+    starts = starts.to(kernels.data.device)
+    rows_by_job = np.arange(len(kernels.data.dataset.y_train)).reshape(_DISTINCT_JOBS, -1)
+    jobs = [
+        Job(starts[index], _client_with_rows(kernels, rows), epochs=1, seed=index)
+        for index, rows in enumerate(rows_by_job)
+    ]
+    corrected_jobs = [replace(job, correction=job.start.flip(0) / 100) for job in jobs]
     copies = 2 + 2 * kernels.blocks_at_once // _DISTINCT_JOBS
-    weights = None if kernels.data.dataset.regression else "balanced"
-    corrected = [replace(job, correction=job.start.flip(0) / 100) for job in jobs]
-    for algorithm, tried in (
-        (Algorithm("sgd", 0.03, _BATCH, 0.9, 0.001, 0.5, weights), corrected),
-        (Algorithm("adamw", 0.001, _BATCH, weight_decay=1.0), jobs),
-    ):
-        found = kernels.train(tried * copies, algorithm).unflatten(0, (copies, -1))
-        wanted = operators.train(tried, algorithm)
-        updates = (network.split(models - starts) for models in (found[0], wanted))
-        for name, ours, theirs in zip(network.names, *updates, strict=True):
-            if not (error := _errors(ours, theirs).median()) <= TOLERANCE:
-                return f"their update of {name} under {algorithm.optimizer} is off by {error:.2%}"
-        if not (found == found[0]).all():
-            return "they give different results for one job"
-    found = kernels.outputs(starts.repeat(copies, 1)).unflatten(0, (copies, -1))
-    if not (error := _errors(found[0], operators.outputs(starts)).max()) <= TOLERANCE:
+    sgd = Algorithm(
+        optimizer="sgd",
+        lr=0.03,
+        batch_size=_BATCH_SIZE,
+        momentum=0.9,
+        weight_decay=0.001,
+        proximal_mu=0.5,
+        class_weights=None if kernels.data.dataset.regression else "balanced",
+    )
+    adamw = Algorithm(optimizer="adamw", lr=0.001, batch_size=_BATCH_SIZE, weight_decay=1.0)
+    return (
+        _compare_training(kernels, operators, corrected_jobs, sgd, copies)
+        or _compare_training(kernels, operators, jobs, adamw, copies)
+        or _compare_outputs(kernels, operators, starts, copies)
+    )
+
+
+def _compare_training(
+    kernels: CudaKernels, operators: Operators, jobs: list[Job], algorithm: Algorithm, copies: int
+) -> str | None:
+    """Train the jobs on both back ends, and return what is wrong with the kernels, or None."""
+    network = kernels.network
+    actual = kernels.train(jobs * copies, algorithm).unflatten(0, (copies, -1))
+    expected = operators.train(jobs, algorithm)
+    starts = torch.stack([job.start for job in jobs])
+    actual_updates = network.split(actual[0] - starts)
+    expected_updates = network.split(expected - starts)
+    for name, ours, theirs in zip(network.names, actual_updates, expected_updates, strict=True):
+        # Where two of a pool's inputs are equal but for rounding, either may win, and that one
+        # job's update then differs. So only the median job has to agree.
+        error = _relative_errors(ours, theirs).median()
+        if not error <= TOLERANCE:  # Written this way, a NaN fails too.
+            return f"their update of {name} under {algorithm.optimizer} is off by {error:.2%}"
+    if not (actual == actual[0]).all():
+        return "they give different results for one job"
+    return None
+
+
+def _compare_outputs(
+    kernels: CudaKernels, operators: Operators, models: Tensor, copies: int
+) -> str | None:
+    """Run the models on both back ends, and return what is wrong with the kernels, or None."""
+    actual = kernels.outputs(models.repeat(copies, 1)).unflatten(0, (copies, -1))
+    error = _relative_errors(actual[0], operators.outputs(models)).max()
+    if not error <= TOLERANCE:  # Written this way, a NaN fails too.
         return f"their outputs are off by {error:.2%}"
-    return None if (found == found[0]).all() else "they give different outputs for one model"
+    if not (actual == actual[0]).all():
+        return "they give different outputs for one model"
+    return None
 
 
-def _errors(found: Tensor, wanted: Tensor) -> Tensor:
-    """The relative error of each row."""
-    size = wanted.flatten(1).norm(dim=1).clamp_min(1e-30)
-    return (found - wanted).flatten(1).norm(dim=1) / size
+def _relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Return ‖actual − expected‖ / ‖expected‖ for each index of the first axis."""
+    expected_norms = expected.flatten(1).norm(dim=1).clamp_min(1e-30)
+    return (actual - expected).flatten(1).norm(dim=1) / expected_norms
 
 
-def _seconds(backend: Backend, workload: Workload) -> float:
-    """The best of three times to train the jobs and then score their models, eight at a time."""
+def _time_round(backend: Backend, workload: Workload) -> float:
+    """Return the seconds, at best of three, to train a workload's jobs and then run their models.
+
+    The trained models run on the test set eight at a time.
+    """
     start = backend.network.initial(0).to(backend.data.device)
-    client = _client(backend, np.arange(workload.examples))
-    jobs = [Job(start, client, 1, seed) for seed in range(workload.jobs)]
-    algorithm, times = Algorithm("sgd", 1e-4, workload.batch_size, 0.9), []
+    client = _client_with_rows(backend, np.arange(workload.examples))
+    jobs = [Job(start, client, epochs=1, seed=seed) for seed in range(workload.jobs)]
+    algorithm = Algorithm(optimizer="sgd", lr=1e-4, batch_size=workload.batch_size, momentum=0.9)
+    times = []
     for _ in range(3):
         began = time.perf_counter()
         models = backend.train(jobs, algorithm)
-        torch.cat([backend.outputs(part).sum()[None] for part in models.split(8)]).cpu()
+        # Copying the sums to the host waits until the GPU has finished.
+        torch.cat([backend.outputs(chunk).sum()[None] for chunk in models.split(8)]).cpu()
         times.append(time.perf_counter() - began)
     return min(times)
 
 
-def _client(backend: Backend, rows: np.ndarray) -> Client:
+def _client_with_rows(backend: Backend, rows: np.ndarray) -> Client:
+    """Return a client that holds these rows of the back end's training set, with true labels."""
     dataset = backend.data.dataset
     return Client(rows, rows if dataset.regression else dataset.y_train[rows])
 
 
-def main(answer: str, seconds: str) -> None:
-    """Read a ``Trial`` from standard input, and write its verdict to the file ``answer``."""
-    signal.alarm(int(seconds))  # It ends this process even if its parent has died.
+def main(verdict_path: str, time_limit: str) -> None:
+    """Run the pickled ``Trial`` on standard input, and write its verdict to a file as JSON.
+
+    The process is ended after ``time_limit`` seconds.
+    """
+    signal.alarm(int(time_limit))  # The alarm ends this process even if its parent has died.
     try:
         verdict = pickle.load(sys.stdin.buffer).run()
     except Unsupported as reason:
         verdict = Verdict("unsupported", str(reason))
     except torch.OutOfMemoryError:
         verdict = Verdict("out of memory", "the card had too little memory free to try them")
-    Path(answer).write_text(json.dumps(verdict), "utf-8")
+    Path(verdict_path).write_text(json.dumps(verdict), "utf-8")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Whether the CUDA kernels may take work on a kind of card, decided once and kept.
+"""Decide once whether the CUDA kernels may be used on a kind of GPU, and cache that verdict.
 
-The trial has a process of its own, because a faulty kernel can hang a process or leave it unable to
-use the card.
+The kernels are tested in a process of their own, because a faulty kernel can hang a process or
+leave it unable to use the GPU.
 """
 
 import json
@@ -21,43 +21,52 @@ from fedsweep.seeds import digest
 from fedsweep.training.backends.cuda.trial import Trial, Verdict
 
 TIME_LIMIT = 600
-"""Seconds after which a trial counts as hung. That includes compiling, and waiting for the card."""
+"""The seconds after which a trial counts as hung, including compiling and waiting for the GPU."""
 
 
-class _Undecided(Exception):
-    """A verdict that says more about the moment than about the kernels, and is not kept."""
+class _TemporaryVerdict(Exception):
+    """Carries a verdict past the cache, when it reflects the GPU's load and not the kernels."""
 
 
 def verdict_on(trial: Trial) -> Verdict:
-    """The kept verdict. One process runs a missing trial, while any others wait for it."""
+    """Return the result of this test of the CUDA kernels, and run the test if it is not cached.
+
+    Of several processes that ask at once, one runs the test while the others wait for it.
+    """
     software = source_digest(), torch.__version__, trial.card.software()
     model = type(trial.network).__name__, trial.network.shape
     key = digest(software, model, repr({**vars(trial), "network": None}))
+    cache_file = kernel_folder() / f"cuda.{key[:32]}.verdict"
     try:
-        content = cached(kernel_folder() / f"cuda.{key[:32]}.verdict", lambda: _decide(trial))
-    except _Undecided as undecided:
-        return undecided.args[0]
+        content = cached(cache_file, lambda: _verdict_to_cache(trial))
+    except _TemporaryVerdict as temporary:
+        return temporary.args[0]
     return Verdict(*json.loads(content))
 
 
-def _decide(trial: Trial) -> bytes:
+def _verdict_to_cache(trial: Trial) -> bytes:
+    """Run the trial and return its verdict as JSON, or raise it if the GPU was out of memory."""
+    verdict = _run_in_subprocess(trial)
+    if verdict.outcome == "out of memory":
+        raise _TemporaryVerdict(verdict)
+    return json.dumps(verdict).encode()
+
+
+def _run_in_subprocess(trial: Trial) -> Verdict:
+    """Run the trial in a new Python process, and return a verdict even if that hangs or crashes."""
     with tempfile.TemporaryDirectory() as folder:
-        answer = Path(folder, "verdict.json")
+        verdict_path = Path(folder, "verdict.json")
         result = subprocess.run(
-            [sys.executable, "-m", Trial.__module__, answer, str(TIME_LIMIT)],
+            [sys.executable, "-m", Trial.__module__, verdict_path, str(TIME_LIMIT)],
             input=pickle.dumps(trial),
             capture_output=True,
-            # A user's model is importable only by this process's path.
+            # A user's model can be imported only through this process's path.
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
-        if not result.returncode:
-            verdict = Verdict(*json.loads(answer.read_bytes()))
-        elif result.returncode == -signal.SIGALRM:
-            verdict = Verdict("hung", f"their trial did not end within {TIME_LIMIT} s")
-        else:
-            printed = result.stderr.decode(errors="replace")
-            print(printed, file=sys.stderr)  # A shard's output goes to the sweep's logs.
-            verdict = Verdict("crashed", f"their trial ended with status {result.returncode}")
-    if verdict.outcome == "out of memory":
-        raise _Undecided(verdict)
-    return json.dumps(verdict).encode()
+        if result.returncode == 0:
+            return Verdict(*json.loads(verdict_path.read_bytes()))
+    if result.returncode == -signal.SIGALRM:
+        return Verdict("hung", f"their trial did not end within {TIME_LIMIT} s")
+    # What a worker prints goes to the sweep's logs.
+    print(result.stderr.decode(errors="replace"), file=sys.stderr)
+    return Verdict("crashed", f"their trial ended with status {result.returncode}")

@@ -1,1 +1,1 @@
-"""Training and scoring on PyTorch's own operators, for any model and any device."""
+"""The PyTorch back end, which trains and scores any model on PyTorch's own operators."""

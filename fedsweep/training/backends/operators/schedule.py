@@ -1,5 +1,6 @@
-"""Which rows each lane of the stack trains on at each step.
+"""Plan which batch each of several stacked models trains on at each step.
 
+Stacked training steps many models at once, and a *lane* is the place of one model in that stack.
 Clients differ in size, so a lane takes one job after another, and the jobs are packed to keep every
 lane busy until the end.
 """
@@ -14,30 +15,51 @@ from fedsweep.training.jobs import PADDING, Job
 
 
 class Schedule:
-    """Arrays over (steps, lanes), and the (lane, job) pairs that start or end at each step."""
+    """An assignment of training jobs to parallel lanes, with the batch for every step and lane.
+
+    Attributes:
+        lanes: How many models train at once.
+        steps: How many steps it takes to finish all jobs.
+        rows: The indices of each batch's training examples, (steps, lanes, batch size).
+        labels: Their labels, in the same shape. A slot without an example holds ``PADDING``.
+        keys: Each batch's random key for augmentation, (steps, lanes).
+        step_numbers: Which step of its job each batch is, counted from 1, (steps, lanes).
+        starts: For each step, the (lane, job index) pairs whose first step it is.
+        ends: For each step, the (lane, job index) pairs whose last step it is.
+    """
 
     def __init__(self, jobs: Sequence[Job], batch_size: int, max_lanes: int) -> None:
+        """Pack the jobs into at most ``max_lanes`` lanes, and draw their batches."""
         lengths = [job.steps(batch_size) for job in jobs]
         # More lanes than this would only wait for the longest job.
         self.lanes = max(1, min(max_lanes, round(sum(lengths) / max(lengths))))
-        free = [(0, lane) for lane in range(self.lanes)]
-        placed = []
-        for job in sorted(range(len(jobs)), key=lambda job: -lengths[job]):
-            step, lane = free[0]
-            heapq.heapreplace(free, (step + lengths[job], lane))
-            placed.append((job, lane, step))
-        self.steps = max(free)[0]
+        placements, self.steps = _pack_longest_first(lengths, self.lanes)
 
-        grid = (self.steps, self.lanes)
-        self.rows = np.zeros((*grid, batch_size), dtype=np.int32)
-        self.labels = np.full((*grid, batch_size), PADDING, dtype=np.int32)
-        self.keys = np.zeros(grid, dtype=np.int64)
-        self.ages = np.ones(grid, dtype=np.int64)
+        shape = (self.steps, self.lanes)
+        self.rows = np.zeros((*shape, batch_size), dtype=np.int32)
+        self.labels = np.full((*shape, batch_size), PADDING, dtype=np.int32)
+        self.keys = np.zeros(shape, dtype=np.int64)
+        self.step_numbers = np.ones(shape, dtype=np.int64)
         self.starts: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self.ends: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for job, lane, step in placed:
-            span = (slice(step, step + lengths[job]), lane)
+        for job, lane, first_step in placements:
+            span = (slice(first_step, first_step + lengths[job]), lane)
             self.rows[span], self.labels[span], self.keys[span] = jobs[job].batches(batch_size)
-            self.ages[span] = np.arange(1, lengths[job] + 1)
-            self.starts[step].append((lane, job))
-            self.ends[step + lengths[job] - 1].append((lane, job))
+            self.step_numbers[span] = np.arange(1, lengths[job] + 1)
+            self.starts[first_step].append((lane, job))
+            self.ends[first_step + lengths[job] - 1].append((lane, job))
+
+
+def _pack_longest_first(lengths: list[int], lanes: int) -> tuple[list[tuple[int, int, int]], int]:
+    """Give each job, longest first, to the lane that is free soonest.
+
+    ``lengths`` are the jobs' numbers of steps. Returns (job index, lane, first step) for every job,
+    and the number of steps until the last job ends.
+    """
+    free_at = [(0, lane) for lane in range(lanes)]  # A heap of (first free step, lane).
+    placements = []
+    for job in sorted(range(len(lengths)), key=lambda job: -lengths[job]):
+        step, lane = free_at[0]
+        heapq.heapreplace(free_at, (step + lengths[job], lane))
+        placements.append((job, lane, step))
+    return placements, max(step for step, _ in free_at)

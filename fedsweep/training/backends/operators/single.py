@@ -1,4 +1,7 @@
-"""One plain ``nn.Module`` at a time, for models that cannot be stacked."""
+"""Train and score models one at a time in an ordinary ``nn.Module``.
+
+This is the path for models that cannot be stacked into one batched computation.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,36 +23,34 @@ def train_singly(
     algorithm: Algorithm,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Each job's model after its local training, as (jobs, P)."""
-    trained, device = [], data.device
+    """Run each job (one client's local training) in turn, and return the trained models.
+
+    The result has shape (jobs, parameters). ``dtype`` is the type of the activations.
+    """
+    device = data.device
     objective = Loss.of(data.dataset, algorithm, device)
+    trained = []
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         module = network.module().to(device)
-        parameters = [p for p in module.parameters() if p.requires_grad]
-        norms = [m for m in module.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-        norms = [norm for norm in norms if norm.training]
+        parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        batch_norms = _batch_norms_in_training(module)
         for job in jobs:
             torch.manual_seed(job.seed)  # For dropout.
             network.load(module, job.start)
-            optimizer = _optimizer(parameters, algorithm)
-            plan = job.batches(algorithm.batch_size)
-            rows, labels, keys = (torch.from_numpy(array).to(device).long() for array in plan)
-            for step, count in enumerate((plan[1] != PADDING).sum(1)):
+            optimizer = _new_optimizer(parameters, algorithm)
+            for examples, labels in _batches(data, job, algorithm.batch_size):
                 # BatchNorm has no statistics for one example, so that step uses the running ones.
                 # Other layers must stay in training mode, without which cuDNN's RNNs cannot learn.
-                for norm in norms:
-                    norm.train(bool(count > 1))
-                examples = data.batch(rows[step : step + 1, :count], keys[step : step + 1])[0]
+                for batch_norm in batch_norms:
+                    batch_norm.train(len(labels) > 1)
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                    if objective.table is None:
-                        loss = functional.cross_entropy(module(examples), labels[step, :count])
-                    else:
-                        loss = -objective.negated(module(examples), labels[step, :count]).mean()
+                    loss = _mean_loss(objective, module(examples), labels)
                 if algorithm.proximal_mu:
-                    drift = _flat(parameters) - job.start[: network.trainable]
+                    drift = _flatten(parameters) - job.start[: network.trainable]
                     loss = loss + algorithm.proximal_mu / 2 * drift.square().sum()
                 if job.correction is not None:
-                    loss = loss + _flat(parameters) @ job.correction[: network.trainable]
+                    # The gradient of this term is the correction itself.
+                    loss = loss + _flatten(parameters) @ job.correction[: network.trainable]
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
@@ -64,7 +65,10 @@ def outputs_singly(
     batches: Sequence[Tensor],
     dtype: torch.dtype,
 ) -> Iterator[Tensor]:
-    """The outputs (models × examples × classes) for each batch, computed in this module."""
+    """Yield all models' outputs, (models, examples, classes), for each batch of examples.
+
+    Each row of ``models`` is loaded into ``module`` in turn, which overwrites its weights.
+    """
     for batch in batches:
         outputs = []
         for model in models:
@@ -74,11 +78,41 @@ def outputs_singly(
         yield torch.stack(outputs)
 
 
-def _flat(parameters: list[nn.Parameter]) -> Tensor:
+def _batch_norms_in_training(module: nn.Module) -> list[nn.Module]:
+    """Return the module's batch normalisation layers that are in training mode."""
+    return [
+        layer
+        for layer in module.modules()
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training
+    ]
+
+
+def _batches(data: ResidentData, job: Job, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the examples and labels of each of a job's training steps, on the device."""
+    host_rows, host_labels, host_keys = job.batches(batch_size)
+    rows = torch.from_numpy(host_rows).to(data.device).long()
+    labels = torch.from_numpy(host_labels).to(data.device).long()
+    keys = torch.from_numpy(host_keys).to(data.device).long()
+    sizes = (host_labels != PADDING).sum(1)
+    for step, size in enumerate(sizes):
+        examples = data.batch(rows[step : step + 1, :size], keys[step : step + 1])[0]
+        yield examples, labels[step, :size]
+
+
+def _mean_loss(objective: Loss, outputs: Tensor, labels: Tensor) -> Tensor:
+    """Return a batch's mean loss, from outputs (examples, classes) and labels (examples,)."""
+    if objective.table is None:
+        return functional.cross_entropy(outputs, labels)
+    return -objective.negated(outputs, labels).mean()
+
+
+def _flatten(parameters: list[nn.Parameter]) -> Tensor:
+    """Return the parameters as one vector, through which gradients flow."""
     return torch.cat([parameter.flatten() for parameter in parameters])
 
 
-def _optimizer(parameters: list[nn.Parameter], algorithm: Algorithm) -> torch.optim.Optimizer:
+def _new_optimizer(parameters: list[nn.Parameter], algorithm: Algorithm) -> torch.optim.Optimizer:
+    """Return a fresh SGD, Adam or AdamW optimiser with the algorithm's settings."""
     decay = algorithm.weight_decay
     if algorithm.optimizer == "sgd":
         return torch.optim.SGD(parameters, algorithm.lr, algorithm.momentum, weight_decay=decay)

@@ -1,7 +1,8 @@
-"""Local training of many models at once.
+"""Train many models at once, stacked into one batched computation.
 
-A step has fixed shapes and reads its batch through a counter on the device, so it never waits for
-the host and a GPU can replay it as one graph.
+A *lane* is the place of one model in the stack. A training step has fixed shapes and finds its
+batch through a counter on the device, so it never waits for the host, and a GPU can replay it as
+one CUDA graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,8 +20,8 @@ from fedsweep.training.losses import Loss
 from fedsweep.training.network import Network
 
 _BETA_1, _BETA_2 = ADAM_BETAS
-_WORTH_CAPTURING = 32
-"""Steps below which capturing a graph costs more than it saves."""
+_MIN_STEPS_FOR_GRAPH = 32
+"""With fewer steps than this, capturing a CUDA graph costs more time than it saves."""
 
 
 def train_stacked(
@@ -31,25 +32,28 @@ def train_stacked(
     dtype: torch.dtype,
     max_lanes: int,
 ) -> Tensor:
-    """Each job's model after its local training, as (jobs, P)."""
+    """Run the jobs (each one client's local training), up to ``max_lanes`` of them at once.
+
+    Returns the trained models, (jobs, parameters). ``dtype`` is the type of the activations.
+    """
     schedule = Schedule(jobs, algorithm.batch_size, max_lanes)
-    corrected = any(job.correction is not None for job in jobs)
-    lanes = _Lanes(network, data, schedule, algorithm, dtype, corrected)
+    has_corrections = any(job.correction is not None for job in jobs)
+    stack = _ModelStack(network, data, schedule, algorithm, dtype, has_corrections)
     trained = torch.empty(len(jobs), network.size, device=data.device)
-    advance: Callable[[], None] = lanes.step
-    if data.device.type == "cuda" and network.capturable and schedule.steps >= _WORTH_CAPTURING:
-        advance = captured(lanes.step, lanes.rewind)
+    take_step: Callable[[], None] = stack.step
+    if data.device.type == "cuda" and network.capturable and schedule.steps >= _MIN_STEPS_FOR_GRAPH:
+        take_step = captured(stack.step, stack.rewind)
     for step in range(schedule.steps):
         for lane, job in schedule.starts.get(step, ()):
-            lanes.start(lane, jobs[job])
-        advance()
+            stack.start_job(lane, jobs[job])
+        take_step()
         for lane, job in schedule.ends.get(step, ()):
-            trained[job] = lanes.weights[lane, : network.size]
+            trained[job] = stack.weights[lane, : network.size]
     return trained
 
 
-class _Lanes:
-    """The stack's weights and optimiser state."""
+class _ModelStack:
+    """The weights and optimiser state of the models that train together, one row for each lane."""
 
     def __init__(
         self,
@@ -58,73 +62,104 @@ class _Lanes:
         schedule: Schedule,
         algorithm: Algorithm,
         dtype: torch.dtype,
-        corrected: bool,
+        has_corrections: bool,
     ) -> None:
-        self.network, self.data, self.algorithm, self.dtype = network, data, algorithm, dtype
+        """Copy the schedule's batches to the device, and allocate the state of all its lanes."""
+        self.network = network
+        self.data = data
+        self.algorithm = algorithm
+        self.dtype = dtype
         self.loss = Loss.of(data.dataset, algorithm, data.device)
-        ages = np.arange(1, schedule.ages.max() + 1)
-        # Adam's bias corrections, folded into the step size and epsilon.
-        root = np.sqrt(1 - _BETA_2**ages)
-        adam = np.stack([-algorithm.lr * root / (1 - _BETA_1**ages), ADAM_EPSILON * root], axis=1)
-        self.plan = [
+        adam_factors = _adam_factors(algorithm.lr, schedule.step_numbers)
+        self.inputs_by_step = [
             torch.from_numpy(array).to(data.device)
-            for array in (
-                schedule.rows,
-                schedule.labels,
-                schedule.keys,
-                adam.astype(np.float32)[schedule.ages - 1],
-            )
+            for array in (schedule.rows, schedule.labels, schedule.keys, adam_factors)
         ]
-        self.clock = torch.zeros(1, dtype=torch.long, device=data.device)
-        # Whole SIMD vectors per lane: a scalar tail rounds differently, and would move with the
-        # number of lanes.
+        self.step_counter = torch.zeros(1, dtype=torch.long, device=data.device)
+        # Each lane holds whole SIMD vectors. A scalar tail would round differently, and which
+        # weights fell into it would depend on the number of lanes.
         width = -(-network.size // 64) * 64
         self.state = torch.zeros(6, schedule.lanes, width, device=data.device)
-        self.weights, self.anchor, self.first, self.second, self.grad, self.spare = self.state
-        self.correction = torch.zeros_like(self.grad) if corrected else None
-        self.leaves = [part.detach().requires_grad_() for part in network.split(self.weights)]
-        self.grads = network.split(self.grad)
+        (
+            self.weights,
+            self.anchor,  # The job's starting weights, towards which FedProx pulls.
+            self.first_moment,  # For SGD, this is the momentum buffer.
+            self.second_moment,
+            self.gradient,
+            self.scratch,
+        ) = self.state
+        self.correction = torch.zeros_like(self.gradient) if has_corrections else None
+        # These are views of the flat rows, one for each of the network's tensors.
+        self.parameters = [part.detach().requires_grad_() for part in network.split(self.weights)]
+        self.parameter_gradients = network.split(self.gradient)
 
     def rewind(self) -> None:
-        self.clock.zero_()
+        """Go back to the schedule's first step."""
+        self.step_counter.zero_()
 
-    def start(self, lane: int, job: Job) -> None:
-        self.state[:2, lane, : len(job.start)] = job.start
-        self.state[2:4, lane].zero_()
+    def start_job(self, lane: int, job: Job) -> None:
+        """Load a job's starting model into a lane, and reset that lane's optimiser."""
+        self.state[:2, lane, : len(job.start)] = job.start  # The weights and the anchor.
+        self.state[2:4, lane].zero_()  # Both moments.
         if self.correction is not None:
-            self.correction[lane, : len(job.start)] = (
-                0 if job.correction is None else job.correction
-            )
+            correction = 0 if job.correction is None else job.correction
+            self.correction[lane, : len(job.start)] = correction
 
     def step(self) -> None:
-        rows, labels, keys, adam = (part.index_select(0, self.clock)[0] for part in self.plan)
-        self.clock += 1
+        """Take one optimiser step in every lane, on the schedule's next batches."""
+        rows, labels, keys, adam_factors = (
+            table.index_select(0, self.step_counter)[0] for table in self.inputs_by_step
+        )
+        self.step_counter += 1
         inputs = self.network.prepare(self.data.batch(rows, keys).to(self.dtype))
-        logits = self.network.logits([leaf.to(self.dtype) for leaf in self.leaves], inputs)
-        real = labels != PADDING
-        negated = self.loss.negated(logits, (labels * real).long())
-        # The sum of the lanes' mean losses: a NaN in it reaches no other lane's gradient.
-        loss = (negated * (real / -real.sum(1, keepdim=True).clamp_min(1))).sum()
-        grads = torch.autograd.grad(loss, self.leaves, allow_unused=True, materialize_grads=True)
-        for target, grad in zip(self.grads, grads, strict=True):
-            target.copy_(grad)
-        self._descend(adam)
+        logits = self.network.logits([part.to(self.dtype) for part in self.parameters], inputs)
+        is_example = labels != PADDING
+        negated_losses = self.loss.negated(logits, (labels * is_example).long())
+        # This is the sum of the lanes' mean losses. A NaN in one reaches no other lane's gradient.
+        loss = (negated_losses * (is_example / -is_example.sum(1, keepdim=True).clamp_min(1))).sum()
+        gradients = torch.autograd.grad(
+            loss, self.parameters, allow_unused=True, materialize_grads=True
+        )
+        for target, gradient in zip(self.parameter_gradients, gradients, strict=True):
+            target.copy_(gradient)
+        self._regularise()
+        self._update_weights(adam_factors)
 
-    def _descend(self, adam: Tensor) -> None:
-        grad, spare, algorithm = self.grad, self.spare, self.algorithm
+    def _regularise(self) -> None:
+        """Add the correction and FedProx's term to the gradient, and apply weight decay."""
+        algorithm = self.algorithm
         if self.correction is not None:
-            grad.add_(self.correction)
+            self.gradient.add_(self.correction)
         if algorithm.proximal_mu:
-            grad.add_(torch.sub(self.weights, self.anchor, out=spare), alpha=algorithm.proximal_mu)
+            drift = torch.sub(self.weights, self.anchor, out=self.scratch)
+            self.gradient.add_(drift, alpha=algorithm.proximal_mu)
         if algorithm.penalty:
-            grad.add_(self.weights, alpha=algorithm.penalty)
+            self.gradient.add_(self.weights, alpha=algorithm.penalty)
         if algorithm.shrinkage:
             self.weights.mul_(1 - algorithm.shrinkage)
+
+    def _update_weights(self, adam_factors: Tensor) -> None:
+        """Apply SGD or Adam in place, given Adam's negative step size and epsilon, (lanes, 2)."""
+        algorithm = self.algorithm
+        gradient = self.gradient
         if algorithm.optimizer == "sgd":
-            torch.add(grad, self.first, alpha=algorithm.momentum, out=self.first)
-            self.weights.add_(self.first, alpha=-algorithm.lr)
+            torch.add(gradient, self.first_moment, alpha=algorithm.momentum, out=self.first_moment)
+            self.weights.add_(self.first_moment, alpha=-algorithm.lr)
             return
-        self.first.lerp_(grad, 1 - _BETA_1)
-        self.second.mul_(_BETA_2).addcmul_(grad, grad, value=1 - _BETA_2)
-        torch.sqrt(self.second, out=spare).add_(adam[:, 1:])
-        self.weights.addcmul_(torch.div(self.first, spare, out=spare), adam[:, :1])
+        self.first_moment.lerp_(gradient, 1 - _BETA_1)
+        self.second_moment.mul_(_BETA_2).addcmul_(gradient, gradient, value=1 - _BETA_2)
+        denominator = torch.sqrt(self.second_moment, out=self.scratch).add_(adam_factors[:, 1:])
+        direction = torch.div(self.first_moment, denominator, out=self.scratch)
+        self.weights.addcmul_(direction, adam_factors[:, :1])
+
+
+def _adam_factors(learning_rate: float, step_numbers: np.ndarray) -> np.ndarray:
+    """Return Adam's negative step size and its epsilon, with the bias corrections folded in.
+
+    ``step_numbers`` count from 1. The result has their shape, with a last axis of length 2 added.
+    """
+    steps = np.arange(1, step_numbers.max() + 1)
+    root = np.sqrt(1 - _BETA_2**steps)
+    negative_step_sizes = -learning_rate * root / (1 - _BETA_1**steps)
+    factors = np.stack([negative_step_sizes, ADAM_EPSILON * root], axis=1)
+    return factors.astype(np.float32)[step_numbers - 1]
