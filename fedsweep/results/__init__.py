@@ -1,1 +1,1 @@
-"""The record: a sweep folder's stored format, written and read."""
+"""The stored results: how a sweep folder is written and read. See docs/format.md."""

@@ -1,4 +1,8 @@
-"""The axes of a horizontal sweep, for its config, plan, analysis, MLflow runs and payouts."""
+"""The axes of a horizontal sweep, which are the columns of its plan.
+
+An axis is a setting that can differ between runs, such as the dataset or the seed. Each is declared
+here once, and the config's checks, the analysis, MLflow's parameters and payouts all read it.
+"""
 
 import json
 from collections.abc import Mapping
@@ -10,13 +14,20 @@ import polars as pl
 
 @dataclass(frozen=True)
 class Axis:
-    """A column of the plan, whose values the config lists under ``key``.
+    """A setting that can differ between a sweep's runs, and so is a column of its plan.
 
-    The ``role`` says how runs that differ in it are treated. A ``cell`` or a ``variant`` gets a
-    cell of its own in tables, and a variant also changes what a share means. A ``seed`` is averaged
-    over. Runs that differ ``within`` a trial have the same clients, so their shares are compared.
-    A ``fact`` follows from the other axes. The ``usual`` value goes without saying, and ``short``
-    names the axis in a run's title.
+    Attributes:
+        name: The column's name.
+        dtype: The column's polars type.
+        role: How the analysis treats runs that differ in this axis.
+            ``cell``: they get separate cells in tables.
+            ``variant``: they get separate cells too, and the meaning of a share differs.
+            ``seed``: they are averaged.
+            ``within``: they have the same clients, so their shares are compared.
+            ``fact``: the value merely follows from the other axes.
+        key: The config key that lists the axis's values.
+        usual: The default value, which titles and descriptions leave out.
+        short: The axis's abbreviation in a run's title.
     """
 
     name: str
@@ -44,95 +55,140 @@ AXES = (
     Axis("copy_of", pl.Int64, "fact"),
     Axis("origin", pl.String, "fact"),
 )
-"""``strategy`` is a label, and ``algorithm`` what is behind it. The clients' ``origin`` is
-``dealt`` from one dataset, ``named`` with examples of their own, ``drawn`` by the seed from many
-named ones, or ``recorded`` from a Flower app."""
+"""The standard axes, in the order of the plan's columns.
+
+``strategy`` is the user's label for a strategy, and ``algorithm`` names the algorithm behind it.
+``origin`` says where the clients come from: ``dealt`` if one dataset is partitioned among them,
+``named`` if each has its own examples, ``drawn`` if the seed draws them from many named clients,
+and ``recorded`` if they took part in a Flower app.
+"""
 
 DEALT = pl.col("origin") == "dealt"
+"""Selects the runs whose clients are a partition of one dataset."""
 SEEDED = pl.col("origin").is_in(["dealt", "drawn"])
-"""Runs whose seed decides who their clients are."""
+"""Selects the runs whose seed decides who their clients are."""
 SIZE_IS_TRUTH = DEALT & pl.col("split").str.starts_with("size") & (pl.col("scenario") == "clean")
-"""Runs whose clients differ in nothing but size."""
+"""Selects the runs whose clients differ in nothing but size."""
 
 PLAN_SCHEMA = {axis.name: axis.dtype for axis in AXES}
 USUAL = {axis.name: axis.usual for axis in AXES if axis.usual}
+"""The default value of each axis that has one."""
 GRID_KEYS = ("paired", "participation", "vary_model")
+"""The top-level config keys that a config's ``grid`` may vary."""
 GRID_SECTIONS = ("training", "valuation", "datasets", "strategies")
+"""The config sections whose keys a config's ``grid`` may vary."""
+
+_NOT_IN_TITLE = ("run_id", "shard", "strategy", "dataset", "status", "file", "error", "metric")
+"""The columns that a run's title never shows as ``name=value``."""
 
 
 def is_setting(key: str) -> bool:
-    """Whether a key of the config may be in its ``grid``."""
+    """Return whether a config's ``grid`` may vary this dotted key, such as "training.lr"."""
     return key in GRID_KEYS or ("." in key and key.partition(".")[0] in GRID_SECTIONS)
 
 
 def grid_columns(frame: pl.DataFrame) -> list[str]:
-    return list(filter(is_setting, frame.columns))
+    """Return the names of a frame's columns that hold settings varied by a config's ``grid``."""
+    return [column for column in frame.columns if is_setting(column)]
 
 
-def _setting_axis(key: str, dtype: Any) -> Axis:
-    """A key of the config's ``grid``. A strategy's own setting makes further strategies."""
+def _grid_axis(key: str, dtype: Any) -> Axis:
+    """Return the axis for a key of the config's ``grid``."""
+    # Varying a strategy's own setting makes further strategies, to compare on the same clients.
     return Axis(key, dtype, "within" if key.startswith("strategies.") else "variant")
 
 
 class Axes:
-    """A plan's axes: the standard ones, and then the settings in its ``grid``."""
+    """The axes of one sweep's plan, with the lists of columns by which its runs are grouped.
+
+    Attributes:
+        grid: The names of the settings that the config's ``grid`` varies.
+        all: The standard axes, followed by an axis for each setting in ``grid``.
+        cell: The names of the axes whose role is ``cell``.
+        variant: The names of the axes whose role is ``variant``.
+        trial: Runs that are equal in these columns have the same clients and initial model.
+        clients: Runs that are equal in these expressions have the same clients.
+        selectors: The names of the axes that together identify a run.
+        table_row: The columns that together identify a row of a summary table.
+    """
 
     def __init__(self, plan: pl.DataFrame) -> None:
         self.grid = grid_columns(plan)
-        self.all = [*AXES, *(_setting_axis(name, plan[name].dtype) for name in self.grid)]
-        self.cell, self.variant = self._names("cell"), self._names("variant")
-        self.trial = [*self.cell, *self.variant, *self._names("seed")]
-        """Runs that are equal in these have the same clients and initial model."""
+        self.all = [*AXES, *(_grid_axis(name, plan[name].dtype) for name in self.grid)]
+        self.cell = self._names_with_role("cell")
+        self.variant = self._names_with_role("variant")
+        self.trial = [*self.cell, *self.variant, *self._names_with_role("seed")]
+        # The seed is null here for runs whose clients do not depend on it.
         seed = pl.when(SEEDED).then("seed")
         self.clients = [seed if name == "seed" else pl.col(name) for name in self.trial]
-        """Runs that are equal in these have the same clients."""
-        self.selectors = [*self.trial, *self._names("within")]
+        self.selectors = [*self.trial, *self._names_with_role("within")]
         self.table_row = [*self.cell, "strategy", *USUAL, *self.grid]
 
-    def _names(self, role: str) -> list[str]:
+    def _names_with_role(self, role: str) -> list[str]:
+        """Return the names of the axes that have this role."""
         return [axis.name for axis in self.all if axis.role == role]
 
 
 def recorded(plan: pl.DataFrame) -> bool:
-    """Whether a plan of any kind lists recordings of real Flower federations."""
+    """Return whether a plan, of any kind of study, lists runs recorded from a real Flower app."""
     return "origin" in plan.columns and "recorded" in plan["origin"]
 
 
 def paid_metric(plan: pl.DataFrame) -> str:
-    """The first of the config's metrics, which the plan names unless it is accuracy."""
+    """Return the metric that a sweep's payouts use by default, which is its config's first.
+
+    The plan has a ``metric`` column for it, unless it is accuracy.
+    """
     return str(plan["metric"][0]) if "metric" in plan.columns else "accuracy"
 
 
 def paying_on(plan: pl.DataFrame, metric: str) -> pl.DataFrame:
+    """Return the plan with a ``metric`` column for the payouts' metric, unless that is accuracy."""
     return plan if metric == "accuracy" else plan.with_columns(metric=pl.lit(metric))
 
 
 def described(axes: Mapping[str, object]) -> str:
-    """Axes and their values in words, without those that go without saying."""
-    given = ((axis, value) for axis, value in axes.items() if value not in (None, USUAL.get(axis)))
-    return ", ".join(f"{axis} {as_text(value)}" for axis, value in given)
+    """Return axes and their values as text, such as "dataset mnist, alpha 1".
+
+    An axis is left out if its value is None or its default.
+    """
+    return ", ".join(
+        f"{axis} {as_text(value)}"
+        for axis, value in axes.items()
+        if value not in (None, USUAL.get(axis))
+    )
 
 
 def run_title(run: Mapping[str, Any]) -> str:
-    """A row of any kind of plan in a few words, such as ``Krum mnist α=1 seed=0 e=2 rep=0``."""
-    short = {axis.name: axis.short for axis in AXES if axis.short}
-    if run.get("origin") == "recorded":
-        short = {"replicate": "rep"} if run["replicate"] else {}
-    elif "origin" not in run:  # A vertical study's run, or a search's trial.
-        skipped = ("run_id", "shard", "strategy", "dataset", "status", "file", "error", "metric")
-        short = {name: name for name in run if name not in skipped}
-    grid = {key: key for key in run if is_setting(key) and not key.startswith("strategies.")}
+    """Return a short title for a row of any plan, such as ``Krum mnist α=1 seed=0 e=2 rep=0``."""
     words = [run.get("strategy"), run.get("dataset")]
-    words += [f"{short[a]}={as_text(run[a])}" for a in short if run.get(a) is not None]
-    words += [run[axis] for axis, usual in USUAL.items() if run.get(axis, usual) != usual]
-    words += [f"{key}={as_text(run[key])}" for key in grid if run[key] is not None]
-    return " ".join(filter(None, words))
+    for column, label in _title_labels(run).items():
+        if run.get(column) is not None:
+            words.append(f"{label}={as_text(run[column])}")
+    for axis, default in USUAL.items():
+        if run.get(axis, default) != default:
+            words.append(run[axis])
+    for key, value in run.items():
+        if is_setting(key) and not key.startswith("strategies.") and value is not None:
+            words.append(f"{key}={as_text(value)}")
+    return " ".join(word for word in words if word)
+
+
+def _title_labels(run: Mapping[str, Any]) -> dict[str, str]:
+    """Return the columns that a run's title shows as ``label=value``, each with its label."""
+    if "origin" not in run:  # The run belongs to a vertical study or a tuning search.
+        return {column: column for column in run if column not in _NOT_IN_TITLE}
+    if run["origin"] == "recorded":
+        return {"replicate": "rep"} if run["replicate"] else {}
+    return {axis.name: axis.short for axis in AXES if axis.short}
 
 
 def as_text(value: object) -> str:
-    """An axis's value as a user would write it."""
+    """Return a setting's value as a user would write it: "true" for True, and "1" for 1.0."""
     if isinstance(value, bool | None):
         return str(value).lower()
     if isinstance(value, dict | list):
         return json.dumps(value)
-    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return str(value)

@@ -1,4 +1,4 @@
-"""Reading what folders of formats 1 and 2 stored as format 3 would store it."""
+"""Upgrading what a sweep folder of format 1 or 2 holds to format 3, as it is read."""
 
 import contextlib
 import json
@@ -15,39 +15,52 @@ _QUOTATION = re.compile(
     | (?<=\ has)\ ["'](?=.*(?:no\ value\ in\ common|where\ all\ others))
     | (?<=the\ label)\ ["'](?=.*occurs\ once) | (?<=\ is)\ (?=.*but\ elsewhere\ mostly) ).*"""
 )
-"""From the place where a note on a table began to quote cells or lines, to its end."""
+"""Matches an old note about a table, from where it starts to quote cells or lines to its end."""
 
 
 def without_cells(notes: list[str]) -> list[str]:
-    """Stored notes on reading a table, cut short where they quote a cell."""
+    """Return stored notes about a table, each cut short where it starts to quote the table."""
     return [_QUOTATION.sub(" […]", note) for note in notes]
 
 
 def upgraded_manifest(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
-    for read in manifest.get("read", {}).values():
-        read.update({key: without_cells(notes) for key, notes in read.items()})
+    """Upgrade the content of an older folder's sweep.json in place, and return it.
+
+    Notes lose any table cells that they quote, and the partners whose labels look random are added
+    to the config.
+    """
+    for messages in manifest.get("read", {}).values():
+        messages.update({key: without_cells(notes) for key, notes in messages.items()})
     partners = manifest.get("config", {}).get("datasets", {}).get("partners")
-    if partners and (names := _marked_by_value(folder)):
-        partners["random_labels"] = names
+    if partners:
+        names = _partners_with_random_labels(folder)
+        if names:
+            partners["random_labels"] = names
     return manifest
 
 
-def _marked_by_value(folder: Path) -> list[str]:
-    """The partners whose labels look random, which ``value`` kept only in its statements."""
+def _partners_with_random_labels(folder: Path) -> list[str]:
+    """Return the partners that a payout statement for this folder's runs marks as random.
+
+    Before format 3, ``fedsweep value`` stored that mark only in its statements.
+    """
     for path in sorted(folder.glob("payouts/*/statement.json")):
         with contextlib.suppress(OSError, ValueError, LookupError, pl.exceptions.PolarsError):
             statement = json.loads(path.read_bytes())
             marked = [client["name"] for client in statement["clients"] if client.get("like_noise")]
-            planned = pl.read_parquet((folder / "plan.parquet").read_bytes())["run_id"]
-            if marked and statement["runs"][0]["run_id"] in planned:
+            planned_ids = pl.read_parquet((folder / "plan.parquet").read_bytes())["run_id"]
+            if marked and statement["runs"][0]["run_id"] in planned_ids:
                 return marked
     return []
 
 
 def upgraded_plan(plan: pl.DataFrame) -> pl.DataFrame:
-    """A horizontal plan with the ``origin`` of its clients, which used to be implied."""
+    """Add the ``origin`` column to an older horizontal plan, and return any other plan as it is.
+
+    Older formats only implied where a run's clients came from.
+    """
     if "origin" in plan.columns or "copy_of" not in plan.columns:
         return plan
-    real = pl.when(shard="recording").then(pl.lit("recorded")).otherwise(pl.lit("named"))
-    origin = pl.when(pl.col("alpha").is_null()).then(real).otherwise(pl.lit("dealt"))
+    unpartitioned = pl.when(shard="recording").then(pl.lit("recorded")).otherwise(pl.lit("named"))
+    origin = pl.when(pl.col("alpha").is_null()).then(unpartitioned).otherwise(pl.lit("dealt"))
     return plan.insert_column(plan.get_column_index("copy_of") + 1, origin.alias("origin"))

@@ -1,4 +1,8 @@
-"""A horizontal run's stored row: its clients, and every coalition's utility in every round."""
+"""Writing and reading a horizontal run's stored row.
+
+The row holds the run's clients, and the utility of every scored coalition in every round.
+docs/format.md lists its columns.
+"""
 
 import json
 import math
@@ -34,21 +38,26 @@ _SCHEMA: dict[str, Any] = {
     "coalition": pl.List(pl.Binary),
     "metrics": pl.String,
 }
-"""Beside these, each metric has the lists ``round_NAME`` and ``coalition_NAME``.
+"""The columns that every row has.
 
-Further lists of numbers, which only some runs have, start with ``extra_``.
+Each metric adds the lists ``round_NAME`` and ``coalition_NAME``. Further lists of numbers, which
+only some runs have, start with ``extra_``.
 """
+_SMALL_COLUMNS = "^(run_id|names|classes|metrics|complete_games|valuation|seed|replicate)$"
+"""Matches the columns that are short enough to be read as Python objects for every run."""
 
 RESERVED = {"participants", "method", "rule", "coalitions", "round", "coalition", "run_id"}
 """No metric can have one of these names, since the columns would clash."""
 
 
 class StoredMetric(NamedTuple):
-    """``base_rate`` is the score of a model that knows only the labels' base rate."""
+    """What a run stores about a metric, so that its scores can be interpreted later."""
 
     lower_is_better: bool = False
     base_rate: float | None = None
+    """The score of a model that knows only the labels' base rate."""
     aliases: Sequence[str] = ()
+    """Other names by which the metric's scores can be asked for."""
 
 
 DEFAULT_METRICS = {"accuracy": StoredMetric(), "loss": StoredMetric(lower_is_better=True)}
@@ -66,19 +75,28 @@ def to_row(
     metrics: Mapping[str, StoredMetric] = DEFAULT_METRICS,
     extras: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """One run as a row for ``to_frame``. ``games`` are rounds 1, 2, ... in order.
+    """Return one run's results as a row, by column name, for ``to_frame``.
 
-    A game has a column for each of the ``metrics``, or for the first few.
+    Args:
+        run_id: The run's id.
+        settings: The settings that the id is a hash of.
+        provenance: JSON that names the device and the software that computed the run.
+        names: Each client's name.
+        sizes: Each client's number of training examples.
+        classes: The number of classes, which is 1 for a regression and None if it is unknown.
+        games: The scored coalitions of rounds 1, 2, ... in order. A game has a column of scores
+            for each of the ``metrics``, or for the first few, in which case the rest are NaN.
+        diverged: Whether training diverged.
+        metrics: The stored metrics, by name.
+        extras: Further lists of numbers, each stored as the column ``extra_NAME``.
     """
     clients = len(names)
-    utilities = _stacked([game.utilities for game in games], len(metrics))
-    outcomes = _stacked([np.array([game.outcome]) for game in games], len(metrics))
-    scores = {
-        f"{part}_{name}": table[:, column].tolist()
-        for part, table in (("round", outcomes), ("coalition", utilities))
-        for column, name in enumerate(metrics)
-    }
-    return {
+    scores = _score_columns(games, list(metrics))
+    accuracies = scores.get("round_accuracy")
+    coalition_masks = [
+        mask for game in games for mask in _bit_masks(game.coalitions, game, clients)
+    ]
+    row = {
         "run_id": run_id,
         "status": "diverged" if diverged else "done",
         "settings": json.dumps(settings, sort_keys=True),
@@ -86,95 +104,131 @@ def to_row(
         "names": list(names),
         "sizes": list(sizes),
         "classes": classes,
-        "accuracy": None if diverged else (scores.get("round_accuracy") or [None])[-1],
+        "accuracy": accuracies[-1] if accuracies and not diverged else None,
         "complete_games": all(
             game.method == "exact" and len(game.participants) == clients for game in games
         ),
-        "round_participants": [
-            _masks(np.ones((1, len(game.participants)), dtype=bool), game, clients)[0]
-            for game in games
-        ],
+        "round_participants": [_participants_mask(game, clients) for game in games],
         "round_method": [game.method for game in games],
         "round_rule": [game.rule for game in games],
         "round_coalitions": [len(game.coalitions) for game in games],
-        "coalition": [mask for game in games for mask in _masks(game.coalitions, game, clients)],
+        "coalition": coalition_masks,
         "metrics": json.dumps({name: metric._asdict() for name, metric in metrics.items()}),
         **scores,
-        **{f"extra_{name}": list(map(float, values)) for name, values in (extras or {}).items()},
+    }
+    for name, values in (extras or {}).items():
+        row[f"extra_{name}"] = list(map(float, values))
+    return row
+
+
+def _score_columns(games: Sequence[RoundGame], metrics: list[str]) -> dict[str, list[float]]:
+    """Return a row's ``round_NAME`` and ``coalition_NAME`` lists for each of the metrics."""
+    tables = {
+        "round": _stack_padded([np.array([game.outcome]) for game in games], len(metrics)),
+        "coalition": _stack_padded([game.utilities for game in games], len(metrics)),
+    }
+    return {
+        f"{prefix}_{name}": table[:, column].tolist()
+        for prefix, table in tables.items()
+        for column, name in enumerate(metrics)
     }
 
 
-def _stacked(tables: list[np.ndarray], width: int) -> np.ndarray:
-    stacked, start = np.full((sum(map(len, tables)), width), np.nan), 0
+def _stack_padded(tables: list[np.ndarray], width: int) -> np.ndarray:
+    """Stack matrices one below another, and pad each on the right with NaN to ``width`` columns."""
+    stacked = np.full((sum(map(len, tables)), width), np.nan)
+    start = 0
     for table in tables:
-        stacked[start : (start := start + len(table)), : table.shape[1]] = table
+        end = start + len(table)
+        stacked[start:end, : table.shape[1]] = table
+        start = end
     return stacked
 
 
 def to_frame(rows: list[dict[str, Any]]) -> pl.DataFrame:
-    """Rows from ``to_row`` as one frame. The runs must have the same metrics."""
+    """Return rows from ``to_row`` as one typed frame. The runs must have the same metrics."""
     schema = {name: _SCHEMA.get(name, pl.List(pl.Float64)) for row in rows for name in row}
     return pl.DataFrame({name: [row.get(name) for row in rows] for name in schema}, schema)
 
 
-def _masks(coalitions: np.ndarray, game: RoundGame, clients: int) -> list[bytes]:
-    """Little-endian bit masks over all of the run's clients, as wide as they need."""
+def _bit_masks(coalitions: np.ndarray, game: RoundGame, clients: int) -> list[bytes]:
+    """Return each coalition as little-endian bytes, in which bit i stands for the run's client i.
+
+    ``coalitions`` is a boolean matrix, (coalitions, the round's participants).
+    """
     members = np.zeros((len(coalitions), clients), dtype=bool)
     members[:, list(game.participants)] = coalitions
     packed = np.packbits(members, axis=1, bitorder="little")
+    # Viewing each row as one opaque item lets NumPy convert all rows to bytes in a single call.
     return list(packed.view(f"V{packed.shape[1]}").ravel().tolist())
+
+
+def _participants_mask(game: RoundGame, clients: int) -> bytes:
+    """Return the bit mask of the clients that took part in a round."""
+    everyone = np.ones((1, len(game.participants)), dtype=bool)
+    return _bit_masks(everyone, game, clients)[0]
 
 
 @dataclass(frozen=True)
 class StoredRun:
-    """A run read back. A ``retrained`` run has one round's game, however many rounds it trained."""
+    """One horizontal run, read back from the stored results."""
 
     run_id: str
     names: list[str]
+    """Each client's name."""
     sizes: np.ndarray
+    """Each client's number of training examples."""
     games: list[Game]
+    """The coalitions' scores. One game holds all rounds if each scored every coalition."""
     curves: dict[str, np.ndarray]
     """For each metric, the global model's score after each round of training."""
     metrics: Sequence[str]
     """The stored metrics. The games and curves also have them under any aliases."""
     retrained: bool
+    """Whether each coalition trained its own model. The run then has a game of just one round."""
     seed: int
     replicate: int
     seconds: np.ndarray | None
     """The time spent on training, on the games, and on each of the ``measures``."""
     measures: dict[str, np.ndarray]
-    """For each measure, its scores (rounds × clients)."""
+    """For each further measure of contribution, its scores (rounds × clients)."""
     rows: np.ndarray | None
-    """Each named client's rows, including those that were tested on."""
+    """Each named client's number of rows, including those that were tested on."""
     test_share: float | None
+    """The fraction of the named clients' rows that is tested on, or 1 for a separate test set."""
     halves: dict[str, np.ndarray]
     """For each metric, the score of a model trained on half of each client's rows alone."""
     one_class: Sequence[int] = ()
-    """The named clients, in a task of two classes or of amounts, that have only one label."""
+    """The named clients whose labels are all equal, in a regression or a task of two classes."""
     random_labels: Sequence[str] = ()
     """The clients whose labels ``fedsweep value`` found to look random."""
 
     @property
     def rounds(self) -> int:
+        """The number of rounds whose coalitions were scored."""
         return sum(game.rounds for game in self.games)
 
     @property
     def clients(self) -> int:
+        """The number of clients."""
         return len(self.sizes)
 
     @property
     def took_part(self) -> np.ndarray:
-        """By client, whether it was in any round. If none was, all count."""
+        """Whether each client took part in any round, (clients,). If none did, all are True."""
         present = np.any([game.coalitions.any(axis=0) for game in self.games], axis=0)
         return present | ~present.any()
 
     @property
     def models_scored(self) -> int:
-        """Over all rounds. The empty coalition needs no model."""
+        """The number of coalitions scored over all rounds, not counting the empty coalition."""
         return sum(game.rounds * (len(game.coalitions) - 1) for game in self.games)
 
-    def in_order(self, names: Sequence[str]) -> "StoredRun":
-        """The same run with its clients numbered as in ``names``, if those are its clients."""
+    def with_client_order(self, names: Sequence[str]) -> "StoredRun":
+        """Return the run with its names, sizes and games in the clients' order in ``names``.
+
+        The run is returned unchanged if ``names`` are not exactly its clients.
+        """
         if self.names == names or sorted(self.names) != sorted(names):
             return self
         order = [self.names.index(name) for name in names]
@@ -182,119 +236,185 @@ class StoredRun:
         return replace(self, names=list(names), sizes=self.sizes[order], games=games)
 
 
-def _own_names(metrics: Mapping[str, StoredMetric]) -> dict[str, str]:
-    """Each name and alias with the name that it is stored under, accuracy and loss first."""
-    names = {name: own for own, metric in metrics.items() for name in (own, *metric.aliases)}
-    return {name: names[name] for name in (*DEFAULT_METRICS, *names) if name in names}
+def _stored_names(metrics: Mapping[str, StoredMetric]) -> dict[str, str]:
+    """Map each metric's name and aliases to its stored name, with accuracy and loss first."""
+    stored_as = {}
+    for stored_name, metric in metrics.items():
+        for name in (stored_name, *metric.aliases):
+            stored_as[name] = stored_name
+    return {name: stored_as[name] for name in (*DEFAULT_METRICS, *stored_as) if name in stored_as}
 
 
 @lru_cache(maxsize=64)
-def _metrics(text: str | None) -> Mapping[str, StoredMetric]:
-    """Format 1 has no such text."""
-    return {n: StoredMetric(**m) for n, m in json.loads(text).items()} if text else DEFAULT_METRICS
+def _parse_metrics(metrics_json: str | None) -> Mapping[str, StoredMetric]:
+    """Parse a row's ``metrics`` column. Format 1 has none, and stores accuracy and loss."""
+    if not metrics_json:
+        return DEFAULT_METRICS
+    return {name: StoredMetric(**fields) for name, fields in json.loads(metrics_json).items()}
 
 
 @lru_cache(maxsize=64)
-def _scales(text: str | None, classes: int | None) -> dict[str, Scale]:
-    """Guessing is uniform over the classes for accuracy and loss, and else by the base rate."""
-    metrics, scales = _metrics(text), {}
+def _metric_scales(metrics_json: str | None, classes: int | None) -> dict[str, Scale]:
+    """Return each metric's direction and the score of guessing, by its name and its aliases.
+
+    For accuracy and loss, a guess is uniform over the classes. Otherwise it is the base rate.
+    """
+    metrics = _parse_metrics(metrics_json)
+    uniform_scores = {}
     # A regression is stored with one class, since its model has one output.
-    uniform = (
-        {"accuracy": 1 / classes, "loss": math.log(classes)} if classes and classes > 1 else {}
-    )
-    for name, own in _own_names(metrics).items():
-        known = (uniform[each] for each in (name, *metrics[own].aliases) if each in uniform)
-        scales[name] = Scale(metrics[own].lower_is_better, next(known, metrics[own].base_rate))
+    if classes and classes > 1:
+        uniform_scores = {"accuracy": 1 / classes, "loss": math.log(classes)}
+    scales = {}
+    for name, stored_name in _stored_names(metrics).items():
+        metric = metrics[stored_name]
+        uniform_names = [alias for alias in (name, *metric.aliases) if alias in uniform_scores]
+        guessing_score = uniform_scores[uniform_names[0]] if uniform_names else metric.base_rate
+        scales[name] = Scale(metric.lower_is_better, guessing_score)
     return scales
 
 
 def final_scores(record: Record, runs: pl.DataFrame) -> Iterator[pl.DataFrame]:
-    """``run_id`` and the last round's score in each metric, for scanned runs that are done."""
+    """Yield frames of ``run_id`` and each metric's score after the last round, one per file.
 
-    def wanted(column: str) -> bool:
+    ``runs`` are rows of ``record.scan().runs``. Only those whose status is ``done`` are read.
+    """
+
+    def is_needed(column: str) -> bool:
+        """Return whether a column describes the metrics or holds a metric's score by round."""
         return column == "metrics" or (column.startswith("round_") and column not in _SCHEMA)
 
-    for frame in record.read(runs.filter(status="done"), wanted):
-        names = _own_names(_metrics(frame.row(0, named=True).get("metrics")))
-        last = {name: frame[f"round_{own}"].list.last() for name, own in names.items()}
-        yield pl.DataFrame({"run_id": frame["run_id"], **last})
+    for frame in record.read(runs.filter(status="done"), is_needed):
+        metrics = _parse_metrics(frame.row(0, named=True).get("metrics"))
+        last_scores = {
+            name: frame[f"round_{stored_name}"].list.last()
+            for name, stored_name in _stored_names(metrics).items()
+        }
+        yield pl.DataFrame({"run_id": frame["run_id"], **last_scores})
 
 
 def read_runs(record: Record, runs: pl.DataFrame) -> Iterator[StoredRun]:
-    """The stored games of scanned runs, file by file.
+    """Yield the stored results of ``runs``, which are rows of ``record.scan().runs``.
 
-    Recordings number their clients as they arrive, so those with the same clients are numbered as
-    the folder's first of them.
+    Runs recorded from a Flower app number their clients in order of arrival. So such runs with the
+    same clients are all renumbered to match the first of them.
     """
-    orders: dict[frozenset[str], list[str]] = {}
-    for names in runs["names"].drop_nulls().to_list() if recorded(runs) else ():
-        orders.setdefault(frozenset(names), names)
+    client_orders: dict[frozenset[str], list[str]] = {}
+    if recorded(runs):
+        for names in runs["names"].drop_nulls().to_list():
+            client_orders.setdefault(frozenset(names), names)
     datasets = record.manifest.get("config", {}).get("datasets", {})
     for frame in record.read(runs):
         for run, dataset in zip(stored_runs(frame), frame["dataset"], strict=True):
-            if marked := datasets.get(dataset, {}).get("random_labels"):
-                run = replace(run, random_labels=marked)
-            yield run.in_order(orders.get(frozenset(run.names), run.names)) if orders else run
+            random_labels = datasets.get(dataset, {}).get("random_labels")
+            if random_labels:
+                run = replace(run, random_labels=random_labels)
+            if client_orders:
+                run = run.with_client_order(client_orders.get(frozenset(run.names), run.names))
+            yield run
 
 
 def stored_runs(frame: pl.DataFrame) -> Iterator[StoredRun]:
-    """The runs in stored rows that come with their plan columns."""
+    """Yield a ``StoredRun`` for each row of a frame of stored results joined with the plan."""
+    arrays_by_column = _list_columns_as_arrays(frame)
+    for index, row in enumerate(frame.select(_SMALL_COLUMNS).iter_rows(named=True)):
+        arrays = {column: by_row[index] for column, by_row in arrays_by_column.items()}
+        # The coalitions' masks are long, and are needed only if some coalitions were left out.
+        if not row["complete_games"]:
+            row = frame.row(index, named=True)
+        yield _stored_run(row, arrays)
+
+
+def _list_columns_as_arrays(frame: pl.DataFrame) -> dict[str, list[np.ndarray]]:
+    """Return ``sizes`` and each column of float lists as an array per row, empty for a null."""
+    # Converting a whole column at once and splitting it is faster than converting each row.
     numeric = frame.select("sizes", pl.col(pl.List(pl.Float64)))
-    ends = numeric.select(pl.all().list.len().fill_null(0).cum_sum())
-    flat = numeric.select(pl.all().explode().drop_nulls().implode())
-    lists = {
-        column.name: np.split(column[0].to_numpy(), ends[column.name].to_numpy()[:-1])
-        for column in flat
+    row_ends = numeric.select(pl.all().list.len().fill_null(0).cum_sum())
+    flattened = numeric.select(pl.all().explode().drop_nulls().implode())
+    return {
+        column.name: np.split(column[0].to_numpy(), row_ends[column.name].to_numpy()[:-1])
+        for column in flattened
     }
-    small = "^(run_id|names|classes|metrics|complete_games|valuation|seed|replicate)$"
-    for index, row in enumerate(frame.select(small).iter_rows(named=True)):
-        own = {column: each[index] for column, each in lists.items()}
-        metrics, clients = _metrics(row.get("metrics")), len(row["names"])
-        stored_as, scales = _own_names(metrics), _scales(row.get("metrics"), row["classes"])
-        scores = {name: own[f"coalition_{column}"] for name, column in stored_as.items()}
-        resampled = {name: once[None] for name, once in _extras(own, "resampled_").items()}
-        if row["complete_games"]:
-            scores = {name: each.reshape(-1, 2**clients) for name, each in scores.items()}
-            games = [Game(all_coalitions(clients), scores, scales, "exact", resampled)]
-        else:
-            rounds = _rounds(frame.row(index, named=True), scores, clients)
-            games = [
-                Game(members, part, scales, method, resampled) for members, part, method in rounds
-            ]
-        curves = {name: own[f"round_{column}"] for name, column in stored_as.items()}
-        extras = _extras(own, "")
-        yield StoredRun(
-            *(row["run_id"], row["names"], own["sizes"], games),
-            curves=curves | _extras(own, "curve_"),
-            metrics=tuple(metrics),
-            retrained=row["valuation"] == "retrain",
-            seed=row["seed"],
-            replicate=row["replicate"],
-            seconds=extras.get("seconds"),
-            measures={
-                n: s.reshape(-1, clients) for n, s in sorted(_extras(own, "measure_").items())
-            },
-            rows=extras.get("rows"),
-            test_share=float(extras["test_share"][0]) if "test_share" in extras else None,
-            halves=_extras(own, "halves_"),
-            one_class=[
-                k for k, n in enumerate(extras.get("labels", ())) if n == 1 and row["classes"] < 3
-            ],
-        )
 
 
-def _extras(lists: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
-    """A run's ``extra_`` lists that start with a prefix, by the rest of their names."""
-    start = f"extra_{prefix}"
-    return {n.removeprefix(start): v for n, v in lists.items() if n.startswith(start) and len(v)}
+def _stored_run(row: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> StoredRun:
+    """Build a run from its stored row. ``arrays`` holds the row's lists of numbers, by column."""
+    clients = len(row["names"])
+    metrics = _parse_metrics(row.get("metrics"))
+    stored_as = _stored_names(metrics)
+    curves = {name: arrays[f"round_{stored_name}"] for name, stored_name in stored_as.items()}
+    extras = _extras_with_prefix(arrays, "")
+    measures = {
+        name: scores.reshape(-1, clients)
+        for name, scores in sorted(_extras_with_prefix(arrays, "measure_").items())
+    }
+    one_class = [
+        client
+        for client, distinct_labels in enumerate(extras.get("labels", ()))
+        if distinct_labels == 1 and row["classes"] < 3
+    ]
+    return StoredRun(
+        run_id=row["run_id"],
+        names=row["names"],
+        sizes=arrays["sizes"],
+        games=_stored_games(row, arrays, stored_as),
+        curves=curves | _extras_with_prefix(arrays, "curve_"),
+        metrics=tuple(metrics),
+        retrained=row["valuation"] == "retrain",
+        seed=row["seed"],
+        replicate=row["replicate"],
+        seconds=extras.get("seconds"),
+        measures=measures,
+        rows=extras.get("rows"),
+        test_share=float(extras["test_share"][0]) if "test_share" in extras else None,
+        halves=_extras_with_prefix(arrays, "halves_"),
+        one_class=one_class,
+    )
 
 
-def _rounds(
+def _stored_games(
+    row: dict[str, Any], arrays: Mapping[str, np.ndarray], stored_as: Mapping[str, str]
+) -> list[Game]:
+    """Return one game for all of a run's rounds if every round is complete, or else one per round.
+
+    ``stored_as`` maps each metric's names to the name that it is stored under.
+    """
+    clients = len(row["names"])
+    scales = _metric_scales(row.get("metrics"), row["classes"])
+    scores = {name: arrays[f"coalition_{stored_name}"] for name, stored_name in stored_as.items()}
+    resampled = {
+        name: values[None] for name, values in _extras_with_prefix(arrays, "resampled_").items()
+    }
+    if row["complete_games"]:
+        by_round = {name: values.reshape(-1, 2**clients) for name, values in scores.items()}
+        return [Game(all_coalitions(clients), by_round, scales, "exact", resampled)]
+    return [
+        Game(coalitions, round_scores, scales, method, resampled)
+        for coalitions, round_scores, method in _split_into_rounds(row, scores, clients)
+    ]
+
+
+def _extras_with_prefix(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    """Return the non-empty arrays that are named ``extra_<prefix><name>``, by ``<name>``."""
+    full_prefix = f"extra_{prefix}"
+    return {
+        column.removeprefix(full_prefix): values
+        for column, values in arrays.items()
+        if column.startswith(full_prefix) and len(values)
+    }
+
+
+def _split_into_rounds(
     row: dict[str, Any], scores: Mapping[str, np.ndarray], clients: int
 ) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray], str]]:
-    """Each round's coalitions, their scores, and the method that chose them."""
-    packed = np.frombuffer(b"".join(row["coalition"]), np.uint8).reshape(-1, -(-clients // 8))
-    members = np.unpackbits(packed, axis=1, count=clients, bitorder="little").astype(bool)
-    edges = pairwise(np.cumsum([0, *row["round_coalitions"]]))
-    for (start, end), method in zip(edges, row["round_method"], strict=True):
-        yield members[start:end], {n: each[None, start:end] for n, each in scores.items()}, method
+    """Yield each round's coalitions, their scores, and the method that chose the coalitions.
+
+    The coalitions are a boolean matrix, (coalitions, clients). The scores are (1, coalitions) for
+    each metric.
+    """
+    mask_bytes = math.ceil(clients / 8)
+    packed = np.frombuffer(b"".join(row["coalition"]), np.uint8).reshape(-1, mask_bytes)
+    coalitions = np.unpackbits(packed, axis=1, count=clients, bitorder="little").astype(bool)
+    bounds = pairwise(np.cumsum([0, *row["round_coalitions"]]))
+    for (start, end), method in zip(bounds, row["round_method"], strict=True):
+        round_scores = {name: values[None, start:end] for name, values in scores.items()}
+        yield coalitions[start:end], round_scores, method

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, and files that carry their own checksum."""
+"""Writing files and folders so that they appear whole or not at all, and checksums inside files."""
 
 import contextlib
 import errno
@@ -12,16 +12,19 @@ from pathlib import Path
 
 from fedsweep.errors import InputError
 
-_MARK, _DIGITS = b"fedsweep-sha256:", 64
-BLANK_CHECKSUM = _MARK + b"0" * _DIGITS
+_CHECKSUM_PREFIX = b"fedsweep-sha256:"
+_CHECKSUM_DIGITS = 64
+BLANK_CHECKSUM = _CHECKSUM_PREFIX + b"0" * _CHECKSUM_DIGITS
+"""The placeholder that a writer puts into a file's content, for ``with_checksum`` to fill in."""
+_ABANDONED_AFTER_SECONDS = 3600
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Replace a file in one step, so that a reader never sees part of it."""
+    """Create or replace a file in one step, so that a reader never sees part of it."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         try:
-            _write(partial, content)
+            _write_new_file(partial, content)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -29,7 +32,8 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
 
 
-def _write(path: Path, content: bytes) -> None:
+def _write_new_file(path: Path, content: bytes) -> None:
+    """Create a file and any missing parent folders, and wait until the content is on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("xb") as file:
         file.write(content)
@@ -38,57 +42,73 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def publish(folder: Path, files: Mapping[str, bytes], remove: Iterable[str] = ()) -> None:
-    """Put files into a folder by relative name, and ``remove`` others: all of that, or none.
+    """Write ``files`` into a folder and delete those in ``remove``, or on failure change nothing.
 
-    They are staged first. A new folder then takes one rename. In an existing one, which may hold
-    other files, they are renamed one by one, and that is undone after any error or interrupt. The
-    last file is the first to go and the last to come, so even a killed writer leaves it only beside
-    its own.
+    Both are given by names relative to the folder, and other files in the folder are left alone.
+    The last of ``files`` marks the set as complete: even if the writer is killed, that file never
+    stands beside another version of the others.
     """
-    home = folder if folder.exists() else folder.parent
-    stage, moved = home / f".{secrets.token_hex(4)}.staged", list[tuple[Path, Path]]()
+    staging_parent = folder if folder.exists() else folder.parent
+    staging = staging_parent / f".{secrets.token_hex(4)}.staged"
+    try:
+        _remove_abandoned_staging(staging_parent)
+        for name, content in files.items():
+            _write_new_file(staging / "new" / name, content)
+        if not folder.exists():
+            with contextlib.suppress(OSError):  # Another writer may have made it just now.
+                (staging / "new").replace(folder)
+                return
+        _swap_in_staged_files(folder, staging, list(files), remove)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write into {folder}: {error.strerror}") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _swap_in_staged_files(
+    folder: Path, staging: Path, names: list[str], remove: Iterable[str]
+) -> None:
+    """Move a folder's old files to ``staging/old``, and then those in ``staging/new`` into it.
+
+    After any error or interrupt, the moves made so far are undone.
+    """
+    moves: list[tuple[Path, Path]] = []
 
     def move(source: Path, target: Path) -> None:
+        """Rename a file, after noting the move so that it can be undone."""
         target.parent.mkdir(parents=True, exist_ok=True)
-        moved.append((source, target))
+        moves.append((source, target))
         source.replace(target)
 
     try:
-        _remove_abandoned(home)
-        for name, content in files.items():
-            _write(stage / "new" / name, content)
-        if not folder.exists():
-            with contextlib.suppress(OSError):  # Another writer may have made it just now.
-                (stage / "new").replace(folder)
-                return
-        for name in (*reversed(list(files)), *remove):
+        # The last file is the first to go and the last to come.
+        for name in (*reversed(names), *remove):
             if (folder / name).is_dir():
                 raise IsADirectoryError(errno.EISDIR, f"{name} is a folder")
             if os.path.lexists(folder / name):
-                move(folder / name, stage / "old" / name)
-        for name in files:
-            move(stage / "new" / name, folder / name)
-    except BaseException as error:
-        for source, target in reversed(moved):
+                move(folder / name, staging / "old" / name)
+        for name in names:
+            move(staging / "new" / name, folder / name)
+    except BaseException:
+        for source, target in reversed(moves):
             if not os.path.lexists(source):
                 target.replace(source)
-        if isinstance(error, OSError):
-            raise OSError(error.errno, f"cannot write into {folder}: {error.strerror}") from error
         raise
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
 
 
-def _remove_abandoned(folder: Path) -> None:
-    """What a killed writer had staged over an hour ago."""
-    for stage in folder.glob(".????????.staged"):
+def _remove_abandoned_staging(folder: Path) -> None:
+    """Delete the staging folders that killed writers left in a folder over an hour ago."""
+    for staging in folder.glob(".????????.staged"):
         with contextlib.suppress(OSError):
-            if stage.stat().st_mtime < time.time() - 3600:
-                shutil.rmtree(stage)
+            if staging.stat().st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
+                shutil.rmtree(staging)
 
 
 def writable(folder: Path) -> Path:
-    """Refuse a folder that could not be written, before any work is done for it."""
+    """Return a folder's path, or refuse the folder if it could not be created or written into.
+
+    Call this before doing any work whose results are to go there.
+    """
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"cannot write into {folder}: {nearest} is read-only, or is no folder")
@@ -96,12 +116,18 @@ def writable(folder: Path) -> Path:
 
 
 def with_checksum(content: bytes) -> bytes:
-    """Fill in the last checksum in ``content`` with the hash of it all, that field being blank."""
-    before, _, after = content.rpartition(_MARK)
-    checksum = hashlib.sha256(before + BLANK_CHECKSUM + after[_DIGITS:]).hexdigest()
-    return before + _MARK + checksum.encode() + after[_DIGITS:]
+    """Return the content with its last checksum field filled in.
+
+    The checksum is the SHA-256 hash of the whole content while that field is ``BLANK_CHECKSUM``.
+    """
+    before, _, digits_and_after = content.rpartition(_CHECKSUM_PREFIX)
+    after = digits_and_after[_CHECKSUM_DIGITS:]
+    checksum = hashlib.sha256(before + BLANK_CHECKSUM + after).hexdigest()
+    return before + _CHECKSUM_PREFIX + checksum.encode() + after
 
 
 def checksum_holds(content: bytes) -> bool | None:
-    """Whether the content matches its checksum, or None if it has none."""
-    return with_checksum(content) == content if _MARK in content else None
+    """Return whether the content matches the checksum inside it, or None if it has no checksum."""
+    if _CHECKSUM_PREFIX not in content:
+        return None
+    return with_checksum(content) == content

@@ -1,4 +1,4 @@
-"""Writing reports and statements without replacing or deleting anything of the user's.
+"""Writing reports and statements without replacing or deleting any of the user's files.
 
 An output folder keeps a list of the files that fedsweep wrote there, with their hashes. A file that
 is not on the list, or has been changed since, belongs to the user.
@@ -15,59 +15,85 @@ from pathlib import Path
 from fedsweep.errors import InputError
 from fedsweep.results.files import publish, writable, write_atomically
 
-_LIST = ".fedsweep-files.json"
-_OUR_PAGE = b".span { text-align: center; border-bottom: 1px solid #d5dae3; }"
-"""Identifies a report from before format 3, which has no list."""
+_FILE_LIST = ".fedsweep-files.json"
+_OLD_REPORT_SIGNATURE = b".span { text-align: center; border-bottom: 1px solid #d5dae3; }"
+"""A line of CSS that identifies the page of a report from before format 3, which has no list."""
+_SAFE_NAME = re.compile(r"(\w+/)?\w[\w.-]*")
 
 
 def _hash(content: bytes) -> str:
+    """Return the SHA-256 hash of the content, in hexadecimal."""
     return hashlib.sha256(content).hexdigest()
 
 
-def _hash_at(path: Path) -> str | None:
+def _hash_of_file(path: Path) -> str | None:
+    """Return the hash of a file's content, or None if the path is a link or is not a file."""
     return _hash(path.read_bytes()) if path.is_file() and not path.is_symlink() else None
 
 
 def own_files(folder: Path) -> dict[str, str]:
-    """The hashes, by relative name, of the files here that are as fedsweep wrote them."""
+    """Return the files that fedsweep wrote in a folder and that have not been changed since.
+
+    The result maps each file's relative name to its hash. It is empty if the folder's list of
+    files is missing or damaged.
+    """
     with contextlib.suppress(OSError, ValueError, TypeError):
-        listed = json.loads((folder / _LIST).read_bytes())
+        listed = json.loads((folder / _FILE_LIST).read_bytes())
         # The list may come from someone else, so a name must not lead out of the folder.
-        inside = (pair for pair in listed if re.fullmatch(r"(\w+/)?\w[\w.-]*", pair[0]))
-        return {name: given for name, given in inside if _hash_at(folder / name) == given}
+        inside = (pair for pair in listed if _SAFE_NAME.fullmatch(pair[0]))
+        return {
+            name: listed_hash
+            for name, listed_hash in inside
+            if _hash_of_file(folder / name) == listed_hash
+        }
     return {}
 
 
 def check_outputs(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    """Refuse a folder that cannot be written, or has a file of the user's under such a name.
+    """Refuse a folder that is not writable, or where writing ``names`` would replace a user's file.
 
-    Returns its ``own_files``.
+    Return the hashes, by relative name, of the unchanged files that fedsweep wrote there.
     """
-    own, page = own_files(writable(folder)), folder / "index.html"
-    if not (folder / _LIST).exists() and page.is_file() and _OUR_PAGE in page.read_bytes():
-        return own
+    ours = own_files(writable(folder))
+    if _holds_old_report(folder):
+        return ours
     for name in names:
-        if name not in own and os.path.lexists(folder / name):
+        if name not in ours and os.path.lexists(folder / name):
             raise InputError(
                 f"{folder / name} would be replaced, but fedsweep did not write it, or it has been "
                 "changed since; move it away, or choose another --out"
             )
-    return own
+    return ours
+
+
+def _holds_old_report(folder: Path) -> bool:
+    """Return whether a folder holds a report from before format 3, which has no list of files."""
+    if (folder / _FILE_LIST).exists():
+        return False
+    page = folder / "index.html"
+    return page.is_file() and _OLD_REPORT_SIGNATURE in page.read_bytes()
 
 
 def write_outputs(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Write files by relative name, and remove those left over from the last such call.
+    """Write files into a folder by relative name, and remove those left from the previous call.
 
-    The last file is the one that a reader opens first, and ``publish`` treats it so.
+    An ``InputError`` is raised if a user's file would be replaced. The last of ``files`` should be
+    the one that a reader opens first, since it appears only once the others are in place.
     """
-    before = {name: _hash_at(folder / name) for name in files}
-    after = {name: _hash(content) for name, content in files.items()}
-    own = check_outputs(folder, (name for name in files if before[name] != after[name]))
-    stale = {name: given for name, given in own.items() if name not in files}
-    if stale or before != after or own != after:
-        # The list is written first and has both versions, so that a kill disowns no file.
-        listed = [pair for each in (stale, before, after) for pair in each.items() if pair[1]]
-        listing = {_LIST: json.dumps(listed).encode()}
-        if folder.exists():
-            write_atomically(folder / _LIST, listing.pop(_LIST))
-        publish(folder, listing | dict(files), stale)
+    old_hashes = {name: _hash_of_file(folder / name) for name in files}
+    new_hashes = {name: _hash(content) for name, content in files.items()}
+    changed = [name for name in files if old_hashes[name] != new_hashes[name]]
+    ours = check_outputs(folder, changed)
+    if not changed and ours == new_hashes:
+        return
+    stale = {name: file_hash for name, file_hash in ours.items() if name not in files}
+
+    # The list is written first and has both the old hashes and the new. So if the writer is
+    # killed, no file of ours is later mistaken for the user's.
+    listed = [*stale.items(), *old_hashes.items(), *new_hashes.items()]
+    file_list = json.dumps([(name, file_hash) for name, file_hash in listed if file_hash]).encode()
+    if folder.exists():
+        write_atomically(folder / _FILE_LIST, file_list)
+        publish(folder, files, stale)
+    else:
+        publish(folder, {_FILE_LIST: file_list, **files}, stale)

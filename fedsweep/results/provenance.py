@@ -1,4 +1,4 @@
-"""What a result was computed with."""
+"""The description, stored with each result, of the hardware and software that computed it."""
 
 import json
 import platform
@@ -12,16 +12,23 @@ _PACKAGES = ("numpy", "scipy", "scikit-learn", "torch", "torchvision", "ray", "f
 
 @cache
 def provenance(device: str, backend: str | None = None, cuda_trial: str | None = None) -> str:
-    """This process's versions, device and back end, and how any CUDA kernels fared, as JSON."""
-    packages = (*_PACKAGES, "numba") if backend == "kernels" else _PACKAGES
-    return json.dumps(
-        {
-            "device": device,
-            **({"backend": backend} if backend else {}),
-            **({"cuda_trial": cuda_trial} if cuda_trial else {}),
-            "machine": platform.machine(),
-            "python": platform.python_version(),
-            "fedsweep": __version__,
-            **{package: version(package) for package in packages},
-        }
-    )
+    """Return JSON that names the device, the machine's architecture and the software's versions.
+
+    Args:
+        device: The name of the CPU or GPU that trained.
+        backend: The name of the training back end, if there was a choice.
+        cuda_trial: The outcome of trying the CUDA kernels on this GPU, if they were tried.
+    """
+    facts = {"device": device}
+    if backend:
+        facts["backend"] = backend
+    if cuda_trial:
+        facts["cuda_trial"] = cuda_trial
+    facts["machine"] = platform.machine()
+    facts["python"] = platform.python_version()
+    facts["fedsweep"] = __version__
+    for package in _PACKAGES:
+        facts[package] = version(package)
+    if backend == "kernels":
+        facts["numba"] = version("numba")
+    return json.dumps(facts)

@@ -1,7 +1,7 @@
-"""A sweep folder: what was planned, what is done, and what failed. See docs/format.md.
+"""Reading and writing a sweep folder: its planned runs, their results and their failures.
 
 Every file is written whole or not at all, so a reader needs no lock and a killed writer leaves
-nothing half done.
+nothing half done. docs/format.md describes the files.
 """
 
 import contextlib
@@ -34,43 +34,71 @@ from fedsweep.seeds import digest
 
 FORMAT_VERSION = 3
 VALUES = "values.json"
-"""The file of a folder that holds values, and no runs."""
+"""The file in which a valuation by rows is stored. A folder with this file need have no runs."""
 
 _RESULT_NAME = re.compile(r"\w+\.([0-9a-f]{16})\.parquet")
-_RECORDING = "rounds_"
+"""Matches a result file's name, and captures the checksum in it."""
+_RECORDING_PREFIX = "rounds_"
 """Starts the name of a recording's one result file, which is replaced after every round."""
-_MOST_LOG = 2**20
-_DERIVED = ("report", "payouts", "mlartifacts", "mlflow.db*", ".*.lock")
-_RESERVED = ("plan.parquet", "shards", "report", "mlflow.db", "names.json", "tune", "tuned.yaml")
+_MOST_LOG_BYTES = 2**20
+_DERIVED_PATTERNS = ("report", "payouts", "mlartifacts", "mlflow.db*", ".*.lock")
+"""What commands that only read the results may still write in the folder."""
+_RESERVED_NAMES = (
+    "plan.parquet",
+    "shards",
+    "report",
+    "mlflow.db",
+    "names.json",
+    "tune",
+    "tuned.yaml",
+)
 """A folder that has one of these already cannot become a sweep's."""
 
 
-def _parquet(frame: pl.DataFrame, **metadata: str) -> bytes:
+def _to_parquet(frame: pl.DataFrame, **metadata: str) -> bytes:
+    """Return a frame as a Parquet file's bytes, with the format's version in its metadata."""
     buffer = io.BytesIO()
     frame.write_parquet(buffer, metadata={"fedsweep.format": str(FORMAT_VERSION), **metadata})
     return buffer.getvalue()
 
 
 def _checksum(content: bytes) -> str:
+    """Return the checksum for a result file's name: 16 hexadecimal digits of its SHA-256 hash."""
     return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _manifest_checksum(manifest: dict[str, Any]) -> str:
-    """Covers what decides a reader's answer. The plan has the rest, and ``rerun`` compares them."""
+    """Return a checksum of the parts of sweep.json that can change a report or a payout."""
+    # The plan holds the other settings, and `fedsweep rerun` compares the config with the plan.
     config = manifest.get("config", {})
-    datasets = config.get("datasets", {})
-    unpaid = [
-        (name, own["random_labels"]) for name, own in datasets.items() if "random_labels" in own
+    random_labels = [
+        (name, dataset["random_labels"])
+        for name, dataset in config.get("datasets", {}).items()
+        if "random_labels" in dataset
     ]
-    return digest(manifest["kind"], config.get("report"), *unpaid)[:16]
+    return digest(manifest["kind"], config.get("report"), *random_labels)[:16]
+
+
+def _check_manifest(manifest: dict[str, Any]) -> None:
+    """Raise an error if the content of sweep.json lacks a required key or fails its checksum."""
+    checksum = _manifest_checksum(manifest)
+    if "name" not in manifest:
+        raise KeyError("name")
+    # A manifest of format 1 has no checksum.
+    if manifest.get("checksum", checksum) != checksum:
+        raise ValueError("its checksum fails")
 
 
 @dataclass(frozen=True)
 class Scan:
-    """The plan with each run's ``status``, ``file`` and ``error``.
+    """The state of a sweep folder's runs at one moment.
 
-    A status is ``done``, ``diverged``, ``failed`` or ``pending``. ``superseded`` counts stored runs
-    that the current config does not ask for. Recordings also have their clients' ``names``.
+    Attributes:
+        runs: The plan, with three more columns. ``status`` is ``done``, ``diverged``, ``failed``
+            or ``pending``. ``file`` names the run's result file, and ``error`` says why it failed.
+            Runs recorded from a Flower app also have their clients' ``names``.
+        damaged: The result files that fail their checksum.
+        superseded: The number of stored runs that the current config does not ask for.
     """
 
     runs: pl.DataFrame
@@ -78,22 +106,30 @@ class Scan:
     superseded: int
 
     def count(self, *statuses: str) -> int:
+        """Return the number of runs that have any of these statuses."""
         return int(self.runs["status"].is_in(statuses).sum())
 
     def stamp(self, *more: object) -> str:
-        """Changes whenever anything derived from the record would."""
+        """Return a hash of the runs' state and of ``more``, to tell if an output is out of date."""
         return digest(self.runs.drop("shard").write_json(), self.superseded, *more)
 
 
 class Record:
+    """A sweep's folder, with methods to read and write its plan, results and failures.
+
+    The folder need not exist yet. Use ``Record.open`` for one that must.
+    """
+
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser().absolute()
-        self._checked: dict[tuple[str, int, int], pl.DataFrame | None] = {}
-        self._recorded: dict[str, pl.DataFrame] = {}
+        # The answers of _runs_in, by a file's name, size and time of change.
+        self._checked_files: dict[tuple[str, int, int], pl.DataFrame | None] = {}
+        # The whole content of each recording's result file, by the file's name.
+        self._recordings: dict[str, pl.DataFrame] = {}
 
     @classmethod
     def open(cls, folder: str | Path) -> "Record":
-        """An existing sweep, in a format that this version reads."""
+        """Open a sweep's folder, or refuse one that holds no sweep that this version can read."""
         record = cls(folder)
         if not record.exists() and (record.folder / VALUES).exists():
             raise InputError(
@@ -102,24 +138,33 @@ class Record:
             )
         if not record.exists():
             raise InputError(f"{folder} is not a sweep folder: it has no sweep.json")
-        _ = record.manifest
+        _ = record.manifest  # Reading the manifest checks it.
         return record
 
     def exists(self) -> bool:
+        """Return whether the folder holds a sweep, which it does if it has a sweep.json."""
         return (self.folder / "sweep.json").is_file()
 
     def check_usable(self, kind: str) -> None:
-        """Refuse to start a study of this kind among other results, or the user's own files."""
+        """Refuse the folder as the place to run a study of this kind, if it is unsuitable.
+
+        It is unsuitable if it is read-only, holds another kind of study, or has a user's file under
+        a name that a sweep needs.
+        """
         writable(self.folder)
         if self.exists():
             if self.kind != kind:
                 raise InputError(f"{self.folder} holds a {self.kind} study; choose another --out")
             return
-        plan, lock = self.folder / "plan.parquet", self.folder / ".lock"
+        plan = self.folder / "plan.parquet"
         if plan.is_file() and b"fedsweep.format" in plan.read_bytes():
-            return  # A sweep that has lost its sweep.json.
-        # Taking a lock empties its file.
-        for name in (*_RESERVED, *[lock.name] * bool(lock.is_file() and lock.stat().st_size)):
+            return  # This is a sweep that has lost its sweep.json.
+        reserved = list(_RESERVED_NAMES)
+        # Taking a lock empties its file, so a lock file that has content is the user's.
+        lock = self.folder / ".lock"
+        if lock.is_file() and lock.stat().st_size:
+            reserved.append(lock.name)
+        for name in reserved:
             if os.path.lexists(self.folder / name):
                 raise InputError(
                     f"{self.folder} already has a {name} of its own, and a sweep needs that name; "
@@ -128,18 +173,21 @@ class Record:
 
     @property
     def kind(self) -> str:
+        """The kind of study that the folder holds, which is a key of ``kinds.KINDS``."""
         return str(self.manifest["kind"])
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
+        """The content of sweep.json, upgraded to the present format.
+
+        An ``InputError`` is raised if the file is damaged or has a newer format.
+        """
         path = self.folder / "sweep.json"
         try:
             manifest: dict[str, Any] = json.loads(path.read_bytes())
-            newer = manifest["format"] > FORMAT_VERSION
-            if not newer:
-                checksum, _ = _manifest_checksum(manifest), manifest["name"]
-                if manifest.get("checksum", checksum) != checksum:
-                    raise ValueError("its checksum fails")
+            is_newer = manifest["format"] > FORMAT_VERSION
+            if not is_newer:
+                _check_manifest(manifest)
             if manifest["format"] < FORMAT_VERSION:
                 manifest = upgraded_manifest(manifest, self.folder)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -147,7 +195,7 @@ class Record:
                 f"{path} is damaged, or is not fedsweep's. If it is a sweep's, delete it and run "
                 "the same command again, which keeps every result"
             ) from error
-        if newer:
+        if is_newer:
             raise InputError(
                 f"{self.folder} has format version {manifest['format']}, and this fedsweep reads "
                 f"up to {FORMAT_VERSION}; upgrade fedsweep"
@@ -156,26 +204,35 @@ class Record:
 
     @property
     def config_folder(self) -> Path:
-        """Where the config's paths start, allowing for a config that moved with the sweep."""
-        config = Path(self.manifest.get("config_folder", self.folder))
-        written_in = self.manifest.get("folder", self.folder)
-        if not config.is_relative_to(written_in) and os.access(config, os.F_OK):
-            return config
-        return Path(os.path.normpath(self.folder / os.path.relpath(config, written_in)))
+        """The folder that the config's relative paths start from.
+
+        If that was inside the sweep's folder or no longer exists, it is taken to have moved along
+        with the sweep.
+        """
+        config_folder = Path(self.manifest.get("config_folder", self.folder))
+        original_folder = self.manifest.get("folder", self.folder)
+        if not config_folder.is_relative_to(original_folder) and os.access(config_folder, os.F_OK):
+            return config_folder
+        relative = os.path.relpath(config_folder, original_folder)
+        return Path(os.path.normpath(self.folder / relative))
 
     def unwritable(self) -> str | None:
-        """The reason, if any, why writing a report here would fail or land outside the folder."""
+        """Return why writing a report here would fail or land outside the folder, or else None."""
         if not os.access(self.folder, os.W_OK):
             return f"{self.folder} is read-only"
-        inside = self.folder.resolve()
-        for entry in (entry for pattern in _DERIVED for entry in self.folder.glob(pattern)):
-            for path in chain([entry], entry.rglob("*")):
-                if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(inside):
-                    return f"{path} is a link that leads out of the sweep's folder"
+        root = self.folder.resolve()
+        for pattern in _DERIVED_PATTERNS:
+            for entry in self.folder.glob(pattern):
+                for path in chain([entry], entry.rglob("*")):
+                    if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(root):
+                        return f"{path} is a link that leads out of the sweep's folder"
         return None
 
     def destination(self, name: str, out: str | Path | None) -> Path:
-        """The folder for a report or for statements: ``out``, or else ``name`` in this folder."""
+        """Return the folder for a report or statements: ``out``, or else the subfolder ``name``.
+
+        Without ``out``, an ``InputError`` is raised if the sweep's folder is not safe to write in.
+        """
         if out is not None:
             return Path(out).expanduser().absolute()
         if reason := self.unwritable():
@@ -183,12 +240,19 @@ class Record:
         return self.folder / name
 
     def lock(self) -> contextlib.AbstractContextManager[None]:
-        """Be this folder's only writer. The system frees the lock when its holder dies."""
+        """Return a context manager that holds the folder's write lock, or fails if it is taken.
+
+        The operating system frees the lock when its holder dies.
+        """
         return self.exclusive(".lock", f"another fedsweep is already running in {self.folder}")
 
     @contextlib.contextmanager
     def exclusive(self, name: str, refusal: str | None = None) -> Iterator[None]:
-        """Hold a lock. Without a ``refusal``, wait for it."""
+        """Hold the folder's lock file ``name`` inside the block, and create the folder if need be.
+
+        If the lock is taken, raise an ``InputError`` with the message ``refusal``. Without a
+        ``refusal``, wait for the lock.
+        """
         lock = FileLock(self.folder / name, timeout=0 if refusal else -1, thread_local=False)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -203,18 +267,24 @@ class Record:
             lock.release()
 
     def write_plan(self, manifest: dict[str, Any], plan: pl.DataFrame) -> None:
-        """``plan`` has a row per run: ``run_id``, ``shard`` and the grid's axes."""
+        """Write ``plan`` to plan.parquet and ``manifest`` to sweep.json, each with a checksum.
+
+        ``plan`` has a row per run, with its ``run_id``, its ``shard`` and the grid's axes.
+        """
         self.manifest = {"format": FORMAT_VERSION, **manifest, "folder": str(self.folder)}
         self.manifest["checksum"] = _manifest_checksum(manifest)
-        content = _parquet(plan, checksum=BLANK_CHECKSUM.decode())
+        content = _to_parquet(plan, checksum=BLANK_CHECKSUM.decode())
         write_atomically(self.folder / "plan.parquet", with_checksum(content))
         write_atomically(self.folder / "sweep.json", json.dumps(self.manifest, indent=2).encode())
 
     def plan(self) -> pl.DataFrame:
-        path, required = self.folder / "plan.parquet", "checksum" in self.manifest
+        """Return the table of planned runs, a row for each, or refuse a missing or damaged plan."""
+        path = self.folder / "plan.parquet"
+        needs_checksum = "checksum" in self.manifest  # A folder of format 1 has no checksums here.
         with contextlib.suppress(OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
-            holds = checksum_holds(content := path.read_bytes())
-            if holds or (holds is None and not required):
+            content = path.read_bytes()
+            is_intact = checksum_holds(content)
+            if is_intact or (is_intact is None and not needs_checksum):
                 return upgraded_plan(pl.read_parquet(content))
         raise InputError(
             f"{path} is missing or damaged; `fedsweep run` the config again, which keeps every "
@@ -222,30 +292,40 @@ class Record:
         )
 
     def write_results(self, shard: str, rows: pl.DataFrame) -> Path:
-        """Store finished runs: ``run_id``, ``status``, ``settings``, ``provenance`` and more."""
-        content = _parquet(rows)
+        """Store a shard's finished runs in a new result file, and return the file's path.
+
+        ``rows`` has at least the columns ``run_id``, ``status``, ``settings`` and ``provenance``.
+        """
+        content = _to_parquet(rows)
         path = self.folder / "shards" / f"{shard}.{_checksum(content)}.parquet"
         write_atomically(path, content)
         return path
 
     def write_recording(self, rounds: int, row: pl.DataFrame) -> Path:
-        """Should an earlier file survive a crash, readers take the one whose name sorts last."""
-        return self.write_results(f"{_RECORDING}{rounds:06}", row)
+        """Store a recorded Flower run as it stands after ``rounds``, and return the file's path.
+
+        The caller deletes the previous round's file. Should that survive a crash, readers take the
+        file whose name sorts last, which is the one with the most rounds.
+        """
+        return self.write_results(f"{_RECORDING_PREFIX}{rounds:06}", row)
 
     def write_names(self, names: dict[str, str]) -> None:
-        """What to call recorded clients, by the names that they were recorded under."""
+        """Store new names for recorded clients, keyed by the names they were recorded under."""
         content = json.dumps({"names": names, "checksum": BLANK_CHECKSUM.decode()}, indent=2)
         write_atomically(self.folder / "names.json", with_checksum(content.encode()))
 
     def new_names(self) -> dict[str, str]:
-        if not (path := self.folder / "names.json").exists():
+        """Return the names that ``fedsweep rename`` gave to clients, by their recorded names."""
+        path = self.folder / "names.json"
+        if not path.exists():
             return {}
-        if not checksum_holds(content := path.read_bytes()):
+        content = path.read_bytes()
+        if not checksum_holds(content):
             raise InputError(f"{path} is damaged; delete it, and `fedsweep rename` again")
         return dict(json.loads(content)["names"])
 
     def write_failures(self, shard: str, errors: dict[str, str]) -> None:
-        """Set the cause for each of a shard's failed runs; with none, forget earlier ones."""
+        """Replace a shard's stored failures with ``errors``, which gives the causes by run id."""
         path = self.folder / "failures" / f"{shard}.json"
         if errors:
             write_atomically(path, json.dumps(errors, indent=2).encode())
@@ -253,6 +333,7 @@ class Record:
             path.unlink(missing_ok=True)
 
     def failures(self) -> dict[str, str]:
+        """Return the stored cause of each failed run, by run id."""
         errors: dict[str, str] = {}
         for path in sorted(self.folder.glob("failures/*.json")):
             # Without its cause a failed run is merely pending, and runs again all the same.
@@ -261,88 +342,119 @@ class Record:
         return errors
 
     def checkpoint(self, shard: str) -> Path:
+        """Return the path of a shard's checkpoint file, which may not exist."""
         return self.folder / "checkpoints" / f"{shard}.pt"
 
     def append_log(self, shard: str, text: bytes) -> Path:
-        """Keep the last of what a shard's workers printed."""
+        """Append workers' output to a shard's log, keep its last megabyte, and return its path."""
         path = self.folder / "logs" / f"{shard}.log"
-        write_atomically(path, ((path.read_bytes() if path.exists() else b"") + text)[-_MOST_LOG:])
+        earlier = path.read_bytes() if path.exists() else b""
+        write_atomically(path, (earlier + text)[-_MOST_LOG_BYTES:])
         return path
 
     def scan(self, plan: pl.DataFrame | None = None) -> Scan:
-        """Check every result file against its checksum, and match the results to the plan."""
-        plan = self.plan() if plan is None else plan
-        stored, damaged = self._result_files()
-        none = pl.DataFrame(schema=dict.fromkeys(("run_id", "status", "file"), pl.String))
-        results = pl.concat([none, *stored]).unique("run_id", keep="last", maintain_order=True)
-        if recorded(plan):
-            plan = plan.with_columns(names=pl.lit(None, pl.List(pl.String)))
-        if kept := [self._recorded[name] for name in self._recorded.keys() & results["file"]]:
-            latest = pl.concat(rows["run_id", "round_rule", "names"] for rows in kept).select(
-                "run_id",
-                pl.col("names").list.eval(pl.element().replace(self.new_names())),
-                rounds=pl.col("round_rule").list.len().cast(pl.Int64),
-                clients=pl.col("names").list.len().cast(pl.Int64),
-            )
-            # A recording may be ahead of its plan.
-            plan = plan.update(latest, on="run_id")
+        """Return the status of every planned run, after checking each result file's checksum.
+
+        ``plan`` defaults to the folder's stored plan.
+        """
+        if plan is None:
+            plan = self.plan()
+        stored, damaged = self._check_result_files()
+        empty = pl.DataFrame(schema=dict.fromkeys(("run_id", "status", "file"), pl.String))
+        results = pl.concat([empty, *stored]).unique("run_id", keep="last", maintain_order=True)
+        plan = self._update_from_recordings(plan, results)
         failures = pl.DataFrame(
             list(self.failures().items()), {"run_id": pl.String, "error": pl.String}, orient="row"
         )
-        unfinished = pl.when(pl.col("error").is_null()).then(pl.lit("pending"))
+        status_without_result = (
+            pl.when(pl.col("error").is_null()).then(pl.lit("pending")).otherwise(pl.lit("failed"))
+        )
         runs = (
             plan.join(results, on="run_id", how="left", maintain_order="left")
             .join(failures, on="run_id", how="left", maintain_order="left")
             .with_columns(
-                status=pl.col("status").fill_null(unfinished.otherwise(pl.lit("failed"))),
+                status=pl.col("status").fill_null(status_without_result),
+                # A run that has a result keeps no error from an earlier attempt.
                 error=pl.when(pl.col("status").is_null()).then("error"),
             )
         )
-        return Scan(runs, damaged, len(results) - runs["file"].count())
+        return Scan(runs, damaged, superseded=len(results) - runs["file"].count())
 
-    def _result_files(self) -> tuple[list[pl.DataFrame], list[Path]]:
-        """The runs in each sound file, and the damaged files."""
+    def _update_from_recordings(self, plan: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
+        """Return the plan with each recorded run's ``names``, ``rounds`` and ``clients`` filled in.
+
+        They are taken from the run's result file, since a recording may be ahead of its plan.
+        """
+        if recorded(plan):
+            plan = plan.with_columns(names=pl.lit(None, pl.List(pl.String)))
+        recordings = [self._recordings[name] for name in self._recordings.keys() & results["file"]]
+        if not recordings:
+            return plan
+        latest = pl.concat(rows["run_id", "round_rule", "names"] for rows in recordings).select(
+            "run_id",
+            pl.col("names").list.eval(pl.element().replace(self.new_names())),
+            rounds=pl.col("round_rule").list.len().cast(pl.Int64),
+            clients=pl.col("names").list.len().cast(pl.Int64),
+        )
+        return plan.update(latest, on="run_id")
+
+    def _check_result_files(self) -> tuple[list[pl.DataFrame], list[Path]]:
+        """Return a frame of the runs in each intact result file, and the damaged files' paths."""
         while True:
-            paths = sorted(self.folder.glob("shards/*.parquet"))
-            names = {path: _RESULT_NAME.fullmatch(path.name) for path in paths}
+            runs_by_file = {}
             try:
-                found = {path: self._runs_in(path, name[1]) for path, name in names.items() if name}
+                for path in sorted(self.folder.glob("shards/*.parquet")):
+                    if match := _RESULT_NAME.fullmatch(path.name):
+                        runs_by_file[path] = self._runs_in(path, match[1])
             except FileNotFoundError as error:
-                if Path(error.filename).is_symlink():  # Or else a live recorder replaced it.
+                # Unless the file is a broken link, a live recorder has replaced it: list again.
+                if Path(error.filename).is_symlink():
                     raise
             else:
-                sound = [runs for runs in found.values() if runs is not None]
-                return sound, [path for path, runs in found.items() if runs is None]
+                intact = [runs for runs in runs_by_file.values() if runs is not None]
+                damaged = [path for path, runs in runs_by_file.items() if runs is None]
+                return intact, damaged
 
     def _runs_in(self, path: Path, checksum: str) -> pl.DataFrame | None:
-        """A results file's run ids and statuses, or None if it is damaged. The answer is cached."""
-        state = path.stat()
-        key = path.name, state.st_size, state.st_ctime_ns
-        if key not in self._checked:
-            content, runs = path.read_bytes(), None
+        """Return a result file's ``run_id``, ``status`` and ``file``, or None if it is damaged.
+
+        The answer is cached until the file changes.
+        """
+        stat = path.stat()
+        key = (path.name, stat.st_size, stat.st_ctime_ns)
+        if key not in self._checked_files:
+            content = path.read_bytes()
+            runs = None
             if _checksum(content) == checksum:
                 runs = pl.read_parquet(content, columns=["run_id", "status"])
                 runs = runs.with_columns(file=pl.lit(path.name))
-                if path.name.startswith(_RECORDING):  # It may be gone by the time it is wanted.
-                    self._recorded[path.name] = pl.read_parquet(content)
-            self._checked[key] = runs
-        return self._checked[key]
+                # A recording's file may be gone by the time its content is wanted.
+                if path.name.startswith(_RECORDING_PREFIX):
+                    self._recordings[path.name] = pl.read_parquet(content)
+            self._checked_files[key] = runs
+        return self._checked_files[key]
 
     def read(
         self, runs: pl.DataFrame, wanted: Callable[[str], bool] = lambda column: True
     ) -> Iterator[pl.DataFrame]:
-        """The stored rows of scanned runs, a file at a time, beside their plan columns."""
+        """Yield ``runs`` joined with their stored results, in one frame for each result file.
+
+        Args:
+            runs: Rows of ``scan().runs``. Those that have no result are skipped.
+            wanted: Says by its name whether a stored column is needed. Others may be left out.
+        """
         for (name,), planned in runs.drop_nulls("file").group_by("file", maintain_order=True):
-            rows = self._recorded.get(name)
+            rows = self._recordings.get(name)
             if rows is None:
                 content = (self.folder / "shards" / name).read_bytes()
-                columns = [c for c in pl.read_parquet_schema(content) if c == "run_id" or wanted(c)]
+                schema = pl.read_parquet_schema(content)
+                columns = [column for column in schema if column == "run_id" or wanted(column)]
                 rows = pl.read_parquet(content, columns=columns)
-            own = ["run_id", *(column for column in rows.columns if column not in planned.columns)]
-            yield planned.join(rows.select(own), on="run_id", maintain_order="left")
+            added = [column for column in rows.columns if column not in planned.columns]
+            yield planned.join(rows.select("run_id", *added), on="run_id", maintain_order="left")
 
     def tidy(self, damaged: list[Path]) -> None:
-        """Set damaged results aside, and remove what an interrupted write left behind."""
+        """Move damaged result files to damaged/, and delete what interrupted writes left behind."""
         for path in damaged:
             (self.folder / "damaged").mkdir(exist_ok=True)
             path.replace(self.folder / "damaged" / path.name)

@@ -1,4 +1,4 @@
-"""The report that is in a sweep's folder, and what it was made from."""
+"""Remembering which results a folder's report shows, so that it is not made again needlessly."""
 
 import contextlib
 import json
@@ -9,27 +9,37 @@ from fedsweep.results.files import write_atomically
 from fedsweep.results.outputs import own_files
 from fedsweep.results.record import Record
 
-PAGE, REPORT_LOCK = "index.html", ".report.lock"
+PAGE = "index.html"
+REPORT_LOCK = ".report.lock"
+_NOTE_FILE = ".reported"
 
 
 class SavedReport(NamedTuple):
+    """A complete report in a sweep's folder."""
+
     page: Path
+    """The path of its HTML page."""
     summary: str
+    """Its findings as plain text."""
     stamp: str
+    """A hash of the state of the results that it was made from."""
 
 
 def note_report(record: Record, summary: str, stamp: str) -> None:
-    """Say which state of the record the folder's report shows, once it is written whole."""
-    page = own_files(record.folder / "report")[PAGE]
-    content = json.dumps({"stamp": stamp, "summary": summary, "page": page})
-    write_atomically(record.folder / ".reported", content.encode())
+    """Save the summary of a report that has just been written whole into the sweep's folder.
+
+    ``stamp`` is a hash of the state of the results that the report was made from.
+    """
+    page_hash = own_files(record.folder / "report")[PAGE]
+    content = json.dumps({"stamp": stamp, "summary": summary, "page": page_hash})
+    write_atomically(record.folder / _NOTE_FILE, content.encode())
 
 
 def last_report(record: Record) -> SavedReport | None:
-    """None unless the folder's report is whole, and is the one that was noted last."""
+    """Return the folder's report, or None unless its page is the one that ``note_report`` saw."""
     page = record.folder / "report" / PAGE
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        note = json.loads((record.folder / ".reported").read_bytes())
+        note = json.loads((record.folder / _NOTE_FILE).read_bytes())
         if note["page"] == own_files(page.parent)[PAGE]:
             return SavedReport(page, note["summary"], note["stamp"])
     return None
