@@ -1,7 +1,7 @@
-"""Who contributed how much to a federation, and whether that survives another strategy or seed.
+"""Measure each client's contribution to federated learning, across strategies and seeds.
 
-Every command is a function of this package. ``__init__.pyi`` lists them, and each is imported on
-first use.
+Every command of the command line is also a function of this package. ``__init__.pyi`` lists the
+functions, and each is imported on first use.
 """
 
 import os
@@ -10,7 +10,8 @@ import lazy_loader
 
 __version__ = "0.2.0"
 
-# Each library reads its switch when it is imported, so these come before any of them.
+# Turn off the libraries' telemetry, update checks and the like. Each library reads its variable
+# when it is imported, so these are set before any of the libraries is.
 for _name, _value in {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",

@@ -1,3 +1,5 @@
+"""Run the command line as ``python -m fedsweep``."""
+
 import sys
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The one error that means "fix the input", and help with wording errors."""
+"""The error that asks the user to fix their input, and helpers for wording messages."""
 
 import contextlib
 import difflib
@@ -21,18 +21,28 @@ _LIBRARIES = {
     "scipy",
     "torch",
 }
-_OWN_LINE = "  at "
+"""A traceback's frame is the user's code unless it is in one of these or the standard library."""
+_USER_FRAME_PREFIX = "  at "
+_MOST_USER_FRAMES = 5
 _MOST_CHOICES = 40
-_REVERSING = re.compile("[\u202a-\u202e\u2066-\u2069]")
-"""Unicode's embeddings, overrides and isolates."""
+_DIRECTION_CONTROLS = re.compile("[\u202a-\u202e\u2066-\u2069]")
+"""Unicode's embeddings, overrides and isolates, which can reverse the text that follows them."""
+_UNPRINTABLE_CATEGORIES = ("Cc", "Cs", "Zl", "Zp")
+"""Unicode's control characters, surrogates, line separator and paragraph separator."""
 
 
 class InputError(ValueError):
-    """Input that fedsweep cannot use. The message names the cause; the command line exits 2."""
+    """Input that fedsweep cannot use.
+
+    The message names the cause. The command line prints it and exits with status 2.
+    """
 
 
 def unknown(what: str, given: str, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among ``known``, suggesting the nearest one."""
+    """Return an error that says ``given`` is not among ``known``, and suggests the nearest name.
+
+    ``what`` is the noun for such a name, such as "metric". The caller raises the error.
+    """
     names = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(given.lower(), names, n=1)
     hint = f"did you mean {names[nearest[0]]!r}? " if nearest else ""
@@ -41,46 +51,60 @@ def unknown(what: str, given: str, known: Iterable[str]) -> InputError:
 
 
 def some(texts: Iterable[str], most: int) -> str:
-    """The first few texts between commas, and an ellipsis if there are more."""
-    every = list(texts)
-    return ", ".join(every[:most]) + ", …" * (len(every) > most)
+    """Join the first ``most`` texts with commas, and end with an ellipsis if there are more."""
+    all_texts = list(texts)
+    joined = ", ".join(all_texts[:most])
+    return f"{joined}, …" if len(all_texts) > most else joined
 
 
 def printable(text: str) -> str:
-    """The text on one line, with characters that a terminal would act on written as escapes."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    """Return the text on one line, with newlines and other unprintable characters as escapes.
+
+    The result is safe to print, since it holds nothing that a terminal would act on.
+    """
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def printable_lines(text: str) -> str:
+    """Return the text with its newlines kept, and other unprintable characters as escapes."""
     return "\n".join(map(printable, text.split("\n")))
 
 
 def in_written_order(text: str) -> str:
-    """The text, with the characters that would reverse what follows them written as escapes."""
-    return _REVERSING.sub(lambda found: printable(found[0]), text)
+    """Return the text with Unicode's direction controls as escapes, so they reverse nothing."""
+    return _DIRECTION_CONTROLS.sub(lambda match: printable(match[0]), text)
 
 
 def as_name(text: str) -> str:
-    """Check a user's label for something."""
-    controls = any(unicodedata.category(each) in ("Cc", "Cs", "Zl", "Zp") for each in text)
-    if not text.strip() or len(text) > 120 or controls or _REVERSING.search(text):
+    """Return a name that the user chose, or refuse it if it is blank, too long or unprintable."""
+    unprintable = any(unicodedata.category(char) in _UNPRINTABLE_CATEGORIES for char in text)
+    if not text.strip() or len(text) > 120 or unprintable or _DIRECTION_CONTROLS.search(text):
         raise InputError(f"a name is 1 to 120 printable characters, not {text!r:.130}")
     return text
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    """Return a number with its noun, such as "1 run" or "1,200 runs".
+
+    ``plural`` is needed only for a noun whose plural is not made by adding "s".
+    """
+    if number != 1:
+        noun = plural or f"{noun}s"
+    return f"{number:,} {noun}"
 
 
 def duration(seconds: float) -> str:
+    """Return a length of time in a unit that suits it, such as "45 s", "12 min" or "3.5 h"."""
     if seconds < 120:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:,.1f} h"
 
 
 @contextlib.contextmanager
 def about(subject: object) -> Iterator[None]:
-    """Say what an ``InputError`` from inside is about."""
+    """Put ``subject`` and a colon before the message of any ``InputError`` raised in the block."""
     try:
         yield
     except InputError as error:
@@ -88,20 +112,34 @@ def about(subject: object) -> Iterator[None]:
 
 
 def explain(error: BaseException) -> str:
-    """An exception, followed by the lines of the user's own code that it passed through."""
-    lines, causes = [], [error]
+    """Return an exception's type and message, then the traceback's lines in the user's own code.
+
+    The tracebacks of the exception's causes count too. Only the last five such lines are given.
+    """
+    causes = [error]
     while (cause := causes[-1].__cause__) and cause not in causes:
         causes.append(cause)
-    for frame, number in (at for each in causes for at in traceback.walk_tb(each.__traceback__)):
+    user_lines = [line for cause in causes for line in _user_code_lines(cause)]
+    return "\n".join([f"{type(error).__name__}: {error}", *user_lines[-_MOST_USER_FRAMES:]])
+
+
+def _user_code_lines(error: BaseException) -> Iterator[str]:
+    """Yield the place and source of each frame of a traceback that is in the user's own code."""
+    for frame, line_number in traceback.walk_tb(error.__traceback__):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in _LIBRARIES and package not in sys.stdlib_module_names:
-            file, function = frame.f_code.co_filename, frame.f_code.co_name
-            source = linecache.getline(file, number).strip()
-            lines.append(f"{_OWN_LINE}{Path(file).name}, line {number}, in {function}: {source}")
-    return "\n".join([f"{type(error).__name__}: {error}", *lines[-5:]])
+        if package in _LIBRARIES or package in sys.stdlib_module_names:
+            continue
+        file = frame.f_code.co_filename
+        place = f"{Path(file).name}, line {line_number}, in {frame.f_code.co_name}"
+        source = linecache.getline(file, line_number).strip()
+        yield f"{_USER_FRAME_PREFIX}{place}: {source}"
 
 
 def headline(cause: str) -> str:
-    """A stored cause's first line, and the user's own lines from ``explain``."""
-    first, *rest = cause.splitlines() or [""]
-    return "\n".join([first, *(line for line in rest if line.startswith(_OWN_LINE))])
+    """Shorten the text of a failure to its first line and the lines about the user's own code.
+
+    The latter are the lines that ``explain`` wrote. The full traceback is left out.
+    """
+    first_line, *other_lines = cause.splitlines() or [""]
+    user_lines = [line for line in other_lines if line.startswith(_USER_FRAME_PREFIX)]
+    return "\n".join([first_line, *user_lines])

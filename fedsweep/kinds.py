@@ -12,6 +12,12 @@ from fedsweep.errors import unknown
 
 
 class Kind(NamedTuple):
+    """What one kind of study declares to the shared packages.
+
+    All fields but ``compared_axes`` are import paths inside ``fedsweep``. A path is None if the
+    kind has no such part.
+    """
+
     study: str | None
     """The ``Study`` that ``fedsweep run`` makes of a config."""
     exports: str
@@ -22,25 +28,39 @@ class Kind(NamedTuple):
     """The function that composes the report's page and its summary."""
     earlier_evidence: str | None
     """The function that reads the evidence in a statement of format 1 or 2."""
+    compared_axes: tuple[str, ...] = ()
+    """The plan's columns whose values are compared with each other on the same clients.
+
+    If a study varies one of them, MLflow's saved view shows only runs with the same clients.
+    """
 
 
 KINDS = {
     "horizontal": Kind(
-        "sweep.study:HorizontalStudy",
-        "sweep.analysis.exports",
-        "sweep.mlflow_runs:entries",
-        "sweep.report.page:compose",
-        "sweep.valuation.earlier:earlier_evidence",
+        study="sweep.study:HorizontalStudy",
+        exports="sweep.analysis.exports",
+        entries="sweep.mlflow_runs:entries",
+        report="sweep.report.page:compose",
+        earlier_evidence="sweep.valuation.earlier:earlier_evidence",
+        compared_axes=("strategy", "replicate"),
     ),
     "vertical": Kind(
-        "vertical.study.runs:VerticalStudy",
-        "vertical.study.analysis",
-        "vertical.study.mlflow_runs:entries",
-        "vertical.study.report:compose",
-        "vertical.earlier:earlier_evidence",
+        study="vertical.study.runs:VerticalStudy",
+        exports="vertical.study.analysis",
+        entries="vertical.study.mlflow_runs:entries",
+        report="vertical.study.report:compose",
+        earlier_evidence="vertical.earlier:earlier_evidence",
     ),
-    "tuning": Kind(None, "sweep.tuning.exports", "sweep.tuning.mlflow_runs:entries", None, None),
+    "tuning": Kind(
+        study=None,
+        exports="sweep.tuning.exports",
+        entries="sweep.tuning.mlflow_runs:entries",
+        report=None,
+        earlier_evidence=None,
+    ),
 }
+DEFAULT_KIND = "horizontal"
+"""The kind of a config that has no ``kind`` key."""
 
 METHODS = {
     "rounds": "fedsweep.sweep.valuation.rounds:solve",
@@ -54,13 +74,19 @@ METHODS_WITHOUT_GAMES = {"rows"}
 
 
 def solver_of(method: str) -> Any:
-    """Import the function that solves a payout method's evidence."""
+    """Import and return the function that turns a payout method's evidence into a valuation."""
     return pkgutil.resolve_name(METHODS[method])
 
 
 def part_of(kind: str, part: str) -> Any:
-    """Import one part of a kind of study, which must have that part."""
-    paths = {name: path for name, each in KINDS.items() if (path := getattr(each, part))}
+    """Import and return the class, module or function that a kind of study registered as ``part``.
+
+    ``part`` is a field of ``Kind``, such as "report". An ``InputError`` is raised if the kind is
+    unknown or has no such part.
+    """
+    paths = {
+        name: getattr(declared, part) for name, declared in KINDS.items() if getattr(declared, part)
+    }
     if kind not in paths:
         raise unknown("kind of study", kind, paths)
     return pkgutil.resolve_name(f"fedsweep.{paths[kind]}")

@@ -1,6 +1,7 @@
-"""The MLflow addresses and sweep folders that this user has chosen.
+"""The list of MLflow addresses and sweep folders that this user has chosen to trust.
 
-They are kept outside the sweep folders, because a shared folder is untrusted.
+Each choice is a marker file in the user's state folder. The markers are kept outside the sweep
+folders, because a folder that someone else shared cannot vouch for itself.
 """
 
 import hashlib
@@ -9,23 +10,30 @@ from pathlib import Path
 
 from fedsweep.folders import state_folder
 
-_unsaved: set[Path] = set()
+_unsaved_markers: set[Path] = set()
+"""The marker files that this process could not write."""
 
 
 def trust(what: str | Path) -> None:
-    """Remember a choice. With a read-only home, it lasts only as long as this process."""
-    note = _note(what)
+    """Remember that the user trusts an MLflow address (a string) or a sweep folder (a path).
+
+    If the user's home is read-only, the choice lasts only as long as this process.
+    """
+    marker = _marker_path(what)
     try:
-        note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        note.write_bytes(os.fsencode(what))
+        marker.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        marker.write_bytes(os.fsencode(what))
     except OSError:
-        _unsaved.add(note)
+        _unsaved_markers.add(marker)
 
 
 def trusted(what: str | Path) -> bool:
-    return _note(what) in _unsaved or os.access(_note(what), os.F_OK)
+    """Return whether the user trusts an MLflow address (a string) or a sweep folder (a path)."""
+    marker = _marker_path(what)
+    return marker in _unsaved_markers or os.access(marker, os.F_OK)
 
 
-def _note(what: str | Path) -> Path:
+def _marker_path(what: str | Path) -> Path:
+    """Return the path of the file whose existence marks an address or a folder as trusted."""
     name = os.fsencode(what.resolve() if isinstance(what, Path) else what)
     return state_folder() / "trusted" / hashlib.sha256(name).hexdigest()
