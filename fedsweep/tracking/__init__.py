@@ -1,1 +1,1 @@
-"""The MLflow mirror of the record."""
+"""Copying the stored results of a sweep to MLflow, which is only a view of them."""

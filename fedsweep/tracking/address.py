@@ -1,4 +1,4 @@
-"""The address of an MLflow store: what one may look like, and which one a sweep folder names."""
+"""Checking and resolving the address of an MLflow store, and finding the one a folder names."""
 
 import os
 import re
@@ -9,50 +9,64 @@ from fedsweep.errors import InputError
 from fedsweep.results.record import Record
 from fedsweep.trust import trust, trusted
 
-_SERVER_LOGIN = "set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
-_LOGINS = {
-    "http": _SERVER_LOGIN,
-    "https": _SERVER_LOGIN,
+_SERVER_LOGIN_ADVICE = "set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
+_LOGIN_ADVICE = {
+    "http": _SERVER_LOGIN_ADVICE,
+    "https": _SERVER_LOGIN_ADVICE,
     "sqlite": "leave it out",
     "postgresql": "set PGPASSWORD, or put it in ~/.pgpass",
     "mysql": "put it in an option file, and end the address with ?read_default_file=FILE",
     "mssql": "log through an MLflow server, or use a login that needs no password",
 }
+"""For each supported scheme, how to log in without putting a password into the address."""
 
 
 def checked_address(uri: str) -> str:
-    """An address that a user gave, if it is one and may be stored."""
+    """Return an MLflow address unchanged, or refuse one with an unknown scheme or a password."""
     parts = urlsplit(uri)
-    login = _LOGINS.get(parts.scheme.partition("+")[0])
-    if login is None:
+    advice = _LOGIN_ADVICE.get(parts.scheme.partition("+")[0])
+    if advice is None:
         raise InputError(f"{uri!r} must start with http://, https:// or a database's scheme")
     if parts.password or re.search(r"(?i)\b(password|passwd|pwd)=", unquote(parts.query)):
-        raise InputError(f"the address holds a password, which would be stored; instead, {login}")
+        raise InputError(f"the address holds a password, which would be stored; instead, {advice}")
     return uri
 
 
 def sqlite_address(path: Path) -> str:
+    """Return the ``sqlite:///`` address of a database file."""
     return f"sqlite:///{quote(path.as_posix(), safe='/: ')}"
 
 
 def resolved(uri: str, start: Path) -> str:
-    """A relative SQLite path begins at ``start``."""
+    """Return an MLflow address in a standard form.
+
+    A relative SQLite path is taken to begin at the folder ``start``. Any other address loses its
+    trailing slashes.
+    """
     if uri.startswith("sqlite:///"):
         return sqlite_address(start / unquote(uri.removeprefix("sqlite:///")))
     return uri.rstrip("/")
 
 
 def named_address(record: Record) -> str | None:
-    """The folder's ``tracking.uri``, which anyone may have written."""
-    uri = record.manifest.get("config", record.manifest).get("tracking", {}).get("uri")
+    """Return the MLflow address in a sweep folder's ``tracking.uri``, or None if it has none.
+
+    Anyone may have written that address, so check it with ``is_chosen`` before calling it.
+    """
+    settings = record.manifest.get("config", record.manifest)
+    uri = settings.get("tracking", {}).get("uri")
     return resolved(str(uri), record.config_folder) if uri else None
 
 
 def trust_address(record: Record) -> None:
-    """For a folder whose manifest has just been written from the user's own settings."""
+    """Remember the MLflow address that a sweep folder names as one that the user trusts.
+
+    Call this only when the folder's sweep.json has just been written from the user's own settings.
+    """
     if uri := named_address(record):
         trust(uri)
 
 
 def is_chosen(uri: str) -> bool:
+    """Return whether the user has trusted an address, or has set it in ``MLFLOW_TRACKING_URI``."""
     return trusted(uri) or uri == os.environ.get("MLFLOW_TRACKING_URI", "").rstrip("/")

@@ -1,5 +1,7 @@
-"""What MLflow's client does not do for a database: create it quickly and safely, bring its schema
-up to date, and move its artifacts.
+"""Creating, upgrading and opening MLflow's SQL databases.
+
+This covers what MLflow's client does not do: creating a database quickly and safely, bringing its
+schema up to date, and correcting its artifact paths after the sweep's folder has moved.
 """
 
 import contextlib
@@ -24,21 +26,30 @@ from fedsweep.tracking.ownership import IN_A_SWEEP_FOLDER
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_EXPERIMENTS = "UPDATE experiments SET artifact_location = :root WHERE artifact_location <> :root"
-_RUNS = (
+_MOVE_EXPERIMENTS = (
+    "UPDATE experiments SET artifact_location = :root WHERE artifact_location <> :root"
+)
+_MOVE_RUNS = (
     "UPDATE runs SET artifact_uri = :root || '/' || run_uuid || '/artifacts' "
     "WHERE artifact_uri <> :root || '/' || run_uuid || '/artifacts'"
 )
-MOVING_ARTIFACTS = {
-    "shared": [f"{_EXPERIMENTS} AND name = :name AND artifact_location LIKE 'file:%/mlartifacts'"],
-    "own": [f"{_EXPERIMENTS} AND name = :name", f"{_RUNS} AND {IN_A_SWEEP_FOLDER}"],
-    "copy": [_EXPERIMENTS, _RUNS],
+ARTIFACT_PATH_UPDATES = {
+    "shared": [
+        f"{_MOVE_EXPERIMENTS} AND name = :name AND artifact_location LIKE 'file:%/mlartifacts'"
+    ],
+    "own": [f"{_MOVE_EXPERIMENTS} AND name = :name", f"{_MOVE_RUNS} AND {IN_A_SWEEP_FOLDER}"],
+    "copy": [_MOVE_EXPERIMENTS, _MOVE_RUNS],
 }
-"""By kind of database. Paths that the user set are replaced only in a temporary copy."""
-_SCHEMA = "SELECT version_num FROM alembic_version"
+"""The SQL that points artifact paths at ``:root``, for each kind of database.
+
+A ``shared`` database is one that the user named, ``own`` is the sweep folder's mlflow.db, and
+``copy`` is a temporary copy of that. Paths that the user set are replaced only in a copy.
+"""
+_SCHEMA_QUERY = "SELECT version_num FROM alembic_version"
 
 
 def new_client(uri: str) -> "MlflowClient":
+    """Import MLflow and return a client for an address, with MLflow's log cut down to warnings."""
     from mlflow import MlflowClient
 
     logging.getLogger("mlflow").setLevel(logging.WARNING)
@@ -46,57 +57,66 @@ def new_client(uri: str) -> "MlflowClient":
 
 
 def open_database(uri: str, artifacts: str, experiment: str, kind: str) -> "MlflowClient":
-    """A client that puts the experiment's artifacts under ``artifacts``, if the sweep has moved."""
+    """Return an MLflow client for a SQL database, and create its tables if it has none.
+
+    In case the sweep's folder has moved, the named experiment's artifact paths are pointed at
+    ``artifacts``. ``kind`` is a key of ``ARTIFACT_PATH_UPDATES``, and says which paths may change.
+    """
     import sqlalchemy
 
     url = sqlalchemy.make_url(uri)
-    sqlite = url.get_backend_name() == "sqlite"
-    if sqlite:
+    options = {}
+    if url.get_backend_name() == "sqlite":
         create(Path(url.database or ""))
-    options = {"connect_args": {"timeout": 20}} if sqlite else {}
+        options["connect_args"] = {"timeout": 20}
     engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, **options)
     # Connecting first also fails at once, where MLflow would try a refused login for minutes.
     with engine.begin() as connection:
         if url.get_backend_name() == "postgresql":  # One client at a time may create the tables.
             connection.execute(sqlalchemy.text("SELECT pg_advisory_xact_lock(240508044)"))
         client = new_client(uri)
-        for update in MOVING_ARTIFACTS[kind]:
+        for update in ARTIFACT_PATH_UPDATES[kind]:
             connection.execute(sqlalchemy.text(update), {"root": artifacts, "name": experiment})
     return client
 
 
 @contextlib.contextmanager
 def transaction(path: Path) -> Iterator[sqlite3.Connection]:
+    """Yield a connection to a SQLite file. Commit after the block, or roll back if it fails."""
     with contextlib.closing(sqlite3.connect(path, timeout=20)) as connection, connection:
         yield connection
 
 
 def create(path: Path) -> None:
-    """MLflow cannot open a database whose creation was interrupted or raced: it appears whole."""
+    """Create an empty MLflow database in a SQLite file, unless the file already has content."""
+    if _has_content(path):
+        return
+    # MLflow cannot open a database whose creation was interrupted or raced, so it is made as a
+    # draft and then renamed.
+    with _locked_draft(path) as draft:
+        if _has_content(path):  # Another process made it while this one waited for the lock.
+            return
+        draft.write_bytes(_empty_database())
+        with transaction(draft) as connection:
+            default_artifacts = (path.absolute().parent / "mlruns" / "0").as_uri()
+            connection.execute(_MOVE_EXPERIMENTS, {"root": default_artifacts})
+        draft.replace(path)
 
-    def missing() -> bool:
-        return not path.exists() or not path.stat().st_size
 
-    if missing():
-        with _draft_of(path) as draft:
-            if missing():
-                draft.write_bytes(_empty_database())
-                with transaction(draft) as connection:
-                    default = {"root": (path.absolute().parent / "mlruns" / "0").as_uri()}
-                    connection.execute(_EXPERIMENTS, default)
-                draft.replace(path)
+def _has_content(path: Path) -> bool:
+    """Return whether a file exists and is not empty."""
+    return path.exists() and path.stat().st_size > 0
 
 
 def bring_up_to_date(path: Path) -> str:
-    """Give a folder's own database the installed MLflow's schema, and return that schema's name.
-
-    MLflow's migrations are not transactional, so they run on a copy, which then takes its place.
-    """
+    """Create or upgrade a SQLite database to the installed MLflow's schema, and return its id."""
     create(path)
     if _schema_of(path) != _installed_schema():
-        with _draft_of(path) as draft:
-            with transaction(path) as old, transaction(draft) as copy:
-                old.backup(copy)
+        # MLflow's migrations are not transactional, so they run on a copy that then takes the
+        # database's place.
+        with _locked_draft(path) as draft:
+            with transaction(path) as original, transaction(draft) as copy:
+                original.backup(copy)
             command = [sys.executable, "-m", "mlflow", "db", "upgrade", sqlite_address(draft)]
             result = subprocess.run(command, cwd=draft.parent, capture_output=True, text=True)
             if result.returncode:
@@ -109,7 +129,8 @@ def bring_up_to_date(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
+def _locked_draft(path: Path) -> Iterator[Path]:
+    """Lock a database file, and yield a temporary path near it at which to build a replacement."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
         FileLock(path.with_name(f".{path.name}.lock")),
@@ -119,28 +140,33 @@ def _draft_of(path: Path) -> Iterator[Path]:
 
 
 def _schema_of(path: Path) -> str:
+    """Return the id of the schema that an MLflow database in a SQLite file has."""
     with transaction(path) as connection:
-        return str(connection.execute(_SCHEMA).fetchone()[0])
+        return str(connection.execute(_SCHEMA_QUERY).fetchone()[0])
 
 
 @cache
 def _installed_schema() -> str:
+    """Return the id of the schema that the installed MLflow gives to a new database."""
     with contextlib.closing(sqlite3.connect(":memory:")) as connection:
         connection.deserialize(_empty_database())
-        return str(connection.execute(_SCHEMA).fetchone()[0])
+        return str(connection.execute(_SCHEMA_QUERY).fetchone()[0])
 
 
 @cache
 def _empty_database() -> bytes:
-    """As the installed MLflow makes it. That takes seconds, so it is kept with the kernels."""
+    """Return the bytes of an empty SQLite database for the installed MLflow, from a disk cache."""
+    # MLflow takes seconds to make one, so it is cached beside the compiled kernels.
+    return cached(kernel_folder() / f"mlflow-{version('mlflow')}.db", _make_empty_database)
 
-    def made() -> bytes:
-        with tempfile.TemporaryDirectory() as scratch:
-            new_client(sqlite_address(path := Path(scratch) / "mlflow.db")).search_experiments()
-            with transaction(path) as connection:
-                connection.execute(_EXPERIMENTS, {"root": ""})
-            with transaction(path) as connection:
-                connection.execute("VACUUM")  # So that no copy holds this user's current folder.
-            return path.read_bytes()
 
-    return cached(kernel_folder() / f"mlflow-{version('mlflow')}.db", made)
+def _make_empty_database() -> bytes:
+    """Have MLflow create a SQLite database, and return its bytes with no local path in them."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch) / "mlflow.db"
+        new_client(sqlite_address(path)).search_experiments()
+        with transaction(path) as connection:
+            connection.execute(_MOVE_EXPERIMENTS, {"root": ""})
+        with transaction(path) as connection:
+            connection.execute("VACUUM")  # So that no copy holds this user's current folder.
+        return path.read_bytes()

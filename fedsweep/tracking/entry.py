@@ -1,4 +1,4 @@
-"""A run as MLflow shows it."""
+"""The form in which a run is logged to MLflow, and helpers that fit names and values to it."""
 
 import json
 import re
@@ -12,12 +12,23 @@ import polars as pl
 from fedsweep.kinds import part_of
 from fedsweep.results.record import Record
 
+LONGEST_NAME = 250
+"""The most characters in the name of a run, a metric or a parameter."""
+_LONGEST_PARAM_VALUE = 5000
+
 
 @dataclass(frozen=True)
 class MlflowRun:
-    """``metrics`` are (name, value, step), each curve in the order of its steps.
+    """Everything that is logged to MLflow about one run.
 
-    ``seconds`` are what it cost to compute, where that was recorded.
+    Attributes:
+        run_id: fedsweep's id for the run. MLflow gives it an id of its own as well.
+        name: The run's title.
+        params: Its settings, as text.
+        tags: Further facts, as text.
+        metrics: Points of the form (name, value, step), each curve in the order of its steps.
+        status: MLflow's status, such as "FINISHED" or "FAILED".
+        seconds: How long the run took to compute, if that was recorded.
     """
 
     run_id: str
@@ -30,23 +41,27 @@ class MlflowRun:
 
 
 def entries(record: Record, frame: pl.DataFrame) -> Iterator[MlflowRun]:
-    """What MLflow shows of a record's stored rows, which come with their plan columns."""
+    """Convert a frame of stored results from ``record.read`` into runs to log to MLflow."""
     return part_of(record.kind, "entries")(frame)
 
 
 @lru_cache(maxsize=4096)
 def mlflow_key(name: str) -> str:
-    """MLflow takes few characters in a name, and none that reads as another path."""
-    return re.sub(r"[^\w ./-]|^[./]+|/\.*(?=/|$)", "_", name)[:250]
+    """Return a metric's or parameter's name with "_" in place of whatever MLflow would refuse."""
+    # MLflow allows few characters, and no name that would read as another path, such as "../a".
+    return re.sub(r"[^\w ./-]|^[./]+|/\.*(?=/|$)", "_", name)[:LONGEST_NAME]
 
 
 def as_params(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    """Nested settings as flat text, leaving out those that do not apply. 1.0 reads as 1."""
+    """Flatten nested settings into MLflow parameters, with dotted keys and values as text.
+
+    Settings that are None are left out, and 1.0 is written as "1". ``prefix`` starts every key.
+    """
     params: dict[str, str] = {}
     for key, value in values.items():
-        if isinstance(value, dict) and all(str(inner).isidentifier() for inner in value):
+        if isinstance(value, dict) and all(str(inner_key).isidentifier() for inner_key in value):
             params |= as_params(value, f"{prefix}{key}.")
         elif value is not None:
             text = value if isinstance(value, str) else json.dumps(value).removesuffix(".0")
-            params[f"{prefix}{key}"] = text[:5000]
+            params[f"{prefix}{key}"] = text[:_LONGEST_PARAM_VALUE]
     return params

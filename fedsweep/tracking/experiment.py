@@ -1,4 +1,4 @@
-"""A sweep's MLflow experiment, and writing to it through MLflow's client."""
+"""The interface to a sweep's MLflow experiment, and its implementation on MLflow's client."""
 
 import contextlib
 import re
@@ -11,20 +11,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedsweep.signals import wait_until
-from fedsweep.tracking.entry import MlflowRun, mlflow_key
+from fedsweep.tracking.entry import LONGEST_NAME, MlflowRun, mlflow_key
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-KIND = {"mlflow.experimentKind": "custom_model_development"}
-_PAGE, _THREADS = 1000, 8
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
+_PAGE = 1000
+"""The number of runs that one call to MLflow's search asks for."""
+_SERVER_THREADS = 8
 _PATIENCE_SECONDS = 600
-"""How long a server may keep refusing one call as too many."""
-_TOO_MANY = re.compile("too many 429|error code 429|REQUEST_LIMIT_EXCEEDED")
+"""How long one call is retried while a server refuses it as one request too many."""
+_RATE_LIMIT_ERROR = re.compile("too many 429|error code 429|REQUEST_LIMIT_EXCEEDED")
 
 
-class Logged(NamedTuple):
-    """A run that is in MLflow, with those of its tags that are fedsweep's."""
+class LoggedRun(NamedTuple):
+    """A run that is already in MLflow. Its ``tags`` include at least those that fedsweep set."""
 
     mlflow_id: str
     status: str
@@ -32,42 +34,54 @@ class Logged(NamedTuple):
 
 
 class Experiment(ABC):
-    """It is created, or restored, when it is opened."""
+    """An MLflow experiment. Opening one creates it if it is missing, or restores it if deleted."""
 
     id: str
 
     @abstractmethod
-    def runs(self, marked: str | None = None) -> list[Logged]:
-        """The undeleted runs, the latest first; or only those whose tag ``marked`` is true."""
+    def runs(self, marked: str | None = None) -> list[LoggedRun]:
+        """Return the undeleted runs, latest first, or only those whose tag ``marked`` is true."""
 
     @abstractmethod
     def add(self, entries: Sequence[MlflowRun]) -> None:
-        """A run is closed last, so one that is still open was interrupted."""
+        """Log runs. Each is closed last, so a run that is later found open was interrupted."""
 
     @abstractmethod
     def add_files(self, entry: MlflowRun, folder: Path, names: Sequence[str]) -> None:
-        """Add a run that has these files of a folder as its artifacts."""
+        """Log one run, with the files of ``folder`` that have these names as its artifacts."""
 
     @abstractmethod
-    def delete(self, mlflow_id: str) -> None: ...
+    def delete(self, mlflow_id: str) -> None:
+        """Mark the run that has this MLflow id as deleted."""
 
     @abstractmethod
-    def tag(self, key: str) -> str | None: ...
+    def tag(self, key: str) -> str | None:
+        """Return the value of one of the experiment's tags, or None if it is not set."""
 
     @abstractmethod
-    def set_tag(self, key: str, value: str) -> None: ...
+    def set_tag(self, key: str, value: str) -> None:
+        """Set one of the experiment's tags."""
 
 
 def start_and_end(entry: MlflowRun) -> tuple[int, int]:
-    """MLflow shows the time between them, in milliseconds, so that is set to the run's cost."""
+    """Return the start and end times to log for a run, in milliseconds since the epoch.
+
+    The run ends now, and starts so that the duration MLflow shows is the time it took to compute.
+    """
     end = round(1000 * time.time())
     return end - round(1000 * (entry.seconds or 0)), end
 
 
 class ClientExperiment(Experiment):
-    """Without ``artifacts`` the store is a server, which takes several calls at once.
+    """An experiment that is read and written through MLflow's client, in any kind of store.
 
-    ``may_write_to`` says whether a run's artifacts may go where the store wants them.
+    Args:
+        client: A client for the store.
+        name: The experiment's name.
+        artifacts: The address for a new experiment's artifacts. None means that the store is a
+            server, which chooses that place itself and takes several calls at once.
+        may_write_to: Takes the address at which the store wants a run's artifacts, and the run's
+            MLflow id. Returns whether files may be written there.
     """
 
     def __init__(
@@ -77,122 +91,156 @@ class ClientExperiment(Experiment):
         artifacts: str | None,
         may_write_to: Callable[[str, str], bool],
     ) -> None:
-        self.client: Any = _Patient(client)
-        self.threads, self.may_write_to = 1 if artifacts else _THREADS, may_write_to
+        self.client: Any = _RetryingClient(client)
+        self.threads = 1 if artifacts else _SERVER_THREADS
+        self.may_write_to = may_write_to
         find = partial(self.client.get_experiment_by_name, name)
-        if (found := find()) is None:
-            with _unless_overtaken(find):
-                self.client.create_experiment(name, artifacts, KIND)
-            found = find()
-        self.id = str(found.experiment_id)
-        if found.lifecycle_stage == "deleted":
-            with _unless_overtaken(lambda: find().lifecycle_stage == "active"):
+        experiment = find()
+        if experiment is None:
+            with _tolerating_lost_race(find):
+                self.client.create_experiment(name, artifacts, EXPERIMENT_TAGS)
+            experiment = find()
+        self.id = str(experiment.experiment_id)
+        if experiment.lifecycle_stage == "deleted":
+            with _tolerating_lost_race(lambda: find().lifecycle_stage == "active"):
                 self.client.restore_experiment(self.id)
 
-    def runs(self, marked: str | None = None) -> list[Logged]:
-        def pages() -> Iterator[Any]:
-            condition = f"tags.`{marked}` = 'true'" if marked else ""
-            search = partial(self.client.search_runs, [self.id], condition, max_results=_PAGE)
-            yield (page := search())
-            while page.token:
-                yield (page := search(page_token=page.token))
+    def runs(self, marked: str | None = None) -> list[LoggedRun]:
+        """Return the undeleted runs, latest first, or only those whose tag ``marked`` is true."""
+        return [
+            LoggedRun(run.info.run_id, run.info.status, run.data.tags)
+            for run in self._search(f"tags.`{marked}` = 'true'" if marked else "")
+        ]
 
-        return [Logged(r.info.run_id, r.info.status, r.data.tags) for page in pages() for r in page]
+    def _search(self, condition: str) -> Iterator[Any]:
+        """Yield the runs that meet a condition in MLflow's search syntax, from every page."""
+        search = partial(self.client.search_runs, [self.id], condition, max_results=_PAGE)
+        page = search()
+        yield from page
+        while page.token:
+            page = search(page_token=page.token)
+            yield from page
 
     def add(self, entries: Sequence[MlflowRun]) -> None:
-        self._each(self._add, entries)
+        """Log runs, several at a time if the store is a server."""
+        self._call_in_threads(self._log_run, entries)
 
     def add_files(self, entry: MlflowRun, folder: Path, names: Sequence[str]) -> None:
-        def upload(run: Any) -> None:
-            if not self.may_write_to(run.artifact_uri, run.run_id):
-                raise PermissionError(f"it wants the report written to {run.artifact_uri!r}")
-            log = partial(self.client.log_artifact, run.run_id)
-            self._each(lambda name: log(str(folder / name), name.rpartition("/")[0] or None), names)
+        """Log one run, with the files of ``folder`` that have these names as its artifacts."""
+        self._log_run(entry, before_closing=partial(self._upload, folder, names))
 
-        self._add(entry, upload)
+    def _upload(self, folder: Path, names: Sequence[str], run: Any) -> None:
+        """Upload files as a run's artifacts, unless the store wants them somewhere forbidden."""
+        if not self.may_write_to(run.artifact_uri, run.run_id):
+            raise PermissionError(f"it wants the report written to {run.artifact_uri!r}")
 
-    def _add(self, entry: MlflowRun, fill: Callable[[Any], None] = lambda run: None) -> None:
+        def upload_file(name: str) -> None:
+            """Upload one file into the same subfolder that it has here."""
+            subfolder = name.rpartition("/")[0] or None
+            self.client.log_artifact(run.run_id, str(folder / name), subfolder)
+
+        self._call_in_threads(upload_file, names)
+
+    def _log_run(
+        self, entry: MlflowRun, before_closing: Callable[[Any], None] = lambda run: None
+    ) -> None:
+        """Create, fill and close one run. ``before_closing`` gets MLflow's ``RunInfo``."""
         from mlflow.entities import Metric, Param
 
         start, end = start_and_end(entry)
-        run = self.client.create_run(self.id, start, dict(entry.tags), entry.name[:250]).info
+        name = entry.name[:LONGEST_NAME]
+        run = self.client.create_run(self.id, start, dict(entry.tags), name).info
         # Another writer takes an open run for an interrupted one, and replaces it.
-        with _unless_overtaken(lambda: self._is_deleted(run.run_id)):
-            self.client.log_batch(
-                run.run_id,
-                metrics=[Metric(mlflow_key(key), y, start, x) for key, y, x in entry.metrics],
-                params=[Param(mlflow_key(key), value) for key, value in entry.params.items()],
-            )
-            fill(run)
+        with _tolerating_lost_race(lambda: self._is_deleted(run.run_id)):
+            metrics = [
+                Metric(mlflow_key(key), value, start, step) for key, value, step in entry.metrics
+            ]
+            params = [Param(mlflow_key(key), value) for key, value in entry.params.items()]
+            self.client.log_batch(run.run_id, metrics=metrics, params=params)
+            before_closing(run)
             self.client.set_terminated(run.run_id, entry.status, end)
 
     def _is_deleted(self, mlflow_id: str) -> bool:
+        """Return whether the run that has this MLflow id is marked as deleted."""
         return bool(self.client.get_run(mlflow_id).info.lifecycle_stage == "deleted")
 
-    def _each(self, work: Callable[[Any], None], items: Sequence[Any]) -> None:
+    def _call_in_threads(self, function: Callable[[Any], None], items: Sequence[Any]) -> None:
+        """Call a function on each item in a thread pool. An error or Ctrl-C cancels the rest."""
         pool = ThreadPoolExecutor(self.threads)
         try:
-            for future in [pool.submit(work, item) for item in items]:
+            futures = [pool.submit(function, item) for item in items]
+            for future in futures:
                 wait_until(future.done)
                 future.result()
         finally:
+            # Threads that are waiting out a rate limit must give up, or the shutdown would hang.
             self.client.stopped = True
             pool.shutdown(cancel_futures=True)
             self.client.stopped = False
 
     def delete(self, mlflow_id: str) -> None:
+        """Mark the run that has this MLflow id as deleted."""
         self.client.delete_run(mlflow_id)
 
     def tag(self, key: str) -> str | None:
+        """Return the value of one of the experiment's tags, or None if it is not set."""
         return dict(self.client.get_experiment(self.id).tags).get(key)
 
     def set_tag(self, key: str, value: str) -> None:
-        with _unless_overtaken(lambda: self.tag(key)):
+        """Set one of the experiment's tags. It is no error if another sweep sets it first."""
+        with _tolerating_lost_race(lambda: self.tag(key)):
             self.client.set_experiment_tag(self.id, key, value)
 
 
 @contextlib.contextmanager
-def _unless_overtaken(overtaken: Callable[[], object]) -> Iterator[None]:
-    """Sweeps of one name share an experiment, and MLflow fails the later of two writes that race.
+def _tolerating_lost_race(done_by_another: Callable[[], object]) -> Iterator[None]:
+    """Suppress an MLflow error from the block if ``done_by_another`` then returns a true value.
 
-    That failure is no error if ``overtaken`` then finds that the other sweep has done the work.
+    Sweeps of one name share an experiment, and MLflow fails the later of two writes that race.
+    That failure does no harm if the other sweep has done the work.
     """
     from mlflow import MlflowException
 
     try:
         yield
     except MlflowException:
-        if not overtaken():
+        if not done_by_another():
             raise
 
 
-class _Patient:
-    """A client whose calls outlast a server's rate limit, unless they are ``stopped``.
+class _RetryingClient:
+    """A wrapper for MLflow's client that retries a call which a server's rate limit refused.
 
-    MLflow's client waits as ``Retry-After`` says, but only a few times, and its error lacks that
-    header. So the pause before a further try is at least as long as those waits took.
+    Setting ``stopped`` makes the calls that are waiting to retry raise their error at once.
     """
 
     def __init__(self, client: "MlflowClient") -> None:
-        self._client, self.stopped = client, False
+        self._client = client
+        self.stopped = False
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return partial(self._call, getattr(self._client, name))
+        """Return the wrapped client's method of this name, with retries added."""
+        return partial(self._call_with_retries, getattr(self._client, name))
 
-    def _call(self, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.5
+    def _call_with_retries(self, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Return a method's result, trying again after growing pauses while it is rate-limited."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        pause = 0.5
         while True:
             began = time.monotonic()
             try:
                 return method(*args, **options)
             except Exception as error:
-                if not _TOO_MANY.search(str(error)) or time.monotonic() > deadline:
+                if not _RATE_LIMIT_ERROR.search(str(error)) or time.monotonic() > deadline:
                     raise
+                # MLflow's client waits as Retry-After says, but only a few times, and its error
+                # lacks that header. So the pause is at least as long as those waits took.
                 pause = max(min(2 * pause, 60), time.monotonic() - began)
-                self._sleep(pause)
+                self._sleep_unless_stopped(pause)
                 if self.stopped:
                     raise
 
-    def _sleep(self, seconds: float) -> None:
+    def _sleep_unless_stopped(self, seconds: float) -> None:
+        """Wait for this many seconds, or until ``stopped`` is set."""
         until = time.monotonic() + seconds
         wait_until(lambda: self.stopped or time.monotonic() >= until)

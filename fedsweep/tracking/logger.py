@@ -1,4 +1,4 @@
-"""Keeping MLflow up with the record: all at once, or in the background while a sweep runs."""
+"""Logging the runs that MLflow lacks, either at once or in the background while a sweep runs."""
 
 import queue
 import threading
@@ -16,78 +16,113 @@ from fedsweep.tracking.store import Store
 from fedsweep.tracking.view import save_view
 
 _RETRY_SECONDS = 20
+_NOT_PARAMS = ("shard", "status", "file", "error")
+"""The columns of a scan that are not logged as a failed run's parameters."""
 
 
 def catch_up(store: Store, mirror: Mirror, runs: pl.DataFrame) -> Iterator[int]:
-    """Log the scanned runs that MLflow lacks. Yields how many more runs are now up to date."""
+    """Log the finished and failed runs that MLflow lacks, or has in an outdated version.
+
+    ``runs`` are rows of ``Record.scan().runs``. The work is done as the generator is consumed. It
+    first yields the number of runs that were already up to date, and then each logged batch's size.
+    """
     runs = runs.filter(pl.col("status") != "pending")
     versions = {row["run_id"]: version_of(row) for row in runs.iter_rows(named=True)}
-    wanted = [run_id for run_id, version in versions.items() if not mirror.has(run_id, version)]
-    yield len(versions) - len(wanted)
-    runs = runs.filter(pl.col("run_id").is_in(wanted))
-    yield from mirror.log(map(_failure, runs.filter(status="failed").to_dicts()), versions)
+    missing = [run_id for run_id, version in versions.items() if not mirror.has(run_id, version)]
+    yield len(versions) - len(missing)
+
+    runs = runs.filter(pl.col("run_id").is_in(missing))
+    failed = map(_failed_run_entry, runs.filter(status="failed").to_dicts())
+    yield from mirror.log(failed, versions)
+
     stored = (entry for frame in store.record.read(runs) for entry in entries(store.record, frame))
-    if first := next(stored, None):
+    first = next(stored, None)
+    if first is not None:
         if not mirror.has_view:
             save_view(mirror.experiment, store.record, first)
             mirror.has_view = True
         yield from mirror.log(chain([first], stored), versions)
 
 
-def _failure(row: dict[str, object]) -> MlflowRun:
-    axes = {k: v for k, v in row.items() if k not in ("shard", "status", "file", "error")}
-    tags = {"status": "failed", "shard": str(row["shard"]), "error": str(row["error"])[:4000]}
-    run_id = str(row["run_id"])
-    return MlflowRun(run_id, f"failed {run_title(row)}", as_params(axes), tags, status="FAILED")
+def _failed_run_entry(row: dict[str, object]) -> MlflowRun:
+    """Return the MLflow run that shows a failed run's settings and error, from its scanned row."""
+    settings = {column: value for column, value in row.items() if column not in _NOT_PARAMS}
+    return MlflowRun(
+        run_id=str(row["run_id"]),
+        name=f"failed {run_title(row)}",
+        params=as_params(settings),
+        tags={"status": "failed", "shard": str(row["shard"]), "error": str(row["error"])[:4000]},
+        status="FAILED",
+    )
 
 
 class BackgroundLogger:
-    """Logs on a thread of its own, so that neither a slow MLflow nor a dead one holds up training.
+    """Logs runs to MLflow on its own thread, so that a slow or dead MLflow holds up no training.
 
-    ``error`` is why MLflow is behind. It is None only once every run has been logged.
+    Attributes:
+        store: The MLflow store to log to.
+        progress: Called, on that thread, with the number of runs that are up to date so far.
+        error: Why MLflow is behind. It is None only once every run has been logged.
     """
 
     def __init__(self, store: Store, progress: Callable[[int], None]) -> None:
-        self.store, self.progress = store, progress
+        self.store = store
+        self.progress = progress
         self.error: Exception | None = RuntimeError("logging stopped before its end")
+        # None in the queue means that no more runs will come.
         self._queue: queue.SimpleQueue[pl.DataFrame | None] = queue.SimpleQueue()
         self._abandoned = threading.Event()
-        self._thread = threading.Thread(target=self._log, daemon=True)
+        self._thread = threading.Thread(target=self._log_queued_runs, daemon=True)
         self._thread.start()
 
     def add(self, runs: pl.DataFrame) -> None:
-        """Queue scanned runs."""
+        """Queue rows of ``Record.scan().runs`` to be logged, and return at once."""
         self._queue.put(runs)
 
     def finish(self) -> None:
-        """Wait until everything queued is logged, or has had a last try."""
+        """Wait until every queued run has been logged, or a last attempt to do so has failed."""
         self._queue.put(None)
         wait_until(lambda: not self._thread.is_alive())
 
     def abandon(self) -> None:
-        """Stop after the runs that are being logged."""
+        """Stop logging after the current batch of runs, and wait up to five seconds for that."""
         self._abandoned.set()
         self._queue.put(None)
         self._thread.join(timeout=5)
 
-    def _log(self) -> None:
-        mirror, backlog, settled, retry_at, last = None, [], 0, 0.0, False
-        while not last:
-            queued = [self._queue.get() for _ in range(max(1, self._queue.qsize()))]
-            last = any(runs is None for runs in queued)
+    def _take_queued(self) -> list[pl.DataFrame | None]:
+        """Remove and return everything in the queue. If it is empty, wait for one item."""
+        return [self._queue.get() for _ in range(max(1, self._queue.qsize()))]
+
+    def _log_queued_runs(self) -> None:
+        """Log runs from the queue until it ends. After an error, keep them and try again later."""
+        mirror = None
+        backlog: list[pl.DataFrame] = []
+        logged_before_backlog = 0
+        retry_at = 0.0
+        queue_ended = False
+        while not queue_ended:
+            queued = self._take_queued()
+            queue_ended = any(runs is None for runs in queued)
             backlog += [runs for runs in queued if runs is not None]
-            if self._abandoned.is_set() or (not last and time.monotonic() < retry_at):
+            too_soon_to_retry = not queue_ended and time.monotonic() < retry_at
+            if self._abandoned.is_set() or too_soon_to_retry:
                 continue
             try:
-                mirror = mirror or Mirror(self.store)
+                if mirror is None:
+                    mirror = Mirror(self.store)
                 if backlog:
-                    done = settled
+                    logged = logged_before_backlog
                     for count in catch_up(self.store, mirror, pl.concat(backlog, how="diagonal")):
-                        self.progress(done := done + count)
+                        logged += count
+                        self.progress(logged)
                         if self._abandoned.is_set():
                             return
-                    settled, backlog = done, []
-                if last:
+                    logged_before_backlog = logged
+                    backlog = []
+                if queue_ended:
                     self.error = None
-            except Exception as error:  # Whatever went wrong there, the record is unharmed.
-                mirror, self.error, retry_at = None, error, time.monotonic() + _RETRY_SECONDS
+            except Exception as error:  # Whatever went wrong, the stored results are unharmed.
+                self.error = error
+                mirror = None  # A new mirror finds out which runs did arrive.
+                retry_at = time.monotonic() + _RETRY_SECONDS

@@ -1,4 +1,4 @@
-"""Writing entries to MLflow so that each run is there exactly once, however often it is tried."""
+"""Logging runs to MLflow so that each is there exactly once, however often logging is tried."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -8,62 +8,85 @@ from pathlib import Path
 from fedsweep.results.outputs import own_files
 from fedsweep.seeds import digest
 from fedsweep.tracking.entry import MlflowRun
-from fedsweep.tracking.experiment import Logged
+from fedsweep.tracking.experiment import LoggedRun
 from fedsweep.tracking.store import Store
 
-_ID, _VERSION, _REPORT = "fedsweep.run_id", "fedsweep.version", "fedsweep.report"
-_AT_ONCE = 128
+_ID_TAG = "fedsweep.run_id"
+_VERSION_TAG = "fedsweep.version"
+_REPORT_TAG = "fedsweep.report"
+_BATCH_SIZE = 128
 
 
 class Mirror:
-    """A folder's one writer to its experiment.
+    """The writer of a sweep folder's runs to its MLflow experiment. A folder has one at a time.
 
-    A run carries its id and a ``version`` of its content. One that is still open was interrupted;
-    one of another version is out of date. Either is replaced, since MLflow cannot change a
-    parameter.
+    Each logged run is tagged with its id and a version of its content. A run that is still open was
+    interrupted, and one with another version is out of date. Either is deleted and logged again,
+    since MLflow cannot change a parameter. Opening a mirror also deletes any duplicate runs.
+
+    Attributes:
+        experiment: The MLflow experiment.
+        has_view: Whether the experiment's saved view has been written since the mirror was opened.
+        has_report: Whether the experiment held a complete report when the mirror was opened.
     """
 
     def __init__(self, store: Store) -> None:
-        self.experiment, self.has_view = store.experiment(), False
-        self._logged: dict[str, Logged] = {}
+        self.experiment = store.experiment()
+        self.has_view = False
+        # Open runs are sorted last, so that of two duplicates the complete one is kept.
         runs = sorted(self.experiment.runs(), key=lambda run: run.status == "RUNNING")
-        self.has_report = any(_REPORT in run.tags and run.status == "FINISHED" for run in runs)
+        self.has_report = any(_REPORT_TAG in run.tags and run.status == "FINISHED" for run in runs)
+        self._already_logged: dict[str, LoggedRun] = {}
         for run in runs:
-            if _ID in run.tags and self._logged.setdefault(run.tags[_ID], run) is not run:
+            if _ID_TAG not in run.tags:
+                continue
+            run_id = run.tags[_ID_TAG]
+            if run_id in self._already_logged:
                 self.experiment.delete(run.mlflow_id)
+            else:
+                self._already_logged[run_id] = run
 
     def has(self, run_id: str, version: str) -> bool:
-        """Whether the run was there, whole and of this version, when the experiment was opened."""
-        run = self._logged.get(run_id)
-        return run is not None and run.status != "RUNNING" and run.tags.get(_VERSION) == version
+        """Return whether MLflow had this version of a run, complete, when the mirror was opened."""
+        run = self._already_logged.get(run_id)
+        return run is not None and run.status != "RUNNING" and run.tags.get(_VERSION_TAG) == version
 
     def log(self, entries: Iterable[MlflowRun], versions: Mapping[str, str]) -> Iterator[int]:
-        """Log runs that have not been logged since it was opened. Yields how many more are done."""
+        """Log runs in batches in place of any earlier copies, and yield each batch's size.
+
+        ``versions`` gives each run's version by its id. No run may be passed to one mirror twice.
+        """
         entries = iter(entries)
-        while batch := list(islice(entries, _AT_ONCE)):
+        while batch := list(islice(entries, _BATCH_SIZE)):
             for entry in batch:
-                if stale := self._logged.pop(entry.run_id, None):
+                if stale := self._already_logged.pop(entry.run_id, None):
                     self.experiment.delete(stale.mlflow_id)
-            self.experiment.add(
-                [
-                    replace(e, tags={**e.tags, _ID: e.run_id, _VERSION: versions[e.run_id]})
-                    for e in batch
-                ]
-            )
+            self.experiment.add([_tagged(entry, versions[entry.run_id]) for entry in batch])
             yield len(batch)
 
 
+def _tagged(entry: MlflowRun, version: str) -> MlflowRun:
+    """Return a copy of a run that has its id and its version among its tags."""
+    return replace(entry, tags={**entry.tags, _ID_TAG: entry.run_id, _VERSION_TAG: version})
+
+
 def version_of(row: dict[str, object]) -> str:
-    """What MLflow shows of a scanned run follows from these, without reading its results."""
+    """Return a short hash of a run's scanned row, which changes if its MLflow run would change."""
+    # What MLflow shows of a run follows from these columns, so its results need not be read.
     shown = {key: value for key, value in row.items() if key not in ("shard", "file", "origin")}
     return digest(shown)[:16]
 
 
 def attach_report(store: Store, folder: Path, findings: str) -> None:
-    """Keep the report as the artifacts of a run named ``report``, and its findings as its note."""
+    """Log the report in ``folder`` as the artifacts of an MLflow run that is named "report".
+
+    The text of its ``findings`` becomes that run's description. Any earlier report is deleted.
+    """
     experiment = store.experiment()
-    for earlier in experiment.runs(_REPORT):
+    for earlier in experiment.runs(_REPORT_TAG):
         experiment.delete(earlier.mlflow_id)
-    note = "\n".join(f"    {line}" for line in findings.splitlines())  # Markdown for "verbatim".
-    tags = {_REPORT: "true", "mlflow.note.content": note[:4000]}
-    experiment.add_files(MlflowRun("", "report", {}, tags), folder, list(own_files(folder)))
+    # The description is Markdown, in which indented lines are shown verbatim.
+    description = "\n".join(f"    {line}" for line in findings.splitlines())
+    tags = {_REPORT_TAG: "true", "mlflow.note.content": description[:4000]}
+    entry = MlflowRun(run_id="", name="report", params={}, tags=tags)
+    experiment.add_files(entry, folder, list(own_files(folder)))

@@ -1,4 +1,4 @@
-"""Serving MLflow's interface on a sweep, on loopback."""
+"""Serving MLflow's web interface for a sweep, to this machine only."""
 
 import contextlib
 import http.client
@@ -10,61 +10,93 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from fedsweep.errors import InputError
 from fedsweep.tracking.entry import entries
 from fedsweep.tracking.store import Store
-from fedsweep.tracking.view import KEY, TAG, save_view
+from fedsweep.tracking.view import TAG, VIEW_KEY, save_view
 
 _HOST = "127.0.0.1"
+_DEFAULT_PORT = 5000
+_ANY_FREE_PORT = 0
 
 
 @contextlib.contextmanager
 def serving(store: Store, port: int | None) -> Iterator[str]:
-    """Yield the link to the sweep's runs table, running a server unless the store is one."""
-    if (experiment := store.experiment()).tag(TAG) is None:
-        for frame in store.record.read(store.record.scan().runs.filter(status="done").head(1)):
-            save_view(experiment, store.record, next(entries(store.record, frame)))
-    # Without the last part the page opens in MLflow's GenAI mode, which hides the runs.
-    page = f"/#/experiments/{experiment.id}/runs?workflowType=machine_learning"
-    page += f"&viewStateShareKey={KEY}" * bool(experiment.tag(TAG))
+    """Yield a link to the sweep's table of runs in MLflow, which works inside the block.
+
+    Unless the store is itself a server, a local one is run on ``port``. Without a ``port``, it
+    takes 5000, or any free port if that is in use.
+    """
+    page = _prepare_runs_page(store)
     if store.served:
         yield store.uri + page
         return
     port = _free_port(port)
-    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", store.uri]
+    with _running_server(store.uri, port):
+        yield f"http://{_HOST}:{port}{page}"
+
+
+def _prepare_runs_page(store: Store) -> str:
+    """Save the experiment's view if it has none, and return the path of its page of runs."""
+    experiment = store.experiment()
+    if experiment.tag(TAG) is None:
+        record = store.record
+        first_finished = record.scan().runs.filter(status="done").head(1)
+        for frame in record.read(first_finished):
+            save_view(experiment, record, next(entries(record, frame)))
+    # Without workflowType the page opens in MLflow's GenAI mode, which hides the runs.
+    page = f"/#/experiments/{experiment.id}/runs?workflowType=machine_learning"
+    if experiment.tag(TAG):
+        page += f"&viewStateShareKey={VIEW_KEY}"
+    return page
+
+
+@contextlib.contextmanager
+def _running_server(store_uri: str, port: int) -> Iterator[None]:
+    """Start an MLflow server on a database, enter the block once it answers, and kill it after."""
+    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", store_uri]
     command += ["--host", _HOST, "--port", str(port), "--workers", "1"]
-    quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     # Python imports from the folder that it starts in, so that is an empty one.
-    with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory() as empty:
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory() as empty_folder:
         server = subprocess.Popen(
-            command, cwd=empty, env=os.environ | quiet, start_new_session=True, **streams
+            command,
+            cwd=empty_folder,
+            env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
         )
         try:
-            while not _answers(port):
+            while not _is_healthy(port):
                 if server.poll() is not None:
                     log.seek(0)
-                    said = log.read().decode(errors="replace")[-2000:]
-                    raise OSError(f"the MLflow server stopped:\n{said}")
+                    output = log.read().decode(errors="replace")[-2000:]
+                    raise OSError(f"the MLflow server stopped:\n{output}")
                 time.sleep(0.2)
-            yield f"http://{_HOST}:{port}{page}"
+            yield
         finally:
-            # Asked politely, it would wait for a browser's open connections and its own children.
+            # On SIGTERM it would wait for a browser's open connections and for its own children.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGKILL)
             server.wait()
 
 
 def _free_port(wanted: int | None) -> int:
-    for port in (5000, 0) if wanted is None else (wanted,):
-        with contextlib.suppress(OSError, OverflowError), socket.create_server((_HOST, port)) as s:
-            return int(s.getsockname()[1])
+    """Return ``wanted`` if it is free, or refuse it. For None, return 5000 or any free port."""
+    candidates = [_DEFAULT_PORT, _ANY_FREE_PORT] if wanted is None else [wanted]
+    for port in candidates:
+        with (
+            contextlib.suppress(OSError, OverflowError),
+            socket.create_server((_HOST, port)) as listener,
+        ):
+            return int(listener.getsockname()[1])
     raise InputError(f"port {wanted} is in use or not allowed; choose another with --port")
 
 
-def _answers(port: int) -> bool:
+def _is_healthy(port: int) -> bool:
+    """Return whether a server on this local port answers MLflow's health check."""
     connection = http.client.HTTPConnection(_HOST, port, timeout=5)
     with contextlib.closing(connection), contextlib.suppress(OSError):
         connection.request("GET", "/health")

@@ -6,6 +6,7 @@ would write, on the schemas that tests/tracking/test_sqlite.py has compared with
 
 import math
 import shutil
+import sqlite3
 import sys
 import time
 import uuid
@@ -15,129 +16,186 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from fedsweep.tracking.database import MOVING_ARTIFACTS, transaction
-from fedsweep.tracking.entry import MlflowRun, mlflow_key
-from fedsweep.tracking.experiment import KIND, Experiment, Logged, start_and_end
+from fedsweep.tracking.database import ARTIFACT_PATH_UPDATES, transaction
+from fedsweep.tracking.entry import LONGEST_NAME, MlflowRun, mlflow_key
+from fedsweep.tracking.experiment import EXPERIMENT_TAGS, Experiment, LoggedRun, start_and_end
 
 TESTED_SCHEMAS = {"f4a9b2c7d1e6"}
-"""MLflow's names for them, from its table alembic_version."""
+"""The schemas that may be written directly, by their ids in MLflow's table alembic_version."""
 
-_POINT = "(key, value, timestamp, run_uuid, step, is_nan) VALUES (?, ?, ?, ?, ?, ?)"
+_METRIC_COLUMNS = "(key, value, timestamp, run_uuid, step, is_nan) VALUES (?, ?, ?, ?, ?, ?)"
 _INSERTS = {
     "runs": "(run_uuid, name, status, start_time, end_time, artifact_uri, experiment_id, "
     "source_type, source_name, entry_point_name, user_id, source_version, lifecycle_stage) "
     "VALUES (?, ?, ?, ?, ?, ?, ?, 'UNKNOWN', '', '', 'unknown', '', 'active')",
     "tags": "(key, value, run_uuid) VALUES (?, ?, ?)",
     "params": "(key, value, run_uuid) VALUES (?, ?, ?)",
-    "metrics": _POINT,
-    "latest_metrics": _POINT,
+    "metrics": _METRIC_COLUMNS,
+    "latest_metrics": _METRIC_COLUMNS,
 }
-_ACTIVE = "FROM runs WHERE experiment_id = ? AND lifecycle_stage = 'active'"
-_FIND = (
+"""For each table that holds part of a run, the SQL that follows ``INSERT INTO table``."""
+_LIST_RUNS = (
+    "SELECT run_uuid, status FROM runs WHERE experiment_id = ? AND lifecycle_stage = 'active' "
+    "ORDER BY start_time DESC, run_uuid"
+)
+_LIST_OUR_TAGS = "SELECT run_uuid, key, value FROM tags WHERE key GLOB 'fedsweep.*'"
+_FIND_EXPERIMENT = (
     "SELECT experiment_id, lifecycle_stage FROM experiments "
     "WHERE workspace = 'default' AND name = ?"
 )
 
 
 class SqliteExperiment(Experiment):
-    def __init__(self, path: Path, name: str, artifacts: str, kind: str) -> None:
-        self.path, self.artifacts, now = path, artifacts, round(1000 * time.time())
-        with transaction(path) as connection:
-            for update in MOVING_ARTIFACTS[kind]:
-                connection.execute(update, {"root": artifacts, "name": name})
-            if (found := connection.execute(_FIND, [name]).fetchone()) is None:
-                connection.execute(
-                    "INSERT INTO experiments (name, artifact_location, lifecycle_stage, "
-                    "creation_time, last_update_time) VALUES (?, ?, 'active', ?, ?)",
-                    (name, artifacts, now, now),
-                )
-                found = connection.execute(_FIND, [name]).fetchone()
-                tags = ((*pair, found[0]) for pair in KIND.items())
-                connection.executemany("INSERT INTO experiment_tags VALUES (?, ?, ?)", tags)
-            self.id = str(found[0])
-            if found[1] == "deleted":
-                restore = "SET lifecycle_stage = 'active', {} WHERE experiment_id = ?".format
-                connection.execute(f"UPDATE runs {restore('deleted_time = NULL')}", [self.id])
-                connection.execute(
-                    f"UPDATE experiments {restore('last_update_time = ?')}", (now, self.id)
-                )
+    """An MLflow experiment in a SQLite file, which is read and written without importing MLflow.
 
-    def runs(self, marked: str | None = None) -> list[Logged]:
+    Args:
+        path: The database, whose schema must be one of ``TESTED_SCHEMAS``.
+        name: The experiment's name.
+        artifacts: The ``file:`` address of the folder for its artifacts.
+        kind: A key of ``ARTIFACT_PATH_UPDATES``, which says which stored paths are moved there.
+    """
+
+    def __init__(self, path: Path, name: str, artifacts: str, kind: str) -> None:
+        self.path = path
+        self.artifacts = artifacts
+        with transaction(path) as connection:
+            for update in ARTIFACT_PATH_UPDATES[kind]:
+                connection.execute(update, {"root": artifacts, "name": name})
+            row = connection.execute(_FIND_EXPERIMENT, [name]).fetchone()
+            if row is None:
+                row = _create_experiment(connection, name, artifacts)
+            experiment_id, lifecycle_stage = row
+            self.id = str(experiment_id)
+            if lifecycle_stage == "deleted":
+                _restore_experiment(connection, self.id)
+
+    def runs(self, marked: str | None = None) -> list[LoggedRun]:
+        """Return the undeleted runs, latest first, or only those that have the tag ``marked``."""
         tags: dict[str, dict[str, str]] = defaultdict(dict)
         with transaction(self.path) as connection:
-            listing = f"SELECT run_uuid, status {_ACTIVE} ORDER BY start_time DESC, run_uuid"
-            runs = connection.execute(listing, [self.id]).fetchall()
-            ours = "SELECT run_uuid, key, value FROM tags WHERE key GLOB 'fedsweep.*'"
-            for mlflow_id, key, value in connection.execute(ours):
+            rows = connection.execute(_LIST_RUNS, [self.id]).fetchall()
+            for mlflow_id, key, value in connection.execute(_LIST_OUR_TAGS):
                 tags[mlflow_id][key] = value
-        found = (Logged(mlflow_id, status, tags[mlflow_id]) for mlflow_id, status in runs)
-        return [run for run in found if marked is None or marked in run.tags]
+        runs = (LoggedRun(mlflow_id, status, tags[mlflow_id]) for mlflow_id, status in rows)
+        return [run for run in runs if marked is None or marked in run.tags]
 
     def add(self, entries: Sequence[MlflowRun]) -> None:
-        self._insert({_new_id(): entry for entry in entries})
+        """Log runs in one transaction."""
+        self._insert({_new_run_id(): entry for entry in entries})
 
     def add_files(self, entry: MlflowRun, folder: Path, names: Sequence[str]) -> None:
-        root = Path(unquote(urlsplit(self.artifacts).path)) / (mlflow_id := _new_id())
+        """Log one run, with copies of the named files of ``folder`` as its artifacts."""
+        mlflow_id = _new_run_id()
+        run_folder = Path(unquote(urlsplit(self.artifacts).path)) / mlflow_id
         try:
             for name in names:
-                (target := root / "artifacts" / name).parent.mkdir(parents=True, exist_ok=True)
+                target = run_folder / "artifacts" / name
+                target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(folder / name, target)
             self._insert({mlflow_id: entry})
         except BaseException:
-            shutil.rmtree(root, ignore_errors=True)
+            shutil.rmtree(run_folder, ignore_errors=True)
             raise
 
     def _insert(self, entries: dict[str, MlflowRun]) -> None:
+        """Insert runs, which are keyed by their new MLflow ids, in one transaction."""
         rows: dict[str, list[tuple[Any, ...]]] = {table: [] for table in _INSERTS}
         for mlflow_id, entry in entries.items():
-            (start, end), name = start_and_end(entry), entry.name[:250]
-            artifacts = f"{self.artifacts}/{mlflow_id}/artifacts"
-            rows["runs"].append((mlflow_id, name, entry.status, start, end, artifacts, self.id))
-            tags = {**entry.tags, "mlflow.runName": name}
-            params = {mlflow_key(key): value for key, value in entry.params.items()}
-            rows["tags"] += [(*pair, mlflow_id) for pair in tags.items()]
-            rows["params"] += [(*pair, mlflow_id) for pair in params.items()]
-            points = [
-                (
-                    mlflow_key(key),
-                    y if math.isfinite(y) else _finite(y),
-                    start,
-                    mlflow_id,
-                    x,
-                    y != y,
-                )
-                for key, y, x in entry.metrics
-            ]
-            rows["metrics"] += points
-            rows["latest_metrics"] += {point[0]: point for point in points}.values()
+            for table, new_rows in self._rows_by_table(mlflow_id, entry).items():
+                rows[table] += new_rows
         with transaction(self.path) as connection:
             for table, columns in _INSERTS.items():
                 connection.executemany(f"INSERT INTO {table} {columns}", rows[table])
 
+    def _rows_by_table(self, mlflow_id: str, entry: MlflowRun) -> dict[str, list[tuple[Any, ...]]]:
+        """Return the rows that one run adds to each of MLflow's tables."""
+        start, end = start_and_end(entry)
+        name = entry.name[:LONGEST_NAME]
+        artifacts = f"{self.artifacts}/{mlflow_id}/artifacts"
+        tags = {**entry.tags, "mlflow.runName": name}
+        params = {mlflow_key(key): value for key, value in entry.params.items()}
+        points = [
+            (
+                mlflow_key(key),
+                value if math.isfinite(value) else _finite_stand_in(value),
+                start,
+                mlflow_id,
+                step,
+                math.isnan(value),
+            )
+            for key, value, step in entry.metrics
+        ]
+        last_point_by_key = {point[0]: point for point in points}
+        return {
+            "runs": [(mlflow_id, name, entry.status, start, end, artifacts, self.id)],
+            "tags": [(key, value, mlflow_id) for key, value in tags.items()],
+            "params": [(key, value, mlflow_id) for key, value in params.items()],
+            "metrics": points,
+            "latest_metrics": list(last_point_by_key.values()),
+        }
+
     def delete(self, mlflow_id: str) -> None:
+        """Mark the run that has this MLflow id as deleted."""
         with transaction(self.path) as connection:
             connection.execute(
                 "UPDATE runs SET lifecycle_stage = 'deleted', deleted_time = ? WHERE run_uuid = ?",
-                (round(1000 * time.time()), mlflow_id),
+                (_now_in_milliseconds(), mlflow_id),
             )
 
     def tag(self, key: str) -> str | None:
+        """Return the value of one of the experiment's tags, or None if it is not set."""
+        query = "SELECT value FROM experiment_tags WHERE key = ? AND experiment_id = ?"
         with transaction(self.path) as connection:
-            query = "SELECT value FROM experiment_tags WHERE key = ? AND experiment_id = ?"
-            return next((row[0] for row in connection.execute(query, (key, self.id))), None)
+            row = connection.execute(query, (key, self.id)).fetchone()
+        return None if row is None else row[0]
 
     def set_tag(self, key: str, value: str) -> None:
+        """Set one of the experiment's tags."""
         with transaction(self.path) as connection:
             connection.execute(
                 "REPLACE INTO experiment_tags VALUES (?, ?, ?)", (key, value, self.id)
             )
 
 
-def _new_id() -> str:
-    """It starts with the time, so that new rows go to the end of the indexes on runs."""
+def _create_experiment(
+    connection: sqlite3.Connection, name: str, artifacts: str
+) -> tuple[int, str]:
+    """Insert a new experiment with its tags, and return its id and its lifecycle stage."""
+    now = _now_in_milliseconds()
+    connection.execute(
+        "INSERT INTO experiments (name, artifact_location, lifecycle_stage, "
+        "creation_time, last_update_time) VALUES (?, ?, 'active', ?, ?)",
+        (name, artifacts, now, now),
+    )
+    experiment_id, lifecycle_stage = connection.execute(_FIND_EXPERIMENT, [name]).fetchone()
+    tags = [(key, value, experiment_id) for key, value in EXPERIMENT_TAGS.items()]
+    connection.executemany("INSERT INTO experiment_tags VALUES (?, ?, ?)", tags)
+    return experiment_id, lifecycle_stage
+
+
+def _restore_experiment(connection: sqlite3.Connection, experiment_id: str) -> None:
+    """Make a deleted experiment and all its runs active again."""
+    connection.execute(
+        "UPDATE runs SET lifecycle_stage = 'active', deleted_time = NULL WHERE experiment_id = ?",
+        [experiment_id],
+    )
+    connection.execute(
+        "UPDATE experiments SET lifecycle_stage = 'active', last_update_time = ? "
+        "WHERE experiment_id = ?",
+        (_now_in_milliseconds(), experiment_id),
+    )
+
+
+def _now_in_milliseconds() -> int:
+    return round(1000 * time.time())
+
+
+def _new_run_id() -> str:
+    """Return a new MLflow run id of 32 hexadecimal digits."""
+    # It starts with the time, so that new rows go to the end of the indexes on runs.
     return f"{time.time_ns():016x}{uuid.uuid4().hex[16:]}"
 
 
-def _finite(value: float) -> float:
-    """MLflow stores NaN as a flagged zero, and infinity as the largest float."""
+def _finite_stand_in(value: float) -> float:
+    """Return the number that MLflow stores for NaN (zero) or infinity (the largest float)."""
     return 0.0 if math.isnan(value) else math.copysign(sys.float_info.max, value)

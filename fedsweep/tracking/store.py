@@ -1,4 +1,7 @@
-"""Where a sweep's MLflow data lives. Nothing here imports MLflow until a client is needed."""
+"""Choosing and opening the MLflow store that a sweep is logged to.
+
+Nothing here imports MLflow until a client is needed.
+"""
 
 import contextlib
 import os
@@ -25,22 +28,44 @@ from fedsweep.tracking.ownership import check_database
 from fedsweep.tracking.sqlite import TESTED_SCHEMAS, SqliteExperiment
 from fedsweep.trust import trust
 
-# A server that is down must cost seconds, not minutes: the record holds everything meanwhile. So
-# the client's few retries wait only where the server asks for it, with Retry-After.
+# A server that is down must cost seconds, not minutes, since the folder holds every result anyway.
+# So the client's few retries wait only where the server asks for it, with Retry-After.
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
 os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
-_LOGIN = ("TOKEN", "AUTH", "AWS_SIGV4", "CLIENT_CERT_PATH")
+_LOGIN_VARIABLES = (
+    "MLFLOW_TRACKING_TOKEN",
+    "MLFLOW_TRACKING_AUTH",
+    "MLFLOW_TRACKING_AWS_SIGV4",
+    "MLFLOW_TRACKING_CLIENT_CERT_PATH",
+)
+_MARKER_FILES = {"runs": ".synced", "report": ".attached"}
+"""For each part of a sweep, the file that says which state of it was last logged."""
 
 
 class Store:
-    """The ``uri`` that the user gives, else the folder's ``tracking.uri``, else SQLite in it.
+    """The MLflow server or database that a sweep is logged to.
 
-    An address in the folder that this user never chose is passed over, and ``note`` says so. Only
-    with ``allow_untrusted_server`` is such a server called, and then with no login. ``scratch``
-    stands in for a folder that must not be written to.
+    It is the ``uri`` that the user gives, or else the folder's ``tracking.uri``, or else the file
+    mlflow.db in the folder. A folder's address that this user never chose is passed over.
+
+    Args:
+        record: The sweep's folder.
+        uri: An address that the user gave. It is trusted from now on.
+        allow_untrusted_server: Whether a server that only the folder names is used after all. It
+            is then called with no login.
+        scratch: A temporary folder to write in, if the sweep's folder must not be written to.
+
+    Attributes:
+        uri: The address that was chosen.
+        note: A message for the user if the folder's address is untrusted, and otherwise "".
+        own: Whether the store is the folder's own mlflow.db, or its copy in ``scratch``.
+        served: Whether the store is an HTTP server.
+        anonymous: Whether that server is called with no login.
+        database: The path of the folder's own mlflow.db, or of its copy.
+        artifacts: The ``file:`` address of the folder's mlartifacts.
     """
 
     def __init__(
@@ -50,89 +75,120 @@ class Store:
         allow_untrusted_server: bool = False,
         scratch: Path | None = None,
     ) -> None:
-        self.record, self._home = record, record if scratch is None else Record(scratch)
-        self.database = self._home.folder / "mlflow.db"
+        self.record = record
+        self._writable_record = record if scratch is None else Record(scratch)
+        self.database = self._writable_record.folder / "mlflow.db"
         self.artifacts = (record.folder / "mlartifacts").as_uri()
+        self.note = ""
+        self.anonymous = False
+
         if uri is not None:
-            trust(uri := resolved(checked_address(uri), Path.cwd()))
-        uri, self.note, self.anonymous = uri or named_address(record), "", False
+            uri = resolved(checked_address(uri), Path.cwd())
+            trust(uri)
+        uri = uri or named_address(record)
         if uri is not None and not is_chosen(uri):
             # A database knows its user even without a password, so it has no anonymous call.
-            self.anonymous = allow_untrusted_server and _served(uri)
-            instead = "it gets no login" if self.anonymous else "its own mlflow.db is used instead"
-            self.note = (
-                f"The folder names the MLflow address {uri!r}, which you have not chosen, so "
-                f"{instead}. To allow it, add --tracking-uri {shlex.quote(repr(uri)[1:-1])}"
-            )
-            uri = uri if self.anonymous else None
+            self.anonymous = allow_untrusted_server and _is_server(uri)
+            self.note = _untrusted_address_note(uri, self.anonymous)
+            if not self.anonymous:
+                uri = None
         self.own: bool = uri is None
         self.uri: str = uri or sqlite_address(self.database)
-        self.served = _served(self.uri)
+        self.served = _is_server(self.uri)
+
         if self.own:
-            check_database(record.folder / "mlflow.db")
-        if scratch and self.own and (record.folder / "mlflow.db").is_file():
-            shutil.copyfile(record.folder / "mlflow.db", self.database)
+            original = record.folder / "mlflow.db"
+            check_database(original)
+            if scratch and original.is_file():
+                shutil.copyfile(original, self.database)
 
     @contextlib.contextmanager
     def lock(self, wait: bool = False) -> Iterator[None]:
-        """Be the only one to log this folder. Every call to an untrusted server is made inside."""
-        refusal = f"another fedsweep is logging {self.record.folder} to MLflow"
+        """Be the only process that logs this folder to MLflow, inside the block.
+
+        If another is doing so, raise an ``InputError``, or with ``wait`` wait for it. Every call to
+        an untrusted server must be made inside the block, where the user's login is hidden.
+        """
+        refusal = None if wait else f"another fedsweep is logging {self.record.folder} to MLflow"
         with (
-            self._home.exclusive(".mlflow.lock", None if wait else refusal),
+            self._writable_record.exclusive(".mlflow.lock", refusal),
             _logged_out() if self.anonymous else contextlib.nullcontext(),
         ):
             yield
 
     def experiment(self) -> Experiment:
-        """The sweep's experiment, which is created if need be."""
+        """Open and return the sweep's MLflow experiment, and create it if need be."""
         name = self.record.manifest["name"]
         if self.served:
             return ClientExperiment(new_client(self.uri), name, None, self._may_write_to)
-        kind = "shared" if not self.own else "own" if self._home is self.record else "copy"
-        if self.own and not self.database.exists():
-            for part in ("runs", "report"):
-                self._marker(part).unlink(missing_ok=True)
-        if self.own and bring_up_to_date(self.database) in TESTED_SCHEMAS:
-            return SqliteExperiment(self.database, name, self.artifacts, kind)
+        kind = self._database_kind()
+        if self.own:
+            if not self.database.exists():  # A new database holds nothing of what was logged.
+                for part in _MARKER_FILES:
+                    self._marker_path(part).unlink(missing_ok=True)
+            if bring_up_to_date(self.database) in TESTED_SCHEMAS:
+                return SqliteExperiment(self.database, name, self.artifacts, kind)
         client = open_database(self.uri, self.artifacts, name, kind)
         return ClientExperiment(client, name, self.artifacts, self._may_write_to)
 
+    def _database_kind(self) -> str:
+        """Return "own" for the folder's database, "copy" for a copy of it, or else "shared"."""
+        if not self.own:
+            return "shared"
+        return "own" if self._writable_record is self.record else "copy"
+
     def _may_write_to(self, artifact_uri: str, mlflow_id: str) -> bool:
-        """Only a store that the user chose can direct files to a place of its own choosing."""
+        """Return whether a run's files may be written to the address that the store asks for."""
+        # Only a store that the user chose can direct files to a place of its own choosing.
         if self.own:
             return mlflow_id.isalnum() and artifact_uri == f"{self.artifacts}/{mlflow_id}/artifacts"
         return not self.anonymous or artifact_uri.startswith("mlflow-artifacts:")
 
     def has(self, part: str, stamp: str) -> bool:
-        """Whether this store was last brought up to this state of its ``runs`` or ``report``."""
-        path = self._marker(part)
-        present = self.database.exists() or not self.own
-        return present and path.is_file() and path.read_bytes() == self._stamp(stamp)
+        """Return whether ``mark`` last noted this ``stamp`` for the sweep's "runs" or "report"."""
+        if self.own and not self.database.exists():
+            return False
+        marker = self._marker_path(part)
+        return marker.is_file() and marker.read_bytes() == self._marker_content(stamp)
 
     def mark(self, part: str, stamp: str) -> None:
-        write_atomically(self._marker(part), self._stamp(stamp))
+        """Note that the sweep's "runs" or "report" are fully logged, in the state ``stamp``."""
+        write_atomically(self._marker_path(part), self._marker_content(stamp))
 
-    def _marker(self, part: str) -> Path:
-        return self._home.folder / {"runs": ".synced", "report": ".attached"}[part]
+    def _marker_path(self, part: str) -> Path:
+        """Return the file that says which state of the "runs" or the "report" was last logged."""
+        return self._writable_record.folder / _MARKER_FILES[part]
 
-    def _stamp(self, stamp: str) -> bytes:
-        where = None if self.own else (self.uri, self.artifacts)
-        return digest(stamp, where, self.record.manifest["name"]).encode()
+    def _marker_content(self, stamp: str) -> bytes:
+        """Return a hash of a state of the results, together with the store and the experiment."""
+        location = None if self.own else (self.uri, self.artifacts)
+        return digest(stamp, location, self.record.manifest["name"]).encode()
 
 
-def _served(uri: str) -> bool:
+def _is_server(uri: str) -> bool:
+    """Return whether an MLflow address is that of an HTTP server, and not of a database."""
     return urlsplit(uri).scheme in ("http", "https")
+
+
+def _untrusted_address_note(uri: str, anonymous: bool) -> str:
+    """Return the message that says what is done about an untrusted address, and how to allow it."""
+    consequence = "it gets no login" if anonymous else "its own mlflow.db is used instead"
+    escaped = repr(uri)[1:-1]
+    return (
+        f"The folder names the MLflow address {uri!r}, which you have not chosen, so "
+        f"{consequence}. To allow it, add --tracking-uri {shlex.quote(escaped)}"
+    )
 
 
 @contextlib.contextmanager
 def _logged_out() -> Iterator[None]:
-    """MLflow looks a login up for every request, in variables and in files, and has no switch."""
+    """Hide the user's MLflow credentials inside the block."""
     from mlflow.utils import credentials
 
+    # MLflow looks for a login on every request, in variables and in files, and has no off switch.
     nobody = credentials.MlflowCreds(None, None)
-    unset = {f"MLFLOW_TRACKING_{name}": None for name in _LOGIN}
     with (
-        environment({"NETRC": os.devnull, **unset}),
+        environment({"NETRC": os.devnull, **dict.fromkeys(_LOGIN_VARIABLES, None)}),
         replaced(credentials, read_mlflow_creds=lambda: nobody),
     ):
         yield

@@ -1,85 +1,130 @@
-"""The saved view that a sweep's MLflow link opens: its columns, its order and its charts."""
+"""The saved view that a sweep's MLflow link opens, with its columns, its order and its charts."""
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from fedsweep.kinds import KINDS
 from fedsweep.results.axes import Axes
 from fedsweep.results.record import Record
 from fedsweep.tracking.entry import MlflowRun, mlflow_key
 from fedsweep.tracking.experiment import Experiment
 
-KEY = "fedsweep"
-TAG = f"mlflow.sharedViewState.{KEY}"
+VIEW_KEY = "fedsweep"
+"""The name by which a link selects the view."""
+TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
+"""The experiment's tag that holds the view."""
+_LONGEST_TAG = 5000
 _MOST_CLIENTS = 6
-"""And so the view fits the 5,000 characters of a tag."""
-_FACTS = ("run_id", "algorithm", "clients", "rounds")
+_MOST_PARAMS = 8
+_MOST_SCORES = 3
+"""The view shows only so many clients, parameters and scores, so that it fits in a tag."""
+_HIDDEN_COLUMNS = ("run_id", "algorithm", "clients", "rounds")
+"""The plan's columns that are not shown, since they follow from the others."""
+_BY_RUN_NAME = "tags.`mlflow.runName`"
 
 
 def save_view(experiment: Experiment, record: Record, entry: MlflowRun) -> None:
-    """For runs like ``entry``. The parameters that are shown are those that tell them apart.
+    """Save the layout of an experiment's table and charts, to suit runs like ``entry``.
 
-    Shares can be compared only on the same clients, so it is filtered to that entry's federation.
+    The table shows the parameters that differ between the folder's runs. If the view is too long
+    for an MLflow tag, nothing is saved.
     """
-    plan = record.plan().drop(_FACTS, strict=False)
-    varied = [axis.name for axis in plan if axis.name in entry.params and axis.n_unique() > 1]
-    content = _view(entry, varied[:8])
-    if record.kind == "horizontal" and {"strategy", "replicate"} & set(varied):
-        same = [name for name in varied if name in Axes(plan).trial and name != "valuation"]
-        content["searchFilter"] = " and ".join(filter(None, (_equals(entry, n) for n in same)))
-        content["orderByKey"] = "tags.`mlflow.runName`"
-    view = json.dumps(content, separators=(",", ":"), ensure_ascii=False)
-    if len(view) <= 5000:
-        experiment.set_tag(TAG, view)
+    plan = record.plan().drop(_HIDDEN_COLUMNS, strict=False)
+    varied = [
+        column.name for column in plan if column.name in entry.params and column.n_unique() > 1
+    ]
+    view = _layout(entry, varied[:_MOST_PARAMS])
+    if any(axis in varied for axis in KINDS[record.kind].compared_axes):
+        # Shares can be compared only on the same clients, so only the runs that have the same
+        # clients as this entry are shown.
+        trial_axes = Axes(plan).trial
+        held_equal = [name for name in varied if name in trial_axes and name != "valuation"]
+        conditions = [_equality_condition(name, entry.params[name]) for name in held_equal]
+        view["searchFilter"] = " and ".join(condition for condition in conditions if condition)
+        view["orderByKey"] = _BY_RUN_NAME
+    text = json.dumps(view, separators=(",", ":"), ensure_ascii=False)
+    if len(text) <= _LONGEST_TAG:
+        experiment.set_tag(TAG, text)
 
 
-def _equals(entry: MlflowRun, name: str) -> str | None:
-    """A condition in MLflow's syntax, which has two kinds of quote and no escape."""
-    value = entry.params[name]
-    quote = next((quote for quote in "'\"" if quote not in value), None)
-    return quote and f"params.`{mlflow_key(name)}` = {quote}{value}{quote}"
+def _equality_condition(param: str, value: str) -> str | None:
+    """Return the MLflow search condition that a parameter has a value, or None if there is none.
+
+    MLflow's syntax has two kinds of quote and no escape, so it cannot express a value with both.
+    """
+    for quote in ("'", '"'):
+        if quote not in value:
+            return f"params.`{mlflow_key(param)}` = {quote}{value}{quote}"
+    return None
 
 
-def _view(entry: MlflowRun, varied: Sequence[str]) -> dict[str, Any]:
-    metrics = list(dict.fromkeys(mlflow_key(name) for name, _, _ in entry.metrics))
-    curves = {mlflow_key(name) for name, _, step in entry.metrics if step == 1}
-    scores = [name for name in metrics if "/" not in name and name != "seconds"][:3]
-    scores = scores or metrics[:3]
-    shares, values = (
-        [name for name in metrics if name.startswith(prefix)][:_MOST_CLIENTS]
-        for prefix in ("share/", "shapley/")
+class _ShownMetrics(NamedTuple):
+    """The MLflow keys of the metrics that a view shows, by their purpose."""
+
+    scores: list[str]
+    size_distance: list[str]
+    shares: list[str]
+    shapley_values: list[str]
+    cost: list[str]
+
+
+def _choose_metrics(entry: MlflowRun) -> _ShownMetrics:
+    """Return the few of a run's metrics that the view shows."""
+    keys = list(dict.fromkeys(mlflow_key(name) for name, _, _ in entry.metrics))
+    scores = [key for key in keys if "/" not in key and key != "seconds"]
+    return _ShownMetrics(
+        scores=(scores or keys)[:_MOST_SCORES],
+        size_distance=[key for key in keys if key.startswith("size_distance/")][:1],
+        shares=[key for key in keys if key.startswith("share/")][:_MOST_CLIENTS],
+        shapley_values=[key for key in keys if key.startswith("shapley/")][:_MOST_CLIENTS],
+        cost=[] if entry.seconds is None else ["seconds"],
     )
-    columns = [f"params.`{mlflow_key(name)}`" for name in varied]
-    cost = ["seconds"] * (entry.seconds is not None)
-    distance = [name for name in metrics if name.startswith("size_distance/")][:1]
-    shown = (*scores[: 1 if shares else 3], *distance, *shares, *cost)
-    columns += [f"metrics.`{name}`" for name in shown]
-    sections = {
-        "Scores": [("LINE" if name in curves else "BAR", name) for name in scores],
-        "Shares": [("BAR", name) for name in (*distance, *shares)],
-        "Values by round": [("LINE", name) for name in values],
-        "Cost": [("BAR", name) for name in cost],
+
+
+def _layout(entry: MlflowRun, params: Sequence[str]) -> dict[str, Any]:
+    """Return MLflow's description of a view of runs like ``entry``, with columns for ``params``."""
+    shown = _choose_metrics(entry)
+    param_columns = [f"params.`{mlflow_key(name)}`" for name in params]
+    table_scores = shown.scores[:1] if shown.shares else shown.scores
+    table_metrics = [*table_scores, *shown.size_distance, *shown.shares, *shown.cost]
+    columns = param_columns + [f"metrics.`{key}`" for key in table_metrics]
+
+    curves = {mlflow_key(name) for name, _, step in entry.metrics if step == 1}
+    charts_by_section = {
+        "Scores": [("LINE" if key in curves else "BAR", key) for key in shown.scores],
+        "Shares": [("BAR", key) for key in shown.size_distance + shown.shares],
+        "Values by round": [("LINE", key) for key in shown.shapley_values],
+        "Cost": [("BAR", key) for key in shown.cost],
     }
     return {
-        "orderByKey": "params.`seed`" if "seed" in varied else "tags.`mlflow.runName`",
+        "orderByKey": "params.`seed`" if "seed" in params else _BY_RUN_NAME,
         "orderByAsc": True,
         "selectedColumns": columns,
         "columnOrder": columns,
-        "columnWidths": {column: 95 for column in columns if column.startswith("params")},
+        "columnWidths": dict.fromkeys(param_columns, 95),
         "compareRunSections": [
-            {"uuid": name, "name": name, "display": True, "isReordered": True}
-            for name, charts in sections.items()
+            {"uuid": section, "name": section, "display": True, "isReordered": True}
+            for section, charts in charts_by_section.items()
             if charts
         ],
         "compareRunCharts": [
-            {"uuid": name, "type": kind, "metricKey": name, "metricSectionId": section}
-            | (
-                {"xAxisKey": "step", "lineSmoothness": 0, "scaleType": "linear"}
-                if kind == "LINE"
-                else {}
-            )
-            for section, charts in sections.items()
-            for kind, name in charts
+            _chart(chart_type, key, section)
+            for section, charts in charts_by_section.items()
+            for chart_type, key in charts
         ],
         "isAccordionReordered": True,
     }
+
+
+def _chart(chart_type: str, metric: str, section: str) -> dict[str, Any]:
+    """Return MLflow's description of a "LINE" or "BAR" chart of one metric."""
+    chart: dict[str, Any] = {
+        "uuid": metric,
+        "type": chart_type,
+        "metricKey": metric,
+        "metricSectionId": section,
+    }
+    if chart_type == "LINE":
+        chart |= {"xAxisKey": "step", "lineSmoothness": 0, "scaleType": "linear"}
+    return chart
