@@ -1,1 +1,1 @@
-"""Shards on Ray, for any kind of study."""
+"""Running any kind of study on Ray, in batches of runs that are called shards."""

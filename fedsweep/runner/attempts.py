@@ -1,18 +1,27 @@
-"""One try at a shard, and what is tried next when it goes wrong."""
+"""Deciding what to try next when a shard fails or loses its node, and what to advise the user."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedsweep.runner.shards import Shard
 
 MOST_LOSSES = 5
-"""Nodes that a shard may lose between two checkpoints. Past that, it is taken to kill them."""
+"""A shard that loses this many nodes between two checkpoints is taken to be killing them."""
 _SUSPECT_LOSSES = 3
+_MOST_PARTS_OF_UNRELATED_RUNS = 8
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """``losses`` counts nodes lost since its last checkpoint. Only a ``whole`` shard has those."""
+    """One try at computing a shard, with the history that decides what follows if it goes wrong.
+
+    Attributes:
+        shard: The runs to compute.
+        retries: How many more times to try after a failure.
+        whole: False if the runs are only part of a shard that was split. A part writes no
+            checkpoints, and is not split again.
+        losses: The number of nodes that were lost under it since its last checkpoint.
+    """
 
     shard: Shard
     retries: int
@@ -21,42 +30,58 @@ class Attempt:
 
     @property
     def suspect(self) -> bool:
-        """Suspects run one at a time, so that a shard does not share its neighbour's blame."""
+        """Whether the shard has lost so many nodes that it may be the cause.
+
+        Suspects run one at a time, so that a shard is not blamed for what its neighbour does.
+        """
         return self.losses >= _SUSPECT_LOSSES
 
     def after_failure(self) -> list["Attempt"]:
+        """Return what to try after a crash or a hang: a retry, the shard in parts, or nothing."""
         if self.retries:
-            return [Attempt(self.shard, self.retries - 1, self.whole, self.losses)]
-        return self._parts(self.losses)
+            return [replace(self, retries=self.retries - 1)]
+        return self._split(self.losses)
 
     def after_loss(self) -> list["Attempt"]:
+        """Return what to try after the node was lost: a retry, the shard in parts, or nothing."""
         if self.losses + 1 < MOST_LOSSES:
-            return [Attempt(self.shard, self.retries, self.whole, self.losses + 1)]
-        return self._parts(_SUSPECT_LOSSES)
+            return [replace(self, losses=self.losses + 1)]
+        return self._split(_SUSPECT_LOSSES)
 
-    def _parts(self, losses: int) -> list["Attempt"]:
-        """An attempt for each run, so that a run which kills its worker fails without the rest."""
+    def _split(self, losses: int) -> list["Attempt"]:
+        """Return an attempt for each part of the shard, or none if it cannot be split.
+
+        A run that kills its worker then fails only its own part. Each part starts with ``losses``.
+        """
         runs = self.shard.runs
         if not self.whole or len(runs) == 1:
             return []
-        # A trial's runs differ by strategy, the likeliest thing to set a bad run apart.
-        width = sum(run.trial == runs[0].trial for run in runs)
-        width = width if width > 1 else min(len(runs), 8)
-        parts = (Shard(self.shard.name, runs[start::width]) for start in range(width))
-        return [Attempt(part, 0, False, losses) for part in parts]
+        # A trial's runs differ by strategy, the likeliest thing to set a bad run apart. So each
+        # part takes one run of every trial.
+        runs_per_trial = sum(run.trial == runs[0].trial for run in runs)
+        if runs_per_trial > 1:
+            parts = runs_per_trial
+        else:
+            parts = min(len(runs), _MOST_PARTS_OF_UNRELATED_RUNS)
+        return [
+            Attempt(Shard(self.shard.name, runs[start::parts]), 0, whole=False, losses=losses)
+            for start in range(parts)
+        ]
 
 
 def advised(cause: str) -> str:
-    """A failure's cause, whose first line ends with what to change if memory ran out."""
-    first, newline, rest = cause.partition("\n")
-    smaller = "or lower training.batch_size or the dataset's train_size"
-    fewer = f"raise resources.cpus_per_task so that a node runs fewer shards at once, {smaller}"
-    if re.search(r"(CUDA|HIP|GPU).*(out of memory|ALLOC_FAILED)", first):
-        advice = f"The GPU's memory ran out: raise resources.gpus_per_task (up to 1), {smaller}"
-    elif re.search(r"MemoryError|out of memory|allocate memory", first):
-        advice = f"Memory ran out: {fewer}"
-    elif first.startswith("WorkerCrashedError"):
-        advice = f"If memory ran out, {fewer}"
+    """Return a failure's text, with advice added to its first line if memory may have run out."""
+    first_line, newline, rest = cause.partition("\n")
+    use_less = "or lower training.batch_size or the dataset's train_size"
+    run_fewer = (
+        f"raise resources.cpus_per_task so that a node runs fewer shards at once, {use_less}"
+    )
+    if re.search(r"(CUDA|HIP|GPU).*(out of memory|ALLOC_FAILED)", first_line):
+        advice = f"The GPU's memory ran out: raise resources.gpus_per_task (up to 1), {use_less}"
+    elif re.search(r"MemoryError|out of memory|allocate memory", first_line):
+        advice = f"Memory ran out: {run_fewer}"
+    elif first_line.startswith("WorkerCrashedError"):
+        advice = f"If memory ran out, {run_fewer}"
     else:
         return cause
-    return f"{first.rstrip('. ')}. {advice}.{newline}{rest}"
+    return f"{first_line.rstrip('. ')}. {advice}.{newline}{rest}"

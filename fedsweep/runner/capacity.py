@@ -1,4 +1,7 @@
-"""What a task asks of Ray, and whether any node could ever give it: Ray would wait for ever."""
+"""Choosing the resources that a task asks Ray for, and checking that some node can provide them.
+
+Ray itself would wait for ever with a request that no node can meet.
+"""
 
 import contextlib
 import re
@@ -12,80 +15,117 @@ from fedsweep.runner.study import Resources
 from fedsweep.yamlfile import read_yaml
 
 _DEFAULT_GPU_FRACTION = 0.25
-_ACCELERATOR = "accelerator_type:"
+_ACCELERATOR_PREFIX = "accelerator_type:"
+"""Starts the name of the Ray resource that says which model of GPU a node has."""
 _AUTOSCALER_SECONDS = 45
 
 
 def resource_request(
     resources: Resources, uses_gpu: bool, joined: bool, say: Callable[[str], None] = print
 ) -> dict[str, Any]:
-    """A task's Ray options. A cluster that was ``joined``, not started here, may grow."""
-    nodes = [*_live_nodes().values()] + (_node_types() if joined else [])
-    gpus = resources.gpus_per_task if uses_gpu else 0
-    with_gpu = [node for node in nodes if node.get("GPU")]
-    if gpus != 0 and with_gpu and all(map(_is_apple, with_gpu)):
-        say("Ray counts this Apple chip as a GPU. fedsweep trains on all of its CPU cores instead.")
-        gpus = 0
-    if gpus is None:
-        offered = resources.accelerator or any(node.get("GPU") for node in nodes)
-        gpus = _DEFAULT_GPU_FRACTION if offered else 0
+    """Return the ``ray.remote`` options for a shard's task, or refuse what no node can provide.
+
+    Args:
+        resources: The config's ``resources`` section.
+        uses_gpu: Whether this kind of study can use a GPU.
+        joined: Whether the cluster already existed, in which case it may be able to add nodes.
+        say: Shows a message to the user.
+    """
+    nodes = list(_live_nodes().values())
+    if joined:
+        nodes += _startable_nodes()
+    gpus = _gpus_per_task(resources, nodes, say) if uses_gpu else 0
     request: dict[str, Any] = {"num_cpus": resources.cpus_per_task, "num_gpus": gpus}
     if gpus and resources.accelerator:
         request["accelerator_type"] = resources.accelerator
-    if not _fits(request, nodes) and not (joined and _autoscaler_obliges(request)):
-        raise InputError(
-            f"each shard asks for {describe(needs(request))}, which no node has or can be started "
-            f"with. The cluster offers: {'; '.join(sorted(set(map(describe, nodes))))}. Change "
-            "the config's resources; to run on CPUs, --set resources.gpus_per_task=0"
-        )
-    return request
+    if _fits_any(request, nodes) or (joined and _autoscaler_can_provide(request)):
+        return request
+    offers = "; ".join(sorted({describe_resources(node) for node in nodes}))
+    raise InputError(
+        f"each shard asks for {describe_resources(needs(request))}, which no node has or can be "
+        f"started with. The cluster offers: {offers}. Change the config's resources; to run on "
+        "CPUs, --set resources.gpus_per_task=0"
+    )
+
+
+def _gpus_per_task(
+    resources: Resources, nodes: list[dict[str, float]], say: Callable[[str], None]
+) -> float:
+    """Return the fraction of a GPU to ask for: the config's, or a default if GPUs are on offer."""
+    configured = resources.gpus_per_task
+    gpu_nodes = [node for node in nodes if node.get("GPU")]
+    if configured != 0 and gpu_nodes and all(map(_has_apple_chip, gpu_nodes)):
+        say("Ray counts this Apple chip as a GPU. fedsweep trains on all of its CPU cores instead.")
+        return 0
+    if configured is not None:
+        return configured
+    return _DEFAULT_GPU_FRACTION if resources.accelerator or gpu_nodes else 0
 
 
 def needs(request: dict[str, Any]) -> dict[str, float]:
-    """A request as amounts of a node's resources."""
-    card = request.get("accelerator_type")
-    counts = {"CPU": request["num_cpus"], "GPU": request["num_gpus"]}
-    return counts | ({_ACCELERATOR + card: 0.001} if card else {})
+    """Convert ``ray.remote`` options into quantities of a node's resources, such as "CPU"."""
+    quantities = {"CPU": request["num_cpus"], "GPU": request["num_gpus"]}
+    if accelerator := request.get("accelerator_type"):
+        quantities[_ACCELERATOR_PREFIX + accelerator] = 0.001  # What Ray itself asks for.
+    return quantities
 
 
-def _is_apple(node: dict[str, float]) -> bool:
-    """Whether the chip is Apple's: M1, M2-Pro and so on, but not NVIDIA's M10 or M60."""
-    return any(re.fullmatch(rf"{_ACCELERATOR}(Apple-)?M\d(-\w+)?", name) for name in node)
+def _has_apple_chip(node: dict[str, float]) -> bool:
+    """Return whether a node's GPU is Apple's (M1, M2-Pro and so on), not NVIDIA's M10 or M60."""
+    return any(re.fullmatch(rf"{_ACCELERATOR_PREFIX}(Apple-)?M\d(-\w+)?", name) for name in node)
 
 
-def _fits(request: dict[str, Any], nodes: Iterable[dict[str, float]]) -> bool:
-    wanted = needs(request).items()
-    return any(all(node.get(name, 0) >= amount for name, amount in wanted) for node in nodes)
+def _fits(request: dict[str, Any], node: dict[str, float]) -> bool:
+    """Return whether a node's total resources are enough for a task with these Ray options."""
+    return all(node.get(name, 0) >= quantity for name, quantity in needs(request).items())
+
+
+def _fits_any(request: dict[str, Any], nodes: Iterable[dict[str, float]]) -> bool:
+    """Return whether any of the nodes has enough resources for a task with these Ray options."""
+    return any(_fits(request, node) for node in nodes)
 
 
 def suitable_nodes(
     request: dict[str, Any], say: Callable[[str], None]
 ) -> dict[str, dict[str, float]]:
-    """The resources of the running nodes that can take a task. With none, one is started."""
+    """Return the resources, by node id, of the running nodes that can take a task's ``request``.
+
+    If there is no such node, have the cluster start one and wait for it.
+    """
     import ray
 
-    while not (found := {k: node for k, node in _live_nodes().items() if _fits(request, [node])}):
+    while True:
+        nodes = {node_id: node for node_id, node in _live_nodes().items() if _fits(request, node)}
+        if nodes:
+            return nodes
         say("Waiting for the cluster to start a suitable node.")
+        # An empty task with the same request makes the autoscaler start a node.
         with contextlib.suppress(ray.exceptions.RayError):
             ray.get(ray.remote(**request)(lambda: None).remote())
-    return found
 
 
 def _live_nodes() -> dict[str, dict[str, float]]:
+    """Return the resources of each running node of the cluster, by node id."""
     import ray
 
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
-def _node_types() -> list[dict[str, float]]:
-    """The kinds of worker in the config that ``ray up`` leaves on its head."""
+def _startable_nodes() -> list[dict[str, float]]:
+    """Return the resources of each worker type in the config that ``ray up`` left on the head."""
     path = Path("~/ray_bootstrap_config.yaml").expanduser()
-    kinds = read_yaml(path).get("available_node_types", {}) if path.is_file() else {}
-    return [kind.get("resources", {}) for kind in kinds.values() if kind.get("max_workers", 1)]
+    if not path.is_file():
+        return []
+    node_types = read_yaml(path).get("available_node_types", {})
+    return [
+        node_type.get("resources", {})
+        for node_type in node_types.values()
+        if node_type.get("max_workers", 1)
+    ]
 
 
-def _autoscaler_obliges(request: dict[str, Any]) -> bool:
-    """Ask with an empty task, since an autoscaler does not say what it could start."""
+def _autoscaler_can_provide(request: dict[str, Any]) -> bool:
+    """Return whether the cluster's autoscaler starts a node for a task with these Ray options."""
     import ray
     from ray._raylet import GcsClient  # type: ignore[attr-defined]
     from ray.autoscaler.v2.utils import is_autoscaler_v2
@@ -93,25 +133,30 @@ def _autoscaler_obliges(request: dict[str, Any]) -> bool:
 
     if not is_autoscaler_v2(fetch_from_server=True):
         return False
-    reply = autoscaler_pb2.GetClusterStatusReply  # type: ignore[attr-defined]
+    reply_type = autoscaler_pb2.GetClusterStatusReply  # type: ignore[attr-defined]
     gcs = GcsClient(ray.get_runtime_context().gcs_address)
+    bundle = {name: quantity for name, quantity in needs(request).items() if quantity}
+    # An autoscaler does not say what it could start, so submit an empty task and watch it react.
     probe = ray.remote(**request)(lambda: None).remote()
     try:
         for _ in range(_AUTOSCALER_SECONDS):
             time.sleep(1)
-            state = reply.FromString(gcs.get_cluster_status()).autoscaling_state
-            refused = (dict(r.resources_bundle) for r in state.infeasible_resource_requests)
-            if any(bundle == {k: v for k, v in needs(request).items() if v} for bundle in refused):
+            state = reply_type.FromString(gcs.get_cluster_status()).autoscaling_state
+            refusals = state.infeasible_resource_requests
+            if any(dict(refusal.resources_bundle) == bundle for refusal in refusals):
                 return False
             starting = state.pending_instance_requests or state.pending_instances
-            if starting or _fits(request, _live_nodes().values()):
+            if starting or _fits_any(request, _live_nodes().values()):
                 return True
         return False
     finally:
         ray.cancel(probe)
 
 
-def describe(resources: dict[str, float]) -> str:
-    counts = [f"{resources.get(name, 0):g} {name}" for name in ("CPU", "GPU")]
-    cards = [name.removeprefix(_ACCELERATOR) for name in resources if name.startswith(_ACCELERATOR)]
-    return " and ".join(counts) + "".join(f" ({card})" for card in cards)
+def describe_resources(resources: dict[str, float]) -> str:
+    """Return a node's or a task's resources as text, such as "8 CPU and 1 GPU (V100)"."""
+    text = f"{resources.get('CPU', 0):g} CPU and {resources.get('GPU', 0):g} GPU"
+    for name in resources:
+        if name.startswith(_ACCELERATOR_PREFIX):
+            text += f" ({name.removeprefix(_ACCELERATOR_PREFIX)})"
+    return text

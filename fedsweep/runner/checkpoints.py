@@ -1,4 +1,7 @@
-"""Unfinished shards on disk. A checkpoint that cannot be believed only costs time."""
+"""Saving unfinished shards to disk, and reading them back to resume.
+
+A checkpoint that is damaged or untrusted is ignored, which costs only time.
+"""
 
 import io
 import zipfile
@@ -11,40 +14,52 @@ from fedsweep.trust import trusted
 
 
 class Checkpoints:
+    """The checkpoint files in a sweep's folder. ``say`` tells the user when one is ignored."""
+
     def __init__(self, record: Record, say: Callable[[str], None]) -> None:
-        self.record, self.say = record, say
-        self._written: set[str] = set()
+        self.record = record
+        self.say = say
+        self._written_here: set[str] = set()
 
     def write(self, shard: Shard, states: bytes) -> None:
+        """Save the serialised states of a shard's runs, followed by a checksum."""
         write_atomically(self.record.checkpoint(shard.name), with_checksum(states + BLANK_CHECKSUM))
-        self._written.add(shard.name)
+        self._written_here.add(shard.name)
 
     def read(self, shard: Shard) -> bytes | None:
-        path, folder = self.record.checkpoint(shard.name), self.record.folder
+        """Return the serialised states of a shard's runs, or None if it must start afresh.
+
+        That is so if its checkpoint is missing or damaged, or could run someone else's code.
+        """
+        path = self.record.checkpoint(shard.name)
         if not path.exists():
             return None
-        ours = shard.name in self._written or trusted(folder)
-        if not ours and any(run.pickles_code for run in shard.runs):
+        folder = self.record.folder
+        is_trusted = shard.name in self._written_here or trusted(folder)
+        if not is_trusted and any(run.pickles_code for run in shard.runs):
             self.say(
                 f"Shards with a Flower strategy start afresh: their checkpoints can hold code, and "
                 f"{folder} is not known to be yours. If you trust it, use `fedsweep rerun`."
             )
             return None
         content = path.read_bytes()
-        holds = checksum_holds(content)
-        if holds:
+        is_intact = checksum_holds(content)
+        if is_intact:
             return content[: -len(BLANK_CHECKSUM)]
-        if holds is None and _sound_archive(content):
+        # A checkpoint without our checksum is a zip file that PyTorch wrote.
+        if is_intact is None and _is_intact_zip(content):
             return content
         self.say(f"{path} is damaged or has no checksum, so its shard starts afresh.")
         return None
 
 
-def _sound_archive(content: bytes) -> bool:
-    """A checkpoint without our checksum is PyTorch's zip file, whose CRCs PyTorch never checks."""
+def _is_intact_zip(content: bytes) -> bool:
+    """Return whether bytes are a zip file that passes its CRC checks, which PyTorch never makes."""
     try:
         archive = zipfile.ZipFile(io.BytesIO(content))
+        if archive.testzip() is not None:
+            return False
         # PyTorch would skip an entry that is marked as a folder, and leave its tensor unset.
-        return archive.testzip() is None and not any(i.external_attr for i in archive.infolist())
+        return not any(entry.external_attr for entry in archive.infolist())
     except Exception:  # A damaged zip file fails in many ways.
         return False

@@ -1,4 +1,4 @@
-"""Reading a config into a study of its kind."""
+"""Reading a config, from a file or a dict, into the ``Study`` class that its ``kind`` names."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsweep.errors import InputError
-from fedsweep.kinds import part_of
+from fedsweep.kinds import DEFAULT_KIND, part_of
 from fedsweep.runner.study import Study
 from fedsweep.yamlfile import read_yaml, set_key, validated
 
@@ -18,38 +18,54 @@ def parse_study(
     source: object,
     overrides: Mapping[str, Any] | None = None,
 ) -> Study:
+    """Validate a config's keys and values, and return the study that they describe.
+
+    Args:
+        content: The config. The ``overrides`` are applied to it in place.
+        folder: The folder that the config's relative paths start from.
+        source: Where the config came from, for error messages.
+        overrides: Values that replace the config's, by dotted key such as "training.lr".
+    """
     for key, value in (overrides or {}).items():
         set_key(content, key.split("."), value)
-    kind: type[Study] = part_of(str(content.get("kind", "horizontal")).lower(), "study")
-    keys = {key: value for key, value in content.items() if key != "kind"}
-    return kind(validated(kind.config_type, keys, source), folder)
+    kind = str(content.get("kind", DEFAULT_KIND)).lower()
+    study_type: type[Study] = part_of(kind, "study")
+    settings = {key: value for key, value in content.items() if key != "kind"}
+    return study_type(validated(study_type.config_type, settings, source), folder)
 
 
 def read_study(
     config: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
 ) -> Study:
-    """A config with ``overrides`` by dotted key. Its name defaults to the file's."""
+    """Return the study that a YAML file or a dict describes, with ``overrides`` by dotted key.
+
+    The study's name defaults to the file's, or to "sweep" for a dict. Relative paths start from the
+    file's folder, or from the current folder for a dict.
+    """
     if isinstance(config, Mapping):
-        content, folder, source = {"name": "sweep", **_plain(config)}, Path.cwd(), "the config"
-    else:
-        path, source = Path(config).expanduser(), str(config)
-        content, folder = {"name": path.stem, **read_yaml(path)}, path.absolute().parent
-    return parse_study(content, folder, source, overrides)
+        content = {"name": "sweep", **_plain_copy(config)}
+        return parse_study(content, Path.cwd(), "the config", overrides)
+    path = Path(config).expanduser()
+    content = {"name": path.stem, **read_yaml(path)}
+    return parse_study(content, path.absolute().parent, str(config), overrides)
 
 
-def _plain(config: Mapping[str, Any]) -> Any:
-    """A copy as YAML would give it."""
-
-    def simpler(value: Any) -> Any:
-        if isinstance(value, Mapping | range):
-            return dict(value) if isinstance(value, Mapping) else list(value)
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        raise TypeError(f"{value!r:.80} is not a number, text, a path, a list or a dict")
-
+def _plain_copy(config: Mapping[str, Any]) -> Any:
+    """Return a deep copy of a config that holds only the types which a YAML file would give."""
     try:
-        return json.loads(json.dumps(config, default=simpler))
+        return json.loads(json.dumps(config, default=_to_json_type))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"the config cannot be stored: {error}") from error
+
+
+def _to_json_type(value: Any) -> Any:
+    """Convert a mapping, a range, a path or a NumPy value into a type that JSON can hold."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, range):
+        return list(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"{value!r:.80} is not a number, text, a path, a list or a dict")

@@ -1,4 +1,8 @@
-"""Computing a sweep's missing runs. The driver alone writes: first the record, then MLflow."""
+"""Computing the runs that a sweep's folder lacks.
+
+This code runs in Ray's driver, which is the only process that writes. It stores each result in the
+folder first, and then logs it to MLflow.
+"""
 
 import contextlib
 from collections import Counter, defaultdict
@@ -18,39 +22,62 @@ from fedsweep.runner.study import Run, Study
 from fedsweep.tracking.logger import BackgroundLogger
 from fedsweep.tracking.store import Store
 
+_OUTCOME_SCHEMA = dict.fromkeys(("run_id", "status", "file", "error"), pl.String)
+
 
 def write_plan(
     study: Study, record: Record, plan: pl.DataFrame, without: set[str] | None = None
 ) -> None:
-    """The manifest holds the study's config, but for the sections in ``without``."""
+    """Write a study's table of planned runs, and its config, into the sweep's folder.
+
+    ``without`` names sections of the config to leave out.
+    """
     manifest = {
         "kind": study.kind,
         "name": study.config.name,
         "config": study.config.model_dump(mode="json", exclude_none=True, exclude=without),
         "config_folder": str(study.folder),
     }
-    record.write_plan(manifest | ({"read": read} if (read := study.remarks()) else {}), plan)
+    if remarks := study.remarks():
+        manifest["read"] = remarks
+    record.write_plan(manifest, plan)
 
 
 class Work:
-    """A study's runs divided into shards, and which of them, or of ``only`` those, are missing."""
+    """A study's runs, divided into shards, with methods to compute those that have no result yet.
+
+    Args:
+        study: The parsed config.
+        runs: All of the study's runs, with their ids.
+        record: The sweep's folder.
+        only: If given, no run is computed unless its id is in this set.
+
+    Attributes:
+        layout: The shards, which together hold all the runs.
+        plan: A row for each run, as the folder stores it.
+        missing: The ids of the runs to compute.
+        damaged: The folder's result files that fail their checksum.
+    """
 
     def __init__(
         self, study: Study, runs: list[Run], record: Record, only: set[str] | None = None
     ) -> None:
-        self.study, self.runs, self.record = study, runs, record
-        self._lay_out(asks_for_gpus(study))
+        self.study = study
+        self.runs = runs
+        self.record = record
+        self._divide_into_shards(on_gpu=asks_for_gpus(study))
         scan = record.scan(self.plan)
         self.damaged = scan.damaged
-        unstored = set(scan.runs.filter(pl.col("file").is_null())["run_id"])
-        self.missing = unstored if only is None else unstored & only
+        without_result = set(scan.runs.filter(pl.col("file").is_null())["run_id"])
+        self.missing = without_result if only is None else without_result & only
 
-    def _lay_out(self, on_gpu: bool) -> None:
+    def _divide_into_shards(self, on_gpu: bool) -> None:
+        """Set ``layout`` and ``plan``, with shards of a size that suits GPUs or CPUs."""
         self.layout = shards(self.study, self.runs, on_gpu)
         self.plan = plan_frame(self.study, self.runs, self.layout)
 
     def write_plan(self) -> None:
-        """Make this the folder's plan, and set damaged results aside."""
+        """Write the plan and the config into the folder, and set damaged result files aside."""
         self.record.tidy(self.damaged)
         self.damaged = []
         write_plan(self.study, self.record, self.plan)
@@ -63,65 +90,96 @@ class Work:
         stack: contextlib.ExitStack,
         imports: Sequence[str] = (),
     ) -> BackgroundLogger:
-        """Compute, store and log the missing runs. MLflow may still be catching up on return."""
+        """Connect to Ray, compute and store the missing runs, and queue all runs for MLflow.
+
+        Args:
+            store: The MLflow store to log to.
+            address: The Ray cluster to join, or None to start a private Ray.
+            bars: Shows the progress.
+            stack: Logging is abandoned when this closes.
+            imports: Modules to import while a private Ray starts.
+
+        Returns:
+            The logger, which may still be catching up. Call its ``finish`` to wait for that.
+        """
         with (
             connected(address, self.study.modules(), imports) as private,
-            contextlib.closing(self.computed(bool(address), private, bars)) as work,
+            contextlib.closing(self.computed(bool(address), private, bars)) as batches,
         ):
-            earlier = next(work)
-            logging = bars.add("Runs in MLflow", len(self.runs))
-            logger = BackgroundLogger(store, lambda n: bars.update(logging, completed=n))
+            not_missing = next(batches)
+            mlflow_bar = bars.add("Runs in MLflow", len(self.runs))
+            logger = BackgroundLogger(store, lambda count: bars.update(mlflow_bar, completed=count))
             stack.callback(logger.abandon)
-            for finished in chain([earlier], work):
-                logger.add(finished)
+            for runs in chain([not_missing], batches):
+                logger.add(runs)
         return logger
 
     def computed(
         self, joined: bool, private: bool, bars: Bars, title: str | None = None
     ) -> Generator[pl.DataFrame, None, None]:
-        """Compute and store the missing runs on the connected Ray, and yield them as scanned.
+        """Compute and store the missing runs on the connected Ray, and yield them as they finish.
 
-        The runs that were not missing come first, as soon as the work has been handed out.
+        Each frame has the columns of ``Record.scan().runs``. The first holds the runs that were not
+        missing, and comes as soon as the work has been handed out.
+
+        Args:
+            joined: Whether the user named a cluster, which may be able to add nodes.
+            private: Whether Ray was started for this work alone.
+            bars: Shows the progress.
+            title: The progress bar's title, in place of "Rounds" or "Steps".
         """
         from fedsweep.runner.scheduler import Scheduler
 
-        study, record, missing = self.study, self.record, self.missing
+        study = self.study
         request = resource_request(study.config.resources, study.uses_gpu, joined, bars.say_once)
-        if bool(request["num_gpus"]) != asks_for_gpus(study):  # The cluster has some unasked.
-            self._lay_out(on_gpu=bool(request["num_gpus"]))
+        on_gpu = bool(request["num_gpus"])
+        # A cluster's GPUs are used even if the config does not mention them.
+        if on_gpu != asks_for_gpus(study):
+            self._divide_into_shards(on_gpu)
             self.write_plan()
-        todo = [
-            Shard(s.name, [run for run in s.runs if run.run_id in missing]) for s in self.layout
-        ]
-        todo = [shard for shard in todo if shard.runs]
+        to_do = self._missing_shards()
 
-        bar = bars.add(
-            title or ("Rounds" if study.uses_gpu else "Steps"), sum(s.steps for s in todo)
-        )
-        scheduler = Scheduler(study, record, request, partial(bars.update, bar), bars, private)
-        scheduler.start(todo)
-        scanned = record.scan().runs
-        yield scanned.filter(~pl.col("run_id").is_in(missing))
+        default_title = "Rounds" if study.uses_gpu else "Steps"
+        bar = bars.add(title or default_title, sum(shard.steps for shard in to_do))
+        scheduler = Scheduler(study, self.record, request, partial(bars.update, bar), bars, private)
+        scheduler.start(to_do)
+        scanned = self.record.scan().runs
+        yield scanned.filter(~pl.col("run_id").is_in(self.missing))
         with contextlib.closing(scheduler.outcomes()) as outcomes:
-            yield from _store(record, scanned, todo, outcomes)
+            yield from _store_outcomes(self.record, scanned, to_do, outcomes)
+
+    def _missing_shards(self) -> list[Shard]:
+        """Return the shards that have missing runs, each reduced to those runs."""
+        reduced = [
+            Shard(shard.name, [run for run in shard.runs if run.run_id in self.missing])
+            for shard in self.layout
+        ]
+        return [shard for shard in reduced if shard.runs]
 
 
-def _store(
-    record: Record, scanned: pl.DataFrame, todo: list[Shard], outcomes: Iterator[Any]
+def _store_outcomes(
+    record: Record, scanned: pl.DataFrame, to_do: list[Shard], outcomes: Iterator[Any]
 ) -> Iterator[pl.DataFrame]:
-    """Write each outcome, and yield its runs as a scan would now show them."""
-    planned = scanned.drop("status", "file", "error").partition_by("shard", as_dict=True)
-    left = Counter({shard.name: len(shard.runs) for shard in todo})
-    errors: dict[str, dict[str, str]] = defaultdict(dict)
+    """Write each shard's results and failures, and yield its runs as a new scan would show them.
+
+    ``outcomes`` are pairs of a shard, or part of one, and its ``ShardResult``. A shard's checkpoint
+    is deleted once all its runs in ``to_do`` have an outcome.
+    """
+    plan_by_shard = scanned.drop("status", "file", "error").partition_by("shard", as_dict=True)
+    runs_left = Counter({shard.name: len(shard.runs) for shard in to_do})
+    errors_by_shard: dict[str, dict[str, str]] = defaultdict(dict)
     for shard, outcome in outcomes:
-        rows: list[Any] = [(run, "failed", None, why) for run, why in outcome.errors.items()]
+        rows: list[Any] = [
+            (run_id, "failed", None, cause) for run_id, cause in outcome.errors.items()
+        ]
         if outcome.rows is not None:
             file = record.write_results(shard.name, outcome.rows).name
-            rows += [(*row, file, None) for row in outcome.rows.select("run_id", "status").rows()]
-        errors[shard.name] |= outcome.errors
-        record.write_failures(shard.name, errors[shard.name])
-        left[shard.name] -= len(shard.runs)
-        if not left[shard.name]:
+            for run_id, status in outcome.rows.select("run_id", "status").rows():
+                rows.append((run_id, status, file, None))
+        errors_by_shard[shard.name] |= outcome.errors
+        record.write_failures(shard.name, errors_by_shard[shard.name])
+        runs_left[shard.name] -= len(shard.runs)
+        if not runs_left[shard.name]:
             record.checkpoint(shard.name).unlink(missing_ok=True)
-        schema = dict.fromkeys(("run_id", "status", "file", "error"), pl.String)
-        yield planned[shard.name,].join(pl.DataFrame(rows, schema, orient="row"), on="run_id")
+        statuses = pl.DataFrame(rows, _OUTCOME_SCHEMA, orient="row")
+        yield plan_by_shard[(shard.name,)].join(statuses, on="run_id")

@@ -1,4 +1,4 @@
-"""How long a sweep's shards will take on the nodes that are running."""
+"""Estimating how long a sweep's shards will take on the nodes that are running."""
 
 import contextlib
 import heapq
@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fedsweep.runner.capacity import describe, suitable_nodes
+from fedsweep.runner.capacity import describe_resources, suitable_nodes
 from fedsweep.runner.shards import Shard
 from fedsweep.runner.study import Run, Study
 
@@ -18,7 +18,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TimedNodes:
-    """``count`` nodes, each with room for ``slots`` shards. ``costs`` are by ``Study.cost_key``."""
+    """The measured speed of one kind of node in a cluster.
+
+    Attributes:
+        name: The node's resources in words, such as "8 CPU and 1 GPU (V100)".
+        count: How many such nodes are running.
+        slots: How many shards each of them can run at once.
+        start_seconds: How long a new worker takes to be ready.
+        costs: The cost of one run, for each value of ``Study.cost_key``.
+    """
 
     name: str
     count: int
@@ -30,46 +38,77 @@ class TimedNodes:
 def time_nodes(
     study: Study, layout: list[Shard], request: dict[str, Any], say: Callable[[str], None]
 ) -> list[TimedNodes]:
+    """Time samples of a study's runs on one node of each kind, and return the measurements.
+
+    ``layout`` is the study's shards, ``request`` the Ray options of a shard's task, and ``say``
+    shows a message to the user.
+    """
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     from fedsweep.runner.timing import NodeTimer
 
-    alike: dict[Hashable, list[Shard]] = defaultdict(list)
-    for shard in layout:
-        for key in dict.fromkeys(map(study.cost_key, shard.runs)):
-            alike[key].append(
-                Shard(shard.name, [r for r in shard.runs if study.cost_key(r) == key])
-            )
-    nodes, kinds = suitable_nodes(request, say), []
-    for name, count in Counter(map(describe, nodes.values())).items():
-        node = next(node for node in nodes if describe(nodes[node]) == name)
-        slots = math.floor(nodes[node]["CPU"] / request["num_cpus"])
-        if request["num_gpus"]:
-            slots = min(slots, int(nodes[node]["GPU"]) * math.floor(1 / request["num_gpus"]))
-        say(f"Trying {len(alike)} kind{'s' * (len(alike) > 1)} of run on a node with {name}.")
-        pinned = {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+    shards_by_cost = _group_by_cost(study, layout)
+    kinds_of_run = "kinds" if len(shards_by_cost) > 1 else "kind"
+    nodes = suitable_nodes(request, say)
+    names = {node_id: describe_resources(resources) for node_id, resources in nodes.items()}
+    timed = []
+    for name, count in Counter(names.values()).items():
+        node_id = next(node_id for node_id in nodes if names[node_id] == name)
+        slots = _slots_on_node(nodes[node_id], request)
+        say(f"Trying {len(shards_by_cost)} {kinds_of_run} of run on a node with {name}.")
+        pinned = {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
         timer = NodeTimer(study, request | pinned, min(slots, len(layout)), say)
         with contextlib.closing(timer):
-            costs = {key: timer.cost(own) for key, own in alike.items()}
-        kinds.append(TimedNodes(name, count, slots, timer.start_seconds, costs))
-    return kinds
+            costs = {key: timer.cost(shards) for key, shards in shards_by_cost.items()}
+        timed.append(TimedNodes(name, count, slots, timer.start_seconds, costs))
+    return timed
+
+
+def _group_by_cost(study: Study, layout: list[Shard]) -> dict[Hashable, list[Shard]]:
+    """Return, for each value of ``Study.cost_key``, the shards reduced to their runs with it."""
+    shards_by_cost: dict[Hashable, list[Shard]] = defaultdict(list)
+    for shard in layout:
+        runs_by_cost: dict[Hashable, list[Run]] = defaultdict(list)
+        for run in shard.runs:
+            runs_by_cost[study.cost_key(run)].append(run)
+        for key, runs in runs_by_cost.items():
+            shards_by_cost[key].append(Shard(shard.name, runs))
+    return shards_by_cost
+
+
+def _slots_on_node(node: dict[str, float], request: dict[str, Any]) -> int:
+    """Return how many tasks with these Ray options fit on a node at once."""
+    slots = math.floor(node["CPU"] / request["num_cpus"])
+    if request["num_gpus"]:
+        slots_per_gpu = math.floor(1 / request["num_gpus"])
+        slots = min(slots, int(node["GPU"]) * slots_per_gpu)
+    return slots
 
 
 def slot_seconds(study: Study, runs: list[Run], kind: TimedNodes) -> float:
+    """Return the estimated seconds that one worker on this kind of node needs for all the runs."""
     return sum(kind.costs[study.cost_key(run)].seconds for run in runs)
 
 
 def shard_ends(
     study: Study, layout: list[Shard], kinds: list[TimedNodes], new_workers: bool
 ) -> list[float]:
-    """When shards end, in order, if each goes to the slot that is free first."""
+    """Return the estimated times at which the shards finish, in seconds from the start, sorted.
+
+    Each shard is taken to go to the slot that is free first, among all the nodes of these
+    ``kinds``. With ``new_workers``, every shard waits for a worker to start. Otherwise only each
+    slot's first shard does.
+    """
+    # The heap has an item for each slot: when it is next free, and the index of its kind of node.
     slots = [
-        (0.0, number) for number, kind in enumerate(kinds) for _ in range(kind.count * kind.slots)
+        (0.0, index) for index, kind in enumerate(kinds) for _ in range(kind.count * kind.slots)
     ]
     ends = []
     for shard in layout:
-        free, number = heapq.heappop(slots)
-        start = kinds[number].start_seconds if new_workers or not free else 0
-        ends.append(free + start + slot_seconds(study, shard.runs, kinds[number]))
-        heapq.heappush(slots, (ends[-1], number))
+        free_at, index = heapq.heappop(slots)
+        kind = kinds[index]
+        start_seconds = kind.start_seconds if new_workers or free_at == 0 else 0
+        end = free_at + start_seconds + slot_seconds(study, shard.runs, kind)
+        ends.append(end)
+        heapq.heappush(slots, (end, index))
     return sorted(ends)

@@ -1,4 +1,4 @@
-"""Running shards as Ray tasks, through lost nodes, dead workers and hangs.
+"""Running shards as Ray tasks, and recovering from lost nodes, dead workers and hangs.
 
 Ray's own retries would restart a shard from nothing, so they are off: the scheduler submits a shard
 again with its latest checkpoint.
@@ -24,9 +24,10 @@ from fedsweep.runner.study import Study
 from fedsweep.runner.task import Printed, Started, last_output, shard_task
 from fedsweep.runner.worker import Crash, Note, Progress, Refusal, ShardResult
 
-_QUEUED = 64
+_MOST_QUEUED = 64
 """Shards submitted beyond those running: enough for an autoscaler to see the demand."""
 _PATIENCE_SECONDS = 120
+"""How long to wait for any worker to start, or for a node to answer about a dead worker."""
 _SHUTDOWN_SECONDS = 15
 """A node that is being preempted may outlive its workers by this long."""
 
@@ -35,16 +36,35 @@ _Outcomes = Iterator[tuple[Shard, ShardResult]]
 
 @dataclass
 class _Task:
-    """An attempt under way. With a ``cause`` it has died, and its node is being asked about it."""
+    """What the scheduler knows about an attempt that it has submitted to Ray.
+
+    Attributes:
+        attempt: The shard and its history.
+        started: Where the task runs, or None while it is still queued.
+        last_heard: When the task was submitted or last sent an event, by ``time.monotonic``.
+        steps: The steps that it has added to the progress bar.
+        cause_of_death: If this is set, the worker has died and its node is being probed.
+    """
 
     attempt: Attempt
     started: Started | None = None
-    heard: float = field(default_factory=time.monotonic)
+    last_heard: float = field(default_factory=time.monotonic)
     steps: int = 0
-    cause: str | None = None
+    cause_of_death: str | None = None
 
 
 class Scheduler:
+    """Submits shards to Ray, saves their checkpoints, and retries those that go wrong.
+
+    Args:
+        study: The study that the shards belong to.
+        record: The sweep's folder, for checkpoints and workers' logs.
+        request: The Ray options that ask for a task's resources.
+        advance: Called with each change in the steps done, which is negative if work was lost.
+        bars: Shows messages to the user.
+        private: Whether this Ray runs nothing else. A long wait for a worker is then an error.
+    """
+
     def __init__(
         self,
         study: Study,
@@ -54,81 +74,103 @@ class Scheduler:
         bars: Bars,
         private: bool = False,
     ) -> None:
-        """``request`` holds Ray's resource options. ``advance`` is told of steps won or lost.
-
-        A ``private`` Ray runs nothing else, so there is nothing to wait for in it.
-        """
-        self.study, self.record, self.advance = study, record, advance
-        self.say, self.say_once = bars.say, bars.say_once
-        self.resources, self.gpus = study.config.resources, request["num_gpus"]
-        # A process keeps the first card that it sees, so each GPU task gets a new one.
-        self.remote = ray.remote(max_calls=int(self.gpus > 0), max_retries=0, **request)(shard_task)
-        self.ask_node = ray.remote(num_cpus=0, max_retries=0)(last_output)
-        self.checkpoints, self.private = Checkpoints(record, self.say_once), private
+        self.study = study
+        self.record = record
+        self.advance = advance
+        self.say = bars.say
+        self.say_once = bars.say_once
+        self.private = private
+        self.resources = study.config.resources
+        self.gpus = request["num_gpus"]
+        self.checkpoints = Checkpoints(record, self.say_once)
+        # A process keeps the first GPU that it sees, so each GPU task gets a new process. For Ray,
+        # 0 calls means no limit.
+        max_calls = 1 if self.gpus > 0 else 0
+        self.shard_task = ray.remote(max_calls=max_calls, max_retries=0, **request)(shard_task)
+        self.probe_task = ray.remote(num_cpus=0, max_retries=0)(last_output)
         self.waiting: deque[Attempt] = deque()
         self.suspects: deque[Attempt] = deque()
-        self.running: dict[Any, _Task] = {}
-        self.sent: dict[int, Any] = {}
+        # A task's handle is its stream of events, or the reference to a probe's answer.
+        self.tasks_by_handle: dict[Any, _Task] = {}
+        # Each value is kept beside its Ray reference, so that its id is not reused.
+        self.shared_by_id: dict[int, tuple[Any, Any]] = {}
 
     def start(self, shards: list[Shard]) -> None:
-        self.waiting += (Attempt(shard, self.resources.retries) for shard in shards)
-        self._submit()
+        """Queue shards, and submit the first of them to Ray without waiting for results."""
+        self.waiting.extend(Attempt(shard, self.resources.retries) for shard in shards)
+        self._submit_waiting()
 
     def outcomes(self) -> Generator[tuple[Shard, ShardResult], None, None]:
-        """Yield each shard's outcome as it comes; in several parts, if it had to be split."""
-        busy = time.monotonic()
+        """Yield each shard with its result as it finishes, in several parts if it had to be split.
+
+        Closing the generator cancels the tasks that are still running.
+        """
+        last_busy = time.monotonic()
         try:
-            while self.waiting or self.suspects or self.running:
-                self._submit()
-                ready, _ = ray.wait(list(self.running), timeout=1)
-                for stream in ready:
-                    yield from self._receive(stream)
-                yield from self._stop_hung()
-                if ready or any(task.started for task in self.running.values()):
-                    busy = time.monotonic()
-                elif time.monotonic() - busy > _PATIENCE_SECONDS:
+            while self.waiting or self.suspects or self.tasks_by_handle:
+                self._submit_waiting()
+                ready, _ = ray.wait(list(self.tasks_by_handle), timeout=1)
+                for handle in ready:
+                    yield from self._receive(handle)
+                yield from self._stop_hung_tasks()
+                if ready or any(task.started for task in self.tasks_by_handle.values()):
+                    last_busy = time.monotonic()
+                elif time.monotonic() - last_busy > _PATIENCE_SECONDS:
                     if self.private:
                         raise TimeoutError(f"Ray started no worker within {_PATIENCE_SECONDS} s")
                     self.say("Waiting for the cluster to free or start a suitable node.")
-                    busy = time.monotonic()
+                    last_busy = time.monotonic()
         finally:
-            for stream in self.running:
-                ray.cancel(stream, force=True)
+            for handle in self.tasks_by_handle:
+                ray.cancel(handle, force=True)
 
-    def _submit(self) -> None:
-        if self.suspects and not any(task.attempt.suspect for task in self.running.values()):
-            self._launch(self.suspects.popleft())
-        queued = sum(task.started is None for task in self.running.values())
-        for _ in range(min(len(self.waiting), _QUEUED - queued)):
-            self._launch(self.waiting.popleft())
+    def _submit_waiting(self) -> None:
+        """Top up Ray's queue with waiting attempts, and with one suspect if none is under way."""
+        if self.suspects and not any(
+            task.attempt.suspect for task in self.tasks_by_handle.values()
+        ):
+            self._submit(self.suspects.popleft())
+        queued = sum(task.started is None for task in self.tasks_by_handle.values())
+        for _ in range(min(len(self.waiting), _MOST_QUEUED - queued)):
+            self._submit(self.waiting.popleft())
 
-    def _launch(self, attempt: Attempt) -> None:
-        stream = self.remote.remote(
+    def _submit(self, attempt: Attempt) -> None:
+        """Submit an attempt to Ray, with its data and its latest checkpoint."""
+        shard = attempt.shard
+        data = self._shared_reference(self.study.data_for(shard.runs[0].group))
+        checkpoint = self.checkpoints.read(shard)
+        options = {
+            name: self._shared_reference(value)
+            for name, value in self.study.executor_options().items()
+        }
+        stream = self.shard_task.remote(
             type(self.study),
-            attempt.shard.runs,
-            self._stored(self.study.data_for(attempt.shard.runs[0].group)),
-            self.checkpoints.read(attempt.shard),
+            shard.runs,
+            data,
+            checkpoint,
             self.gpus,
             self.resources.checkpoint_s,
-            **{key: self._stored(value) for key, value in self.study.executor_options().items()},
+            **options,
         )
-        self.running[stream] = _Task(attempt)
+        self.tasks_by_handle[stream] = _Task(attempt)
 
-    def _stored(self, value: Any) -> Any:
-        """A reference, through which Ray sends a value to each node once."""
-        if id(value) not in self.sent:
-            self.sent[id(value)] = value, ray.put(value)
-        return self.sent[id(value)][1]
+    def _shared_reference(self, value: Any) -> Any:
+        """Return a value's one reference in Ray's object store, so that each node gets it once."""
+        if id(value) not in self.shared_by_id:
+            self.shared_by_id[id(value)] = (value, ray.put(value))
+        _, reference = self.shared_by_id[id(value)]
+        return reference
 
-    def _receive(self, stream: Any) -> _Outcomes:
-        task = self.running[stream]
-        if task.cause is not None:
-            yield from self._verdict(stream, task.cause)
+    def _receive(self, handle: Any) -> _Outcomes:
+        """Act on a ready task's next event or a probe's answer, and yield any final outcome."""
+        task = self.tasks_by_handle[handle]
+        if task.cause_of_death is not None:
+            yield from self._handle_probe_answer(handle, task.cause_of_death)
             return
         try:
-            event = ray.get(next(stream))
+            event = ray.get(next(handle))
         except (exceptions.NodeDiedError, exceptions.ObjectLostError):
-            yield from self._lost(self._drop(stream))
+            yield from self._handle_lost_node(self._cancel(handle))
             return
         except exceptions.RayTaskError as error:
             event = Crash(f"{type(error.cause).__name__}: {error.cause}")
@@ -136,7 +178,13 @@ class Scheduler:
             event = Crash("WorkerCrashedError: the worker's process died")
         except exceptions.RayError as error:
             event = Crash(f"{type(error).__name__}: {error}")
-        task.heard, shard = time.monotonic(), task.attempt.shard
+        task.last_heard = time.monotonic()
+        yield from self._handle_event(handle, event)
+
+    def _handle_event(self, stream: Any, event: Any) -> _Outcomes:
+        """Act on one event from a shard's task, and yield the shard's outcome if this ends it."""
+        task = self.tasks_by_handle[stream]
+        shard = task.attempt.shard
         match event:
             case Started():
                 task.started = event
@@ -145,84 +193,105 @@ class Scheduler:
             case Note(text):
                 self.say_once(text)
             case Printed(text):
-                self._log(shard, text)
+                self._save_output(shard, text)
             case Crash(cause):
-                yield from self._died(stream, cause)
+                yield from self._handle_dead_worker(stream, cause)
             case Progress(steps, checkpoint):
-                self._count(task, steps)
+                self._set_steps(task, steps)
                 if checkpoint and task.attempt.whole:
                     self.checkpoints.write(shard, checkpoint)
                     task.attempt = replace(task.attempt, losses=0)
             case ShardResult(rows, errors):
-                del self.running[stream]
-                self._count(task, shard.steps)
-                yield shard, ShardResult(rows, {run: advised(why) for run, why in errors.items()})
+                del self.tasks_by_handle[stream]
+                self._set_steps(task, shard.steps)
+                with_advice = {run_id: advised(cause) for run_id, cause in errors.items()}
+                yield shard, ShardResult(rows, with_advice)
 
-    def _stop_hung(self) -> _Outcomes:
-        for stream, task in list(self.running.items()):
-            limit = _PATIENCE_SECONDS if task.cause else self.resources.timeout_s
-            silent = task.started is not None and time.monotonic() - task.heard > limit
-            # Its news may only be waiting for a driver that was busy.
-            if silent and not ray.wait([stream], timeout=0)[0]:
+    def _stop_hung_tasks(self) -> _Outcomes:
+        """Treat tasks that have been silent for too long as dead, and yield any final outcomes."""
+        for handle, task in list(self.tasks_by_handle.items()):
+            limit = _PATIENCE_SECONDS if task.cause_of_death else self.resources.timeout_s
+            if task.started is None or time.monotonic() - task.last_heard <= limit:
+                continue
+            # The task's next event may only be waiting for a driver that was busy.
+            ready, _ = ray.wait([handle], timeout=0)
+            if not ready:
                 cause = f"timed out: no progress for {limit:g} s (resources.timeout_s)"
-                yield from self._died(stream, cause, delay=0)
+                yield from self._handle_dead_worker(handle, cause, delay=0)
 
-    def _died(self, stream: Any, cause: str, delay: float = _SHUTDOWN_SECONDS) -> _Outcomes:
-        """Preemption kills workers before their node, so the shard is not blamed just yet."""
-        task = self._drop(stream)
-        if task.started is None or task.cause:
-            yield from self._failed(task, task.cause or cause)
+    def _handle_dead_worker(
+        self, handle: Any, cause: str, delay: float = _SHUTDOWN_SECONDS
+    ) -> _Outcomes:
+        """Cancel a crashed or hung task, and probe whether its node survives ``delay`` seconds.
+
+        Preemption kills workers before their node, so the shard is not blamed just yet. It fails at
+        once only if it never started, or if the probe itself is what hung.
+        """
+        task = self._cancel(handle)
+        if task.started is None or task.cause_of_death:
+            yield from self._handle_failure(task, task.cause_of_death or cause)
             return
-        node, here = task.started.node, ray.get_runtime_context().get_node_id()
-        pinned = self.ask_node.options(
+        node = task.started.node
+        if node == ray.get_runtime_context().get_node_id():
+            delay = 0  # The driver's own node has plainly survived.
+        pinned_probe = self.probe_task.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
         )
-        question = pinned.remote(task.started.log, 0 if node == here else delay)
-        self.running[question] = _Task(task.attempt, task.started, cause=cause)
+        probe = pinned_probe.remote(task.started.log, delay)
+        self.tasks_by_handle[probe] = _Task(task.attempt, task.started, cause_of_death=cause)
 
-    def _verdict(self, question: Any, cause: str) -> _Outcomes:
-        task = self.running.pop(question)
+    def _handle_probe_answer(self, probe: Any, cause: str) -> _Outcomes:
+        """Blame a worker's death on its shard if its node answered, or else on the lost node."""
+        task = self.tasks_by_handle.pop(probe)
         try:
-            self._log(task.attempt.shard, ray.get(question))
+            self._save_output(task.attempt.shard, ray.get(probe))
         except exceptions.OutOfMemoryError:  # The node is there, though still short of memory.
             pass
         except exceptions.RayError:
-            yield from self._lost(task)
+            yield from self._handle_lost_node(task)
             return
-        yield from self._failed(task, cause)
+        yield from self._handle_failure(task, cause)
 
-    def _failed(self, task: _Task, cause: str) -> _Outcomes:
+    def _handle_failure(self, task: _Task, cause: str) -> _Outcomes:
+        """Tell the user why a shard failed, and retry it or yield it as failed."""
         self.say(f"Shard {task.attempt.shard.name}: {headline(cause)}")
-        yield from self._go_on(task, task.attempt.after_failure(), advised(cause))
+        yield from self._retry_or_give_up(task, task.attempt.after_failure(), advised(cause))
 
-    def _lost(self, task: _Task) -> _Outcomes:
-        following = task.attempt.after_loss()
-        self.say(f"Shard {task.attempt.shard.name} lost its node{' and resumes' * any(following)}.")
+    def _handle_lost_node(self, task: _Task) -> _Outcomes:
+        """Tell the user that a shard lost its node, and resume it or yield it as failed."""
+        next_attempts = task.attempt.after_loss()
+        resumes = " and resumes" if next_attempts else ""
+        self.say(f"Shard {task.attempt.shard.name} lost its node{resumes}.")
         cause = (
             f"its node was lost {MOST_LOSSES} times or more with no checkpoint between. Either it "
             "takes its node down, as by using all memory, or resources.checkpoint_s is too long"
         )
-        yield from self._go_on(task, following, cause)
+        yield from self._retry_or_give_up(task, next_attempts, cause)
 
-    def _go_on(self, task: _Task, following: list[Attempt], cause: str) -> _Outcomes:
-        for attempt in following:
-            (self.suspects if attempt.suspect else self.waiting).appendleft(attempt)
-        if not following:
+    def _retry_or_give_up(self, task: _Task, next_attempts: list[Attempt], cause: str) -> _Outcomes:
+        """Queue the next attempts first in line, or with none, yield the shard's runs as failed."""
+        for attempt in next_attempts:
+            queue = self.suspects if attempt.suspect else self.waiting
+            queue.appendleft(attempt)
+        if not next_attempts:
             shard = task.attempt.shard
-            self._count(task, shard.steps)
+            self._set_steps(task, shard.steps)
             yield shard, ShardResult(None, {run.run_id: cause for run in shard.runs})
 
-    def _drop(self, stream: Any) -> _Task:
-        ray.cancel(stream, force=True)
-        task = self.running.pop(stream)
-        self._count(task, 0)
+    def _cancel(self, handle: Any) -> _Task:
+        """Kill a task, take its steps off the progress bar, and return what was known about it."""
+        ray.cancel(handle, force=True)
+        task = self.tasks_by_handle.pop(handle)
+        self._set_steps(task, 0)
         return task
 
-    def _count(self, task: _Task, steps: int) -> None:
+    def _set_steps(self, task: _Task, steps: int) -> None:
+        """Set the number of steps that a task has done, and move the progress bar to match."""
         self.advance(steps - task.steps)
         task.steps = steps
 
-    def _log(self, shard: Shard, text: bytes) -> None:
+    def _save_output(self, shard: Shard, text: bytes) -> None:
+        """Append what a worker printed to its shard's log, and tell the user once where that is."""
         if text:
             path = self.record.append_log(shard.name, text)
             self.say_once(f"What workers print is kept in {path.parent}, a file for each shard.")

@@ -1,4 +1,4 @@
-"""Dividing a grid into shards."""
+"""Dividing a study's runs into shards, which are the batches that one Ray task computes."""
 
 import math
 from collections import Counter, defaultdict
@@ -10,22 +10,27 @@ import polars as pl
 from fedsweep.runner.study import Run, Study
 from fedsweep.seeds import digest
 
-_LARGEST_ON_GPU, _LARGEST_ON_CPU = 256, 128
-_MOST_STORED = 2**22
-"""Values in one shard's result, which bounds its worker's memory."""
+_MOST_RUNS_ON_GPU = 256
+_MOST_RUNS_ON_CPU = 128
+_MOST_STORED_VALUES = 2**22
+"""The most values in one shard's result, which bounds its worker's memory."""
 
 
 @dataclass(frozen=True)
 class Shard:
+    """A named batch of runs that one Ray task computes together."""
+
     name: str
     runs: list[Run]
 
     @property
     def steps(self) -> int:
+        """The total number of steps, such as training rounds, in all of the shard's runs."""
         return sum(run.steps for run in self.runs)
 
 
 def asks_for_gpus(study: Study) -> bool:
+    """Return whether a study can use GPUs, and its config asks for some or names a model of GPU."""
     resources = study.config.resources
     if resources.gpus_per_task is None:
         return study.uses_gpu and resources.accelerator is not None
@@ -33,39 +38,53 @@ def asks_for_gpus(study: Study) -> bool:
 
 
 def shards(study: Study, runs: list[Run], on_gpu: bool) -> list[Shard]:
-    """The same grid always gives the same shards, so a resumed shard finds its checkpoint.
+    """Divide runs into shards, each with runs of one ``Run.group`` and a size to suit the device.
 
-    A GPU needs many runs at once to be full. A CPU gains only from those that share work, so there
-    a sweep is cut finer, to keep all cores busy to the end.
+    The same runs always give the same shards and names, so a resumed shard finds its checkpoint.
     """
     groups: dict[Hashable, list[Run]] = defaultdict(list)
     for run in runs:
         groups[run.group].append(run)
-    found = []
+    layout = []
     for group in groups.values():
-        size = study.config.resources.runs_per_shard or _size(group, len(runs), on_gpu)
+        size = study.config.resources.runs_per_shard or _shard_size(group, len(runs), on_gpu)
         for start in range(0, len(group), size):
             part = group[start : start + size]
-            found.append(Shard(digest([run.run_id for run in part])[:8], part))
-    return found
+            name = digest([run.run_id for run in part])[:8]
+            layout.append(Shard(name, part))
+    return layout
 
 
-def _size(group: list[Run], total: int, on_gpu: bool) -> int:
-    trial = max(Counter(run.trial for run in group).values())
-    quarter = math.ceil(total / 4)
-    most = min(quarter, _LARGEST_ON_GPU if on_gpu else _LARGEST_ON_CPU)
-    most = max(1, min(most, _MOST_STORED // group[0].stored))
-    if most < trial:
-        return most
-    trials = most // trial if on_gpu else max(1, min(most, total // 32) // trial)
-    pieces = math.ceil(len(group) / trial / trials)
-    return math.ceil(len(group) / trial / pieces) * trial
+def _shard_size(group: list[Run], total_runs: int, on_gpu: bool) -> int:
+    """Return how many of a group's runs go into each shard, in a study of ``total_runs``.
+
+    Where it can, the size keeps the runs of one trial together, since they share work.
+    """
+    runs_per_trial = max(Counter(run.trial for run in group).values())
+    most_runs = min(
+        math.ceil(total_runs / 4),
+        _MOST_RUNS_ON_GPU if on_gpu else _MOST_RUNS_ON_CPU,
+        _MOST_STORED_VALUES // group[0].stored,
+    )
+    most_runs = max(1, most_runs)
+    if most_runs < runs_per_trial:
+        return most_runs
+    # A GPU needs many runs at once to be full. A CPU gains only from runs that share work, so there
+    # a sweep is cut finer, to keep all cores busy to the end.
+    if on_gpu:
+        most_trials = most_runs // runs_per_trial
+    else:
+        most_trials = max(1, min(most_runs, total_runs // 32) // runs_per_trial)
+    # Spread the trials evenly over the fewest shards that can hold them.
+    trials = len(group) / runs_per_trial
+    shard_count = math.ceil(trials / most_trials)
+    return math.ceil(trials / shard_count) * runs_per_trial
 
 
 def plan_frame(study: Study, runs: list[Run], layout: list[Shard]) -> pl.DataFrame:
-    """The plan as it is stored, in grid order."""
+    """Return the plan to store: a row for each run in order, with its id, shard and axes."""
     shard_of = {run.run_id: shard.name for shard in layout for run in shard.runs}
-    columns = {name: [run.axes[name] for run in runs] for name in study.plan_schema}
-    return pl.DataFrame(
-        {"run_id": [run.run_id for run in runs], "shard": [shard_of[run.run_id] for run in runs]}
-    ).hstack(pl.DataFrame(columns, study.plan_schema))
+    run_ids = [run.run_id for run in runs]
+    ids = pl.DataFrame({"run_id": run_ids, "shard": [shard_of[run_id] for run_id in run_ids]})
+    axes = {name: [run.axes[name] for run in runs] for name in study.plan_schema}
+    return ids.hstack(pl.DataFrame(axes, study.plan_schema))

@@ -1,7 +1,8 @@
-"""What a kind of study gives the runner, which shards its runs and schedules them on Ray.
+"""The interface that a kind of study implements, and the config keys that all kinds share.
 
-A kind is registered in ``fedsweep/kinds.py``. Importing one should load neither PyTorch, MLflow nor
-seaborn.
+A ``Study`` lists its runs and an ``Executor`` computes them. The runner divides the runs into
+shards and schedules those on Ray. A kind is registered in ``fedsweep/kinds.py``, and importing one
+should load neither PyTorch, MLflow nor seaborn.
 """
 
 import math
@@ -22,8 +23,10 @@ from fedsweep.yamlfile import Name, Section
 MAX_RUNS = 200_000
 
 
-def _count_or_list(seeds: Any) -> Any:
-    seeds = int(seeds) if isinstance(seeds, str) and seeds.isdecimal() else seeds
+def _expand_seed_count(seeds: Any) -> Any:
+    """Turn a count of seeds, such as 3, into the list [0, 1, 2]. Return anything else as it is."""
+    if isinstance(seeds, str) and seeds.isdecimal():
+        seeds = int(seeds)
     if type(seeds) is not int:
         return seeds
     if not 1 <= seeds <= MAX_RUNS:
@@ -33,23 +36,29 @@ def _count_or_list(seeds: Any) -> Any:
 
 Seeds = Annotated[
     list[Annotated[int, Field(ge=0, lt=2**63)]],
-    BeforeValidator(_count_or_list),
+    BeforeValidator(_expand_seed_count),
     Field(min_length=1),
 ]
+"""A config's seeds, which the user gives as a list or as a count."""
 
 
 def check_axes(axes: dict[str, list[Any]]) -> None:
-    """Refuse a grid that is too large, or that lists a value twice under one of these keys."""
-    if (runs := math.prod(map(len, axes.values()))) > MAX_RUNS:
+    """Refuse a grid that has too many runs, or that lists a value twice.
+
+    ``axes`` gives the values under each config key, and the grid is all their combinations.
+    """
+    runs = math.prod(map(len, axes.values()))
+    if runs > MAX_RUNS:
         raise InputError(f"the grid has {runs:,} runs; the limit is {MAX_RUNS:,}")
     for key, values in axes.items():
-        for value in (value for value, count in Counter(values).items() if count > 1):
+        repeated = [value for value, count in Counter(values).items() if count > 1]
+        if repeated:
             hint = "; give each a label of its own" if key == "strategies" else ""
-            raise InputError(f"{key} lists {value!r} twice{hint}")
+            raise InputError(f"{key} lists {repeated[0]!r} twice{hint}")
 
 
 class Resources(Section):
-    """Where and how shards run. None of it changes a run's id."""
+    """The config's section on where and how shards run. None of it changes a run's id."""
 
     gpus_per_task: float | None = Field(default=None, ge=0, le=1)
     accelerator: str | None = Field(default=None, pattern=r"^[\w.-]+$")
@@ -62,11 +71,16 @@ class Resources(Section):
 
 
 class Tracking(Section):
+    """The config's section that names an MLflow store, in place of the folder's own mlflow.db."""
+
     uri: Annotated[str, AfterValidator(checked_address)] | None = None
 
 
 class SweepConfig(Section):
-    """The keys that every kind of sweep has. Its dump must parse again, for ``rerun``."""
+    """The base class for a study's config, with the keys that every kind of study has.
+
+    A config's ``model_dump`` must be a valid config too, because ``fedsweep rerun`` parses it.
+    """
 
     name: Name
     resources: Resources = Resources()
@@ -77,11 +91,15 @@ class SweepConfig(Section):
 class Run:
     """One planned run.
 
-    ``axes`` is its row of the plan and ``spec`` what its executor needs. A shard holds runs of one
-    ``group``, and keeps those of one ``trial`` together, since they share work. ``steps`` is how
-    often it must be advanced. ``run_id`` is empty until the data has been read. ``stored`` is
-    about how many values its result holds. With ``pickles_code``, advancing it from a checkpoint
-    can run whatever that holds.
+    Attributes:
+        axes: Its row of the plan, by column.
+        spec: The settings that its executor needs.
+        group: A shard holds only runs that have the same group, and so the same data.
+        trial: Runs that have the same trial share work, so they are kept in one shard if possible.
+        steps: How many times it must be advanced, such as once per training round.
+        run_id: A hash of its settings and data. It is empty until the data has been read.
+        stored: Roughly how many values its result holds.
+        pickles_code: Whether resuming it from a checkpoint can run code that the checkpoint holds.
     """
 
     axes: dict[str, Any]
@@ -98,124 +116,158 @@ class Executor(ABC):
     """Computes one shard's runs in a Ray worker, a step at a time."""
 
     notes: tuple[str, ...] = ()
-    """How the runs are computed. The user is told once."""
+    """Messages about how the runs are computed, each of which is shown to the user once."""
 
     @abstractmethod
     def __init__(self, specs: list[Any], data: Any, gpu_fraction: float) -> None:
-        """An ``InputError`` from here stops the sweep, since no shard could do better."""
+        """Prepare to compute the runs with these ``specs``, on ``data`` from ``Study.data_for``.
+
+        ``gpu_fraction`` is the part of a GPU that the task asked for, or 0. An ``InputError`` from
+        here stops the whole sweep, since no other shard could do better.
+        """
 
     @abstractmethod
     def start(self, spec: Any) -> Any:
-        """A run's state before its first step."""
+        """Return a run's state before its first step."""
 
     @abstractmethod
     def advance(self, states: list[Any]) -> list[Any]:
-        """The states one step on. It must leave those it is given unchanged, even if it raises."""
+        """Return each run's state one step later. Never change the given states, even on error."""
 
     @abstractmethod
     def remaining(self, state: Any) -> int:
-        """How many steps are left; 0 once the run has finished."""
+        """Return how many steps a run has left, which is 0 once it has finished."""
 
     @abstractmethod
     def results(self, states: list[Any]) -> pl.DataFrame:
-        """A row per finished run, with ``run_id``, ``status``, ``settings`` and ``provenance``."""
+        """Return the rows to store for finished runs, one for each state.
+
+        The columns include ``run_id``, ``status``, ``settings`` and ``provenance``.
+        """
 
     def stacks_trials(self) -> bool:
-        """Whether to advance the whole shard in one call, rather than a trial at a time."""
+        """Return whether to advance all of a shard's runs in one call, not a trial at a time."""
         return False
 
     def recover(self, error: Exception) -> bool:
-        """Make room after an error. True if the same step is worth another try."""
+        """Free memory after a step has failed, and return whether that step is worth retrying."""
         return False
 
     def needs_new_process(self, error: Exception) -> bool:
-        """Whether an error has left this process unusable, as a CUDA error does."""
+        """Return whether an error has left this process unusable, as a CUDA error does."""
         return False
 
     @abstractmethod
     def dump(self, states: dict[str, Any]) -> bytes:
-        """A checkpoint of states by run id."""
+        """Serialise the runs' states, which are keyed by run id, and return the checkpoint."""
 
     @abstractmethod
     def load(self, checkpoint: bytes) -> dict[str, Any]:
-        """The checkpoint may be a stranger's, so this must run no code from it."""
+        """Return the states, by run id, in a checkpoint that ``dump`` made.
+
+        The checkpoint may come from a stranger, so this must run no code from it.
+        """
 
 
 class Study(ABC):
-    """A parsed config. ``folder`` is where its relative paths start."""
+    """A parsed config, with the methods that list its runs and supply their data.
+
+    Attributes:
+        kind: The name under which the class is registered in ``fedsweep/kinds.py``.
+        config_type: The model that the config is parsed into.
+        uses_gpu: Whether the runs can use a GPU.
+        config: The parsed config.
+        folder: The folder that the config's relative paths start from.
+    """
 
     kind: ClassVar[str]
     config_type: ClassVar[type[SweepConfig]]
     uses_gpu: ClassVar[bool] = False
 
     def __init__(self, config: Any, folder: Path) -> None:
-        self.config, self.folder = config, folder
+        self.config = config
+        self.folder = folder
 
     @property
     @abstractmethod
     def plan_schema(self) -> dict[str, Any]:
-        """The columns of the plan, which each run's ``axes`` fill."""
+        """The plan's columns with their polars types. Each run's ``axes`` has a value for each."""
 
     @abstractmethod
     def grid(self) -> list[Run]:
-        """Every run, without ids. Needs no data."""
+        """Return every run of the study without its id, which would need a hash of the data."""
 
     @abstractmethod
     def identified(self) -> list[Run]:
-        """Every run with its id. Reads the user's data, and raises ``InputError`` if it is bad."""
+        """Read the user's data and return every run with its id. Bad data raises ``InputError``."""
 
     @abstractmethod
     def data_for(self, group: Any) -> Any:
-        """What a group's executors need from the driver. Ray sends one object once per node."""
+        """Return the data that an executor needs for the runs with this ``Run.group``.
+
+        If the same object is returned each time, Ray sends it to each node only once.
+        """
 
     @classmethod
     @abstractmethod
     def executor(cls) -> type[Executor]:
-        """Called in the worker, so heavy imports belong inside."""
+        """Return the class that computes this study's runs.
+
+        This is called in the worker, so heavy imports belong inside it.
+        """
 
     @abstractmethod
     def datasets(self) -> dict[str, dict[str, Any]]:
-        """What was read of each dataset, for ``check`` to show."""
+        """Return facts about each dataset, such as its size, for ``fedsweep check`` to show."""
 
     @abstractmethod
     def shrunk(self, run: Run, fraction: float, steps: int) -> tuple[Run, float]:
-        """A run cut to at most ``steps``, each about that fraction of the work; and how much."""
+        """Return a smaller version of a run for timing, and the fraction of a step's work it does.
+
+        It has at most ``steps`` steps, and each does about ``fraction`` of the usual work.
+        """
 
     def reading_changes(self, dataset: str, format: int) -> list[str]:
-        """Why a dataset's file may read otherwise than it did for runs stored in this format."""
+        """Return the reasons why a dataset may now be read differently than for its stored runs.
+
+        ``format`` is the version of the format in which those runs were stored.
+        """
         return []
 
     def remarks(self) -> dict[str, Any]:
-        """By dataset, the ``notes`` and ``warnings`` of reading it that a statement repeats."""
+        """Return the ``notes`` and ``warnings`` from reading each dataset, for payouts to show."""
         return {}
 
     def cost_key(self, run: Run) -> Hashable:
-        """Equal for runs that are timed together."""
+        """Return a key that is equal for runs which cost about the same, and are timed together."""
         return run.group
 
     def executor_options(self) -> dict[str, Any]:
-        """Further keyword arguments for the executor."""
+        """Return further keyword arguments for the executor's constructor."""
         return {}
 
     def work(self, runs: list[Run]) -> dict[str, int]:
-        """Amounts of work, by name, for ``plan`` to print."""
+        """Return named counts of the work in these runs, for ``fedsweep plan`` to print."""
         return {}
 
     def cautions(self, runs: list[Run]) -> list[str]:
-        """What the results will not be able to show, for ``plan`` and ``check`` to say."""
+        """Return warnings about what these runs' results will not be able to show."""
         return []
 
     def check(self, runs: list[Run]) -> None:  # noqa: B027
-        """Slow checks, made before Ray starts and only when these runs have yet to be done."""
+        """Make the slow checks on runs, and raise ``InputError`` if one fails.
+
+        This is called before Ray starts, and only for runs that have yet to be computed.
+        """
 
     def paths(self) -> list[str]:
-        """The files and folders of data that the config names, as it spells them."""
+        """Return the files and folders of data that the config names, as it spells them."""
         return [dataset.path for dataset in self.config.datasets.values() if dataset.path]
 
     def code_files(self) -> dict[Path, Path]:
-        """The user's modules and packages, by the place where the config looks for each."""
+        """Return the user's modules and packages, by the place where the config looks for each."""
         return {}
 
     def modules(self) -> list[Path]:
-        """The user's Python files and packages that workers must be able to import."""
+        """Return the user's Python files and packages that workers must be able to import."""
         return []

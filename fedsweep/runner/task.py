@@ -1,4 +1,4 @@
-"""A shard as a Ray task: where it runs, what it prints, and what is left of it if it dies."""
+"""The Ray task that computes a shard, reports where it runs, and captures what it prints."""
 
 import contextlib
 import os
@@ -15,12 +15,12 @@ import ray
 from fedsweep.runner.worker import Crash, run_shard
 
 MOST_PRINTED = 2**16
-"""Bytes sent on at a time. Of more, the last are kept."""
+"""The most bytes of output that are sent to the driver at a time. Of more, the last are kept."""
 
 
 @dataclass(frozen=True)
 class Started:
-    """``log`` is the file on that node which takes what the worker prints."""
+    """A task's first event, with its node's id and the file on that node that takes its output."""
 
     node: str
     log: str
@@ -28,11 +28,16 @@ class Started:
 
 @dataclass(frozen=True)
 class Printed:
+    """An event that carries what a worker has printed since its previous event."""
+
     text: bytes
 
 
 def shard_task(*args: Any, **options: Any) -> Iterator[Any]:
-    """The events of ``run_shard``, after a ``Started`` and between what was ``Printed``."""
+    """Call ``run_shard`` with these arguments in a Ray worker, and yield its events.
+
+    A ``Started`` event comes first, and any output is sent as ``Printed`` events in between.
+    """
     hide_cards_not_given()
     with printing_to_file() as log:
         yield Started(ray.get_runtime_context().get_node_id(), str(log))
@@ -40,25 +45,30 @@ def shard_task(*args: Any, **options: Any) -> Iterator[Any]:
             if text := take_printed(log):
                 yield Printed(text)
             yield event
-            if isinstance(event, Crash):  # Until the scheduler ends this process.
+            if isinstance(event, Crash):
+                # This process must not be reused, so it waits for the scheduler to kill it.
                 time.sleep(600)
                 os._exit(1)
 
 
 def hide_cards_not_given() -> None:
-    """Ray lets a task without a GPU see all cards, and PyTorch's Adam then starts CUDA on one."""
+    """Hide every GPU from this process if Ray assigned none to its task."""
+    # Ray lets a task without a GPU see all of them, and PyTorch's Adam then starts CUDA on one.
     if not ray.get_gpu_ids():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def node_folder() -> Path:
-    """Ray's own folder on this node, which lasts as long as the cluster."""
+    """Return Ray's temporary folder on this node, which lasts as long as the cluster."""
     context = ray.get_runtime_context()
     return Path(context.get_temp_dir(), context.get_session_name())
 
 
 def last_output(log: str, delay: float) -> bytes:
-    """What a dead worker printed last. If this returns, its node has outlived it by ``delay``."""
+    """Wait ``delay`` seconds, and return what a dead worker on this node left in its log file.
+
+    This also serves as a probe: if it returns, the node has outlived the worker by ``delay``.
+    """
     time.sleep(delay)
     with contextlib.suppress(FileNotFoundError):
         return take_printed(Path(log))
@@ -66,28 +76,38 @@ def last_output(log: str, delay: float) -> bytes:
 
 
 def take_printed(log: Path) -> bytes:
+    """Return the last ``MOST_PRINTED`` bytes of a log file, and empty the file.
+
+    If the file held more, the result starts with a line that says how many bytes were left out.
+    """
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     with log.open("r+b") as file:
-        cut = file.seek(max(0, log.stat().st_size - MOST_PRINTED))
+        skipped = file.seek(max(0, log.stat().st_size - MOST_PRINTED))
         text = file.read()
         file.truncate(0)
-    return (f"[{cut:,} bytes left out]\n".encode() if cut else b"") + text
+    if skipped:
+        return f"[{skipped:,} bytes left out]\n".encode() + text
+    return text
 
 
 @contextlib.contextmanager
 def printing_to_file() -> Iterator[Path]:
-    """Capture output by file descriptor, which includes compiled code and crash reports."""
+    """Send standard output and standard error to a new file inside the block, and yield its path.
+
+    The file is deleted after the block, so it is left behind only if the process dies.
+    """
     log = node_folder() / "logs" / f"fedsweep-{secrets.token_hex(8)}.txt"
     log.parent.mkdir(parents=True, exist_ok=True)
-    before = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    # Redirecting the file descriptors also captures compiled code's output and crash reports.
+    originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     with log.open("ab") as file:
-        for descriptor in before:
+        for descriptor in originals:
             os.dup2(file.fileno(), descriptor)
     try:
         yield log
     finally:
-        for descriptor, saved in before.items():
-            os.dup2(saved, descriptor)
-            os.close(saved)
+        for descriptor, original in originals.items():
+            os.dup2(original, descriptor)
+            os.close(original)
         log.unlink()

@@ -1,10 +1,14 @@
-"""What a run costs on one node, from ever larger samples of it on all the node's slots at once."""
+"""Measuring what a run costs on one node.
+
+Ever larger samples of the run are timed, with all of the node's workers busy at once, until the
+time for the whole run can be extrapolated.
+"""
 
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 import ray
@@ -12,106 +16,196 @@ import ray
 from fedsweep.errors import InputError, explain, headline
 from fedsweep.runner.attempts import advised
 from fedsweep.runner.shards import Shard
-from fedsweep.runner.study import Run, Study
+from fedsweep.runner.study import Executor, Run, Study
 from fedsweep.runner.task import hide_cards_not_given
 from fedsweep.runner.worker import ShardWork
 
 _ENOUGH_SECONDS = 0.7
-"""A sample that takes this much longer than the one before it says how time grows."""
+"""Once a sample takes this much longer than the one before it, the growth can be extrapolated."""
 _FRACTIONS = (1 / 256, 1 / 64, 1 / 16, 1 / 4, 1.0)
+"""The sizes of the samples, as fractions of the work in a step."""
+_SAMPLE_STEPS = 2
+"""The fewest steps that tell the time for a run's first step from the time for a later one."""
+
+_Sample = list[list[Run]]
+"""What one worker is timed on: batches of runs, of which each is computed together."""
 
 
 @dataclass(frozen=True)
 class Cost:
-    """``seconds`` of a slot for one run. ``rows`` are the results of a small sample."""
+    """The estimated ``seconds`` of one worker for one run, and a small sample's result ``rows``."""
 
     seconds: float
     rows: pl.DataFrame
 
 
+class Timing(NamedTuple):
+    """The seconds per run for its first step and for each later step, with the runs' results."""
+
+    first_step: float
+    later_step: float
+    rows: pl.DataFrame
+
+    def seconds_for(self, steps: int) -> float:
+        """Return the seconds that one run of this many steps would take."""
+        return self.first_step + self.later_step * (steps - 1)
+
+
+class _Measurement(NamedTuple):
+    """What the timing of one size of sample showed."""
+
+    size: float
+    """The fraction of a step's work that the sample did."""
+    run_seconds: float
+    """The time for a run with all its steps at that size."""
+    sample_seconds: float
+    """The time that the sample itself took."""
+
+
 class Stopwatch:
-    """A Ray actor in the place of a shard's task."""
+    """A Ray actor that takes the place of a shard's task, and times runs."""
 
     def load(
         self, study: type[Study], shard: list[Run], data: Any, gpus: float, options: dict[str, Any]
     ) -> tuple[bool, tuple[str, ...]]:
-        """Do what a worker does before its first step. Says whether it stacks, and its notes."""
+        """Build the executor for a shard's runs, as a worker does before its first step.
+
+        Return whether it advances the whole shard in one call, and its notes for the user.
+        """
         hide_cards_not_given()
-        self.executor = lambda runs: study.executor()([r.spec for r in runs], data, gpus, **options)
-        executor = self.executor(shard)
+
+        def make_executor(runs: list[Run]) -> Executor:
+            """Return a new executor for these runs, on the data that was loaded."""
+            return study.executor()([run.spec for run in runs], data, gpus, **options)
+
+        self.make_executor = make_executor
+        executor = make_executor(shard)
         return executor.stacks_trials(), executor.notes
 
-    def time(self, pieces: list[list[Run]]) -> tuple[float, float, pl.DataFrame]:
-        """The seconds for a run's first step and for each later one, and the results."""
-        first, later, rows = 0.0, 0.0, []
-        for runs in pieces:
-            work, clock = ShardWork(self.executor(runs), runs, None), [time.perf_counter()]
-            clock += [time.perf_counter() for _ in work.steps()]
-            for cause in work.errors.values():
+    def time(self, batches: _Sample) -> Timing:
+        """Compute each batch of runs, and return the mean time for a run's steps, with the results.
+
+        An ``OSError`` is raised if a run fails.
+        """
+        first_steps = 0.0
+        later_steps = 0.0
+        results = []
+        for runs in batches:
+            work = ShardWork(self.make_executor(runs), runs, checkpoint=None)
+            began = time.perf_counter()
+            step_ends = [time.perf_counter() for _ in work.steps()]
+            if work.errors:
+                cause = next(iter(work.errors.values()))
                 raise OSError(f"a run fails: {headline(advised(cause))}")
-            rows.append(work.executor.results(list(work.states.values())))
-            first += clock[1] - clock[0]
-            later += (time.perf_counter() - clock[1]) / max(1, len(clock) - 2)
-        count = sum(map(len, pieces))
-        return first / count, later / count, pl.concat(rows, how="diagonal")
+            results.append(work.executor.results(list(work.states.values())))
+            first_steps += step_ends[0] - began
+            later_steps += (time.perf_counter() - step_ends[0]) / max(1, len(step_ends) - 1)
+        run_count = sum(map(len, batches))
+        rows = pl.concat(results, how="diagonal")
+        return Timing(first_steps / run_count, later_steps / run_count, rows)
 
 
 class NodeTimer:
-    """``start_seconds`` is how long a new worker takes to be ready."""
+    """Times a study's runs on one node, with several Ray actors working at once.
+
+    Args:
+        study: The study whose runs are timed.
+        options: Each actor's Ray options, which must pin it to the node.
+        slots: The number of actors.
+        say: Shows a message to the user.
+
+    Attributes:
+        start_seconds: How long a new worker takes to be ready. The first call of ``cost`` sets it.
+    """
 
     def __init__(
         self, study: Study, options: dict[str, Any], slots: int, say: Callable[[str], None]
     ) -> None:
-        self.study, self.gpus, self.say = study, options["num_gpus"], say
+        self.study = study
+        self.gpus = options["num_gpus"]
+        self.say = say
         self.actors: list[Any] = [ray.remote(**options)(Stopwatch).remote() for _ in range(slots)]
         self.start_seconds = 0.0
 
     def close(self) -> None:
+        """Kill the actors, which frees the node."""
         for actor in self.actors:
             ray.kill(actor)
 
     def cost(self, shards: list[Shard]) -> Cost:
-        """Time a sample of these shards, whose runs all cost about the same."""
-        run, began = shards[0].runs[0], time.perf_counter()
-        given = (
-            shards[0].runs,
-            ray.put(self.study.data_for(run.group)),
-            self.gpus,
-            self.study.executor_options(),
-        )
-        loading = [actor.load.remote(type(self.study), *given) for actor in self.actors]
-        stacks, notes = self._wait(loading)[0]
-        self.start_seconds = self.start_seconds or time.perf_counter() - began
+        """Return the estimated cost of one run, given shards whose runs all cost about the same."""
+        stacks_trials = self._load_actors(shards[0])
+        samples = list(_choose_samples(shards, stacks_trials, len(self.actors)))
+        # This first sample's time is not used, because it also compiles kernels and checks the GPU.
+        warm_up = self._time_samples(samples, _FRACTIONS[0], _SAMPLE_STEPS)
+        return Cost(self._estimate_seconds(shards[0].runs[0], samples), warm_up.rows)
+
+    def _load_actors(self, shard: Shard) -> bool:
+        """Prepare every actor for a shard, and return whether all its runs advance in one call."""
+        began = time.perf_counter()
+        data = ray.put(self.study.data_for(shard.runs[0].group))
+        options = self.study.executor_options()
+        calls = [
+            actor.load.remote(type(self.study), shard.runs, data, self.gpus, options)
+            for actor in self.actors
+        ]
+        stacks_trials, notes = self._wait_for_results(calls)[0]
+        if not self.start_seconds:
+            self.start_seconds = time.perf_counter() - began
         for note in notes:
             self.say(note)
-        samples = list(_samples(shards, stacks, len(self.actors)))
-        sizes = {self.study.shrunk(run, fraction, 2)[1]: fraction for fraction in _FRACTIONS}
-        *_, rows = self._time(samples, _FRACTIONS[0], 2)  # This also compiles, and checks a card.
-        count, timed = sum(map(len, samples[0])), list[tuple[float, float, float]]()
-        for size, fraction in sizes.items():
-            first, later, _ = self._time(samples, fraction, 2)
-            timed.append((size, first + later * (run.steps - 1), (first + later) * count))
-            if size < 1 and len(timed) > 1 and timed[-1][2] - timed[-2][2] > _ENOUGH_SECONDS:
-                (smaller, less, _), (_, more, _) = timed[-2:]
-                return Cost(more + (more - less) * (1 - size) / (size - smaller), rows)
-        steps = min(run.steps, int(2 * _ENOUGH_SECONDS / (later * count)))
-        if steps > 2:
-            first, later, _ = self._time(samples, 1.0, steps)
-        return Cost(first + later * (run.steps - 1), rows)
+        return stacks_trials
 
-    def _time(
-        self, samples: list[list[list[Run]]], fraction: float, steps: int
-    ) -> tuple[float, float, pl.DataFrame]:
-        timings = [
-            actor.time.remote([[self.study.shrunk(r, fraction, steps)[0] for r in p] for p in own])
-            for actor, own in zip(self.actors, samples, strict=True)
-        ]
-        first, later, rows = zip(*self._wait(timings), strict=True)
-        return fmean(first), fmean(later), rows[0]
+    def _estimate_seconds(self, run: Run, samples: list[_Sample]) -> float:
+        """Return the estimated seconds for all of ``run``, from timing ever larger samples."""
+        # Several fractions may round to the same size, which is then timed only once.
+        fraction_by_size = {}
+        for fraction in _FRACTIONS:
+            _, size = self.study.shrunk(run, fraction, _SAMPLE_STEPS)
+            fraction_by_size[size] = fraction
+        runs_per_sample = sum(map(len, samples[0]))
 
-    def _wait(self, calls: list[Any]) -> list[Any]:
+        previous = None
+        for size, fraction in fraction_by_size.items():
+            timing = self._time_samples(samples, fraction, _SAMPLE_STEPS)
+            sample_seconds = (timing.first_step + timing.later_step) * runs_per_sample
+            current = _Measurement(size, timing.seconds_for(run.steps), sample_seconds)
+            if size < 1 and previous is not None:
+                growth = current.sample_seconds - previous.sample_seconds
+                if growth > _ENOUGH_SECONDS:
+                    return _extrapolate_to_full_size(previous, current)
+            previous = current
+
+        # The steps were timed at full size. If they are quick, more of them give a steadier figure.
+        affordable_steps = int(2 * _ENOUGH_SECONDS / (timing.later_step * runs_per_sample))
+        steps = min(run.steps, affordable_steps)
+        if steps > _SAMPLE_STEPS:
+            timing = self._time_samples(samples, 1.0, steps)
+        return timing.seconds_for(run.steps)
+
+    def _time_samples(self, samples: list[_Sample], fraction: float, steps: int) -> Timing:
+        """Time a sample on each actor at once, and return the mean times and the first's results.
+
+        Every run is cut to at most ``steps`` steps, each with about this ``fraction`` of the work.
+        """
+        calls = []
+        for actor, sample in zip(self.actors, samples, strict=True):
+            shrunk = [
+                [self.study.shrunk(run, fraction, steps)[0] for run in batch] for batch in sample
+            ]
+            calls.append(actor.time.remote(shrunk))
+        timings = self._wait_for_results(calls)
+        return Timing(
+            first_step=fmean(timing.first_step for timing in timings),
+            later_step=fmean(timing.later_step for timing in timings),
+            rows=timings[0].rows,
+        )
+
+    def _wait_for_results(self, calls: list[Any]) -> list[Any]:
+        """Return the results of actors' calls. Raise a failure as ``InputError`` or ``OSError``."""
         try:
-            if ray.wait(calls, num_returns=len(calls), timeout=120)[1]:
+            _, unfinished = ray.wait(calls, num_returns=len(calls), timeout=120)
+            if unfinished:
                 self.say("Still waiting for a node: the cluster may be busy.")
             return list(ray.get(calls, timeout=self.study.config.resources.timeout_s))
         except ray.exceptions.RayTaskError as error:
@@ -124,10 +218,24 @@ class NodeTimer:
             raise OSError(advised(f"{type(error).__name__}: {error}")) from None
 
 
-def _samples(shards: list[Shard], stacks: bool, count: int) -> Iterator[list[list[Run]]]:
-    """For each slot another trial, in the pieces that are computed together."""
+def _extrapolate_to_full_size(smaller: _Measurement, larger: _Measurement) -> float:
+    """Return a run's seconds at size 1, on the straight line through two measurements."""
+    growth = larger.run_seconds - smaller.run_seconds
+    return larger.run_seconds + growth * (1 - larger.size) / (larger.size - smaller.size)
+
+
+def _choose_samples(shards: list[Shard], stacks_trials: bool, count: int) -> Iterator[_Sample]:
+    """Yield ``count`` samples, each built around one trial, with the trials spaced evenly.
+
+    A sample has a batch for each shard that holds runs of its trial. The batch is the whole shard
+    if ``stacks_trials`` is set, and otherwise only that trial's runs.
+    """
     trials = list(dict.fromkeys(run.trial for shard in shards for run in shard.runs))
     for slot in range(count):
         trial = trials[slot * len(trials) // count]
-        pieces = [shard.runs for shard in shards if any(r.trial == trial for r in shard.runs)]
-        yield pieces if stacks else [[r for r in runs if r.trial == trial] for runs in pieces]
+        sample = []
+        for shard in shards:
+            runs_of_trial = [run for run in shard.runs if run.trial == trial]
+            if runs_of_trial:
+                sample.append(shard.runs if stacks_trials else runs_of_trial)
+        yield sample

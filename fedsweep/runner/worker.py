@@ -1,4 +1,4 @@
-"""One shard at work: a stream of events that ends with its outcome."""
+"""Computing one shard in a worker process, as a stream of events that ends with its outcome."""
 
 import contextlib
 import gc
@@ -16,11 +16,12 @@ from fedsweep.runner.study import Executor, Run, Study
 
 _HEARTBEAT_SECONDS = 0.5
 _SHARDS_BEGUN = count()
+"""Counts the shards that this process has begun."""
 
 
 @dataclass(frozen=True)
 class Progress:
-    """``steps`` are all that the shard has behind it; a ``checkpoint`` lets it resume from here."""
+    """An event with the shard's total ``steps`` so far, and perhaps a checkpoint to resume from."""
 
     steps: int
     checkpoint: bytes | None = None
@@ -28,14 +29,14 @@ class Progress:
 
 @dataclass(frozen=True)
 class Note:
-    """Something for the user to read, once however many shards say it."""
+    """An event with a message for the user, which is shown once however many shards send it."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class ShardResult:
-    """The finished runs' rows, and the cause for each run that failed."""
+    """A shard's last event: its finished runs' ``rows``, and each failure's cause by run id."""
 
     rows: pl.DataFrame | None
     errors: dict[str, str]
@@ -43,14 +44,14 @@ class ShardResult:
 
 @dataclass(frozen=True)
 class Refusal:
-    """This node cannot run the sweep at all."""
+    """An event that says why this node cannot run the sweep at all. It stops the whole sweep."""
 
     cause: str
 
 
 @dataclass(frozen=True)
 class Crash:
-    """The shard must go on in another process."""
+    """An event that says why this process cannot go on. The shard may be retried in another."""
 
     cause: str
 
@@ -64,11 +65,24 @@ def run_shard(
     checkpoint_seconds: float,
     **options: Any,
 ) -> Iterator[Progress | Note | ShardResult | Refusal | Crash]:
+    """Compute a shard's runs, and yield events that end in a result, a refusal or a crash.
+
+    Args:
+        study: The class of study, which supplies the executor.
+        runs: The shard's runs.
+        data: What ``Study.data_for`` returned for the runs' group.
+        checkpoint: The saved states to resume from, or None to start afresh.
+        gpu_fraction: The fraction of a GPU that the task asked for, or 0 for the CPU.
+        checkpoint_seconds: The least time between two checkpoints.
+        **options: Further keyword arguments for the executor.
+    """
     yield Progress(0)
     try:
-        with _importing():
+        with _pausing_gc_for_first_shard():
             executor = study.executor()([run.spec for run in runs], data, gpu_fraction, **options)
-        yield from map(Note, filter(None, executor.notes))
+        for note in executor.notes:
+            if note:
+                yield Note(note)
         yield from ShardWork(executor, runs, checkpoint).events(checkpoint_seconds)
     except InputError as error:
         yield Refusal(str(error))
@@ -77,82 +91,106 @@ def run_shard(
 
 
 @contextlib.contextmanager
-def _importing() -> Iterator[None]:
-    """A worker's first executor imports PyTorch and Numba. Searching their objects for cycles would
+def _pausing_gc_for_first_shard() -> Iterator[None]:
+    """On a process's first shard, pause garbage collection in the block and then freeze the heap.
+
+    A worker's first executor imports PyTorch and Numba. Searching their objects for cycles would
     take a third of that time, and more at every later collection.
     """
-    first = not next(_SHARDS_BEGUN)
-    if first:
+    is_first = next(_SHARDS_BEGUN) == 0
+    if is_first:
         gc.disable()
     try:
         yield
     finally:
-        if first:
+        if is_first:
             gc.freeze()
             gc.enable()
 
 
 def full_cause(error: Exception) -> str:
+    """Return the text to store for a failure: a short explanation, then the full traceback."""
     return f"{explain(error)}\n{''.join(traceback.format_exception(error))}"
 
 
 class ShardWork:
-    """Advances runs in groups. A group that raises is halved until the run at fault is alone."""
+    """Advances a shard's runs in batches, and halves a batch that raises to find the run at fault.
+
+    Attributes:
+        states: The latest state of each run that has started, by run id.
+        errors: The cause of each run's failure, by run id.
+    """
 
     def __init__(self, executor: Executor, runs: list[Run], checkpoint: bytes | None) -> None:
-        self.executor, self.runs = executor, runs
+        self.executor = executor
+        self.runs = runs
         self.states: dict[str, Any] = {}
         self.errors: dict[str, str] = {}
-        # Starting afresh gives the same results, so an unreadable checkpoint only costs time.
-        with contextlib.suppress(Exception):
-            self.states = executor.load(checkpoint) if checkpoint else {}
+        if checkpoint:
+            # Starting afresh gives the same results, so an unreadable checkpoint only costs time.
+            with contextlib.suppress(Exception):
+                self.states = executor.load(checkpoint)
 
     def events(self, checkpoint_seconds: float) -> Iterator[Progress | ShardResult]:
-        beat = saved = time.monotonic()
+        """Compute all the runs, yield their progress on the way, and yield the result last.
+
+        A progress event carries a checkpoint once ``checkpoint_seconds`` have passed without one.
+        """
+        last_event = last_checkpoint = time.monotonic()
         for _ in self.steps():
             now = time.monotonic()
-            if now - saved >= checkpoint_seconds:
+            if now - last_checkpoint >= checkpoint_seconds:
                 yield Progress(self.steps_done(), self.executor.dump(self.states))
-                beat = saved = time.monotonic()
-            elif now - beat >= _HEARTBEAT_SECONDS:
+                last_event = last_checkpoint = time.monotonic()
+            elif now - last_event >= _HEARTBEAT_SECONDS:
                 yield Progress(self.steps_done())
-                beat = now
+                last_event = now
         finished = [self.states[run.run_id] for run in self.runs if run.run_id not in self.errors]
-        yield ShardResult(self.executor.results(finished) if finished else None, self.errors)
+        rows = self.executor.results(finished) if finished else None
+        yield ShardResult(rows, self.errors)
 
     def steps_done(self) -> int:
+        """Return the total number of steps that the shard's runs have completed."""
         started = (run for run in self.runs if run.run_id in self.states)
         return sum(run.steps - self.executor.remaining(self.states[run.run_id]) for run in started)
 
     def steps(self) -> Iterator[None]:
-        groups = [self.runs]
-        if not self.executor.stacks_trials():
-            groups = [list(runs) for _, runs in groupby(self.runs, lambda run: run.trial)]
-        while groups:
-            group = groups.pop(0)
+        """Advance the runs until each has finished or failed, and yield after every step."""
+        if self.executor.stacks_trials():
+            batches = [self.runs]
+        else:
+            batches = [list(runs) for _, runs in groupby(self.runs, lambda run: run.trial)]
+        while batches:
+            batch = batches.pop(0)
             try:
-                while self._advance(group):
+                while self._advance_one_step(batch):
                     yield
                 continue
             except Exception as error:  # A user's model or strategy can raise anything.
                 if self.executor.needs_new_process(error):
                     raise
-                cause, failure = full_cause(error), error.with_traceback(None)
-            # Outside the handler, so that the failed step's tensors are free again.
-            retry = self.executor.recover(failure)
-            if len(group) > 1:
-                groups[:0] = group[: len(group) // 2], group[len(group) // 2 :]
-            elif retry:
-                groups.insert(0, group)
+                cause = full_cause(error)
+                failure = error.with_traceback(None)
+            # This is outside the handler, so that the failed step's tensors are free again.
+            worth_retrying = self.executor.recover(failure)
+            if len(batch) > 1:
+                middle = len(batch) // 2
+                batches = [batch[:middle], batch[middle:], *batches]
+            elif worth_retrying:
+                batches.insert(0, batch)
             else:
-                self.errors[group[0].run_id] = cause
+                self.errors[batch[0].run_id] = cause
 
-    def _advance(self, group: list[Run]) -> bool:
-        for run in group:
+    def _advance_one_step(self, batch: list[Run]) -> bool:
+        """Advance a batch's unfinished runs by one step, and return whether there were any."""
+        for run in batch:
             if run.run_id not in self.states:
                 self.states[run.run_id] = self.executor.start(run.spec)
-        going = [run.run_id for run in group if self.executor.remaining(self.states[run.run_id])]
-        if going:
-            after = self.executor.advance([self.states[run_id] for run_id in going])
-            self.states.update(zip(going, after, strict=True))
-        return bool(going)
+        unfinished = [
+            run.run_id for run in batch if self.executor.remaining(self.states[run.run_id])
+        ]
+        if not unfinished:
+            return False
+        advanced = self.executor.advance([self.states[run_id] for run_id in unfinished])
+        self.states.update(zip(unfinished, advanced, strict=True))
+        return True
