@@ -1,4 +1,7 @@
-"""What a method has measured. A statement stores all of it, so that it can be solved again."""
+"""The evidence that a payout method has measured: facts as JSON, and games.
+
+A statement stores all of its evidence, so that anyone can solve it again.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,88 +16,134 @@ from fedsweep.games.concepts import Rule
 from fedsweep.games.game import Game, Scale, coalitions_of
 
 RULES = 2
-"""The edition of the rules by which evidence becomes money. A statement without one is of the
-first, which paid without a gain, and gave each copy of a party a claim of its own."""
-_RESAMPLED = "resampled_"
-KEYS = ("run_id", "round", "split", "coalition", "method")
+"""The edition of the rules by which evidence becomes money.
+
+A statement that names no edition follows the first. That edition paid even when the model had made
+no gain, and gave each copy of a party a claim of its own.
+"""
+_RESAMPLED_PREFIX = "resampled_"
+"""This starts the name of a column of scores on a bootstrap sample of the test rows."""
+KEY_COLUMNS = ("run_id", "round", "split", "coalition", "method")
 """The columns of a table of games that are not scores."""
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """Everything that a payout method has measured, from which the parties' shares follow."""
+
     facts: Mapping[str, Any]
-    """The part of statement.json that is given: the ``method``, its ``metric`` and settings, and
-    what is known of the ``parties``, by name. It holds no cell of a row and no absolute path."""
+    """The part of statement.json that is given and not computed: the ``method``, its ``metric`` and
+    settings, and what is known of the ``parties``, by name. It holds no cell of a user's table and
+    no absolute path."""
     games: Mapping[str, Sequence[Game]]
-    """Each run's games, by its id. A method that has test splits and no runs uses the id "", and
-    one whose facts hold the values has none."""
+    """Each run's games, by run id. A method that has test splits and no runs uses the id "". A
+    method whose facts already hold the values has no games."""
     rule: Rule | None = None
-    """The function behind a solution concept of the user's own."""
+    """The function behind a solution concept that the user wrote."""
 
     @property
     def first_rules(self) -> bool:
+        """Whether the evidence is to be solved by the first edition of the payout rules."""
         return "rules" not in self.facts
 
     def table(self) -> pl.DataFrame:
-        """The games as tables/utilities.csv has them."""
+        """Return every coalition's scores in each round or test split, for tables/utilities.csv."""
         if "" in self.games:
-            return games_table(self.games[""], 0).rename({"round": "split"})
-        first = self.facts["rounds"][0]
-        tables = (games_table(games, first, run_id) for run_id, games in self.games.items())
+            return games_table(self.games[""], first_round=0).rename({"round": "split"})
+        first_round = self.facts["rounds"][0]
+        tables = [games_table(games, first_round, run_id) for run_id, games in self.games.items()]
         return pl.concat(tables, how="diagonal")
 
     @classmethod
     def read(cls, facts: Mapping[str, Any], table: pl.DataFrame, rule: Rule | None) -> "Evidence":
-        """The evidence whose ``table`` this is, with every cell as text."""
+        """Rebuild a saved statement's evidence, and refuse a table that does not fit its facts.
+
+        Args:
+            facts: The content of statement.json.
+            table: The content of tables/utilities.csv, with every cell as text.
+            rule: The function behind the solution concept, if the user wrote it.
+        """
         if "split" in table.columns:
-            return cls(facts, {"": list(_games(facts, table.rename({"split": "round"}), 0))})
-        runs = table.partition_by("run_id", as_dict=True)
-        ids = [run["run_id"] for run in facts["runs"]]
-        if runs.keys() != {(run_id,) for run_id in ids}:
+            splits = _read_games(facts, table.rename({"split": "round"}), first_round=0)
+            return cls(facts, {"": list(splits)})
+        tables_by_run = table.partition_by("run_id", as_dict=True)
+        run_ids = [run["run_id"] for run in facts["runs"]]
+        if tables_by_run.keys() != {(run_id,) for run_id in run_ids}:
             raise InputError(
                 "tables/utilities.csv does not hold the runs that statement.json lists"
             )
-        first, last = facts["rounds"]
-        if (table["round"].cast(pl.Int64) > last).any():
-            raise InputError(f"tables/utilities.csv has rounds after round {last}")
-        return cls(
-            facts, {run_id: list(_games(facts, runs[run_id,], first)) for run_id in ids}, rule
-        )
+        first_round, last_round = facts["rounds"]
+        if (table["round"].cast(pl.Int64) > last_round).any():
+            raise InputError(f"tables/utilities.csv has rounds after round {last_round}")
+        games = {
+            run_id: list(_read_games(facts, tables_by_run[(run_id,)], first_round))
+            for run_id in run_ids
+        }
+        return cls(facts, games, rule)
 
 
-def games_table(games: Sequence[Game], first: int = 1, run_id: str | None = None) -> pl.DataFrame:
-    """A row for each round and coalition. Masks are text, since they can have any width."""
+def games_table(
+    games: Sequence[Game], first_round: int = 1, run_id: str | None = None
+) -> pl.DataFrame:
+    """Return one run's games as a table of scores, with a row for each round and coalition.
+
+    Rounds are numbered from ``first_round``. A ``run_id``, if given, becomes the first column.
+    """
     parts = []
+    next_round = first_round
     for game in games:
-        rounds = np.arange(first, first := first + game.rounds).repeat(len(game.coalitions))
-        masks = pl.Series(list(map(str, game.masks)) * game.rounds, dtype=pl.String)
-        scores = {**game.scores, **{_RESAMPLED + name: s for name, s in game.resampled.items()}}
-        part = pl.DataFrame(
-            {"round": rounds, "coalition": masks} | {n: s.ravel() for n, s in scores.items()}
-        )
-        parts.append(part.with_columns(method=pl.lit(game.method)))
+        rounds = np.arange(next_round, next_round + game.rounds).repeat(len(game.coalitions))
+        next_round += game.rounds
+        # Bit masks are stored as text, since they can be wider than any integer type.
+        masks = pl.Series([str(mask) for mask in game.masks] * game.rounds, dtype=pl.String)
+        columns: dict[str, Any] = {"round": rounds, "coalition": masks}
+        for metric, scores in game.scores.items():
+            columns[metric] = scores.ravel()
+        for metric, scores in game.resampled.items():
+            columns[_RESAMPLED_PREFIX + metric] = scores.ravel()
+        parts.append(pl.DataFrame(columns).with_columns(method=pl.lit(game.method)))
     table = pl.concat(parts)
-    return table if run_id is None else table.select(pl.lit(run_id).alias("run_id"), pl.all())
+    if run_id is None:
+        return table
+    return table.select(pl.lit(run_id).alias("run_id"), pl.all())
 
 
-def _games(facts: Mapping[str, Any], table: pl.DataFrame, first: int) -> Iterator[Game]:
-    """One run's games, in the paid metric. Consecutive rounds of the same coalitions are one."""
-    rounds, metric, players = table.partition_by("round"), facts["metric"], len(facts["parties"])
-    if [int(rows["round"][0]) for rows in rounds] != list(range(first, first + len(rounds))):
-        raise InputError(f"the rounds in tables/utilities.csv do not count up from {first}")
+def _read_games(facts: Mapping[str, Any], table: pl.DataFrame, first_round: int) -> Iterator[Game]:
+    """Yield the games in one run's table of scores, keeping only the metric that is paid on.
+
+    Consecutive rounds that list the same coalitions become one game.
+    """
+    rounds = table.partition_by("round")
+    metric = facts["metric"]
+    players = len(facts["parties"])
+    round_numbers = [int(rows["round"][0]) for rows in rounds]
+    if round_numbers != list(range(first_round, first_round + len(rounds))):
+        raise InputError(f"the rounds in tables/utilities.csv do not count up from {first_round}")
     scales = {metric: Scale(facts["lower_is_better"], facts.get("chance"))}
-    alike = groupby(rounds, lambda rows: (rows["method"][0], list(map(int, rows["coalition"]))))
-    for (method, masks), group in alike:
-        rows, members = pl.concat(group), coalitions_of(masks, players)
-        whole = len(set(masks)) == len(masks) == 2 ** int(members.any(axis=0).sum())
-        if max(masks) >> players or (method == "exact" and not whole):
+    for (method, masks), group in groupby(rounds, _method_and_masks):
+        rows = pl.concat(group)
+        members = coalitions_of(masks, players)
+        participants = int(members.any(axis=0).sum())
+        has_every_coalition = len(set(masks)) == len(masks) == 2**participants
+        has_unknown_player = max(masks) >> players != 0
+        if has_unknown_player or (method == "exact" and not has_every_coalition):
             raise InputError(
                 f"tables/utilities.csv does not list round {rows['round'][0]}'s coalitions"
             )
-        scores, resampled = (
-            {metric: rows[name].cast(pl.Float64).to_numpy().reshape(-1, len(masks))}
-            if name in rows
-            else {}
-            for name in (metric, _RESAMPLED + metric)
-        )
+        scores = _read_scores(rows, metric, metric, len(masks))
+        resampled = _read_scores(rows, _RESAMPLED_PREFIX + metric, metric, len(masks))
         yield Game(members, scores, scales, method, resampled).reordered(range(players))
+
+
+def _method_and_masks(rows: pl.DataFrame) -> tuple[str, list[int]]:
+    """Return how one round's coalitions were chosen, and each coalition's bit mask."""
+    return rows["method"][0], [int(mask) for mask in rows["coalition"]]
+
+
+def _read_scores(
+    rows: pl.DataFrame, column: str, metric: str, coalitions: int
+) -> dict[str, np.ndarray]:
+    """Return a column as ``{metric: scores (rounds × coalitions)}``, or {} if it is missing."""
+    if column not in rows:
+        return {}
+    return {metric: rows[column].cast(pl.Float64).to_numpy().reshape(-1, coalitions)}

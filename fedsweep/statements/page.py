@@ -1,4 +1,4 @@
-"""A statement's page, and the folder that it is saved in."""
+"""This module composes a statement's HTML page, and saves the statement in a folder."""
 
 import hashlib
 import json
@@ -11,12 +11,12 @@ import polars as pl
 from fedsweep.pages.page import Page
 from fedsweep.results.outputs import write_outputs
 from fedsweep.seeds import digest
-from fedsweep.statements.evidence import KEYS
+from fedsweep.statements.evidence import KEY_COLUMNS
 from fedsweep.statements.statement import Statement
 
 _MOST_NAMED = 6
 """The opening sentence names this many parties, and sums up the others."""
-_NOBODY = "Nobody is paid, since no party has a claim."
+_NOBODY_IS_PAID = "Nobody is paid, since no party has a claim."
 _LAST_STEPS = (
     "An amount is any base fee, and that share of the rest of the budget, rounded down to the "
     "cent. The cents left over go to the largest remainders, and on a tie to the earlier in the "
@@ -26,107 +26,155 @@ _LAST_STEPS = (
 
 
 def compose(statement: Statement) -> Page:
-    words = statement.valuation.explanation
-    page = Page(
-        ", ".join(filter(None, [f"Payout statement: {words.subject}", statement["period"]]))
-    )
-    paid = any(party["share"] for party in statement["parties"].values())
-    first, *more = [*[_opening(statement)] * paid, *statement.headline] or [_NOBODY]
-    page.lead(first)
-    for warning in more:
-        page.warning(warning)
-    for paragraph in filter(None, [" ".join(statement.terms_text), *words.why]):
-        page.paragraph(paragraph)
-    if paid:
-        _draw_shares(page, statement)
-    for warning in statement.further_warnings:
-        page.warning(warning)
+    """Return a statement's page: who is paid what and why, the figures, and how to check them."""
+    explanation = statement.valuation.explanation
+    title = f"Payout statement: {explanation.subject}"
+    if statement["period"]:
+        title += f", {statement['period']}"
+    page = Page(title)
+    _add_outcome(page, statement)
+
     page.heading("The figures")
     page.table(statement.table(), name="amounts")
-    page.bullets([f"{c.heading}: {c.meaning}." for c in statement.shown_columns if c.meaning])
-    for heading, lines in (
-        ("Notes", [*words.summary, *statement["notes"]]),
-        ("Conventions", words.conventions),
-        ("How to check it", [*words.steps, *_LAST_STEPS]),
-    ):
-        page.heading(heading)
-        page.bullets(lines)
+    explained_columns = [column for column in statement.shown_columns if column.meaning]
+    page.bullets([f"{column.heading}: {column.meaning}." for column in explained_columns])
+
+    page.heading("Notes")
+    page.bullets([*explanation.summary, *statement["notes"]])
+    page.heading("Conventions")
+    page.bullets(explanation.conventions)
+    page.heading("How to check it")
+    page.bullets([*explanation.steps, *_LAST_STEPS])
     return page
 
 
-def _opening(statement: Statement) -> str:
+def _add_outcome(page: Page, statement: Statement) -> None:
+    """Add the top of the page: who gets what, the reasons, a chart of the shares, and warnings."""
+    anyone_is_paid = any(party["share"] for party in statement["parties"].values())
+    warnings = statement.headline
+    if anyone_is_paid:
+        page.lead(_opening_sentence(statement))
+    elif warnings:
+        page.lead(warnings[0])
+        warnings = warnings[1:]
+    else:
+        page.lead(_NOBODY_IS_PAID)
+    for warning in warnings:
+        page.warning(warning)
+    for paragraph in [" ".join(statement.terms_text), *statement.valuation.explanation.why]:
+        if paragraph:
+            page.paragraph(paragraph)
+    if anyone_is_paid:
+        _draw_shares(page, statement)
+    for warning in statement.further_warnings:
+        page.warning(warning)
+
+
+def _opening_sentence(statement: Statement) -> str:
+    """Return a sentence that says what each party gets, beginning with the best paid."""
     ranked = sorted(statement["parties"].values(), key=lambda party: -party["share"])
+    # A single party beyond the limit is named too, which is as short as summing it up.
     named = _MOST_NAMED if len(ranked) > _MOST_NAMED + 1 else len(ranked)
-
-    def pay(parties: list[Any]) -> str:
-        share = f"{sum(party.share for party in parties):.1%}"
-        return f"{sum(p.amount for p in parties):,} ({share})" if statement.budget else share
-
-    parts = [f"{_called(statement, party)} gets {pay([party])}" for party in ranked[:named]]
-    if rest := ranked[named:]:
-        parts.append(f"the other {len(rest)} get {pay(rest)}")
+    clauses = [
+        f"{_display_name(statement, party)} gets {_pay_text(statement, [party])}"
+        for party in ranked[:named]
+    ]
+    others = ranked[named:]
+    if others:
+        clauses.append(f"the other {len(others)} get {_pay_text(statement, others)}")
+    listed = clauses[-1]
+    if len(clauses) > 1:
+        listed = f"{', '.join(clauses[:-1])} and {listed}"
     whole = statement.sum_text(statement.budget) if statement.budget else "the whole"
-    return f"Of {whole}, {', '.join(parts[:-1])}{' and ' * (len(parts) > 1)}{parts[-1]}."
+    return f"Of {whole}, {listed}."
 
 
-def _called(statement: Statement, party: Mapping[str, Any]) -> str:
-    """A party's name for a sentence or a figure, where a bare number would read as an amount."""
-    name, kind = party["name"], statement.valuation.explanation.party.lower()
+def _pay_text(statement: Statement, parties: list[Any]) -> str:
+    """Return what some parties get together, as "250.00 (25.0%)", or without a budget "25.0%"."""
+    share = f"{sum(party.share for party in parties):.1%}"
+    if not statement.budget:
+        return share
+    return f"{sum(party.amount for party in parties):,} ({share})"
+
+
+def _display_name(statement: Statement, party: Mapping[str, Any]) -> str:
+    """Return a party's name for a sentence or a chart, such as "Oslo" or "client 3"."""
+    name = party["name"]
+    kind = statement.valuation.explanation.party.lower()
+    # A bare number would read as an amount.
     return f"{kind} {name}" if name.isdigit() else name
 
 
 def _draw_shares(page: Page, statement: Statement) -> None:
+    """Add a bar chart of the shares, with their 95% intervals or else their ranges over runs."""
     parties = list(statement["parties"].values())
     caption = f"Each {statement.valuation.explanation.party.lower()}'s share."
-    lines = [party["share_interval"] for party in parties]
-    if any(lines):
+    ranges = [party["share_interval"] for party in parties]
+    if any(ranges):
         caption += " A line shows where the share would lie on other rows (95%)."
     elif any(party["low"] != party["high"] for party in parties):
-        fee, left = statement["base_fee"] or 0, statement.terms.left_to_divide(len(parties)) or 1
-        lines = [[(party[end] - fee) / float(left) for end in ("low", "high")] for party in parties]
+        fee = statement["base_fee"] or 0
+        divided = float(statement.terms.left_to_divide(len(parties)) or 1)
+        ranges = [
+            [(party["low"] - fee) / divided, (party["high"] - fee) / divided] for party in parties
+        ]
         caption += " A line runs from the least to the most that any one run would pay."
-    bars = [(_called(statement, p), p["share"], at) for p, at in zip(parties, lines, strict=True)]
+    bars = [
+        (_display_name(statement, party), party["share"], ends)
+        for party, ends in zip(parties, ranges, strict=True)
+    ]
     page.bars(bars, caption)
 
 
 def derived_tables(statement: Statement) -> dict[str, pl.DataFrame]:
-    """The saved tables that follow from the evidence, by name."""
-    parties, keys = statement["parties"].values(), statement.valuation.explanation.csv_keys
+    """Return, by name, the tables that are computed from a statement's evidence and saved."""
+    parties = statement["parties"].values()
+    keys = statement.valuation.explanation.csv_keys
     amounts = pl.DataFrame({key: [party[key] for party in parties] for key in keys})
     money = [None if party.amount is None else str(party.amount) for party in parties]
     amounts = amounts.with_columns(amount=pl.Series(money, dtype=pl.String))
-    given = {key: pl.lit(statement[key]) for key in ("currency", "period") if statement[key]}
-    amounts = amounts.with_columns(**given)
+    terms = {key: pl.lit(statement[key]) for key in ("currency", "period") if statement[key]}
+    amounts = amounts.with_columns(**terms)
     return {"amounts": amounts, **statement.valuation.tables}
 
 
 def content_checksum(statement: Mapping[str, Any]) -> str:
-    """A hash of the JSON that is the same however a program has written the numbers."""
+    """Return a hash of the content of statement.json, leaving out its own checksums."""
     content = {key: value for key, value in statement.items() if key != "checksums"}
+    # Another program may write 1.0 as 1, so every number is hashed as a float.
     return digest(json.loads(json.dumps(content), parse_int=float))
 
 
 def page_checksum(html: str) -> str:
+    """Return the SHA-256 of a page, with each stretch of white space taken as one space."""
     return hashlib.sha256(" ".join(html.split()).encode()).hexdigest()
 
 
 def score_sums(utilities: pl.DataFrame) -> dict[str, float]:
-    scores = utilities.drop(KEYS, strict=False).cast(pl.Float64)
+    """Return the sum of the finite numbers in each column of scores, to serve as its checksum."""
+    scores = utilities.drop(KEY_COLUMNS, strict=False).cast(pl.Float64)
     return {column.name: column.filter(column.is_finite()).sum() for column in scores}  # type: ignore[misc]
 
 
 def save(statement: Statement, parent: Path) -> Path:
-    """Save it in a folder that is named by its content, so that none replaces another."""
+    """Save a statement's page, JSON and tables in a folder inside ``parent``, and return it."""
     page = compose(statement)
-    games = {"utilities": statement.evidence.table()} if statement.evidence.games else {}
-    for name, table in (derived_tables(statement) | games).items():
+    tables = derived_tables(statement)
+    score_checksums = {}
+    if statement.evidence.games:
+        tables["utilities"] = statement.evidence.table()
+        score_checksums = score_sums(tables["utilities"])
+    for name, table in tables.items():
         page.data(name, table)
-    files, content = page.files("statement.html"), content_checksum(statement)
+    files = page.files("statement.html")
+    content_hash = content_checksum(statement)
     checksums = {
-        "content": content,
+        "content": content_hash,
         "page": page_checksum(files["statement.html"].decode()),
-        "scores": score_sums(games["utilities"]) if games else {},
+        "scores": score_checksums,
     }
     files["statement.json"] = json.dumps(statement | {"checksums": checksums}, indent=2).encode()
-    write_outputs(parent / content[:12], files)
-    return parent / content[:12]
+    # The folder is named by the content, so that no statement replaces a different one.
+    folder = parent / content_hash[:12]
+    write_outputs(folder, files)
+    return folder

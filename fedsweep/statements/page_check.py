@@ -1,6 +1,6 @@
-"""Comparing a statement's page with the one that its evidence gives.
+"""This module compares a saved statement's page with the page that its evidence gives.
 
-The page may be anyone's, so all of this takes time in proportion to its length.
+The saved page may come from anyone, so every step takes time in proportion to its length.
 """
 
 import html
@@ -11,24 +11,35 @@ from itertools import zip_longest
 from fedsweep.errors import in_written_order
 
 _TAG = re.compile(r"<(/?)([a-z0-9]*+)[^<>]*+>")
+"""An HTML tag. Its groups are the slash of a closing tag, and the tag's name."""
 
 
-def _texts(page: str, names: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    """Each element of these names, with the text that it shows up to the next such tag."""
-    name, parts, place = None, list[str](), 0
+def _element_texts(page: str, tag_names: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """Yield the tag name and visible text of each HTML element that has one of ``tag_names``.
+
+    An element's text ends at the next opening or closing tag that has one of those names.
+    """
+    open_tag = None
+    pieces: list[str] = []
+    position = 0
     for tag in _TAG.finditer(page):
-        parts.append(page[place : tag.start()])
-        place = tag.end()
-        if tag[2] in names:
-            if name:
-                yield name, in_written_order(" ".join(html.unescape("".join(parts)).split()))
-            name, parts = None if tag[1] else tag[2], []
+        pieces.append(page[position : tag.start()])
+        position = tag.end()
+        closing_slash, name = tag.groups()
+        if name not in tag_names:
+            continue
+        if open_tag:
+            words = html.unescape("".join(pieces)).split()
+            yield open_tag, in_written_order(" ".join(words))
+        open_tag = None if closing_slash else name
+        pieces = []
 
 
 def _first_table(page: str) -> list[dict[str, str]]:
-    rows: list[list[str]] = [[]]
-    for name, text in _texts(page.partition("</table>")[0], ("tr", "th", "td")):
-        if name == "tr":
+    """Return the rows of a page's first HTML table, each as a dict from heading to text."""
+    rows: list[list[str]] = [[]]  # The first list takes any cells that come before a row starts.
+    for tag_name, text in _element_texts(page.partition("</table>")[0], ("tr", "th", "td")):
+        if tag_name == "tr":
             rows.append([])
         else:
             rows[-1].append(text)
@@ -37,24 +48,33 @@ def _first_table(page: str) -> list[dict[str, str]]:
 
 
 def table_differences(page: str, expected: str) -> Iterator[str]:
-    theirs, ours = _first_table(page), _first_table(expected)
-    if len(theirs) != len(ours):
-        yield f"statement.html lists {len(theirs):,} rows, but there are {len(ours):,}"
-    for given, right in zip(theirs, ours, strict=False):
-        for heading in (h for h in right if given.get(h, right[h]) != right[h]):
-            yield (
-                f"statement.html: under {heading}, {next(iter(right.values()))!r} has "
-                f"{given[heading]:.300}, but should have {right[heading]}"
-            )
+    """Yield a message for each cell of a page's first table that differs in the expected page."""
+    stated_rows = _first_table(page)
+    expected_rows = _first_table(expected)
+    if len(stated_rows) != len(expected_rows):
+        yield (
+            f"statement.html lists {len(stated_rows):,} rows, but there are {len(expected_rows):,}"
+        )
+    for stated_row, expected_row in zip(stated_rows, expected_rows, strict=False):
+        for heading, expected_text in expected_row.items():
+            if heading in stated_row and stated_row[heading] != expected_text:
+                party = next(iter(expected_row.values()))
+                yield (
+                    f"statement.html: under {heading}, {party!r} has "
+                    f"{stated_row[heading]:.300}, but should have {expected_text}"
+                )
+
+
+def _passages(page: str) -> dict[str, None]:
+    """Return the texts of a page's title, paragraphs and bullets, as the keys of a dict."""
+    return dict.fromkeys(text for _, text in _element_texts(page, ("p", "li", "h1")))
 
 
 def text_differences(page: str, expected: str) -> Iterator[str]:
-    theirs, ours = (
-        dict.fromkeys(text for _, text in _texts(each, ("p", "li", "h1")))
-        for each in (page, expected)
-    )
-    added, lost = (
-        [text for text in a if text not in b] for a, b in ((theirs, ours), (ours, theirs))
-    )
-    for given, right in zip_longest(added, lost, fillvalue=""):
-        yield f"statement.html says {given[:300]!r}, but should say {right[:300]!r}"
+    """Yield messages on the titles, paragraphs and bullets that only one of two pages has."""
+    stated_passages = _passages(page)
+    expected_passages = _passages(expected)
+    added = [text for text in stated_passages if text not in expected_passages]
+    missing = [text for text in expected_passages if text not in stated_passages]
+    for stated_text, expected_text in zip_longest(added, missing, fillvalue=""):
+        yield f"statement.html says {stated_text[:300]!r}, but should say {expected_text[:300]!r}"

@@ -1,4 +1,4 @@
-"""The statement: a method's valuation turned into amounts of money."""
+"""A statement turns a method's valuation and a budget into amounts of money."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -18,22 +18,37 @@ from fedsweep.statements.terms import Terms
 from fedsweep.statements.valuation import StatementColumn, Valuation
 
 FORMAT = 3
-MONEY = ("amount", "budget", "base_fee", "retained")
+"""The version of the layout of statement.json."""
+MONEY_KEYS = ("amount", "budget", "base_fee", "retained")
+"""The keys of statement.json that hold sums of money, which are exact to the cent."""
+_KEYS_THAT_NEED_A_BUDGET = (
+    "amount",
+    "amount_interval",
+    "sampling_error",
+    "low",
+    "high",
+    "replicate_range",
+    "strategy_range",
+)
 
 
 class Fields(Result):
     """A JSON object whose keys are also attributes. As attributes, sums of money are Decimals."""
 
     def __getattr__(self, key: str) -> Any:
+        """Return the value of a key, as a Decimal if it is a sum of money."""
         if key not in self:
             raise AttributeError(key)
-        return Decimal(f"{self[key]:.2f}") if key in MONEY and self[key] is not None else self[key]
+        if key in MONEY_KEYS and self[key] is not None:
+            return Decimal(f"{self[key]:.2f}")
+        return self[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle and copy only the keys and values, as a ``Fields`` object."""
         return Fields, (dict(self),)
 
     def as_json(self) -> dict[str, Any]:
-        """A copy made of plain dicts and lists."""
+        """Return a deep copy that is made of plain dicts and lists."""
         return dict(json.loads(json.dumps(self)))
 
 
@@ -41,28 +56,34 @@ class Statement(Fields):
     """Who is paid what, by any method. It has the keys of statement.json; see docs/payouts.md."""
 
     def __init__(self, evidence: Evidence, terms: Terms) -> None:
+        """Solve the evidence by the method that it names, and divide the budget in ``terms``."""
         facts = evidence.facts
-        terms = terms.model_copy(update={"period": terms.period or facts.get("summaries_period")})
-        self.evidence, self.terms = evidence, terms
-        valuation: Valuation = solver_of(facts["method"])(evidence)
-        self.valuation = valuation
+        period = terms.period or facts.get("summaries_period")
+        self.evidence = evidence
+        self.terms = terms.model_copy(update={"period": period})
+        self.valuation: Valuation = solver_of(facts["method"])(evidence)
         self.examples: dict[str, str] = {}
-        """Notes and warnings as the terminal shows them, with the cells that they are about."""
-        self.headline = list(valuation.headline)
+        """For a note or warning, a version for the terminal that quotes the cells it is about."""
+        self.headline = _headline(self.valuation, self.terms)
         """The warnings that come before all else."""
-        if reason := valuation.withheld_because:
-            beyond = (" beyond the base fee", "rest of the") if terms.base_fee else ("", "whole")
-            self.headline = [
-                "Nobody is paid{}, and the {} budget is retained".format(*beyond) + f": {reason}."
-            ]
-        money, retained = _money(valuation, terms)
-        figures = {**valuation.party_figures, **money}
-        parties = {
-            name: {"name": name, **known}
-            | {key: _row(rows, party) for key, rows in figures.items()}
-            for party, (name, known) in enumerate(facts["parties"].items())
-        }
-        content = {
+        self.update(json.loads(json.dumps(self._content()), object_hook=Fields))
+        if facts["kind"] == "horizontal":  # Its tables refer to the parties by number.
+            self["clients"] = [Fields(party) for party in self["parties"].values()]
+
+    def _content(self) -> dict[str, Any]:
+        """Return the keys and values of statement.json, in the order in which they are saved."""
+        facts = self.evidence.facts
+        valuation = self.valuation
+        terms = self.terms
+        money_figures, retained = _divide_budget(valuation, terms)
+        figures = {**valuation.party_figures, **money_figures}
+        parties = {}
+        for index, (name, party_facts) in enumerate(facts["parties"].items()):
+            party_figures = {key: _json_row(rows, index) for key, rows in figures.items()}
+            parties[name] = {"name": name, **party_facts, **party_figures}
+        notes = [*facts["notes"], *valuation.notes]
+        warnings = [*self.headline, *facts["warnings"], *valuation.warnings]
+        return {
             "format": FORMAT,
             "fedsweep": __version__,
             **facts,
@@ -73,102 +94,155 @@ class Statement(Fields):
             "period": terms.period,
             "retained": retained,
             "parties": parties,
-            "notes": list(dict.fromkeys([*facts["notes"], *valuation.notes])),
-            "warnings": list(
-                dict.fromkeys([*self.headline, *facts["warnings"], *valuation.warnings])
-            ),
+            "notes": list(dict.fromkeys(notes)),
+            "warnings": list(dict.fromkeys(warnings)),
         }
-        self.update(json.loads(json.dumps(content), object_hook=Fields))
-        if facts["kind"] == "horizontal":  # Its tables refer to the parties by number.
-            self["clients"] = [Fields(party) for party in self["parties"].values()]
 
     @property
     def shown_columns(self) -> list[StatementColumn]:
-        parties, columns = self["parties"].values(), self.valuation.explanation.columns
-        return [column for column in columns if any(p[column.key] is not None for p in parties)]
+        """The columns of the statement's table for which at least one party has a figure."""
+        parties = self["parties"].values()
+        return [
+            column
+            for column in self.valuation.explanation.columns
+            if any(party[column.key] is not None for party in parties)
+        ]
 
     @property
     def further_warnings(self) -> list[str]:
-        """Those that are not in the headline."""
+        """The statement's warnings, without those that its headline already shows."""
         return [warning for warning in self["warnings"] if warning not in self.headline]
 
     def sum_text(self, amount: Decimal) -> str:
+        """Return a sum of money as text, with the currency if there is one: "EUR 1,000.00"."""
         return f"{self['currency'] or ''} {amount:,}".strip()
 
     @property
     def terms_text(self) -> list[str]:
-        """Sentences on the period, the currency and the base fee, where there are any."""
-        lines = [f"The period is {self['period']}."] * bool(self["period"])
-        lines += [f"Amounts are in {self['currency']}."] * bool(self["currency"])
-        if fee := self.terms.base_fee:
-            left = self.terms.left_to_divide(len(self["parties"])) or Decimal("0.00")
-            lines.append(
+        """A sentence for each of the period, the currency and the base fee that was given."""
+        sentences = []
+        if self["period"]:
+            sentences.append(f"The period is {self['period']}.")
+        if self["currency"]:
+            sentences.append(f"Amounts are in {self['currency']}.")
+        fee = self.terms.base_fee
+        if fee:
+            rest = self.terms.left_to_divide(len(self["parties"])) or Decimal("0.00")
+            sentences.append(
                 f"Each amount includes a base fee of {self.sum_text(fee)}, and the shares divide "
-                f"the other {self.sum_text(left)}."
+                f"the other {self.sum_text(rest)}."
             )
-        return lines
+        return sentences
 
     def table(self) -> DisplayTable:
-        """A row for each party, then any money that is retained, and the total."""
-        words, columns = self.valuation.explanation, self.shown_columns
+        """Return a table with a row for each party, then any retained money, then the total."""
+        explanation = self.valuation.explanation
+        columns = self.shown_columns
         rows: list[Mapping[str, Any]] = list(self["parties"].values())
-        if (kept := 1 - sum(party["share"] for party in rows)) > 1e-9:
-            rows.append({"name": words.retained, "share": kept, "amount": self["retained"]})
+        retained_share = 1 - sum(party["share"] for party in rows)
+        if retained_share > 1e-9:
+            rows.append(
+                {"name": explanation.retained, "share": retained_share, "amount": self["retained"]}
+            )
         rows.append({"name": "Total", "share": 1.0, "amount": self["budget"]})
-        cells = [[row["name"], *(self._cell(row.get(c.key), c) for c in columns)] for row in rows]
-        header = [words.party, *(column.heading for column in columns)]
+        cells = []
+        for row in rows:
+            figures = [self._cell_text(row.get(column.key), column) for column in columns]
+            cells.append([row["name"], *figures])
+        header = [explanation.party, *(column.heading for column in columns)]
         return DisplayTable([header], cells, breaks=[len(self["parties"])])
 
-    def _cell(self, value: Any, column: StatementColumn) -> str:
+    def _cell_text(self, value: Any, column: StatementColumn) -> str:
+        """Return a figure in its column's format. A list [low, high] becomes "low to high"."""
         if value is None:
             return ""
         if column.format == "score":
             return score_text(self["metric"], value)
-        return " to ".join(map(column.format.format, value if isinstance(value, list) else [value]))
+        if isinstance(value, list):
+            return " to ".join(column.format.format(end) for end in value)
+        return column.format.format(value)
 
     def _repr_html_(self) -> str:
+        """Return the table, warnings and notes as HTML for a notebook."""
         from fedsweep.pages.notebook import as_html
 
-        return as_html(self.table(), [*(f"Warning: {w}" for w in self["warnings"]), *self["notes"]])
+        warnings = [f"Warning: {warning}" for warning in self["warnings"]]
+        return as_html(self.table(), [*warnings, *self["notes"]])
+
+
+def _headline(valuation: Valuation, terms: Terms) -> list[str]:
+    """Return the warnings that open a statement. If payment is withheld, that is the only one."""
+    reason = valuation.withheld_because
+    if not reason:
+        return list(valuation.headline)
+    if terms.base_fee:
+        outcome = "Nobody is paid beyond the base fee, and the rest of the budget is retained"
+    else:
+        outcome = "Nobody is paid, and the whole budget is retained"
+    return [f"{outcome}: {reason}."]
 
 
 def amounts(terms: Terms, weights: Sequence[float], unclaimed: float) -> list[float]:
-    """Each party's base fee and part of the rest; and last, the amount that is retained."""
-    *paid, retained = apportion(
-        terms.left_to_divide(len(weights)) or Decimal(0), [*weights, unclaimed]
-    )
-    return [*(float(part + (terms.base_fee or 0)) for part in paid), float(retained)]
+    """Return each party's amount to the cent, followed by the amount that is retained.
+
+    Each party gets the base fee. The rest of the budget is divided in proportion to the parties'
+    ``weights`` and to ``unclaimed``, which is the weight of the part that no party gets.
+    """
+    rest = terms.left_to_divide(len(weights)) or Decimal(0)
+    *parts, retained = apportion(rest, [*weights, unclaimed])
+    paid = [float(part + (terms.base_fee or 0)) for part in parts]
+    return [*paid, float(retained)]
 
 
-def _money(valuation: Valuation, terms: Terms) -> tuple[dict[str, Any], float | None]:
-    """The parties' shares, amounts and ranges by key, and the amount that is retained."""
-    budget, fee = terms.left_to_divide(len(valuation.values)), float(terms.base_fee or 0)
+def _divide_budget(valuation: Valuation, terms: Terms) -> tuple[dict[str, Any], float | None]:
+    """Return the parties' shares, amounts and ranges by key, and the amount that is retained.
+
+    Each figure is an array with a row for each party, or None if it is unknown.
+    """
+    budget = terms.left_to_divide(len(valuation.values))
+    fee = float(terms.base_fee or 0)
     figures = {"share": valuation.values / valuation.total, "share_interval": valuation.intervals}
     if budget is None:
-        keys = "amount amount_interval sampling_error low high replicate_range strategy_range"
-        return figures | dict.fromkeys(keys.split()), None
-
-    def scaled(shares: np.ndarray | None, more: float) -> np.ndarray | None:
-        return None if shares is None else (shares * float(budget) + more).round(2)
-
-    def range_of(alternatives: Sequence[np.ndarray]) -> np.ndarray | None:
-        each = [amounts(terms, list(shares), not shares.any())[:-1] for shares in alternatives]
-        return np.stack([np.min(each, 0), np.max(each, 0)], axis=1) if len(each) > 1 else None
+        return figures | dict.fromkeys(_KEYS_THAT_NEED_A_BUDGET), None
 
     *paid, retained = amounts(terms, list(valuation.values), valuation.unclaimed)
-    runs = valuation.alternatives.get("run")
-    extremes = range_of([valuation.values, *runs]) if runs else None
+    run_shares = valuation.alternatives.get("run")
+    run_range = _amount_range(terms, [valuation.values, *run_shares]) if run_shares else None
     figures |= {
         "amount": np.array(paid),
-        "amount_interval": scaled(valuation.intervals, fee),
-        "sampling_error": scaled(valuation.stderr, 0),
-        "low": None if extremes is None else extremes[:, 0],
-        "high": None if extremes is None else extremes[:, 1],
-        "replicate_range": range_of(valuation.alternatives.get("replicate", ())),
-        "strategy_range": range_of(valuation.alternatives.get("strategy", ())),
+        "amount_interval": _as_money(valuation.intervals, budget, fee),
+        "sampling_error": _as_money(valuation.stderr, budget, fee=0),
+        "low": None if run_range is None else run_range[:, 0],
+        "high": None if run_range is None else run_range[:, 1],
+        "replicate_range": _amount_range(terms, valuation.alternatives.get("replicate", ())),
+        "strategy_range": _amount_range(terms, valuation.alternatives.get("strategy", ())),
     }
     return figures, retained
 
 
-def _row(rows: np.ndarray | None, party: int) -> Any:
-    return None if rows is None or np.isnan(rows[party]).any() else rows[party].tolist()
+def _as_money(shares: np.ndarray | None, budget: Decimal, fee: float) -> np.ndarray | None:
+    """Return ``shares`` of the budget plus the fee, rounded to the cent, or None for None."""
+    if shares is None:
+        return None
+    return (shares * float(budget) + fee).round(2)
+
+
+def _amount_range(terms: Terms, alternatives: Sequence[np.ndarray]) -> np.ndarray | None:
+    """Return the least and most (parties × 2) that several vectors of shares would pay.
+
+    With fewer than two vectors there is no range, and the result is None.
+    """
+    payouts = []
+    for shares in alternatives:
+        unclaimed = 0 if shares.any() else 1
+        payouts.append(amounts(terms, list(shares), unclaimed)[:-1])
+    if len(payouts) < 2:
+        return None
+    return np.stack([np.min(payouts, axis=0), np.max(payouts, axis=0)], axis=1)
+
+
+def _json_row(rows: np.ndarray | None, party: int) -> Any:
+    """Return a party's row of an array as a number or a list, or None if it is absent or NaN."""
+    if rows is None or np.isnan(rows[party]).any():
+        return None
+    return rows[party].tolist()

@@ -1,19 +1,20 @@
-"""A statement as text for the terminal, which is the one place that shows examples of cells."""
+"""This module formats a statement for the terminal, the only place that quotes a table's cells."""
 
 from fedsweep.errors import printable
 from fedsweep.statements.statement import Statement
 
 
 def as_text(statement: Statement, with_notes: bool = True) -> str:
-    lines = [line for text in statement.headline for line in (printable(text), "")]
-    lines += [
-        *map(printable, [*statement.valuation.explanation.summary, *statement.terms_text]),
-        "",
-    ]
-    lines += [statement.table().text(), ""]
-    for kind, texts in (
-        ("Note", statement["notes"] * with_notes),
-        ("Warning", statement.further_warnings),
-    ):
-        lines += [f"{kind}: {printable(statement.examples.get(text, text))}" for text in texts]
+    """Return a statement's headline, summary, table, notes and warnings as plain text."""
+    lines = []
+    for warning in statement.headline:
+        lines += [printable(warning), ""]
+    for sentence in [*statement.valuation.explanation.summary, *statement.terms_text]:
+        lines.append(printable(sentence))
+    lines += ["", statement.table().text(), ""]
+    if with_notes:
+        for note in statement["notes"]:
+            lines.append(f"Note: {printable(statement.examples.get(note, note))}")
+    for warning in statement.further_warnings:
+        lines.append(f"Warning: {printable(statement.examples.get(warning, warning))}")
     return "\n".join(lines).rstrip()

@@ -1,4 +1,4 @@
-"""What solving evidence gives: each party's value, how certain it is, and words that explain it."""
+"""Solving evidence gives each party's value, how certain it is, and words that explain it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,9 +9,10 @@ import polars as pl
 
 
 class StatementColumn(NamedTuple):
-    """A column of a statement's table, which shows each party's ``key`` unless all are null.
+    """A column of a statement's table, which shows the figure that each party has under ``key``.
 
-    ``format`` is a format string, or ``score`` for a score in the statement's metric.
+    The column is left out if that figure is null for every party. ``format`` is a format string, or
+    "score" for a score in the statement's metric. ``meaning`` explains the column below the table.
     """
 
     key: str
@@ -20,10 +21,8 @@ class StatementColumn(NamedTuple):
     meaning: str = ""
 
 
-SHARE, AMOUNT = (
-    StatementColumn("share", "Share", "{:.2%}"),
-    StatementColumn("amount", "Amount", "{:,.2f}"),
-)
+SHARE = StatementColumn("share", "Share", "{:.2%}")
+AMOUNT = StatementColumn("amount", "Amount", "{:,.2f}")
 DATA_RANGE = StatementColumn(
     "share_interval",
     "Data's range",
@@ -31,10 +30,13 @@ DATA_RANGE = StatementColumn(
     "where the share would lie, with 95% confidence, on other rows like these. Only more data "
     "narrows it",
 )
+"""The column of each share's 95% confidence interval."""
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """The text and the table's columns with which a method explains its statement."""
+
     subject: str
     """What the statement's title names."""
     summary: Sequence[str]
@@ -43,19 +45,22 @@ class Explanation:
     """The paragraphs that follow who gets what, on the page."""
     columns: Sequence[StatementColumn]
     conventions: Sequence[str]
+    """A line for each choice that was made in turning scores into shares."""
     steps: Sequence[str]
     """How to get from tables/utilities.csv to the shares by hand."""
     csv_keys: Sequence[str] = ("name", "share")
     """The columns of tables/amounts.csv that come before the amount."""
     party: str = "Party"
+    """What the method calls a party, which heads the table's first column."""
     retained: str = "Retained"
     """The label of the table's row for money that no party gets."""
 
 
 @dataclass(frozen=True)
 class Valuation:
-    """A budget is divided in proportion to the parties' ``values`` and the ``unclaimed`` rest.
+    """Each party's value by one payout method, with its uncertainty and its explanation.
 
+    A budget is divided in proportion to the parties' ``values`` and the ``unclaimed`` rest.
     Together those sum to ``total``, so a party's share is its value over the total.
     """
 
@@ -76,13 +81,14 @@ class Valuation:
     headline: Sequence[str] = ()
     """Warnings that come before all else."""
     withheld_because: str | None = None
+    """The reason why nobody is paid, or None if the budget is paid out."""
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
     tables: Mapping[str, pl.DataFrame] = field(default_factory=dict)
-    """Steps on the way, which are saved as CSV by name."""
+    """Tables of intermediate results, each of which is saved as tables/NAME.csv."""
 
     def withheld(self, reason: str) -> "Valuation":
-        """The same, but that nobody is paid. No share is then uncertain."""
+        """Return a copy in which nobody is paid, for ``reason``, so that no share is uncertain."""
         return replace(
             self,
             values=np.zeros(len(self.values)),

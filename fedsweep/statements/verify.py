@@ -1,4 +1,7 @@
-"""Comparing a saved statement with what its games give. Nothing in its folder is run."""
+"""This module compares a saved statement with what its evidence gives when it is solved again.
+
+The statement's folder may come from anyone, so no code in it is run and its files have size limits.
+"""
 
 import json
 import math
@@ -26,122 +29,196 @@ from fedsweep.statements.page import (
     score_sums,
 )
 from fedsweep.statements.page_check import table_differences, text_differences
-from fedsweep.statements.statement import FORMAT, MONEY, Statement, amounts
+from fedsweep.statements.statement import FORMAT, MONEY_KEYS, Statement, amounts
 from fedsweep.statements.terms import Terms
 
-_RANGES = ("low", "high", "replicate_range", "strategy_range")
+_RANGE_KEYS = ("low", "high", "replicate_range", "strategy_range")
 _MOST_BYTES = {".json": 2**26, ".html": 2**23, ".csv": 2**29}
-_MOST_CELLS, _MOST_DIFFERENCES = 60_000_000, 1000
+_MOST_CELLS = 60_000_000
+_MOST_DIFFERENCES = 1000
 MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RecursionError)
+"""The errors that computing with a damaged or edited statement can raise."""
 
 SourceCheck = Callable[[dict[str, Any]], Iterator[str]]
 """Takes the content of statement.json, and yields where it differs from what it was made from."""
 
 
 class Unverifiable(InputError):
-    """The statement may or may not hold: it needs a newer fedsweep or a rule, or is too large."""
+    """A statement cannot be checked: it needs a newer fedsweep or a custom rule, or is too large.
+
+    The statement may still be correct.
+    """
 
 
 def differences(
     folder: Path, concept: str | Rule | None, check_source: SourceCheck, notes: list[str]
 ) -> list[str]:
-    """Every figure that is not what the evidence gives, the money first. It adds to ``notes``."""
-    found: list[str] = []
+    """Return a message for each figure of a saved statement that its evidence does not give.
+
+    Sums of money come before other figures. An empty list means that the statement is correct.
+
+    Args:
+        folder: The statement's folder.
+        concept: The custom solution concept that solved the statement, if there was one.
+        check_source: Compares the statement with the files that it was made from.
+        notes: A list to which remarks on the limits of the check are appended.
+    """
+    messages: list[str] = []
     try:
-        for difference in islice(_compare(folder, concept, check_source, notes), _MOST_DIFFERENCES):
-            found.append(difference)
+        # Append one at a time, so as to keep the messages that come before an error.
+        for message in islice(_compare(folder, concept, check_source, notes), _MOST_DIFFERENCES):
+            messages.append(message)
     except Unverifiable:
         raise
     except (OSError, pl.exceptions.PolarsError, *MALFORMED) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        found.append(f"it cannot be computed again: {cause.strip():.300}")
-    return found
+        messages.append(f"it cannot be computed again: {cause.strip():.300}")
+    return messages
 
 
 def _compare(
     folder: Path, concept: str | Rule | None, check_source: SourceCheck, notes: list[str]
 ) -> Iterator[str]:
+    """Solve a saved statement again, and yield each difference in its JSON, tables and page."""
     stated = read_statement(folder)
-    if (format := stated.get("format", 1)) > FORMAT or stated.get("rules", 1) > RULES:
+    version = stated.get("format", 1)
+    if version > FORMAT or stated.get("rules", 1) > RULES:
         raise Unverifiable(f"{folder} was written by a newer fedsweep; upgrade to verify it")
-    read, rule = cache(partial(_read, folder)), _own_rule(stated, folder, concept)
-    if format == FORMAT:
-        # A program that saved the JSON again may have sorted the parties by name.
-        parties = sorted(stated["parties"].items(), key=lambda party: party[1].get("client", 0))
-        facts = stated | {"parties": dict(parties)}
-        if stated["method"] in METHODS_WITHOUT_GAMES:
-            evidence = Evidence(facts, {})
-        else:
-            evidence = Evidence.read(facts, read("utilities"), rule)
+    read_table = cache(partial(_read_table, folder))
+    rule = _custom_rule(stated, folder, concept)
+    if version == FORMAT:
+        evidence = _read_evidence(stated, read_table, rule)
     else:
-        if _quotes_cells(stated):
-            notes.append(
-                "An earlier version wrote it, and it quotes cells or line numbers of your tables. "
-                "Pay again to get a statement that you can share."
-            )
-        earlier_evidence = part_of(stated.get("kind", "horizontal"), "earlier_evidence")
-        evidence = earlier_evidence(stated, read, rule, notes)
+        evidence = _read_earlier_evidence(stated, read_table, rule, notes)
     yield from check_source(stated)
-    right = Statement(evidence, Terms.stated(stated))
-    _take_as_given(right, stated, evidence.facts["parties"], _RANGES if format == 1 else ())
-    figures = sorted(
-        differing_figures(stated, right, ()), key=lambda found: found[0][-1] not in MONEY
-    )
-    for path, ours, theirs in figures:
-        yield f"statement.json: {figure_name(path)} is {theirs}, but the games give {ours}"
-    for name, frame in derived_tables(right).items():
-        yield from _cells(name, read(name), frame)
-    page = _content(folder / "statement.html").decode("utf-8-sig")
-    expected = compose(right).html()
-    yield from table_differences(page, expected)
-    if format == 1:
-        named_by_content = re.fullmatch("[0-9a-f]{12}", name := folder.resolve().name)
-        if named_by_content and digest(stated)[:12] != name:
-            yield "statement.json is not the one that its folder is named after"
+
+    recomputed = Statement(evidence, Terms.stated(stated))
+    unchecked_keys = _RANGE_KEYS if version == 1 else ()
+    _take_as_given(recomputed, stated, evidence.facts["parties"], unchecked_keys)
+    yield from _json_differences(stated, recomputed)
+    for name, table in derived_tables(recomputed).items():
+        yield from _csv_differences(name, read_table(name), table)
+    page = _read_file(folder / "statement.html").decode("utf-8-sig")
+    expected_page = compose(recomputed).html()
+    yield from table_differences(page, expected_page)
+
+    if version == 1:  # It has no checksums, but its folder's name is a hash.
+        yield from _folder_name_differences(folder, stated)
         notes.append("Its ranges rest on runs that it does not hold, so they are taken as given.")
         return
     checksums = stated["checksums"]
-    for name, total in score_sums(read("utilities")).items() if evidence.games else ():
-        if not math.isclose(total, checksums["scores"][name], rel_tol=1e-12, abs_tol=1e-12):
-            yield f"tables/utilities.csv: a score in the column {name} was changed"
-    changed = {
-        "statement.json": content_checksum(stated) != checksums["content"],
-        "statement.html": page_checksum(page) != checksums["page"],
-    }
-    if any(changed.values()):
-        yield from text_differences(page, expected)
-    yield from (f"{file} was changed after it was written" for file in changed if changed[file])
+    if evidence.games:
+        yield from _changed_scores(read_table("utilities"), checksums)
+    yield from _changed_files(stated, page, expected_page)
+
+
+def _read_evidence(
+    stated: dict[str, Any], read_table: Callable[[str], pl.DataFrame], rule: Rule | None
+) -> Evidence:
+    """Return the evidence in a statement of the present format."""
+    # A program that saved the JSON again may have sorted the parties by name.
+    parties = sorted(stated["parties"].items(), key=lambda party: party[1].get("client", 0))
+    facts = stated | {"parties": dict(parties)}
+    if stated["method"] in METHODS_WITHOUT_GAMES:
+        return Evidence(facts, {})
+    return Evidence.read(facts, read_table("utilities"), rule)
+
+
+def _read_earlier_evidence(
+    stated: dict[str, Any],
+    read_table: Callable[[str], pl.DataFrame],
+    rule: Rule | None,
+    notes: list[str],
+) -> Evidence:
+    """Return the evidence in a statement of format 1 or 2, and append any remarks to ``notes``."""
+    if _quotes_cells(stated):
+        notes.append(
+            "An earlier version wrote it, and it quotes cells or line numbers of your tables. "
+            "Pay again to get a statement that you can share."
+        )
+    earlier_evidence = part_of(stated.get("kind", "horizontal"), "earlier_evidence")
+    return earlier_evidence(stated, read_table, rule, notes)
+
+
+def _json_differences(stated: dict[str, Any], recomputed: Statement) -> Iterator[str]:
+    """Yield a message for each wrong figure in statement.json, the sums of money first."""
+    figures = list(differing_figures(stated, recomputed, ()))
+    figures.sort(key=lambda figure: figure[0][-1] not in MONEY_KEYS)
+    for path, expected_value, stated_value in figures:
+        yield (
+            f"statement.json: {figure_name(path)} is {stated_value}, but the games give "
+            f"{expected_value}"
+        )
+
+
+def _folder_name_differences(folder: Path, stated: dict[str, Any]) -> Iterator[str]:
+    """Yield a message if a format 1 statement's folder is named by the hash of other content."""
+    name = folder.resolve().name
+    is_named_by_content = re.fullmatch("[0-9a-f]{12}", name)
+    if is_named_by_content and digest(stated)[:12] != name:
+        yield "statement.json is not the one that its folder is named after"
+
+
+def _changed_scores(utilities: pl.DataFrame, checksums: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a message for each column of scores whose sum is not the one that was saved."""
+    for column, total in score_sums(utilities).items():
+        if not math.isclose(total, checksums["scores"][column], rel_tol=1e-12, abs_tol=1e-12):
+            yield f"tables/utilities.csv: a score in the column {column} was changed"
+
+
+def _changed_files(stated: dict[str, Any], page: str, expected_page: str) -> Iterator[str]:
+    """If the JSON or the page fails its checksum, yield the page's wrong text and name the file."""
+    changed = []
+    if content_checksum(stated) != stated["checksums"]["content"]:
+        changed.append("statement.json")
+    if page_checksum(page) != stated["checksums"]["page"]:
+        changed.append("statement.html")
+    if changed:
+        yield from text_differences(page, expected_page)
+    for file in changed:
+        yield f"{file} was changed after it was written"
 
 
 def read_statement(folder: Path) -> Any:
     """Return the content of a folder's statement.json."""
-    return json.loads(_content(folder / "statement.json"))
+    return json.loads(_read_file(folder / "statement.json"))
 
 
 def _quotes_cells(stated: dict[str, Any]) -> bool:
+    """Return whether a statement quotes cells or line numbers of the user's tables."""
     notes = [*stated["notes"], *stated.get("warnings", ())]
     return bool(without_cells(notes) != notes or stated.get("dropped") or stated.get("label_range"))
 
 
-def _content(path: Path) -> bytes:
-    """The folder may be anyone's, and a link in it may lead to a device that never ends."""
-    most = _MOST_BYTES[path.suffix]
-    if path.stat().st_size > most or not path.is_file():
-        raise Unverifiable(f"{path} is not a plain file of at most {most >> 20} MiB")
+def _read_file(path: Path) -> bytes:
+    """Return a file's bytes, and refuse one that is too large or is not a plain file."""
+    limit = _MOST_BYTES[path.suffix]
+    # The folder may be anyone's, and a link in it may lead to a device that never ends.
+    if path.stat().st_size > limit or not path.is_file():
+        raise Unverifiable(f"{path} is not a plain file of at most {limit >> 20} MiB")
     return path.read_bytes()
 
 
-def _read(folder: Path, name: str) -> pl.DataFrame:
-    content = _content(path := folder / "tables" / f"{name}.csv")
-    width = content.count(b",", 0, content.find(b"\n") % (len(content) + 1)) + 1
-    if width > 10_000 or width * content.count(b"\n") > _MOST_CELLS:
+def _read_table(folder: Path, name: str) -> pl.DataFrame:
+    """Return a statement's tables/NAME.csv with every cell as text, unless it is too large."""
+    path = folder / "tables" / f"{name}.csv"
+    content = _read_file(path)
+    header_end = content.find(b"\n")
+    if header_end == -1:
+        header_end = len(content)
+    columns = content.count(b",", 0, header_end) + 1
+    if columns > 10_000 or columns * content.count(b"\n") > _MOST_CELLS:
         raise Unverifiable(f"{path} has more than 10,000 columns or {_MOST_CELLS:,} cells")
     return pl.read_csv(content, infer_schema=False)
 
 
-def _own_rule(stated: dict[str, Any], folder: Path, concept: str | Rule | None) -> Rule | None:
-    """The function of a concept that is not built in. It is imported only if the user names it."""
-    if (name := stated.get("conventions", {}).get("concept")) in (None, *CONCEPTS):
+def _custom_rule(stated: dict[str, Any], folder: Path, concept: str | Rule | None) -> Rule | None:
+    """Return the function of a statement's solution concept, or None if that is built in.
+
+    Only the ``concept`` that the user names is imported, and never the one that the statement does.
+    """
+    name = stated.get("conventions", {}).get("concept")
+    if name in (None, *CONCEPTS):
         return None
     if concept is None:
         raise Unverifiable(
@@ -155,65 +232,93 @@ def _own_rule(stated: dict[str, Any], folder: Path, concept: str | Rule | None) 
 
 
 def _take_as_given(
-    right: Statement, stated: Mapping[str, Any], parties: Mapping[str, Any], keys: Sequence[str]
+    recomputed: Statement,
+    stated: Mapping[str, Any],
+    stated_parties: Mapping[str, Any],
+    keys: Sequence[str],
 ) -> None:
-    """Copy what solving cannot check: the wording of notes, ties, and these keys of each party."""
-    right.update({key: stated.get(key, []) for key in ("notes", "warnings")})
-    shares, paid = ([party[key] for party in parties.values()] for key in ("share", "amount"))
+    """Copy into a recomputed statement the parts of the saved one that solving cannot check.
+
+    These are the wording of notes and warnings, how ties were broken, and each party's ``keys``.
+    """
+    recomputed.update({key: stated.get(key, []) for key in ("notes", "warnings")})
+    shares = [party["share"] for party in stated_parties.values()]
+    paid = [party["amount"] for party in stated_parties.values()]
     # Another machine's rounding must not move a cent between two parties who tie.
-    same = all(abs(right["parties"][n]["share"] - p["share"]) < 1e-14 for n, p in parties.items())
-    if same and right["retained"] == 0 and amounts(right.terms, shares, 0)[:-1] == paid:
+    shares_agree = all(
+        abs(recomputed["parties"][name]["share"] - party["share"]) < 1e-14
+        for name, party in stated_parties.items()
+    )
+    all_is_paid = recomputed["retained"] == 0
+    if shares_agree and all_is_paid and amounts(recomputed.terms, shares, 0)[:-1] == paid:
         keys = (*keys, "amount")
-    for ours in (*right["parties"].values(), *right.get("clients", ())):
-        ours.update({key: parties[ours["name"]][key] for key in keys})
+    for party in (*recomputed["parties"].values(), *recomputed.get("clients", ())):
+        party.update({key: stated_parties[party["name"]][key] for key in keys})
 
 
-def _same(ours: Any, theirs: Any, key: object) -> bool:
-    if type(ours) not in (int, float) or type(theirs) not in (int, float) or key in MONEY:
-        return bool(ours == theirs)
-    return math.isclose(ours, theirs, rel_tol=1e-7, abs_tol=1e-11)
+def _values_agree(expected: Any, stated: Any, key: object) -> bool:
+    """Return whether two values agree: within rounding for numbers, but exactly for money."""
+    both_are_numbers = type(expected) in (int, float) and type(stated) in (int, float)
+    if not both_are_numbers or key in MONEY_KEYS:
+        return bool(expected == stated)
+    return math.isclose(expected, stated, rel_tol=1e-7, abs_tol=1e-11)
 
 
 def differing_figures(
-    theirs: Any, ours: Any, path: tuple[Any, ...]
+    stated: Any, expected: Any, path: tuple[Any, ...]
 ) -> Iterator[tuple[Any, Any, Any]]:
-    """The place and both values of everything that differs between two pieces of JSON."""
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        for key in (key for key in theirs if key in ours):
-            yield from differing_figures(theirs[key], ours[key], (*path, key))
-    elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
-        for place, (one, other) in enumerate(zip(theirs, ours, strict=True)):
-            name = one.get("name", one.get("run_id")) if isinstance(one, dict) else place
-            yield from differing_figures(one, other, (*path, name))
-    elif not _same(ours, theirs, path[-1]):
-        yield path, ours, theirs
+    """Yield (path, expected value, stated value) wherever two pieces of JSON differ.
+
+    A path is the keys that lead to a value, and begins with ``path``. A key that only one side has
+    is skipped.
+    """
+    if isinstance(expected, dict) and isinstance(stated, dict):
+        for key in stated:
+            if key in expected:
+                yield from differing_figures(stated[key], expected[key], (*path, key))
+    elif isinstance(expected, list) and isinstance(stated, list) and len(expected) == len(stated):
+        for index, (item, expected_item) in enumerate(zip(stated, expected, strict=True)):
+            name = item.get("name", item.get("run_id")) if isinstance(item, dict) else index
+            yield from differing_figures(item, expected_item, (*path, name))
+    elif not _values_agree(expected, stated, path[-1]):
+        yield path, expected, stated
 
 
 def figure_name(path: tuple[Any, ...]) -> str:
-    """A place in the JSON in words: ("clients", "Oslo", "amount") is the amount of 'Oslo'."""
-    within = path[0] in ("clients", "parties", "runs") and len(path) > 2
-    whose = f" of {'run ' * (path[0] == 'runs')}{path[1]!r}" if within else ""
-    key, *rest = path[2:] if within else path
-    return f"the {key}{''.join(f'[{part}]' for part in rest)}{whose}"
+    """Describe a path into the JSON: ("clients", "Oslo", "amount") is the amount of 'Oslo'."""
+    owner = ""
+    if path[0] in ("clients", "parties", "runs") and len(path) > 2:
+        owner = f" of run {path[1]!r}" if path[0] == "runs" else f" of {path[1]!r}"
+        path = path[2:]
+    subscripts = "".join(f"[{part}]" for part in path[1:])
+    return f"the {path[0]}{subscripts}{owner}"
 
 
-def _number(text: str | None) -> Any:
+def _parse_if_number(text: str | None) -> Any:
+    """Return a cell as a float if it is a number, and otherwise unchanged."""
     try:
         return float(text or "")
     except ValueError:
         return text
 
 
-def _cells(name: str, theirs: pl.DataFrame, frame: pl.DataFrame) -> Iterator[str]:
-    ours = pl.read_csv(to_csv(frame).encode(), infer_schema=False)
-    if len(ours) != len(theirs):
-        yield f"tables/{name}.csv has {len(theirs):,} rows, but the games give {len(ours):,}"
+def _csv_differences(name: str, stated: pl.DataFrame, recomputed: pl.DataFrame) -> Iterator[str]:
+    """Yield a message for each cell of the saved tables/NAME.csv that was recomputed otherwise."""
+    expected = pl.read_csv(to_csv(recomputed).encode(), infer_schema=False)
+    if len(expected) != len(stated):
+        yield f"tables/{name}.csv has {len(stated):,} rows, but the games give {len(expected):,}"
         return
-    for column in (column for column in ours.columns if column in theirs.columns):
-        for row in ours[column].ne_missing(theirs[column]).arg_true():
-            right, given = ours[column][row], theirs[column][row]
-            if not _same(_number(right), _number(given), column):
-                yield (
-                    f"tables/{name}.csv, line {row + 2}: the {column} of {ours['name'][row]!r} is "
-                    f"{given}, but the games give {right}"
-                )
+    for column in expected.columns:
+        if column not in stated.columns:
+            continue
+        for row in expected[column].ne_missing(stated[column]).arg_true():
+            expected_cell = expected[column][row]
+            stated_cell = stated[column][row]
+            if _values_agree(
+                _parse_if_number(expected_cell), _parse_if_number(stated_cell), column
+            ):
+                continue
+            yield (
+                f"tables/{name}.csv, line {row + 2}: the {column} of {expected['name'][row]!r} is "
+                f"{stated_cell}, but the games give {expected_cell}"
+            )
