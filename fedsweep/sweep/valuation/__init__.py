@@ -1,1 +1,1 @@
-"""Turning the stored games of a sweep or a recording into the clients' shares and a payout."""
+"""This package turns the stored games of a sweep or a recording into shares and a payout."""

@@ -1,4 +1,7 @@
-"""Which of a sweep's runs decide a payout, and which it is compared with."""
+"""This module chooses the runs and rounds that decide a payout, and the runs to compare it with.
+
+An axis is a setting that a sweep can vary, such as the dataset, the seed or the strategy.
+"""
 
 import re
 import shlex
@@ -11,122 +14,176 @@ from fedsweep.errors import InputError, some, unknown
 from fedsweep.results.axes import Axes, as_text, recorded
 
 
-def choose(
+def choose_runs(
     runs: pl.DataFrame, chosen: Mapping[str, Any], notes: list[str]
 ) -> tuple[pl.DataFrame, dict[str, Any]]:
-    """The finished runs on one set of clients, and the values of the axes that define that set.
+    """Return the finished runs on one set of clients, and the settings that define that set.
 
-    The column ``pays`` marks the chosen runs. Real clients are the same under every seed.
+    The added column ``pays`` marks the runs that match ``chosen``; the others are for comparison.
+    Real clients are the same under every seed, so the runs of all their seeds form one set.
+
+    Args:
+        runs: A row for each of the sweep's runs.
+        chosen: The value that the user asks for, by the name of an axis or by "run_id".
+        notes: A list to which a note is appended if some chosen runs have not finished.
     """
-    axes, matching = Axes(runs), runs
+    axes = Axes(runs)
+    matching = runs
     for axis, value in chosen.items():
         if axis not in (*axes.selectors, "run_id"):
             raise unknown("axis", axis, axes.selectors)
-        matching = matching.filter(_is(matching[axis], value))
-    named = matching["origin"].is_in(["named", "drawn"]).all()
-    if named and "valuation" not in chosen and "retrain" in matching["valuation"]:
+        matching = matching.filter(_has_value(matching[axis], value))
+    clients_are_named = matching["origin"].is_in(["named", "drawn"]).all()
+    needs_retraining = clients_are_named and "valuation" not in chosen
+    if needs_retraining and "retrain" in matching["valuation"]:
         matching = matching.filter(valuation="retrain")
-    sets = matching.select(axes.clients)
-    if open_axes := [axis for axis in axes.trial if sets[axis].n_unique() > 1]:
-        choices = "".join(f"\n  {_choices(axis, sets[axis], axes)}" for axis in open_axes)
+
+    settings = _only_federation(matching, axes)
+    federation = {axis: _without_folder(value) for axis, value in settings.items()}
+    if needs_retraining and federation["valuation"] != "retrain":
         raise InputError(
-            f"a payout is for one federation, and these runs are of {sets.n_unique():,}, each with "
-            f"its own clients or valuation. Choose one with:{choices}"
-        )
-    federation = {axis: _without_folder(value) for axis, value in sets.row(0, named=True).items()}
-    if named and "valuation" not in chosen and federation["valuation"] != "retrain":
-        raise InputError(
-            "these clients are valued only by rounds, where real clients' amounts are mostly luck "
-            "with the initial model. Add retrain to the config's valuation.rule and run it again, "
+            "these clients are valued only by rounds, where real clients' amounts are mostly noise "
+            "from the initial model. Add retrain to the config's valuation.rule and run it again, "
             f"or to pay by rounds all the same, pass --valuation {federation['valuation']}"
         )
-    same = [each.eq_missing(value) for each, value in zip(axes.clients, sets.row(0), strict=True)]
-    matching = matching.filter(same)
-    paying = matching.filter(status="done")["run_id"].to_list()
-    unfinished = matching.filter(pl.col("status") != "done")["status"].value_counts().sort("status")
-    missing = ", ".join(f"{count} {status}" for status, count in unfinished.iter_rows())
-    if not paying:
-        raise InputError(f"none of the chosen runs has finished: {missing}")
-    if missing:
-        notes.append(f"Chosen runs that are left out: {missing}.")
-    done = runs.filter(*same, status="done").with_columns(pays=pl.col("run_id").is_in(paying))
-    return _with_the_same_names(done) if recorded(done) else done, federation
+    same_clients = [
+        column.eq_missing(value)
+        for column, value in zip(axes.clients, settings.values(), strict=True)
+    ]
+    paying_ids = _finished_run_ids(matching.filter(same_clients), notes)
+    finished = runs.filter(*same_clients, status="done")
+    finished = finished.with_columns(pays=pl.col("run_id").is_in(paying_ids))
+    if recorded(finished):
+        finished = _recordings_with_same_names(finished)
+    return finished, federation
 
 
-def part(runs: pl.DataFrame, where: Mapping[str, Any]) -> pl.DataFrame:
-    """The runs that have these values of their axes. A list allows any of its values."""
+def _only_federation(runs: pl.DataFrame, axes: Axes) -> dict[str, Any]:
+    """Return the settings that define the runs' clients, and refuse runs that differ in them."""
+    federations = runs.select(axes.clients)
+    undecided = [axis for axis in axes.trial if federations[axis].n_unique() > 1]
+    if undecided:
+        options = "".join(
+            f"\n  {_option_with_values(axis, federations[axis], axes)}" for axis in undecided
+        )
+        raise InputError(
+            f"a payout is for one federation, and these runs are of {federations.n_unique():,}, "
+            f"each with its own clients or valuation. Choose one with:{options}"
+        )
+    return federations.row(0, named=True)
+
+
+def _finished_run_ids(runs: pl.DataFrame, notes: list[str]) -> list[str]:
+    """Return the ids of the finished runs, and count any others in a note. Refuse if none has."""
+    run_ids = runs.filter(status="done")["run_id"].to_list()
+    counts = runs.filter(pl.col("status") != "done")["status"].value_counts().sort("status")
+    unfinished = ", ".join(f"{count} {status}" for status, count in counts.iter_rows())
+    if not run_ids:
+        raise InputError(f"none of the chosen runs has finished: {unfinished}")
+    if unfinished:
+        notes.append(f"Chosen runs that are left out: {unfinished}.")
+    return run_ids
+
+
+def filter_runs(runs: pl.DataFrame, where: Mapping[str, Any]) -> pl.DataFrame:
+    """Return the runs whose settings have the values in ``where``, or any value of a list there."""
     selectors = Axes(runs).selectors
-    for axis, given in where.items():
+    for axis, wanted in where.items():
         if axis not in selectors:
             raise unknown("axis", axis, selectors)
-        values = given if isinstance(given, list | tuple | set | range) else [given]
+        values = wanted if isinstance(wanted, list | tuple | set | range) else [wanted]
         if not values:
             raise InputError(f"no value is given for {axis}")
-        runs = runs.filter(pl.any_horizontal(_is(runs[axis], value) for value in values))
+        runs = runs.filter(pl.any_horizontal(_has_value(runs[axis], value) for value in values))
     return runs
 
 
-def _is(axis: pl.Series, value: Any) -> pl.Expr:
-    """The condition that an axis has the value that a user means, in any letter case."""
-    known = axis.unique(maintain_order=True).to_list()
-    found = [k for k in known if k == value] or [
-        k for k in known if as_text(k).lower() == as_text(value).lower()
-    ]
-    found = found or [k for k in known if _without_folder(k) == value]
-    if len(found) > 1:
+def _has_value(axis: pl.Series, value: Any) -> pl.Expr:
+    """Return a filter for the rows in which a column has the value that a user typed.
+
+    Letter case may differ, and a path may lack its folder. A value that matches none of the
+    column's values, or several, is refused.
+    """
+    candidates = axis.unique(maintain_order=True).to_list()
+    matches = [candidate for candidate in candidates if candidate == value]
+    if not matches:
+        typed = as_text(value).lower()
+        matches = [candidate for candidate in candidates if as_text(candidate).lower() == typed]
+    if not matches:
+        matches = [candidate for candidate in candidates if _without_folder(candidate) == value]
+    if len(matches) > 1:
         raise InputError(f"several runs' {axis.name} is {as_text(value)}; give it in full")
-    if not found:
-        listed = some(map(as_text, known), 12)
+    if not matches:
+        listed = some(map(as_text, candidates), 12)
         raise InputError(f"no run has {axis.name} {as_text(value)}; there is {listed}")
-    return pl.col(axis.name).eq_missing(found[0])
+    return pl.col(axis.name).eq_missing(matches[0])
 
 
 def _without_folder(value: Any) -> Any:
-    """A grid may vary a dataset's path, and a statement holds no absolute one."""
-    return re.sub(r'(^|")/[^"]*/', r"\1", value) if isinstance(value, str) else value
+    """Return a setting's value with each absolute path in it shortened to its file name."""
+    # A grid may vary a dataset's path, and a statement must hold no absolute one.
+    if not isinstance(value, str):
+        return value
+    return re.sub(r'(^|")/[^"]*/', r"\1", value)
 
 
-def _choices(axis: str, values: pl.Series, axes: Axes) -> str:
-    """An option and its values. Named clients have no α, which another option then settles."""
-    known = values.unique(maintain_order=True)
-    texts = [
-        as_text(_without_folder(v)) for v in (known if axis in axes.grid else known.drop_nulls())
-    ]
+def _option_with_values(axis: str, values: pl.Series, axes: Axes) -> str:
+    """Return the command-line option that selects by an axis, followed by the values it takes."""
+    distinct = values.unique(maintain_order=True)
     if axis in axes.grid:
-        return f"--where {some((shlex.quote(f'{axis}={text}') for text in texts), 12)}"
+        settings = [f"{axis}={as_text(_without_folder(value))}" for value in distinct]
+        return f"--where {some(map(shlex.quote, settings), 12)}"
+    # Named clients have no α. Another option selects them, so a null is not offered.
+    texts = [as_text(_without_folder(value)) for value in distinct.drop_nulls()]
     return f"--{axis.replace('_', '-')} {some(map(shlex.quote, texts), 12)}"
 
 
-def _with_the_same_names(runs: pl.DataFrame) -> pl.DataFrame:
-    """Recordings are pooled by their clients' names."""
+def _recordings_with_same_names(runs: pl.DataFrame) -> pl.DataFrame:
+    """Return the recorded runs whose clients have the same names as those of the paying runs.
+
+    Recordings are pooled by their clients' names, so paying runs whose names differ are refused.
+    """
     first, *others = runs.filter("pays").iter_rows(named=True)
     if any(len(set(run["names"])) < len(run["names"]) for run in (first, *others)):
         raise InputError("two clients have come to share a name; delete names.json and rename anew")
+    first_names = set(first["names"])
     for other in others:
-        if (ours := set(first["names"])) != (theirs := set(other["names"])):
-            only = [
-                f"only replicate {run['replicate']} ({run['strategy']}) has "
-                + ", ".join(map(repr, sorted(names)[:10]))
-                for run, names in ((first, ours - theirs), (other, theirs - ours))
-                if names
-            ]
+        if set(other["names"]) != first_names:
             raise InputError(
                 f"the recordings cannot be pooled, because their clients' names differ: "
-                f"{', and '.join(only)}. Name them alike with `fedsweep rename DIR OLD=NEW`, or "
-                "choose one with --replicate"
+                f"{_unmatched_names(first, other)}. Name them alike with "
+                "`fedsweep rename DIR OLD=NEW`, or choose one with --replicate"
             )
-    return runs.filter(pl.Series([set(n) == set(first["names"]) for n in runs["names"].to_list()]))
+    return runs.filter(pl.Series([set(names) == first_names for names in runs["names"].to_list()]))
 
 
-def period(
-    rounds: tuple[int, int] | None, halting: int | None, count: int, retrained: bool
+def _unmatched_names(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
+    """Return a phrase that lists up to ten client names that each of two runs alone has."""
+    clauses = []
+    for run, other in ((first, second), (second, first)):
+        names = sorted(set(run["names"]) - set(other["names"]))
+        if names:
+            listed = ", ".join(repr(name) for name in names[:10])
+            clauses.append(f"only replicate {run['replicate']} ({run['strategy']}) has {listed}")
+    return ", and ".join(clauses)
+
+
+def choose_rounds(
+    rounds: tuple[int, int] | None, halting_round: int | None, round_count: int, retrained: bool
 ) -> tuple[int, int]:
-    """The first and last round that count, in a run of ``count`` rounds."""
-    if retrained and (rounds or halting):
+    """Return the first and the last round to pay for, counting from 1.
+
+    Args:
+        rounds: The first and last round that the user asks for, or None for all.
+        halting_round: A round after which no more are counted, or None.
+        round_count: How many rounds the run has.
+        retrained: Whether the run retrained every coalition, so that rounds cannot be chosen.
+    """
+    if retrained and (rounds or halting_round):
         raise InputError("retraining values whole federations, so it has no rounds to choose")
-    first, last = rounds or (1, count)
-    if not 1 <= first <= last <= count:
-        raise InputError(f"rounds {first}:{last} are not a period within the run's 1:{count}")
-    if halting is not None and not first <= halting <= last:
-        raise InputError(f"the halting round {halting} is not within rounds {first}:{last}")
-    return first, halting or last
+    first, last = rounds or (1, round_count)
+    if not 1 <= first <= last <= round_count:
+        raise InputError(f"rounds {first}:{last} are not a period within the run's 1:{round_count}")
+    if halting_round is not None and not first <= halting_round <= last:
+        raise InputError(f"the halting round {halting_round} is not within rounds {first}:{last}")
+    return first, halting_round or last

@@ -1,4 +1,4 @@
-"""The choices between a stored game and a share. None of them needs retraining."""
+"""Conventions are the choices that turn a stored game into shares. None needs retraining."""
 
 import re
 from collections.abc import Mapping
@@ -38,17 +38,23 @@ CHOICES = {
     },
     "concept": {name: concept.meaning for name, concept in CONCEPTS.items()},
 }
-"""Each choice with its meaning. The ``utility`` is any metric that the runs have stored."""
+"""For each convention, its possible values and what each means.
 
-OPTIONS = ("utility", "empty", "weights", "negatives", "concept")
-"""What a payout can be asked for. Its values must sum to the gain, so it never rescales rounds."""
+The ``utility`` is not listed, since it can be any metric that the runs have stored.
+"""
+
+PAYOUT_OPTIONS = ("utility", "empty", "weights", "negatives", "concept")
+"""The conventions that a payout takes. It never rescales rounds, as values must sum to the gain."""
 
 
 @dataclass(frozen=True)
 class Conventions:
-    """Without a ``halting_round``, a study uses each strategy's R and a payout all rounds.
+    """The choices by which the stored scores of coalitions become the clients' shares.
 
-    Where the ``concept`` is the user's own, ``rule`` is its function.
+    ``utility`` is the metric that scores a coalition, and ``CHOICES`` explains most other fields.
+    ``halting_round`` is the last round that counts. Without one, a study fits a halting round to
+    each strategy, and a payout counts all rounds. If the user wrote the solution ``concept``, then
+    ``rule`` is its function.
     """
 
     utility: str = "accuracy"
@@ -62,52 +68,62 @@ class Conventions:
 
     @classmethod
     def parse(cls, options: Mapping[str, Any], utility: str = "accuracy") -> "Conventions":
+        """Return the conventions that ``options`` ask for, and refuse unknown or conflicting ones.
+
+        An option that is None keeps its default, and ``utility`` is the default metric. A concept
+        that is given as "module:function" is imported.
+        """
         given = {key: value for key, value in options.items() if value is not None}
-        known, own = ["utility", *CHOICES, "halting_round"], _own_rule(given.get("concept"))
+        known = ["utility", *CHOICES, "halting_round"]
+        custom = _custom_concept_fields(given.get("concept"))
         for key, value in given.items():
             if key not in known:
                 raise unknown("option", key, known)
-            if key in own:
+            if key in custom:
                 continue
             if key in CHOICES and value not in CHOICES[key]:
                 raise unknown(key, str(value), CHOICES[key])
-        conventions = cls(**{"utility": utility, **given, **own})
+        conventions = cls(**{"utility": utility, **given, **custom})
         halting = conventions.halting_round
         if halting is not None and (int(halting) != halting or halting < 1):
             raise InputError(f"the halting round counts from 1, so it cannot be {halting}")
-        known_metric = METRICS.get(conventions.utility)
-        if conflict := conventions.conflict(bool(known_metric and known_metric.lower_is_better)):
+        metric = METRICS.get(conventions.utility)
+        conflict = conventions.conflict(lower_is_better=bool(metric and metric.lower_is_better))
+        if conflict:
             raise InputError(conflict)
         return conventions
 
     @classmethod
     def of(cls, record: Record, options: Mapping[str, Any]) -> "Conventions":
-        """The conventions of a sweep's report: the options given, and otherwise its config's."""
+        """Return the conventions of a sweep's report: ``options``, and otherwise its config's."""
         given = {key: value for key, value in options.items() if value is not None}
         return cls.parse(configured(record) | given, paid_metric(record.plan()))
 
     @classmethod
     def of_payout(cls, record: Record, options: Mapping[str, Any]) -> "Conventions":
-        """The conventions of a payout with these options. A config does not change them."""
+        """Return the conventions of a payout, which ignore the config's ``report`` section."""
         return replace(cls.parse(options, paid_metric(record.plan())), round_scale="none")
 
     @property
     def solver(self) -> Concept:
+        """The solution concept, built in or custom, that turns a game into values."""
         return CONCEPTS.get(self.concept) or own_concept(self.concept, cast(Rule, self.rule))
 
-    def solve(self, worths: np.ndarray) -> np.ndarray:
-        """The values (..., n) of exact games (..., 2^n)."""
-        return self.solver.solve(worths, omit_empty=self.empty == "omit")
+    def solve(self, utilities: np.ndarray) -> np.ndarray:
+        """Return n players' values (..., n), given the utilities of all coalitions (..., 2^n)."""
+        return self.solver.solve(utilities, omit_empty=self.empty == "omit")
 
     @property
     def solution_key(self) -> object:
-        """Equal for conventions that give the same values by round."""
+        """A cache key, which is equal for conventions that solve each round's game alike."""
         return self.utility, self.empty, self.concept, self.rule
 
-    def named(self, concept: str) -> "Conventions":
+    def with_concept(self, concept: str) -> "Conventions":
+        """Return a copy of the conventions that uses another solution concept."""
         return replace(self, concept=concept)
 
     def conflict(self, lower_is_better: bool) -> str | None:
+        """Return why the choices cannot be combined, given the metric's direction, or None."""
         if lower_is_better and self.empty == "zero":
             name = self.utility
             return f"a {title(name)} of zero is a perfect model; with {name}, use empty chance"
@@ -118,8 +134,13 @@ class Conventions:
         return None
 
     def meanings(self, lower_is_better: bool, retrained: bool = False) -> list[str]:
-        """A line for each convention, with its value and what that means."""
-        worth = f"{'minus ' * lower_is_better}its model's test {title(self.utility)}"
+        """Return a line for each convention in use, with its value and what that means.
+
+        With ``retrained``, the lines describe one game of retrained models instead of rounds.
+        """
+        utility = f"its model's test {title(self.utility)}"
+        if lower_is_better:
+            utility = f"minus {utility}"
         texts = {key: choices.get(getattr(self, key), "") for key, choices in CHOICES.items()}
         texts["concept"] = self.solver.meaning
         if self.round_scale == "none":
@@ -130,24 +151,28 @@ class Conventions:
                 "each round|the round-weighted game", "the game", texts["concept"]
             )
             texts["empty"] = texts["empty"].replace("the model before the round", "the base rate")
-        texts = {"utility": f"a coalition is worth {worth}"} | texts
+        texts = {"utility": f"a coalition is worth {utility}"} | texts
         return [f"{key} = {getattr(self, key)}: {text}" for key, text in texts.items()]
 
 
-def _own_rule(concept: Any) -> dict[str, Any]:
+def _custom_concept_fields(concept: Any) -> dict[str, Any]:
+    """Return the ``concept`` and ``rule`` for a function or a "module:function", or else {}."""
     if callable(concept):
         name = getattr(concept, "__name__", type(concept).__name__)
         return {"concept": f"{getattr(concept, '__module__', '')}:{name}", "rule": concept}
-    return {"concept": concept, "rule": import_rule(concept)} if ":" in str(concept) else {}
+    if ":" in str(concept):
+        return {"concept": concept, "rule": import_rule(concept)}
+    return {}
 
 
 def without_code(options: dict[str, Any]) -> dict[str, Any]:
-    """Refuse a config's own concept: its folder may be shared, and reading it must run no code."""
+    """Return a config's report options unchanged, unless they name a custom solution concept."""
+    # A sweep's folder may be shared, and reading it must run no code.
     if ":" in str(options.get("concept")):
         raise InputError("a config cannot name a concept of your own; give it with --concept")
     return options
 
 
 def configured(record: Record) -> dict[str, Any]:
-    """The ``report`` section of the sweep's config."""
+    """Return the options in the ``report`` section of a stored sweep's config."""
     return without_code(dict(record.manifest.get("config", {}).get("report", {})))

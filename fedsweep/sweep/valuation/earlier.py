@@ -1,4 +1,4 @@
-"""Reading the evidence in a federation's statements of formats 1 and 2."""
+"""This module reads the evidence in a horizontal federation's statements of formats 1 and 2."""
 
 import math
 from collections.abc import Callable
@@ -13,24 +13,25 @@ from fedsweep.games.concepts import Rule
 from fedsweep.games.game import Scale
 from fedsweep.games.shares import ROUNDING
 from fedsweep.statements.evidence import Evidence
-from fedsweep.sweep.valuation.runs import Runs, conventions_of
+from fedsweep.sweep.valuation.runs import SolvedRuns, conventions_of
 
-_WALKS = ("permutation", "gtg")
+_PERMUTATION_METHODS = ("permutation", "gtg")
+"""The estimators that sample orders in which the clients join."""
 
 
 def earlier_evidence(
     stated: dict[str, Any], read: Callable[[str], pl.DataFrame], rule: Rule | None, notes: list[str]
 ) -> Evidence:
-    """``read`` gives one of the statement's tables by name."""
+    """Return the evidence in a statement of format 1 or 2, upgraded to the present format.
+
+    Args:
+        stated: The content of statement.json.
+        read: Returns one of the statement's tables, given its name.
+        rule: The function behind the solution concept, if the user wrote it.
+        notes: A list to which remarks on what cannot be checked are appended.
+    """
     utilities = read("utilities")
-    metric = stated["conventions"]["utility"]
-    facts = {"kind": "horizontal", "lower_is_better": metric == "loss", "warnings": []} | stated
-    facts |= {
-        "method": "retrain" if stated["federation"]["valuation"] == "retrain" else "rounds",
-        "metric": metric,
-        "parties": {client["name"]: client for client in stated["clients"]},
-        "runs": [{"seed": None} | run for run in stated["runs"]],
-    }
+    facts = _upgraded_facts(stated)
     # Only values.csv says how each round was sampled. A prenucleolus has none, and is exact.
     values = None if stated["conventions"]["concept"] == "prenucleolus" else read("values")
     if values is None:
@@ -39,48 +40,75 @@ def earlier_evidence(
         methods = values["run_id", "round", "method"].unique(["run_id", "round"], keep="last")
         utilities = utilities.join(methods, ["run_id", "round"], "left", maintain_order="left")
     evidence = Evidence.read(facts, utilities, rule)
-    if "format" in stated:
+    if "format" in stated:  # Format 1 has no such key, and only it needs the steps below.
         return evidence
-    if values is not None and values["method"].is_in(_WALKS).any():
+    if values is not None and values["method"].is_in(_PERMUTATION_METHODS).any():
+        # Format 1 lists a coalition once however often it was drawn, so the orders are lost.
         notes.append(
             "It does not keep its sampled orders, so the check starts from tables/values.csv."
         )
-        _take_values(evidence, values)
+        _use_stated_values(evidence, values)
     elif stated["conventions"]["empty"] == "chance":
-        return _with_chance(evidence)
+        return _infer_chance_score(evidence)
     return evidence
 
 
-def _take_values(evidence: Evidence, values: pl.DataFrame) -> None:
-    """Format 1 lists a coalition once however often it was drawn, so its walks cannot be solved."""
+def _upgraded_facts(stated: dict[str, Any]) -> dict[str, Any]:
+    """Return an earlier statement.json with the keys that the present format has added."""
+    metric = stated["conventions"]["utility"]
+    defaults = {"kind": "horizontal", "lower_is_better": metric == "loss", "warnings": []}
+    derived = {
+        "method": "retrain" if stated["federation"]["valuation"] == "retrain" else "rounds",
+        "metric": metric,
+        "parties": {client["name"]: client for client in stated["clients"]},
+        "runs": [{"seed": None} | run for run in stated["runs"]],
+    }
+    return defaults | stated | derived
+
+
+def _use_stated_values(evidence: Evidence, values: pl.DataFrame) -> None:
+    """Store the rows of tables/values.csv as each game's solution, so that it is not solved.
+
+    Values that should add up to their round's gain, and do not, are refused.
+    """
     conventions = conventions_of(evidence)
     for run_id, games in evidence.games.items():
-        given = values.filter(run_id=run_id).select(pl.col("value", "stderr").cast(pl.Float64))
-        left = given.to_numpy().T.reshape(2, -1, games[0].players)
+        rows = values.filter(run_id=run_id).select(pl.col("value", "stderr").cast(pl.Float64))
+        # The shape is (value or standard error) × rounds × clients.
+        remaining = rows.to_numpy().T.reshape(2, -1, games[0].players)
         for game in games:
-            own, left = np.split(left, [game.rounds], axis=1)
-            game.solved[conventions.solution_key] = own
+            solution, remaining = np.split(remaining, [game.rounds], axis=1)
+            game.solved[conventions.solution_key] = solution
             by_size = game.worths(conventions.utility)[:, np.argsort(game.coalitions.sum(axis=1))]
-            adds_up = np.allclose(own[0].sum(axis=1), by_size[:, -1] - by_size[:, 0], 0, 1e-9)
+            gains = by_size[:, -1] - by_size[:, 0]
+            adds_up = np.allclose(solution[0].sum(axis=1), gains, rtol=0, atol=1e-9)
             if conventions.empty == "previous" and not adds_up:
                 raise InputError("a round's values in tables/values.csv do not add up to its gain")
 
 
-def _with_chance(evidence: Evidence) -> Evidence:
-    """Format 1 does not say how many classes there were, but the sum of a run's totals shows it."""
-    facts = evidence.facts
+def _infer_chance_score(evidence: Evidence) -> Evidence:
+    """Return the evidence with the score of guessing, which format 1 does not store.
 
-    def at(chance: float) -> Evidence:
-        scales = {facts["metric"]: Scale(facts["lower_is_better"], chance)}
-        games = {
-            run: [replace(g, scales=scales) for g in own] for run, own in evidence.games.items()
-        }
-        return replace(evidence, games=games)
+    The sum of a run's totals is linear in that score, so the stated totals show what it was. It is
+    then rounded to the score for a whole number of classes.
+    """
+    sum_at_zero = SolvedRuns(_with_chance_score(evidence, 0.0)).totals[0].sum()
+    sum_at_one = SolvedRuns(_with_chance_score(evidence, 1.0)).totals[0].sum()
+    if abs(sum_at_one - sum_at_zero) <= ROUNDING:
+        return _with_chance_score(evidence, 0.0)
+    stated_sum = sum(evidence.facts["runs"][0]["totals"])
+    chance = (stated_sum - sum_at_zero) / (sum_at_one - sum_at_zero)
+    if evidence.facts["metric"] == "loss":
+        classes = max(2, round(math.exp(chance)))
+        return _with_chance_score(evidence, math.log(classes))
+    classes = max(2, round(1 / chance))
+    return _with_chance_score(evidence, 1 / classes)
 
-    low, high = (Runs(at(chance)).totals[0].sum() for chance in (0.0, 1.0))
-    if abs(high - low) <= ROUNDING:
-        return at(0.0)
-    chance = (sum(facts["runs"][0]["totals"]) - low) / (high - low)
-    if facts["metric"] == "loss":
-        return at(math.log(max(2, round(math.exp(chance)))))
-    return at(1 / max(2, round(1 / chance)))
+
+def _with_chance_score(evidence: Evidence, chance: float) -> Evidence:
+    """Return a copy of the evidence in whose games guessing scores ``chance``."""
+    scales = {evidence.facts["metric"]: Scale(evidence.facts["lower_is_better"], chance)}
+    games_by_run = {}
+    for run_id, games in evidence.games.items():
+        games_by_run[run_id] = [replace(game, scales=scales) for game in games]
+    return replace(evidence, games=games_by_run)

@@ -1,4 +1,4 @@
-"""Rounds that cannot be paid for as they stand, since their games do not show who did what."""
+"""This module refuses to pay for rounds whose games do not show who contributed what."""
 
 from collections.abc import Sequence
 
@@ -10,43 +10,67 @@ from fedsweep.results.federations import StoredRun
 from fedsweep.sweep.valuation.conventions import Conventions
 from fedsweep.sweep.valuation.values import round_values, round_weights
 
-_NEGLIGIBLE = 0.02
-"""A fraction of the budget."""
+_NEGLIGIBLE_ABSENCE = 0.02
+"""Absences are ignored if, on average, a client missed less than this fraction of the gain."""
 
 
-def refuse_blind_rounds(run: StoredRun, first: int) -> None:
-    """``first`` is the number of the run's first round."""
-    rounds = ((game, losses) for game in run.games for losses in game.scores.get("loss", ()))
-    for number, (game, losses) in enumerate(rounds, first):
-        if cause := why_blind(game.coalitions, losses):
-            raise InputError(f"round {number} of run {run.run_id} cannot be paid for: {cause}")
+def refuse_blind_rounds(run: StoredRun, first_round: int) -> None:
+    """Refuse a run with a round whose scores cannot tell clients apart, as in secure aggregation.
+
+    The error's message numbers the run's rounds from ``first_round``.
+    """
+    number = first_round
+    for game in run.games:
+        for losses in game.scores.get("loss", ()):
+            cause = why_blind(game.coalitions, losses)
+            if cause:
+                raise InputError(f"round {number} of run {run.run_id} cannot be paid for: {cause}")
+            number += 1
 
 
 def refuse_absences(runs: Sequence[StoredRun], conventions: Conventions) -> None:
-    """The first rounds make most of the gain, so missing one costs a client most of its pay."""
-    present = [_presence(run) for run in runs]
-    missed = []
-    for run, own in zip(runs, present, strict=True):
+    """Refuse runs whose clients missed so much of the gain that pay would follow attendance.
+
+    The first rounds make most of the gain, so missing one costs a client most of its pay.
+    """
+    attendance = [_attendance(run) for run in runs]
+    missed = []  # For each run, the fraction of the weighted gain that each client missed.
+    for run, present in zip(runs, attendance, strict=True):
         gains = round_values(run.games, conventions).values.sum(axis=1).clip(min=0)
         gains *= round_weights(len(gains), conventions.weights)
-        missed.append(gains @ ~own / (gains.sum() or 1))
-    if np.mean(missed) < _NEGLIGIBLE:
+        missed.append(gains @ ~present / (gains.sum() or 1))
+    if np.mean(missed) < _NEGLIGIBLE_ABSENCE:
         return
-    client, longest = np.mean(missed, axis=0).argmax(), max(map(len, present))
-    shared = [all(own[at].all() for own in present if at < len(own)) for at in range(longest)]
-    edges = np.flatnonzero(np.diff([False, *shared, False])).reshape(-1, 2)
-    advice = "No round had every client."
-    if len(edges):
-        start, end = edges[np.diff(edges).argmax()]
-        advice = f"Every client took part in rounds {start + 1} to {end}, which --rounds "
-        advice += f"{start + 1}:{end} pays for."
+    missed_by_client = np.mean(missed, axis=0)
+    client = missed_by_client.argmax()
+    round_count = max(len(present) for present in attendance)
     raise InputError(
-        f"{runs[0].names[client]!r} missed rounds that made {np.mean(missed, axis=0)[client]:.0%} "
-        f"of the gain, so the amounts would follow attendance and not data. {advice} To pay for "
-        f"all rounds as they were, pass --rounds 1:{longest}"
+        f"{runs[0].names[client]!r} missed rounds that made {missed_by_client[client]:.0%} "
+        "of the gain, so the amounts would follow attendance and not data. "
+        f"{_suggest_rounds(attendance, round_count)} To pay for "
+        f"all rounds as they were, pass --rounds 1:{round_count}"
     )
 
 
-def _presence(run: StoredRun) -> np.ndarray:
-    """Rounds × clients."""
-    return np.concatenate([np.tile(g.coalitions.any(axis=0), (g.rounds, 1)) for g in run.games])
+def _suggest_rounds(attendance: Sequence[np.ndarray], round_count: int) -> str:
+    """Return a sentence on the longest stretch of rounds that no client missed in any run."""
+    nobody_absent = [
+        all(present[index].all() for present in attendance if index < len(present))
+        for index in range(round_count)
+    ]
+    # Each row holds the start of a stretch and the index just after its end.
+    stretches = np.flatnonzero(np.diff([False, *nobody_absent, False])).reshape(-1, 2)
+    if len(stretches) == 0:
+        return "No round had every client."
+    start, end = stretches[np.diff(stretches).argmax()]
+    return (
+        f"Every client took part in rounds {start + 1} to {end}, which --rounds "
+        f"{start + 1}:{end} pays for."
+    )
+
+
+def _attendance(run: StoredRun) -> np.ndarray:
+    """Return whether each client took part in each round of a run (rounds × clients)."""
+    return np.concatenate(
+        [np.tile(game.coalitions.any(axis=0), (game.rounds, 1)) for game in run.games]
+    )

@@ -1,30 +1,36 @@
-"""Valuing clients by retraining: a federation for each coalition, solved on the runs' mean game.
+"""This method values clients by training a federation for each coalition.
 
-There are two uncertainties. Luck is what differs between replicates, and shrinks with more of them.
-The data's range is what other test rows would change, and does not. See docs/partners.md.
+It solves the mean of the runs' games, and gives two uncertainties. Run-to-run variation is what
+differs between replicates, and shrinks with more of them. The 95% confidence interval shows what
+other test rows would change, and does not shrink. See docs/partners.md.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedsweep.games.game import Game
 from fedsweep.games.shares import ROUNDING, to_shares
 from fedsweep.metrics import METRICS, score_text, title
 from fedsweep.statements.evidence import Evidence
 from fedsweep.statements.valuation import AMOUNT, DATA_RANGE, SHARE, StatementColumn, Valuation
-from fedsweep.sweep.valuation.runs import MASKS, OVER_STRATEGIES, Run, Runs
-from fedsweep.sweep.valuation.values import exact_worths, totals
-from fedsweep.sweep.valuation.variation import group_means, half_width, luck_half_width
+from fedsweep.sweep.valuation.runs import BIT_MASK_NOTE, OVER_STRATEGIES, Run, SolvedRuns
+from fedsweep.sweep.valuation.values import exact_utilities, totals
+from fedsweep.sweep.valuation.variation import group_means, half_width, run_to_run_half_width
 
 _SMALL_GAIN = 0.1
 """A gain is small under this fraction of the way from the base rate to a perfect score."""
-_SMALL_LEAD, _HARM = 0.05, 0.01
-"""Fractions of the gain: the federation's lead over its best member, and a member's harm."""
-_WIDE_RANGE, _WORTH_SPLITTING = 0.2, 0.02
-"""Fractions of the budget: the width of a share's range, and the gain from entering as two."""
+_SMALL_LEAD = 0.05
+"""The federation's lead over its best member is small up to this fraction of the gain."""
+_NOTABLE_HARM = 0.01
+"""A client harms the model if leaving it out adds more than this fraction of the gain."""
+_WIDE_INTERVAL = 0.2
+"""A share's confidence interval is wide if it spans more than this fraction of the budget."""
+_NOTABLE_SPLITTING_GAIN = 0.02
+"""A statement warns if splitting into two would earn a client this fraction of the budget."""
 _MEDIAN_ERROR = 0.6745
 """The median of a normal error's size, in standard deviations."""
 _WELL_ALONE = 2 / 3
@@ -33,7 +39,8 @@ _WELL_ALONE = 2 / 3
 _COLUMNS = [
     StatementColumn("alone", "Score alone", "score", "a model trained on this client's rows only"),
     StatementColumn("without", "Score without", "score", "a model trained by all the others"),
-    *(SHARE, AMOUNT),
+    SHARE,
+    AMOUNT,
     StatementColumn(
         "luck",
         "Luck",
@@ -41,26 +48,32 @@ _COLUMNS = [
         "how far chance in training and in drawing the test rows may have moved the share, with "
         "95% confidence. More replicates shrink it",
     ),
-    *(DATA_RANGE, OVER_STRATEGIES),
+    DATA_RANGE,
+    OVER_STRATEGIES,
 ]
 _STEPS = [
     f"tables/utilities.csv holds the final score of each coalition's own federation in each run. "
-    f"{MASKS} Coalition 0 knows only the base rate.",
+    f"{BIT_MASK_NOTE} Coalition 0 knows only the base rate.",
     "tables/values.csv holds each run's solution of that game.",
     "A client's total is the solution of the runs' mean game, which for Shapley values is the mean "
     "of its values. Its share is that total, or zero if it is negative, over the sum of those.",
 ]
-_UNPAID = (
+_UNPAID_STEP = (
     "A client that statement.json marks like_noise or one_class has a total of zero. That mark "
     "comes from the data, not the games."
 )
 
 
 def solve(evidence: Evidence) -> Valuation:
+    """Return the clients' shares from retrained games. Without a clear gain, nobody is paid."""
     runs = Retrained(evidence)
-    ends, metric = runs.ends, runs.conventions.utility
-    scores = {"base_rate": float(ends.base_rate.mean()), "everyone": float(ends.everyone.mean())}
-    base, everyone = (score_text(metric, score) for score in scores.values())
+    metric = runs.metric
+    scores = {
+        "base_rate": float(runs.key_scores.base_rate.mean()),
+        "everyone": float(runs.key_scores.everyone.mean()),
+    }
+    base = score_text(metric, scores["base_rate"])
+    everyone = score_text(metric, scores["everyone"])
     why = [
         f"Together they train a model whose {title(metric)} on test data is {everyone}; a guess "
         f"from how common each label is gives {base}. The shares divide that gain. We trained a "
@@ -68,234 +81,345 @@ def solve(evidence: Evidence) -> Valuation:
         "So a client is paid for how useful its rows are, and not for how many it has. Where any "
         "one client alone would do nearly as well as all, the shares are nearly equal.",
     ]
-    steps = [*_STEPS, *[_UNPAID] * bool(runs.unpaid.any())]
-    explanation = runs.explanation("Retraining", "game", why, _COLUMNS, steps)
+    steps = [*_STEPS, _UNPAID_STEP] if runs.unpaid.any() else list(_STEPS)
+    explanation = runs.explanation(
+        subject="Retraining", averaged="game", why=why, columns=_COLUMNS, steps=steps
+    )
     gain = f"Test {title(metric)}: {everyone} with every partner, and {base} from the base rate."
     valuation = Valuation(
-        runs.shares,
-        replace(explanation, summary=[*explanation.summary, gain]),
+        values=runs.shares,
+        explanation=replace(explanation, summary=[*explanation.summary, gain]),
         intervals=runs.intervals,
         figures={"scores": scores, "gain_interval": runs.gain_interval},
         party_figures={
-            "alone": _mean(ends.alone),
-            "without": _mean(ends.without),
+            "alone": _mean_over_runs(runs.key_scores.alone),
+            "without": _mean_over_runs(runs.key_scores.without),
             "luck": runs.luck,
-            "share_as_two": runs.share_as_two,
+            "share_as_two": runs.share_if_split,
         },
         warnings=list(runs.warnings()) if runs.pays else [],
     )
+    valuation = runs.with_run_figures(valuation, runs.shares_of_runs)
     if runs.pays:
-        return runs.completed(valuation, runs.shares_of)
-    reason = f"together the clients reach a test {title(metric)} of {everyone}, which cannot be "
-    reason += f"told from the {base} of a guess from how common each label is"
-    return runs.completed(valuation, runs.shares_of).withheld(reason)
+        return valuation
+    return valuation.withheld(
+        f"together the clients reach a test {title(metric)} of {everyone}, which cannot be "
+        f"told from the {base} of a guess from how common each label is"
+    )
 
 
-class _Ends(NamedTuple):
+class _KeyScores(NamedTuple):
     """Each run's scores of the smallest and the largest coalitions."""
 
     base_rate: np.ndarray
+    """The empty coalition's score (runs,)."""
     everyone: np.ndarray
+    """The score of all clients together (runs,)."""
     alone: np.ndarray
-    """Runs × clients, like ``without``."""
+    """Each client's score by itself (runs × clients)."""
     without: np.ndarray
+    """For each client, the score of all the others (runs × clients)."""
 
 
-class Retrained(Runs):
-    """The games are averaged first and solved once, since clipping each replicate would be biased.
+class Retrained(SolvedRuns):
+    """The clients' shares and their uncertainty, from runs that trained a model per coalition.
 
-    A client whose labels look random or are all one is ``unpaid``. The first rules paid it if it
-    did well alone.
+    Attributes:
+        unpaid: Whether each client gets nothing, because its labels look random or are all equal.
+        earned: Each client's value in the runs' mean game, in units of the metric.
+        values: ``earned``, but zero for the unpaid clients.
+        gain: The sum of the positive ``values``.
+        pays: Whether the gain is clear enough for anyone to be paid.
+        shares: Each client's fraction of the budget.
     """
 
     def __init__(self, evidence: Evidence) -> None:
+        """Solve the mean of the runs' games, and decide who is paid."""
         super().__init__(evidence)
-        self.metric, parties = self.conventions.utility, self.facts["parties"].values()
+        self.metric = self.conventions.utility
         self.sign = self.games[0][0].scales[self.metric].sign
-        self.draws = [(run["seed"], run["replicate"]) for run in self.paying]
-        self.unpaid = self.random_labels = np.array([p.get("like_noise", False) for p in parties])
-        if self.random_labels.any() and self.first_rules:
-            adds = self.sign * _mean(self.ends.alone - self.ends.base_rate[:, None])
-            self.unpaid = self.random_labels & (adds < _WELL_ALONE * np.nanmax(adds))
-        self.one_class = np.array([p.get("one_class", False) for p in parties])
-        self.unpaid = self.unpaid | self.one_class
-        self.earned = self.totals.mean(axis=0)
-        if not self.conventions.solver.linear:
-            worths = [exact_worths(game, self.conventions)[0] for (game,) in self.games]
-            self.earned = self.conventions.solve(np.mean(worths, axis=0))
+        self.seeds_and_replicates = [(run["seed"], run["replicate"]) for run in self.paying]
+        parties = self.facts["parties"].values()
+        self.one_class = np.array([party.get("one_class", False) for party in parties])
+        self.unpaid = self._unpaid_for_random_labels() | self.one_class
+        self.earned = self._solve_mean_game()
         self.values = self.earned * ~self.unpaid
         self.gain = float(self.values.clip(min=0).sum())
         self.pays = self.first_rules or min(self.gain, self.gain_interval[0]) > ROUNDING
-        self.shares = self.shares_from(self.earned)
+        self.shares = self.shares_from_totals(self.earned)
+
+    def _unpaid_for_random_labels(self) -> np.ndarray:
+        """Return whether each client goes unpaid because its labels look random."""
+        parties = self.facts["parties"].values()
+        random_labels = np.array([party.get("like_noise", False) for party in parties])
+        if not (random_labels.any() and self.first_rules):
+            return random_labels
+        # The first edition of the rules still pays such a client if it does well alone.
+        scores = self.key_scores
+        gains_alone = self.sign * _mean_over_runs(scores.alone - scores.base_rate[:, None])
+        return random_labels & (gains_alone < _WELL_ALONE * np.nanmax(gains_alone))
+
+    def _solve_mean_game(self) -> np.ndarray:
+        """Return each client's value in the mean of the runs' games."""
+        # Games are averaged first and solved once, since clipping each replicate would be biased.
+        if self.conventions.solver.linear:
+            return self.totals.mean(axis=0)
+        utilities = [exact_utilities(game, self.conventions)[0] for (game,) in self.games]
+        return self.conventions.solve(np.mean(utilities, axis=0))
 
     @cached_property
     def gain_interval(self) -> list[float]:
-        """The 95% interval of everyone's gain on other rows. Dealt clients' has no width.
+        """The 95% confidence interval [low, high] of all clients' joint gain over the base rate.
 
-        Drawn test sets come to cover all rows, but each is also the others' training set, which
-        about doubles the variance of a gain that is only noise.
+        It has no width if the test rows were not resampled, as for a partitioned dataset.
         """
-        gain, half = self.sign * float((self.ends.everyone - self.ends.base_rate).mean()), 0.0
+        scores = self.key_scores
+        gain = self.sign * float((scores.everyone - scores.base_rate).mean())
+        margin = 0.0
         if self.metric in self.games[0][0].resampled:
-            changes = ((g.resampled[self.metric] - g.scores[self.metric])[0] for (g,) in self.games)
-            # Every coalition's change measures the test set's noise, so even one run tells of it.
-            errors = [
-                np.nanmedian(abs(own - own[~g.coalitions.any(axis=1)][0])[g.coalitions.any(axis=1)])
-                for own, (g,) in zip(changes, self.games, strict=True)
-            ]
-            count, seeds = len(set(self.draws)), len({seed for seed, _ in self.draws})
-            share = min(1, 2 * self.facts["test_share"] + 1 / seeds)
-            half = float(half_width(np.mean(errors) / _MEDIAN_ERROR * np.sqrt(share), count + 2))
-        return [gain - half, gain + half]
+            errors = [_median_bootstrap_error(game, self.metric) for (game,) in self.games]
+            repeats = len(set(self.seeds_and_replicates))
+            seeds = len({seed for seed, _ in self.seeds_and_replicates})
+            # Drawn test sets come to cover all rows, but each is also the others' training set,
+            # which about doubles the variance of a gain that is only noise.
+            variance_factor = min(1, 2 * self.facts["test_share"] + 1 / seeds)
+            stderr = np.mean(errors) / _MEDIAN_ERROR * np.sqrt(variance_factor)
+            margin = float(half_width(stderr, repeats + 2))
+        return [gain - margin, gain + margin]
 
-    def shares_from(self, totals: np.ndarray) -> np.ndarray:
-        """Totals (..., clients) as shares, of which the unpaid clients get none."""
+    def shares_from_totals(self, totals: np.ndarray) -> np.ndarray:
+        """Return totals (..., clients) as shares, of which the unpaid clients get none."""
         return to_shares(totals * ~self.unpaid, "clip") * self.pays
 
-    def shares_of(self, runs: Sequence[Run]) -> np.ndarray:
-        """The shares that some of the runs would give."""
-        return self.shares_from(np.mean([run["totals"] for run in runs], axis=0))
+    def shares_of_runs(self, runs: Sequence[Run]) -> np.ndarray:
+        """Return the shares that the mean totals of some runs would give."""
+        return self.shares_from_totals(np.mean([run["totals"] for run in runs], axis=0))
 
-    def _luck(self, values: np.ndarray) -> np.ndarray | None:
-        return luck_half_width(self.draws, values)
+    def _run_to_run_half_width(self, values: np.ndarray) -> np.ndarray | None:
+        """Return half the 95% interval of the mean of a row per run, or None without repeats."""
+        return run_to_run_half_width(self.seeds_and_replicates, values)
 
-    def _other_rows(self, changes: np.ndarray) -> np.ndarray | None:
-        """Half a 95% interval from each run's bootstrap.
+    def _bootstrap_half_width(self, changes: np.ndarray) -> np.ndarray | None:
+        """Return half a 95% interval, from how each run's row changed on resampled test rows.
 
-        Drawn test sets come to cover all rows, so the variance is scaled by their share.
+        Without at least two seeds or replicates, the result is None.
         """
-        if len(each := group_means(self.draws, changes)) < 2:
+        by_repeat = group_means(self.seeds_and_replicates, changes)
+        if len(by_repeat) < 2:
             return None
-        return half_width(each.std(axis=0, ddof=1) * np.sqrt(self.facts["test_share"]), len(each))
+        # Drawn test sets come to cover all rows, so the variance is scaled by their share.
+        stderr = by_repeat.std(axis=0, ddof=1) * np.sqrt(self.facts["test_share"])
+        return half_width(stderr, len(by_repeat))
 
-    def _share_ends(
-        self, changes: np.ndarray, spread: Callable[[np.ndarray], Any]
+    def _share_intervals(
+        self, changes: np.ndarray, half_width_of: Callable[[np.ndarray], Any]
     ) -> np.ndarray | None:
-        """Each share's low and high end, from changes in the totals, to first order.
+        """Return each share's low and high end (clients × 2) to first order, or None if unknown.
 
-        A client whose total is safely negative gets nothing whatever happens.
+        Args:
+            changes: How the clients' totals vary (runs × clients).
+            half_width_of: Turns such an array into half a 95% interval for each client, or None.
         """
-        if not self.pays or (own := spread(changes)) is None:
+        if not self.pays:
+            return None
+        total_margins = half_width_of(changes)
+        if total_margins is None:
             return None
         if self.gain <= ROUNDING:
             return np.tile([0.0, 1.0], (len(self.names), 1))
-        changes = changes * (self.values + own > 0) * ~self.unpaid
-        moved = (changes - self.shares * changes.sum(axis=1, keepdims=True)) / self.gain
-        width, centre = spread(moved), self.values / self.gain
-        return np.stack([centre - width, centre + width], axis=1).clip(0, 1)
+        # A client whose total is safely negative gets nothing whatever happens.
+        changes = changes * (self.values + total_margins > 0) * ~self.unpaid
+        share_changes = (changes - self.shares * changes.sum(axis=1, keepdims=True)) / self.gain
+        margins = half_width_of(share_changes)
+        centres = self.values / self.gain
+        return np.stack([centres - margins, centres + margins], axis=1).clip(0, 1)
 
     @cached_property
     def luck(self) -> np.ndarray | None:
-        """Half the 95% interval of each share over replicates."""
-        ends = self._share_ends(self.totals, self._luck)
-        return None if ends is None else np.abs(ends - self.shares[:, None]).max(axis=1)
+        """Each share's run-to-run variation, as half its 95% interval, or None if unknown."""
+        ends = self._share_intervals(self.totals, self._run_to_run_half_width)
+        if ends is None:
+            return None
+        return np.abs(ends - self.shares[:, None]).max(axis=1)
 
     @cached_property
     def intervals(self) -> np.ndarray | None:
-        """Each share's interval, from how the games change on bootstrap samples of test rows."""
+        """Each share's 95% confidence interval (clients × 2) by bootstrap, or None if unknown."""
         if self.metric not in self.games[0][0].resampled:
             return None
-        again = [totals([replace(g, scores=g.resampled)], self.conventions) for (g,) in self.games]
-        return self._share_ends(again - self.totals, self._other_rows)
+        resampled_totals = [
+            totals([replace(game, scores=game.resampled)], self.conventions)
+            for (game,) in self.games
+        ]
+        return self._share_intervals(resampled_totals - self.totals, self._bootstrap_half_width)
 
     @cached_property
-    def _by_size(self) -> np.ndarray:
-        """Mean scores (runs × 2 × sizes × clients) of coalitions without and with each client."""
-        count = len(self.names)
-        sums = np.zeros((2, len(self.games), 2, count + 1, count))
-        for place, (game,) in enumerate(self.games):
-            members, scores = game.coalitions, game.scores[self.metric][0]
-            sizes = members.sum(axis=1) == np.arange(count + 1)[:, None]
-            for side, among in enumerate((~members, members)):
-                sums[:, place, side] = sizes * scores @ among, sizes @ among.astype(float)
-        return sums[0] / np.where(sums[1] > 0, sums[1], np.nan)
+    def _scores_by_size(self) -> np.ndarray:
+        """The mean score of the coalitions of each size that lack a client, and that include it.
+
+        The shape is runs × (without, with) × sizes × clients. NaN means no such coalition.
+        """
+        clients = len(self.names)
+        sums = np.zeros((len(self.games), 2, clients + 1, clients))
+        counts = np.zeros_like(sums)
+        for run, (game,) in enumerate(self.games):
+            members = game.coalitions
+            scores = game.scores[self.metric][0]
+            has_size = members.sum(axis=1) == np.arange(clients + 1)[:, None]
+            for side, selected in enumerate((~members, members)):
+                sums[run, side] = (has_size * scores) @ selected
+                counts[run, side] = has_size @ selected.astype(float)
+        return sums / np.where(counts > 0, counts, np.nan)
 
     @cached_property
-    def ends(self) -> _Ends:
-        found = self._by_size
-        return _Ends(found[:, 0, 0, 0], found[:, 1, -1, 0], found[:, 1, 1], found[:, 0, -2])
+    def key_scores(self) -> _KeyScores:
+        """Each run's scores of nobody, of everyone, of each client alone, and of all but each."""
+        by_size = self._scores_by_size
+        return _KeyScores(
+            base_rate=by_size[:, 0, 0, 0],
+            everyone=by_size[:, 1, -1, 0],
+            alone=by_size[:, 1, 1],
+            without=by_size[:, 0, -2],
+        )
 
     @cached_property
-    def share_as_two(self) -> np.ndarray:
-        """The share that a client would get by entering as two halves, or NaN.
+    def share_if_split(self) -> np.ndarray:
+        """The share that each client would get by splitting into two partners, or NaN if unknown.
 
         Each half is taken to add, to any coalition, the part of the whole's gain that it achieves
-        alone. The two together are the client as it is.
+        alone. The two halves together are the client as it is.
         """
-        count = len(self.names)
-        usual = self.conventions.concept == "shapley" and self.conventions.empty != "omit"
-        if "halves" not in self.paying[0] or not (usual and self.pays) or self.gain <= ROUNDING:
-            return np.full(count, np.nan)
-        without, joined = self.sign * _mean(self._by_size)
-        adds, sizes = joined[1:] - without[:-1], np.arange(count)[:, None]
-        halves = self.sign * np.mean([run["halves"] for run in self.paying], axis=0) - without[0]
-        part = (halves / np.where(adds[0] > ROUNDING, adds[0], np.nan)).clip(0, 1)
-        weights = 2 * (part * (count - sizes) + (1 - part) * (sizes + 1)) / (count * (count + 1))
-        more = (np.nan_to_num(adds) * (weights - 1 / count)).sum(axis=0)
-        return ((self.values + more) / self.gain).clip(0, 1) * ~self.unpaid
+        clients = len(self.names)
+        is_plain_shapley = (
+            self.conventions.concept == "shapley" and self.conventions.empty != "omit"
+        )
+        halves_were_trained = "halves" in self.paying[0]
+        if not (halves_were_trained and is_plain_shapley and self.pays) or self.gain <= ROUNDING:
+            return np.full(clients, np.nan)
+        without, joined = self.sign * _mean_over_runs(self._scores_by_size)
+        marginals = joined[1:] - without[:-1]  # What a client adds to a coalition of each size.
+        sizes = np.arange(clients)[:, None]
+        half_scores = np.mean([run["halves"] for run in self.paying], axis=0)
+        half_gains = self.sign * half_scores - without[0]
+        whole_gains = np.where(marginals[0] > ROUNDING, marginals[0], np.nan)
+        fraction = (half_gains / whole_gains).clip(0, 1)
+        # The half that joins first adds that fraction, and the half that joins second the rest.
+        joining_first = fraction * (clients - sizes)
+        joining_second = (1 - fraction) * (sizes + 1)
+        weights = 2 * (joining_first + joining_second) / (clients * (clients + 1))
+        extra = (np.nan_to_num(marginals) * (weights - 1 / clients)).sum(axis=0)
+        return ((self.values + extra) / self.gain).clip(0, 1) * ~self.unpaid
 
     def warnings(self) -> Iterator[str]:
-        """Reasons why the shares may mean little."""
-        base, everyone, alone, without = self.ends
-        metric, gain = title(self.metric), self.sign * float((everyone - base).mean())
-        shown = partial(score_text, self.metric)
-        together = f"{metric} is {shown(everyone.mean())}"
-        perfect = float(self.metric in METRICS and self.sign > 0)
-        if gain <= max(_SMALL_GAIN * abs(perfect - base.mean()), self._doubt(everyone - base)):
+        """Yield a sentence for each reason why the shares may mean little."""
+        base = self.key_scores.base_rate
+        gains = self.key_scores.everyone - base
+        gain = self.sign * float(gains.mean())
+        perfect_score = 1.0 if self.metric in METRICS and self.sign > 0 else 0.0
+        small_gain = _SMALL_GAIN * abs(perfect_score - base.mean())
+        if gain <= max(small_gain, self._noise_margin(gains)):
             yield (
-                f"The federation barely beats the base rate: its {together}, and knowing only how "
-                f"common each label is gives {shown(base.mean())}. So the shares say little."
+                f"The federation barely beats the base rate: its {self._joint_score_text}, and "
+                "knowing only how common each label is gives "
+                f"{score_text(self.metric, base.mean())}. So the shares say little."
             )
             return
-        leads = self.sign * _mean(everyone[:, None] - alone)
+        yield from self._warn_of_small_lead(gain)
+        for client in range(len(self.names)):
+            yield from self._warn_of_harm(client, gain)
+            yield from self._warn_of_unpaid(client)
+        yield from self._warn_of_wide_intervals()
+        yield from self._warn_of_splitting()
+
+    @property
+    def _joint_score_text(self) -> str:
+        """A phrase such as "accuracy is 91.0%" for the model that all clients train together."""
+        score = score_text(self.metric, self.key_scores.everyone.mean())
+        return f"{title(self.metric)} is {score}"
+
+    def _warn_of_small_lead(self, gain: float) -> Iterator[str]:
+        """Yield a warning if one client alone achieves nearly all of the federation's ``gain``."""
+        scores = self.key_scores
+        leads = self.sign * _mean_over_runs(scores.everyone[:, None] - scores.alone)
         if (leads <= _SMALL_LEAD * gain).any():
             best = int(np.nanargmin(leads))
+            alone = score_text(self.metric, _mean_over_runs(scores.alone)[best])
             yield (
-                f"The federation barely beats its best member, if at all: its {together}, and "
-                f"{self.names[best]!r} alone reaches {shown(_mean(alone)[best])}."
+                "The federation barely beats its best member, if at all: its "
+                f"{self._joint_score_text}, and {self.names[best]!r} alone reaches {alone}."
             )
-        for client, name in enumerate(self.names):
-            lost = self.sign * (without[:, client] - everyone)
-            if lost.mean() > max(_HARM * gain, self._doubt(lost)):
-                yield (
-                    f"{name!r} harms the model: with everyone {together}, and without it "
-                    f"{shown(without[:, client].mean())}."
-                )
-            elif self.earned[client] < 0:
-                yield f"{name!r} harms the model in the average coalition, so it gets nothing."
-            if self.one_class[client]:
-                yield f"All rows of {name!r} have one label, so they earn nothing."
-            elif self.unpaid[client]:
-                kept = max(0, self.earned[client])
-                yield (
-                    f"The labels of {name!r} look random: a model of everyone's rows predicts the "
-                    "others' labels, and not these. So it gets nothing."
-                    + f" Chance alone would have earned it {kept / (kept + self.gain):.1%}."
-                    * bool(kept)
-                )
-        widest = 0 if self.intervals is None else np.ptp(self.intervals, axis=1).max()
-        if widest > _WIDE_RANGE:
+
+    def _warn_of_harm(self, client: int, gain: float) -> Iterator[str]:
+        """Yield a warning if a client worsens the joint model, or that of the average coalition."""
+        name = self.names[client]
+        without = self.key_scores.without[:, client]
+        harm = self.sign * (without - self.key_scores.everyone)
+        if harm.mean() > max(_NOTABLE_HARM * gain, self._noise_margin(harm)):
+            yield (
+                f"{name!r} harms the model: with everyone {self._joint_score_text}, and without it "
+                f"{score_text(self.metric, without.mean())}."
+            )
+        elif self.earned[client] < 0:
+            yield f"{name!r} harms the model in the average coalition, so it gets nothing."
+
+    def _warn_of_unpaid(self, client: int) -> Iterator[str]:
+        """Yield a warning if a client gets nothing because of its labels."""
+        name = self.names[client]
+        if self.one_class[client]:
+            yield f"All rows of {name!r} have one label, so they earn nothing."
+        elif self.unpaid[client]:
+            warning = (
+                f"The labels of {name!r} look random: a model of everyone's rows predicts the "
+                "others' labels, and not these. So it gets nothing."
+            )
+            forfeited = max(0, self.earned[client])
+            if forfeited:
+                share = forfeited / (forfeited + self.gain)
+                warning += f" Chance alone would have earned it {share:.1%}."
+            yield warning
+
+    def _warn_of_wide_intervals(self) -> Iterator[str]:
+        """Yield a warning if other test rows could move some share far."""
+        if self.intervals is None:
+            return
+        widest = np.ptp(self.intervals, axis=1).max()
+        if widest > _WIDE_INTERVAL:
             yield (
                 "The test set is too small to tell the clients apart: other test rows could move a "
                 f"share within a range of {100 * widest:.0f} points."
             )
-        more = np.nan_to_num(self.share_as_two - self.shares)
-        if more.max() >= _WORTH_SPLITTING:
-            most, others = int(more.argmax()), int((more >= _WORTH_SPLITTING).sum()) - 1
-            yield (
-                f"{self.names[most]!r} would gain by entering as two: in two halves it would get "
-                f"about {self.share_as_two[most]:.0%} instead of {self.shares[most]:.0%}."
-                + f" So would {others} more." * bool(others)
-                + " Agree on who counts as one client before paying."
-            )
 
-    def _doubt(self, values: np.ndarray) -> float:
-        """How far luck may have moved the mean of these, or zero for a single run."""
-        spread = self._luck(values)
-        return 0.0 if spread is None else float(spread)
+    def _warn_of_splitting(self) -> Iterator[str]:
+        """Yield a warning if some client would be paid notably more by splitting into two."""
+        extra = np.nan_to_num(self.share_if_split - self.shares)
+        if extra.max() < _NOTABLE_SPLITTING_GAIN:
+            return
+        client = int(extra.argmax())
+        warning = (
+            f"{self.names[client]!r} would gain by entering as two: in two halves it would get "
+            f"about {self.share_if_split[client]:.0%} instead of {self.shares[client]:.0%}."
+        )
+        others = int((extra >= _NOTABLE_SPLITTING_GAIN).sum()) - 1
+        if others:
+            warning += f" So would {others} more."
+        yield warning + " Agree on who counts as one client before paying."
+
+    def _noise_margin(self, values: np.ndarray) -> float:
+        """Return half the 95% interval of the mean of a value per run, or zero without repeats."""
+        margin = self._run_to_run_half_width(values)
+        return 0.0 if margin is None else float(margin)
 
 
-def _mean(by_run: np.ndarray) -> np.ndarray:
-    """The mean over the runs whose sample has the coalition, or NaN if none has."""
+def _median_bootstrap_error(game: Game, metric: str) -> Any:
+    """Return the median distance by which resampling the test rows moves a coalition's gain."""
+    # Every coalition's change measures the test set's noise, so even one run tells of it.
+    changes = (game.resampled[metric] - game.scores[metric])[0]
+    has_members = game.coalitions.any(axis=1)
+    change_of_base_rate = changes[~has_members][0]
+    return np.nanmedian(abs(changes - change_of_base_rate)[has_members])
+
+
+def _mean_over_runs(by_run: np.ndarray) -> np.ndarray:
+    """Return the mean over the first axis, skipping NaN, which marks an unsampled coalition."""
     counts = np.isfinite(by_run).sum(axis=0)
     return np.nansum(by_run, axis=0) / np.where(counts > 0, counts, np.nan)

@@ -1,4 +1,4 @@
-"""Valuing clients round by round: solve each round's game, and average the runs' shares."""
+"""This method values clients by solving each round's game and averaging the runs' shares."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -11,11 +11,18 @@ from fedsweep.games.shares import ROUNDING
 from fedsweep.metrics import score_text, title
 from fedsweep.statements.evidence import Evidence
 from fedsweep.statements.valuation import AMOUNT, SHARE, StatementColumn, Valuation
-from fedsweep.sweep.valuation.runs import MASKS, OVER_STRATEGIES, Run, Runs, run_shares
-from fedsweep.sweep.valuation.values import first_and_last, gained, total_stderr
+from fedsweep.sweep.valuation.runs import (
+    BIT_MASK_NOTE,
+    OVER_STRATEGIES,
+    Run,
+    SolvedRuns,
+    run_shares,
+)
+from fedsweep.sweep.valuation.values import first_and_last_scores, made_a_gain, total_stderr
 
 _COLUMNS = [
-    *(SHARE, AMOUNT),
+    SHARE,
+    AMOUNT,
     StatementColumn(
         "replicate_range",
         "Over replicates",
@@ -31,8 +38,8 @@ _COLUMNS = [
     ),
 ]
 _STEPS = [
-    f"tables/utilities.csv holds each coalition's scores in each round. {MASKS} Coalition 0 is "
-    "the model before the round.",
+    f"tables/utilities.csv holds each coalition's scores in each round. {BIT_MASK_NOTE} "
+    "Coalition 0 is the model before the round.",
     "tables/values.csv holds each round's solution of that game. (A prenucleolus has none: it "
     "solves the weighted sum of the rounds' games.)",
     "A client's total in a run is the sum of its values times the round weights, which "
@@ -43,72 +50,98 @@ _STEPS = [
 
 
 def solve(evidence: Evidence) -> Valuation:
-    runs = Runs(evidence)
+    """Return the clients' shares from per-round games. Without a gain, nobody is paid."""
+    runs = SolvedRuns(evidence)
+    metric = runs.conventions.utility
     first, last = evidence.facts["rounds"]
-    for run, games, own in zip(runs.paying, runs.games, runs.totals, strict=True):
-        run["gained"] = runs.first_rules or gained(games, runs.conventions.utility, own)
+    for run, games, totals in zip(runs.paying, runs.games, runs.totals, strict=True):
+        run["gained"] = runs.first_rules or made_a_gain(games, metric, totals)
     why = (
-        f"In each round of training we scored, by {title(runs.conventions.utility)} on test data, "
+        f"In each round of training we scored, by {title(metric)} on test data, "
         f"the model that each group of clients would have made. A client is paid by {runs.paid_by} "
         f"in that score, over rounds {first} to {last}.{runs.scope}"
     )
-    explanation = runs.explanation(f"Rounds {first} to {last}", "shares", [why], _COLUMNS, _STEPS)
+    explanation = runs.explanation(
+        subject=f"Rounds {first} to {last}",
+        averaged="shares",
+        why=[why],
+        columns=_COLUMNS,
+        steps=_STEPS,
+    )
     valuation = Valuation(
-        *(_mean_shares(runs.paying), explanation),
-        stderr=_stderr(runs),
-        headline=list(_luck(runs)),
+        values=_mean_shares(runs.paying),
+        explanation=explanation,
+        stderr=_sampling_stderr(runs),
+        headline=_noise_warnings(runs),
         notes=list(_notes(runs)),
     )
-    valuation = runs.completed(valuation, _mean_shares)
-    reason = None if runs.first_rules else _no_gain(runs)
-    return valuation.withheld(f"over rounds {first} to {last}, {reason}") if reason else valuation
+    valuation = runs.with_run_figures(valuation, _mean_shares)
+    reason = None if runs.first_rules else _reason_to_withhold(runs)
+    if reason:
+        return valuation.withheld(f"over rounds {first} to {last}, {reason}")
+    return valuation
 
 
 def _mean_shares(runs: Sequence[Run]) -> np.ndarray:
-    counting = [run for run in runs if run.get("gained", True)] or runs
-    return np.mean([run_shares(run) for run in counting], axis=0)
+    """Return each client's mean share over the runs that made a gain, or zeros if none did."""
+    counted_runs = [run for run in runs if run.get("gained", True)] or runs
+    return np.mean([run_shares(run) for run in counted_runs], axis=0)
 
 
-def _no_gain(runs: Runs) -> str | None:
-    """Games by round have no test rows to resample, so any gain at all counts."""
+def _reason_to_withhold(runs: SolvedRuns) -> str | None:
+    """Return a phrase that says why there is no gain to pay for, or None if there is a gain."""
     metric = runs.conventions.utility
     scale = runs.games[0][0].scales[metric]
-    before, after = np.mean([first_and_last(games, metric) for games in runs.games], axis=0)
-    went = f"{title(metric)} went from {score_text(metric, before)} to {score_text(metric, after)}"
+    before, after = np.mean([first_and_last_scores(games, metric) for games in runs.games], axis=0)
+    change = (
+        f"{title(metric)} went from {score_text(metric, before)} to {score_text(metric, after)}"
+    )
+    # Games by round have no test rows to resample, so any gain at all counts.
     if scale.sign * (after - before) <= ROUNDING:
-        return f"the model got no better. Its {went}"
+        return f"the model got no better. Its {change}"
     if scale.chance is not None and scale.sign * (after - scale.chance) <= ROUNDING:
         guess = score_text(metric, scale.chance)
-        return f"the model got no better than guessing, which scores {guess}. Its {went}"
-    return None if any(run["gained"] for run in runs.paying) else "no client's total is positive"
+        return f"the model got no better than guessing, which scores {guess}. Its {change}"
+    if not any(run["gained"] for run in runs.paying):
+        return "no client's total is positive"
+    return None
 
 
-def _luck(runs: Runs) -> Iterator[str]:
-    """The figures are those of docs/flower.md."""
+def _noise_warnings(runs: SolvedRuns) -> list[str]:
+    """Return a warning that amounts vary from run to run, if there are several real clients."""
     if runs.facts.get("origin", "dealt") == "dealt" or len(runs.names) < 2:
-        return
-    shares = [run_shares(run) for run in runs.paying if run["gained"]]
-    moved = [budget_moved(*pair) for pair in combinations(shares[:100], 2)]
-    own = f" Between two of these runs, {np.mean(moved):.0%} of it moves." if moved else ""
-    yield (
+        return []
+    # The figures are those of docs/flower.md.
+    warning = (
         "Much of these amounts may be luck. Values by round follow the initial model: in trials, "
-        "another one moved 2% to 25% of the budget." + own
+        "another one moved 2% to 25% of the budget."
     )
+    shares = [run_shares(run) for run in runs.paying if run["gained"]]
+    moved = [budget_moved(one, other) for one, other in combinations(shares[:100], 2)]
+    if moved:
+        warning += f" Between two of these runs, {np.mean(moved):.0%} of it moves."
+    return [warning]
 
 
-def _stderr(runs: Runs) -> np.ndarray | None:
-    """Each share's standard error from sampling coalitions, to first order. None if it is zero."""
+def _sampling_stderr(runs: SolvedRuns) -> np.ndarray | None:
+    """Return each share's first-order standard error from sampling coalitions, or None if zero."""
     if all(game.method == "exact" for games in runs.games for game in games):
         return None
     errors = np.array([total_stderr(games, runs.conventions) for games in runs.games])
     errors /= np.maximum(runs.totals.clip(min=0).sum(axis=1, keepdims=True), ROUNDING)
-    error = np.minimum(1, np.linalg.norm(errors, axis=0) / len(errors))
-    return error if error.any() else None
+    error_of_mean = np.minimum(1, np.linalg.norm(errors, axis=0) / len(errors))
+    return error_of_mean if error_of_mean.any() else None
 
 
-def _notes(runs: Runs) -> Iterator[str]:
+def _notes(runs: SolvedRuns) -> Iterator[str]:
+    """Yield notes that count the runs with a negative total, and the runs without a gain."""
     count = len(runs.totals)
-    if clipped := int((runs.totals < -ROUNDING).any(axis=1).sum()):
+    clipped = int((runs.totals < -ROUNDING).any(axis=1).sum())
+    if clipped:
         yield f"In {clipped} of {count} runs a negative total counted as zero."
-    if idle := sum(not run["gained"] for run in runs.paying):
-        yield f"The model got no better in {idle} of {counted(count, 'run')}, so those pay nothing."
+    without_gain = sum(not run["gained"] for run in runs.paying)
+    if without_gain:
+        yield (
+            f"The model got no better in {without_gain} of {counted(count, 'run')}, so those pay "
+            "nothing."
+        )

@@ -1,4 +1,7 @@
-"""What valuing by rounds and by retraining share: both pool several runs on the same clients."""
+"""This module pools several runs on the same clients, for valuing by rounds or by retraining.
+
+A client's total in a run is its value summed over the run's rounds, with the rounds' weights.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -21,140 +24,192 @@ from fedsweep.sweep.valuation.values import round_values, round_weights, totals
 Run = Mapping[str, Any]
 """An entry of a statement's ``runs`` or ``other_runs``."""
 
-MASKS = "A coalition is a bit mask: the first client in the table is bit 0, the next bit 1."
+BIT_MASK_NOTE = "A coalition is a bit mask: the first client in the table is bit 0, the next bit 1."
 OVER_STRATEGIES = StatementColumn(
     "strategy_range",
     "Over strategies",
     "{:,.2f}",
     "the least and most that one strategy would pay, on the chosen replicates",
 )
+_NO_REPLICATES = "There are no replicates, so how far chance moves these amounts is unknown."
 
 
-class Runs:
-    """The paying runs of some evidence, each solved for its clients' totals."""
+class SolvedRuns:
+    """The runs that decide a payout, each solved for its clients' total values.
+
+    Attributes:
+        games: Each run's games.
+        names: The clients' names.
+        totals: Each client's weighted sum of values over the rounds (runs × clients).
+        paying: Each run's entry in statement.json, with its totals.
+    """
 
     def __init__(self, evidence: Evidence) -> None:
-        self.facts, self.games = evidence.facts, list(evidence.games.values())
+        """Solve every run's games under the conventions that the evidence names."""
+        self.facts = evidence.facts
+        self.games = list(evidence.games.values())
         self.conventions = conventions_of(evidence)
         self.names = list(self.facts["parties"])
         self.totals = np.array([totals(games, self.conventions) for games in self.games])
         self.first_rules = evidence.first_rules
         self.paying: list[dict[str, Any]] = [
-            {**run, "totals": own.tolist()}
-            for run, own in zip(self.facts["runs"], self.totals, strict=True)
+            {**run, "totals": run_totals.tolist()}
+            for run, run_totals in zip(self.facts["runs"], self.totals, strict=True)
         ]
 
     @property
     def paid_by(self) -> str:
-        """The end of the sentence "A client is paid by"."""
+        """The solution concept in words, to complete the sentence "A client is paid by"."""
         if self.conventions.concept == "shapley":
             return "what it adds, on average, to the others"
         return f"the rule {self.conventions.concept}"
 
     @property
     def scope(self) -> str:
-        """Sentences on how many runs there are, and on what the metric is."""
-        mean = f" The figures are the mean of {counted(len(self.paying), 'run')}."
-        return mean * (len(self.paying) > 1) + explained(self.conventions.utility)
+        """Sentences, each led by a space, on how many runs are averaged and what the metric is."""
+        text = ""
+        if len(self.paying) > 1:
+            text = f" The figures are the mean of {counted(len(self.paying), 'run')}."
+        return text + explained(self.conventions.utility)
 
     def explanation(
         self,
-        what: str,
-        pooled: str,
+        subject: str,
+        averaged: str,
         why: list[str],
         columns: list[StatementColumn],
         steps: list[str],
     ) -> Explanation:
-        """``what`` was valued, and the runs' ``pooled`` shares or game decide the amounts."""
-        facts, runs = self.facts, self.paying
-        federation = described({a: v for a, v in facts["federation"].items() if v != "retrain"})
-        by = f"the mean {pooled} of {len(runs)} runs" if runs[1:] else f"run {runs[0]['run_id']}"
+        """Return the text and the table's columns for a statement that pays by these runs.
+
+        Args:
+            subject: What was valued, such as "Rounds 1 to 10" or "Retraining".
+            averaged: What is averaged over the runs: "shares", or "game" for retraining.
+            why: The paragraphs that say how the shares came about.
+            columns: The table's columns, which follow the client's name and size.
+            steps: How to compute the shares by hand.
+        """
+        facts = self.facts
+        runs = self.paying
+        settings = {
+            axis: value for axis, value in facts["federation"].items() if value != "retrain"
+        }
+        if len(runs) > 1:
+            source = f"the mean {averaged} of {len(runs)} runs"
+        else:
+            source = f"run {runs[0]['run_id']}"
         strategies = ", ".join(sorted({run["strategy"] for run in runs}))
         conventions = ", ".join(f"{key} {value}" for key, value in facts["conventions"].items())
-        named = "rows" in facts["parties"][self.names[0]]
-        size = ("rows", "Rows") if named else ("size", "Examples")
+        if "rows" in facts["parties"][self.names[0]]:
+            size_column = StatementColumn("rows", "Rows", "{:,}")
+        else:
+            size_column = StatementColumn("size", "Examples", "{:,}")
         return Explanation(
             subject=facts["sweep"],
             summary=[
-                f"{what} of {federation}, by {by} ({strategies}).",
+                f"{subject} of {described(settings)}, by {source} ({strategies}).",
                 f"Conventions: {conventions}.",
             ],
             why=why,
-            columns=[StatementColumn(*size, "{:,}"), *columns],
-            conventions=self.conventions.meanings(facts["lower_is_better"], pooled == "game"),
+            columns=[size_column, *columns],
+            conventions=self.conventions.meanings(
+                facts["lower_is_better"], retrained=averaged == "game"
+            ),
             steps=steps,
-            csv_keys=("name", size[0], "share"),
+            csv_keys=("name", size_column.key, "share"),
             party="Client",
         )
 
-    def completed(self, valuation: Valuation, pool: Callable[[list[Run]], np.ndarray]) -> Valuation:
-        """The valuation with each run's figures, and ranges. ``pool`` gives some runs' shares."""
+    def with_run_figures(
+        self, valuation: Valuation, pool: Callable[[list[Run]], np.ndarray]
+    ) -> Valuation:
+        """Return the valuation with each run's figures and tables, and with alternative shares.
+
+        The alternatives are the shares that each single run, replicate and strategy would give.
+        ``pool`` returns the shares that a list of runs gives together.
+        """
         runs = [run | {"shares": run_shares(run).tolist()} for run in self.paying]
-        every = [*runs, *self.facts.get("other_runs", ())]
-
-        def over(varied: Callable[[Run], Any], held: Callable[[Run], Any]) -> list[np.ndarray]:
-            groups: dict[Any, list[Run]] = {}
-            chosen = set(map(held, runs))
-            for run in (run for run in every if held(run) in chosen):
-                groups.setdefault(varied(run), []).append(run)
-            return list(map(pool, groups.values()))
-
-        strategy, replicate = itemgetter("strategy"), itemgetter("seed", "replicate")
-        longest = max(sum(game.rounds for game in games) for games in self.games)
-        weights = round_weights(longest, self.conventions.weights).tolist()
-        once = "There are no replicates, so how far chance moves these amounts is unknown."
+        all_runs = [*runs, *self.facts.get("other_runs", ())]
+        strategy_of = itemgetter("strategy")
+        replicate_of = itemgetter("seed", "replicate")
+        by_replicate = _group_comparable(all_runs, runs, varied=replicate_of, fixed=strategy_of)
+        by_strategy = _group_comparable(all_runs, runs, varied=strategy_of, fixed=replicate_of)
+        round_count = max(sum(game.rounds for game in games) for games in self.games)
+        weights = round_weights(round_count, self.conventions.weights).tolist()
+        notes = list(valuation.notes)
+        if len({replicate_of(run) for run in all_runs}) < 2:
+            notes.append(_NO_REPLICATES)
         return replace(
             valuation,
             alternatives={
-                "run": [pool([run]) for run in every],
-                "replicate": over(replicate, strategy),
-                "strategy": over(strategy, replicate),
+                "run": [pool([run]) for run in all_runs],
+                "replicate": [pool(group) for group in by_replicate],
+                "strategy": [pool(group) for group in by_strategy],
             },
             figures={**valuation.figures, "round_weights": weights, "runs": runs},
-            notes=[*valuation.notes, *[once] * (len(set(map(replicate, every))) < 2)],
+            notes=notes,
             tables=self._tables(runs),
         )
 
     def _tables(self, runs: Sequence[Run]) -> dict[str, pl.DataFrame]:
-        rows = [
-            {key: run[key] for key in ("run_id", "strategy", "replicate", "file", "seed")}
-            | {"total": run["totals"][client], "share": run["shares"][client]}
-            | {"client": client, "name": name}
-            for run in runs
-            for client, name in enumerate(self.names)
-        ]
+        """Return the table "runs" of totals and shares, and "values" if each round has values."""
+        rows = []
+        for run in runs:
+            labels = {key: run[key] for key in ("run_id", "strategy", "replicate", "file", "seed")}
+            for client, name in enumerate(self.names):
+                figures = {"total": run["totals"][client], "share": run["shares"][client]}
+                rows.append({**labels, **figures, "client": client, "name": name})
         tables = {"runs": pl.DataFrame(rows)}
         if self.conventions.solver.by_round:
-            tables["values"] = pl.concat(
+            values = pl.concat(
                 values_table(run["run_id"], self.names, games, self.conventions)
                 for run, games in zip(runs, self.games, strict=True)
-            ).with_columns(pl.col("round") + self.facts["rounds"][0] - 1)
+            )
+            first_round = self.facts["rounds"][0]
+            tables["values"] = values.with_columns(pl.col("round") + first_round - 1)
         return tables
 
 
+def _group_comparable(
+    runs: Sequence[Run],
+    paying: Sequence[Run],
+    varied: Callable[[Run], Any],
+    fixed: Callable[[Run], Any],
+) -> list[list[Run]]:
+    """Group runs by the key ``varied``, keeping those whose key ``fixed`` some paying run has."""
+    allowed = {fixed(run) for run in paying}
+    groups: dict[Any, list[Run]] = {}
+    for run in runs:
+        if fixed(run) in allowed:
+            groups.setdefault(varied(run), []).append(run)
+    return list(groups.values())
+
+
 def conventions_of(evidence: Evidence) -> Conventions:
-    """The concept is set after parsing, which would import one that a statement names."""
-    given = evidence.facts["conventions"]
-    parsed = Conventions.parse(given | {"concept": None})
-    return replace(parsed, concept=given["concept"], rule=evidence.rule)
+    """Return the conventions that some evidence names, without importing any code."""
+    stated = evidence.facts["conventions"]
+    # The concept is set after parsing, which would import one that a statement names.
+    parsed = Conventions.parse(stated | {"concept": None})
+    return replace(parsed, concept=stated["concept"], rule=evidence.rule)
 
 
 def run_shares(run: Run) -> np.ndarray:
-    """All zero for a run that made no gain."""
-    among = np.array(run.get("took_part", True))
-    return to_shares(np.array(run["totals"]), "clip", among) * run.get("gained", True)
+    """Return the clients' shares by one run's totals, or all zeros if the run made no gain."""
+    took_part = np.array(run.get("took_part", True))
+    return to_shares(np.array(run["totals"]), "clip", took_part) * run.get("gained", True)
 
 
 def values_table(
     run_id: str, names: Sequence[str], games: Sequence[Game], conventions: Conventions
 ) -> pl.DataFrame:
-    """A run's value and its standard error, for each round and client."""
+    """Return a table of a run's value and its standard error, for each round and client."""
     values, stderr = round_values(games, conventions)
     methods = [game.method for game in games for _ in range(game.rounds)]
-    number, client = np.divmod(np.arange(values.size), len(names))
-    return pl.DataFrame({"run_id": run_id, "round": number + 1, "client": client}).with_columns(
+    round_index, client = np.divmod(np.arange(values.size), len(names))
+    table = pl.DataFrame({"run_id": run_id, "round": round_index + 1, "client": client})
+    return table.with_columns(
         value=values.ravel(),
         stderr=stderr.ravel(),
-        method=pl.Series(methods, dtype=pl.String).gather(number),
+        method=pl.Series(methods, dtype=pl.String).gather(round_index),
         name=pl.Series(names, dtype=pl.String).gather(client),
     )

@@ -1,4 +1,4 @@
-"""The evidence for paying one set of clients, gathered from a sweep's stored runs."""
+"""This module gathers the evidence for paying one set of clients from a sweep's stored runs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,10 +12,10 @@ from fedsweep.results.axes import recorded
 from fedsweep.results.federations import StoredRun, read_runs
 from fedsweep.results.record import Record
 from fedsweep.statements.evidence import RULES, Evidence
-from fedsweep.sweep.valuation.choice import choose, period
-from fedsweep.sweep.valuation.conventions import OPTIONS, Conventions, configured
+from fedsweep.sweep.valuation.choice import choose_rounds, choose_runs
+from fedsweep.sweep.valuation.conventions import PAYOUT_OPTIONS, Conventions, configured
 from fedsweep.sweep.valuation.refusals import refuse_absences, refuse_blind_rounds
-from fedsweep.sweep.valuation.values import gained, totals, unsupported
+from fedsweep.sweep.valuation.values import made_a_gain, totals, why_unsupported
 
 
 def gather(
@@ -25,105 +25,159 @@ def gather(
     rounds: tuple[int, int] | None = None,
     halting_round: int | None = None,
 ) -> Evidence:
-    """The games of the runs that are ``chosen`` by their axes, within a period of rounds.
+    """Return the evidence for a payout: the chosen runs' games, and the facts about them.
 
-    Other runs on the same clients bring only their totals, from which the ranges are made.
+    Other runs on the same clients bring only their totals, from which the amounts' ranges are made.
+
+    Args:
+        record: The sweep's stored results.
+        chosen: The settings that select the paying runs, such as ``{"strategy": "Krum"}``.
+        options: The conventions that the user asks for.
+        rounds: The first and last round to pay for, or None for all.
+        halting_round: A round after which no more are counted.
     """
+    conventions = _payout_conventions(record, options)
+    notes = list(_notes_on_report_options(record, options, conventions))
+    plan, federation = choose_runs(record.scan().runs, chosen, notes)
+    plan_rows = {row["run_id"]: row for row in plan.iter_rows(named=True)}
+    stored = sorted(read_runs(record, plan), key=lambda run: run.run_id)
+    retrained = stored[0].retrained
+    round_count = max(run.rounds for run in stored if plan_rows[run.run_id]["pays"])
+    first, last = choose_rounds(rounds, halting_round, round_count, retrained)
+    runs = _cut_to_rounds(stored, first, last, conventions)
+
+    paying = [run for run in runs if plan_rows[run.run_id]["pays"]]
+    if not retrained:
+        for run in paying:
+            refuse_blind_rounds(run, first)
+    if recorded(plan) and rounds is None and conventions.solver.by_round:
+        refuse_absences(paying, conventions)
+
+    evidence = evidence_of(paying, conventions)
+    others = [_solved_entry(run, conventions) for run in runs if not plan_rows[run.run_id]["pays"]]
+    for entry in (*evidence.facts["runs"], *others):
+        row = plan_rows[entry["run_id"]]
+        entry.update(strategy=row["strategy"], file=row["file"])
+    data_notices = record.manifest.get("read", {}).get(federation["dataset"], {})
+    facts = {
+        "kind": "horizontal",
+        "sweep": record.manifest["name"],
+        "federation": federation,
+        "origin": plan["origin"][0],
+        "rounds": [first, last],
+        **evidence.facts,
+        "other_runs": others,
+        "notes": [*notes, *data_notices.get("notes", ())],
+        "warnings": [
+            *data_notices.get("warnings", ()),
+            *_recording_warnings(plan.filter("pays"), first, last),
+        ],
+    }
+    return replace(evidence, facts=facts)
+
+
+def _payout_conventions(record: Record, options: Mapping[str, Any]) -> Conventions:
+    """Return the conventions that ``options`` ask for, and refuse those that no payout can use."""
     conventions = Conventions.of_payout(record, options)
     if conventions.negatives != "clip":
         raise InputError("an amount is never negative, so a payout always clips negative totals")
     if options.get("round_scale") not in (None, "none"):
         raise InputError("a payout's values must sum to the gain, so it takes no round_scale")
-    notes = [
-        f"The sweep's report uses {key} = {value}. A payout does so only when it is asked to."
-        for key, value in configured(record).items()
-        if key in OPTIONS
-        and key not in (*options, "negatives")
-        and value != getattr(conventions, key)
-    ]
-    trial, federation = choose(record.scan().runs, chosen, notes)
-    rows = {row["run_id"]: row for row in trial.iter_rows(named=True)}
-    stored = sorted(read_runs(record, trial), key=lambda run: run.run_id)
-    longest = max(run.rounds for run in stored if rows[run.run_id]["pays"])
-    first, last = period(rounds, halting_round, longest, stored[0].retrained)
+    return conventions
+
+
+def _notes_on_report_options(
+    record: Record, options: Mapping[str, Any], conventions: Conventions
+) -> Iterator[str]:
+    """Yield a note for each convention in the report's config that the payout does not follow."""
+    for key, value in configured(record).items():
+        if key not in PAYOUT_OPTIONS or key in options or key == "negatives":
+            continue
+        if value != getattr(conventions, key):
+            yield (
+                f"The sweep's report uses {key} = {value}. A payout does so only when it is asked "
+                "to."
+            )
+
+
+def _cut_to_rounds(
+    stored: Sequence[StoredRun], first: int, last: int, conventions: Conventions
+) -> list[StoredRun]:
+    """Return the runs with only rounds ``first`` to ``last``, and refuse any that is unsolvable.
+
+    A run that ended before round ``first`` is left out.
+    """
     runs = [
         replace(run, games=between(run.games, first, last)) for run in stored if run.rounds >= first
     ]
     for run in runs:
-        if reason := unsupported(run.games, conventions):
+        reason = why_unsupported(run.games, conventions)
+        if reason:
             raise InputError(f"run {run.run_id}: {reason}")
-    paying = [run for run in runs if rows[run.run_id]["pays"]]
-    for run in paying if not stored[0].retrained else ():
-        refuse_blind_rounds(run, first)
-    if recorded(trial) and rounds is None and conventions.solver.by_round:
-        refuse_absences(paying, conventions)
-    evidence = evidence_of(paying, conventions)
-    others = [_solved(run, conventions) for run in runs if not rows[run.run_id]["pays"]]
-    for entry in (*evidence.facts["runs"], *others):
-        entry |= {key: rows[entry["run_id"]][key] for key in ("strategy", "file")}
-    read = record.manifest.get("read", {}).get(federation["dataset"], {})
-    facts = {
-        "kind": "horizontal",
-        "sweep": record.manifest["name"],
-        "federation": federation,
-        "origin": trial["origin"][0],
-        "rounds": [first, last],
-        **evidence.facts,
-        "other_runs": others,
-        "notes": [*notes, *read.get("notes", ())],
-        "warnings": [*read.get("warnings", ()), *_unfinished(trial.filter("pays"), first, last)],
-    }
-    return replace(evidence, facts=facts)
+    return runs
 
 
 def evidence_of(runs: Sequence[StoredRun], conventions: Conventions) -> Evidence:
-    """What runs on the same clients have stored that decides their shares."""
-    first, scale = runs[0], runs[0].games[0].scales[conventions.utility]
-    parties = {
-        name: {"client": client, "size": int(first.sizes[client])}
-        | ({} if first.rows is None else {"rows": int(first.rows[client])})
-        | ({"like_noise": True} if first.retrained and name in first.random_labels else {})
-        | ({"one_class": True} if first.retrained and client in first.one_class else {})
-        for client, name in enumerate(first.names)
-    }
+    """Return the games and facts that decide the shares, for stored runs on the same clients."""
+    first = runs[0]
+    scale = first.games[0].scales[conventions.utility]
     facts = {
         "rules": RULES,
         "method": "retrain" if first.retrained else "rounds",
         "metric": conventions.utility,
-        "conventions": {key: getattr(conventions, key) for key in OPTIONS},
+        "conventions": {key: getattr(conventions, key) for key in PAYOUT_OPTIONS},
         **scale._asdict(),
         "test_share": first.test_share,
-        "parties": parties,
-        "runs": [_entry(run, conventions) for run in runs],
+        "parties": {name: _party_entry(first, client) for client, name in enumerate(first.names)},
+        "runs": [_run_entry(run, conventions) for run in runs],
     }
     return Evidence(facts, {run.run_id: run.games for run in runs}, conventions.rule)
 
 
-def _entry(run: StoredRun, conventions: Conventions) -> dict[str, Any]:
+def _party_entry(run: StoredRun, client: int) -> dict[str, Any]:
+    """Return a client's facts for statement.json: its number, its size, and any flawed labels."""
+    entry: dict[str, Any] = {"client": client, "size": int(run.sizes[client])}
+    if run.rows is not None:
+        entry["rows"] = int(run.rows[client])
+    if run.retrained and run.names[client] in run.random_labels:
+        entry["like_noise"] = True
+    if run.retrained and client in run.one_class:
+        entry["one_class"] = True
+    return entry
+
+
+def _run_entry(run: StoredRun, conventions: Conventions) -> dict[str, Any]:
+    """Return a run's facts for statement.json, such as its id, seed and replicate."""
     entry: dict[str, Any] = {"run_id": run.run_id, "seed": run.seed, "replicate": run.replicate}
     if conventions.utility in run.halves:
         entry["halves"] = run.halves[conventions.utility].tolist()
-    return entry if run.took_part.all() else entry | {"took_part": run.took_part.tolist()}
+    if not run.took_part.all():
+        entry["took_part"] = run.took_part.tolist()
+    return entry
 
 
-def _solved(run: StoredRun, conventions: Conventions) -> dict[str, Any]:
-    own = totals(run.games, conventions)
-    entry = _entry(run, conventions) | {"totals": own.tolist()}
-    return (
-        entry if run.retrained else entry | {"gained": gained(run.games, conventions.utility, own)}
-    )
+def _solved_entry(run: StoredRun, conventions: Conventions) -> dict[str, Any]:
+    """Return a run's facts with its clients' totals, for a run whose games a statement omits."""
+    run_totals = totals(run.games, conventions)
+    entry = _run_entry(run, conventions)
+    entry["totals"] = run_totals.tolist()
+    if not run.retrained:
+        entry["gained"] = made_a_gain(run.games, conventions.utility, run_totals)
+    return entry
 
 
-def _unfinished(paying: pl.DataFrame, first: int, last: int) -> Iterator[str]:
-    """Warnings of recordings that are still running, or are shorter than the period."""
-    for row in paying.iter_rows(named=True) if recorded(paying) else ():
-        which = f"Replicate {row['replicate']} ({row['strategy']})"
+def _recording_warnings(paying: pl.DataFrame, first: int, last: int) -> Iterator[str]:
+    """Yield a warning for each recorded run that has not ended, or stops before round ``last``."""
+    if not recorded(paying):
+        return
+    for row in paying.iter_rows(named=True):
+        name = f"Replicate {row['replicate']} ({row['strategy']})"
         if row.get("ended") is False:
             yield (
-                f"{which} has not ended: it is still running or was interrupted, with "
+                f"{name} has not ended: it is still running or was interrupted, with "
                 f"{row['rounds']:,} of its rounds recorded."
             )
         if row["rounds"] < first:
-            yield f"{which} is left out, since it has no round in this period."
+            yield f"{name} is left out, since it has no round in this period."
         elif row["rounds"] < last:
-            yield f"{which} stops at round {row['rounds']:,}, and counts as much as a longer one."
+            yield f"{name} stops at round {row['rounds']:,}, and counts as much as a longer one."

@@ -1,4 +1,8 @@
-"""From one run's games to its values by round, their weighted totals (Eq. 2), and shares."""
+"""This module solves one run's games for each client's value in each round, and for its total.
+
+A total is the weighted sum of a client's values over the rounds, which is Eq. 2 of arXiv
+2405.08044.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,25 +15,29 @@ from fedsweep.games.shares import ROUNDING, to_shares
 from fedsweep.sweep.valuation.conventions import Conventions
 
 
-class Values(NamedTuple):
-    """Values and their errors, rounds × clients. A client that sat a round out has zero in it."""
+class RoundValues(NamedTuple):
+    """Values and their standard errors (rounds × clients). A client that sat out has zero."""
 
     values: np.ndarray
     stderr: np.ndarray
 
 
-def unsupported(games: Sequence[Game], conventions: Conventions) -> str | None:
-    """The reason, if any, why a run's games cannot be solved under these conventions."""
-    utility, name, concept = conventions.utility, conventions.concept, conventions.solver
-    if (scale := games[0].scales.get(utility)) is None:
+def why_unsupported(games: Sequence[Game], conventions: Conventions) -> str | None:
+    """Return why a run's games cannot be solved under the conventions, or None if they can."""
+    utility = conventions.utility
+    name = conventions.concept
+    concept = conventions.solver
+    scale = games[0].scales.get(utility)
+    if scale is None:
         return f"{unknown('utility', utility, games[0].scales)}. A config's `metrics` stores more"
-    if conflict := conventions.conflict(scale.lower_is_better):
+    conflict = conventions.conflict(scale.lower_is_better)
+    if conflict:
         return conflict
     if not all(np.isfinite(game.scores[utility]).all() for game in games):
         return f"some coalitions have no finite {utility}"
     if conventions.empty == "chance" and scale.chance is None:
         return "chance is unknown: the number of classes, or the base rate, is not recorded"
-    if not concept.by_round and not _is_one_game(games):
+    if not concept.by_round and not _is_one_complete_game(games):
         return f"the {name} needs every coalition of the same clients in every round"
     if not concept.estimated and any(game.method != "exact" for game in games):
         return f"a sampled game estimates Shapley values only, not {name}"
@@ -38,102 +46,137 @@ def unsupported(games: Sequence[Game], conventions: Conventions) -> str | None:
     return None
 
 
-def _is_one_game(games: Sequence[Game]) -> bool:
+def _is_one_complete_game(games: Sequence[Game]) -> bool:
+    """Return whether every round of a run scored every coalition of all the clients."""
     return len(games) == 1 and games[0].complete
 
 
-def _empty_worth(game: Game, conventions: Conventions) -> float | None:
-    """None where the empty coalition keeps the worth that was measured."""
-    scale = game.scales[conventions.utility]
-    return {"zero": 0.0, "chance": scale.sign * (scale.chance or 0.0)}.get(conventions.empty)
+def _empty_utility(game: Game, conventions: Conventions) -> float | None:
+    """Return the utility to give the empty coalition, or None if it keeps the measured one."""
+    if conventions.empty == "zero":
+        return 0.0
+    if conventions.empty == "chance":
+        scale = game.scales[conventions.utility]
+        return scale.sign * (scale.chance or 0.0)
+    return None
 
 
-def exact_worths(game: Game, conventions: Conventions) -> np.ndarray:
-    """An exact game's worths (rounds × coalitions), with the convention for the empty coalition."""
-    worths = game.worths(conventions.utility)
-    if (empty := _empty_worth(game, conventions)) is not None:
-        worths[:, 0] = empty
-    return worths
+def exact_utilities(game: Game, conventions: Conventions) -> np.ndarray:
+    """Return an exact game's utilities (rounds × coalitions), signed so that higher is better.
+
+    The empty coalition has the utility that the conventions give it.
+    """
+    utilities = game.worths(conventions.utility)
+    empty = _empty_utility(game, conventions)
+    if empty is not None:
+        utilities[:, 0] = empty
+    return utilities
 
 
-def _game_values(game: Game, conventions: Conventions) -> Values:
-    if (key := conventions.solution_key) in game.solved:
-        return Values(*game.solved[key])
+def _solve_game(game: Game, conventions: Conventions) -> RoundValues:
+    """Return the values in each round of one game. A costly solution is cached in the game."""
+    key = conventions.solution_key
+    if key in game.solved:
+        return RoundValues(*game.solved[key])
     values, stderr = np.zeros((2, game.rounds, game.players))
     present = game.coalitions.any(axis=0)
     if game.method != "exact":
         from fedsweep.games.estimators import from_sample
 
-        members, empty = game.coalitions[:, present], _empty_worth(game, conventions)
-        for number, worths in enumerate(game.worths(conventions.utility)):
-            estimate = from_sample(game.method, members, worths, conventions.empty == "omit")
-            # The empty coalition's worth moves every Shapley value alike, so it needs no estimate.
-            measured = worths[np.argmin(members.any(axis=1))]
-            shift = 0.0 if empty is None else (measured - empty) / present.sum()
-            values[number, present] = estimate.values + shift
-            stderr[number, present] = estimate.stderr
+        members = game.coalitions[:, present]
+        empty = _empty_utility(game, conventions)
+        for index, utilities in enumerate(game.worths(conventions.utility)):
+            estimate = from_sample(game.method, members, utilities, conventions.empty == "omit")
+            # The empty coalition's utility moves all Shapley values alike, so it needs no estimate.
+            measured_empty = utilities[np.argmin(members.any(axis=1))]
+            shift = 0.0 if empty is None else (measured_empty - empty) / present.sum()
+            values[index, present] = estimate.values + shift
+            stderr[index, present] = estimate.stderr
     elif present.any():
-        values[:, present] = conventions.solve(exact_worths(game, conventions))
+        values[:, present] = conventions.solve(exact_utilities(game, conventions))
     if not (game.complete and conventions.solver.linear):
         game.solved[key] = values, stderr
-    return Values(values, stderr)
+    return RoundValues(values, stderr)
 
 
-def _unit(found: Values, game: Game) -> Values:
-    """Each round's values among its players, shifted if any is negative and scaled to sum to 1."""
-    if not (present := game.coalitions.any(axis=0)).any():
-        return found
-    lowest = found.values[:, present].min(axis=1, keepdims=True)
-    shifted = (found.values - lowest.clip(max=0)) * present
+def _rescale_rounds(solution: RoundValues, game: Game) -> RoundValues:
+    """Return each round's values shifted so that none is negative, and scaled to sum to 1."""
+    present = game.coalitions.any(axis=0)
+    if not present.any():
+        return solution
+    lowest = solution.values[:, present].min(axis=1, keepdims=True)
+    shifted = (solution.values - lowest.clip(max=0)) * present
     sums = np.maximum(shifted.sum(axis=1, keepdims=True), ROUNDING)
-    return Values(to_shares(shifted, "clip", present), found.stderr / sums)
+    return RoundValues(to_shares(shifted, "clip", present), solution.stderr / sums)
 
 
-def round_values(games: Sequence[Game], conventions: Conventions) -> Values:
-    each = [_game_values(game, conventions) for game in games]
+def round_values(games: Sequence[Game], conventions: Conventions) -> RoundValues:
+    """Return each client's value in each round of a run, and its standard error."""
+    solutions = [_solve_game(game, conventions) for game in games]
     if conventions.round_scale == "unit":
-        each = [_unit(own, game) for own, game in zip(each, games, strict=True)]
-    return Values(*map(np.concatenate, zip(*each, strict=True))) if len(each) > 1 else each[0]
+        solutions = [
+            _rescale_rounds(solution, game) for solution, game in zip(solutions, games, strict=True)
+        ]
+    if len(solutions) > 1:
+        return RoundValues(
+            values=np.concatenate([solution.values for solution in solutions]),
+            stderr=np.concatenate([solution.stderr for solution in solutions]),
+        )
+    return solutions[0]
 
 
 def round_weights(rounds: int, scheme: str) -> np.ndarray:
-    return np.arange(rounds, 0, -1) / rounds if scheme == "linear" else np.ones(rounds)
+    """Return a weight for each round: falling from 1 to 1/rounds if "linear", and else all 1."""
+    if scheme == "linear":
+        return np.arange(rounds, 0, -1) / rounds
+    return np.ones(rounds)
 
 
 def totals(games: Sequence[Game], conventions: Conventions, last: int | None = None) -> np.ndarray:
-    """Each client's weighted sum of values over all rounds, or over the first ``last`` of them."""
+    """Return each client's weighted sum of values over a run's rounds, up to round ``last``.
+
+    The result has shape (clients,). Without ``last``, all rounds count.
+    """
     concept = conventions.solver
     linear = concept.linear and conventions.round_scale == "none"
-    if _is_one_game(games) and (linear or not concept.by_round):
-        worths = exact_worths(games[0], conventions)[:last]
-        return conventions.solve(round_weights(len(worths), conventions.weights) @ worths)
+    if _is_one_complete_game(games) and (linear or not concept.by_round):
+        # Solve the weighted sum of the rounds' games, which takes one solution and not many.
+        utilities = exact_utilities(games[0], conventions)[:last]
+        return conventions.solve(round_weights(len(utilities), conventions.weights) @ utilities)
     values = round_values(games, conventions).values[:last]
     return round_weights(len(values), conventions.weights) @ values
 
 
-def first_and_last(games: Sequence[Game], metric: str) -> tuple[float, float]:
-    """The score of the model before the first round, and of everyone's in the last."""
-    first, last = (game.coalitions.sum(axis=1) for game in (games[0], games[-1]))
-    return games[0].scores[metric][0, first.argmin()], games[-1].scores[metric][-1, last.argmax()]
+def first_and_last_scores(games: Sequence[Game], metric: str) -> tuple[float, float]:
+    """Return the model's score before the first round, and that of all clients in the last."""
+    smallest = games[0].coalitions.sum(axis=1).argmin()
+    largest = games[-1].coalitions.sum(axis=1).argmax()
+    return games[0].scores[metric][0, smallest], games[-1].scores[metric][-1, largest]
 
 
-def gained(games: Sequence[Game], metric: str, totals: np.ndarray) -> bool:
-    """Whether the model ended better than it began and than guessing, with credit to somebody."""
-    scale, (before, after) = games[0].scales[metric], first_and_last(games, metric)
-    bars = [before] if scale.chance is None else [before, scale.chance]
-    return bool(min(totals.max(), *(scale.sign * (after - bar) for bar in bars)) > ROUNDING)
+def made_a_gain(games: Sequence[Game], metric: str, totals: np.ndarray) -> bool:
+    """Return whether a run's final model beats its first and guessing, with some total positive."""
+    scale = games[0].scales[metric]
+    before, after = first_and_last_scores(games, metric)
+    baselines = [before] if scale.chance is None else [before, scale.chance]
+    gains = [scale.sign * (after - baseline) for baseline in baselines]
+    return bool(min(totals.max(), *gains) > ROUNDING)
 
 
 def total_stderr(
     games: Sequence[Game], conventions: Conventions, last: int | None = None
 ) -> np.ndarray:
-    """The standard error of each total that comes from sampling coalitions."""
+    """Return the standard error, from sampling coalitions, of each client's total to ``last``."""
     stderr = round_values(games, conventions).stderr[:last]
     return np.sqrt(round_weights(len(stderr), conventions.weights) ** 2 @ stderr**2)
 
 
 def totals_by_halting_round(values: np.ndarray, scheme: str) -> np.ndarray:
-    """Eq. 2 for every R at once: row R − 1 holds the totals of the first R rounds."""
+    """Return the clients' weighted totals for every round R at which counting could stop.
+
+    ``values`` and the result are rounds × clients, and row R − 1 holds the totals of the first R
+    rounds. ``scheme`` names the rounds' weights, "linear" or "uniform".
+    """
     summed = values.cumsum(axis=0)
     if scheme == "uniform":
         return summed
