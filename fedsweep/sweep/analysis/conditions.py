@@ -1,4 +1,4 @@
-"""A result over a whole sweep, and again at each value of each axis that the sweep varies."""
+"""This module gives a result for a whole sweep, and again for each value of each varied setting."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,23 +8,29 @@ from fedsweep.results.axes import as_text
 from fedsweep.sweep.analysis.intervals import means
 from fedsweep.sweep.analysis.sample import Sample
 
-_LEAST_GAP, _LEAST_PART = 0.02, 1 / 3
-"""An axis changes a result whose values lie this far apart, and by this part of the largest."""
+_LEAST_GAP = 0.02
+"""An axis changes a result only if the result's values along it lie at least this far apart."""
+_LEAST_RELATIVE_GAP = 1 / 3
+"""The gap must also be at least this fraction of the largest value."""
 
 
 def by_condition(
     sample: Sample, frame: pl.DataFrame, summary: Callable[[pl.DataFrame], pl.DataFrame]
 ) -> pl.DataFrame:
-    """A summary of all the rows, and of each condition's, which ``axis`` and ``value`` name.
+    """Apply ``summary`` to all of a frame, and then to its rows at each value of each setting.
 
-    Valuations are never pooled: all but the rows for that axis are of the sample's main one.
+    The results are stacked. The added columns ``axis`` and ``value`` name the setting and its
+    value, and are null for the whole frame. Valuation rules are never pooled: except under the axis
+    "valuation" itself, only the rows of the sample's main rule are summarised.
     """
-    main = frame.filter(valuation=sample.valuation) if "valuation" in frame else frame
-    parts: list[tuple[str | None, str | None, pl.DataFrame]] = [(None, None, main)]
-    for axis in (axis for axis in sample.conditions if axis in frame):
-        rows = (frame if axis == "valuation" else main).drop_nulls(axis)
-        groups = rows.partition_by(axis, as_dict=True)
-        parts += [(axis, as_text(value), part) for (value,), part in groups.items()]
+    main_rows = frame.filter(valuation=sample.valuation) if "valuation" in frame else frame
+    parts: list[tuple[str | None, str | None, pl.DataFrame]] = [(None, None, main_rows)]
+    for axis in sample.conditions:
+        if axis not in frame:
+            continue
+        rows = frame if axis == "valuation" else main_rows
+        for (value,), part in rows.drop_nulls(axis).partition_by(axis, as_dict=True).items():
+            parts.append((axis, as_text(value), part))
     return pl.concat(
         summary(part).select(
             pl.lit(axis, pl.String).alias("axis"), pl.lit(value, pl.String).alias("value"), pl.all()
@@ -36,20 +42,26 @@ def by_condition(
 def means_by_condition(
     sample: Sample, frame: pl.DataFrame, by: Sequence[str], *values: str
 ) -> pl.DataFrame:
+    """Return group means with 95% intervals, for the whole sweep and at each setting's values."""
     return by_condition(sample, frame, lambda part: means(part, by, *values))
 
 
 def overall(table: pl.DataFrame) -> pl.DataFrame:
-    """The rows of ``by_condition`` that are of the whole sweep."""
+    """Return the rows of a ``by_condition`` table that describe the whole sweep."""
     return table.filter(pl.col("axis").is_null()).drop("axis", "value")
 
 
-def changed_by(table: pl.DataFrame, column: str) -> list[str]:
-    """The axes that change a fraction in ``by_condition``'s rows, the largest gap first."""
+def influential_axes(table: pl.DataFrame, column: str) -> list[str]:
+    """Return the settings along which a result changes notably, the largest change first.
+
+    ``table`` comes from ``by_condition``, and the result in its ``column`` is a fraction.
+    """
+    result = pl.col(column)
+    gap = pl.col("gap")
     gaps = (
         table.filter(pl.col("axis") != "valuation")
         .group_by("axis", maintain_order=True)
-        .agg(gap=pl.col(column).max() - pl.col(column).min(), most=pl.col(column).abs().max())
-        .filter(pl.col("gap") >= _LEAST_GAP, pl.col("gap") >= _LEAST_PART * pl.col("most"))
+        .agg(gap=result.max() - result.min(), largest=result.abs().max())
+        .filter(gap >= _LEAST_GAP, gap >= _LEAST_RELATIVE_GAP * pl.col("largest"))
     )
     return gaps.sort("gap", descending=True, maintain_order=True)["axis"].to_list()

@@ -1,4 +1,8 @@
-"""Shares across a sweep: each run's optimal halting round, each strategy's, and shares there."""
+"""This module finds the halting round of each run and strategy, and the clients' shares there.
+
+A halting round is the last round whose values count. A run's optimal one is the round at which its
+shares are nearest the clients' fractions of the training examples, which are their size shares.
+"""
 
 from dataclasses import replace
 from functools import cached_property
@@ -14,144 +18,187 @@ from fedsweep.sweep.valuation.conventions import Conventions
 from fedsweep.sweep.valuation.values import round_values, totals, totals_by_halting_round
 
 _CANCELLING = 5
-"""Totals nearly cancel where their sizes add up to this many times their sum."""
+"""Totals nearly cancel where their absolute values add up to this many times their sum."""
 
 
 class Contributions:
-    """``runs`` adds to the sample's: ``optimal_round`` and ``optimal_fraction``; the strategy's
-    ``halting_round``; ``held_out_round``, the same but chosen without the run's own seed; and
-    ``paid_round``. That and the ``paid`` shares follow the conventions of ``paying``.
+    """The clients' total values and shares in every finished run of a sweep.
+
+    Arrays have the shape (runs × most clients), and are padded with zeros. The table ``runs`` is
+    the sample's, with these columns added:
+
+    - ``optimal_round``: the halting round that brings the run's shares nearest the size shares.
+    - ``optimal_fraction``: that round as a fraction of the run's rounds.
+    - ``halting_round``: the strategy's halting round, from the mean of its runs' fractions.
+    - ``held_out_round``: likewise, but chosen without the runs of this run's seed.
+    - ``paid_round``: the last round that a payout would count.
     """
 
     def __init__(
         self, sample: Sample, conventions: Conventions, paying: Conventions | None = None
     ) -> None:
-        self.sample, self.conventions = sample, conventions
+        """Fit the halting rounds. ``paying`` holds a payout's conventions, if they differ."""
+        self.sample = sample
+        self.conventions = conventions
         self.paying = replace(paying or conventions, negatives="clip")
-        fitted = DEALT & (pl.col("valuation") != "retrain")
-        optimal = [
-            self._optimal(index) if fits else None
-            for index, fits in sample.runs.select("index", fitted).iter_rows()
+        self.runs = self._runs_with_halting_rounds()
+
+    def _runs_with_halting_rounds(self) -> pl.DataFrame:
+        """Return the sample's table of runs with the columns that the class describes."""
+        can_be_fitted = DEALT & (pl.col("valuation") != "retrain")
+        optimal_rounds = [
+            self._optimal_round(index) if fitted else None
+            for index, fitted in self.sample.runs.select("index", can_be_fitted).iter_rows()
         ]
-        fraction, alike = pl.col("optimal_fraction"), ["strategy", *sample.axes.variant]
-        others = [
-            (total.over(alike) - total.over(*alike, "seed"))
-            for total in (fraction.sum(), fraction.count())
-        ]
-        in_sample = pl.when(fitted).then(_round_at(fraction.mean().over(alike))).otherwise("rounds")
-        self.runs = (
-            sample.runs.with_columns(pl.Series("optimal_round", optimal, pl.Int64))
+        fraction = pl.col("optimal_fraction")
+        group = ["strategy", *self.sample.axes.variant]
+        if self.conventions.halting_round:
+            halting_round = _fixed_round(self.conventions)
+        else:
+            mean_round = _nearest_round(fraction.mean().over(group))
+            halting_round = pl.when(can_be_fitted).then(mean_round).otherwise("rounds")
+        other_seeds_sum = fraction.sum().over(group) - fraction.sum().over(*group, "seed")
+        other_seeds_count = fraction.count().over(group) - fraction.count().over(*group, "seed")
+        other_seeds_mean = pl.when(other_seeds_count > 0).then(other_seeds_sum / other_seeds_count)
+        return (
+            self.sample.runs.with_columns(pl.Series("optimal_round", optimal_rounds, pl.Int64))
             .with_columns(optimal_fraction=pl.col("optimal_round") / pl.col("rounds"))
             .with_columns(
                 spread_of_optimal_fraction=0.15,  # Optimal rounds heap at the first and the last.
-                halting_round=_fixed(conventions) if conventions.halting_round else in_sample,
-                held_out_round=_round_at(pl.when(others[1] > 0).then(others[0] / others[1])),
-                paid_round=_fixed(self.paying),
+                halting_round=halting_round,
+                held_out_round=_nearest_round(other_seeds_mean),
+                paid_round=_fixed_round(self.paying),
             )
         )
 
     @cached_property
-    def distinct(self) -> pl.DataFrame:
-        """The runs without twins, for an average over strategies to count each rule once."""
+    def distinct_runs(self) -> pl.DataFrame:
+        """The runs whose strategy is not equivalent to an earlier one, so that each counts once."""
         return self.runs.filter(pl.col("twin_of").is_null())
 
-    def _optimal(self, index: int) -> int:
-        """The earliest R whose shares are nearest the size shares."""
-        run, conventions = self.sample.stored[index], self.conventions
-        if not conventions.solver.by_round:  # One linear programme per R would take days.
+    def _optimal_round(self, index: int) -> int:
+        """Return the earliest halting round at which a run's shares are nearest its size shares."""
+        run = self.sample.stored[index]
+        conventions = self.conventions
+        if not conventions.solver.by_round:  # One linear programme per round would take days.
             conventions = replace(conventions, concept="shapley")
-        raw = totals_by_halting_round(
-            round_values(run.games, conventions).values, conventions.weights
-        )
-        gaps = to_shares(raw, conventions.negatives) - self.sample.size_shares[index, : run.clients]
+        values = round_values(run.games, conventions).values
+        running_totals = totals_by_halting_round(values, conventions.weights)
+        size_shares = self.sample.size_shares[index, : run.clients]
+        gaps = to_shares(running_totals, conventions.negatives) - size_shares
         distances = np.square(gaps).sum(axis=1)
         return int(np.argmax(distances <= distances.min() + ROUNDING)) + 1
 
     def totals_at(
         self, column: str, conventions: Conventions | None = None, runs: pl.DataFrame | None = None
     ) -> np.ndarray:
-        """Totals (runs × most clients) up to each run's round in ``column``, or else its last.
+        """Return the clients' total values (runs × most clients) up to a round of each run.
 
-        Given some ``runs``, the others' rows are zero.
+        Args:
+            column: The column that holds each run's last round to count. A null means all rounds.
+            conventions: The conventions to solve by, if not the usual ones.
+            runs: The runs to solve, if not all. The other runs' rows are zero.
         """
-        found, runs = np.zeros_like(self.sample.size_shares), self.runs if runs is None else runs
+        if runs is None:
+            runs = self.runs
+        result = np.zeros_like(self.sample.size_shares)
         for index, last in zip(runs["index"], runs[column].fill_null(runs["rounds"]), strict=True):
             run = self.sample.stored[index]
-            own = totals(run.games, conventions or self.conventions, last)
-            found[index, : run.clients] = own
-        return found
+            result[index, : run.clients] = totals(run.games, conventions or self.conventions, last)
+        return result
 
-    def shares_of(self, raw: np.ndarray, negatives: str | None = None) -> np.ndarray:
-        shares, clients = np.zeros_like(raw), self.runs["clients"].to_numpy()
+    def shares_from_totals(self, totals: np.ndarray, negatives: str | None = None) -> np.ndarray:
+        """Return totals (runs × most clients) as shares that sum to 1 in each run.
+
+        ``negatives`` is "clip" or "raw", and by default follows the conventions.
+        """
+        shares = np.zeros_like(totals)
+        clients = self.runs["clients"].to_numpy()
         for count in np.unique(clients):
-            alike = (clients == count, slice(count))
-            shares[alike] = to_shares(
-                raw[alike], negatives or self.conventions.negatives, self.sample.took_part[alike]
+            block = (clients == count, slice(count))
+            shares[block] = to_shares(
+                totals[block], negatives or self.conventions.negatives, self.sample.took_part[block]
             )
         return shares
 
     @cached_property
     def totals(self) -> np.ndarray:
+        """The clients' total values in each run, up to its strategy's halting round."""
         return self.totals_at("halting_round")
 
     @cached_property
     def shares(self) -> np.ndarray:
-        """At each strategy's halting round, as in the paper."""
-        return self.shares_of(self.totals)
+        """The clients' shares in each run, at its strategy's halting round as in the paper."""
+        return self.shares_from_totals(self.totals)
 
     @cached_property
     def paid_totals(self) -> np.ndarray:
-        same = self.runs["paid_round"].equals(self.runs["halting_round"])
-        if same and self.paying == replace(self.conventions, negatives="clip"):
+        """The clients' total values in each run, under the conventions of a payout."""
+        same_rounds = self.runs["paid_round"].equals(self.runs["halting_round"])
+        if same_rounds and self.paying == replace(self.conventions, negatives="clip"):
             return self.totals
         return self.totals_at("paid_round", self.paying)
 
     @cached_property
     def paid(self) -> np.ndarray:
         """Each run's shares, as ``fedsweep payout`` would give them for that run alone."""
-        return self.shares_of(self.paid_totals, "clip")
+        return self.shares_from_totals(self.paid_totals, "clip")
 
     @cached_property
     def retrained(self) -> np.ndarray:
-        """For each run, the Shapley shares of its clients' mean retrained game, or NaN.
+        """For each run, the Shapley shares that retraining gave the same clients, or NaN.
 
-        That is the game under the run's own strategy, or failing that under any.
+        They solve the mean retrained game under the run's strategy, or failing that under any.
         """
-        axes, found = self.sample.axes, np.full_like(self.sample.size_shares, np.nan)
+        shares = np.full_like(self.sample.size_shares, np.nan)
         if "retrain" not in self.runs["valuation"]:
-            return found
-        same = [e for e in axes.clients if not e.meta.output_name().startswith("valuation")]
-        usual, retrains = Conventions(self.paying.utility), pl.col("valuation") == "retrain"
-        raw = self.totals_at("rounds", usual, self.runs.filter(retrains))
-        for keys in (same, [*same, pl.col("strategy")]):
-            groups = self.runs.group_by(keys).agg("index", truth=pl.col("index").filter(retrains))
-            for index, truth in groups.select("index", "truth").iter_rows():
-                if truth:
-                    count, found[index] = self.sample.stored[truth[0]].clients, 0
-                    found[index, :count] = to_shares(raw[truth, :count].mean(axis=0), "clip")
-        return found
+            return shares
+        same_clients = [
+            column
+            for column in self.sample.axes.clients
+            if not column.meta.output_name().startswith("valuation")
+        ]
+        is_retrained = pl.col("valuation") == "retrain"
+        shapley = Conventions(utility=self.paying.utility)
+        retrained_totals = self.totals_at("rounds", shapley, self.runs.filter(is_retrained))
+        # The second pass overwrites the first wherever the run's own strategy was retrained.
+        for keys in (same_clients, [*same_clients, pl.col("strategy")]):
+            groups = self.runs.group_by(keys).agg(
+                "index", retrained=pl.col("index").filter(is_retrained)
+            )
+            for indices, retrained in groups.select("index", "retrained").iter_rows():
+                if retrained:
+                    clients = self.sample.stored[retrained[0]].clients
+                    mean_totals = retrained_totals[retrained, :clients].mean(axis=0)
+                    shares[indices] = 0
+                    shares[indices, :clients] = to_shares(mean_totals, "clip")
+        return shares
 
     @property
-    def by_retraining(self) -> bool:
-        """Whether the ground truth is that of retraining, for which size only stands in."""
+    def truth_is_retraining(self) -> bool:
+        """Whether some runs were retrained, which gives a better ground truth than size does."""
         return "retrain" in self.runs["valuation"]
 
     @cached_property
     def truth(self) -> np.ndarray:
-        """Each run's true shares, or NaN. Size is true only of clean clients dealt at random."""
-        if self.by_retraining:
+        """Each run's ground-truth shares, by retraining or else by size, or NaN if unknown.
+
+        Size is the truth only for uncorrupted clients whose data was partitioned at random.
+        """
+        if self.truth_is_retraining:
             return self.retrained
-        known = self.runs.select(SIZE_IS_TRUTH.fill_null(False)).to_numpy()
-        return np.where(known, self.sample.size_shares, np.nan)
+        size_is_truth = self.runs.select(SIZE_IS_TRUTH.fill_null(False)).to_numpy()
+        return np.where(size_is_truth, self.sample.size_shares, np.nan)
 
     @cached_property
     def nearly_cancels(self) -> np.ndarray:
-        """Whether each run's values sum to so little that its raw shares are unstable."""
+        """Whether each run's values sum to so little that its unclipped shares are unstable."""
         return np.abs(self.shares).sum(axis=1) > _CANCELLING
 
-    def cancelling(self) -> str | None:
-        """A warning, if any run's totals nearly cancel."""
-        if not (count := int(self.nearly_cancels.sum())):
+    def cancellation_warning(self) -> str | None:
+        """Return a warning if some run's positive and negative totals nearly cancel, or None."""
+        count = int(self.nearly_cancels.sum())
+        if not count:
             return None
         return (
             f"In {counted(count, 'run')} the positive and negative totals nearly cancel, so raw "
@@ -160,15 +207,13 @@ class Contributions:
         )
 
     def by_client(self) -> pl.DataFrame:
-        """A row per run and client."""
-        index, client = np.nonzero(
-            np.arange(self.shares.shape[1]) < self.runs[["clients"]].to_numpy()
-        )
+        """Return a row for each run and client, with the run's settings and the client's shares."""
+        is_client = np.arange(self.shares.shape[1]) < self.runs[["clients"]].to_numpy()
+        index, client = np.nonzero(is_client)
+        names = [name for run in self.sample.stored for name in run.names]
         return self.runs[index].with_columns(
             client=client,
-            name=pl.Series(
-                [name for run in self.sample.stored for name in run.names], dtype=pl.String
-            ),
+            name=pl.Series(names, dtype=pl.String),
             share=self.shares[index, client],
             size_share=self.sample.size_shares[index, client],
             total=self.totals[index, client],
@@ -178,11 +223,12 @@ class Contributions:
         )
 
 
-def _fixed(conventions: Conventions) -> pl.Expr:
+def _fixed_round(conventions: Conventions) -> pl.Expr:
+    """Return the conventions' halting round, or a run's last if that is earlier or none is set."""
     return pl.min_horizontal("rounds", pl.lit(conventions.halting_round, pl.Int64))
 
 
-def _round_at(fraction: pl.Expr) -> pl.Expr:
-    """The nearest round, at least 1; a half rounds up."""
+def _nearest_round(fraction: pl.Expr) -> pl.Expr:
+    """Return the round nearest to a fraction of a run's rounds, at least 1. A half rounds up."""
     nearest = (fraction * pl.col("rounds") + 0.5 + 1e-9).floor()
     return nearest.clip(lower_bound=1).cast(pl.Int64)

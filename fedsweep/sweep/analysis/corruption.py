@@ -1,4 +1,8 @@
-"""Whether each strategy's payouts expose a planted client."""
+"""This module measures whether payouts expose a client that a scenario corrupted on purpose.
+
+The plan's column ``planted`` holds that client's number. If it is a duplicate, ``copy_of`` holds
+the number of its original.
+"""
 
 import numpy as np
 import polars as pl
@@ -8,44 +12,55 @@ from fedsweep.sweep.analysis.contributions import Contributions
 from fedsweep.sweep.analysis.intervals import means
 
 EXPOSED = 0.8
-"""A strategy exposes a planted client if the payout singles it out in this part of the runs."""
+"""A strategy exposes a corrupted client if payouts single it out in this fraction of the runs."""
 
 
 def singled_out(runs: pl.DataFrame, paid: np.ndarray, sizes: np.ndarray) -> pl.Series:
-    """For runs with a planted client, whether these shares single it out.
+    """Return, for each of some runs with a corrupted client, whether its share gives it away.
 
-    A noisy client or a free rider is when nobody is paid less for its size, and it gets less than
-    its size share. A duplicate is when it and its original are paid more alike than any other two.
+    A noisy client or a free rider is singled out when nobody is paid less for its size, and it gets
+    less than its size share. A duplicate is singled out when it and its original are paid more
+    alike than any other two clients.
+
+    Args:
+        runs: The runs to judge, whose ``index`` is their row in the two arrays.
+        paid: The clients' shares of the budget (all runs × most clients).
+        sizes: The clients' shares of the examples, in the same shape.
     """
-    found = []
-    for index, count, client, original in runs["index", "clients", "planted", "copy_of"].rows():
-        shares = paid[index, :count]
+    verdicts = []
+    for index, clients, client, original in runs["index", "clients", "planted", "copy_of"].rows():
+        shares = paid[index, :clients]
         if original is None:
-            rate = shares / sizes[index, :count]
-            found.append(rate[client] <= rate.min() + ROUNDING and rate[client] < 1 - ROUNDING)
+            rates = shares / sizes[index, :clients]
+            is_lowest = rates[client] <= rates.min() + ROUNDING
+            verdicts.append(is_lowest and rates[client] < 1 - ROUNDING)
         else:
-            gaps = np.abs(shares[:, None] - shares)[np.triu_indices(count, 1)]
-            found.append(np.sum(gaps <= abs(shares[client] - shares[original]) + ROUNDING) == 1)
-    return pl.Series(np.array(found, dtype=bool))
+            all_gaps = np.abs(shares[:, None] - shares)[np.triu_indices(clients, 1)]
+            gap_to_original = abs(shares[client] - shares[original])
+            verdicts.append(np.sum(all_gaps <= gap_to_original + ROUNDING) == 1)
+    return pl.Series(np.array(verdicts, dtype=bool))
 
 
-def planted(contributions: Contributions) -> pl.DataFrame:
-    """Per scenario, α and strategy: the planted client's share, and how often it is singled out.
+def corrupted_clients(contributions: Contributions) -> pl.DataFrame:
+    """Return the corrupted client's mean share, and how often payouts single it out.
 
-    ``clean_share`` is the same client's share with nothing planted, if that was run.
+    There is a row for each dataset with its scenario, α and strategy. ``clean_share`` is the same
+    client's share without corruption, if that was run too.
     """
-    paid, sizes, runs = contributions.paid, contributions.sample.size_shares, contributions.runs
-    same = [axis for axis in contributions.sample.axes.selectors if axis != "scenario"]
-    clean = runs.filter(scenario="clean").select(*same, clean="index")
-    runs = runs.drop_nulls("planted").join(
-        clean, on=same, how="left", nulls_equal=True, maintain_order="left"
+    paid = contributions.paid
+    sizes = contributions.sample.size_shares
+    other_axes = [axis for axis in contributions.sample.axes.selectors if axis != "scenario"]
+    clean_runs = contributions.runs.filter(scenario="clean").select(*other_axes, clean="index")
+    runs = contributions.runs.drop_nulls("planted").join(
+        clean_runs, on=other_axes, how="left", nulls_equal=True, maintain_order="left"
     )
-    index, client = runs["index"].to_numpy(), runs["planted"].to_numpy()
-    before = pl.Series(paid[runs["clean"].fill_null(0).to_numpy(), client])
+    index = runs["index"].to_numpy()
+    client = runs["planted"].to_numpy()
+    clean_shares = pl.Series(paid[runs["clean"].fill_null(0).to_numpy(), client])
     runs = runs.with_columns(
         share=paid[index, client],
         size_share=sizes[index, client],
-        clean_share=pl.when(pl.col("clean").is_not_null()).then(before),
+        clean_share=pl.when(pl.col("clean").is_not_null()).then(clean_shares),
         singled_out=singled_out(runs, paid, sizes),
     )
     values = ("share", "size_share", "clean_share", "singled_out")

@@ -1,4 +1,7 @@
-"""How far shares lie from the size shares (Tables II and III), and the published figures."""
+"""This module measures how far the clients' shares lie from their shares of the examples.
+
+Those distances are Tables II and III of the paper (arXiv 2405.08044), whose figures it also reads.
+"""
 
 from pathlib import Path
 
@@ -17,16 +20,19 @@ PAPER_SETUP = {
     "mnist": (5, 120, 60_000),
     "fashion-mnist": (5, 160, 60_000),
 }
-"""The paper's clients, total epochs and training images."""
+"""For each dataset, the paper's numbers of clients, of epochs in all, and of training images."""
 
 
 def lemma_1(clients: int, alpha: float) -> float:
-    """An equal payout's expected squared distance from Dirichlet(α) size shares."""
+    """Return the expected squared distance between equal shares and Dirichlet(α) size shares."""
     return (clients - 1) / (clients**2 * alpha + clients)
 
 
 def run_distances(contributions: Contributions, shares: np.ndarray) -> pl.DataFrame:
-    """The runs that have a ground truth, with their distances from it."""
+    """Return the runs on a partitioned dataset, with the distances of ``shares`` from size shares.
+
+    ``shares`` is runs × most clients. The added columns are named in ``MEASURES``.
+    """
     gaps = shares - contributions.sample.size_shares
     return contributions.runs.with_columns(
         squared_euclidean=np.square(gaps).sum(axis=1), chebyshev=np.abs(gaps).max(axis=1)
@@ -34,16 +40,18 @@ def run_distances(contributions: Contributions, shares: np.ndarray) -> pl.DataFr
 
 
 def _equal_shares(contributions: Contributions) -> np.ndarray:
+    """Return the shares (runs × most clients) of a payout that gives every client the same."""
     clients = contributions.runs[["clients"]].to_numpy()
     return (np.arange(contributions.shares.shape[1]) < clients) / clients
 
 
 def distances(contributions: Contributions) -> pl.DataFrame:
-    """Mean distances and final score for each cell and strategy, not multiplied by 100.
+    """Return each setting's and strategy's mean distances to the size shares, and final score.
 
-    ``MEASURE_sd`` is the standard deviation between seeds. Where size is the truth,
-    ``MEASURE_beats_equal`` says that the interval of the gain over an equal payout lies above zero,
-    and ``MEASURE_best`` that a strategy's interval lies below that of every other in its cell.
+    Distances are not multiplied by 100. ``MEASURE_sd`` is the standard deviation between seeds.
+    Where size is the ground truth, ``MEASURE_beats_equal`` says that the 95% interval of the gain
+    over an equal payout lies above zero, and ``MEASURE_best`` that a strategy's interval lies below
+    that of every other strategy in the same setting.
     """
     sample = contributions.sample
     by = [*sample.axes.table_row, "clients", "rounds", "halting_round", "size_is_truth"]
@@ -53,42 +61,51 @@ def distances(contributions: Contributions) -> pl.DataFrame:
     gains = {f"{name}_gain": equal[name] - runs[name] for name in MEASURES}
     runs = runs.with_columns(**gains, size_is_truth=SIZE_IS_TRUTH)
     table = means(runs, by, *MEASURES, "score", *gains).hstack(_deviations(runs, by))
-    table = table.with_columns(mark for name in MEASURES for mark in _marks(name))
-    return sample.named(table.drop("^.*_gain(_low|_high)?$")).rename({"count": "runs"})
+    for name in MEASURES:
+        table = table.with_columns(_significance_marks(name))
+    table = table.drop("^.*_gain(_low|_high)?$")
+    return sample.with_metric_name(table).rename({"count": "runs"})
 
 
 def _deviations(runs: pl.DataFrame, by: list[str]) -> pl.DataFrame:
-    """For each group, in the order of ``means``, the standard deviation of its seeds' means."""
+    """Return the standard deviation of each group's per-seed mean distances, in group order."""
     seeds = runs.group_by(*by, "seed", maintain_order=True).agg(pl.col(MEASURES).mean())
     spread = pl.col(MEASURES).std().name.suffix("_sd")
     return seeds.group_by(by, maintain_order=True).agg(spread).drop(by)
 
 
-def _marks(name: str) -> list[pl.Expr]:
-    """A twin competes with nobody. A missing interval could be any, so it rules a best out."""
-    cell, rival = ["panel", "alpha", "local_epochs"], pl.col("twin_of").is_null()
-    lows = pl.col(f"{name}_low").fill_null(-np.inf).filter(rival)
-    runner_up = lows.sort().slice(1, 1).first().over(cell)
-    known = pl.col(f"{name}_low").is_not_null().all().over(cell)
+def _significance_marks(name: str) -> list[pl.Expr]:
+    """Return the boolean columns ``NAME_beats_equal`` and ``NAME_best`` for one distance."""
+    setting = ["panel", "alpha", "local_epochs"]
+    # A strategy that is equivalent to an earlier one competes with nobody.
+    competes = pl.col("twin_of").is_null()
+    lows = pl.col(f"{name}_low").fill_null(-np.inf).filter(competes)
+    second_lowest = lows.sort().slice(1, 1).first().over(setting)
+    # A missing interval could lie anywhere, so then no strategy is the best.
+    all_known = pl.col(f"{name}_low").is_not_null().all().over(setting)
     marks = {
         "beats_equal": pl.col(f"{name}_gain_low") > 0,
-        "best": rival & known & (pl.col(f"{name}_high") < runner_up),
+        "best": competes & all_known & (pl.col(f"{name}_high") < second_lowest),
     }
     return [
-        (mark & pl.col("size_is_truth")).fill_null(False).alias(f"{name}_{what}")
-        for what, mark in marks.items()
+        (mark & pl.col("size_is_truth")).fill_null(False).alias(f"{name}_{suffix}")
+        for suffix, mark in marks.items()
     ]
 
 
 def equal_payout(contributions: Contributions) -> pl.DataFrame:
-    """Per panel and α, an equal payout's distances on these seeds, and as Lemma 1 expects."""
+    """Return an equal payout's mean distances to the size shares, per dataset, variant and α.
+
+    The distances are those on the sweep's seeds. ``expected`` is the mean squared distance over all
+    possible seeds, by the paper's Lemma 1.
+    """
     runs = run_distances(contributions, _equal_shares(contributions))
     trials = runs.unique("trial", maintain_order=True)
     lemma = [
         lemma_1(clients, alpha) if split == "size" and copy_of is None else None
         for clients, alpha, split, copy_of in trials["clients", "alpha", "split", "copy_of"].rows()
     ]
-    # It is farthest when one client has every example.
+    # An equal payout is farthest when one client has every example.
     most = {f"most_of_{name}": 1 - 1 / pl.col("clients") for name in MEASURES}
     trials = trials.with_columns(**most, expected=pl.Series(lemma, dtype=pl.Float64))
     table = means(trials, ["panel", "alpha"], *MEASURES, "expected")
@@ -97,20 +114,24 @@ def equal_payout(contributions: Contributions) -> pl.DataFrame:
 
 
 def optimal_rounds(contributions: Contributions) -> pl.DataFrame:
-    """Each run's optimal halting round, beside the one that the tables use for it."""
+    """Return each run's optimal halting round, beside the halting round of its strategy."""
     rounds = ("rounds", "optimal_round", "optimal_fraction", "halting_round")
     runs = contributions.runs.drop_nulls("optimal_round")
     return runs.select("run_id", *contributions.sample.axes.selectors, *rounds, "panel")
 
 
-def held_out(contributions: Contributions) -> pl.DataFrame:
-    """Each strategy's mean optimal R, and its distance with R chosen in and out of sample."""
+def held_out_distances(contributions: Contributions) -> pl.DataFrame:
+    """Return each strategy's mean optimal halting fraction, and two mean squared distances.
+
+    ``in_sample`` uses the halting round that was fitted to all runs. ``held_out`` uses, for each
+    run, the round that was fitted to the other seeds.
+    """
     in_sample = run_distances(contributions, contributions.shares)
-    shares = contributions.shares_of(contributions.totals_at("held_out_round"))
-    outside = run_distances(contributions, shares)["squared_euclidean"]
+    shares = contributions.shares_from_totals(contributions.totals_at("held_out_round"))
+    out_of_sample = run_distances(contributions, shares)["squared_euclidean"]
     runs = in_sample.with_columns(
         in_sample="squared_euclidean",
-        held_out=pl.when(pl.col("held_out_round").is_not_null()).then(outside),
+        held_out=pl.when(pl.col("held_out_round").is_not_null()).then(out_of_sample),
     )
     runs = runs.drop_nulls("optimal_fraction").sort("order", maintain_order=True)
     by = ["strategy", *contributions.sample.axes.variant]
@@ -118,9 +139,9 @@ def held_out(contributions: Contributions) -> pl.DataFrame:
 
 
 def published() -> pl.DataFrame:
-    """The paper's Tables II and III, not multiplied by 100."""
+    """Return the distances in the paper's Tables II and III, not multiplied by 100."""
     wide = pl.read_csv(Path(__file__).with_name("published.csv"), comment_prefix="#")
-    column = pl.col("variable").str.split("/")
+    dataset_and_alpha = pl.col("variable").str.split("/")
     return (
         wide.unpivot(index=["measure", "local_epochs", "algorithm"])
         .select(
@@ -128,28 +149,28 @@ def published() -> pl.DataFrame:
             "algorithm",
             pl.col("value") / 100,
             measure="published_" + pl.col("measure"),
-            dataset=column.list.first(),
-            alpha=column.list.last().cast(pl.Float64),
+            dataset=dataset_and_alpha.list.first(),
+            alpha=dataset_and_alpha.list.last().cast(pl.Float64),
         )
         .pivot(on="measure", values="value")
     )
 
 
 def beside_published(table: pl.DataFrame) -> pl.DataFrame:
-    """The rows of ``distances`` that the paper also reports, beside the paper's figures.
+    """Return the rows of a ``distances`` table that the paper also has, beside its figures.
 
     The paper does not say which rule built its coalitions, so the neutral game is compared too.
     """
     clients = {dataset: setup[0] for dataset, setup in PAPER_SETUP.items()}
-    alike = table.filter(
+    comparable = table.filter(
         pl.col("clients") == pl.col("dataset").replace_strict(clients, default=None),
         pl.col("variant").is_in(["", "neutral"]),
     )
     keys = ["dataset", "alpha", "local_epochs", "algorithm"]
-    return alike.join(published(), on=keys, maintain_order="left")
+    return comparable.join(published(), on=keys, maintain_order="left")
 
 
 def typical_miss(table: pl.DataFrame) -> float:
-    """The geometric mean of the factors by which squared distances miss the published ones."""
+    """Return the geometric mean factor by which squared distances miss the published ones."""
     ratios = (table["squared_euclidean"] / table["published_squared_euclidean"]).to_numpy()
     return float(np.exp(np.abs(np.log(ratios.clip(min=1e-12))).mean()))

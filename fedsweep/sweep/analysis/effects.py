@@ -1,4 +1,4 @@
-"""Which pairs of strategies really pay differently."""
+"""This module tests which pairs of strategies pay differently by more than noise explains."""
 
 from functools import partial
 
@@ -12,72 +12,98 @@ from fedsweep.sweep.analysis.conditions import by_condition
 from fedsweep.sweep.analysis.contributions import Contributions
 from fedsweep.sweep.analysis.intervals import means
 from fedsweep.sweep.analysis.significance import LEVEL, holm, sign_flip_p, too_few
-from fedsweep.sweep.analysis.stability import sides, strategy_pairs
+from fedsweep.sweep.analysis.stability import paired_shares, strategy_pairs
 
 
 def effects(contributions: Contributions) -> pl.DataFrame:
-    """A row per condition and pair of strategies, with a ``verdict``, and ``p`` as corrected for
-    that condition's pairs.
+    """Return a test of each pair of strategies, for the whole sweep and at each setting's values.
 
-    Shares are compared at one halting round. Each strategy's own R is fitted to these same runs,
-    and a chance gap between two of them would repeat in every replicate like a real effect.
+    Each row has a ``verdict``, and a p-value ``p`` that is corrected for the other pairs at the
+    same setting. ``own_round`` is the mean budget moved with each strategy at its own halting
+    round, and ``same_round`` with both at a payout's.
     """
-    pairs = strategy_pairs(contributions.distinct).sort("order", "order_b", maintain_order=True)
+    pairs = strategy_pairs(contributions.distinct_runs)
+    pairs = pairs.sort("order", "order_b", maintain_order=True)
     pairs = pairs.with_columns(
-        own_round=budget_moved(*sides(pairs, contributions.shares)),
-        same_round=budget_moved(*sides(pairs, contributions.paid)),
+        own_round=budget_moved(*paired_shares(pairs, contributions.shares)),
+        same_round=budget_moved(*paired_shares(pairs, contributions.paid)),
     )
-    return by_condition(contributions.sample, pairs, partial(_tested, shares=contributions.paid))
+    # The test compares shares at one halting round. Each strategy's own is fitted to these same
+    # runs, and a chance gap between two of those would repeat in every replicate like an effect.
+    test_all = partial(_test_all_strategies, shares=contributions.paid)
+    return by_condition(contributions.sample, pairs, test_all)
 
 
-def _tested(pairs: pl.DataFrame, shares: np.ndarray) -> pl.DataFrame:
+def _test_all_strategies(pairs: pl.DataFrame, shares: np.ndarray) -> pl.DataFrame:
+    """Return a row for each two strategies among pairs of runs, with its p-value and verdict."""
     by = ["valuation", "strategy", "strategy_b"]
     groups = pairs.partition_by(by, maintain_order=True)
     flips = max(100 * len(groups), 9999 if len(pairs) < 10_000 else 1999)
-    tests = [_test(group, shares, flips) for group in groups]
-    raw = [p for p, _ in tests if p is not None]
-    corrected = iter(holm(raw))
-    p_values, verdicts = [None if p is None else next(corrected) for p, _ in tests], []
-    for p, (_, repeats) in zip(p_values, tests, strict=True):
-        if repeats is None:
-            verdicts.append("identical")
-        elif p is None:
-            verdicts.append("not tested")
-        elif p <= LEVEL:
-            verdicts.append("differ")
-        else:
-            verdicts.append("too few runs" if too_few(repeats, len(raw)) else "not shown")
+    tests = [_test_two_strategies(group, shares, flips) for group in groups]
+    raw_p_values = [p for p, _ in tests if p is not None]
+    corrected = iter(holm(raw_p_values))
+    p_values = []
+    verdicts = []
+    for raw_p, repeats in tests:
+        p = None if raw_p is None else next(corrected)
+        p_values.append(p)
+        verdicts.append(_verdict(p, repeats, tests=len(raw_p_values)))
     return means(pairs, by, "own_round", "same_round").with_columns(
         p=pl.Series(p_values, dtype=pl.Float64), verdict=pl.Series(verdicts, dtype=pl.String)
     )
 
 
-def _test(pairs: pl.DataFrame, shares: np.ndarray, flips: int) -> tuple[float | None, int | None]:
-    """The p-value if there is one, and the repeats behind it. Neither if no share differs."""
-    a, b = sides(pairs, shares)
-    if np.abs(a - b).max() <= ROUNDING:
+def _verdict(p: float | None, repeats: int | None, tests: int) -> str:
+    """Return a test's outcome in words. ``repeats`` is None if the shares were all identical."""
+    if repeats is None:
+        return "identical"
+    if p is None:
+        return "not tested"
+    if p <= LEVEL:
+        return "differ"
+    return "too few runs" if too_few(repeats, tests) else "not shown"
+
+
+def _test_two_strategies(
+    pairs: pl.DataFrame, shares: np.ndarray, flips: int
+) -> tuple[float | None, int | None]:
+    """Return the p-value that two strategies pay alike, and the number of repeats behind it.
+
+    A repeat is a replicate beyond the first. Without repeats the p-value is None, and if no share
+    differs then both results are None.
+    """
+    first, second = paired_shares(pairs, shares)
+    if np.abs(first - second).max() <= ROUNDING:
         return None, None
+    pairs = _with_seeds_as_replicates(pairs)
     # Trials of one dataset, α and seed share their batch order, so they are reversed together.
-    # Named clients stay the same under every seed, so their seeds are what repeats.
-    seeded = ~SEEDED & (pl.col("seed").n_unique().over("dataset") > 1)
-    pairs = pairs.with_columns(
-        seed=pl.when(~seeded).then("seed"),
-        trial=pl.when(seeded).then("client_set").otherwise("trial"),
-        within=pl.when(seeded).then("replicate").otherwise(0),
-        replicate=pl.when(seeded).then(pl.col("seed").rank("dense") - 1).otherwise("replicate"),
+    # They form one block, in which each has a slot.
+    positions = pairs.select(
+        pl.struct("dataset", "alpha", "seed").rank("dense") - 1,
+        slot=pl.struct("trial", "within").rank("dense").over("dataset", "alpha", "seed") - 1,
+        replicate="replicate",
     )
-    draw, slot, replicate = (
-        pairs.select(
-            pl.struct("dataset", "alpha", "seed").rank("dense") - 1,
-            slot=pl.struct("trial", "within").rank("dense").over("dataset", "alpha", "seed") - 1,
-            replicate="replicate",
-        )
-        .to_numpy()
-        .T
-    )
-    repeats = pairs.n_unique(["dataset", "alpha", "seed", "replicate"]) - (draw.max() + 1)
+    block, slot, replicate = positions.to_numpy().T
+    blocks = block.max() + 1
+    repeats = pairs.n_unique(["dataset", "alpha", "seed", "replicate"]) - blocks
     if not repeats:
         return None, 0
-    differences = np.zeros((draw.max() + 1, replicate.max() + 1, slot.max() + 1, a.shape[1]))
-    differences[draw, replicate, slot] = a - b
+    differences = np.zeros((blocks, replicate.max() + 1, slot.max() + 1, first.shape[1]))
+    differences[block, replicate, slot] = first - second
     return sign_flip_p(differences.reshape(*differences.shape[:2], -1), flips), int(repeats)
+
+
+def _with_seeds_as_replicates(pairs: pl.DataFrame) -> pl.DataFrame:
+    """Relabel the runs of named clients with several seeds, so that each seed is a replicate.
+
+    Named clients stay the same under every seed, so their seeds are what repeats. Their original
+    replicate moves to the column ``within``, which is 0 for all other runs.
+    """
+    seeds_repeat = ~SEEDED & (pl.col("seed").n_unique().over("dataset") > 1)
+    seed_rank = pl.col("seed").rank("dense") - 1
+    return pairs.with_columns(
+        seed=pl.when(~seeds_repeat).then("seed"),
+        trial=pl.when(seeds_repeat).then("client_set").otherwise("trial"),
+        within=pl.when(seeds_repeat).then("replicate").otherwise(0),
+        replicate=pl.when(seeds_repeat).then(seed_rank).otherwise("replicate"),
+    )

@@ -1,4 +1,4 @@
-"""The tables that ``fedsweep export`` prints."""
+"""This module makes the tables that ``fedsweep export`` prints for a horizontal sweep."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -16,27 +16,29 @@ from fedsweep.sweep.analysis.conditions import overall
 from fedsweep.sweep.analysis.contributions import Contributions
 from fedsweep.sweep.analysis.distances import MEASURES, distances, optimal_rounds
 from fedsweep.sweep.analysis.methods import methods
-from fedsweep.sweep.analysis.sample import load_sample, within
+from fedsweep.sweep.analysis.sample import apply_where, load_sample
 from fedsweep.sweep.analysis.shares import client_shares
 from fedsweep.sweep.analysis.stability import discrepancies, noise
 from fedsweep.sweep.valuation.conventions import Conventions
 from fedsweep.sweep.valuation.runs import values_table
-from fedsweep.sweep.valuation.values import unsupported
+from fedsweep.sweep.valuation.values import why_unsupported
 
 TABLES = (
-    *("runs", "clients", "utilities", "shapley", "measures"),
-    *(
-        "contributions",
-        "shares",
-        "distances",
-        "optimal_rounds",
-        "discrepancies",
-        "noise",
-        "methods",
-    ),
+    "runs",
+    "clients",
+    "utilities",
+    "shapley",
+    "measures",
+    "contributions",
+    "shares",
+    "distances",
+    "optimal_rounds",
+    "discrepancies",
+    "noise",
+    "methods",
 )
 
-_PER_RUN = {
+_PER_RUN_SCHEMAS = {
     "clients": {"client": pl.Int64, "size": pl.Int64, "name": pl.String},
     "utilities": {
         "round": pl.Int64,
@@ -60,100 +62,143 @@ _PER_RUN = {
         "name": pl.String,
     },
 }
+"""The columns, after ``run_id``, of each table that is exported one run at a time."""
 
 
 def export(
     record: Record, scan: Scan, table: str, options: Mapping[str, Any]
 ) -> Iterator[pl.DataFrame]:
-    """A table in pieces. Those of single runs include a diverged run's finite rounds."""
-    scan, options = within(scan, options)
+    """Yield the rows of the table named ``table``, in one or more pieces.
+
+    The tables that are made one run at a time include a diverged run's finite rounds.
+    """
+    scan, options = apply_where(scan, options)
     conventions = Conventions.of(record, options)
     if table == "runs":
-        yield _runs(record, scan)
-    elif table in _PER_RUN:
-        yield from _per_run(record, scan, table, conventions)
+        yield _runs_table(record, scan)
+    elif table in _PER_RUN_SCHEMAS:
+        yield from _per_run_pieces(record, scan, table, conventions)
     else:
         sample = load_sample(record, scan, conventions)
         if not sample.stored and table in ("shares", "methods"):
             raise InputError(f"{record.folder} has no finished run")
         contributions = Contributions(sample, conventions, Conventions.of_payout(record, options))
-        if warning := contributions.cancelling():
+        warning = contributions.cancellation_warning()
+        if warning:
             print(f"Warning: {warning}", file=sys.stderr)
-        across: dict[str, Callable[[Contributions], pl.DataFrame]] = {
-            "contributions": contribution_table,
-            "shares": lambda found: client_shares(found).drop("panel", "client_set", "origin"),
-            "distances": lambda found: distance_table(distances(found)),
-            "noise": noise,
-            "optimal_rounds": lambda found: optimal_rounds(found).drop("panel"),
-            "discrepancies": lambda found: discrepancies(found).drop("panel"),
-            "methods": lambda found: overall(methods(found)),
-        }
-        yield across[table](contributions)
+        yield _table_across_runs(contributions, table)
 
 
-def _runs(record: Record, scan: Scan) -> pl.DataFrame:
-    axes, stored = Axes(scan.runs), list(final_scores(record, scan.runs))
-    none = pl.DataFrame(schema={"run_id": pl.String, paid_metric(scan.runs): pl.Float64})
-    scores = pl.concat(stored or [none], how="diagonal")
+def _table_across_runs(contributions: Contributions, table: str) -> pl.DataFrame:
+    """Return, by its name, one of the exported tables that need all of a sweep's runs at once."""
+    makers: dict[str, Callable[[], pl.DataFrame]] = {
+        "contributions": lambda: contribution_table(contributions),
+        "shares": lambda: client_shares(contributions).drop("panel", "client_set", "origin"),
+        "distances": lambda: distance_table(distances(contributions)),
+        "noise": lambda: noise(contributions),
+        "optimal_rounds": lambda: optimal_rounds(contributions).drop("panel"),
+        "discrepancies": lambda: discrepancies(contributions).drop("panel"),
+        "methods": lambda: overall(methods(contributions)),
+    }
+    return makers[table]()
+
+
+def _runs_table(record: Record, scan: Scan) -> pl.DataFrame:
+    """Return a row for each planned run, with its settings, its status and its final scores."""
+    axes = Axes(scan.runs)
+    stored_scores = list(final_scores(record, scan.runs))
+    no_scores = pl.DataFrame(schema={"run_id": pl.String, paid_metric(scan.runs): pl.Float64})
+    scores = pl.concat(stored_scores or [no_scores], how="diagonal")
     runs = scan.runs.join(scores, "run_id", "left", maintain_order="left")
-    named = [axis.name for axis in AXES if axis.key and not axis.usual]
-    first, *others = scores.columns[1:]
-    columns = ["run_id", *named, "rounds", "status", first, "clients", *USUAL, "shard"]
-    others += ["ended"] * ("ended" in runs.columns)
-    return pl.DataFrame([runs[name] for name in (*columns, *axes.grid, *others)])
+    main_axes = [axis.name for axis in AXES if axis.key and not axis.usual]
+    first_metric, *other_metrics = scores.columns[1:]
+    columns = ["run_id", *main_axes, "rounds", "status", first_metric, "clients", *USUAL, "shard"]
+    columns += [*axes.grid, *other_metrics]
+    if "ended" in runs.columns:
+        columns.append("ended")
+    return pl.DataFrame([runs[name] for name in columns])
 
 
-def _per_run(
+def _per_run_pieces(
     record: Record, scan: Scan, table: str, conventions: Conventions
 ) -> Iterator[pl.DataFrame]:
-    narrow = table == "utilities" and (scan.runs["clients"] < 64).all()
-    masks = {"coalition": pl.Int64} if narrow else {}
-    make = {"clients": _clients, "utilities": _utilities, "measures": _measures}
-    pieces = (make.get(table, _values)(run, conventions) for run in read_runs(record, scan.runs))
-    empty = pl.DataFrame(schema={"run_id": pl.String, **_PER_RUN[table]})
-    yield next(pieces, empty).cast(masks)  # type: ignore[arg-type]
-    yield from (piece.cast(masks) for piece in pieces)  # type: ignore[arg-type]
+    """Yield each stored run's rows of a table, or one empty frame if no run is stored."""
+    masks_fit_an_integer = table == "utilities" and (scan.runs["clients"] < 64).all()
+    casts = {"coalition": pl.Int64} if masks_fit_an_integer else {}
+    pieces = (_rows_of_run(run, table, conventions) for run in read_runs(record, scan.runs))
+    empty = pl.DataFrame(schema={"run_id": pl.String, **_PER_RUN_SCHEMAS[table]})
+    yield next(pieces, empty).cast(casts)  # type: ignore[arg-type]
+    for piece in pieces:
+        yield piece.cast(casts)  # type: ignore[arg-type]
 
 
-def _clients(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
+def _rows_of_run(run: StoredRun, table: str, conventions: Conventions) -> pl.DataFrame:
+    """Return one run's rows of the table "clients", "utilities", "measures" or "shapley"."""
+    if table == "clients":
+        return _client_rows(run)
+    if table == "utilities":
+        return _utility_rows(run)
+    if table == "measures":
+        return _measure_rows(run)
+    return _value_rows(run, conventions)
+
+
+def _client_rows(run: StoredRun) -> pl.DataFrame:
+    """Return a row for each of a run's clients, with its number of examples and its name."""
     columns = {"client": np.arange(run.clients), "size": run.sizes, "name": run.names}
     return pl.DataFrame({"run_id": run.run_id, **columns})
 
 
-def _utilities(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
-    """An estimator may draw a coalition twice, and this lists it once."""
+def _utility_rows(run: StoredRun) -> pl.DataFrame:
+    """Return a row of scores for each round of a run and each coalition that was scored in it."""
     table = games_table(run.games, run_id=run.run_id)
     if any(game.method != "exact" for game in run.games):
+        # An estimator may draw a coalition twice.
         table = table.unique(["round", "coalition"], keep="first", maintain_order=True)
     return table["run_id", "round", "coalition", *run.games[0].scores]
 
 
-def _measures(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
-    rows = [
-        (run.run_id, name, number + 1, client, float(value), run.names[client])
-        for name, scores in run.measures.items()
-        for (number, client), value in np.ndenumerate(scores)
-    ]
-    return pl.DataFrame(rows, {"run_id": pl.String, **_PER_RUN["measures"]}, orient="row")
+def _measure_rows(run: StoredRun) -> pl.DataFrame:
+    """Return what each of a run's custom contribution measures gave each client in each round."""
+    rows = []
+    for name, scores in run.measures.items():
+        for (round_index, client), value in np.ndenumerate(scores):
+            rows.append(
+                (run.run_id, name, round_index + 1, client, float(value), run.names[client])
+            )
+    return pl.DataFrame(rows, {"run_id": pl.String, **_PER_RUN_SCHEMAS["measures"]}, orient="row")
 
 
-def _values(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
+def _value_rows(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
+    """Return each client's value in each round of a run, and refuse conventions that give none."""
     if not conventions.solver.by_round:
         raise InputError(
             f"the {conventions.concept} solves a run's weighted game, so no round has values"
         )
-    if reason := unsupported(run.games, conventions):
+    reason = why_unsupported(run.games, conventions)
+    if reason:
         raise InputError(f"run {run.run_id}: {reason}")
     return values_table(run.run_id, run.names, run.games, conventions)
 
 
 def contribution_table(contributions: Contributions) -> pl.DataFrame:
+    """Return the exported table of each client's share and total value in each run."""
     return contributions.by_client().select(
-        *("run_id", "client", "halting_round", "share", "size_share"),
-        *("total", "equal_fallback", "optimal_round", "name", "nearly_cancels", "retrained_share"),
+        "run_id",
+        "client",
+        "halting_round",
+        "share",
+        "size_share",
+        "total",
+        "equal_fallback",
+        "optimal_round",
+        "name",
+        "nearly_cancels",
+        "retrained_share",
     )
 
 
 def distance_table(table: pl.DataFrame) -> pl.DataFrame:
+    """Return a table of distances for export: the main columns first, and no internal ones."""
     first = ("dataset", "alpha", "local_epochs", "strategy", "runs", *MEASURES)
     return table.select(*first, pl.exclude(*first, "panel", "variant", "algorithm"))

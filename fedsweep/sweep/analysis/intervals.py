@@ -1,117 +1,163 @@
-"""Means with 95% intervals. A seed's runs are dependent, so it counts once. See docs/method.md."""
+"""This module computes means with 95% confidence intervals. See docs/method.md.
+
+The runs of one seed depend on each other, so each seed counts as one observation.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import polars as pl
 
 from fedsweep.sweep.valuation.variation import half_width
 
-_FRACTIONS = {
-    *("budget_moved", "pairs_swapped", "own_round", "same_round", "sampling", "optimal_fraction"),
-    *("between_replicates", "between_strategies", "by_strategy", "by_luck", "rank_correlation"),
-    *("share", "size_share", "clean_share", "chebyshev", "distance"),
+_UPPER_BOUNDS = {
+    "budget_moved": 1,
+    "pairs_swapped": 1,
+    "own_round": 1,
+    "same_round": 1,
+    "sampling": 1,
+    "optimal_fraction": 1,
+    "between_replicates": 1,
+    "between_strategies": 1,
+    "by_strategy": 1,
+    "by_luck": 1,
+    "rank_correlation": 1,
+    "share": 1,
+    "size_share": 1,
+    "clean_share": 1,
+    "chebyshev": 1,
+    "distance": 1,
+    "squared_euclidean": 2,
+    "in_sample": 2,
+    "held_out": 2,
 }
-_MOST = dict.fromkeys(_FRACTIONS, 1) | dict.fromkeys(
-    ("squared_euclidean", "in_sample", "held_out"), 2
-)
-"""No interval goes beyond the most that is possible, unless raw shares take the values there."""
-_SKEW = 2
-"""The long side of a skewed sample widens by this many times its mean's skewness."""
+"""Each column's largest possible value, where intervals stop unless unclipped shares exceed it."""
+_SKEW_WIDENING = 2
+"""The long side of a skewed sample's interval widens by this many times its mean's skewness."""
 _MOST_INDEPENDENT = 2.5
-"""However much seeds differ, one seed's answers count as up to this many independent ones."""
+"""However much seeds differ, one seed's yes-or-no outcomes count as up to this many independent."""
+
+_IntervalRule = Callable[[float, float, np.ndarray, float], tuple[float, float]]
+"""Returns an interval's ends, given the mean, Student's half width, each seed's residual, and the
+mean number of rows in a seed."""
 
 
 def means(frame: pl.DataFrame, by: Sequence[str], *values: str) -> pl.DataFrame:
-    """Each group's mean of each value, with ``VALUE_low`` and ``VALUE_high`` for its 95% interval.
+    """Return the mean of each of the columns ``values`` in each group, with its 95% interval.
 
-    ``count`` is the group's rows and ``seeds`` its seeds. One seed gives no interval. Where values
-    often tie by chance, ``spread_of_VALUE`` is the least standard deviation to assume of a row.
+    The result has the columns ``by``; ``count`` and ``seeds``, the group's numbers of rows and of
+    seeds; and ``VALUE``, ``VALUE_low`` and ``VALUE_high``. One seed gives no interval.
+
+    ``frame`` needs a column ``seed``, and may have two more for each value. ``spread_of_VALUE`` is
+    the least standard deviation to assume of a row, for values that often tie by chance.
     ``most_of_VALUE`` is the most that a row's value could be, where that depends on the row.
     """
-    keys = list(by) or ["everything"]
-    limits = [_most(frame, value).alias(f"most_of_{value}") for value in values]
-    groups = (
-        frame.with_columns(*limits, everything=0)
-        .group_by(*keys, "seed", maintain_order=True)
-        .agg(
-            *(pl.col(value).cast(pl.Float64).sum() for value in values),
-            *(pl.col(value).count().alias(f"{value}_n") for value in values),
-            *(pl.col(f"most_of_{value}").max() for value in values),
-            count=pl.len(),
-        )
-        .group_by(keys, maintain_order=True)
-        .agg(
-            pl.col("count").sum(),
-            pl.len().alias("seeds"),
-            *(pl.col(f"most_of_{value}").max() for value in values),
-            *(pl.col(name).sort_by("seed") for value in values for name in (value, f"{value}_n")),
-        )
-    )
+    groups = _sums_by_seed(frame, by, values)
     columns = []
     for value in values:
-        spread = max(
-            frame.get_column(f"spread_of_{value}", default=pl.Series([0.0])).to_list(), default=0
-        )
-        ends: Callable[..., tuple[float, float]] = _of_proportion
-        if frame[value].dtype != pl.Boolean:
-            known = frame[value].drop_nulls().cast(pl.Float64).to_numpy()
-            least = -1 if value == "rank_correlation" else 0 if (known >= 0).all() else -np.inf
-            ends = partial(_of_mean, least=least)
+        spreads = frame.get_column(f"spread_of_{value}", default=pl.Series([0.0]))
+        least_spread = max(spreads.to_list(), default=0)
+        rule = _interval_rule(frame, value)
+        by_group = groups.select(value, f"{value}_n", f"most_of_{value}")
         rows = [
-            _interval(sums, n, ends, spread, most)
-            for sums, n, most in groups.select(value, f"{value}_n", f"most_of_{value}").iter_rows()
+            _mean_and_interval(sums, counts, rule, least_spread, upper_bound)
+            for sums, counts, upper_bound in by_group.iter_rows()
         ]
         names = (value, f"{value}_low", f"{value}_high")
         columns += pl.DataFrame(rows, dict.fromkeys(names, pl.Float64), orient="row").get_columns()
     return groups.select(*by, "count", "seeds").with_columns(columns)
 
 
-def _most(frame: pl.DataFrame, value: str) -> pl.Expr:
-    name = f"most_of_{value}"
-    most = pl.col(name) if name in frame else pl.lit(_MOST.get(value, np.inf), pl.Float64)
-    return pl.when(pl.col(value).cast(pl.Float64) > most + 1e-9).then(np.inf).otherwise(most)
-
-
-def _interval(
-    sums: list[float], counts: list[int], ends: Any, spread: float, most: float
-) -> tuple[float | None, ...]:
-    total, count = np.array([sums, counts])[:, np.array(counts) > 0]
-    if (seeds := len(count)) < 2:
-        return (total[0] / count[0] if seeds else None), None, None
-    mean = total.sum() / count.sum()
-    residuals = (total - mean * count) / count.mean()
-    half = half_width(
-        max(residuals.std(ddof=1), spread / np.sqrt(count.mean())) / np.sqrt(seeds), seeds
+def _sums_by_seed(frame: pl.DataFrame, by: Sequence[str], values: Sequence[str]) -> pl.DataFrame:
+    """Return a row per group, with lists of each seed's sum (``VALUE``) and count (``VALUE_n``)."""
+    keys = list(by) or ["everything"]
+    bounds = [_upper_bound(frame, value).alias(f"most_of_{value}") for value in values]
+    largest_bounds = [pl.col(f"most_of_{value}").max() for value in values]
+    sums = [pl.col(value).cast(pl.Float64).sum() for value in values]
+    counts = [pl.col(value).count().alias(f"{value}_n") for value in values]
+    lists = [pl.col(name).sort_by("seed") for value in values for name in (value, f"{value}_n")]
+    return (
+        frame.with_columns(*bounds, everything=0)
+        .group_by(*keys, "seed", maintain_order=True)
+        .agg(*sums, *counts, *largest_bounds, count=pl.len())
+        .group_by(keys, maintain_order=True)
+        .agg(pl.col("count").sum(), pl.len().alias("seeds"), *largest_bounds, *lists)
     )
-    low, high = ends(mean, half, residuals, count.mean())
-    return mean, min(low, mean), max(min(high, most), mean)
 
 
-def _of_mean(
-    mean: float, half: float, residuals: np.ndarray, rows: float, least: float
+def _upper_bound(frame: pl.DataFrame, value: str) -> pl.Expr:
+    """Return the most that each row's value could be, or infinity for a row that exceeds that."""
+    name = f"most_of_{value}"
+    bound = pl.col(name) if name in frame else pl.lit(_UPPER_BOUNDS.get(value, np.inf), pl.Float64)
+    return pl.when(pl.col(value).cast(pl.Float64) > bound + 1e-9).then(np.inf).otherwise(bound)
+
+
+def _interval_rule(frame: pl.DataFrame, value: str) -> _IntervalRule:
+    """Return the kind of interval that suits a column: Wilson's if boolean, and else Student's."""
+    if frame[value].dtype == pl.Boolean:
+        return _wilson_interval
+    known = frame[value].drop_nulls().cast(pl.Float64).to_numpy()
+    lower_bound = -np.inf
+    if value == "rank_correlation":
+        lower_bound = -1
+    elif (known >= 0).all():
+        lower_bound = 0
+    return partial(_skewed_t_interval, lower_bound=lower_bound)
+
+
+def _mean_and_interval(
+    sums: list[float],
+    counts: list[int],
+    rule: _IntervalRule,
+    least_spread: float,
+    upper_bound: float,
+) -> tuple[float | None, ...]:
+    """Return one group's (mean, low, high) from each seed's sum and count. Unknowns are None."""
+    seed_sums, seed_counts = np.array([sums, counts])[:, np.array(counts) > 0]
+    seeds = len(seed_counts)
+    if seeds == 0:
+        return None, None, None
+    if seeds == 1:
+        return seed_sums[0] / seed_counts[0], None, None
+    mean = seed_sums.sum() / seed_counts.sum()
+    rows_per_seed = seed_counts.mean()
+    residuals = (seed_sums - mean * seed_counts) / rows_per_seed
+    deviation = max(residuals.std(ddof=1), least_spread / np.sqrt(rows_per_seed))
+    margin = half_width(deviation / np.sqrt(seeds), seeds)
+    low, high = rule(mean, margin, residuals, rows_per_seed)  # type: ignore[arg-type]
+    return mean, min(low, mean), max(min(high, upper_bound), mean)
+
+
+def _skewed_t_interval(
+    mean: float, margin: float, residuals: np.ndarray, rows_per_seed: float, lower_bound: float
 ) -> tuple[float, float]:
-    """Student's t, whose long side is multiplied by 1 + 2 × |skewness| / √seeds.
-
-    What cannot be negative has a long upper tail, which a few seeds seldom show. So its upper end
-    is at least that of the same interval on a log scale, up to three times as far.
-    """
+    """Return ``mean`` ± ``margin``, with the long side widened by 1 + 2 × |skewness| / √seeds."""
     spread = residuals.std()
-    skew = _SKEW * np.mean((residuals / spread) ** 3) / np.sqrt(len(residuals)) if spread else 0
-    low, high = mean - half * (1 + max(-skew, 0)), mean + half * (1 + max(skew, 0))
-    if least == 0 and mean > 0:
-        high = max(high, min(mean * np.exp(half / mean), mean + 3 * half))
-    return max(low, least), high
+    skew = 0
+    if spread:
+        skew = _SKEW_WIDENING * np.mean((residuals / spread) ** 3) / np.sqrt(len(residuals))
+    low = mean - margin * (1 + max(-skew, 0))
+    high = mean + margin * (1 + max(skew, 0))
+    if lower_bound == 0 and mean > 0:
+        # What cannot be negative has a long upper tail, which a few seeds seldom show. So its upper
+        # end is at least that of the same interval on a log scale, up to three times as far.
+        high = max(high, min(mean * np.exp(margin / mean), mean + 3 * margin))
+    return max(low, lower_bound), high
 
 
-def _of_proportion(
-    mean: float, half: float, residuals: np.ndarray, rows: float
+def _wilson_interval(
+    mean: float, margin: float, residuals: np.ndarray, rows_per_seed: float
 ) -> tuple[float, float]:
-    """Wilson's, for as many independent answers as would give the spread between the seeds."""
-    seeds, z = len(residuals), 1.96
-    worth = mean * (1 - mean) * (z / half) ** 2 if half > 1e-12 else 0
-    ratio = z**2 / np.clip(worth, seeds * min(np.sqrt(rows), _MOST_INDEPENDENT), seeds * rows)
-    centre, width = mean + ratio / 2, np.sqrt(ratio * mean * (1 - mean) + ratio**2 / 4)
+    """Return Wilson's interval for a proportion, at the sample size that the seeds' spread implies.
+
+    That size is the number of independent outcomes that would give the half width ``margin``.
+    """
+    seeds = len(residuals)
+    z = 1.96
+    implied_size = mean * (1 - mean) * (z / margin) ** 2 if margin > 1e-12 else 0
+    least_size = seeds * min(np.sqrt(rows_per_seed), _MOST_INDEPENDENT)
+    ratio = z**2 / np.clip(implied_size, least_size, seeds * rows_per_seed)
+    centre = mean + ratio / 2
+    width = np.sqrt(ratio * mean * (1 - mean) + ratio**2 / 4)
     return max(0, (centre - width) / (1 + ratio)), min(1, (centre + width) / (1 + ratio))

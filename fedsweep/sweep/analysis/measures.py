@@ -1,4 +1,4 @@
-"""Every frame that the report shows, each computed once and only if it is asked for."""
+"""This module holds every table that a report shows. Each is computed once, when first needed."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -13,22 +13,25 @@ from fedsweep.results.record import Record, Scan
 from fedsweep.sweep.analysis import distances, stability
 from fedsweep.sweep.analysis.conditions import means_by_condition, overall
 from fedsweep.sweep.analysis.contributions import Contributions
-from fedsweep.sweep.analysis.corruption import planted
+from fedsweep.sweep.analysis.corruption import corrupted_clients
 from fedsweep.sweep.analysis.effects import effects
 from fedsweep.sweep.analysis.intervals import means
 from fedsweep.sweep.analysis.methods import methods
 from fedsweep.sweep.analysis.remedies import remedies
-from fedsweep.sweep.analysis.sample import load_sample, within
+from fedsweep.sweep.analysis.sample import apply_where, load_sample
 from fedsweep.sweep.analysis.shares import client_shares
 from fedsweep.sweep.valuation.conventions import Conventions
 
-STRATEGY_CHANGE, ORDER_CHANGE = "another strategy", "another batch order"
+# These label what differs between two runs, in the column ``change`` and in the report.
+STRATEGY_CHANGE = "another strategy"
+ORDER_CHANGE = "another batch order"
 
 
 class Measures:
-    """What speaks of money follows the conventions of ``paying``.
+    """The results of a horizontal sweep, as polars tables that are computed when first needed.
 
-    A frame whose name ends in ``by_condition`` is as ``conditions.by_condition`` gives it.
+    A table whose name ends in ``by_condition`` has rows for the whole sweep, and again for each
+    value of each varied setting, which its columns ``axis`` and ``value`` name.
     """
 
     def __init__(
@@ -38,7 +41,14 @@ class Measures:
         conventions: Conventions,
         paying: Conventions | None = None,
     ) -> None:
-        self.record, self.scan, self.conventions = record, scan, conventions
+        """Load the finished runs, and refuse a sweep that has none.
+
+        Results about money follow the conventions in ``paying``, if given, and others follow
+        ``conventions``.
+        """
+        self.record = record
+        self.scan = scan
+        self.conventions = conventions
         self.sample = load_sample(record, scan, conventions)
         if not self.sample.stored:
             why = "; ".join(f"{count:,} {reason}" for reason, count in self.sample.left_out.items())
@@ -48,19 +58,22 @@ class Measures:
 
     @classmethod
     def of(cls, folder: str | Path, **options: Any) -> "Measures":
+        """Return the results of the sweep in ``folder``, under the options of a report."""
         record = Record.open(folder)
         if record.kind != "horizontal":
             raise InputError(f"{folder} holds a {record.kind} study")
-        return cls.under(record, record.scan(), options)
+        return cls.from_record(record, record.scan(), options)
 
     @classmethod
-    def under(cls, record: Record, scan: Scan, options: Mapping[str, Any]) -> "Measures":
-        scan, options = within(scan, options)
-        conventions = Conventions.of(record, options), Conventions.of_payout(record, options)
-        return cls(record, scan, *conventions)
+    def from_record(cls, record: Record, scan: Scan, options: Mapping[str, Any]) -> "Measures":
+        """Return the results of a sweep that is already open, under the options of a report."""
+        scan, options = apply_where(scan, options)
+        conventions = Conventions.of(record, options)
+        return cls(record, scan, conventions, paying=Conventions.of_payout(record, options))
 
     @property
-    def several(self) -> bool:
+    def has_several_federations(self) -> bool:
+        """Whether the sweep has more than one set of clients and settings."""
         return self.federations > 1
 
     @property
@@ -70,75 +83,93 @@ class Measures:
 
     @cached_property
     def first_set(self) -> pl.DataFrame:
-        """The runs on the first set of clients that a payout would pool.
-
-        It pays real clients by retraining, where they were retrained.
-        """
+        """The runs that a payout for the sweep's first set of clients would pool."""
+        # A payout pays real clients by retraining, where they were retrained.
         retrained = self.runs.filter(~DEALT, valuation="retrain")
-        return self.runs.filter(
-            client_set=(retrained if len(retrained) else self.runs)["client_set"][0]
-        )
+        candidates = retrained if len(retrained) else self.runs
+        return self.runs.filter(client_set=candidates["client_set"][0])
 
     @cached_property
     def first_shares(self) -> pl.DataFrame:
+        """Each client's share and its ranges, for the sweep's first set of clients."""
         return client_shares(self.contributions, self.first_set)
 
     @cached_property
     def shares(self) -> pl.DataFrame:
+        """Each client's share and its ranges, for every set of clients in the sweep."""
         return client_shares(self.contributions)
 
     @cached_property
     def methods_by_condition(self) -> pl.DataFrame:
+        """The error, stability and cost of each valuation method, overall and by setting."""
         return methods(self.contributions)
 
     @property
     def methods(self) -> pl.DataFrame:
+        """The error, stability and cost of each valuation method, over the whole sweep."""
         return overall(self.methods_by_condition)
 
     @cached_property
-    def luck_means(self) -> str:
-        """What differs between two runs whose difference is put down to luck."""
+    def noise_sources(self) -> str:
+        """A phrase for what differs between repeated runs, such as "another batch order"."""
         if self.sample.recorded:
             return "the federation run again"
-        seeds = self.runs.filter(~SEEDED)["seed"].n_unique() > 1
-        if seeds and self.runs.filter(SEEDED).is_empty():
+        named_seeds_vary = self.runs.filter(~SEEDED)["seed"].n_unique() > 1
+        if named_seeds_vary and self.runs.filter(SEEDED).is_empty():
             return "another seed"
         config = self.record.manifest.get("config", {})
-        given = {"vary_model": len(self.runs.filter(~DEALT)) > 0} | config | config.get("grid", {})
-        more = ["initial model"] * bool(given["vary_model"])
-        more += ["draw of any clients that sit out"] * ("participation" in given)
-        return " and ".join([ORDER_CHANGE, *more]) + ", or for named clients another seed" * seeds
+        defaults = {"vary_model": len(self.runs.filter(~DEALT)) > 0}
+        settings = defaults | config | config.get("grid", {})
+        sources = [ORDER_CHANGE]
+        if settings["vary_model"]:
+            sources.append("initial model")
+        if "participation" in settings:
+            sources.append("draw of any clients that sit out")
+        phrase = " and ".join(sources)
+        if named_seeds_vary:
+            phrase += ", or for named clients another seed"
+        return phrase
 
     @property
-    def luck(self) -> str:
-        return ORDER_CHANGE if self.luck_means == ORDER_CHANGE else "luck"
+    def noise_label(self) -> str:
+        """The label in the column ``change`` for two runs that differ only by noise."""
+        return ORDER_CHANGE if self.noise_sources == ORDER_CHANGE else "luck"
 
     @cached_property
     def distances(self) -> pl.DataFrame:
+        """Each strategy's mean distances to the size shares in each setting (Tables II and III)."""
         return distances.distances(self.contributions)
 
     @cached_property
     def equal_payout(self) -> pl.DataFrame:
+        """An equal payout's mean distances to the size shares, per dataset, variant and α."""
         return distances.equal_payout(self.contributions)
 
     @cached_property
     def halting(self) -> pl.DataFrame:
-        return distances.held_out(self.contributions)
+        """Each strategy's mean optimal halting round, and its distances in and out of sample."""
+        return distances.held_out_distances(self.contributions)
 
     @cached_property
     def optimal_rounds(self) -> pl.DataFrame:
+        """Each run's optimal halting round, beside the halting round of its strategy."""
         return distances.optimal_rounds(self.contributions)
 
     @cached_property
     def discrepancies(self) -> pl.DataFrame:
+        """Each client's share under one strategy less its share under another, for all pairs."""
         return stability.discrepancies(self.contributions)
 
     @cached_property
     def moves(self) -> pl.DataFrame:
-        """Every pair of runs that differ in one thing, which ``change`` names, as payouts."""
-        runs = self.contributions.distinct
+        """How far payouts move between each two runs that differ only in strategy, or by noise.
+
+        The column ``change`` says which of the two it is.
+        """
+        runs = self.contributions.distinct_runs
+        repeats = stability.repeat_pairs(runs).with_columns(strategy_b=pl.lit(None, pl.String))
         parts = {
-            self.luck: stability.luck_pairs(runs).with_columns(strategy_b=pl.lit(None, pl.String)),
+            self.noise_label: repeats,
             STRATEGY_CHANGE: stability.strategy_pairs(runs),
         }
         kept = ["panel", *self.sample.axes.trial, "strategy", "strategy_b", *stability.MOVES]
@@ -151,14 +182,17 @@ class Measures:
 
     @cached_property
     def moves_by_condition(self) -> pl.DataFrame:
+        """How far another strategy and noise move payouts on average, overall and by setting."""
         return means_by_condition(self.sample, self.moves, ["change"], *stability.MOVES)
 
     @property
     def moves_overall(self) -> pl.DataFrame:
+        """How far another strategy and noise move payouts on average, over the whole sweep."""
         return overall(self.moves_by_condition)
 
     @cached_property
     def moves_by_setting(self) -> pl.DataFrame:
+        """How far another strategy and noise move payouts, in each combination of settings."""
         axes = self.sample.axes
         table = means(self.moves, ["panel", *axes.cell, *axes.variant, "change"], *stability.MOVES)
         panels = pl.col("panel").cast(pl.Enum(self.runs["panel"].unique(maintain_order=True)))
@@ -166,44 +200,51 @@ class Measures:
 
     @cached_property
     def moves_by_strategy(self) -> pl.DataFrame:
-        """The moves, with each pair of strategies listed under both."""
+        """The table ``moves``, with each pair of strategies listed once under each of the two."""
         other_side = self.moves.drop_nulls("strategy_b").with_columns(strategy="strategy_b")
         return pl.concat([self.moves, other_side])
 
     @cached_property
     def effects_by_condition(self) -> pl.DataFrame:
+        """A test of whether each pair of strategies pays differently, overall and by setting."""
         return effects(self.contributions)
 
     @property
     def effects(self) -> pl.DataFrame:
+        """A test of whether each pair of strategies pays differently, over the whole sweep."""
         return overall(self.effects_by_condition)
 
     @cached_property
     def sensitivity_by_condition(self) -> pl.DataFrame:
+        """The budget that moves when one convention changes, overall and by setting."""
         return stability.sensitivity(self.contributions)
 
     @property
     def sensitivity(self) -> pl.DataFrame:
+        """The budget that moves when one convention changes, over the whole sweep."""
         return overall(self.sensitivity_by_condition)
 
     @cached_property
     def sampling(self) -> pl.DataFrame:
-        """Per panel and strategy: the budget that sampling moves, beside the noise floor."""
+        """The budget moved by sampling coalitions and by noise, per dataset and strategy."""
         by = ["panel", "strategy"]
         sampled = stability.sampling_noise(self.contributions).rename({"budget_moved": "sampling"})
-        floor = means(self.moves.filter(change=self.luck), by, "budget_moved")
+        floor = means(self.moves.filter(change=self.noise_label), by, "budget_moved")
         return means(sampled, by, "sampling").join(
             floor.drop("count", "seeds"), on=by, how="left", maintain_order="left"
         )
 
     @cached_property
     def planted(self) -> pl.DataFrame:
-        return planted(self.contributions)
+        """The share of the client that a scenario corrupted, and how often it is singled out."""
+        return corrupted_clients(self.contributions)
 
     @cached_property
     def remedies_by_condition(self) -> pl.DataFrame:
+        """The stability and cost of each way to steady payouts, overall and by setting."""
         return remedies(self.contributions)
 
     @property
     def remedies(self) -> pl.DataFrame:
+        """The stability and cost of each way to steady payouts, over the whole sweep."""
         return overall(self.remedies_by_condition)

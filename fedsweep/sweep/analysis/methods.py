@@ -1,4 +1,4 @@
-"""Every way of valuing clients that a sweep allows, judged by the same measures."""
+"""This module judges every way of valuing clients that a sweep allows, by the same measures."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,141 +12,196 @@ from fedsweep.results.federations import StoredRun
 from fedsweep.sweep.analysis.conditions import means_by_condition
 from fedsweep.sweep.analysis.contributions import Contributions
 from fedsweep.sweep.analysis.corruption import singled_out
-from fedsweep.sweep.analysis.stability import luck_pairs, sides, strategy_pairs
-from fedsweep.sweep.valuation.values import round_weights, unsupported
+from fedsweep.sweep.analysis.stability import paired_shares, repeat_pairs, strategy_pairs
+from fedsweep.sweep.valuation.values import round_weights, why_unsupported
 
 COSTS = ("federations", "models_scored", "seconds")
+"""What valuing one run costs: federations trained, models scored, and time."""
+_NAME_SUFFIXES = {"neutral": ", neutral", "retrain": ", retrained"}
+"""What each valuation rule adds to the name of a solution concept."""
 
 
 class _Method(NamedTuple):
-    """``shares`` has a row for each of the sample's runs, of which it values these ``runs``.
-
-    ``costs`` has one for each of those. A method that ``is_truth`` is not ranked against itself.
-    """
+    """One way of valuing clients, with the shares that it gives and what it costs."""
 
     name: str
     runs: pl.DataFrame
+    """The runs that the method values."""
     shares: np.ndarray
+    """The shares in all of the sample's runs (runs × most clients). Only ``runs``' rows count."""
     costs: np.ndarray
+    """A row of ``COSTS`` for each of ``runs``, or a single row of zeros."""
     is_truth: bool = False
+    """Whether the method is the ground truth, which is not ranked against itself."""
 
 
 def methods(contributions: Contributions) -> pl.DataFrame:
-    """A row per condition and method, the nearest to the ground truth first.
+    """Return each valuation method's error, stability and cost, overall and by setting.
 
-    ``distance`` is the budget that would have to move to reach the truth. Shares are a payout's.
+    Shares are those of a payout. ``distance`` is the fraction of the budget that would have to move
+    to reach the ground truth, and the method with the least comes first.
     """
-    rows, pairs = [], {}
-    for method in _methods(contributions):
-        if (key := id(method.runs)) not in pairs:  # The frame is kept, so its id stays its own.
-            pairs[key] = method.runs, strategy_pairs(method.runs), luck_pairs(method.runs)
-        rows.append(_row(contributions, method, *pairs[key][1:]))
+    tables = []
+    # Many methods value the same frame of runs, so its pairs are found once. The frame is kept
+    # beside them, so that no other object can take its id.
+    pairs_by_frame = {}
+    for method in _all_methods(contributions):
+        runs = method.runs
+        if id(runs) not in pairs_by_frame:
+            pairs_by_frame[id(runs)] = (runs, strategy_pairs(runs), repeat_pairs(runs))
+        _, across_strategies, across_repeats = pairs_by_frame[id(runs)]
+        tables.append(_judge_method(contributions, method, across_strategies, across_repeats))
     # Each method's first row is that of the whole sweep.
-    return pl.concat(sorted(rows, key=lambda own: own["distance"].fill_null(np.inf)[0]))
+    tables.sort(key=lambda table: table["distance"].fill_null(np.inf)[0])
+    return pl.concat(tables)
 
 
-def _row(
-    contributions: Contributions, method: _Method, by_strategy: pl.DataFrame, by_luck: pl.DataFrame
+def _judge_method(
+    contributions: Contributions,
+    method: _Method,
+    across_strategies: pl.DataFrame,
+    across_repeats: pl.DataFrame,
 ) -> pl.DataFrame:
-    index, runs = method.runs["index"].to_numpy(), method.runs
-    shares, truth = method.shares[index], contributions.truth[index]
-    truth = np.full_like(truth, np.nan) if method.is_truth else truth
-    keys = ["seed", *(axis for axis in contributions.sample.conditions if axis != "valuation")]
-    planted = runs.drop_nulls("planted")
-    found = singled_out(planted, method.shares, contributions.sample.size_shares)
+    """Return one method's rows, given its pairs of runs that differ in strategy or by noise."""
+    sample = contributions.sample
+    runs = method.runs
+    index = runs["index"].to_numpy()
+    shares = method.shares[index]
+    truth = contributions.truth[index]
+    if method.is_truth:
+        truth = np.full_like(truth, np.nan)
+    keys = ["seed", *(axis for axis in sample.conditions if axis != "valuation")]
+    corrupted = runs.drop_nulls("planted")
+    moved_by_strategy = budget_moved(*paired_shares(across_strategies, method.shares))
+    moved_by_noise = budget_moved(*paired_shares(across_repeats, method.shares))
     parts = [
         runs.select(
             *keys,
             distance=pl.Series(budget_moved(shares, truth), nan_to_null=True),
             rank_correlation=_spearman(shares, truth, runs["clients"].to_numpy()),
         ),
-        by_strategy.select(
-            *keys, by_strategy=pl.Series(budget_moved(*sides(by_strategy, method.shares)))
+        across_strategies.select(*keys, by_strategy=pl.Series(moved_by_strategy)),
+        across_repeats.select(*keys, by_luck=pl.Series(moved_by_noise)),
+        corrupted.select(
+            *keys, planted_found=singled_out(corrupted, method.shares, sample.size_shares)
         ),
-        by_luck.select(*keys, by_luck=pl.Series(budget_moved(*sides(by_luck, method.shares)))),
-        planted.select(*keys, planted_found=found),
     ]
     frame = pl.concat(parts, how="diagonal").with_columns(method=pl.lit(method.name))
-    values = frame.columns[len(keys) : -1]
+    values = ("distance", "rank_correlation", "by_strategy", "by_luck", "planted_found")
     if method.name == "equal":  # It is farthest from a truth that pays one client everything.
         frame = frame.with_columns(most_of_distance=1 - 1 / runs["clients"].to_numpy().max())
     costs = pl.DataFrame(method.costs, COSTS, orient="row").fill_nan(None).mean()
-    table = means_by_condition(contributions.sample, frame, ["method"], *values)
+    table = means_by_condition(sample, frame, ["method"], *values)
     return table.drop("count").join(costs.with_columns(runs=len(runs)), how="cross")
 
 
 def _spearman(shares: np.ndarray, truth: np.ndarray, clients: np.ndarray) -> pl.Series:
-    """Each run's rank correlation. It is zero where all the shares are equal."""
-    found = np.zeros(len(shares))
+    """Return each run's rank correlation between ``shares`` and ``truth`` (runs × most clients).
+
+    ``clients`` is each run's number of clients. The correlation is zero where all the shares are
+    equal, and null where the truth is unknown.
+    """
+    correlations = np.zeros(len(shares))
     for count in np.unique(clients):
-        a, b = (_centred_ranks(side[clients == count, :count]) for side in (shares, truth))
-        lengths = np.sqrt(np.square(a).sum(axis=1) * np.square(b).sum(axis=1))
-        found[clients == count] = (a * b).sum(axis=1) / np.where(lengths > 0, lengths, np.inf)
-    return pl.Series(np.where(np.isnan(truth[:, 0]), np.nan, found), nan_to_null=True)
+        rows = clients == count
+        share_ranks = _centred_ranks(shares[rows, :count])
+        true_ranks = _centred_ranks(truth[rows, :count])
+        lengths = np.sqrt(np.square(share_ranks).sum(axis=1) * np.square(true_ranks).sum(axis=1))
+        products = (share_ranks * true_ranks).sum(axis=1)
+        correlations[rows] = products / np.where(lengths > 0, lengths, np.inf)
+    return pl.Series(np.where(np.isnan(truth[:, 0]), np.nan, correlations), nan_to_null=True)
 
 
 def _centred_ranks(rows: np.ndarray) -> np.ndarray:
+    """Return the ranks within each row less their mean. Values equal to 12 decimals tie."""
     from scipy.stats import rankdata
 
     return rankdata(np.nan_to_num(rows).round(12), axis=1) - (rows.shape[1] + 1) / 2
 
 
-def _methods(contributions: Contributions) -> Iterator[_Method]:
-    sample, paying = contributions.sample, contributions.paying
-    by_rule = contributions.distinct.partition_by("valuation", as_dict=True)
-    for (rule,), runs in by_rule.items():
-        stored = [sample.stored[index] for index in runs["index"]]
-        costs = np.array([_costs(run, 1) for run in stored])
-        linear = [name for name, concept in CONCEPTS.items() if concept.linear]
-        for concept in dict.fromkeys([*linear[: 1 if rule == "retrain" else None], paying.concept]):
-            conventions = paying.named(concept)
-            if concept == paying.concept:
-                shares = contributions.paid
-            elif any(unsupported(run.games, conventions) for run in stored):
-                continue
-            else:
-                shares = contributions.shares_of(
-                    contributions.totals_at("paid_round", conventions, runs), "clip"
-                )
-            name = concept + {"neutral": ", neutral", "retrain": ", retrained"}.get(rule, "")
-            yield _Method(name, runs, shares, costs, (rule, concept) == ("retrain", "shapley"))
-    by_round = [runs for (rule,), runs in by_rule.items() if rule != "retrain"]
-    yield from _measured(contributions, by_round[0]) if by_round else ()
-    runs = next(iter(by_rule.values()))
+def _all_methods(contributions: Contributions) -> Iterator[_Method]:
+    """Yield the sweep's solution concepts, then its custom measures, then the free baselines."""
+    runs_by_rule = contributions.distinct_runs.partition_by("valuation", as_dict=True)
+    for (rule,), runs in runs_by_rule.items():
+        yield from _solution_concepts(contributions, rule, runs)
+    valued_by_round = [runs for (rule,), runs in runs_by_rule.items() if rule != "retrain"]
+    if valued_by_round:
+        yield from _custom_measures(contributions, valued_by_round[0])
+    yield from _baselines(contributions, next(iter(runs_by_rule.values())))
+
+
+def _solution_concepts(
+    contributions: Contributions, rule: str, runs: pl.DataFrame
+) -> Iterator[_Method]:
+    """Yield a method for each solution concept that can solve the runs of one valuation rule.
+
+    Besides the payout's concept, retrained runs get the Shapley value and others all linear ones.
+    """
+    paying = contributions.paying
+    stored = [contributions.sample.stored[index] for index in runs["index"]]
+    costs = np.array([_costs(run, timer=1) for run in stored])
+    linear = [name for name, concept in CONCEPTS.items() if concept.linear]
+    if rule == "retrain":
+        linear = linear[:1]
+    for concept in dict.fromkeys([*linear, paying.concept]):
+        conventions = paying.with_concept(concept)
+        if concept == paying.concept:
+            shares = contributions.paid
+        elif any(why_unsupported(run.games, conventions) for run in stored):
+            continue
+        else:
+            totals = contributions.totals_at("paid_round", conventions, runs)
+            shares = contributions.shares_from_totals(totals, "clip")
+        name = concept + _NAME_SUFFIXES.get(rule, "")
+        is_truth = rule == "retrain" and concept == "shapley"
+        yield _Method(name, runs, shares, costs, is_truth)
+
+
+def _baselines(contributions: Contributions, runs: pl.DataFrame) -> Iterator[_Method]:
+    """Yield the methods that need no training: by ``fedsweep value``, by size, and equal shares."""
+    sample = contributions.sample
+    no_cost = np.zeros((1, len(COSTS)))
     # A scenario changes the clients' rows after these were valued.
     valued = runs.filter(pl.col("dataset").is_in(list(sample.by_rows)), scenario="clean")
     if len(valued):
-        each = [np.array(sample.by_rows.get(name, [])) for name in sample.runs["dataset"]]
-        yield _Method("rows", valued, sample.matrix(each), np.zeros((1, 3)))
-    yield _Method(
-        "size", runs, sample.size_shares, np.zeros((1, 3)), not contributions.by_retraining
-    )
-    yield _Method(
-        "equal",
-        runs,
-        sample.matrix([np.full(run.clients, 1 / run.clients) for run in sample.stored]),
-        np.zeros((1, 3)),
-    )
+        by_rows = [np.array(sample.by_rows.get(name, [])) for name in sample.runs["dataset"]]
+        yield _Method("rows", valued, sample.padded(by_rows), no_cost)
+    size_is_truth = not contributions.truth_is_retraining
+    yield _Method("size", runs, sample.size_shares, no_cost, size_is_truth)
+    equal = [np.full(run.clients, 1 / run.clients) for run in sample.stored]
+    yield _Method("equal", runs, sample.padded(equal), no_cost)
 
 
-def _measured(contributions: Contributions, runs: pl.DataFrame) -> Iterator[_Method]:
-    """A measure's scores are weighted over the rounds and clipped, as values are."""
-    sample, raw, costs = contributions.sample, {}, dict[str, dict[int, list[float]]]()
+def _custom_measures(contributions: Contributions, runs: pl.DataFrame) -> Iterator[_Method]:
+    """Yield a method for each custom contribution measure that some of the runs have stored.
+
+    A measure's scores are weighted over the rounds and clipped, as Shapley values are.
+    """
+    sample = contributions.sample
+    totals: dict[str, np.ndarray] = {}
+    costs: dict[str, dict[int, list[float]]] = {}
     for index, last in runs.select("index", "paid_round").iter_rows():
         run = sample.stored[index]
-        for place, (name, scores) in enumerate(run.measures.items(), start=2):
-            if name not in raw:
-                raw[name], costs[name] = np.zeros_like(sample.size_shares), {}
+        for timer, (name, scores) in enumerate(run.measures.items(), start=2):
+            if name not in totals:
+                totals[name] = np.zeros_like(sample.size_shares)
+                costs[name] = {}
             weights = round_weights(min(last, run.rounds), contributions.paying.weights)
-            raw[name][index, : run.clients] = weights @ scores[: len(weights)]
-            costs[name][index] = [1, np.nan, _costs(run, place)[2]]
-    for name, own in costs.items():
-        shares = contributions.shares_of(raw[name], "clip")
-        measured = pl.col("index").is_in(list(own))
-        yield _Method(name, runs.filter(measured), shares, np.array(list(own.values())))
+            totals[name][index, : run.clients] = weights @ scores[: len(weights)]
+            _, _, seconds = _costs(run, timer)
+            costs[name][index] = [1, np.nan, seconds]
+    for name, costs_by_run in costs.items():
+        shares = contributions.shares_from_totals(totals[name], "clip")
+        measured = runs.filter(pl.col("index").is_in(list(costs_by_run)))
+        yield _Method(name, measured, shares, np.array(list(costs_by_run.values())))
 
 
-def _costs(run: StoredRun, place: int) -> list[float]:
-    """A run's ``COSTS``. Its seconds are those of training, and of the valuation at this place."""
-    spent = np.nan if run.seconds is None else run.seconds[0] + run.seconds[place]
-    return [run.models_scored if run.retrained else 1, run.models_scored, spent]
+def _costs(run: StoredRun, timer: int) -> list[float]:
+    """Return how many federations a run trained, how many models it scored, and its seconds.
+
+    The seconds are those of training plus ``run.seconds[timer]``. Timer 1 is for scoring
+    coalitions, and the timers from 2 on are for the custom measures.
+    """
+    seconds = np.nan if run.seconds is None else run.seconds[0] + run.seconds[timer]
+    federations = run.models_scored if run.retrained else 1
+    return [federations, run.models_scored, seconds]

@@ -1,4 +1,4 @@
-"""The finished runs of a sweep, held for analysis, and a count of those left out."""
+"""This module loads a sweep's finished runs for analysis, and counts the runs left out."""
 
 import json
 from collections import Counter
@@ -16,82 +16,120 @@ from fedsweep.results.axes import USUAL, Axes, as_text, paid_metric, recorded
 from fedsweep.results.federations import StoredRun, read_runs
 from fedsweep.results.record import Record, Scan
 from fedsweep.sweep.equivalent_strategies import twins
-from fedsweep.sweep.valuation.choice import part
+from fedsweep.sweep.valuation.choice import filter_runs
 from fedsweep.sweep.valuation.conventions import Conventions
-from fedsweep.sweep.valuation.values import unsupported
+from fedsweep.sweep.valuation.values import why_unsupported
 
 
 @dataclass(frozen=True)
 class Sample:
-    """``runs`` has a row for each of ``stored``, numbered by ``index``, in the plan's order.
+    """The runs of a sweep that have finished and can be valued.
 
-    Beside the plan's columns it has ``trial``, a number for each trial; ``client_set``, one for the
-    runs that a payout pools; ``variant``, its variants in words; ``panel``, the dataset with those;
-    ``order``, the strategy's place in the config; ``twin_of``, an earlier strategy that is the same
-    rule; and ``score``, the final model's in the ``metric`` that the sweep pays on.
+    The table ``runs`` has a row for each run in ``stored``, in the plan's order. It has the plan's
+    columns, and these:
+
+    - ``index``: the run's position in ``stored``.
+    - ``trial``: a number that runs share if they have the same clients and initial model.
+    - ``client_set``: a number that runs share if a payout would pool them.
+    - ``variant``: the run's unusual settings in words, such as "label skew".
+    - ``panel``: the dataset's name, followed by the variant.
+    - ``order``: a number that sorts the strategies as the config lists them.
+    - ``twin_of``: an earlier strategy that is equivalent to the run's, or null.
+    - ``score``: the final model's score in ``metric``, which the sweep pays on.
     """
 
     runs: pl.DataFrame
     stored: list[StoredRun]
     left_out: dict[str, int]
+    """How many runs were left out, by the reason."""
     axes: Axes
     metric: str
     by_rows: dict[str, list[float]] = field(default_factory=dict)
     """For each dataset of named clients, their shares by the rule of ``fedsweep value``."""
 
-    def named(self, frame: pl.DataFrame) -> pl.DataFrame:
-        """The frame with ``score`` and its interval under the metric's name."""
+    def with_metric_name(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """Return a frame with ``score`` and its interval's columns renamed after the metric."""
         if is_fraction(self.metric):
             frame = frame.with_columns(pl.col("score_high").clip(upper_bound=1))
         return frame.rename({f"score{end}": self.metric + end for end in ("", "_low", "_high")})
 
     @cached_property
     def size_shares(self) -> np.ndarray:
-        return self.matrix([run.sizes / max(1, run.sizes.sum()) for run in self.stored])
+        """Each client's fraction of its run's training examples (runs × most clients)."""
+        return self.padded([run.sizes / max(1, run.sizes.sum()) for run in self.stored])
 
     @cached_property
     def took_part(self) -> np.ndarray:
-        return self.matrix([run.took_part for run in self.stored])
+        """Whether each client was in any round of its run, as 1 or 0 (runs × most clients)."""
+        return self.padded([run.took_part for run in self.stored])
 
-    def matrix(self, rows: list[np.ndarray]) -> np.ndarray:
-        """A vector per run as (runs × most clients), padded with zeros."""
+    def padded(self, rows: list[np.ndarray]) -> np.ndarray:
+        """Stack a vector for each run into a matrix (runs × most clients), padded with zeros."""
         matrix = np.zeros((len(rows), max((run.clients for run in self.stored), default=1)))
         for target, row in zip(matrix, rows, strict=True):
             target[: len(row)] = row
         return matrix
 
     @property
-    def has_truth(self) -> bool:
-        """Whether some clients were dealt, so that their sizes stand in for a ground truth."""
+    def has_partitioned_clients(self) -> bool:
+        """Whether some runs partitioned one dataset, so that sizes stand in for a ground truth."""
         return "dealt" in self.runs["origin"]
 
     @cached_property
     def conditions(self) -> list[str]:
-        """The axes, other than strategy, seed and replicate, in which the runs differ."""
+        """The settings, other than strategy, seed and replicate, in which the runs differ."""
         axes = (*self.axes.cell, *self.axes.variant)
         return [axis for axis in axes if self.runs[axis].drop_nulls().n_unique() > 1]
 
     @property
     def valuation(self) -> str:
-        """The valuation that results are of, unless they name another."""
+        """The valuation rule that results use unless they name another: "own", if it was run."""
         return "own" if "own" in self.runs["valuation"] else str(self.runs["valuation"][0])
 
     @property
     def recorded(self) -> bool:
+        """Whether the runs were recorded from a real Flower federation."""
         return recorded(self.runs)
 
     @property
     def strategies(self) -> list[str]:
+        """The names of the strategies, in the order of the config."""
         return self.runs.sort("order")["strategy"].unique(maintain_order=True).to_list()
 
 
-def within(scan: Scan, options: Mapping[str, Any]) -> tuple[Scan, dict[str, Any]]:
-    """The part of a sweep that the option ``where`` chooses, and the other options."""
-    others = dict(options)
-    return replace(scan, runs=part(scan.runs, others.pop("where", None) or {})), others
+def apply_where(scan: Scan, options: Mapping[str, Any]) -> tuple[Scan, dict[str, Any]]:
+    """Return the part of a sweep that the option ``where`` selects, and the remaining options."""
+    other_options = dict(options)
+    where = other_options.pop("where", None) or {}
+    return replace(scan, runs=filter_runs(scan.runs, where)), other_options
 
 
 def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
+    """Read the finished runs of a sweep that can be valued under the conventions."""
+    usable, left_out = _read_usable_runs(record, scan, conventions)
+    axes = Axes(scan.runs)
+    metric = paid_metric(scan.runs)
+    runs = (
+        _with_grouping_columns(scan.runs, axes)
+        .filter(pl.col("run_id").is_in(list(usable)))
+        .with_row_index("index")
+    )
+    runs = _with_equivalent_strategies(record, runs)
+    runs = runs.drop("place", "shard", "status", "file", "error")
+    stored = [usable[run_id] for run_id in runs["run_id"]]
+    score = pl.Series("score", [run.curves[metric][-1] for run in stored], pl.Float64)
+    datasets = record.manifest.get("read", {})
+    by_rows = {name: facts["by_rows"] for name, facts in datasets.items() if facts.get("by_rows")}
+    return Sample(runs.with_columns(score), stored, left_out, axes, metric, by_rows)
+
+
+def _read_usable_runs(
+    record: Record, scan: Scan, conventions: Conventions
+) -> tuple[dict[str, StoredRun], dict[str, int]]:
+    """Return the runs that can be valued by id, and how many were left out for each reason.
+
+    If some runs have finished but none can be valued, the conventions are refused.
+    """
     left_out = Counter(
         {
             "diverged (NaN or infinity)": scan.count("diverged"),
@@ -99,64 +137,65 @@ def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
             "not finished, or in a damaged file": scan.count("pending"),
         }
     )
-    usable, reason = {}, None
+    usable = {}
+    last_reason = None
     for run in read_runs(record, scan.runs.filter(status="done")):
-        if why := unsupported(run.games, conventions) if run.rounds else "no round recorded":
-            left_out[reason := why] += 1
+        reason = why_unsupported(run.games, conventions) if run.rounds else "no round recorded"
+        if reason:
+            left_out[reason] += 1
+            last_reason = reason
         else:
             usable[run.run_id] = run
-    if reason and not usable:
-        raise InputError(f"no run can be valued this way: {reason}")
-    axes, metric = Axes(scan.runs), paid_metric(scan.runs)
-    variant = [_in_words(scan.runs[name]) for name in axes.variant]
+    if last_reason and not usable:
+        raise InputError(f"no run can be valued this way: {last_reason}")
+    return usable, {reason: count for reason, count in left_out.items() if count > 0}
+
+
+def _with_grouping_columns(plan: pl.DataFrame, axes: Axes) -> pl.DataFrame:
+    """Add each run's ``place`` in the plan, and the columns that ``Sample`` groups runs by."""
+    variant = [_variant_labels(plan[name]) for name in axes.variant]
     # Recordings are of the same clients only if their names are the same.
-    names = [pl.col("names").list.sort().list.join("\n")] if recorded(scan.runs) else []
-    runs = (
-        scan.runs.with_row_index("place")
-        .with_columns(
-            order=pl.col("place").min().over("strategy"),
-            trial=pl.col("place").min().over(*axes.trial, *names),
-            client_set=pl.col("place").min().over(*axes.clients, *names),
-            variant=pl.concat_str(variant, separator=", ", ignore_nulls=True),
-            panel=pl.concat_str("dataset", *variant, separator=", ", ignore_nulls=True),
-        )
-        .filter(pl.col("run_id").is_in(list(usable)))
-        .with_row_index("index")
+    names = [pl.col("names").list.sort().list.join("\n")] if recorded(plan) else []
+    return plan.with_row_index("place").with_columns(
+        order=pl.col("place").min().over("strategy"),
+        trial=pl.col("place").min().over(*axes.trial, *names),
+        client_set=pl.col("place").min().over(*axes.clients, *names),
+        variant=pl.concat_str(variant, separator=", ", ignore_nulls=True),
+        panel=pl.concat_str("dataset", *variant, separator=", ", ignore_nulls=True),
     )
-    runs = _with_twins(record, runs).drop("place", "shard", "status", "file", "error")
-    stored = [usable[run_id] for run_id in runs["run_id"]]
-    score = pl.Series("score", [run.curves[metric][-1] for run in stored], pl.Float64)
-    read = record.manifest.get("read", {})
-    by_rows = {name: found["by_rows"] for name, found in read.items() if found.get("by_rows")}
-    return Sample(runs.with_columns(score), stored, dict(+left_out), axes, metric, by_rows)
 
 
-def _with_twins(record: Record, runs: pl.DataFrame) -> pl.DataFrame:
-    firsts = runs.unique(["panel", "strategy"], keep="first", maintain_order=True)
-    stored = {
-        run_id: json.loads(settings)
-        for frame in record.read(firsts, lambda column: column == "settings")
-        for run_id, settings in frame["run_id", "settings"].rows()
-    }
-    rows = [
-        (panel, *pair)
-        for (panel,), own in firsts.sort("order").group_by("panel")
-        for pair in twins({name: stored[i] for name, i in own["strategy", "run_id"].rows()}).items()
-    ]
-    found = pl.DataFrame(
-        rows, dict.fromkeys(("panel", "strategy", "twin_of"), pl.String), orient="row"
-    )
-    return runs.join(found, ["panel", "strategy"], "left", maintain_order="left")
+def _with_equivalent_strategies(record: Record, runs: pl.DataFrame) -> pl.DataFrame:
+    """Add the column ``twin_of``: an earlier strategy that is equivalent to the run's, or null."""
+    examples = runs.unique(["panel", "strategy"], keep="first", maintain_order=True)
+    settings_by_run = {}
+    for frame in record.read(examples, lambda column: column == "settings"):
+        for run_id, settings in frame["run_id", "settings"].rows():
+            settings_by_run[run_id] = json.loads(settings)
+    rows = []
+    for (panel,), panel_runs in examples.sort("order").group_by("panel"):
+        settings_by_strategy = {
+            strategy: settings_by_run[run_id]
+            for strategy, run_id in panel_runs["strategy", "run_id"].rows()
+        }
+        for strategy, earlier in twins(settings_by_strategy).items():
+            rows.append((panel, strategy, earlier))
+    schema = dict.fromkeys(("panel", "strategy", "twin_of"), pl.String)
+    equivalents = pl.DataFrame(rows, schema, orient="row")
+    return runs.join(equivalents, ["panel", "strategy"], "left", maintain_order="left")
 
 
-def _in_words(axis: pl.Series) -> pl.Series:
-    """A variant as a panel's title has it; null where it goes without saying."""
+def _variant_labels(axis: pl.Series) -> pl.Series:
+    """Return each value of a setting as words for a figure's title, or null for its usual value."""
+    return pl.Series([_variant_label(axis.name, value) for value in axis], dtype=pl.String)
 
-    def words(value: object) -> str | None:
-        if value in (None, USUAL.get(axis.name)):
-            return None
-        if axis.name not in USUAL:
-            return f"{axis.name}={as_text(value)}"
-        return "label skew" if (axis.name, value) == ("split", "label") else str(value)
 
-    return pl.Series([words(value) for value in axis], dtype=pl.String)
+def _variant_label(axis: str, value: object) -> str | None:
+    """Return one value of a setting in words, or None if it is the usual value or is missing."""
+    if value in (None, USUAL.get(axis)):
+        return None
+    if axis not in USUAL:
+        return f"{axis}={as_text(value)}"
+    if axis == "split" and value == "label":
+        return "label skew"
+    return str(value)

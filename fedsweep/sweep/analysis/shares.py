@@ -1,6 +1,6 @@
-"""Each client's share as a payout gives it, and how far luck and the strategy move it."""
+"""This module gives each client's share in a payout, and how far noise and the strategy move it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -8,58 +8,97 @@ import polars as pl
 from fedsweep.sweep.analysis.contributions import Contributions
 from fedsweep.sweep.valuation.retraining import Retrained
 from fedsweep.sweep.valuation.stored import evidence_of
-from fedsweep.sweep.valuation.values import gained
-from fedsweep.sweep.valuation.variation import group_means, luck_half_width
+from fedsweep.sweep.valuation.values import made_a_gain
+from fedsweep.sweep.valuation.variation import group_means, run_to_run_half_width
+
+
+class _PooledShares(NamedTuple):
+    """The shares that several runs on the same clients give together."""
+
+    shares: np.ndarray
+    margins: np.ndarray | None
+    """Half of each share's 95% interval over repeated runs, or None without repeats."""
+    by_strategy: np.ndarray
+    """The shares that each strategy's runs give (strategies × clients)."""
 
 
 def client_shares(contributions: Contributions, runs: pl.DataFrame | None = None) -> pl.DataFrame:
-    """A row for each set of clients among these ``runs``, and each client.
+    """Return a row with each client's share, for each set of clients in ``runs`` or in the sweep.
 
-    ``share_low`` and ``share_high`` are luck's 95% interval. ``strategy_low`` and ``strategy_high``
-    are the least and the most under one strategy.
+    ``share_low`` and ``share_high`` are the 95% interval over repeated runs. ``strategy_low`` and
+    ``strategy_high`` are the least and the most that one strategy would pay.
     """
-    sample, runs = contributions.sample, contributions.runs if runs is None else runs
-    sets = runs.group_by("client_set", maintain_order=True).agg("index", "strategy")
-    parts = [_of_set(contributions, index, strategy) for _, index, strategy in sets.rows()]
+    sample = contributions.sample
+    if runs is None:
+        runs = contributions.runs
+    client_sets = runs.group_by("client_set", maintain_order=True).agg("index", "strategy")
+    parts = [
+        _columns_for_client_set(contributions, indices, strategies)
+        for _, indices, strategies in client_sets.rows()
+    ]
     columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    axes = sample.runs[columns.pop("index")].select(
+    settings = sample.runs[columns.pop("index")].select(
         *sample.axes.clients, "panel", "client_set", "origin"
     )
-    return axes.hstack(pl.DataFrame(columns).fill_nan(None))
+    return settings.hstack(pl.DataFrame(columns).fill_nan(None))
 
 
-def _of_set(contributions: Contributions, index: list[int], strategy: list[str]) -> dict[str, Any]:
-    sample, stored = contributions.sample, [contributions.sample.stored[i] for i in index]
-    first, own = stored[0], (index, slice(stored[0].clients))
-    each, unknown = contributions.paid[own], np.full(first.clients, np.nan)
+def _columns_for_client_set(
+    contributions: Contributions, indices: list[int], strategies: list[str]
+) -> dict[str, Any]:
+    """Return columns with an entry per client, given the index and strategy of each of its runs."""
+    sample = contributions.sample
+    first = sample.stored[indices[0]]
     if first.retrained:
-        pooled = Retrained(evidence_of(stored, contributions.paying))
-        share, luck = pooled.shares, pooled.luck
-        strategies = pooled.shares_from(group_means(strategy, pooled.totals))
+        pooled = _pool_retrained_runs(contributions, indices, strategies)
     else:
-        metric = contributions.paying.utility
-        gains = np.array(
-            [gained(r.games, metric, its) for r, its in zip(stored, each, strict=True)]
-        )
-        # A payout leaves out the runs that made no gain, and without any it pays nobody.
-        counting = np.flatnonzero(gains) if gains.any() else range(len(stored))
-        each = each[counting] * gains.any()
-        stored, strategy = [stored[k] for k in counting], [strategy[k] for k in counting]
-        share = each.mean(axis=0)
-        luck = luck_half_width([(run.seed, run.replicate) for run in stored], each)
-        strategies = group_means(strategy, each)
-    luck = unknown if luck is None else luck
+        pooled = _pool_runs_by_round(contributions, indices, strategies)
+    unknown = np.full(first.clients, np.nan)
+    margins = unknown if pooled.margins is None else pooled.margins
+    several_strategies = len(pooled.by_strategy) > 1
     return {
-        "index": np.full(first.clients, index[0]),
+        "index": np.full(first.clients, indices[0]),
         "client": np.arange(first.clients),
         "name": first.names,
         "size": first.sizes,
-        "share": share,
-        "share_low": (share - luck).clip(0, 1),
-        "share_high": (share + luck).clip(0, 1),
-        "strategy_low": strategies.min(axis=0) if len(strategies) > 1 else unknown,
-        "strategy_high": strategies.max(axis=0) if len(strategies) > 1 else unknown,
-        "size_share": sample.size_shares[index[0], : first.clients],
-        "retrained_share": contributions.retrained[own].mean(axis=0),
-        "runs": np.full(first.clients, len(index)),
+        "share": pooled.shares,
+        "share_low": (pooled.shares - margins).clip(0, 1),
+        "share_high": (pooled.shares + margins).clip(0, 1),
+        "strategy_low": pooled.by_strategy.min(axis=0) if several_strategies else unknown,
+        "strategy_high": pooled.by_strategy.max(axis=0) if several_strategies else unknown,
+        "size_share": sample.size_shares[indices[0], : first.clients],
+        "retrained_share": contributions.retrained[indices, : first.clients].mean(axis=0),
+        "runs": np.full(first.clients, len(indices)),
     }
+
+
+def _pool_retrained_runs(
+    contributions: Contributions, indices: list[int], strategies: list[str]
+) -> _PooledShares:
+    """Return the shares that solve the mean game of some retrained runs on the same clients."""
+    stored = [contributions.sample.stored[index] for index in indices]
+    solved = Retrained(evidence_of(stored, contributions.paying))
+    by_strategy = solved.shares_from_totals(group_means(strategies, solved.totals))
+    return _PooledShares(solved.shares, solved.luck, by_strategy)
+
+
+def _pool_runs_by_round(
+    contributions: Contributions, indices: list[int], strategies: list[str]
+) -> _PooledShares:
+    """Return the mean shares of some runs on the same clients that were valued round by round."""
+    stored = [contributions.sample.stored[index] for index in indices]
+    shares = contributions.paid[indices, : stored[0].clients]
+    metric = contributions.paying.utility
+    gained = np.array(
+        [made_a_gain(run.games, metric, row) for run, row in zip(stored, shares, strict=True)]
+    )
+    # A payout leaves out the runs that made no gain, and without any it pays nobody.
+    if gained.any():
+        kept = np.flatnonzero(gained)
+        shares = shares[kept]
+        stored = [stored[position] for position in kept]
+        strategies = [strategies[position] for position in kept]
+    else:
+        shares = np.zeros_like(shares)
+    margins = run_to_run_half_width([(run.seed, run.replicate) for run in stored], shares)
+    return _PooledShares(shares.mean(axis=0), margins, group_means(strategies, shares))

@@ -1,4 +1,8 @@
-"""How payouts move between strategies, between replicates, and between conventions."""
+"""This module measures how payouts move between strategies, replicates and conventions.
+
+A table of pairs has a row for each two runs. It holds the first run's columns, and some of the
+second's with names that end in ``_b``.
+"""
 
 from dataclasses import replace
 
@@ -13,70 +17,85 @@ from fedsweep.sweep.analysis.conditions import means_by_condition
 from fedsweep.sweep.analysis.contributions import Contributions
 from fedsweep.sweep.analysis.intervals import means
 from fedsweep.sweep.valuation.conventions import CHOICES
-from fedsweep.sweep.valuation.values import total_stderr, unsupported
+from fedsweep.sweep.valuation.values import total_stderr, why_unsupported
 
 MOVES = ("budget_moved", "ranking_changed", "top_changed", "pairs_swapped")
-_KEYS = ["index", "trial", "replicate", "strategy", "order"]
+"""The columns that say how much two payouts differ; see ``movement``."""
+_SECOND_RUN_COLUMNS = ["index", "trial", "replicate", "strategy", "order"]
 
 
 def strategy_pairs(runs: pl.DataFrame) -> pl.DataFrame:
-    """Runs that differ in strategy alone, each pair once. The second's columns end in ``_b``."""
-    return _pairs(runs, "replicate", "order")
+    """Return a row for each two runs that differ only in strategy. ``_b`` marks the second's."""
+    return _pairs(runs, same="replicate", differs="order")
 
 
 def replicate_pairs(runs: pl.DataFrame) -> pl.DataFrame:
-    """Runs that differ in batch order alone."""
-    return _pairs(runs, "strategy", "replicate")
+    """Return a row for each two runs that differ only in their replicate, as in batch order."""
+    return _pairs(runs, same="strategy", differs="replicate")
 
 
-def luck_pairs(runs: pl.DataFrame) -> pl.DataFrame:
-    """Runs that differ by luck alone: in their replicate or, for named clients, in their seed.
-
-    Seeds are paired off, so that the pairs stay independent of each other.
-    """
-    alike = ["client_set", "strategy", "replicate"]
-    real = runs.filter(~SEEDED)
-    real = real.with_columns(trial=(pl.col("seed").rank("dense").over(alike) - 1) // 2)
-    seeds = real.join(real.select(*alike, "trial", "index"), on=[*alike, "trial"], suffix="_b")
-    seeds = seeds.filter(pl.col("index") < pl.col("index_b")).sort("index")
-    others = replicate_pairs(runs.join(seeds.select("client_set"), on="client_set", how="anti"))
-    return pl.concat([others, seeds], how="diagonal_relaxed")
+def repeat_pairs(runs: pl.DataFrame) -> pl.DataFrame:
+    """Return pairs of runs that differ only by noise: in replicate, or named clients' seed."""
+    same = ["client_set", "strategy", "replicate"]
+    # Each seed is in one pair only, so that the pairs stay independent of each other.
+    pair_number = (pl.col("seed").rank("dense").over(same) - 1) // 2
+    named = runs.filter(~SEEDED).with_columns(trial=pair_number)
+    by_seed = named.join(named.select(*same, "trial", "index"), on=[*same, "trial"], suffix="_b")
+    by_seed = by_seed.filter(pl.col("index") < pl.col("index_b")).sort("index")
+    other_runs = runs.join(by_seed.select("client_set"), on="client_set", how="anti")
+    return pl.concat([replicate_pairs(other_runs), by_seed], how="diagonal_relaxed")
 
 
 def _pairs(runs: pl.DataFrame, same: str, differs: str) -> pl.DataFrame:
+    """Return each two runs of a trial that agree in column ``same`` but not in ``differs``."""
     return (
-        runs.join(runs.select(_KEYS), on=["trial", same], suffix="_b")
+        runs.join(runs.select(_SECOND_RUN_COLUMNS), on=["trial", same], suffix="_b")
         .filter(pl.col(differs) < pl.col(f"{differs}_b"))
         .sort("index", "index_b")
     )
 
 
-def sides(pairs: pl.DataFrame, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def paired_shares(pairs: pl.DataFrame, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows of ``shares`` for the first run of each pair, and those for the second."""
     return shares[pairs["index"].to_numpy()], shares[pairs["index_b"].to_numpy()]
 
 
 def movement(pairs: pl.DataFrame, shares: np.ndarray) -> pl.DataFrame:
-    """The pairs with their MOVES. Clients swap places only if each is strictly ahead once."""
-    (a, b), clients = sides(pairs, shares), pairs["clients"].to_numpy()
-    real, swaps = np.arange(a.shape[1]) < clients[:, None], np.zeros(len(a))
-    for client in range(a.shape[1]):
-        ahead, behind = a[:, [client]] - a > ROUNDING, b - b[:, [client]] > ROUNDING
-        swaps += (ahead & behind & real & real[:, [client]]).sum(axis=1)
-    tops = [side >= side.max(axis=1, keepdims=True) - ROUNDING for side in (a, b)]
-    step = 1 / np.maximum(1, clients * (clients - 1) / 2)
+    """Return pairs of runs with added columns that say how much their ``shares`` differ.
+
+    ``budget_moved`` is the fraction of the budget that changes hands, and ``pairs_swapped`` the
+    fraction of pairs of clients that swap places. ``ranking_changed`` says that any pair does, and
+    ``top_changed`` that no client is the best paid in both runs.
+    """
+    first, second = paired_shares(pairs, shares)
+    clients = pairs["clients"].to_numpy()
+    is_client = np.arange(first.shape[1]) < clients[:, None]  # The other columns are padding.
+    swaps = np.zeros(len(first))
+    for client in range(first.shape[1]):
+        # Two clients swap places only if each is strictly ahead once.
+        ahead_in_first = first[:, [client]] - first > ROUNDING
+        behind_in_second = second - second[:, [client]] > ROUNDING
+        both_are_clients = is_client & is_client[:, [client]]
+        swaps += (ahead_in_first & behind_in_second & both_are_clients).sum(axis=1)
+    top_in_first = first >= first.max(axis=1, keepdims=True) - ROUNDING
+    top_in_second = second >= second.max(axis=1, keepdims=True) - ROUNDING
+    one_swap = 1 / np.maximum(1, clients * (clients - 1) / 2)
     return pairs.with_columns(
-        budget_moved=budget_moved(a, b),
+        budget_moved=budget_moved(first, second),
         ranking_changed=swaps > 0,
-        top_changed=~(tops[0] & tops[1]).any(axis=1),
-        pairs_swapped=swaps * step,
-        spread_of_pairs_swapped=step / 4,
+        top_changed=~(top_in_first & top_in_second).any(axis=1),
+        pairs_swapped=swaps * one_swap,
+        spread_of_pairs_swapped=one_swap / 4,
     )
 
 
 def noise(contributions: Contributions) -> pl.DataFrame:
-    """The noise floor of each cell and strategy, at its halting round and in a payout."""
-    moves = movement(luck_pairs(contributions.runs), contributions.shares)
-    moves = moves.with_columns(by_luck=budget_moved(*sides(moves, contributions.paid)))
+    """Return the mean budget moved between repeated runs, for each setting and strategy.
+
+    ``budget_moved`` is measured at the strategy's halting round, and ``by_luck`` as in a payout.
+    """
+    moves = movement(repeat_pairs(contributions.runs), contributions.shares)
+    moves = moves.with_columns(by_luck=budget_moved(*paired_shares(moves, contributions.paid)))
     axes = contributions.sample.axes
     table = means(moves, axes.table_row, "budget_moved", "by_luck")
     first = [*axes.cell, "strategy", "budget_moved"]
@@ -84,83 +103,99 @@ def noise(contributions: Contributions) -> pl.DataFrame:
 
 
 def discrepancies(contributions: Contributions) -> pl.DataFrame:
-    """A row per pair of strategies and client: its share under the first minus the second.
+    """Return each client's share under one strategy less that under another, for all such pairs.
 
-    ``twin`` marks the pairs in which either strategy repeats an earlier one.
+    ``twin`` marks the pairs in which either strategy is equivalent to an earlier one.
     """
-    runs, sample = contributions.runs, contributions.sample
+    runs = contributions.runs
+    sample = contributions.sample
     pairs = strategy_pairs(runs)
-    a, b = sides(pairs, contributions.shares)
-    pair, client = np.nonzero(np.arange(a.shape[1]) < pairs[["clients"]].to_numpy())
-    own = [axis for axis in sample.axes.selectors if axis.startswith("strategies.")]
-    second = runs.select(pl.col("run_id", *own, "halting_round", "twin_of").name.suffix("_b"))
-    table = pairs.hstack(second[pairs["index_b"]]).select(
-        *(*sample.axes.trial, "replicate", "strategy", "strategy_b"),
-        *(name + end for name in (*own, "run_id", "halting_round") for end in ("", "_b")),
-        "panel",
-        twin=pl.coalesce("twin_of", "twin_of_b").is_not_null(),
+    first, second = paired_shares(pairs, contributions.shares)
+    pair, client = np.nonzero(np.arange(first.shape[1]) < pairs[["clients"]].to_numpy())
+    strategy_settings = [axis for axis in sample.axes.selectors if axis.startswith("strategies.")]
+    columns_of_both = [*strategy_settings, "run_id", "halting_round"]
+    second_runs = runs.select(pl.col(*columns_of_both, "twin_of").name.suffix("_b"))
+    columns = [*sample.axes.trial, "replicate", "strategy", "strategy_b"]
+    for name in columns_of_both:
+        columns += [name, f"{name}_b"]
+    table = pairs.hstack(second_runs[pairs["index_b"]]).select(
+        *columns, "panel", twin=pl.coalesce("twin_of", "twin_of_b").is_not_null()
     )
     names = pl.Series([run.names for run in sample.stored], dtype=pl.List(pl.String))
     return table[pair].with_columns(
         client=client,
         name=names.gather(pairs["index"]).explode(),
-        share=a[pair, client],
-        share_b=b[pair, client],
-        discrepancy=(a - b)[pair, client],
+        share=first[pair, client],
+        share_b=second[pair, client],
+        discrepancy=(first - second)[pair, client],
     )
 
 
 def sensitivity(contributions: Contributions) -> pl.DataFrame:
-    """The budget that moves when one convention changes and all else stays, by condition."""
-    base, runs, stored = contributions.conventions, contributions.runs, contributions.sample.stored
-    variants: dict[tuple[str, str], np.ndarray] = {}
-    metrics = dict.fromkeys(stored[0].metrics, "")
-    for option, choices in {"utility": metrics, **CHOICES}.items():
-        for choice in choices:
-            other = replace(base, **{option: choice})  # type: ignore[arg-type]
-            if other == base or (option == "concept" and not other.solver.linear):
-                continue
-            if any(unsupported(run.games, other) for run in stored):
-                continue
-            same = option == "negatives"
-            raw = contributions.totals if same else contributions.totals_at("halting_round", other)
-            variants[option, choice] = contributions.shares_of(raw, other.negatives)
-    if not runs["halting_round"].equals(runs["rounds"]):
-        paid = contributions.paying == base and base.halting_round is None
-        whole = contributions.paid_totals if paid else contributions.totals_at("rounds")
-        variants["halting round", "all rounds"] = contributions.shares_of(whole)
+    """Return the mean budget that moves when one convention changes, overall and by setting."""
+    sample = contributions.sample
+    keys = list(dict.fromkeys(["seed", "twin_of", "valuation", *sample.conditions]))
     moves = pl.concat(
-        runs.select(
-            *dict.fromkeys(["seed", "twin_of", "valuation", *contributions.sample.conditions]),
+        contributions.runs.select(
+            *keys,
             option=pl.lit(option),
             choice=pl.lit(choice),
             budget_moved=budget_moved(shares, contributions.shares),
         )
-        for (option, choice), shares in variants.items()
+        for (option, choice), shares in _shares_under_other_conventions(contributions).items()
     )
     moves = moves.filter(pl.col("twin_of").is_null())
-    return means_by_condition(contributions.sample, moves, ["option", "choice"], "budget_moved")
+    return means_by_condition(sample, moves, ["option", "choice"], "budget_moved")
+
+
+def _shares_under_other_conventions(
+    contributions: Contributions,
+) -> dict[tuple[str, str], np.ndarray]:
+    """Return all runs' shares by (option, choice), for each single change that all runs support."""
+    base = contributions.conventions
+    stored = contributions.sample.stored
+    shares = {}
+    for option, choices in {"utility": stored[0].metrics, **CHOICES}.items():
+        for choice in choices:
+            changed = replace(base, **{option: choice})  # type: ignore[arg-type]
+            if changed == base or (option == "concept" and not changed.solver.linear):
+                continue
+            if any(why_unsupported(run.games, changed) for run in stored):
+                continue
+            if option == "negatives":  # This option acts only after the totals are summed.
+                totals = contributions.totals
+            else:
+                totals = contributions.totals_at("halting_round", changed)
+            shares[option, choice] = contributions.shares_from_totals(totals, changed.negatives)
+    if not contributions.runs["halting_round"].equals(contributions.runs["rounds"]):
+        if contributions.paying == base and base.halting_round is None:
+            totals = contributions.paid_totals
+        else:
+            totals = contributions.totals_at("rounds")
+        shares["halting round", "all rounds"] = contributions.shares_from_totals(totals)
+    return shares
 
 
 def sampling_noise(contributions: Contributions) -> pl.DataFrame:
-    """For sampled runs, the budget expected to move if only the sample were drawn again.
+    """Return the runs that sampled coalitions, with the budget that another sample would move.
 
-    Totals are redrawn from their standard errors, and held to their sum as the estimators' are.
+    The expectation comes from redrawing the clients' totals by their standard errors.
     """
-    conventions, runs = contributions.paying, contributions.runs
+    conventions = contributions.paying
+    runs = contributions.runs
     moved: list[float | None] = []
-    for run, last, raw in zip(
+    for run, last, totals in zip(
         contributions.sample.stored, runs["paid_round"], contributions.paid_totals, strict=True
     ):
         if all(game.method == "exact" for game in run.games):
             moved.append(None)
             continue
-        spread = total_stderr(run.games, conventions, last)
-        errors = generator("sampling", run.run_id).normal(size=(2, 200, run.clients)) * spread
+        stderr = total_stderr(run.games, conventions, last)
+        errors = generator("sampling", run.run_id).normal(size=(2, 200, run.clients)) * stderr
+        # Hold the totals to their sum as the estimators do, and restore the variance that it costs.
         errors -= errors.mean(axis=2, keepdims=True)
         errors *= np.sqrt(run.clients / (run.clients - 1))
-        redrawn = to_shares(raw[: run.clients] + errors, conventions.negatives)
-        moved.append(float(budget_moved(*redrawn).mean()))
-    return runs.with_columns(pl.Series("budget_moved", moved, pl.Float64)).drop_nulls(
-        "budget_moved"
-    )
+        first, second = to_shares(totals[: run.clients] + errors, conventions.negatives)
+        moved.append(float(budget_moved(first, second).mean()))
+    runs = runs.with_columns(pl.Series("budget_moved", moved, pl.Float64))
+    return runs.drop_nulls("budget_moved")

@@ -1,55 +1,81 @@
-"""Saying in words how a result depends on the axes that a sweep varies."""
+"""This module says in words how a result depends on the settings (axes) that a sweep varies.
+
+Its tables come from ``by_condition``, so their columns ``axis`` and ``value`` name a setting.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import polars as pl
 
-from fedsweep.sweep.analysis.conditions import changed_by
+from fedsweep.sweep.analysis.conditions import influential_axes
 from fedsweep.sweep.report.layouts import axis_name
 
 Row = Mapping[str, Any]
-_MOST_AXES, _MOST_VALUES = 3, 6
+_MOST_AXES = 3
+"""A result is spelt out along this many axes, and further ones are only named."""
+_MOST_VALUES = 6
+"""For an axis with more values than this, only the least and the greatest result are given."""
 
 
-def percent(row: Row, name: str, say_what: bool = True) -> str:
-    """A value that is the same under every seed has no interval to show."""
-    low, high = (f"{row[f'{name}_{end}'] or 0:.1%}" for end in ("low", "high"))
-    interval = "" if low == high else f" ({'95% interval ' * say_what}{low} to {high})"
-    return f"{row[name]:.1%}{interval}"
+def percent_with_interval(row: Row, column: str, label_interval: bool = True) -> str:
+    """Return a mean as text such as "5.0% (95% interval 4.0% to 6.0%)"."""
+    low = f"{row[f'{column}_low'] or 0:.1%}"
+    high = f"{row[f'{column}_high'] or 0:.1%}"
+    mean = f"{row[column]:.1%}"
+    if low == high:  # A value that is the same under every seed has no interval to show.
+        return mean
+    label = "95% interval " if label_interval else ""
+    return f"{mean} ({label}{low} to {high})"
 
 
-def at_each_value(
-    table: pl.DataFrame, axis: str, name: str, words: Callable[[Row], str] | None = None
+def result_at_each_value(
+    table: pl.DataFrame, axis: str, column: str, describe: Callable[[Row], str] | None = None
 ) -> str:
-    """A result at each value of an axis, or of many values at those with the least and the most."""
-    rows = table.filter(axis=axis).drop_nulls(name)
+    """Return a phrase such as "5.0% at 1, 2.0% at 10" for a result at each value of a setting.
+
+    ``describe`` turns a row into text, and by default gives a percentage with its interval. For a
+    setting with many values, only the least and the greatest result are given.
+    """
+    rows = table.filter(axis=axis).drop_nulls(column)
     if len(rows) > _MOST_VALUES:
-        rows = rows.sort(name)[[0, -1]]
-    said = words or (lambda row: percent(row, name, say_what=False))
-    return ", ".join(f"{said(row)} at {row['value']}" for row in rows.iter_rows(named=True))
+        rows = rows.sort(column)[[0, -1]]
+    phrases = []
+    for row in rows.iter_rows(named=True):
+        if describe is None:
+            result = percent_with_interval(row, column, label_interval=False)
+        else:
+            result = describe(row)
+        phrases.append(f"{result} at {row['value']}")
+    return ", ".join(phrases)
 
 
-def dependence(table: pl.DataFrame, name: str, words: Callable[[Row], str] | None = None) -> str:
-    """Sentences on the axes that change a result in a frame of ``by_condition``, if it has axes."""
-    changing = changed_by(table, name)
-    text = "".join(
-        f" By {axis_name(axis)}: {at_each_value(table, axis, name, words)}."
-        for axis in changing[:_MOST_AXES]
-    )
-    if further := changing[_MOST_AXES:]:
-        text += f" It also changes with {axis_list(further, 'and')}."
+def describe_dependence(
+    table: pl.DataFrame, column: str, describe: Callable[[Row], str] | None = None
+) -> str:
+    """Return sentences, each led by a space, on the settings that change the result in a column."""
+    axes = influential_axes(table, column)
+    text = ""
+    for axis in axes[:_MOST_AXES]:
+        text += f" By {axis_name(axis)}: {result_at_each_value(table, axis, column, describe)}."
+    if len(axes) > _MOST_AXES:
+        text += f" It also changes with {_list_axes(axes[_MOST_AXES:], 'and')}."
     return text
 
 
-def independence(table: pl.DataFrame, name: str) -> str:
-    """A sentence on the other axes, which were compared and change the result little."""
-    compared = table.drop_nulls(["axis", name]).filter(pl.len().over("axis") > 1)["axis"]
-    changing = (*changed_by(table, name), "valuation")
-    rest = [axis for axis in compared.unique(maintain_order=True) if axis not in changing]
-    return f" Its mean differs little by {axis_list(rest, 'or')}." if rest else ""
+def describe_independence(table: pl.DataFrame, column: str) -> str:
+    """Return a sentence, led by a space, on any varied settings that barely change a result."""
+    compared = table.drop_nulls(["axis", column]).filter(pl.len().over("axis") > 1)["axis"]
+    excluded = (*influential_axes(table, column), "valuation")
+    axes = [axis for axis in compared.unique(maintain_order=True) if axis not in excluded]
+    if not axes:
+        return ""
+    return f" Its mean differs little by {_list_axes(axes, 'or')}."
 
 
-def axis_list(axes: Sequence[str], last: str) -> str:
-    names = list(map(axis_name, axes))
-    return f" {last} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+def _list_axes(axes: Sequence[str], conjunction: str) -> str:
+    """Return the names of one or more settings as a phrase, such as "dataset, α and split"."""
+    *others, last = [axis_name(axis) for axis in axes]
+    if not others:
+        return last
+    return f"{', '.join(others)} {conjunction} {last}"

@@ -1,4 +1,4 @@
-"""A figure with a panel for each dataset, variant and α, so that none of them is pooled."""
+"""This module gives a figure a panel for each dataset, variant and α, so that none is pooled."""
 
 import textwrap
 from typing import Any
@@ -8,45 +8,69 @@ import polars as pl
 from fedsweep.pages.canvas import Plot, distinct, panels
 
 MOST_PANELS = 24
+_PANEL_KEYS = ["panel", "local_epochs", "alpha"]
 
 
 class Facets:
-    """Rows with ``panel``, ``alpha`` and ``local_epochs``, divided among panels.
+    """The rows of a table, divided among the panels of a figure by dataset, variant and α.
 
-    Local epochs get panels of their own where there is room. ``caption`` says what is not shown.
+    Each number of local epochs gets panels of its own where there is room.
+
+    Attributes:
+        rows: The rows that some panel shows.
+        caption: Sentences, each led by a space, on what is pooled or not shown.
     """
 
     def __init__(self, rows: pl.DataFrame) -> None:
-        by, self.caption = ["panel", "local_epochs", "alpha"], ""
-        if (several := rows["local_epochs"].n_unique() > 1) and rows.n_unique(by) > MOST_PANELS:
+        """Divide rows that have the columns ``panel``, ``local_epochs`` and ``alpha``."""
+        self.caption = ""
+        epochs_vary = rows["local_epochs"].n_unique() > 1
+        pools_epochs = epochs_vary and rows.n_unique(_PANEL_KEYS) > MOST_PANELS
+        if pools_epochs:
             self.caption = " Each panel pools the values of e, the local epochs."
-        if self.caption or not several:
+        if pools_epochs or not epochs_vary:
             rows = rows.with_columns(local_epochs=None)
-        order = rows["panel"].unique(maintain_order=True).to_list()
-        parts = sorted(
-            rows.partition_by(by, as_dict=True).items(),
-            key=lambda part: (order.index(part[0][0]), part[0][1] or 0, part[0][2] or 0),
-        )
+        names = rows["panel"].unique(maintain_order=True).to_list()
+
+        def position(key: tuple[Any, ...]) -> tuple[int, int, float]:
+            """Order the panels by dataset and variant, then by local epochs, then by α."""
+            name, epochs, alpha = key
+            return names.index(name), epochs or 0, alpha or 0
+
+        parts = rows.partition_by(_PANEL_KEYS, as_dict=True)
         if len(parts) > MOST_PANELS:
             self.caption += (
                 f" These are the first {MOST_PANELS} of {len(parts):,} panels; “--where” chooses "
                 "others."
             )
-        self._parts = dict(parts[:MOST_PANELS])
+        self._parts = {key: parts[key] for key in sorted(parts, key=position)[:MOST_PANELS]}
         self.rows = pl.concat(self._parts.values())
 
     def draw(
         self, height: float, sharey: bool = True
     ) -> tuple[Plot, list[tuple[Any, pl.DataFrame]]]:
-        """The figure, with a column for each α if they are few, and each panel with its rows."""
-        count, alphas = len(self._parts), self.rows["alpha"].n_unique()
-        columns = alphas if 2 <= alphas <= 4 and not count % alphas else 2 if count == 4 else 3
+        """Return a figure of empty, titled panels, and each panel's matplotlib axes with its rows.
+
+        ``height`` is that of one panel, in inches.
+        """
+        count = len(self._parts)
+        columns = self._column_count()
         width = {1: 6.5, 2: 4.2}.get(min(columns, count), 3.3)
         figure, axes = panels(count, columns, (width, height), sharex=True, sharey=sharey)
         names = distinct([panel for panel, _, _ in self._parts], 90)
         for ax, name, (_, epochs, alpha) in zip(axes, names, self._parts, strict=True):
-            more = [f"e\xa0=\xa0{epochs}"] * bool(epochs) + [f"α\xa0=\xa0{alpha or 0:g}"] * bool(
-                alpha
-            )
-            ax.set_title(textwrap.fill(", ".join([name, *more]), round(11 * width)), size="medium")
+            title = name
+            if epochs:
+                title += f", e\xa0=\xa0{epochs}"
+            if alpha:
+                title += f", α\xa0=\xa0{alpha:g}"
+            ax.set_title(textwrap.fill(title, round(11 * width)), size="medium")
         return figure, list(zip(axes, self._parts.values(), strict=True))
+
+    def _column_count(self) -> int:
+        """Return how many panels stand side by side: one for each α if that fits, else 2 or 3."""
+        count = len(self._parts)
+        alphas = self.rows["alpha"].n_unique()
+        if 2 <= alphas <= 4 and count % alphas == 0:
+            return alphas
+        return 2 if count == 4 else 3

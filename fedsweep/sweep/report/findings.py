@@ -1,4 +1,4 @@
-"""What a sweep shows, in a few plain sentences computed from it."""
+"""This module states what a sweep shows, in a few plain sentences that it computes."""
 
 from collections.abc import Iterator
 
@@ -8,19 +8,26 @@ import polars as pl
 from fedsweep.errors import counted
 from fedsweep.games.shares import ROUNDING
 from fedsweep.metrics import is_fraction, score_text, title
-from fedsweep.sweep.analysis.conditions import by_condition, changed_by, overall
+from fedsweep.sweep.analysis.conditions import by_condition, influential_axes, overall
 from fedsweep.sweep.analysis.intervals import means
 from fedsweep.sweep.analysis.measures import STRATEGY_CHANGE, Measures
-from fedsweep.sweep.report.dependence import Row, at_each_value, dependence, independence, percent
+from fedsweep.sweep.report.dependence import (
+    Row,
+    describe_dependence,
+    describe_independence,
+    percent_with_interval,
+    result_at_each_value,
+)
 from fedsweep.sweep.report.layouts import axis_name
 
-_REMEDIES = {
+# These tables give the words for the names of remedies, conventions, valuation rules and verdicts.
+_REMEDY_PHRASES = {
     "neutral valuation": "valuing clients by plain averaging whatever the strategy",
     "retraining": "training a model for each group of clients",
     "consensus": "averaging over strategies and repeats",
     "FedRandom": "drawing the strategy at random each round",
 }
-_OPTIONS = {
+_OPTION_PHRASES = {
     "utility": "the score that is paid on",
     "empty": "what having no clients counts as",
     "weights": "how much each round counts",
@@ -29,12 +36,12 @@ _OPTIONS = {
     "concept": "the rule that divides a gain",
     "halting round": "how many rounds count",
 }
-_VALUED = {
+_VALUATION_PHRASES = {
     "own": "round by round with its own strategy",
     "neutral": "neutrally",
     "retrain": "by retraining",
 }
-_VERDICTS = {
+_VERDICT_PHRASES = {
     "identical": "paying exactly alike",
     "not shown": "no difference shown",
     "too few runs": "too few runs to tell",
@@ -42,7 +49,8 @@ _VERDICTS = {
 }
 
 
-def no_replicates(measures: Measures) -> str:
+def no_replicates_warning(measures: Measures) -> str:
+    """Return a warning that run-to-run variation was not measured, and how to measure it."""
     how = "set “replicates: 3” in the config and run it again; finished runs are reused"
     if measures.sample.recorded:
         how = "run the federation again with record(…, append=True)"
@@ -53,21 +61,41 @@ def no_replicates(measures: Measures) -> str:
 
 
 def findings(measures: Measures) -> list[str]:
-    """The first sentence is the study's answer, or for one federation its best-paid client."""
-    parts = (_answer if measures.several else _leader, _recordings, _strategy, _luck, _pairs)
-    more = (_twins, _remedy, _truth, _planted, _learning, _conventions, _coverage)
-    return [sentence for part in (*parts, *more) for sentence in part(measures)]
+    """Return a sweep's findings, each of a sentence or a few.
+
+    The first says whether contributions depend on the strategy or, if there is only one federation,
+    which client is paid most.
+    """
+    opening = _main_answer if measures.has_several_federations else _best_paid_client
+    topics = (
+        opening,
+        _unfinished_recordings,
+        _effect_of_strategy,
+        _effect_of_noise,
+        _differing_pairs,
+        _equivalent_strategies,
+        _steadiest_remedy,
+        _distance_to_truth,
+        _corrupted_client,
+        _weak_strategy,
+        _most_influential_convention,
+        _negative_totals,
+        _runs_used,
+    )
+    return [finding for topic in topics for finding in topic(measures)]
 
 
-def _answer(measures: Measures) -> Iterator[str]:
-    runs, verdicts = measures.runs, measures.effects["verdict"]
-    datasets = runs["dataset"].unique(maintain_order=True)
+def _main_answer(measures: Measures) -> Iterator[str]:
+    """Yield a sentence on whether the clients' contributions depend on the strategy."""
+    verdicts = measures.effects["verdict"]
+    datasets = measures.runs["dataset"].unique(maintain_order=True)
     scope = f"{measures.federations:,} sets of clients on "
     scope += " and ".join(datasets) if len(datasets) < 3 else f"{len(datasets)} datasets"
     pairs = counted(len(verdicts), "pair")
+    differ = (verdicts == "differ").sum()
     if verdicts.is_empty():
         yield f"This sweep values {scope}, and compares no strategies."
-    elif differ := (verdicts == "differ").sum():
+    elif differ:
         yield (
             f"For {scope}, contributions depend on the aggregation strategy: {differ} of "
             f"{pairs} of strategies {'differ' if differ > 1 else 'differs'} by more than luck "
@@ -87,262 +115,344 @@ def _answer(measures: Measures) -> Iterator[str]:
         )
 
 
-def _leader(measures: Measures) -> Iterator[str]:
-    runs, metric = measures.first_set, measures.sample.metric
-    top, *others = measures.first_shares.sort(
-        "share", descending=True, maintain_order=True
-    ).to_dicts()
+def _best_paid_client(measures: Measures) -> Iterator[str]:
+    """Yield sentences on the first federation's largest share, and on its model's final score."""
+    runs = measures.first_set
+    metric = measures.sample.metric
+    ranked = measures.first_shares.sort("share", descending=True, maintain_order=True)
+    top, *others = ranked.to_dicts()
     name = f"client {top['name']}" if top["origin"] == "dealt" else top["name"]
-    most = f"{name} has the largest share: {percent(top, 'share')}"
-    if top["share_low"] is not None and any(o["share_high"] >= top["share_low"] for o in others):
-        most += ", though another's interval overlaps that"
+    outcome = f"{name} has the largest share: {percent_with_interval(top, 'share')}"
+    low = top["share_low"]
+    if low is not None and any(other["share_high"] >= low for other in others):
+        outcome += ", though another's interval overlaps that"
+    if not top["share"]:
+        outcome = "none would be paid, for want of a gain"
+    score = score_text(metric, runs["score"].to_numpy().mean())
+    averaged = ", on average" if len(runs) > 1 else ""
     yield (
-        f"Of the federation's {counted(runs['clients'][0], 'client')}, "
-        f"{most if top['share'] else 'none would be paid, for want of a gain'}. The model ends at "
-        f"{score_text(metric, runs['score'].to_numpy().mean())} {title(metric)}"
-        f"{', on average' * (len(runs) > 1)}."
+        f"Of the federation's {counted(runs['clients'][0], 'client')}, {outcome}. The model ends "
+        f"at {score} {title(metric)}{averaged}."
     )
 
 
-def _recordings(measures: Measures) -> Iterator[str]:
-    runs = measures.runs
-    if "ended" in runs.columns and (open_ := len(runs.filter(~pl.col("ended")))):
-        yield f"Not ended, so still running or interrupted: {counted(open_, 'recording')}."
+def _unfinished_recordings(measures: Measures) -> Iterator[str]:
+    """Yield a sentence that counts the recorded federations that have not ended, if any."""
+    if "ended" not in measures.runs.columns:
+        return
+    unfinished = len(measures.runs.filter(~pl.col("ended")))
+    if unfinished:
+        yield f"Not ended, so still running or interrupted: {counted(unfinished, 'recording')}."
 
 
-def _moved(measures: Measures, change: str) -> tuple[str, str] | None:
-    """The budget that a change moves, and further sentences on what that depends on.
+def _describe_budget_moved(measures: Measures, change: str) -> tuple[str, str] | None:
+    """Return a phrase for the budget that a change moves, and sentences on what that depends on.
 
-    Where an axis changes it, the mean over all settings describes none, so their range is given.
+    ``change`` is the label for another strategy or for noise. If no two runs differ in that way,
+    the result is None.
     """
     table = measures.moves_by_condition.filter(change=change)
-    if (whole := overall(table)).is_empty():
+    whole = overall(table)
+    if whole.is_empty():
         return None
-    amount = f"{percent(whole.row(0, named=True), 'budget_moved')} of the budget"
-    if changed_by(table, "budget_moved"):
+    amount = f"{percent_with_interval(whole.row(0, named=True), 'budget_moved')} of the budget"
+    if influential_axes(table, "budget_moved"):
+        # The mean over all settings then describes none of them, so their range is given.
         settings = measures.moves_by_setting.filter(
             change=change, valuation=measures.sample.valuation
         )
-        each = settings["budget_moved"].to_numpy()
-        amount = f"{each.min():.1%} to {each.max():.1%} of the budget, depending on the setting"
-    more = dependence(table, "budget_moved") + independence(table, "budget_moved")
-    others = table.filter(pl.col("axis") == "valuation")
-    if len(others) > 1:
-        ways = (
-            f"{percent(r, 'budget_moved', False)} {_VALUED[r['value']]}" for r in others.to_dicts()
-        )
-        more += f" By valuation{_pooled(measures)}: {', '.join(ways)}."
-    return amount, more
+        moved = settings["budget_moved"].to_numpy()
+        amount = f"{moved.min():.1%} to {moved.max():.1%} of the budget, depending on the setting"
+    details = describe_dependence(table, "budget_moved")
+    details += describe_independence(table, "budget_moved")
+    by_valuation = table.filter(pl.col("axis") == "valuation")
+    if len(by_valuation) > 1:
+        phrases = []
+        for row in by_valuation.to_dicts():
+            percent = percent_with_interval(row, "budget_moved", label_interval=False)
+            phrases.append(f"{percent} {_VALUATION_PHRASES[row['value']]}")
+        details += f" By valuation{_over_all_settings(measures)}: {', '.join(phrases)}."
+    return amount, details
 
 
-def _pooled(measures: Measures) -> str:
-    return " over all settings" * bool(set(measures.sample.conditions) - {"valuation"})
+def _over_all_settings(measures: Measures) -> str:
+    """Return " over all settings" if a result pools several settings, and otherwise ""."""
+    varied = set(measures.sample.conditions) - {"valuation"}
+    return " over all settings" if varied else ""
 
 
-def _valued(measures: Measures) -> str:
-    several = "valuation" in measures.sample.conditions
-    return f"With each client valued {_VALUED[measures.sample.valuation]}, " * several
-
-
-def _strategy(measures: Measures) -> Iterator[str]:
-    if moved := _moved(measures, STRATEGY_CHANGE):
-        start = f"{_valued(measures)}changing the aggregation strategy moves {moved[0]}."
-        yield start[0].upper() + start[1:] + moved[1]
-        table = measures.moves_by_condition.filter(change=STRATEGY_CHANGE)
-        yield (
-            "Another strategy changes the best-paid client in "
-            f"{overall(table)['top_changed'][0]:.0%} of comparisons."
-            + dependence(table, "top_changed", lambda r: f"{r['top_changed']:.0%}")
-        )
-    elif not measures.sample.recorded:
-        yield "No two different strategies have finished on the same clients, so none are compared."
-
-
-def _luck(measures: Measures) -> Iterator[str]:
-    if moved := _moved(measures, measures.luck):
-        yield (
-            f"Luck alone, with {measures.luck_means}, moves {moved[0]}: that is the noise floor of "
-            f"a single payout.{moved[1]}"
-        )
-    else:
-        yield no_replicates(measures)
-
-
-def _pairs(measures: Measures) -> Iterator[str]:
-    def count(row: Row) -> str:
-        return f"{row['differ']} of {row['pairs']}" if row["testable"] else "too few runs"
-
-    whole, verdict = measures.effects, pl.col("verdict")
-    if whole.is_empty() or measures.luck not in measures.moves_overall["change"]:
+def _effect_of_strategy(measures: Measures) -> Iterator[str]:
+    """Yield how much budget another strategy moves, and how often it changes who is paid most."""
+    described = _describe_budget_moved(measures, STRATEGY_CHANGE)
+    if described is None:
+        if not measures.sample.recorded:
+            yield (
+                "No two different strategies have finished on the same clients, so none are "
+                "compared."
+            )
         return
-    verdicts = dict(whole["verdict"].value_counts().iter_rows())
-    others = "; ".join(f"{_VERDICTS[key]}: {verdicts[key]}" for key in _VERDICTS if key in verdicts)
+    amount, details = described
+    if "valuation" in measures.sample.conditions:
+        valued = _VALUATION_PHRASES[measures.sample.valuation]
+        subject = f"With each client valued {valued}, changing the aggregation strategy"
+    else:
+        subject = "Changing the aggregation strategy"
+    yield f"{subject} moves {amount}.{details}"
+    table = measures.moves_by_condition.filter(change=STRATEGY_CHANGE)
+    details = describe_dependence(table, "top_changed", lambda row: f"{row['top_changed']:.0%}")
+    yield (
+        "Another strategy changes the best-paid client in "
+        f"{overall(table)['top_changed'][0]:.0%} of comparisons.{details}"
+    )
+
+
+def _effect_of_noise(measures: Measures) -> Iterator[str]:
+    """Yield how much budget run-to-run variation moves, or a warning that it was not measured."""
+    described = _describe_budget_moved(measures, measures.noise_label)
+    if described is None:
+        yield no_replicates_warning(measures)
+        return
+    amount, details = described
+    yield (
+        f"Luck alone, with {measures.noise_sources}, moves {amount}: that is the noise floor of "
+        f"a single payout.{details}"
+    )
+
+
+def _differing_pairs(measures: Measures) -> Iterator[str]:
+    """Yield how many pairs of strategies pay significantly differently, overall and by setting."""
+    effects = measures.effects
+    if effects.is_empty() or measures.noise_label not in measures.moves_overall["change"]:
+        return
+    counts = dict(effects["verdict"].value_counts().iter_rows())
+    differing = counts.get("differ", 0)
+    other_verdicts = "; ".join(
+        f"{phrase}: {counts[name]}" for name, phrase in _VERDICT_PHRASES.items() if name in counts
+    )
+    verdict = pl.col("verdict")
     table = measures.effects_by_condition.group_by("axis", "value", maintain_order=True).agg(
         differ=(verdict == "differ").sum(),
         pairs=pl.len(),
         testable=(~verdict.is_in(["too few runs", "not tested"])).any(),
     )
-    uneven = table.drop_nulls("axis").filter(
-        ((pl.col("differ") != verdicts.get("differ", 0)) & pl.col("testable")).any().over("axis")
-    )
-    if measures.several and not others and uneven.is_empty():
-        return  # The first sentence has said it all.
-    yield (
+    unlike_the_whole = (pl.col("differ") != differing) & pl.col("testable")
+    uneven = table.drop_nulls("axis").filter(unlike_the_whole.any().over("axis"))
+    if measures.has_several_federations and not other_verdicts and uneven.is_empty():
+        return  # The first finding has said it all.
+    aside = f" ({other_verdicts})" if other_verdicts else ""
+    text = (
         "Pairs of strategies that pay differently time after time, and so not by luck: "
-        f"{verdicts.get('differ', 0)} of {len(whole)}{f' ({others})' * bool(others)}."
-    ) + "".join(
-        f" By {axis_name(axis)}: {at_each_value(table, axis, 'differ', count)}."
-        for axis in uneven["axis"].unique(maintain_order=True)
+        f"{differing} of {len(effects)}{aside}."
     )
+    for axis in uneven["axis"].unique(maintain_order=True):
+        results = result_at_each_value(table, axis, "differ", _count_of_differing_pairs)
+        text += f" By {axis_name(axis)}: {results}."
+    yield text
 
 
-def _twins(measures: Measures) -> Iterator[str]:
+def _count_of_differing_pairs(row: Row) -> str:
+    """Return a phrase such as "2 of 6" for one setting, or say that it had too few runs to test."""
+    return f"{row['differ']} of {row['pairs']}" if row["testable"] else "too few runs"
+
+
+def _equivalent_strategies(measures: Measures) -> Iterator[str]:
+    """Yield a sentence for each strategy that is equivalent to an earlier one."""
     pairs = measures.runs.drop_nulls("twin_of")["strategy", "twin_of"].unique(maintain_order=True)
-    for twin, first in pairs.rows():
-        everywhere = twin not in measures.contributions.distinct["strategy"]
+    for strategy, earlier in pairs.rows():
+        sometimes_distinct = strategy in measures.contributions.distinct_runs["strategy"]
+        where = " in some settings" if sometimes_distinct else ""
         yield (
-            f"{twin} is the same rule as {first}{' in some settings' * (not everywhere)}, so "
-            "averages over strategies count it once."
+            f"{strategy} is the same rule as {earlier}{where}, so averages over strategies count "
+            "it once."
         )
 
 
-def _remedy(measures: Measures) -> Iterator[str]:
-    name, table = "between_strategies", measures.remedies_by_condition
-    steady = overall(table).drop_nulls(name)
-    if not (len(plain := steady.filter(remedy="plain")) and len(steady) > 1):
+def _steadiest_remedy(measures: Measures) -> Iterator[str]:
+    """Yield which remedy most lowers the budget that a change of strategy moves, if any was run."""
+    column = "between_strategies"
+    table = measures.remedies_by_condition
+    measured = overall(table).drop_nulls(column)
+    plain = measured.filter(remedy="plain")
+    if plain.is_empty() or len(measured) < 2:
         return
-    best = steady.filter(pl.col("remedy") != "plain").sort(name).row(0, named=True)
-    if best[name] >= (before := plain[name][0]) - ROUNDING:
+    best = measured.filter(pl.col("remedy") != "plain").sort(column).row(0, named=True)
+    plain_moved = plain[column][0]
+    if best[column] >= plain_moved - ROUNDING:
         yield "No remedy that was tried lowers the budget that a change of strategy moves."
         return
     remedy, _, neutral = best["remedy"].partition(", ")
-    how = _REMEDIES[remedy] + f", and {_REMEDIES['neutral valuation']}" * bool(neutral)
-    (headline,) = measures.moves_overall.filter(change=STRATEGY_CHANGE)["budget_moved"]
+    how = _REMEDY_PHRASES[remedy]
+    if neutral:
+        how += f", and {_REMEDY_PHRASES['neutral valuation']}"
+
+    caveats = ""
     # The plain remedy leaves FedRandom out, and is measured only where every remedy was run.
-    basis = " among the runs that the remedies share" * (abs(headline - before) > 5e-4)
-    both = table.filter(remedy=best["remedy"]).join(
-        table.filter(remedy="plain").select("axis", "value", plain=name),
+    (moved_in_all_runs,) = measures.moves_overall.filter(change=STRATEGY_CHANGE)["budget_moved"]
+    if abs(moved_in_all_runs - plain_moved) > 5e-4:
+        caveats += " among the runs that the remedies share"
+    high = best[f"{column}_high"]
+    if high is None or high >= plain_moved:
+        caveats += ", which may be chance"
+
+    beside_plain = table.filter(remedy=best["remedy"]).join(
+        table.filter(remedy="plain").select("axis", "value", plain=column),
         ["axis", "value"],
         maintain_order="left",
     )
-    unsure = best[f"{name}_high"] is None or best[f"{name}_high"] >= before
+    details = describe_dependence(
+        beside_plain, column, lambda row: f"{row[column]:.1%} instead of {row['plain']:.1%}"
+    )
     yield (
         f"The steadiest remedy tried is {how} (“{best['remedy']}”). With it, a change of strategy "
-        f"moves {percent(best, name)} of the budget{_pooled(measures)}, instead of "
-        f"{before:.1%}{basis}{', which may be chance' * unsure}."
-        + dependence(both, name, lambda row: f"{row[name]:.1%} instead of {row['plain']:.1%}")
+        f"moves {percent_with_interval(best, column)} of the budget{_over_all_settings(measures)}, "
+        f"instead of {plain_moved:.1%}{caveats}.{details}"
     )
 
 
-def _truth(measures: Measures) -> Iterator[str]:
-    if measures.contributions.by_retraining:
-        yield from _beside_retraining(measures)
-    elif not measures.sample.has_truth:
+def _distance_to_truth(measures: Measures) -> Iterator[str]:
+    """Yield how far the shares lie from the ground truth, or why there is none."""
+    if measures.contributions.truth_is_retraining:
+        yield from _distance_to_retraining(measures)
+    elif not measures.sample.has_partitioned_clients:
         yield "These clients are real and were not retrained, so there is no ground truth."
     elif not measures.distances["size_is_truth"].any():
         yield "These clients differ in more than size, so only retraining would give a true share."
     else:
-        yield from _beside_sizes(measures)
+        yield from _distance_to_sizes(measures)
 
 
-def _beside_retraining(measures: Measures) -> Iterator[str]:
-    concept, table = measures.contributions.paying.concept, measures.methods_by_condition
-    ways = {
+def _distance_to_retraining(measures: Measures) -> Iterator[str]:
+    """Yield how much budget paying by size, or by rounds, misplaces compared with retraining."""
+    concept = measures.contributions.paying.concept
+    phrases = {
         "size": "by size",
         concept: "round by round",
         f"{concept}, neutral": "by neutral rounds",
     }
-    for number, (method, how) in enumerate(ways.items()):
-        own = table.filter(method=method).drop_nulls("distance")
-        truth = "Retraining a model for each group of clients is the ground truth. " * (not number)
-        for row in overall(own).to_dicts():
+    introduction = "Retraining a model for each group of clients is the ground truth. "
+    for method, how in phrases.items():
+        table = measures.methods_by_condition.filter(method=method).drop_nulls("distance")
+        for row in overall(table).to_dicts():
             yield (
-                f"{truth}Paying {how} misplaces {percent(row, 'distance')} of the budget"
-                f"{_pooled(measures)}.{dependence(own, 'distance')}"
+                f"{introduction}Paying {how} misplaces {percent_with_interval(row, 'distance')} of "
+                f"the budget{_over_all_settings(measures)}.{describe_dependence(table, 'distance')}"
             )
+        introduction = ""  # Only the first method's finding has it.
 
 
-def _beside_sizes(measures: Measures) -> Iterator[str]:
-    """Counts cells of Table II: a strategy in one setting."""
+def _distance_to_sizes(measures: Measures) -> Iterator[str]:
+    """Yield how often a strategy's shares lie nearer the size shares than an equal payout does."""
+    # Each row is a cell of Table II, which is one strategy in one setting.
     cells = measures.distances.filter("size_is_truth", pl.col("twin_of").is_null())
     cells = cells.join(
         measures.equal_payout, on=["panel", "alpha"], suffix="_equal", maintain_order="left"
     )
     nearer = pl.col("squared_euclidean") < pl.col("squared_euclidean_equal")
-    counts = {"nearer": nearer.sum(), "part": nearer.mean(), "cells": pl.len()}
-    counts["sure"] = pl.col("squared_euclidean_beats_equal").sum()
+    counts = {
+        "nearer": nearer.sum(),
+        "fraction": nearer.mean(),
+        "cells": pl.len(),
+        "significant": pl.col("squared_euclidean_beats_equal").sum(),
+    }
     table = by_condition(measures.sample, cells, lambda part: part.select(**counts))
     whole = table.row(0, named=True)
-    sure = f" ({whole['sure']:,} of them by a margin that its 95% interval confirms)"
-    sure *= bool((cells["seeds"] > 1).any())
+    aside = ""
+    if (cells["seeds"] > 1).any():
+        aside = f" ({whole['significant']:,} of them by a margin that its 95% interval confirms)"
+    details = describe_dependence(
+        table, "fraction", lambda row: f"{row['nearer']} of {row['cells']}"
+    )
     yield (
         "Where clients differ only in size, a strategy's shares at its halting round lie nearer "
         f"the size shares than an equal payout does in {whole['nearer']:,} of "
-        f"{counted(whole['cells'], 'combination')} of strategy and setting{sure}."
-        + dependence(table, "part", lambda row: f"{row['nearer']} of {row['cells']}")
+        f"{counted(whole['cells'], 'combination')} of strategy and setting{aside}.{details}"
     )
 
 
-def _planted(measures: Measures) -> Iterator[str]:
-    if len(planted := measures.planted):
+def _corrupted_client(measures: Measures) -> Iterator[str]:
+    """Yield how often payouts expose the client that a scenario corrupted, if there is one."""
+    table = measures.planted
+    if len(table):
         yield (
-            f"The client that was spoilt on purpose stands out in {planted['exposed'].sum()} of "
-            f"{counted(len(planted), 'combination')} of scenario, setting and strategy."
+            f"The client that was spoilt on purpose stands out in {table['exposed'].sum()} of "
+            f"{counted(len(table), 'combination')} of scenario, setting and strategy."
         )
 
 
-def _learning(measures: Measures) -> Iterator[str]:
-    metric = measures.sample.metric
-    setting, runs = (
-        ["panel", "alpha", "local_epochs"],
-        measures.runs.filter(valuation=measures.sample.valuation),
-    )
+def _weak_strategy(measures: Measures) -> Iterator[str]:
+    """Yield a warning if some strategy's model scores over ten points less than the best one's."""
+    sample = measures.sample
+    setting = ["panel", "alpha", "local_epochs"]
+    runs = measures.runs.filter(valuation=sample.valuation)
     scores = means(runs, [*setting, "strategy"], "score").with_columns(
         best=pl.col("score").max().over(setting)
     )
     worst = scores.sort(pl.col("score") - pl.col("best")).row(0, named=True)
-    if is_fraction(metric) and worst["best"] - worst["score"] > 0.1:
-        varied = (
-            axis for axis in setting[1:] if axis in measures.sample.conditions and worst[axis]
-        )
-        where = ", ".join([worst["panel"], *(f"{axis_name(a)} = {worst[a]:g}" for a in varied)])
+    if is_fraction(sample.metric) and worst["best"] - worst["score"] > 0.1:
+        where = worst["panel"]
+        for axis in ("alpha", "local_epochs"):
+            if axis in sample.conditions and worst[axis]:
+                where += f", {axis_name(axis)} = {worst[axis]:g}"
         yield (
-            f"{worst['strategy']} reaches only {worst['score']:.0%} {title(metric)} on "
+            f"{worst['strategy']} reaches only {worst['score']:.0%} {title(sample.metric)} on "
             f"{where}, where the best strategy reaches {worst['best']:.0%}, so its "
             "settings may explain its shares; “fedsweep tune” searches for better ones."
         )
 
 
-def _conventions(measures: Measures) -> Iterator[str]:
-    """Raw shares are no payout, so they are passed over."""
+def _most_influential_convention(measures: Measures) -> Iterator[str]:
+    """Yield which single change of convention moves the most budget."""
+    # Unclipped shares are no payout, so they are passed over.
     table = measures.sensitivity_by_condition.filter(pl.col("choice") != "raw")
-    row = overall(table).sort("budget_moved", descending=True).row(0, named=True)
-    own = table.filter(option=row["option"], choice=row["choice"])
+    largest = overall(table).sort("budget_moved", descending=True).row(0, named=True)
+    option = largest["option"]
+    choice = largest["choice"]
+    details = describe_dependence(
+        table.filter(option=option, choice=choice),
+        "budget_moved",
+        lambda row: f"{row['budget_moved']:.1%}",
+    )
     yield (
-        f"Of the choices that need no new training, {_OPTIONS[row['option']]} matters most: "
-        f"“{row['option']} = {row['choice']}” moves {row['budget_moved']:.1%} of the budget"
-        f"{_pooled(measures)}."
-        + dependence(own, "budget_moved", lambda row: f"{row['budget_moved']:.1%}")
+        f"Of the choices that need no new training, {_OPTION_PHRASES[option]} matters most: "
+        f"“{option} = {choice}” moves {largest['budget_moved']:.1%} of the budget"
+        f"{_over_all_settings(measures)}.{details}"
     )
 
 
-def _coverage(measures: Measures) -> Iterator[str]:
-    found, left_out = measures.contributions, measures.sample.left_out
-    by_round = (found.runs["valuation"] != "retrain").to_numpy()
-    negative = (found.paid_totals < -ROUNDING) & by_round[:, None]
-    if runs := int(negative.any(axis=1).sum()):
-        retrained = found.retrained[negative & ~np.isnan(found.retrained)]
-        ends = [f"{end:.1%}" for end in np.sort(retrained)[[0, -1]]] if len(retrained) else []
-        paid = f": retraining gives those clients {' to '.join(dict.fromkeys(ends))}" * bool(ends)
-        yield (
-            f"In {runs:,} of {counted(by_round.sum(), 'run')} valued by rounds, some client's "
-            "total is negative, and is paid as zero. Values by round are noisy and depend on the "
-            f"strategy, so that does not show that its data is worthless{paid}."
-        )
-    sentence = f"This rests on {len(by_round):,} of {counted(len(measures.scan.runs), 'run')}"
+def _negative_totals(measures: Measures) -> Iterator[str]:
+    """Yield in how many runs some client's total is negative, and what retraining gives those."""
+    contributions = measures.contributions
+    valued_by_round = (contributions.runs["valuation"] != "retrain").to_numpy()
+    negative = (contributions.paid_totals < -ROUNDING) & valued_by_round[:, None]
+    affected = int(negative.any(axis=1).sum())
+    if not affected:
+        return
+    retrained = contributions.retrained[negative & ~np.isnan(contributions.retrained)]
+    comparison = ""
+    if len(retrained):
+        least = f"{retrained.min():.1%}"
+        most = f"{retrained.max():.1%}"
+        shares = least if least == most else f"{least} to {most}"
+        comparison = f": retraining gives those clients {shares}"
+    yield (
+        f"In {affected:,} of {counted(valued_by_round.sum(), 'run')} valued by rounds, some "
+        "client's total is negative, and is paid as zero. Values by round are noisy and depend on "
+        f"the strategy, so that does not show that its data is worthless{comparison}."
+    )
+
+
+def _runs_used(measures: Measures) -> Iterator[str]:
+    """Yield how many runs the report rests on, and which were left out or have unusable totals."""
+    contributions = measures.contributions
+    left_out = measures.sample.left_out
+    sentence = f"This rests on {len(measures.runs):,} of {counted(len(measures.scan.runs), 'run')}"
     if left_out:
-        sentence += f" (left out: {'; '.join(f'{n:,} {why}' for why, n in left_out.items())})"
-    if nothing := int((found.paid_totals <= ROUNDING).all(axis=1).sum()):
-        sentence += f"; in {nothing:,} no total is positive, so averages take their shares as equal"
+        reasons = "; ".join(f"{count:,} {reason}" for reason, count in left_out.items())
+        sentence += f" (left out: {reasons})"
+    no_gain = int((contributions.paid_totals <= ROUNDING).all(axis=1).sum())
+    if no_gain:
+        sentence += f"; in {no_gain:,} no total is positive, so averages take their shares as equal"
     yield sentence + "."
-    yield from filter(None, [found.cancelling()])
+    warning = contributions.cancellation_warning()
+    if warning:
+        yield warning

@@ -1,6 +1,6 @@
-"""Result frames laid out as tables to read."""
+"""This module lays out frames of results as tables for people to read."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -13,121 +13,183 @@ from fedsweep.results.axes import Axes, as_text
 
 
 def mean_cell(row: Mapping[str, Any], name: str, digits: int = 1, **style: Any) -> Cell:
-    """A mean times 100, with its interval as small print. A score in units of its own is kept."""
+    """Return a cell with the mean in column ``name``, and its 95% interval as small print.
+
+    A fraction is shown times 100, with ``digits`` decimals. ``style`` is passed on to ``Cell``.
+    """
     if row.get(name) is None:
         return Cell("–")
+    low = row.get(f"{name}_low")
+    high = row.get(f"{name}_high", 0.0)
+    if low is None or high - low < 1e-9:
+        interval = ""
+    else:
+        interval = f"{_number_text(low, name, digits)} to {_number_text(high, name, digits)}"
+    return Cell(_number_text(row[name], name, digits), interval, **style)
 
-    def shown(value: float) -> str:
-        if name == "rank_correlation":
-            return f"{value:.2f}"
-        plain = name in METRICS and not is_fraction(name)
-        return score_text(name, value) if plain else f"{100 * value:.{digits}f}"
 
-    low, high = row.get(f"{name}_low"), row.get(f"{name}_high", 0.0)
-    note = "" if low is None or high - low < 1e-9 else f"{shown(low)} to {shown(high)}"
-    return Cell(shown(row[name]), note, **style)
+def _number_text(value: float, column: str, digits: int) -> str:
+    """Return a number times 100, unless it is a correlation or a score in units of its own."""
+    if column == "rank_correlation":
+        return f"{value:.2f}"
+    if column in METRICS and not is_fraction(column):
+        return score_text(column, value)
+    return f"{100 * value:.{digits}f}"
 
 
 def score_heading(metric: str) -> str:
-    return f"Final {title(metric)}{', %' * is_fraction(metric)}"
+    """Return the heading for a column of final scores, such as "Final accuracy, %"."""
+    unit = ", %" if is_fraction(metric) else ""
+    return f"Final {title(metric)}{unit}"
 
 
-def varying(frame: pl.DataFrame, axes: Axes) -> dict[str, str]:
-    """The variants that differ between a frame's rows, with their headings."""
-    names = (name for name in axes.variant if name in frame and frame[name].n_unique() > 1)
-    return {name: name if "." in name else name.title() for name in names}
+def variant_headings(frame: pl.DataFrame, axes: Axes) -> dict[str, str]:
+    """Return a heading for each variant, such as split or scenario, in which the rows differ."""
+    headings = {}
+    for name in axes.variant:
+        if name in frame and frame[name].n_unique() > 1:
+            headings[name] = name if "." in name else name.title()
+    return headings
 
 
 def listing(
     frame: pl.DataFrame, labels: dict[str, str], values: dict[str, str], digits: int = 1
 ) -> DisplayTable:
-    """A row per row: the ``labels`` columns as text, then the ``values`` as means times 100.
+    """Return a frame as a table: its ``labels`` columns as text, then its ``values`` times 100.
 
-    Both map a column to its heading. A value that is text already is shown as it is.
+    Both dicts map a column to its heading. A value that is text already is shown as it is.
     """
-    rows = [
-        ["–" if row[name] is None else as_text(row[name]) for name in labels]
-        + [row[v] if isinstance(row[v], str) else mean_cell(row, v, digits) for v in values]
-        for row in frame.iter_rows(named=True)
-    ]
+    rows = []
+    for row in frame.iter_rows(named=True):
+        cells: list[Cell | str] = []
+        for name in labels:
+            cells.append("–" if row[name] is None else as_text(row[name]))
+        for name in values:
+            cells.append(row[name] if isinstance(row[name], str) else mean_cell(row, name, digits))
+        rows.append(cells)
     return DisplayTable([[*labels.values(), *values.values()]], rows, len(labels))
 
 
 def axis_name(axis: str) -> str:
+    """Return a setting's name as the report writes it, such as "α" for "alpha"."""
     return {"alpha": "α", "local_epochs": "local epochs"}.get(axis, axis)
 
 
 def across_conditions(
     table: pl.DataFrame, labels: dict[str, str], cell: Callable[[Mapping[str, Any]], Cell]
 ) -> DisplayTable:
-    """A frame of ``by_condition`` with its ``labels`` down, and each axis's values across."""
-    cells = {
-        (tuple(row[name] for name in labels), (row["axis"], row["value"])): cell(row)
-        for row in table.iter_rows(named=True)
-    }
-    lines = dict.fromkeys(line for line, _ in cells)
-    axes = list(dict.fromkeys([None, *table["axis"]]))
-    columns = sorted(dict.fromkeys(column for _, column in cells), key=lambda c: axes.index(c[0]))
-    rows = [[*line, *(cells.get((line, column), "–") for column in columns)] for line in lines]
-    if len(columns) == 1:
+    """Return a table with a column for the whole sweep, and one for each value of each setting.
+
+    Args:
+        table: The results, from ``by_condition``.
+        labels: The columns that name a row, with their headings.
+        cell: Turns one row of ``table`` into the cell that shows it.
+    """
+    cells = {}
+    for row in table.iter_rows(named=True):
+        row_labels = tuple(row[name] for name in labels)
+        cells[row_labels, (row["axis"], row["value"])] = cell(row)
+    axis_order = list(dict.fromkeys([None, *table["axis"]]))
+    conditions = list(dict.fromkeys(condition for _, condition in cells))
+    conditions.sort(key=lambda condition: axis_order.index(condition[0]))
+    rows = []
+    for row_labels in dict.fromkeys(row_labels for row_labels, _ in cells):
+        results = [cells.get((row_labels, condition), "–") for condition in conditions]
+        rows.append([*row_labels, *results])
+    if len(conditions) == 1:
         return DisplayTable([[*labels.values(), "Budget moved, %"]], rows, len(labels))
-    spans = [
-        Cell(axis_name(axis or ""), span=len(list(own)))
-        for axis, own in groupby(axis for axis, _ in columns)
-    ]
-    values = (value or "All" for _, value in columns)
-    return DisplayTable(
-        [[""] * len(labels) + spans, [*labels.values(), *values]], rows, len(labels)
-    )
+    axis_header: list[Cell | str] = ["" for _ in labels]
+    for axis, columns in groupby(axis for axis, _ in conditions):
+        axis_header.append(Cell(axis_name(axis or ""), span=len(list(columns))))
+    value_header = [*labels.values(), *(value or "All" for _, value in conditions)]
+    return DisplayTable([axis_header, value_header], rows, len(labels))
 
 
 def paper_table(
     table: pl.DataFrame, equal: pl.DataFrame, measure: str, order: list[str], sd: bool = False
 ) -> DisplayTable:
-    """Tables II and III: datasets and α across; variants, local epochs and strategies down.
+    """Return distances to the size shares, laid out as in the paper's Tables II and III.
 
-    Each dataset also has the halting round R. A mean has its interval, or with ``sd`` ± that.
+    Datasets and α go across, and each dataset also has a column for the halting round R. Variants,
+    local epochs and strategies go down.
+
+    Args:
+        table: The strategies' mean distances, from ``distances``.
+        equal: An equal payout's mean distances, from ``equal_payout``.
+        measure: The distance to show, "squared_euclidean" or "chebyshev".
+        order: The strategies, in the order of their rows.
+        sd: Whether to show the standard deviation between seeds instead of the 95% interval.
     """
-
-    def cell(row: Mapping[str, Any], name: str = measure) -> Cell:
-        marks = {"bold": row.get(f"{name}_best"), "underline": row.get(f"{name}_beats_equal")}
-        found = mean_cell(row, name, 2, **marks)
-        spread = "" if row.get(f"{name}_sd") is None else f" ± {100 * row[f'{name}_sd']:.2f}"
-        return replace(found, text=found.text + spread, note="") if sd else found
-
-    def across(rows: pl.DataFrame, name: str = measure) -> Iterator[Cell | str]:
-        for dataset, alphas in columns.items():
-            own = {row["alpha"]: row for row in rows.filter(dataset=dataset).to_dicts()}
-            first: Mapping[str, Any] = next(iter(own.values()), {})
-            yield f"{first['halting_round']}/{first['rounds']}" if "rounds" in first else ""
-            yield from (cell(own.get(alpha, {}), name) for alpha in alphas)
-
     by_dataset = table.group_by("dataset", maintain_order=True).agg(pl.col("alpha").unique().sort())
-    columns, several = dict(by_dataset.rows()), table["variant"].n_unique() > 1
+    alphas_by_dataset = dict(by_dataset.rows())
     equal = equal.join(table["panel", "dataset", "variant"].unique(), "panel")
+    usual_variant = "own" if table["valuation"].n_unique() > 1 else "as dealt"
     rows: list[list[Cell | str]] = []
     breaks = []
-    for (variant,), part in table.group_by("variant", maintain_order=True):
-        start = len(rows)
-        for (epochs,), block in part.sort("local_epochs").group_by(
-            "local_epochs", maintain_order=True
-        ):
+    for (variant,), variant_rows in table.group_by("variant", maintain_order=True):
+        first_row = len(rows)
+        by_epochs = variant_rows.sort("local_epochs").group_by("local_epochs", maintain_order=True)
+        for (epochs,), block in by_epochs:
             breaks.append(len(rows))
-            for number, strategy in enumerate(s for s in order if s in block["strategy"]):
-                shown = "" if number else "–" if epochs is None else str(epochs)
-                rows.append(["", shown, strategy, *across(block.filter(strategy=strategy))])
-        own = equal.filter(variant=variant)
-        rows.append(["", "", "Equal payout", *across(own)])
-        if measure == "squared_euclidean" and own["expected"].count():
-            rows.append(["", "", "Equal payout, expected", *across(own, "expected")])
-        rows[start][0] = variant or ("own" if table["valuation"].n_unique() > 1 else "as dealt")
-    spans = [Cell(name, span=1 + len(alphas)) for name, alphas in columns.items()]
-    names = [text for alphas in columns.values() for text in ("R", *(f"α = {a:g}" for a in alphas))]
-    header: list[Row] = [["", "", "", *spans], ["Variant", "e", "Strategy", *names]]
-    shown_from = 0 if several else 1
+            epochs_label = "–" if epochs is None else str(epochs)
+            strategies = [name for name in order if name in block["strategy"]]
+            for strategy in strategies:
+                results = block.filter(strategy=strategy)
+                cells = _distance_cells(results, measure, alphas_by_dataset, sd)
+                rows.append(["", epochs_label, strategy, *cells])
+                epochs_label = ""  # Only a block's first row shows it.
+        equal_rows = equal.filter(variant=variant)
+        cells = _distance_cells(equal_rows, measure, alphas_by_dataset, sd)
+        rows.append(["", "", "Equal payout", *cells])
+        if measure == "squared_euclidean" and equal_rows["expected"].count():
+            cells = _distance_cells(equal_rows, "expected", alphas_by_dataset, sd)
+            rows.append(["", "", "Equal payout, expected", *cells])
+        rows[first_row][0] = variant or usual_variant
+    # The column of variants is left out if there is only one.
+    first_column = 0 if table["variant"].n_unique() > 1 else 1
     return DisplayTable(
-        [row[shown_from:] for row in header],
-        [row[shown_from:] for row in rows],
-        labels=3 - shown_from,
+        [row[first_column:] for row in _paper_header(alphas_by_dataset)],
+        [row[first_column:] for row in rows],
+        labels=3 - first_column,
         breaks=breaks[1:],
     )
+
+
+def _paper_header(alphas_by_dataset: Mapping[str, list[float]]) -> list[Row]:
+    """Return two header rows: the datasets, and under each one R and its values of α."""
+    datasets: list[Cell | str] = ["", "", ""]
+    columns = ["Variant", "e", "Strategy"]
+    for dataset, alphas in alphas_by_dataset.items():
+        datasets.append(Cell(dataset, span=1 + len(alphas)))
+        columns.append("R")
+        columns += [f"α = {alpha:g}" for alpha in alphas]
+    return [datasets, columns]
+
+
+def _distance_cells(
+    results: pl.DataFrame, column: str, alphas_by_dataset: Mapping[str, list[float]], sd: bool
+) -> list[Cell | str]:
+    """Return one row's cells: for each dataset its halting round, then the distance at each α."""
+    cells: list[Cell | str] = []
+    for dataset, alphas in alphas_by_dataset.items():
+        by_alpha = {row["alpha"]: row for row in results.filter(dataset=dataset).to_dicts()}
+        first: Mapping[str, Any] = next(iter(by_alpha.values()), {})
+        cells.append(f"{first['halting_round']}/{first['rounds']}" if "rounds" in first else "")
+        cells += [_distance_cell(by_alpha.get(alpha, {}), column, sd) for alpha in alphas]
+    return cells
+
+
+def _distance_cell(row: Mapping[str, Any], column: str, sd: bool) -> Cell:
+    """Return a mean distance, bold if it is the best and underlined if it beats an equal payout."""
+    cell = mean_cell(
+        row,
+        column,
+        digits=2,
+        bold=row.get(f"{column}_best"),
+        underline=row.get(f"{column}_beats_equal"),
+    )
+    if not sd:
+        return cell
+    deviation = row.get(f"{column}_sd")
+    spread = "" if deviation is None else f" ± {100 * deviation:.2f}"
+    return replace(cell, text=cell.text + spread, note="")

@@ -1,4 +1,4 @@
-"""Who contributed how much in one federation, and how that came about."""
+"""These sections of the report show who contributed how much in one federation, and when."""
 
 import numpy as np
 import polars as pl
@@ -14,56 +14,55 @@ from fedsweep.sweep.report import figures, share_figures
 from fedsweep.sweep.report.layouts import listing
 from fedsweep.sweep.valuation.values import round_values, totals_by_halting_round
 
-_MOST_SETS = 12
+_MOST_FEDERATIONS = 12
+"""The page lists the shares in each federation of named clients, if there are at most so many."""
 
 
 def first_shares(page: Page, measures: Measures) -> None:
-    """The shares that ``fedsweep payout`` gives for the first federation."""
-    table, runs = measures.first_shares, measures.first_set
-    count = measures.runs["client_set"].n_unique()
+    """Add a chart and a table of the shares that a payout would give the first federation."""
+    table = measures.first_shares
+    runs = measures.first_set
     strategies = counted(runs["strategy"].n_unique(), "strategy", "strategies")
-    which = " They are those with " * (count > 1)
-    page.paragraph(
+    introduction = (
         "A client's share is the part of a budget that it would be paid, for what it adds to the "
         f"model's {title(measures.contributions.paying.utility)} on test data. These are from "
         f"{counted(len(runs), 'run')} of {strategies}."
-        + which
-        + f"{_described(measures, table)}." * (count > 1)
     )
-    rows = table.select("name", "share", "share_low", "share_high").rows()
-    named = "client " * (table["origin"][0] == "dealt")
-    bars = [
-        (named + n, share, None if low is None else (low, high)) for n, share, low, high in rows
-    ]
-    lucky = table["share_low"].count() > 0
-    trust = "A line is the share's 95% interval over repeats of the same training."
-    none = "Nothing was repeated, so how far luck moves these shares is unknown."
-    page.figure("client_shares", share_figures.share_bars(bars), trust if lucky else none)
+    if measures.runs["client_set"].n_unique() > 1:
+        settings = table.select(measures.sample.axes.trial).row(0, named=True)
+        introduction += f" They are those with {described(settings)}."
+    page.paragraph(introduction)
+
+    prefix = "client " if table["origin"][0] == "dealt" else ""  # Such clients have only numbers.
+    bars = []
+    for name, share, low, high in table.select("name", "share", "share_low", "share_high").rows():
+        interval = None if low is None else (low, high)
+        bars.append((prefix + name, share, interval))
+    if table["share_low"].count() > 0:
+        caption = "A line is the share's 95% interval over repeats of the same training."
+    else:
+        caption = "Nothing was repeated, so how far luck moves these shares is unknown."
+    page.figure("client_shares", share_figures.share_bars(bars), caption)
     ranked = table.sort("share", descending=True, maintain_order=True)
-    page.table(shares_table(ranked, {}), _caption(table), "shares", measures.shares)
-
-
-def _described(measures: Measures, table: pl.DataFrame) -> str:
-    return described(table.select(measures.sample.axes.trial).row(0, named=True))
+    page.table(shares_table(ranked, {}), _shares_caption(table), "shares", measures.shares)
 
 
 def shares_table(table: pl.DataFrame, labels: dict[str, str]) -> DisplayTable:
-    def spans(name: str) -> pl.Series:
-        ends = table.select(f"{name}_low", f"{name}_high").rows()
-        return pl.Series(
-            [None if a is None else span((100 * a, 100 * b), ".1f") for a, b in ends],
-            dtype=pl.String,
-        )
+    """Return the rows of ``client_shares`` as a table to read, without any empty columns.
 
+    ``labels`` maps further columns, which come before the client's name, to their headings.
+    """
     shown = table.select(
         *labels,
-        *("name", "share", "size_share"),
-        luck=spans("share"),
-        strategies=spans("strategy"),
+        "name",
+        "share",
+        "size_share",
+        luck=_range_texts(table, "share"),
+        strategies=_range_texts(table, "strategy"),
         examples=pl.Series([f"{size:,}" for size in table["size"]]),
         retrained_share=pl.when(pl.col("valuation") != "retrain").then("retrained_share"),
     )
-    values = {
+    headings = {
         "share": "Share, %",
         "luck": "Luck's range, %",
         "strategies": "Over strategies, %",
@@ -71,12 +70,20 @@ def shares_table(table: pl.DataFrame, labels: dict[str, str]) -> DisplayTable:
         "size_share": "Share of examples, %",
         "examples": "Examples",
     }
-    return listing(
-        shown, labels | {"name": "Client"}, {k: v for k, v in values.items() if shown[k].count()}
-    )
+    values = {column: heading for column, heading in headings.items() if shown[column].count()}
+    return listing(shown, labels | {"name": "Client"}, values)
 
 
-def _caption(table: pl.DataFrame) -> str:
+def _range_texts(table: pl.DataFrame, name: str) -> pl.Series:
+    """Return the columns ``NAME_low`` and ``NAME_high`` as text in percent, like "4.0 to 6.0"."""
+    texts = []
+    for low, high in table.select(f"{name}_low", f"{name}_high").rows():
+        texts.append(None if low is None else span((100 * low, 100 * high), ".1f"))
+    return pl.Series(texts, dtype=pl.String)
+
+
+def _shares_caption(table: pl.DataFrame) -> str:
+    """Return a caption that explains whichever optional columns a table of shares has filled."""
     meanings = {
         "share_low": "Luck's range is the 95% interval over repeats.",
         "strategy_low": "Over strategies is the least and the most that one strategy would pay.",
@@ -86,61 +93,81 @@ def _caption(table: pl.DataFrame) -> str:
 
 
 def other_shares(page: Page, measures: Measures) -> None:
-    """Named clients are few, and each set of them matters. Those of a seed are in the CSV."""
-    real = measures.shares.filter(~SEEDED)
-    if 1 < real["client_set"].n_unique() <= _MOST_SETS:
+    """Add a table of the shares in each federation of named clients, if there are a few."""
+    # Named clients are few, and each set of them matters. Those that a seed made are in the CSV.
+    named = measures.shares.filter(~SEEDED)
+    if 1 < named["client_set"].n_unique() <= _MOST_FEDERATIONS:
         page.heading("Shares in each federation")
-        labels = {"panel": "Dataset"} | (
-            {"local_epochs": "e"} if real["local_epochs"].n_unique() > 1 else {}
-        )
-        page.table(shares_table(real, labels), _caption(real))
+        labels = {"panel": "Dataset"}
+        if named["local_epochs"].n_unique() > 1:
+            labels["local_epochs"] = "e"
+        page.table(shares_table(named, labels), _shares_caption(named))
 
 
-def example(page: Page, measures: Measures) -> None:
-    """A study of many federations shows one of them, after its results."""
-    if measures.several:
+def example_federation(page: Page, measures: Measures) -> None:
+    """Add the first federation's shares and rounds as an example, if the sweep has several."""
+    if measures.has_several_federations:
         page.heading("One federation, as an example")
         first_shares(page, measures)
-        _course(page, measures)
+        _add_values_by_round(page, measures)
+        _add_learning_curves(page, measures)
 
 
-def course(page: Page, measures: Measures) -> None:
-    if not measures.several:
+def round_by_round(page: Page, measures: Measures) -> None:
+    """Add figures of the values and scores in each round, if the sweep has only one federation."""
+    if not measures.has_several_federations:
         page.heading("Round by round")
-        _course(page, measures)
+        _add_values_by_round(page, measures)
+        _add_learning_curves(page, measures)
 
 
-def _course(page: Page, measures: Measures) -> None:
-    sample, paying, runs = measures.sample, measures.contributions.paying, measures.first_set
-    by_round = measures.runs.filter(pl.col("valuation") != "retrain")
-    if len(by_round) and paying.solver.by_round:
-        by_round = by_round.filter(client_set=by_round["client_set"][0])
-        by_round = by_round.filter(rounds=by_round["rounds"].max())
-        stored = [sample.stored[index] for index in by_round["index"]]
-        values = np.mean([round_values(run.games, paying).values for run in stored], axis=0)
-        points = is_fraction(paying.utility)
-        unit = f"Value, {'points of ' * points}{title(paying.utility)}"
-        page.figure(
-            "values_by_round",
-            share_figures.values_by_round(stored[0].names, values * (100 if points else 1), unit),
-            "What each client added in each round of training, in the first federation"
-            f"{f' (mean of {len(stored):,} runs)' * (len(stored) > 1)}. Blue raised that round's "
-            "score and red lowered it, which can be chance. The colours go by square roots, since "
-            "early rounds dwarf the rest.",
-        )
-        if len(measures.runs) == 1:
-            running = to_shares(totals_by_halting_round(values, paying.weights), "clip")
-            figure = figures.running_shares(stored[0].names, running)
-            page.figure("shares", figure, "Each client's share, had counting stopped at round R.")
-    cell = [pl.col(axis).eq_missing(runs[axis][0]) for axis in sample.axes.trial if axis != "seed"]
+def _add_values_by_round(page: Page, measures: Measures) -> None:
+    """Add a heat map of the first federation's values, if it was valued round by round.
+
+    A sweep of a single run also gets a figure of its shares at every halting round.
+    """
+    paying = measures.contributions.paying
+    runs = measures.runs.filter(pl.col("valuation") != "retrain")
+    if runs.is_empty() or not paying.solver.by_round:
+        return
+    runs = runs.filter(client_set=runs["client_set"][0])
+    runs = runs.filter(rounds=runs["rounds"].max())
+    stored = [measures.sample.stored[index] for index in runs["index"]]
+    names = stored[0].names
+    values = np.mean([round_values(run.games, paying).values for run in stored], axis=0)
+    metric = title(paying.utility)
+    if is_fraction(paying.utility):
+        heat_map = share_figures.values_by_round(names, values * 100, f"Value, points of {metric}")
+    else:
+        heat_map = share_figures.values_by_round(names, values, f"Value, {metric}")
+    averaged = f" (mean of {len(stored):,} runs)" if len(stored) > 1 else ""
+    page.figure(
+        "values_by_round",
+        heat_map,
+        f"What each client added in each round of training, in the first federation{averaged}. "
+        "Blue raised that round's score and red lowered it, which can be chance. The colours go by "
+        "square roots, since early rounds dwarf the rest.",
+    )
+    if len(measures.runs) == 1:
+        running = to_shares(totals_by_halting_round(values, paying.weights), "clip")
+        figure = figures.running_shares(names, running)
+        page.figure("shares", figure, "Each client's share, had counting stopped at round R.")
+
+
+def _add_learning_curves(page: Page, measures: Measures) -> None:
+    """Add each strategy's mean test score after each round, in the first federation's settings."""
+    sample = measures.sample
+    same_settings = [
+        pl.col(axis).eq_missing(measures.first_set[axis][0])
+        for axis in sample.axes.trial
+        if axis != "seed"
+    ]
+    runs = measures.runs.filter(same_settings).sort("order")
     curves = {}
-    for (strategy,), own in (
-        measures.runs.filter(cell).sort("order").group_by("strategy", maintain_order=True)
-    ):
-        own = own.filter(rounds=own["rounds"].max())
-        curves[str(strategy)] = np.mean(
-            [sample.stored[i].curves[sample.metric] for i in own["index"]], 0
-        )
+    for (strategy,), strategy_runs in runs.group_by("strategy", maintain_order=True):
+        longest = strategy_runs.filter(rounds=strategy_runs["rounds"].max())
+        run_curves = [sample.stored[index].curves[sample.metric] for index in longest["index"]]
+        curves[str(strategy)] = np.mean(run_curves, axis=0)
     page.figure(
         "learning_curves",
         figures.learning_curves(curves, sample.metric),

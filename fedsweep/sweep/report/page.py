@@ -1,4 +1,4 @@
-"""The horizontal study's report."""
+"""This module assembles a horizontal sweep's report, as an HTML page and as a text summary."""
 
 import textwrap
 from collections.abc import Mapping
@@ -19,34 +19,52 @@ from fedsweep.sweep.report.paper import PAPER
 
 
 def compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple[Page, str]:
-    """The report's page, and its findings and main table as plain text."""
-    measures = Measures.under(record, scan, options)
-    subject = "how contributions vary" if measures.several else "who contributed how much"
-    page, found = Page(f"{record.manifest['name']}: {subject}"), findings(measures)
-    if where := options.get("where"):
-        values = (", ".join(map(as_text, measures.runs[axis].unique().sort())) for axis in where)
-        chosen = "; ".join(f"{axis} is {own}" for axis, own in zip(where, values, strict=True))
-        found.insert(
-            1,
-            f"This is the part of the sweep where {chosen}. Halting rounds are fitted to it alone.",
-        )
+    """Return the report's page, and its findings and main table as plain text."""
+    measures = Measures.from_record(record, scan, options)
+    several = measures.has_several_federations
+    subject = "how contributions vary" if several else "who contributed how much"
+    page = Page(f"{record.manifest['name']}: {subject}")
+    sentences = findings(measures)
+    if options.get("where"):
+        sentences.insert(1, _describe_selection(measures, options["where"]))
     with theme():
-        if measures.several:
-            page.lead(found[0])
-            page.bullets(found[1:])
+        if several:
+            page.lead(sentences[0])
+            page.bullets(sentences[1:])
         else:
             first_shares(page, measures)
             page.heading("What this sweep shows")
-            page.bullets(found)
-        for path in scan.damaged:
-            page.warning(f"{path.name} is damaged and left out; “fedsweep rerun” runs it again.")
-        for read in record.manifest.get("read", {}).values():
-            for warning in read["warnings"]:
-                page.warning(warning)
+            page.bullets(sentences)
+        _add_data_warnings(page, record, scan)
         page.contents()
         for section in sections.SECTIONS:
             section(page, measures)
     page.data("contributions", contribution_table(measures.contributions))
+    _add_closing_notes(page, scan)
+    return page, _text_summary(measures, sentences)
+
+
+def _describe_selection(measures: Measures, where: Mapping[str, Any]) -> str:
+    """Return sentences that say which part of the sweep the option ``where`` has selected."""
+    clauses = []
+    for axis in where:
+        values = ", ".join(as_text(value) for value in measures.runs[axis].unique().sort())
+        clauses.append(f"{axis} is {values}")
+    chosen = "; ".join(clauses)
+    return f"This is the part of the sweep where {chosen}. Halting rounds are fitted to it alone."
+
+
+def _add_data_warnings(page: Page, record: Record, scan: Scan) -> None:
+    """Add warnings about damaged files of results, and those that reading the datasets gave."""
+    for path in scan.damaged:
+        page.warning(f"{path.name} is damaged and left out; “fedsweep rerun” runs it again.")
+    for dataset in record.manifest.get("read", {}).values():
+        for warning in dataset["warnings"]:
+            page.warning(warning)
+
+
+def _add_closing_notes(page: Page, scan: Scan) -> None:
+    """Add the last section, which says how to read the report and where its files are."""
     page.heading("About this report")
     if scan.superseded:
         page.paragraph(f"{scan.superseded:,} stored runs have other settings and are not used.")
@@ -55,8 +73,15 @@ def compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple[Pag
         "beside this page hold each figure as PNG and PDF, and each table as CSV and LaTeX. The "
         f"method follows “{PAPER}”."
     )
-    summary = [textwrap.fill(f"- {printable(line)}", 100, subsequent_indent="  ") for line in found]
-    if measures.sample.has_truth:
+
+
+def _text_summary(measures: Measures, sentences: list[str]) -> str:
+    """Return the findings as a list for the terminal, followed by any main table."""
+    lines = [
+        textwrap.fill(f"- {printable(sentence)}", 100, subsequent_indent="  ")
+        for sentence in sentences
+    ]
+    if measures.sample.has_partitioned_clients:
         table = paper_table(
             measures.distances,
             measures.equal_payout,
@@ -64,7 +89,7 @@ def compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple[Pag
             measures.sample.strategies,
         )
         heading = "Squared distance to the size shares × 100 at halting round R (lower is better)"
-        summary += ["", heading, table.text()]
-    else:
-        summary += [] if measures.several else ["", shares_table(measures.first_shares, {}).text()]
-    return page, "\n".join(summary)
+        lines += ["", heading, table.text()]
+    elif not measures.has_several_federations:
+        lines += ["", shares_table(measures.first_shares, {}).text()]
+    return "\n".join(lines)

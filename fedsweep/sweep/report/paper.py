@@ -1,6 +1,4 @@
-"""The report's sections that give the paper's tables and figures."""
-
-from functools import partial
+"""These sections of the report give the tables and figures of the paper, arXiv 2405.08044."""
 
 import polars as pl
 
@@ -11,18 +9,20 @@ from fedsweep.sweep.analysis.exports import distance_table
 from fedsweep.sweep.analysis.measures import Measures
 from fedsweep.sweep.report import figures
 from fedsweep.sweep.report.facets import Facets
-from fedsweep.sweep.report.layouts import listing, paper_table, varying
+from fedsweep.sweep.report.layouts import listing, paper_table, variant_headings
 from fedsweep.sweep.valuation.conventions import CHOICES
 
 _MOST_TRIANGLES = 4
+"""Figure 3, a triangle of histograms, is drawn for up to this many datasets and variants."""
 PAPER = "On the Volatility of Shapley-Based Contribution Metrics in Federated Learning"
 
 
 def distances(page: Page, measures: Measures) -> None:
-    if not measures.sample.has_truth:
+    """Add Tables II and III: how far each strategy's shares lie from the shares of examples."""
+    if not measures.sample.has_partitioned_clients:
         return
     page.heading("Distance to the size shares")
-    table, order = measures.distances, measures.sample.strategies
+    table = measures.distances
     fitted = "the mean of its runs' optimal rounds, over all datasets, α and e in this report"
     page.paragraph(
         "A client's size share is its part of all the examples. The paper takes it for the ground "
@@ -44,17 +44,29 @@ def distances(page: Page, measures: Measures) -> None:
         ("Table III", "Chebyshev distance × 100: the worst client's gap, in points."),
     )
     for measure, (number, caption) in zip(MEASURES, captions, strict=True):
-        layout = partial(paper_table, table, measures.equal_payout, measure, order)
-        wide = _wide(table, measures.equal_payout, measure)
-        page.table(layout(), f"{number}. {caption}", measure, wide)
-        if table[f"{measure}_sd"].count():
-            caption = f"{number} again, as the mean ± the standard deviation between seeds."
-            page.table(layout(sd=True), caption, f"{measure}_sd")
+        _add_distance_table(page, measures, measure, number, caption)
     page.data("distances", distance_table(table))
 
 
-def _wide(table: pl.DataFrame, equal: pl.DataFrame, measure: str) -> pl.DataFrame:
-    """The paper's layout as a frame, times 100."""
+def _add_distance_table(
+    page: Page, measures: Measures, measure: str, number: str, caption: str
+) -> None:
+    """Add one distance's table with 95% intervals, and again with deviations if there are any."""
+    table = measures.distances
+    equal = measures.equal_payout
+    order = measures.sample.strategies
+    layout = paper_table(table, equal, measure, order)
+    page.table(layout, f"{number}. {caption}", measure, _wide_frame(table, equal, measure))
+    if table[f"{measure}_sd"].count():
+        page.table(
+            paper_table(table, equal, measure, order, sd=True),
+            f"{number} again, as the mean ± the standard deviation between seeds.",
+            f"{measure}_sd",
+        )
+
+
+def _wide_frame(table: pl.DataFrame, equal: pl.DataFrame, measure: str) -> pl.DataFrame:
+    """Return one distance times 100, with strategies down and each dataset and α across."""
     rows = pl.concat([table, equal.with_columns(strategy=pl.lit("Equal payout"))], how="diagonal")
     if measure == "squared_euclidean":
         expected = equal.with_columns(
@@ -70,19 +82,13 @@ def _wide(table: pl.DataFrame, equal: pl.DataFrame, measure: str) -> pl.DataFram
 
 
 def published(page: Page, measures: Measures) -> None:
+    """Add the sweep's distances beside the paper's, for any settings that both have."""
     table = beside_published(measures.distances)
     if table.is_empty():
         return
     page.heading("Beside the published figures")
     page.paragraph(f"From Tables II and III of “{PAPER}” (arXiv 2405.08044), over 70 seeds.")
-    for (dataset,), runs in measures.runs.group_by("dataset", maintain_order=True):
-        epochs = runs["rounds"][0] * runs["local_epochs"][0]
-        images = int(measures.sample.stored[runs["index"][0]].sizes.sum())
-        if dataset in table["dataset"] and (epochs, images) != PAPER_SETUP[dataset][1:]:
-            page.warning(
-                f"{dataset} here has {epochs:,} epochs on {images:,} images, and the paper's "
-                f"{PAPER_SETUP[dataset][1]:,} on {PAPER_SETUP[dataset][2]:,}: expect a gap."
-            )
+    _warn_of_other_setups(page, measures, table["dataset"])
     values = {
         "squared_euclidean": "Squared Euclidean",
         "published_squared_euclidean": "Published",
@@ -90,22 +96,39 @@ def published(page: Page, measures: Measures) -> None:
         "published_chebyshev": "Published",
     }
     labels = {"dataset": "Dataset", "local_epochs": "e", "alpha": "α", "strategy": "Strategy"}
-    labels = varying(table, measures.sample.axes) | labels
+    labels = variant_headings(table, measures.sample.axes) | labels
     chosen = measures.conventions
     caption = (
         "All × 100. The paper states neither its client optimiser nor its conventions. Here "
         f"{CHOICES['empty'][chosen.empty]}, and {CHOICES['round_scale'][chosen.round_scale]}."
     )
-    page.table(listing(table, labels, values, 2), caption, "published", distance_table(table))
-    for (valuation,), own in table.group_by("valuation", maintain_order=True):
+    layout = listing(table, labels, values, digits=2)
+    page.table(layout, caption, "published", distance_table(table))
+    for (valuation,), rows in table.group_by("valuation", maintain_order=True):
         game = "neutral game" if valuation == "neutral" else "strategies' own games"
         page.paragraph(
             f"With the {game}, a squared distance misses the published one by a factor of "
-            f"{typical_miss(own):.1f}, in the geometric mean of {counted(len(own), 'cell')}."
+            f"{typical_miss(rows):.1f}, in the geometric mean of {counted(len(rows), 'cell')}."
         )
 
 
+def _warn_of_other_setups(page: Page, measures: Measures, datasets: pl.Series) -> None:
+    """Add a warning for each of ``datasets`` whose epochs or images differ from the paper's."""
+    for (dataset,), runs in measures.runs.group_by("dataset", maintain_order=True):
+        epochs = runs["rounds"][0] * runs["local_epochs"][0]
+        images = int(measures.sample.stored[runs["index"][0]].sizes.sum())
+        if dataset not in datasets:
+            continue
+        _, paper_epochs, paper_images = PAPER_SETUP[dataset]
+        if epochs != paper_epochs or images != paper_images:
+            page.warning(
+                f"{dataset} here has {epochs:,} epochs on {images:,} images, and the paper's "
+                f"{paper_epochs:,} on {paper_images:,}: expect a gap."
+            )
+
+
 def halting(page: Page, measures: Measures) -> None:
+    """Add Figure 1 and a table on the round at which shares are nearest the shares of examples."""
     runs = measures.optimal_rounds
     if runs.is_empty():
         return
@@ -113,7 +136,8 @@ def halting(page: Page, measures: Measures) -> None:
     if not measures.conventions.solver.by_round:
         concept = measures.conventions.concept
         page.paragraph(f"Halting rounds are chosen by Shapley values, then used for the {concept}.")
-    facets, order = Facets(runs), [s for s in measures.sample.strategies if s in runs["strategy"]]
+    facets = Facets(runs)
+    order = [name for name in measures.sample.strategies if name in runs["strategy"]]
     used = "fixed" if measures.conventions.halting_round else "the mean over all datasets, α and e"
     page.figure(
         "halting_density",
@@ -128,8 +152,9 @@ def halting(page: Page, measures: Measures) -> None:
         "in_sample": "Distance, in sample",
         "held_out": "Distance, R from other seeds",
     }
+    labels = variant_headings(table, measures.sample.axes) | {"strategy": "Strategy"}
     page.table(
-        listing(table, varying(table, measures.sample.axes) | {"strategy": "Strategy"}, values, 2),
+        listing(table, labels, values, digits=2),
         "Over all datasets, α and e. Distances are squared, and × 100. The paper scores R on the "
         "runs that chose it; the last column leaves each run's own seed out of the choice, so it "
         "needs two seeds.",
@@ -140,10 +165,12 @@ def halting(page: Page, measures: Measures) -> None:
 
 
 def discrepancies(page: Page, measures: Measures) -> None:
-    found = measures.discrepancies
-    if not found.is_empty():
-        page.data("discrepancies", found.drop("panel"))
-    if (distinct := found.filter(~pl.col("twin"))).is_empty():
+    """Add Figures 2 and 3: how a client's share differs from one strategy to another."""
+    table = measures.discrepancies
+    if not table.is_empty():
+        page.data("discrepancies", table.drop("panel"))
+    without_equivalents = table.filter(~pl.col("twin"))
+    if without_equivalents.is_empty():
         return
     page.heading("Discrepancies between strategies")
     page.paragraph(
@@ -151,22 +178,31 @@ def discrepancies(page: Page, measures: Measures) -> None:
         "with the same clients, seed and replicate, each at its R of Tables II and III or else at "
         "the last round. 10 points are a tenth of the whole budget."
     )
-    facets = Facets(distinct)
+    facets = Facets(without_equivalents)
     page.figure(
         "discrepancies_by_dataset",
         figures.discrepancies_by_dataset(facets),
         f"Figure 2. Discrepancies over all pairs of different strategies.{facets.caption}",
     )
-    panels = found.partition_by("panel")
-    for number, own in enumerate(panels[:_MOST_TRIANGLES], start=1):
-        present = {*own["strategy"].unique(), *own["strategy_b"].unique()}
-        order = [name for name in measures.sample.strategies if name in present]
-        caption = f"Figure 3{' abcd'[number] * (len(panels) > 1)}. Each pair of strategies on "
-        caption += f"{own['panel'][0]}. “max” is the largest discrepancy in points."
-        caption += " Local epochs are pooled." * (own["local_epochs"].n_unique() > 1)
+    _add_triangles(page, table, measures.sample.strategies)
+
+
+def _add_triangles(page: Page, table: pl.DataFrame, strategies: list[str]) -> None:
+    """Add Figure 3, which compares strategies in pairs, for the first few datasets and variants."""
+    panels = table.partition_by("panel")
+    for number, rows in enumerate(panels[:_MOST_TRIANGLES], start=1):
+        present = {*rows["strategy"].unique(), *rows["strategy_b"].unique()}
+        order = [name for name in strategies if name in present]
+        letter = "abcd"[number - 1] if len(panels) > 1 else ""
+        caption = (
+            f"Figure 3{letter}. Each pair of strategies on {rows['panel'][0]}. “max” is the "
+            "largest discrepancy in points."
+        )
+        if rows["local_epochs"].n_unique() > 1:
+            caption += " Local epochs are pooled."
         if len(order) > figures.MOST_PAIRED:
             caption += f" These are the first {figures.MOST_PAIRED} strategies."
-        if number == _MOST_TRIANGLES < len(panels):
+        if number == _MOST_TRIANGLES and len(panels) > _MOST_TRIANGLES:
             caption += " For the other datasets and variants, use “--where”."
-        name = "discrepancies_by_pair" + f"_{number}" * (number > 1)
-        page.figure(name, figures.discrepancies_by_pair(own, order), caption)
+        name = "discrepancies_by_pair" if number == 1 else f"discrepancies_by_pair_{number}"
+        page.figure(name, figures.discrepancies_by_pair(rows, order), caption)

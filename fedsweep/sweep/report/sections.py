@@ -1,4 +1,4 @@
-"""The report's sections. Each adds itself to a page, or nothing where it does not apply."""
+"""These are the report's sections. Each adds itself to a page, unless it does not apply."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -16,7 +16,7 @@ from fedsweep.sweep.analysis.measures import Measures
 from fedsweep.sweep.analysis.methods import COSTS
 from fedsweep.sweep.report import figures, opening, paper
 from fedsweep.sweep.report.facets import Facets
-from fedsweep.sweep.report.findings import no_replicates
+from fedsweep.sweep.report.findings import no_replicates_warning
 from fedsweep.sweep.report.layouts import across_conditions, listing, mean_cell, score_heading
 
 SECTIONS: list[Callable[[Page, Measures], None]] = []
@@ -24,44 +24,69 @@ SECTIONS: list[Callable[[Page, Measures], None]] = []
 
 
 def section(write: Callable[[Page, Measures], None]) -> Callable[[Page, Measures], None]:
+    """Register a function as the report's next section, and return it unchanged."""
     SECTIONS.append(write)
     return write
 
 
-def _by_condition(
-    page: Page, table: pl.DataFrame, labels: dict[str, str], value: str, what: str, name: str
+def _add_table_by_condition(
+    page: Page, table: pl.DataFrame, labels: dict[str, str], column: str, subject: str, name: str
 ) -> None:
-    """One value of a table again, for each condition that the sweep varies."""
-    if (table := table.drop_nulls(value))["axis"].count():
-        layout = across_conditions(table, labels, partial(mean_cell, name=value))
-        caption = f"{what}, %, at each value of each axis. A column pools the other axes"
-        caption += ", except that valuations are never pooled" * ("valuation" in table["axis"])
-        page.table(layout, caption + ".", f"{name}_by_condition", table)
+    """Add a table of one result at each value of each setting, if the sweep varies any.
+
+    Args:
+        page: The page to add to.
+        table: The results, from ``by_condition``.
+        labels: The columns that name a row, with their headings.
+        column: The result to show.
+        subject: The result's name, which opens the caption.
+        name: The table is saved as NAME_by_condition.
+    """
+    table = table.drop_nulls(column)
+    if not table["axis"].count():
+        return
+    layout = across_conditions(table, labels, partial(mean_cell, name=column))
+    caption = f"{subject}, %, at each value of each axis. A column pools the other axes"
+    if "valuation" in table["axis"]:
+        caption += ", except that valuations are never pooled"
+    page.table(layout, caption + ".", f"{name}_by_condition", table)
 
 
-def _settings(table: pl.DataFrame, dataset: str = "Dataset") -> dict[str, str]:
-    """The headings of the columns that tell a table's settings apart."""
-    labels = {"panel": dataset} | ({"alpha": "α"} if table["alpha"].count() else {})
-    varied = "local_epochs" in table and table["local_epochs"].n_unique() > 1
-    return labels | ({"local_epochs": "e"} if varied else {})
+def _setting_headings(table: pl.DataFrame, panel_heading: str = "Dataset") -> dict[str, str]:
+    """Return the columns that tell a table's settings apart, each with its heading."""
+    headings = {"panel": panel_heading}
+    if table["alpha"].count():
+        headings["alpha"] = "α"
+    if "local_epochs" in table and table["local_epochs"].n_unique() > 1:
+        headings["local_epochs"] = "e"
+    return headings
 
 
-def _pooled(measures: Measures) -> str:
+def _pooling_note(measures: Measures) -> str:
+    """Return a sentence for a caption that says that settings are pooled, or "" if none vary."""
     varied = set(measures.sample.conditions) - {"valuation"}
-    return " This table pools all settings." * bool(varied)
+    return " This table pools all settings." if varied else ""
+
+
+def _cost_text(cost: float | None) -> str | None:
+    """Return a cost as a whole number from 100 up, and to three significant digits below that."""
+    if cost is None:
+        return None
+    return f"{cost:,.0f}" if cost >= 100 else f"{cost:.3g}"
 
 
 section(opening.other_shares)
-section(opening.course)
+section(opening.round_by_round)
 
 
 @section
 def noise_floor(page: Page, measures: Measures) -> None:
-    if measures.moves.is_empty() and not measures.sample.has_truth:
+    """Add the section that compares the budget moved by another strategy with that by noise."""
+    if measures.moves.is_empty() and not measures.sample.has_partitioned_clients:
         return
     page.heading("Strategy, or just luck?")
-    if measures.luck not in measures.moves["change"]:
-        page.warning(no_replicates(measures))
+    if measures.noise_label not in measures.moves["change"]:
+        page.warning(no_replicates_warning(measures))
     page.data("noise", stability.noise(measures.contributions))
     if measures.moves.is_empty():
         return
@@ -69,7 +94,7 @@ def noise_floor(page: Page, measures: Measures) -> None:
         "The budget moved between two payouts is the money that would have to change hands to turn "
         "one into the other. Here two runs on the same clients are each paid as “fedsweep payout” "
         "would pay them. They differ in the aggregation strategy, which is how the server merges "
-        f"the clients' models; or by luck, which here means {measures.luck_means}."
+        f"the clients' models; or by luck, which here means {measures.noise_sources}."
     )
     facets = Facets(measures.moves_by_strategy)
     page.figure(
@@ -78,33 +103,32 @@ def noise_floor(page: Page, measures: Measures) -> None:
         "The budget moved between two runs, one of them with the strategy that is named. Lines are "
         f"95% intervals over seeds, and are cut at the end of the axis.{facets.caption}",
     )
-    table, change = measures.moves_by_setting, {"change": "What changes"}
-    _by_condition(
-        page, measures.moves_by_condition, change, "budget_moved", "Budget moved", "movement"
+    _add_movement_tables(page, measures)
+
+
+def _add_movement_tables(page: Page, measures: Measures) -> None:
+    """Add tables of how payouts move, at each setting's values and in each combination of them."""
+    labels = {"change": "What changes"}
+    _add_table_by_condition(
+        page, measures.moves_by_condition, labels, "budget_moved", "Budget moved", "movement"
     )
+    table = measures.moves_by_setting
     headings = ("Budget moved, %", "Ranking flips, %", "Best-paid changes, %", "Pairs swapped, %")
-    dealt = " α says how evenly examples were dealt: the lower, the more unequal the clients."
-    page.table(
-        listing(
-            table,
-            _settings(table) | change,
-            dict(zip(stability.MOVES, headings, strict=True)),
-        ),
-        "A ranking flips when any two clients change places." + dealt * measures.sample.has_truth,
-        "movement",
-        table,
-    )
+    values = dict(zip(stability.MOVES, headings, strict=True))
+    layout = listing(table, _setting_headings(table) | labels, values)
+    caption = "A ranking flips when any two clients change places."
+    if measures.sample.has_partitioned_clients:
+        caption += (
+            " α says how evenly examples were dealt: the lower, the more unequal the clients."
+        )
+    page.table(layout, caption, "movement", table)
 
 
 @section
 def pairs(page: Page, measures: Measures) -> None:
-    def cell(row: Mapping[str, Any]) -> Cell:
-        p = "" if row["p"] is None else f", p = {row['p']:.3f}".replace("= 0.000", "< 0.001")
-        return Cell(
-            f"{100 * row['same_round']:.1f}", row["verdict"] + p, row["verdict"] == "differ"
-        )
-
-    if (effects := measures.effects_by_condition).is_empty():
+    """Add the section that tests, for each pair of strategies, whether they pay differently."""
+    effects = measures.effects_by_condition
+    if effects.is_empty():
         return
     page.heading("Which strategies differ?")
     if len(measures.sample.strategies) > figures.MOST_PAIRED:
@@ -114,17 +138,25 @@ def pairs(page: Page, measures: Measures) -> None:
             figure,
             "The budget moved between each two strategies, over all settings.",
         )
-    page.table(
-        across_conditions(effects, {"strategy": "Strategy", "strategy_b": "Against"}, cell),
+    caption = (
         "The budget moved, %. Two strategies differ if their difference repeats from one replicate "
         "to the next. p is the chance of so much agreement by luck (a sign-flip test over the "
         "seeds, with Holm's correction within each column), and must be at most 5%. A real "
         "difference can be smaller than luck's."
-        + " A column that pools settings shows a difference in some of them, not in each."
-        * bool(effects["axis"].count()),
-        "strategy_pairs",
-        effects,
     )
+    if effects["axis"].count():
+        caption += " A column that pools settings shows a difference in some of them, not in each."
+    labels = {"strategy": "Strategy", "strategy_b": "Against"}
+    layout = across_conditions(effects, labels, _verdict_cell)
+    page.table(layout, caption, "strategy_pairs", effects)
+
+
+def _verdict_cell(row: Mapping[str, Any]) -> Cell:
+    """Return the budget moved between two strategies, with the verdict and p-value below it."""
+    note = row["verdict"]
+    if row["p"] is not None:
+        note += f", p = {row['p']:.3f}".replace("= 0.000", "< 0.001")
+    return Cell(f"{100 * row['same_round']:.1f}", note, bold=row["verdict"] == "differ")
 
 
 section(paper.distances)
@@ -135,20 +167,10 @@ section(paper.discrepancies)
 
 @section
 def methods(page: Page, measures: Measures) -> None:
+    """Add the section that compares valuation methods by their error, stability and cost."""
     table = measures.methods
     page.heading("Valuation methods compared")
-    truth = "There is no ground truth here; “valuation: {rule: [own, retrain]}” would give one."
-    if measures.contributions.by_retraining:
-        truth = (
-            "The ground truth is retraining: a model is trained for each group of clients, and a "
-            "client is worth what it adds to them on average. That row is not ranked."
-        )
-    elif table["distance"].count():
-        truth = (
-            "Where examples are dealt at random, a client's share of them stands in for the ground "
-            "truth, so “size” is not ranked. For the truth itself, set “valuation: "
-            "{rule: [own, retrain]}”."
-        )
+    truth = _describe_ground_truth(measures)
     page.paragraph(
         f"{truth} Shapley, Banzhaf and leave-one-out are rules that divide each round's gain; "
         "“size” pays by examples and “equal” pays all alike."
@@ -163,7 +185,7 @@ def methods(page: Page, measures: Measures) -> None:
         "models_scored": "Models scored",
         "seconds": "Seconds",
     }
-    costs = (pl.Series(name, list(map(_amount, table[name])), pl.String) for name in COSTS)
+    costs = [pl.Series(name, list(map(_cost_text, table[name])), pl.String) for name in COSTS]
     page.table(
         listing(
             table.with_columns(costs),
@@ -172,22 +194,36 @@ def methods(page: Page, measures: Measures) -> None:
         ),
         "Rows are in the order of their means, and those with overlapping intervals may tie. A "
         "rank correlation of 1 orders the clients as the truth does, and 0 no better than chance. "
-        "Costs are of one run, and seconds include its "
-        "training." + _pooled(measures),
+        "Costs are of one run, and seconds include its training." + _pooling_note(measures),
         "methods",
         table,
     )
-    value = "distance" if table["distance"].count() else "by_luck"
-    what = values[value].removesuffix(", %")
-    _by_condition(page, measures.methods_by_condition, {"method": "Method"}, value, what, "methods")
+    column = "distance" if table["distance"].count() else "by_luck"
+    subject = values[column].removesuffix(", %")
+    _add_table_by_condition(
+        page, measures.methods_by_condition, {"method": "Method"}, column, subject, "methods"
+    )
 
 
-def _amount(cost: float | None) -> str | None:
-    return None if cost is None else f"{cost:,.0f}" if cost >= 100 else f"{cost:.3g}"
+def _describe_ground_truth(measures: Measures) -> str:
+    """Return sentences on what the methods are judged against: retraining, size, or nothing."""
+    if measures.contributions.truth_is_retraining:
+        return (
+            "The ground truth is retraining: a model is trained for each group of clients, and a "
+            "client is worth what it adds to them on average. That row is not ranked."
+        )
+    if measures.methods["distance"].count():
+        return (
+            "Where examples are dealt at random, a client's share of them stands in for the ground "
+            "truth, so “size” is not ranked. For the truth itself, set “valuation: "
+            "{rule: [own, retrain]}”."
+        )
+    return "There is no ground truth here; “valuation: {rule: [own, retrain]}” would give one."
 
 
 @section
 def sampling(page: Page, measures: Measures) -> None:
+    """Add the section on the error that comes from scoring only a sample of the coalitions."""
     if measures.sampling.is_empty():
         return
     page.heading("What sampling adds")
@@ -205,21 +241,23 @@ def sampling(page: Page, measures: Measures) -> None:
 
 @section
 def learning(page: Page, measures: Measures) -> None:
+    """Add a table of the final models' test scores, for each setting and strategy."""
     if len(measures.runs) == 1:
         return
     page.heading("What the models learned")
     metric = measures.sample.metric
     runs = measures.runs.filter(valuation=measures.sample.valuation)  # All train alike.
-    scores = measures.sample.named(
+    scores = measures.sample.with_metric_name(
         means(runs, ["panel", "alpha", "local_epochs", "strategy"], "score")
     )
-    labels = _settings(scores) | {"strategy": "Strategy"}
+    labels = _setting_headings(scores) | {"strategy": "Strategy"}
     layout = listing(scores, labels, {metric: score_heading(metric)})
     page.table(layout, "On test data, after the last round.", metric, scores)
 
 
 @section
-def planted(page: Page, measures: Measures) -> None:
+def corrupted_client(page: Page, measures: Measures) -> None:
+    """Add the section on whether payouts expose the client that a scenario corrupted."""
     if measures.planted.is_empty():
         return
     page.heading("Is the planted client exposed?")
@@ -235,7 +273,7 @@ def planted(page: Page, measures: Measures) -> None:
     page.table(
         listing(
             measures.planted.with_columns(exposed=exposed),
-            _settings(measures.planted, "Scenario") | {"strategy": "Strategy"},
+            _setting_headings(measures.planted, "Scenario") | {"strategy": "Strategy"},
             values,
         ),
         "Shares as a payout gives them. A noisy client or free rider is singled out when nobody is "
@@ -248,6 +286,7 @@ def planted(page: Page, measures: Measures) -> None:
 
 @section
 def remedies(page: Page, measures: Measures) -> None:
+    """Add the section that compares ways to make payouts steadier, if the sweep allows any."""
     table = measures.remedies
     if len(table) < 2:
         return
@@ -257,7 +296,7 @@ def remedies(page: Page, measures: Measures) -> None:
         "Consensus averages the shares over strategies and replicates. FedRandom draws the "
         "strategy at random each round. Retraining trains a federation for each group of clients."
     )
-    truth = "retraining" if measures.contributions.by_retraining else "sizes"
+    truth = "retraining" if measures.contributions.truth_is_retraining else "sizes"
     values = {
         "between_replicates": "Moved by luck, %",
         "between_strategies": "Moved by strategy, %",
@@ -265,43 +304,55 @@ def remedies(page: Page, measures: Measures) -> None:
         measures.sample.metric: score_heading(measures.sample.metric),
         "federations": "Federations per payout",
     }
-    cost = pl.Series(list(map(_amount, table["federations"])))
+    cost = pl.Series(list(map(_cost_text, table["federations"])))
     page.table(
         listing(
             table.with_columns(federations=cost),
             {"remedy": "Payout"},
             {name: heading for name, heading in values.items() if table[name].count()},
-            2,
+            digits=2,
         ),
         "Shares as a payout gives them. The distance is squared, and is over the settings that "
         "have a ground truth. An average's movement is between two halves of it that share no run. "
         "FedRandom moves by strategy only if the sweep has several pools of strategies to draw "
-        "from." + _pooled(measures),
+        "from." + _pooling_note(measures),
         "remedies",
         table,
     )
-    value = "between_strategies" if table["between_strategies"].count() else "between_replicates"
-    what, labels = values[value].removesuffix(", %"), {"remedy": "Payout"}
-    _by_condition(page, measures.remedies_by_condition, labels, value, what, "remedies")
-    for remedy, how in (
-        ("neutral valuation", "set “valuation: {rule: [own, neutral]}”"),
-        ("retraining", "add retrain to “valuation.rule”"),
-        ("FedRandom", "add FedRandom to “strategies”"),
-    ):
-        if remedy not in table["remedy"] and not measures.sample.recorded:
+    column = "between_strategies" if table["between_strategies"].count() else "between_replicates"
+    subject = values[column].removesuffix(", %")
+    _add_table_by_condition(
+        page, measures.remedies_by_condition, {"remedy": "Payout"}, column, subject, "remedies"
+    )
+    if not measures.sample.recorded:
+        _suggest_remedies(page, table["remedy"])
+
+
+def _suggest_remedies(page: Page, tried: pl.Series) -> None:
+    """Add a line on how to configure each remedy that is not among those ``tried``."""
+    instructions = {
+        "neutral valuation": "set “valuation: {rule: [own, neutral]}”",
+        "retraining": "add retrain to “valuation.rule”",
+        "FedRandom": "add FedRandom to “strategies”",
+    }
+    for remedy, how in instructions.items():
+        if remedy not in tried:
             page.paragraph(f"To compare {remedy} too, {how}.")
 
 
 @section
 def conventions(page: Page, measures: Measures) -> None:
+    """Add the section that lists the conventions, and the budget that changing each would move."""
     page.heading("Conventions")
     page.paragraph(
         "These choices lie between the stored scores and a share. A coalition is a group of "
         "clients."
     )
     chosen = measures.conventions
-    fitted = "each strategy's mean optimal R" if measures.sample.has_truth else "the last round"
-    halting = f"halting round: {chosen.halting_round or fitted}"
+    default_round = "the last round"
+    if measures.sample.has_partitioned_clients:
+        default_round = "each strategy's mean optimal R"
+    halting = f"halting round: {chosen.halting_round or default_round}"
     scale = measures.sample.stored[0].games[0].scales[chosen.utility]
     page.bullets([*chosen.meanings(scale.lower_is_better), halting])
     if replace(chosen, negatives="clip") != measures.contributions.paying:
@@ -324,4 +375,4 @@ def conventions(page: Page, measures: Measures) -> None:
     )
 
 
-section(opening.example)
+section(opening.example_federation)
