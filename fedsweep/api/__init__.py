@@ -1,1 +1,1 @@
-"""The public functions, which ``fedsweep`` exports."""
+"""Holds the public functions, which the ``fedsweep`` package exports."""

@@ -1,4 +1,4 @@
-"""Trying a sweep before it runs, and saying how long it will take."""
+"""Tries a sweep's work before it runs, and estimates how long the sweep will take."""
 
 import tempfile
 import time
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from fedsweep.api.reporting import write_report
-from fedsweep.api.types import Check, Config
+from fedsweep.api.types import Check, Config, NodeKind
 from fedsweep.pages.result import shown
 from fedsweep.progress import Bars
 from fedsweep.results.record import Record
@@ -18,7 +18,7 @@ from fedsweep.runner.capacity import resource_request
 from fedsweep.runner.cluster import connected
 from fedsweep.runner.configs import read_study
 from fedsweep.runner.driver import write_plan
-from fedsweep.runner.forecast import shard_ends, slot_seconds, time_nodes
+from fedsweep.runner.forecast import TimedNodes, shard_ends, slot_seconds, time_nodes
 from fedsweep.runner.shards import Shard, plan_frame, shards
 from fedsweep.runner.study import Run, Study
 from fedsweep.tracking.entry import entries
@@ -28,8 +28,8 @@ from fedsweep.tracking.store import Store
 if TYPE_CHECKING:
     from fedsweep.runner.timing import Cost
 
-_REPORTED, _LOGGED = 2000, 12
-"""The runs with which a report and MLflow are timed."""
+_RUNS_TO_TIME_REPORT = 2000
+_RUNS_TO_TIME_LOGGING = 12
 
 
 def check(
@@ -42,24 +42,32 @@ def check(
     """
     began = time.perf_counter()
     study = read_study(config, overrides)
-    runs, say = study.identified(), cache(Bars().say)
+    runs = study.identified()
+    say_once = cache(Bars().say)
     study.check(runs)
-    with connected(address, study.modules()) as private:
-        start = time.perf_counter() - began
-        request = resource_request(study.config.resources, study.uses_gpu, bool(address), say)
-        layout = shards(study, runs, on_gpu=bool(request["num_gpus"]))
-        kinds = time_nodes(study, layout, request, say)
-    say("Timing MLflow and the report.")
-    opening, logging, report = _time_outputs(study, runs, kinds[0].costs)
-    ends = shard_ends(study, layout, kinds, new_workers=bool(request["num_gpus"]))
-    # MLflow is written from the first result on, by the process that then writes the report. On
-    # one machine that takes a core from training.
-    shared = (opening + min(logging, ends[-1] - ends[0])) / kinds[0].slots
-    busy = private and not request["num_gpus"] and len(layout) >= kinds[0].slots
-    training = ends[-1] + shared * busy
-    parts = {"start": start, "training": training, "mlflow": max(0, ends[0] + logging - training)}
-    parts["report"] = report
-    found: Check = {
+    with connected(address, study.modules()) as own_cluster:
+        start_seconds = time.perf_counter() - began
+        request = resource_request(study.config.resources, study.uses_gpu, bool(address), say_once)
+        on_gpu = bool(request["num_gpus"])
+        layout = shards(study, runs, on_gpu=on_gpu)
+        node_kinds = time_nodes(study, layout, request, say_once)
+
+    say_once("Timing MLflow and the report.")
+    opening, logging, reporting = _time_outputs(study, runs, node_kinds[0].costs)
+    ends = shard_ends(study, layout, node_kinds, new_workers=on_gpu)
+    training = ends[-1]
+    slots = node_kinds[0].slots
+    if own_cluster and not on_gpu and len(layout) >= slots:
+        # MLflow is written from the first result on, by the process that then writes the report. On
+        # one machine that takes a core from training.
+        training += (opening + min(logging, ends[-1] - ends[0])) / slots
+    parts = {
+        "start": start_seconds,
+        "training": training,
+        "mlflow": max(0, ends[0] + logging - training),
+        "report": reporting,
+    }
+    estimate: Check = {
         "name": study.config.name,
         "runs": len(runs),
         "shards": len(layout),
@@ -67,52 +75,65 @@ def check(
         "parts": {name: round(seconds, 1) for name, seconds in parts.items()},
         "datasets": study.datasets(),
         "cautions": study.cautions(runs),
-        "nodes": [
-            {
-                "kind": kind.name,
-                "count": kind.count,
-                "slots": kind.slots,
-                "node_seconds": round(slot_seconds(study, runs, kind) / kind.slots, 1),
-            }
-            for kind in kinds
-        ],
+        "nodes": [_describe_nodes(study, runs, kind) for kind in node_kinds],
     }
-    return shown(found)
+    return shown(estimate)
+
+
+def _describe_nodes(study: Study, runs: list[Run], kind: TimedNodes) -> NodeKind:
+    """Return how many nodes of one kind there are, and how long one would take over all runs."""
+    return {
+        "kind": kind.name,
+        "count": kind.count,
+        "slots": kind.slots,
+        "node_seconds": round(slot_seconds(study, runs, kind) / kind.slots, 1),
+    }
 
 
 def _time_outputs(
     study: Study, runs: list[Run], costs: dict[Hashable, "Cost"]
 ) -> tuple[float, float, float]:
-    """The seconds to open MLflow, to log every run and to report, from sampled results."""
-    seeds = list(dict.fromkeys(run.axes["seed"] for run in runs))[:3]
-    some = [run for run in runs if run.axes["seed"] in seeds][:_REPORTED]
-    rows, short = [], [study.shrunk(run, 1, 2)[0] for run in some]
-    for number, run in enumerate(some):
-        sample = costs[study.cost_key(run)].rows
-        row = sample[number % len(sample)]
+    """Estimate the seconds to open MLflow, to log every run to it, and to write the report.
+
+    They are timed in a temporary folder, on copies of the sample results that ``costs`` holds.
+    """
+    first_seeds = list(dict.fromkeys(run.axes["seed"] for run in runs))[:3]
+    sampled = [run for run in runs if run.axes["seed"] in first_seeds][:_RUNS_TO_TIME_REPORT]
+    shortened = [study.shrunk(run, 1, 2)[0] for run in sampled]
+    rows = []
+    for number, run in enumerate(sampled):
+        sample_rows = costs[study.cost_key(run)].rows
+        row = sample_rows[number % len(sample_rows)]
         rows.append(row.with_columns(run_id=pl.lit(run.run_id), status=pl.lit("done")))
+
     with tempfile.TemporaryDirectory() as scratch:
         record = Record(scratch)
-        plan = plan_frame(study, short, [Shard("sample", short)])
+        plan = plan_frame(study, shortened, [Shard("sample", shortened)])
         write_plan(study, record, plan, without={"report", "tracking"})
         record.write_results("sample", pl.concat(rows, how="diagonal"))
-        repeats = sum(run.steps for run in some) / sum(run.steps for run in short)
-        opening, each = _time_logging(record, round(repeats))
+        repeats = sum(run.steps for run in sampled) / sum(run.steps for run in shortened)
+        opening, logging_per_run = _time_logging(record, round(repeats))
         began = time.perf_counter()
         write_report(record, record.scan(), {}, record.folder / "report")
-        return opening, each * len(runs), time.perf_counter() - began
+        return opening, logging_per_run * len(runs), time.perf_counter() - began
 
 
 def _time_logging(record: Record, repeats: int) -> tuple[float, float]:
-    """The seconds to open a store, and for a run with curves ``repeats`` times those stored."""
+    """Return the seconds to open a folder's MLflow store, and the seconds to log one run to it.
+
+    The stored runs are cut short, so their curves are logged ``repeats`` times over.
+    """
     began = time.perf_counter()
-    mirror, (frame,) = Mirror(Store(record)), record.read(record.scan().runs.head(_LOGGED))
+    mirror = Mirror(Store(record))
+    (frame,) = record.read(record.scan().runs.head(_RUNS_TO_TIME_LOGGING))
     opened = time.perf_counter()
-    longer = [
-        replace(
-            e, metrics=[(name, y, x + 2 * k) for k in range(repeats) for name, y, x in e.metrics]
-        )
-        for e in entries(record, frame)
-    ]
-    count = sum(mirror.log(longer, dict.fromkeys(frame["run_id"], "")))
+    lengthened = []
+    for entry in entries(record, frame):
+        metrics = [
+            (name, value, step + 2 * repeat)
+            for repeat in range(repeats)
+            for name, value, step in entry.metrics
+        ]
+        lengthened.append(replace(entry, metrics=metrics))
+    count = sum(mirror.log(lengthened, dict.fromkeys(frame["run_id"], "")))
     return opened - began, (time.perf_counter() - opened) / count

@@ -1,4 +1,4 @@
-"""The example files that ship with fedsweep."""
+"""Copies out the example files that ship with fedsweep."""
 
 from pathlib import Path
 
@@ -6,16 +6,16 @@ from fedsweep.errors import InputError
 
 
 def init(folder: str | Path = ".") -> list[Path]:
-    """Copy the example configs, cluster.yaml and its constraints.txt; return the files written.
+    """Copy the example configs, cluster.yaml and constraints.txt into a folder.
 
-    A file that is there already stays as it is.
+    Returns the files that were written. A file that is there already stays as it is.
     """
     package = Path(__file__).parents[1]
     # A wheel carries them inside the package; an editable install has them in its checkout.
     source = package / "examples" if (package / "examples").is_dir() else package.parent
+    configs = sorted(source.glob("configs/*.*"))
     written = []
-    cluster = source / "cluster.yaml", source / "constraints.txt"
-    for file in (*sorted(source.glob("configs/*.*")), *cluster):
+    for file in [*configs, source / "cluster.yaml", source / "constraints.txt"]:
         target = Path(folder).expanduser() / file.relative_to(source)
         if target.exists():
             continue

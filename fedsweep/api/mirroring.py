@@ -1,4 +1,4 @@
-"""Keeping MLflow up with a sweep's record and report, and serving it."""
+"""Keeps MLflow up to date with a sweep's stored results and report, and serves its web UI."""
 
 import contextlib
 import tempfile
@@ -15,23 +15,25 @@ from fedsweep.tracking.ownership import untrusted_artifacts
 from fedsweep.tracking.store import Store
 
 
-def _attach(store: Store) -> None:
+def _attach_latest_report(store: Store) -> None:
     """Attach the folder's report to the MLflow experiment, unless it is there already."""
     with store.record.exclusive(REPORT_LOCK):
-        if (last := last_report(store.record)) and not store.has("report", last.stamp):
+        last = last_report(store.record)
+        if last and not store.has("report", last.stamp):
             attach_report(store, last.page.parent, last.summary)
             store.mark("report", last.stamp)
 
 
-def try_to_attach(store: Store, bars: Bars) -> None:
+def try_to_attach_report(store: Store, bars: Bars) -> None:
+    """Attach the folder's report to MLflow. If that fails, print why instead of raising."""
     try:
-        _attach(store)
+        _attach_latest_report(store)
     except Exception as error:  # MLflow's own errors, its database's or the network's.
-        bars.say(_behind(store, error))
+        bars.say(_describe_failure(store, error))
 
 
 def sync(folder: str | Path, *, tracking_uri: str | None = None) -> int:
-    """Bring MLflow up to date from the record, and return how many runs it then holds of it.
+    """Log a sweep's stored results and report to MLflow, and return how many runs it then holds.
 
     ``tracking_uri``, here and in ``report``, ``ui`` and ``rerun``, is the MLflow address to use.
     It is remembered as one that you have chosen; see docs/format.md.
@@ -43,19 +45,21 @@ def sync(folder: str | Path, *, tracking_uri: str | None = None) -> int:
     with store.lock(), Bars() as bars:
         bars.say(store.note)
         try:
-            count = _sync(store, bars)
-            _attach(store)
+            count = _log_missing_runs(store, bars)
+            _attach_latest_report(store)
         except InputError:
             raise
         except Exception as error:
-            raise OSError(_behind(store, error)) from error
+            raise OSError(_describe_failure(store, error)) from error
     return count
 
 
-def _sync(store: Store, bars: Bars) -> int:
+def _log_missing_runs(store: Store, bars: Bars) -> int:
+    """Log the stored runs that MLflow lacks, and return how many runs are no longer pending."""
     scan = store.record.scan()
     total = len(scan.runs) - scan.count("pending")
-    bar, mirror = bars.add("Runs in MLflow", total), Mirror(store)
+    bar = bars.add("Runs in MLflow", total)
+    mirror = Mirror(store)
     if not mirror.has_report:
         store.mark("report", "missing")
     for count in catch_up(store, mirror, scan.runs):
@@ -65,33 +69,40 @@ def _sync(store: Store, bars: Bars) -> int:
 
 
 def sync_if_behind(store: Store, bars: Bars) -> bool:
-    """Sync unless nothing has changed since the last time. False if MLflow stays behind."""
+    """Log stored runs to MLflow if any have changed, and return whether it is now up to date.
+
+    A failure is printed, and not raised.
+    """
     try:
         if not store.has("runs", store.record.scan().stamp()):
-            _sync(store, bars)
+            _log_missing_runs(store, bars)
     except Exception as error:
-        bars.say(_behind(store, error))
+        bars.say(_describe_failure(store, error))
         return False
     return True
 
 
-def note_logging(store: Store, error: Exception | None, bars: Bars) -> bool:
-    """Note how logging in the background ended. False if MLflow stays behind."""
+def conclude_background_logging(store: Store, error: Exception | None, bars: Bars) -> bool:
+    """Mark MLflow as up to date, or print the ``error`` that stopped the logging thread.
+
+    Return whether MLflow is up to date.
+    """
     if error is None:
         store.mark("runs", store.record.scan().stamp())
     else:
-        bars.say(_behind(store, error))
+        bars.say(_describe_failure(store, error))
     return error is None
 
 
-def _behind(store: Store, error: Exception) -> str:
+def _describe_failure(store: Store, error: Exception) -> str:
+    """Return a message that says why MLflow could not be updated, and how to catch up."""
     cause = " ".join(str(error).split())[:200]
     if isinstance(error, ModuleNotFoundError):
         cause += ": install the database's driver"
-    mend = " If its mlflow.db is damaged, delete that first." if store.own else ""
+    advice = " If its mlflow.db is damaged, delete that first." if store.own else ""
     return (
-        f"MLflow at {store.uri} is behind ({cause}). The record is whole: "
-        f"`fedsweep sync` on {store.record.folder} catches up.{mend}"
+        f"MLflow at {store.uri} is behind ({cause}). The stored results are complete: "
+        f"`fedsweep sync` on {store.record.folder} catches up.{advice}"
     )
 
 
@@ -114,9 +125,10 @@ def ui(
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             store = Store(record, tracking_uri, scratch=scratch)
             bars.say(store.note)
-            with contextlib.suppress(InputError), store.lock():  # Else a running sweep logs.
+            # If the store is locked, a running sweep is logging to it already.
+            with contextlib.suppress(InputError), store.lock():
                 if sync_if_behind(store, bars) and not scratch:
-                    try_to_attach(store, bars)
+                    try_to_attach_report(store, bars)
         try:
             link = stack.enter_context(serving(store, port))
         except (InputError, OSError):

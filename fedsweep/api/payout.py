@@ -1,4 +1,4 @@
-"""Paying a federation's clients."""
+"""Divides a budget among a federation's clients, and saves a statement."""
 
 from collections.abc import Mapping
 from decimal import Decimal
@@ -35,39 +35,61 @@ def payout(
 ) -> Payout:
     """Divide a budget among one federation's clients, save a statement, and return it.
 
-    Where the folder holds several federations, choose one by ``dataset``, ``alpha``, ``seed``,
-    ``local_epochs``, ``split``, ``scenario`` and ``valuation``, and ``where`` by any axis, as in
+    ``folder`` holds the results of a sweep, a recorded federation or ``value``. Where it holds
+    several federations, choose one by ``dataset``, ``alpha``, ``seed``, ``local_epochs``,
+    ``split``, ``scenario`` and ``valuation``, or with ``where`` by any axis, as in
     ``{"training.lr": 0.01}``. ``strategy``, ``replicate`` and a ``run``'s id narrow the choice.
-    Amounts follow the chosen runs' mean shares, or if they were retrained their mean game.
-    ``rounds`` is a period, both ends included, weighted as if it were the whole run. ``utility``,
-    ``empty``, ``weights`` and ``concept`` are as in ``report``.
-    Each client first gets any ``base_fee``. A folder of ``value`` pays as its last valuation did.
+
+    Amounts follow the chosen runs' mean shares, or if they were retrained, their coalitions' mean
+    scores. ``rounds`` is the first and last round to pay for, which are weighted as if they were
+    the whole run. ``utility``, ``empty``, ``weights`` and ``concept`` are as in ``report``. Each
+    client first gets any ``base_fee``. A folder of ``value`` pays as its last valuation did.
+
     The statement gets a folder of its own in ``out``, which defaults to ``folder/payouts``.
     """
-    terms = {
+    given_terms = {
         "budget": as_budget(budget),
         "base_fee": base_fee,
         "currency": currency,
         "period": period,
     }
-    agreed, record = validated(Terms, terms, "payout"), Record(folder)
+    terms = validated(Terms, given_terms, "payout")
+    record = Record(folder)
     given = {key: value for key, value in options.items() if value is not None}
-    by_runs = given or where or run or rounds or halting_round
-    if not by_runs and (values := read_values(record.folder)):
-        return _saved(Statement(Evidence(values, {}), agreed), record.destination("payouts", out))
-    if (record := Record.open(folder)).kind != "horizontal":
+    asks_for_runs = given or where or run or rounds or halting_round
+    values_by_rows = None if asks_for_runs else read_values(record.folder)
+    if values_by_rows:
+        statement = Statement(Evidence(values_by_rows, {}), terms)
+        return _save_statement(statement, record.destination("payouts", out))
+
+    record = Record.open(folder)
+    if record.kind != "horizontal":
         raise InputError(
             f"{folder} holds a {record.kind} study, which has no clients to pay; "
             "`fedsweep vertical` pays the parties of a vertical federation"
         )
     payouts = record.destination("payouts", out)
-    chosen = {axis.name: given.pop(axis.name) for axis in AXES if axis.name in given}
-    for axis in chosen.keys() & (where or {}).keys():
-        raise InputError(f"{axis} is chosen twice, by its own option and by --where")
-    chosen |= dict(where or {}) | ({} if run is None else {"run_id": run})
-    return _saved(Statement(gather(record, chosen, given, rounds, halting_round), agreed), payouts)
+    selection, conventions = _split_options(given, where or {}, run)
+    evidence = gather(record, selection, conventions, rounds, halting_round)
+    return _save_statement(Statement(evidence, terms), payouts)
 
 
-def _saved(statement: Statement, payouts: Path) -> Payout:
+def _split_options(
+    options: Mapping[str, Any], where: Mapping[str, Any], run: str | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the values that select runs, by axis, and the other options, which say how to pay."""
+    selection = {axis.name: options[axis.name] for axis in AXES if axis.name in options}
+    conventions = {key: value for key, value in options.items() if key not in selection}
+    chosen_twice = selection.keys() & where.keys()
+    if chosen_twice:
+        raise InputError(f"{min(chosen_twice)} is chosen twice, by its own option and by --where")
+    selection.update(where)
+    if run is not None:
+        selection["run_id"] = run
+    return selection, conventions
+
+
+def _save_statement(statement: Statement, payouts: Path) -> Payout:
+    """Save a statement in a folder of its own under ``payouts``. Return it with its page's path."""
     statement["statement"] = str(save(statement, payouts) / "statement.html")
     return cast(Payout, statement)

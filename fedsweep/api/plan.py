@@ -1,4 +1,4 @@
-"""Counting a config's work."""
+"""Counts the work that a config asks for, without running any of it."""
 
 from collections.abc import Mapping
 from typing import Any, cast
@@ -10,13 +10,19 @@ from fedsweep.runner.shards import asks_for_gpus, shards
 
 
 def plan(config: Config, overrides: Mapping[str, Any] | None = None) -> Plan:
-    """Count a config's ``runs``, ``shards`` and work, and give ``cautions`` on what it cannot show.
+    """Count a sweep's runs and work without running it, and warn of what its results cannot show.
 
-    It reads data only where that names the clients. Shards are counted for GPUs only if the config
-    asks for them.
+    Returns the numbers of ``runs`` and of ``shards`` (groups of runs that are scheduled together),
+    counts of work, and the ``cautions``. Data is read only where it names the clients. Shards are
+    counted for GPUs only if the config asks for them.
     """
     study = read_study(config, overrides)
     runs = study.grid()
-    count = len(shards(study, runs, asks_for_gpus(study)))
-    counts = {"name": study.config.name, "runs": len(runs), "shards": count}
-    return shown(cast(Plan, counts | study.work(runs) | {"cautions": study.cautions(runs)}))
+    counts = {
+        "name": study.config.name,
+        "runs": len(runs),
+        "shards": len(shards(study, runs, asks_for_gpus(study))),
+        **study.work(runs),
+        "cautions": study.cautions(runs),
+    }
+    return shown(cast(Plan, counts))

@@ -1,4 +1,4 @@
-"""How far a sweep has come, and its tables."""
+"""Reads a sweep's folder, to show its progress and to export its tables."""
 
 import sys
 from collections.abc import Iterator
@@ -26,6 +26,7 @@ def status(folder: str | Path) -> Status:
 
 
 def status_of(record: Record) -> Status:
+    """Return the counts of a sweep's runs by state, with its failures and damaged files."""
     scan = record.scan()
     failed = scan.runs.filter(status="failed")
     failures = (
@@ -48,19 +49,28 @@ def status_of(record: Record) -> Status:
         "damaged": [str(path) for path in scan.damaged],
     }
     if recorded(scan.runs):
-        keys, rows = Recorded.__annotations__, scan.runs.to_dicts()
-        state["recordings"] = [cast(Recorded, {key: row.get(key) for key in keys}) for row in rows]
+        state["recordings"] = [
+            cast(Recorded, {key: row.get(key) for key in Recorded.__annotations__})
+            for row in scan.runs.to_dicts()
+        ]
     return state
 
 
 def export(folder: str | Path, table: str, **options: Unpack[ReportOptions]) -> pl.DataFrame:
-    """One of a sweep's tables. ``options`` are those of ``report``."""
+    """Return one of a sweep's tables by its name, such as "runs" or "shares".
+
+    docs/commands.md lists the tables. ``options`` are those of ``report``.
+    """
     return pl.concat(export_pieces(folder, table, **options), how="diagonal")
 
 
 def export_pieces(
     folder: str | Path, table: str, **options: Unpack[ReportOptions]
 ) -> Iterator[pl.DataFrame]:
+    """Return an iterator over a sweep's table in pieces, so that it need not fit in memory.
+
+    Damaged result files are left out, and are named on standard error.
+    """
     record = Record.open(folder)
     scan = record.scan()
     for path in scan.damaged:

@@ -1,4 +1,4 @@
-"""Naming a recording's clients afterwards."""
+"""Gives new names to the clients of a recorded Flower federation."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,27 +10,38 @@ from fedsweep.results.record import Record
 
 
 def rename(folder: str | Path, names: Mapping[Any, str]) -> list[str]:
-    """Give a recording's clients new ``names``, by their present ones. Returns all as they now are.
+    """Rename a recorded federation's clients, and return all clients' names as they now are.
 
-    They hold for every replicate in the folder, also for one that is still running or comes later.
+    ``names`` maps present names to new ones. These hold for every replicate in the folder, also for
+    one that is still running or comes later.
     """
     record = Record.open(folder)
     if not recorded(record.plan()):
         raise InputError(f"{folder} holds no recording; a sweep's clients are named in its config")
     if reason := record.unwritable():
         raise InputError(reason)
-    given = {str(old): as_name(str(new)) for old, new in names.items()}
+    renames = {str(old): as_name(str(new)) for old, new in names.items()}
     with record.exclusive(".lock"):
-        runs, known = record.scan().runs["names"].drop_nulls().to_list(), record.new_names()
-        present = list(dict.fromkeys(name for run in runs for name in run))
-        for old in given.keys() - present:
-            if known.get(old) != given[old]:  # Else this was done already.
+        names_by_run = record.scan().runs["names"].drop_nulls().to_list()
+        earlier_renames = record.new_names()
+        present = list(dict.fromkeys(name for run in names_by_run for name in run))
+        for old in renames.keys() - present:
+            already_done = earlier_renames.get(old) == renames[old]
+            if not already_done:
                 raise unknown("client", old, present)
-        given = {old: new for old, new in given.items() if old in present}
-        for run in runs:
-            renamed = [given.get(name, name) for name in run]
-            for twice in (name for name in renamed if renamed.count(name) > 1):
-                raise InputError(f"two clients of one replicate would both be called {twice!r}")
-        fresh = {old: new for old, new in given.items() if old not in known}
-        record.write_names(fresh | {old: given.get(new, new) for old, new in known.items()})
-    return list(dict.fromkeys(given.get(name, name) for name in present))
+        renames = {old: new for old, new in renames.items() if old in present}
+        for run in names_by_run:
+            _check_distinct([renames.get(name, name) for name in run])
+
+        # The file maps the names as first recorded, so earlier renames are carried forward.
+        first_time = {old: new for old, new in renames.items() if old not in earlier_renames}
+        carried_forward = {old: renames.get(new, new) for old, new in earlier_renames.items()}
+        record.write_names(first_time | carried_forward)
+    return list(dict.fromkeys(renames.get(name, name) for name in present))
+
+
+def _check_distinct(names: list[str]) -> None:
+    """Refuse the new names of one replicate's clients if two of them are the same."""
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"two clients of one replicate would both be called {name!r}")

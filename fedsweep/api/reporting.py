@@ -1,4 +1,4 @@
-"""Writing a sweep's report."""
+"""Writes a sweep's report, and keeps it up to date with the stored results."""
 
 import contextlib
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from fedsweep import __version__
-from fedsweep.api.mirroring import try_to_attach
+from fedsweep.api.mirroring import try_to_attach_report
 from fedsweep.api.types import Report, ReportOptions
 from fedsweep.errors import InputError
 from fedsweep.kinds import KINDS, part_of
@@ -31,7 +31,9 @@ def report(
     tracking_uri: str | None = None,
     **options: Unpack[ReportOptions],
 ) -> Report:
-    """Write ``folder/report/`` and attach it to MLflow. Returns ``report`` and ``summary``.
+    """Write a sweep's HTML report to ``folder/report/``, and attach it to MLflow.
+
+    Returns the page's path as ``report``, and a few lines of results as ``summary``.
 
     A horizontal sweep's ``options`` are ``utility``, ``empty``, ``weights``, ``halting_round``,
     ``negatives`` and ``concept``. They override its config's ``report``; see docs/report.md. With
@@ -42,50 +44,63 @@ def report(
     check_outputs(destination, [PAGE])
     if out is not None:
         return shown(write_report(record, record.scan(), options, destination))
-    store, bars = Store(record, tracking_uri), Bars()
+    store = Store(record, tracking_uri)
+    bars = Bars()
     bars.say(store.note)
-    written = _write(record, record.scan(), options)
-    with contextlib.suppress(InputError), store.lock():  # Else a running sweep will attach it.
-        try_to_attach(store, bars)
+    written = _write_own_report(record, record.scan(), options)
+    # If the store is locked, a sweep is running and will attach the report itself.
+    with contextlib.suppress(InputError), store.lock():
+        try_to_attach_report(store, bars)
     return shown(written)
 
 
 def figures(folder: str | Path, **options: Unpack[ReportOptions]) -> dict[str, "Figure"]:
-    """The report's figures by name, as matplotlib objects to show, change or save."""
+    """Return the figures of a sweep's report by name, as matplotlib objects to show or change."""
     record = Record.open(folder)
-    return dict(_compose(record, record.scan(), options)[0].figures)
+    page, _ = _compose_page(record, record.scan(), options)
+    return dict(page.figures)
 
 
-def _compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple["Page", str]:
+def _compose_page(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple["Page", str]:
+    """Return the report's page and its summary, as composed by the folder's kind of study."""
     if record.kind in KINDS and not KINDS[record.kind].report:
         raise InputError(f"{record.folder} holds a search; run its tuned.yaml to get a report")
-    return part_of(record.kind, "report")(record, scan, options)
+    compose = part_of(record.kind, "report")
+    return compose(record, scan, options)
 
 
 def write_report(record: Record, scan: Scan, options: Mapping[str, Any], folder: Path) -> Report:
-    """Report on whatever has finished, into ``folder``."""
-    page, summary = _compose(record, scan, options)
+    """Write a report on the finished runs into ``folder``, and return its path and summary."""
+    page, summary = _compose_page(record, scan, options)
     write_outputs(folder, page.files(PAGE))
     return {"report": str(folder / PAGE), "summary": summary}
 
 
 def refresh_report(record: Record) -> Report | None:
-    """The default report, written anew only if the record has changed. None with nothing done."""
-    scan, last = record.scan(), last_report(record)
+    """Return the path and summary of a sweep's default report, or None if no run has finished.
+
+    The report is written again only if it is out of date.
+    """
+    scan = record.scan()
+    last = last_report(record)
     if not scan.count("done"):
         return None
-    if last and last.stamp == _stamp(record, scan, {}, last.summary):
+    if last and last.stamp == _report_stamp(record, scan, {}, last.summary):
         return {"report": str(last.page), "summary": last.summary}
-    return _write(record, scan, {})
+    return _write_own_report(record, scan, {})
 
 
-def _write(record: Record, scan: Scan, options: Mapping[str, Any]) -> Report:
+def _write_own_report(record: Record, scan: Scan, options: Mapping[str, Any]) -> Report:
+    """Write the report into the sweep's own folder, and note which results it covers."""
     with record.exclusive(REPORT_LOCK):
         written = write_report(record, scan, options, record.folder / "report")
-        note_report(record, written["summary"], _stamp(record, scan, options, written["summary"]))
+        note_report(
+            record, written["summary"], _report_stamp(record, scan, options, written["summary"])
+        )
     return written
 
 
-def _stamp(record: Record, scan: Scan, options: Mapping[str, Any], summary: str) -> str:
+def _report_stamp(record: Record, scan: Scan, options: Mapping[str, Any], summary: str) -> str:
+    """Return a hash of everything that a report depends on, to tell when it is out of date."""
     conventions = {key: str(value) for key, value in {**configured(record), **options}.items()}
     return scan.stamp(__version__, record.manifest["name"], conventions, summary)

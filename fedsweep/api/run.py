@@ -1,4 +1,4 @@
-"""Running what a sweep lacks."""
+"""Runs the missing runs of a sweep, logs them to MLflow, and writes the report."""
 
 import contextlib
 import json
@@ -25,9 +25,9 @@ from fedsweep.tracking.address import resolved, trust_address
 from fedsweep.tracking.store import Store
 from fedsweep.trust import trust
 
-_FOR_THE_REPORT = ("scipy.stats", "pandas", "fontTools.subset")
-"""The slowest of its imports, which are made while Ray starts. Unlike matplotlib, they do not look
-at HOME, which is Ray's own at that time."""
+_REPORT_IMPORTS = ("scipy.stats", "pandas", "fontTools.subset")
+"""The report's slowest imports, which are made while Ray starts. Unlike matplotlib, they do not
+look at HOME, which is Ray's own at that time."""
 
 
 def run(
@@ -50,18 +50,23 @@ def run(
     record.check_usable(study.kind)
     if record.exists() and "config" not in record.manifest:
         raise InputError(f"{record.folder} holds a recorded federation; choose another --out")
-    return _drive(study, study.identified(), record, address, report, partial(_own_store, record))
+    open_store = partial(_open_trusted_store, record)
+    return _run_missing(study, study.identified(), record, address, report, open_store)
 
 
-def _own_store(record: Record) -> Store:
-    """The address in a config that the user runs is one that they have chosen."""
+def _open_trusted_store(record: Record) -> Store:
+    """Open a sweep's MLflow store, and remember its address as one that the user trusts."""
+    # The address in a config that the user runs is one that they have chosen.
     trust_address(record)
     return Store(record)
 
 
 def default_folder(config: Config, study: Study, suffix: str = "") -> Path:
-    named = isinstance(config, Mapping)
-    stem = re.sub(r"[^\w-]+", "-", study.config.name) if named else Path(str(config)).stem
+    """Return ``sweeps/NAME`` plus ``suffix``, named after the config's file or a dict's name."""
+    if isinstance(config, Mapping):
+        stem = re.sub(r"[^\w-]+", "-", study.config.name)
+    else:
+        stem = Path(str(config)).stem
     return Path("sweeps") / f"{stem}{suffix}"
 
 
@@ -74,14 +79,15 @@ def rerun(
     report: bool = True,
     tracking_uri: str | None = None,
 ) -> RunResult:
-    """Run a sweep's failed and missing runs again, or only those of one shard. See ``run``.
+    """Run a sweep's failed and missing runs again, or only those of one shard.
 
-    ``overrides`` change the config that the folder holds, as to add seeds; finished runs are
-    reused. This trusts the folder: it imports the modules that it names, and unpickles its
-    checkpoints.
+    ``overrides`` change the config that the folder holds, for example to add seeds; finished runs
+    are reused. The other options and the result are as in ``run``. This trusts the folder: it
+    imports the modules that the folder names, and unpickles its checkpoints.
     """
     record = Record.open(folder)
-    manifest, plan = record.manifest, record.plan()
+    manifest = record.manifest
+    plan = record.plan()
     if "config" not in manifest:
         raise InputError(f"{folder} holds a recorded federation or a search, not a sweep to rerun")
     if shard is not None and shard not in plan["shard"]:
@@ -95,16 +101,19 @@ def rerun(
         _check_unchanged(study, runs, record)
     elif not {run.run_id for run in runs} & set(plan["run_id"]):
         # Nothing would be reused. Unless the overrides are why, the user must hear of it.
-        _check_unchanged(own := _stored_study(record, {}), own.identified(), record)
-    if (uri := study.config.tracking.uri) and {"tracking", "tracking.uri"} & overrides.keys():
-        tracking_uri = tracking_uri or resolved(uri, study.folder)
+        unmodified = _stored_study(record, {})
+        _check_unchanged(unmodified, unmodified.identified(), record)
+    overrides_tracking = "tracking" in overrides or "tracking.uri" in overrides
+    if overrides_tracking and study.config.tracking.uri and not tracking_uri:
+        tracking_uri = resolved(study.config.tracking.uri, study.folder)
     only = None if shard is None else set(plan.filter(shard=shard)["run_id"])
     store = Store(record, tracking_uri, allow_untrusted_server=True)
     trust(record.folder)
-    return _drive(study, runs, record, address, report, lambda: store, only)
+    return _run_missing(study, runs, record, address, report, lambda: store, only)
 
 
 def _stored_study(record: Record, overrides: Mapping[str, Any]) -> Study:
+    """Parse the config that a sweep's folder holds, with ``overrides`` applied by dotted key."""
     content = {"kind": record.kind, **record.manifest["config"]}
     study = parse_study(content, record.config_folder, record.folder / "sweep.json", overrides)
     record.check_usable(study.kind)
@@ -112,44 +121,51 @@ def _stored_study(record: Record, overrides: Mapping[str, Any]) -> Study:
 
 
 def _check_unchanged(study: Study, runs: list[Run], record: Record) -> None:
+    """Refuse to go on unless ``runs`` are exactly those in the plan that the folder holds."""
     plan = record.plan()
     if {run.run_id for run in runs} != set(plan["run_id"]):
+        notes = "".join(f"\n{note}" for note in _explain_changed_datasets(study, runs, record))
         raise InputError(
             "the sweep's data or code has changed since it was planned, so no result would be "
-            "reused; `fedsweep run` its config to start on the new version"
-            + "".join(f"\n{reason}" for reason in _why_afresh(study, runs, record))
+            f"reused; `fedsweep run` its config to start on the new version{notes}"
         )
-    if not plan_frame(study, runs, [Shard("", runs)]).drop("shard").equals(plan.drop("shard")):
+    expected = plan_frame(study, runs, [Shard("", runs)])
+    if not expected.drop("shard").equals(plan.drop("shard")):
         raise InputError(
             f"sweep.json and plan.parquet in {record.folder} disagree, so one is damaged; "
             "`fedsweep run` the config again, which keeps every result"
         )
 
 
-def _why_afresh(study: Study, runs: list[Run], record: Record) -> Iterator[str]:
-    """For each dataset whose content is not what the folder's runs were trained on."""
+def _explain_changed_datasets(study: Study, runs: list[Run], record: Record) -> Iterator[str]:
+    """Yield a note for each dataset whose content is not what the stored runs were trained on."""
     try:
         stored = record.scan().runs.drop_nulls("file")
-    except InputError:  # A damaged plan, which is about to be replaced.
+    except InputError:  # The plan is damaged, and is about to be replaced.
         return
-    contents: dict[str, set[str]] = {}
+    fingerprints: dict[str, set[str]] = {}
     for run in runs:
-        contents.setdefault(run.spec.dataset, set()).add(run.spec.data)
-    for (name,), own in stored.group_by("dataset", maintain_order=True):
-        rows = next(record.read(own.head(1), lambda column: column == "settings"))
-        if name in contents and json.loads(rows["settings"][0]).get("data") not in contents[name]:
-            changes = study.reading_changes(name, record.manifest["format"])
+        fingerprints.setdefault(run.spec.dataset, set()).add(run.spec.data)
+    for (name,), stored_runs in stored.group_by("dataset", maintain_order=True):
+        first = next(record.read(stored_runs.head(1), lambda column: column == "settings"))
+        if name not in fingerprints:
+            continue
+        if json.loads(first["settings"][0]).get("data") in fingerprints[name]:
+            continue
+        changes = study.reading_changes(name, record.manifest["format"])
+        if changes:
+            cause = "this version of fedsweep reads it differently."
+        else:
             cause = "its file, or how it is to be read, has changed."
-            if changes:
-                cause = "this version of fedsweep reads it differently."
-            yield (
-                f"datasets.{name} starts afresh, because {cause} Its stored runs ({len(own):,}) "
-                "stay in shards/, and count again once it reads as it did."
-                + "".join(f"\n  {change}" for change in changes)
-            )
+        details = "".join(f"\n  {change}" for change in changes)
+        yield (
+            f"datasets.{name} starts afresh, because {cause} Its stored runs "
+            f"({len(stored_runs):,}) stay in shards/, and count again once it reads as it "
+            f"did.{details}"
+        )
 
 
-def _drive(
+def _run_missing(
     study: Study,
     runs: list[Run],
     record: Record,
@@ -158,38 +174,64 @@ def _drive(
     open_store: Callable[[], Store],
     only: set[str] | None = None,
 ) -> RunResult:
+    """Compute and store the runs that a folder lacks, log them, and return the sweep's status.
+
+    ``open_store`` is called once the plan is written, and returns the MLflow store. ``only`` limits
+    the work to the runs with these ids. With ``report``, the report is brought up to date too.
+    """
     if report:
         check_outputs(record.folder / "report", [PAGE])
     with contextlib.ExitStack() as stack:
-        # A new folder appears only once the input has passed its checks.
-        if existing := record.exists():
-            stack.enter_context(record.lock())
-        work = Work(study, runs, record, only)
-        if missing := work.missing:
-            study.check([run for run in runs if run.run_id in missing])
-        if not existing:
-            stack.enter_context(record.lock())
-        bars = stack.enter_context(Bars())
-        for path in work.damaged:
-            bars.say(f"{path} is damaged: it moves to damaged/ and its runs are run again.")
-        for reason in _why_afresh(study, runs, record) if existing and missing else ():
-            bars.say(reason)
-        work.write_plan()
-        bars.say(f"{study.config.name}: {len(runs):,} runs, {len(missing):,} to do.")
-        if not any(record.folder.glob("checkpoints/*")):
-            trust(record.folder)
-
+        work, bars = _lock_and_plan(study, runs, record, only, stack)
         store = open_store()
         bars.say(store.note)
         stack.enter_context(store.lock(wait=True))
-        if missing:
-            logger = work.execute(store, address, bars, stack, _FOR_THE_REPORT if report else ())
+
+        logger = None
+        if work.missing:
+            logger = work.execute(store, address, bars, stack, _REPORT_IMPORTS if report else ())
+        # The logging thread goes on while the report is written.
         written = reporting.refresh_report(record) if report else None
-        if missing:
-            logger.finish()
-            logged = mirroring.note_logging(store, logger.error, bars)
-        else:
+        if logger is None:
             logged = mirroring.sync_if_behind(store, bars)
+        else:
+            logger.finish()
+            logged = mirroring.conclude_background_logging(store, logger.error, bars)
         if written and logged:
-            mirroring.try_to_attach(store, bars)
+            mirroring.try_to_attach_report(store, bars)
     return shown(cast(RunResult, {**status_of(record), **(written or {})}))
+
+
+def _lock_and_plan(
+    study: Study,
+    runs: list[Run],
+    record: Record,
+    only: set[str] | None,
+    stack: contextlib.ExitStack,
+) -> tuple[Work, Bars]:
+    """Lock the folder, check the missing runs, write the plan, and say what there is to do.
+
+    Return the work, and the progress display. The lock and the display last as long as ``stack``.
+    """
+    # Locking creates the folder, and a new one must appear only once the input has been checked.
+    folder_existed = record.exists()
+    if folder_existed:
+        stack.enter_context(record.lock())
+    work = Work(study, runs, record, only)
+    missing = work.missing
+    if missing:
+        study.check([run for run in runs if run.run_id in missing])
+    if not folder_existed:
+        stack.enter_context(record.lock())
+
+    bars = stack.enter_context(Bars())
+    for path in work.damaged:
+        bars.say(f"{path} is damaged: it moves to damaged/ and its runs are run again.")
+    if folder_existed and missing:
+        for note in _explain_changed_datasets(study, runs, record):
+            bars.say(note)
+    work.write_plan()
+    bars.say(f"{study.config.name}: {len(runs):,} runs, {len(missing):,} to do.")
+    if not any(record.folder.glob("checkpoints/*")):
+        trust(record.folder)
+    return work, bars

@@ -1,4 +1,4 @@
-"""Drafting a dictionary, and summarising a partner's table by it."""
+"""Drafts the data dictionary that partners agree on, and summarises a partner's table by it."""
 
 import os
 from collections.abc import Sequence
@@ -38,12 +38,21 @@ def dictionary(
 ) -> Drafted:
     """Draft the dictionary that partners agree on before they summarise their tables.
 
-    It has the table's columns, ranges, levels and outcome, and no value that under ten people have.
-    ``person`` is the column that identifies people, or "row". ``metric`` only says whether the
-    label is classes or numbers. Further keywords say how the table is read.
+    The YAML file ``out`` gets the table's columns, ranges, levels and outcome, and no value that
+    fewer than ten people have. ``person`` is the column that identifies people, or "row".
+    ``metric`` only says whether the task is classification or regression. Further keywords say how
+    the table is read. Returns the file's path, its columns, and notes on reading the table.
     """
-    given = {"label": label, "time": time, "positive": positive, "ignore": ignore, "metric": metric}
-    options = validated(DraftOptions, _set(given | {"person": person} | reading), "dictionary")
+    given = {
+        "label": label,
+        "time": time,
+        "positive": positive,
+        "ignore": ignore,
+        "metric": metric,
+        "person": person,
+        **reading,
+    }
+    options = validated(DraftOptions, _without_none(given), "dictionary")
     path = Path(out).expanduser()
     if os.path.lexists(path):
         raise InputError(
@@ -53,13 +62,13 @@ def dictionary(
     text = draft(open_table(Path(table).expanduser(), options, log), options)
     write_atomically(path, text.encode())
     drafted = read_dictionary(path)
-    found = Drafted(
+    result = Drafted(
         dictionary=str(path),
         columns=list(drafted.columns),
         person=list(drafted.person_columns),
         notes=log.for_terminal(),
     )
-    return shown(found)
+    return shown(result)
 
 
 def summary(
@@ -72,30 +81,31 @@ def summary(
     accept_weaker_privacy: bool = False,
     **reading: Unpack[ReadingKeys],
 ) -> Summarised:
-    """Write the one file that leaves a partner, and a sheet that says what is in it.
+    """Summarise a partner's table in one file to send out, with an HTML sheet on what it holds.
 
     The summary is differentially private, as the dictionary's ``privacy`` says. A dictionary that
     protects less than the default needs ``accept_weaker_privacy``. The same rows, dictionary and
     ``period`` give the same summary again, from the partner's ledger. ``out`` defaults to
-    ``NAME.json``. Further keywords say how the table is read.
+    ``NAME.json``. Further keywords say how the table is read. Returns both files' paths, with
+    counts and notes that are for the partner alone.
     """
-    options = validated(SummaryReading, _set(reading), "summary")
+    options = validated(SummaryReading, _without_none(reading), "summary")
     agreed = read_dictionary(Path(dictionary).expanduser())
     if is_weaker_than_default(agreed.privacy) and accept_weaker_privacy is not True:
-        raise _needs_consent(dictionary, agreed.privacy)
+        raise _weaker_privacy_error(dictionary, agreed.privacy)
     name = as_name(name)
     with about("--period"):
         period = None if period is None else as_name(str(period).strip())
-    path = _destination(out or f"{name.replace('/', '-')}.json")
+    path = _check_destination(out or f"{name.replace('/', '-')}.json")
     log = Log()
     rows, id_columns = read_rows(Path(table).expanduser(), agreed, options, log)
 
     recorded = summarise_once(rows, agreed, name, period)
-    made, page = recorded.summary, path.with_suffix(".html")
-    files = {page.name: sheet(recorded, path.name, id_columns), path.name: made.text()}
+    page = path.with_suffix(".html")
+    files = {page.name: sheet(recorded, path.name, id_columns), path.name: recorded.summary.text()}
     publish(path.parent, {file: text.encode() for file, text in files.items()})
 
-    found = Summarised(
+    result = Summarised(
         summary=str(path),
         sheet=str(page),
         rows=len(rows.labels),
@@ -106,18 +116,19 @@ def summary(
         uncertainty=0.0,
         notes=log.for_terminal(),
     )
-    if isinstance(made, PrivateSummary):
-        found["privacy"] = made.privacy.model_dump()
-        found["epsilon_spent"] = epsilon_spent(recorded.under_this_name, made.privacy.delta)
-        found["uncertainty"] = relative_uncertainty(made.calibration)
-        found["notes"] += [uncertainty_text(made.calibration), spending_text(recorded)]
+    written = recorded.summary
+    if isinstance(written, PrivateSummary):
+        result["privacy"] = written.privacy.model_dump()
+        result["epsilon_spent"] = epsilon_spent(recorded.under_this_name, written.privacy.delta)
+        result["uncertainty"] = relative_uncertainty(written.calibration)
+        result["notes"] += [uncertainty_text(written.calibration), spending_text(recorded)]
     else:
-        found["notes"].append("Warning: the summary holds exact sums, which can reveal patients.")
-    return shown(found)
+        result["notes"].append("Warning: the summary holds exact sums, which can reveal patients.")
+    return shown(result)
 
 
-def _needs_consent(dictionary: str | Path, privacy: Privacy | None) -> InputError:
-    """Return the refusal of a dictionary that protects less than the default."""
+def _weaker_privacy_error(dictionary: str | Path, privacy: Privacy | None) -> InputError:
+    """Return the error for a dictionary that asks for less privacy than the default."""
     if privacy is None:
         asked = "exact sums (privacy: none), which can reveal patients"
     else:
@@ -128,12 +139,16 @@ def _needs_consent(dictionary: str | Path, privacy: Privacy | None) -> InputErro
     )
 
 
-def _set(options: Any) -> dict[str, Any]:
+def _without_none(options: Any) -> dict[str, Any]:
+    """Return the options that were given, leaving out those that are None."""
     return {key: value for key, value in options.items() if value is not None}
 
 
-def _destination(out: str | Path) -> Path:
-    """Only an earlier summary and its sheet are replaced."""
+def _check_destination(out: str | Path) -> Path:
+    """Return the absolute path for a summary, after checking that it can safely be written.
+
+    Only an earlier summary and its sheet may be replaced.
+    """
     path = Path(out).expanduser().absolute()
     if path.suffix.lower() != ".json":
         raise InputError(f"a summary's name ends in .json, which {path.name} does not")

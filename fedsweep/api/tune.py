@@ -1,4 +1,4 @@
-"""Tuning each strategy before a sweep compares them."""
+"""Tunes each strategy's hyperparameters before a sweep compares the strategies."""
 
 import secrets
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ import polars as pl
 from fedsweep.api.mirroring import sync_if_behind
 from fedsweep.api.run import default_folder
 from fedsweep.api.types import Config, TuneResult
+from fedsweep.data.dataset import Dataset
 from fedsweep.errors import InputError
 from fedsweep.pages.result import shown
 from fedsweep.progress import Bars
@@ -19,8 +20,9 @@ from fedsweep.results.record import Record
 from fedsweep.runner.capacity import resource_request
 from fedsweep.runner.cluster import connected
 from fedsweep.runner.configs import read_study
+from fedsweep.runner.study import Run
 from fedsweep.sweep.study import HorizontalStudy
-from fedsweep.sweep.tuning.asha import run_search
+from fedsweep.sweep.tuning.asha import Search, run_search
 from fedsweep.sweep.tuning.searches import (
     TUNED,
     conclude,
@@ -48,22 +50,18 @@ def tune(
     ``winners`` by strategy, the sweep ``config`` that holds them, a ``summary``, the ``folder``,
     and how many trials ``failed``.
     """
-    study = read_study(config, overrides)
-    if not isinstance(study, HorizontalStudy):
+    sweep = read_study(config, overrides)
+    if not isinstance(sweep, HorizontalStudy):
         raise InputError("only a horizontal study has settings to tune")
-    record = Record(default_folder(config, study, "-search") if out is None else out)
+    record = Record(default_folder(config, sweep, "-search") if out is None else out)
     record.check_usable("tuning")
-    whole, study = study, HorizontalStudy(study.points[0].config, study.folder)
+    # Only the first point of the sweep's grid is tuned on.
+    study = HorizontalStudy(sweep.points[0].config, sweep.folder)
     runs = first_federations(study)
     searches = plan_searches(study, runs)
     study.check(runs)
     first = runs[0].spec
-    dataset = study.dataset(runs[0]).subset(first.train_size, None)
-    dataset = dataset.held_out(searches[0].config.validation)
-    if first.scoring:
-        dataset.check_test_set(first.dataset)
-    if first.clients > len(dataset.y_train):
-        raise InputError(f"{first.clients} clients cannot share {len(dataset.y_train)} rows")
+    dataset = _validation_dataset(study, runs[0], searches[0].config.validation)
 
     with record.lock(), Bars() as bars:
         write_plan(study, record, searches)
@@ -73,27 +71,58 @@ def tune(
             f"Tuning on {first.dataset} with seed {first.seed} and local_epochs "
             f"{first.local_epochs}: {len(todo)} of {len(searches)} strategies to do."
         )
-        check_outputs(record.folder, [TUNED] * bool(todo))
+        check_outputs(record.folder, [TUNED] if todo else [])
         trust_address(record)
-        store, saved = Store(record), record.folder / "tune"
-        if todo and saved.exists() and not trusted(record.folder):
-            aside = saved.rename(saved.with_name(f"tune-{secrets.token_hex(4)}"))
-            bars.say(
-                "Unfinished searches start afresh: Ray Tune's state can hold code, and this folder "
-                f"is not known to be yours. That state is now in {aside}."
-            )
+        store = Store(record)
         if todo:
+            _set_aside_untrusted_state(record, bars)
             trust(record.folder)
-            bar = bars.add("Trials", sum(search.trials for search in todo))
-            with connected(address, study.modules()):
-                request = resource_request(study.config.resources, True, bool(address), bars.say)
-                options, say = study.executor_options(), cache(bars.say)
-                for search in todo:
-                    rows, errors = run_search(search, dataset, request, options, record, say)
-                    if rows:
-                        record.write_results(search.key, pl.DataFrame(rows, schema(first.metrics)))
-                    record.write_failures(search.key, errors)
-                    bars.update(bar, search.trials)
+            _run_searches(todo, study, runs[0], dataset, record, address, bars)
         with store.lock(wait=True):
             sync_if_behind(store, bars)
-        return shown(cast(TuneResult, conclude(whole, record)))
+        return shown(cast(TuneResult, conclude(sweep, record)))
+
+
+def _validation_dataset(study: HorizontalStudy, run: Run, fraction: float) -> Dataset:
+    """Return a run's dataset with a ``fraction`` of its training rows in place of its test set."""
+    spec = run.spec
+    dataset = study.dataset(run).subset(spec.train_size, None).held_out(fraction)
+    if spec.scoring:
+        dataset.check_test_set(spec.dataset)
+    if spec.clients > len(dataset.y_train):
+        raise InputError(f"{spec.clients} clients cannot share {len(dataset.y_train)} rows")
+    return dataset
+
+
+def _set_aside_untrusted_state(record: Record, bars: Bars) -> None:
+    """Move Ray Tune's saved state out of the way, unless the user trusts this folder."""
+    state = record.folder / "tune"
+    if state.exists() and not trusted(record.folder):
+        aside = state.rename(state.with_name(f"tune-{secrets.token_hex(4)}"))
+        bars.say(
+            "Unfinished searches start afresh: Ray Tune's state can hold code, and this folder "
+            f"is not known to be yours. That state is now in {aside}."
+        )
+
+
+def _run_searches(
+    searches: list[Search],
+    study: HorizontalStudy,
+    first_run: Run,
+    dataset: Dataset,
+    record: Record,
+    address: str | None,
+    bars: Bars,
+) -> None:
+    """Run each search on Ray, and store its trials' results and failures in ``record``."""
+    bar = bars.add("Trials", sum(search.trials for search in searches))
+    with connected(address, study.modules()):
+        request = resource_request(study.config.resources, True, bool(address), bars.say)
+        options = study.executor_options()
+        say_once = cache(bars.say)
+        for search in searches:
+            rows, errors = run_search(search, dataset, request, options, record, say_once)
+            if rows:
+                record.write_results(search.key, pl.DataFrame(rows, schema(first_run.spec.metrics)))
+            record.write_failures(search.key, errors)
+            bars.update(bar, search.trials)

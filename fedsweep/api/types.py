@@ -1,4 +1,4 @@
-"""What the public functions take and return. Every result is a dict."""
+"""Declares what the public functions take and return. Every result is a dict."""
 
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
@@ -10,6 +10,8 @@ Config = str | Path | Mapping[str, Any]
 
 
 class GameOptions(TypedDict, total=False):
+    """The keywords that say how coalitions' stored scores become clients' values."""
+
     utility: str | None
     empty: str | None
     weights: str | None
@@ -18,12 +20,16 @@ class GameOptions(TypedDict, total=False):
 
 
 class ReportOptions(GameOptions, total=False):
+    """The keywords of ``report``, ``figures`` and ``export``. docs/report.md describes them."""
+
     halting_round: int | None
     round_scale: str | None
     where: Mapping[str, Any] | None
 
 
 class PayoutOptions(GameOptions, total=False):
+    """The keywords of ``payout`` that choose which runs to pay by, and how to value clients."""
+
     dataset: str | None
     alpha: float | None
     seed: int | None
@@ -36,6 +42,8 @@ class PayoutOptions(GameOptions, total=False):
 
 
 class ReadingKeys(TypedDict, total=False):
+    """The keywords that say how to read a table. docs/tables.md describes them."""
+
     categorical: str | Sequence[str] | None
     group: str | Sequence[str] | None
     keep_columns: str | Sequence[str] | None
@@ -53,10 +61,14 @@ class ReadingKeys(TypedDict, total=False):
 
 
 class TableKeys(ReadingKeys, total=False):
+    """The keywords of ``value`` for reading tables, with the fraction of rows to test on."""
+
     test_share: float | None
 
 
 class VerticalSettings(TypedDict, total=False):
+    """The keywords of ``vertical_payout``, which are also the keys of its YAML config."""
+
     label: str | None
     active: str | Sequence[str] | None
     parties: Mapping[str, Any] | None
@@ -83,6 +95,8 @@ class VerticalSettings(TypedDict, total=False):
 
 
 class Plan(TypedDict):
+    """The result of ``plan``: counts of a sweep's work, and cautions on what it cannot show."""
+
     name: str
     runs: int
     shards: int
@@ -95,6 +109,12 @@ class Plan(TypedDict):
 
 
 class NodeKind(TypedDict):
+    """One kind of node in a cluster, as ``check`` timed it.
+
+    There are ``count`` such nodes, and each runs ``slots`` shards at once. ``node_seconds`` is how
+    long one of them would take to train the whole sweep.
+    """
+
     kind: str
     count: int
     slots: int
@@ -102,6 +122,8 @@ class NodeKind(TypedDict):
 
 
 class Check(TypedDict):
+    """The result of ``check``: a sweep's estimated ``seconds``, in all and split into ``parts``."""
+
     name: str
     runs: int
     shards: int
@@ -113,6 +135,8 @@ class Check(TypedDict):
 
 
 class RunCounts(TypedDict):
+    """How many of a sweep's runs are in each state. Diverged runs count as ``done``."""
+
     total: int
     done: int
     failed: int
@@ -120,6 +144,8 @@ class RunCounts(TypedDict):
 
 
 class Failure(TypedDict):
+    """An error in one shard, with the ids and readable titles of the runs that it stopped."""
+
     shard: str
     error: str
     runs: list[str]
@@ -127,6 +153,8 @@ class Failure(TypedDict):
 
 
 class Recorded(TypedDict):
+    """The progress of one recorded Flower run. ``ended`` is None where Flower does not tell."""
+
     run_id: str
     strategy: str
     replicate: int
@@ -135,6 +163,12 @@ class Recorded(TypedDict):
 
 
 class Status(TypedDict):
+    """The result of ``status``: how far a sweep has come, and what has failed.
+
+    ``superseded`` counts stored runs whose settings are no longer in the config. ``damaged`` names
+    result files that fail their checksum.
+    """
+
     name: str
     folder: str
     runs: RunCounts
@@ -146,16 +180,22 @@ class Status(TypedDict):
 
 
 class Report(TypedDict):
+    """The result of ``report``: the path of the HTML page, and a few lines of results to print."""
+
     report: str
     summary: str
 
 
 class RunResult(Status):
+    """The result of ``run`` and ``rerun``: the status, with any report's path and summary."""
+
     report: NotRequired[str]
     summary: NotRequired[str]
 
 
 class TuneResult(TypedDict):
+    """The result of ``tune``: each strategy's best settings, and a ``config`` file with them."""
+
     winners: dict[str, dict[str, Any]]
     config: str
     summary: str
@@ -164,6 +204,11 @@ class TuneResult(TypedDict):
 
 
 class ClientPayout(TypedDict):
+    """One client's share and amount in a statement, with their uncertainty.
+
+    The optional keys depend on the method. docs/payouts.md and docs/partners.md describe them.
+    """
+
     client: int
     name: str
     size: int
@@ -191,7 +236,10 @@ class ClientPayout(TypedDict):
 
 
 class Payout(TypedDict):
-    """A horizontal statement. Without a budget, which ``value`` allows, all money is None."""
+    """The result of ``payout``: a statement of each client's share and amount, and their basis.
+
+    Without a budget, which ``value`` allows, all money is None.
+    """
 
     format: int
     rules: int
@@ -228,12 +276,20 @@ class Payout(TypedDict):
 
 
 class Value(Payout):
+    """The result of ``value``: a statement, and the ``folder`` that keeps the results.
+
+    After retraining, ``settled`` says whether the ``replicates`` brought every share's run-to-run
+    variation down to the target.
+    """
+
     replicates: int
     settled: bool
     folder: str
 
 
 class Drafted(TypedDict):
+    """The result of ``dictionary``: the path of the drafted file, and the columns that it lists."""
+
     dictionary: str
     columns: list[str]
     person: list[str]
@@ -242,7 +298,10 @@ class Drafted(TypedDict):
 
 
 class Summarised(TypedDict):
-    """What a partner is told. Its counts are exact, so unlike the summary it is not for sending."""
+    """The result of ``summary``: the paths of the summary and its sheet, and what they cover.
+
+    Its counts are exact, so unlike the summary itself it must stay with the partner.
+    """
 
     summary: str
     sheet: str
@@ -260,11 +319,15 @@ class Summarised(TypedDict):
 
 
 class Verified(TypedDict):
+    """What ``verify`` found in one statement. It holds if there are no ``differences``."""
+
     folder: str
     differences: list[str]
     notes: list[str]
 
 
 class Verification(TypedDict):
+    """The result of ``verify``: whether every statement holds, and the findings for each."""
+
     holds: bool
     statements: list[Verified]

@@ -1,4 +1,4 @@
-"""Valuing real partners, from their files or their summaries."""
+"""Values real partners' data, from their files or from their summaries."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any, Unpack, cast
 from fedsweep.api.types import TableKeys, Value
 from fedsweep.errors import InputError
 from fedsweep.partners.options import DATASET, ValueOptions
-from fedsweep.partners.reading import from_files, from_summaries, summaries_among
+from fedsweep.partners.reading import evidence_from_files, evidence_from_summaries, find_summaries
 from fedsweep.partners.stored_values import read_values, write_values
 from fedsweep.results.record import Record
 from fedsweep.statements.page import save
@@ -41,31 +41,50 @@ def value(
     address: str | None = None,
     **table: Unpack[TableKeys],
 ) -> Value:
-    """What each partner's data is worth, by what its rows add to a model of them all.
+    """Value each partner's data by what it adds to a model of all their data, and save a statement.
 
     ``files`` has a table, array, image folder or summary for each partner, named by its stem or its
-    key; or one whose column ``by`` names them. With ``method="retrain"``, or a ``metric`` other
-    than R², a federation is trained for each group of partners instead, until no share's luck
-    exceeds ``within``. Results are kept in ``out``, by default ``sweeps/value``. Further keywords
-    say how tables are read. Returns what ``payout`` does, with the saved ``statement``'s folder.
+    key in a mapping. It can also be one file, whose column ``by`` names the partners.
+
+    By default, each partner's rows are valued in a ridge model. With ``method="retrain"``, or a
+    ``metric`` other than R², a federation is trained for each coalition of partners instead. That
+    is repeated until run-to-run variation moves no share by more than ``within``.
+
+    Results are kept in ``out``, by default ``sweeps/value``. Further keywords say how tables are
+    read. Returns what ``payout`` does, with the saved ``statement``'s folder.
     """
-    given = {key: value for key, value in locals().items() if key in ValueOptions.model_fields}
-    options = validated(ValueOptions, given | {"test": test and os.fspath(test)}, "value")
-    reading: dict[str, Any] = {key: v for key, v in table.items() if v is not None}
-    record = Record("sweeps/value" if out is None else out)
-    record.check_usable("horizontal")
-    if record.exists() and DATASET not in record.manifest.get("config", {}).get("datasets", ()):
-        raise InputError(f"{record.folder} holds other results; choose another --out")
-    payouts = record.destination("payouts", None) if record.exists() else record.folder / "payouts"
-    read_values(record.folder)  # It refuses a file of the user's by that name.
-    if summaries := summaries_among(files):
-        statement = Statement(from_summaries(summaries, options, reading), options)
+    # This must come first, while the parameters are the only local variables.
+    given = {name: item for name, item in locals().items() if name in ValueOptions.model_fields}
+    if test:
+        given["test"] = os.fspath(test)
+    options = validated(ValueOptions, given, "value")
+    reading: dict[str, Any] = {name: item for name, item in table.items() if item is not None}
+    record, payouts = _open_output_folder("sweeps/value" if out is None else out)
+
+    summaries = find_summaries(files)
+    if summaries:
+        statement = Statement(evidence_from_summaries(summaries, options, reading), options)
     elif options.retrains:
         from fedsweep.partners.retraining.replicates import value_partners
 
         statement = value_partners(options, options.dataset(files, reading), record, address)
     else:
-        statement = Statement(from_files(options.dataset(files, reading), options), options)
+        evidence = evidence_from_files(options.dataset(files, reading), options)
+        statement = Statement(evidence, options)
     write_values(record.folder, None if options.retrains else statement.evidence.facts)
     statement.update(statement=str(save(statement, payouts)), folder=str(record.folder))
     return cast(Value, statement)
+
+
+def _open_output_folder(out: str | Path) -> tuple[Record, Path]:
+    """Return the results in ``out`` and the folder for statements. Refuse a folder in other use."""
+    record = Record(out)
+    record.check_usable("horizontal")
+    if record.exists():
+        if DATASET not in record.manifest.get("config", {}).get("datasets", ()):
+            raise InputError(f"{record.folder} holds other results; choose another --out")
+        payouts = record.destination("payouts", None)
+    else:
+        payouts = record.folder / "payouts"
+    read_values(record.folder)  # This refuses a file of the user's where the values would go.
+    return record, payouts

@@ -1,4 +1,4 @@
-"""Checking a saved statement."""
+"""Checks a saved statement by computing it again from its evidence."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,6 +9,7 @@ from fedsweep.errors import InputError
 from fedsweep.games.concepts import Rule
 from fedsweep.pages.result import shown
 from fedsweep.partners.summaries.receiving import read_summaries
+from fedsweep.partners.summaries.summary import Summary
 from fedsweep.partners.verification import compare_with_summaries, is_for_period
 from fedsweep.statements.verify import differences
 
@@ -16,31 +17,47 @@ from fedsweep.statements.verify import differences
 def verify(
     folder: str | Path, *, concept: str | Rule | None = None, summaries: Sequence[str | Path] = ()
 ) -> Verification:
-    """Compute a statement again from its games, and name every figure that differs.
+    """Compute saved statements again from their evidence, and name every figure that differs.
 
-    ``folder`` is a statement's, a file in it, or a folder that holds statements. One that a rule of
-    somebody's own has solved needs that ``concept`` named again: no code is imported otherwise.
-    Each of the ``summaries`` must be one that the statement was made from, and with all partners'
-    its values are computed again too. Of several statements, only those of their period are
-    compared with them.
+    ``folder`` is a statement's, a file in it, or a folder that holds statements. A statement that
+    was solved by a user's own function needs that ``concept`` named again, because no code is
+    imported otherwise.
+
+    Each of the ``summaries`` must be one that the statement was made from. Given all partners'
+    summaries, the values are computed again too. Of several statements, only those of the
+    summaries' period are compared with them.
+
+    Returns whether everything ``holds``, and the differences and notes for each of ``statements``.
     """
+    folders = _find_statements(folder)
+    received = read_summaries([Path(path).expanduser() for path in summaries]) if summaries else []
+    same_period = []
+    if received:
+        same_period = [path for path in folders if is_for_period(path, received[0].period)]
+    compared = same_period or folders
+    statements = [
+        _verify_statement(path, concept, received if path in compared else []) for path in folders
+    ]
+    holds = not any(statement["differences"] for statement in statements)
+    return shown(Verification(holds=holds, statements=statements))
+
+
+def _find_statements(folder: str | Path) -> list[Path]:
+    """Return the folder of the statement at a path, or the folders of the statements below it."""
     given = Path(folder).expanduser().absolute()
     root = given.parent if given.is_file() else given
-    patterns = ("statement.*", "*/statement.*", "payouts/*/statement.*")
-    found = next(filter(None, (sorted({p.parent for p in root.glob(at)}) for at in patterns)), None)
-    if found is None:
-        raise InputError(
-            f"{folder} holds no statement; `fedsweep payout` prints where one is saved"
-        )
-    statements: list[Verified] = []
-    sent = read_summaries([Path(path).expanduser() for path in summaries]) if summaries else []
-    of_period = [each for each in found if sent and is_for_period(each, sent[0].period)] or found
-    for each in found:
-        notes: list[str] = []
-        own = sent if each in of_period else []
-        changed = differences(
-            each, concept, partial(compare_with_summaries, own, each, notes), notes
-        )
-        statements.append({"folder": str(each), "differences": changed, "notes": notes})
-    holds = not any(each["differences"] for each in statements)
-    return shown(Verification(holds=holds, statements=statements))
+    for pattern in ("statement.*", "*/statement.*", "payouts/*/statement.*"):
+        folders = sorted({path.parent for path in root.glob(pattern)})
+        if folders:
+            return folders
+    raise InputError(f"{folder} holds no statement; `fedsweep payout` prints where one is saved")
+
+
+def _verify_statement(
+    folder: Path, concept: str | Rule | None, summaries: list[Summary]
+) -> Verified:
+    """Check one statement against its own evidence, and against any partners' ``summaries``."""
+    notes: list[str] = []
+    check_source = partial(compare_with_summaries, summaries, folder, notes)
+    wrong = differences(folder, concept, check_source, notes)
+    return {"folder": str(folder), "differences": wrong, "notes": notes}

@@ -1,4 +1,4 @@
-"""Paying the parties of a vertical federation."""
+"""Pays the parties of a vertical federation, who hold different columns of the same rows."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +9,7 @@ from fedsweep.results.files import writable
 from fedsweep.statements.page import save
 from fedsweep.statements.statement import Statement
 from fedsweep.vertical.config import payout_config
-from fedsweep.vertical.parties import load_data
+from fedsweep.vertical.parties import VerticalData, load_data
 from fedsweep.vertical.valuation import measure
 
 
@@ -36,15 +36,20 @@ def vertical_payout(
     """
     parent = None if out is None else writable(Path(out).expanduser().absolute())
     config = payout_config(file, dict(settings))
-    config.left_to_divide(len(config.parties))
+    config.left_to_divide(len(config.parties))  # This refuses base fees that exceed the budget.
     data = load_data(config)
     statement = Statement(measure(config, data, progress), config)
-    statement["statement"] = parent and str(save(statement, parent))
+    statement["statement"] = None if parent is None else str(save(statement, parent))
     # Cells and line numbers are for the caller alone, so they are added after saving.
+    _add_private_details(statement, data)
+    return statement
+
+
+def _add_private_details(statement: Statement, data: VerticalData) -> None:
+    """Add a numeric label's range, dropped rows' line numbers and notes' example cells."""
     labels = data.labels
-    ends = (float(labels.values.min()), float(labels.values.max()))
-    statement["label_range"] = ends if labels.regression else None
+    label_range = (float(labels.values.min()), float(labels.values.max()))
+    statement["label_range"] = label_range if labels.regression else None
     for entry, dropped in zip(statement["dropped"], data.log.dropped, strict=True):
         entry["lines"] = dropped.lines
     statement.examples = {notice.text: notice.with_example for notice in data.log.notices}
-    return statement

@@ -1,4 +1,4 @@
-"""The command line: parse, call one public function, print.
+"""Defines the command line. Each command parses its options, calls one function, and prints.
 
 Commands import what they need when they run, which keeps ``--help`` instant.
 """
@@ -25,13 +25,14 @@ app = typer.Typer(
 
 
 def _print_version(wanted: bool) -> None:
+    """Print the version and exit, if ``--version`` was given."""
     if wanted:
         print(f"fedsweep {__version__}")
         raise typer.Exit
 
 
 @app.callback()
-def _options(
+def _global_options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
@@ -44,18 +45,33 @@ def _options(
     """
 
 
+# --help lists the commands in this order.
 for _command in (
-    *(sweeps.init, sweeps.plan, sweeps.check, sweeps.run, sweeps.status, sweeps.rerun),
-    *(sweeps.ui, sweeps.sync),
-    *(results.report, results.export, results.payout, sweeps.tune),
-    *(partners.value, partners.dictionary, partners.summary, partners.verify, partners.rename),
-    *(vertical.divide, vertical.vertical),
+    sweeps.init,
+    sweeps.plan,
+    sweeps.check,
+    sweeps.run,
+    sweeps.status,
+    sweeps.rerun,
+    sweeps.ui,
+    sweeps.sync,
+    results.report,
+    results.export,
+    results.payout,
+    sweeps.tune,
+    partners.value,
+    partners.dictionary,
+    partners.summary,
+    partners.verify,
+    partners.rename,
+    vertical.divide,
+    vertical.vertical,
 ):
     app.command(cls=getattr(_command, "command", Command))(_command)
 
 
 def main() -> None:
-    """Exit 0 when done, 1 when some work failed, 2 on bad input."""
+    """Run the command line. It exits with 0 when done, 1 if some work failed, 2 on bad input."""
     # Importing Ray and MLflow makes so many objects that scanning them takes a second.
     gc.set_threshold(100_000)
     open_streams()

@@ -1,4 +1,4 @@
-"""Options that commands take from the models that check them, so that each is listed once."""
+"""Builds commands' options from the models that validate them, so that each is listed once."""
 
 import inspect
 import pkgutil
@@ -13,51 +13,67 @@ TABLES_PANEL = "Reading tables"
 
 
 class Command(TyperCommand):
-    """A command whose function takes further options as keywords, and only those that were given.
+    """A command with extra options, which its function gets as keywords only if they were given.
 
-    They are listed when the command is used, so ``fedsweep --help`` imports none of the models.
+    The extra options are built when the command is used, so ``fedsweep --help`` imports none of the
+    models that define them.
     """
 
     @staticmethod
-    def more() -> Iterable[TyperOption]:
+    def build_extra_options() -> Iterable[TyperOption]:
+        """Return the options that the function's signature lacks. By default there are none."""
         return ()
 
     def make_context(self, *args: Any, **settings: Any) -> click.Context:
-        self.further = list(type(self).more())
-        self.params = [*self.further, *self.params]
+        """Add the extra options to the command, and then parse its arguments into a context."""
+        self.extra_options = list(type(self).build_extra_options())
+        self.params = [*self.extra_options, *self.params]
         return super().make_context(*args, **settings)
 
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
-        """Click would keep only the last value of an option that is given twice."""
-        given = Counter(self.make_parser(context).parse_args(list(args))[2])
-        for each, count in given.items():
-            if count > 1 and isinstance(each, click.Option) and not (each.multiple or each.is_flag):
-                context.fail(f"{each.opts[0]} is given {count} times, and it takes one value.")
+        """Parse the arguments, and refuse an option that takes one value but is given twice."""
+        # Click by itself would silently keep the last value.
+        _, _, given = self.make_parser(context).parse_args(list(args))
+        for parameter, count in Counter(given).items():
+            if not isinstance(parameter, click.Option) or parameter.multiple or parameter.is_flag:
+                continue
+            if count > 1:
+                context.fail(f"{parameter.opts[0]} is given {count} times, and it takes one value.")
         return super().parse_args(context, args)
 
     def invoke(self, context: click.Context) -> Any:
-        for each in self.further:
-            if context.params[each.name] in (None, ()):
-                del context.params[each.name]
+        """Call the command's function, leaving out the extra options that were not given."""
+        for extra in self.extra_options:
+            if context.params[extra.name] in (None, ()):
+                del context.params[extra.name]
         return super().invoke(context)
 
 
-def with_options(more: Callable[[], Iterable[TyperOption]]) -> Callable[[Any], Any]:
-    """Decorate a function that ends in ``**options``."""
+def with_options(build_options: Callable[[], Iterable[TyperOption]]) -> Callable[[Any], Any]:
+    """Return a decorator that gives a command the extra options that ``build_options`` returns.
+
+    The command's function must end in ``**options``, where it receives those that were given.
+    """
 
     def decorate(function: Any) -> Any:
-        *own, _ = inspect.signature(function).parameters.values()
-        function.__signature__ = inspect.Signature(own)
-        function.command = type("Command", (Command,), {"more": more})
+        """Hide ``**options`` from Typer, and attach a class of command that adds the options."""
+        *named_parameters, _ = inspect.signature(function).parameters.values()
+        function.__signature__ = inspect.Signature(named_parameters)
+        function.command = type("Command", (Command,), {"build_extra_options": build_options})
         return function
 
     return decorate
 
 
-def option(name: str, metavar: str | None, help: str, **settings: Any) -> TyperOption:
-    """An option for a keyword. Without a ``metavar``, it is a switch."""
+def keyword_option(
+    name: str, metavar: str | None, help: str, negatable: bool = False, **settings: Any
+) -> TyperOption:
+    """Return the option ``--some-name`` for the keyword ``some_name``, with a default of None.
+
+    Without a ``metavar`` it is a switch, and a ``negatable`` switch also has ``--no-some-name``.
+    """
     flag = name.replace("_", "-")
-    flags = f"--{flag}/--no-{flag}" if settings.pop("negatable", False) else f"--{flag}"
+    flags = f"--{flag}/--no-{flag}" if negatable else f"--{flag}"
     return TyperOption(
         param_decls=[name, flags],
         metavar=metavar,
@@ -71,17 +87,36 @@ def option(name: str, metavar: str | None, help: str, **settings: Any) -> TyperO
 def options_of(
     path: str, panel: str | None = None, without: Iterable[str] = ()
 ) -> Iterator[TyperOption]:
-    """The options of the pydantic model at this import path within fedsweep."""
+    """Yield an option for each field of a pydantic model that has a description.
+
+    ``path`` names the model within fedsweep, as in "vertical.config:PayoutConfig". ``panel`` is the
+    heading under which --help lists the options, and ``without`` names fields to leave out.
+    """
     from fedsweep.yamlfile import leaves
 
-    for name, field in pkgutil.resolve_name(f"fedsweep.{path}").model_fields.items():
-        if field.description and name not in without:
-            kinds, extra = set(leaves(field.annotation)), field.json_schema_extra
-            default = f" Default: {field.default}." * bool(type(field.default) in (int, float, str))
-            yield option(
-                *(name, extra["metavar"], field.description + default),
-                type=None if str in kinds else next((k for k in (int, float) if k in kinds), None),
-                multiple=extra["repeats"],
-                negatable=not extra["metavar"] and field.default is None,
-                rich_help_panel=panel,
-            )
+    model = pkgutil.resolve_name(f"fedsweep.{path}")
+    for name, field in model.model_fields.items():
+        if not field.description or name in without:
+            continue
+        metavar = field.json_schema_extra["metavar"]
+        description = field.description
+        if type(field.default) in (int, float, str):
+            description += f" Default: {field.default}."
+        yield keyword_option(
+            name,
+            metavar,
+            description,
+            negatable=not metavar and field.default is None,
+            type=_number_type(set(leaves(field.annotation))),
+            multiple=field.json_schema_extra["repeats"],
+            rich_help_panel=panel,
+        )
+
+
+def _number_type(allowed: set[Any]) -> type | None:
+    """Return int or float if a field with these types takes only numbers, or None to keep text."""
+    if str in allowed:
+        return None
+    if int in allowed:
+        return int
+    return float if float in allowed else None

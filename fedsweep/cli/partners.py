@@ -1,8 +1,9 @@
-"""Commands for real partners: value, dictionary, summary, verify and rename."""
+"""Defines the commands for real partners: value, dictionary, summary, verify and rename."""
 
 import json
 import shlex
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,22 +12,36 @@ import typer
 import fedsweep
 from fedsweep.cli.options import TABLES_PANEL, options_of, with_options
 from fedsweep.cli.results import print_statement
-from fedsweep.cli.sweeps import Address, AsJson, nearby, resumable
+from fedsweep.cli.sweeps import Address, AsJson, explain_how_to_resume, relative_to_cwd
 from fedsweep.errors import counted, printable
 
-_MOST_SHOWN = 30
+_MAX_DIFFERENCES_LISTED = 30
 
 
-@with_options(
-    lambda: [
-        *options_of("partners.options:ValueOptions"),
-        *options_of("clients.config:TableOptions", TABLES_PANEL),
-    ]
-)
+def _value_options() -> Iterator[Any]:
+    """Yield the options of ``value`` for the valuation, and for reading the partners' tables."""
+    yield from options_of("partners.options:ValueOptions")
+    yield from options_of("clients.config:TableOptions", TABLES_PANEL)
+
+
+def _summary_options() -> Iterator[Any]:
+    """Yield the options for reading the table that a partner summarises."""
+    yield from options_of("partners.summaries.options:SummaryReading", TABLES_PANEL)
+
+
+def _dictionary_options() -> Iterator[Any]:
+    """Yield the options of ``dictionary`` for what to predict, and for reading the table."""
+    yield from options_of("partners.summaries.options:Predicting")
+    yield from _summary_options()
+
+
+@with_options(_value_options)
 def value(
     files: Annotated[
         list[Path],
-        typer.Argument(metavar="FILE...", help="A table, .npz, image folder or summary each."),
+        typer.Argument(
+            metavar="FILE...", help="Each partner's table, .npz, image folder or summary."
+        ),
     ],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: sweeps/value.")] = None,
     address: Address = None,
@@ -41,17 +56,12 @@ def value(
     Example:
       fedsweep value sites/*.csv --label disease --budget 100000
     """
-    with resumable():
+    with explain_how_to_resume():
         statement = fedsweep.value(files, out=out, address=address, **options)
     print_statement(statement, as_json, with_notes=False)  # They were shown before the training.
 
 
-_READING = "partners.summaries.options:SummaryReading", TABLES_PANEL
-
-
-@with_options(
-    lambda: [*options_of("partners.summaries.options:Predicting"), *options_of(*_READING)]
-)
+@with_options(_dictionary_options)
 def dictionary(
     table: Annotated[Path, typer.Argument(help="Any one partner's table.")],
     out: Annotated[Path, typer.Option(metavar="FILE")] = Path("study.yaml"),
@@ -79,11 +89,13 @@ def dictionary(
     )
 
 
-@with_options(lambda: options_of(*_READING))
+@with_options(_summary_options)
 def summary(
     table: Annotated[Path, typer.Argument(help="Your table. It stays with you.")],
     dictionary: Annotated[Path, typer.Option(metavar="FILE", help="The agreed dictionary.")],
-    name: Annotated[str, typer.Option("--name", metavar="NAME", help="Yours, for the statement.")],
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="Your name, as statements will show it.")
+    ],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: NAME.json.")] = None,
     period: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The period that it covers, such as 2026 Q4.")
@@ -97,13 +109,13 @@ def summary(
     ] = False,
     **options: Any,
 ) -> None:
-    """Write the private summary that leaves a partner, and a sheet that says what is in it.
+    """Write a private summary of your table to send out, and a sheet that says what is in it.
 
     \b
     Example:
       fedsweep summary oslo.csv --dictionary study.yaml --name oslo --period "2026 Q4"
     """
-    made = fedsweep.summary(
+    result = fedsweep.summary(
         table,
         dictionary,
         name,
@@ -112,19 +124,22 @@ def summary(
         accept_weaker_privacy=accept_weaker_privacy,
         **options,
     )
-    guarantee = "as exact sums"
-    if made["privacy"]:
-        guarantee = "with ε = {epsilon:g}, δ = {delta:g}".format(**made["privacy"])
-    people = counted(made["people"], "person", "people")
-    print(f"Summarised {counted(made['rows'], 'row')} of {people}, {guarantee}.", flush=True)
-    if made["reused"]:
+    privacy = result["privacy"]
+    if privacy:
+        guarantee = f"with ε = {privacy['epsilon']:g}, δ = {privacy['delta']:g}"
+    else:
+        guarantee = "as exact sums"
+    people = counted(result["people"], "person", "people")
+    print(f"Summarised {counted(result['rows'], 'row')} of {people}, {guarantee}.", flush=True)
+    if result["reused"]:
         print("The ledger already had this summary, so no more privacy was spent.", flush=True)
-    _print_notes(made["notes"])
-    print(f"Send:                         {nearby(Path(made['summary']))}")
-    print(f"For your data protection:     {Path(made['sheet']).as_uri()}")
+    _print_notes(result["notes"])
+    print(f"Send:                         {relative_to_cwd(Path(result['summary']))}")
+    print(f"For your data protection:     {Path(result['sheet']).as_uri()}")
 
 
 def _print_notes(notes: list[str]) -> None:
+    """Print notes to standard error, with any control characters made harmless."""
     for note in notes:
         print(printable(note), file=sys.stderr)
 
@@ -137,7 +152,7 @@ def verify(
         list[Path] | None,
         typer.Argument(
             metavar="[SUMMARY]...",
-            help="Your own, to check that it was used; or all, to check the values too.",
+            help="Your own summary, to check that it was used; or all, to check the values too.",
         ),
     ] = None,
     concept: Annotated[
@@ -147,31 +162,42 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Compute a statement again from its evidence. Exits 1, naming each figure, if any differs."""
-    found = fedsweep.verify(folder, concept=concept, summaries=files or ())
-    lines = []
-    for each in found["statements"]:
-        changed = each["differences"]
-        verdict = "does NOT hold" if changed else "holds: its figures follow from its evidence"
-        lines += [f"{each['folder']} {verdict}.", *(f"  {line}" for line in changed[:_MOST_SHOWN])]
-        more = len(changed) - _MOST_SHOWN
-        lines += [f"  and {more:,} more, which --json lists"] * (more > 0)
-        lines += [f"  Note: {note}" for note in each["notes"]]
-    print(json.dumps(found, indent=2) if as_json else "\n".join(map(printable, lines)))
-    if not found["holds"]:
+    result = fedsweep.verify(folder, concept=concept, summaries=files or ())
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        lines = [line for statement in result["statements"] for line in _verdict_lines(statement)]
+        print("\n".join(map(printable, lines)))
+    if not result["holds"]:
         raise typer.Exit(1)
+
+
+def _verdict_lines(statement: Mapping[str, Any]) -> Iterator[str]:
+    """Yield lines that say whether a verified statement holds, and list what differs in it."""
+    differences = statement["differences"]
+    verdict = "does NOT hold" if differences else "holds: its figures follow from its evidence"
+    yield f"{statement['folder']} {verdict}."
+    for difference in differences[:_MAX_DIFFERENCES_LISTED]:
+        yield f"  {difference}"
+    unlisted = len(differences) - _MAX_DIFFERENCES_LISTED
+    if unlisted > 0:
+        yield f"  and {unlisted:,} more, which --json lists"
+    for note in statement["notes"]:
+        yield f"  Note: {note}"
 
 
 def rename(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A recording's folder.")],
     names: Annotated[list[str], typer.Argument(metavar="OLD=NEW...")],
 ) -> None:
-    """Name a recording's clients, which Flower knows only by node id."""
-    given: dict[str, str] = {}
+    """Name the clients of a recorded federation, which Flower knows only by node id."""
+    renames: dict[str, str] = {}
     for pair in names:
-        # A name that a client has stated may itself hold the sign.
+        # The split is at the last "=", because a name that a client has stated may hold one.
         old, equals, new = (part.strip() for part in pair.rpartition("="))
         if not (old and equals and new):
             raise fedsweep.InputError(f"a name is given as OLD=NEW, not as {pair!r}")
-        if given.setdefault(old, new) != new:
+        if renames.setdefault(old, new) != new:
             raise fedsweep.InputError(f"{old!r} is given two names")
-    print(f"The clients are now {printable(', '.join(fedsweep.rename(folder, given)))}.")
+    clients = fedsweep.rename(folder, renames)
+    print(f"The clients are now {printable(', '.join(clients))}.")

@@ -1,4 +1,4 @@
-"""Commands that read a sweep's record: report, export and payout."""
+"""Defines the commands that read a sweep's stored results: report, export and payout."""
 
 import json
 from collections.abc import Iterator
@@ -8,43 +8,83 @@ from typing import Annotated, Any
 import typer
 
 import fedsweep
-from fedsweep.cli.options import option, options_of, with_options
+from fedsweep.cli.options import keyword_option, options_of, with_options
 from fedsweep.cli.streams import write_data
-from fedsweep.cli.sweeps import AsJson, Folder, TrackingUri, assignments, command, nearby, pairs
+from fedsweep.cli.sweeps import (
+    AsJson,
+    Folder,
+    TrackingUri,
+    assignments,
+    parse_key_values,
+    relative_to_cwd,
+    shell_command,
+)
 
-_CONVENTIONS = {
-    "utility": ("METRIC", "Any that is stored. Default: the first of the config's."),
-    "empty": ("previous|zero|chance|omit", "The empty coalition's worth. Default: previous."),
-    "weights": ("linear|uniform", "The weight of each round. Default: linear."),
-    "concept": ("NAME", "Such as banzhaf, prenucleolus or MODULE:FUNCTION. Default: shapley."),
-}
-
-
-def _report_options() -> Iterator[Any]:
-    yield from (option(name, *words) for name, words in _CONVENTIONS.items())
-    yield option("negatives", "clip|raw", "What becomes of a negative total. Default: clip.")
-    yield option("halting_round", "R", "A fixed halting round. Default: each strategy's.", type=int)
-    yield option("round_scale", "none|unit", "Rescale each round's values. Default: none.")
-    part = "Use only these runs, as in alpha=1. Repeat it for more axes, or for more values of one."
-    yield option("where", "AXIS=VALUE", part, multiple=True)
+_CHOOSING_RUNS_PANEL = "Choosing runs"
 
 
-def _with_where(options: dict[str, Any]) -> dict[str, Any]:
-    return (
-        options | {"where": pairs(options["where"], "--where")} if "where" in options else options
+def _valuation_options() -> Iterator[Any]:
+    """Yield the options that say how coalitions' stored scores become clients' values."""
+    yield keyword_option(
+        "utility", "METRIC", "The stored metric to value by. Default: the first of the config's."
+    )
+    yield keyword_option(
+        "empty", "previous|zero|chance|omit", "The empty coalition's utility. Default: previous."
+    )
+    yield keyword_option("weights", "linear|uniform", "The weight of each round. Default: linear.")
+    yield keyword_option(
+        "concept",
+        "NAME",
+        "The solution concept, such as banzhaf, prenucleolus or MODULE:FUNCTION. Default: shapley.",
     )
 
 
+def _report_options() -> Iterator[Any]:
+    """Yield the options that ``report`` and ``export`` share."""
+    yield from _valuation_options()
+    yield keyword_option(
+        "negatives", "clip|raw", "What becomes of a negative total. Default: clip."
+    )
+    yield keyword_option(
+        "halting_round", "R", "A fixed halting round. Default: each strategy's.", type=int
+    )
+    yield keyword_option("round_scale", "none|unit", "Rescale each round's values. Default: none.")
+    yield keyword_option(
+        "where",
+        "AXIS=VALUE",
+        "Use only these runs, as in alpha=1. Repeat it for more axes, or for more values of one.",
+        multiple=True,
+    )
+
+
+def _parse_where(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options with any ``--where AXIS=VALUE`` parsed into lists of values by axis."""
+    if "where" not in options:
+        return options
+    return options | {"where": parse_key_values(options["where"], "--where")}
+
+
 def _payout_options() -> Iterator[Any]:
+    """Yield the options of ``payout`` for the terms, the valuation and the choice of runs."""
     from fedsweep.results.axes import AXES
 
     yield from options_of("statements.terms:Terms", without=["budget"])
-    yield from (option(name, *words) for name, words in _CONVENTIONS.items())
-    yield option("halting_round", "R", "The last round that counts. Default: all.", type=int)
-    yield option("run", "ID", "Pay by this run alone.", rich_help_panel="Choosing runs")
-    for axis in (axis for axis in AXES if axis.key):
-        settings = {"type": axis.dtype.to_python(), "rich_help_panel": "Choosing runs"}
-        yield option(axis.name, "VALUE", "Choose runs by this axis.", **settings)
+    yield from _valuation_options()
+    yield keyword_option(
+        "halting_round", "R", "The last round that counts. Default: all.", type=int
+    )
+    yield keyword_option(
+        "run", "ID", "Pay by this run alone.", rich_help_panel=_CHOOSING_RUNS_PANEL
+    )
+    for axis in AXES:
+        if axis.key:
+            yield keyword_option(
+                axis.name,
+                "VALUE",
+                "Choose runs by this axis.",
+                type=axis.dtype.to_python(),
+                rich_help_panel=_CHOOSING_RUNS_PANEL,
+            )
 
 
 @with_options(_report_options)
@@ -56,17 +96,17 @@ def report(
     tracking_uri: TrackingUri = None,
     **options: Any,
 ) -> None:
-    """Write DIR/report/: index.html, figures, CSV and LaTeX tables.
+    """Write a sweep's report to DIR/report/: index.html, figures, and CSV and LaTeX tables.
 
     Here and in export, the config's `report` section takes the place of the defaults.
     """
-    written = fedsweep.report(folder, out=out, tracking_uri=tracking_uri, **_with_where(options))
+    written = fedsweep.report(folder, out=out, tracking_uri=tracking_uri, **_parse_where(options))
     print(f"{written['summary']}\n\nReport:  {Path(written['report']).as_uri()}")
 
 
 @with_options(_report_options)
 def export(folder: Folder, table: str, **options: Any) -> None:
-    """Print a table as CSV.
+    """Print one of a sweep's tables as CSV.
 
     TABLE is runs, clients, utilities, shapley, measures, contributions, shares, distances,
     optimal_rounds, discrepancies, noise or methods. For a vertical study it is runs, parties,
@@ -75,7 +115,7 @@ def export(folder: Folder, table: str, **options: Any) -> None:
     from fedsweep.api.reading import export_pieces
     from fedsweep.pages.tabular import to_csv
 
-    for number, piece in enumerate(export_pieces(folder, table, **_with_where(options))):
+    for number, piece in enumerate(export_pieces(folder, table, **_parse_where(options))):
         if not write_data(to_csv(piece, header=number == 0)):
             break
 
@@ -97,25 +137,27 @@ def payout(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Divide a budget among one federation's clients; save a statement.
+    """Divide a budget among one federation's clients, and save a statement.
 
     Where several strategies or replicates are chosen, the amounts follow their mean shares.
     """
-    options |= {"where": assignments(where, "--where"), "rounds": _period(rounds)}
+    options |= {"where": assignments(where, "--where"), "rounds": _parse_rounds(rounds)}
     print_statement(fedsweep.payout(folder, budget, out=out, **options), as_json)
 
 
 def print_statement(statement: Any, as_json: bool, with_notes: bool = True) -> None:
+    """Print a statement as JSON or as text. The text ends with where it was saved, if it was."""
     from fedsweep.statements.text import as_text
 
     print(json.dumps(statement, indent=2) if as_json else as_text(statement, with_notes))
     if statement["statement"] and not as_json:
         folder = Path(statement["statement"].removesuffix("statement.html"))
         print(f"\nStatement:  {(folder / 'statement.html').as_uri()}")
-        print(f"Check it:   {command('verify', nearby(folder))}")
+        print(f"Check it:   {shell_command('verify', relative_to_cwd(folder))}")
 
 
-def _period(rounds: str | None) -> tuple[int, int] | None:
+def _parse_rounds(rounds: str | None) -> tuple[int, int] | None:
+    """Parse a range such as "1:10" into its first and last round. None stays None."""
     if rounds is None:
         return None
     first, _, last = rounds.partition(":")

@@ -1,4 +1,4 @@
-"""Commands that plan, run and watch sweeps."""
+"""Defines the commands that plan, run and watch sweeps, and options that commands share."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ import fedsweep
 from fedsweep.errors import counted, duration, headline, printable, printable_lines
 from fedsweep.signals import wait_until
 
-_MOST_TITLES = 8
+_MAX_RUNS_LISTED = 8
 
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="A sweep's YAML file.")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A sweep's folder.")]
@@ -36,63 +36,67 @@ TrackingUri = Annotated[
 NoReport = Annotated[bool, typer.Option("--no-report", help="Do not write the report.")]
 
 
-def pairs(settings: list[str] | None, option: str) -> dict[str, list[Any]]:
-    """Each key's values, from options of the form KEY=VALUE."""
+def parse_key_values(settings: list[str] | None, option: str) -> dict[str, list[Any]]:
+    """Parse KEY=VALUE settings into a list of values for each key. Errors name the ``option``."""
     from fedsweep.yamlfile import parse_value
 
-    found: dict[str, list[Any]] = {}
+    values_by_key: dict[str, list[Any]] = {}
     for setting in settings or ():
         key, equals, value = setting.partition("=")
         if not equals or not key.strip():
             raise fedsweep.InputError(f"{option} takes KEY=VALUE, not {setting!r}")
-        found.setdefault(key.strip(), []).append(parse_value(value))
-    return found
+        values_by_key.setdefault(key.strip(), []).append(parse_value(value))
+    return values_by_key
 
 
 def assignments(settings: list[str] | None, option: str = "--set") -> dict[str, Any]:
-    found = pairs(settings, option)
-    for key in (key for key, values in found.items() if len(values) > 1):
-        raise fedsweep.InputError(f"{option} gives {key} twice, and it takes one value")
-    return {key: value for key, (value,) in found.items()}
+    """Parse KEY=VALUE settings into a dict, and refuse a key that is given twice."""
+    assigned = {}
+    for key, values in parse_key_values(settings, option).items():
+        if len(values) > 1:
+            raise fedsweep.InputError(f"{option} gives {key} twice, and it takes one value")
+        assigned[key] = values[0]
+    return assigned
 
 
-def command(*words: object) -> str:
-    """A command to paste, spelt the way this one was called."""
+def shell_command(*words: object) -> str:
+    """Return a fedsweep command to paste into a shell, with the program named as it was called."""
     called = Path(sys.argv[0])
     on_path = called.name != "fedsweep" or shutil.which("fedsweep") == str(called.absolute())
     return shlex.join(["fedsweep" if on_path else sys.argv[0], *map(str, words)])
 
 
-def nearby(path: Path) -> Path:
-    """The path from the current folder, if it lies within that."""
+def relative_to_cwd(path: Path) -> Path:
+    """Return a path relative to the current folder if it lies within that, or else unchanged."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 @contextlib.contextmanager
-def resumable() -> Iterator[None]:
-    """On an interrupt or a failed write, say how to go on."""
-    again = f"Finished shards are saved. To resume: {command(*sys.argv[1:])}"
+def explain_how_to_resume() -> Iterator[None]:
+    """Tell the user how to resume if the ``with`` block is interrupted or raises an OSError."""
+    advice = f"Finished shards are saved. To resume: {shell_command(*sys.argv[1:])}"
     try:
         yield
     except KeyboardInterrupt:
         with contextlib.suppress(OSError):  # After SIGHUP there is no terminal.
-            print(f"\nInterrupted. {again}", file=sys.stderr)
+            print(f"\nInterrupted. {advice}", file=sys.stderr)
         raise typer.Exit(130) from None
     except OSError as error:
-        raise OSError(f"{error.strerror or error}. {again}") from error
+        raise OSError(f"{error.strerror or error}. {advice}") from error
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
-    """Copy the example configs and cluster.yaml out for editing."""
+    """Copy the example configs and cluster.yaml into a folder, for editing."""
     written = fedsweep.init(folder)
-    print(
-        "\n".join(map(str, written)) or "The examples are there already, and were left as they are."
-    )
-    print(f"Next: {command('run', folder / 'configs' / 'quickstart.yaml')}", file=sys.stderr)
+    for path in written:
+        print(path)
+    if not written:
+        print("The examples are there already, and were left as they are.")
+    print(f"Next: {shell_command('run', folder / 'configs' / 'quickstart.yaml')}", file=sys.stderr)
 
 
 def plan(config: Config, settings: Settings = None, as_json: AsJson = False) -> None:
-    """Count a config's runs, shards and work, and say what it cannot show."""
+    """Count a sweep's runs and work without running it, and warn of what it cannot show."""
     counts = fedsweep.plan(config, assignments(settings))
     if as_json:
         print(json.dumps(counts, indent=2))
@@ -105,6 +109,7 @@ def plan(config: Config, settings: Settings = None, as_json: AsJson = False) -> 
 
 
 def _print_cautions(cautions: list[str]) -> None:
+    """Print each caution as a note, wrapped to 100 columns."""
     for caution in cautions:
         print(textwrap.fill(f"Note: {caution}", 100, subsequent_indent="  "))
 
@@ -115,25 +120,35 @@ def check(
     """Read the data, try the work on each kind of node, and say how long `run` will take."""
     overrides = assignments(settings)
     with contextlib.redirect_stdout(sys.stderr):  # A user's model may print.
-        found = fedsweep.check(config, address=address, overrides=overrides)
+        estimate = fedsweep.check(config, address=address, overrides=overrides)
     if as_json:
-        print(json.dumps(found, indent=2))
-        return
-    runs, shards = counted(found["runs"], "run"), counted(found["shards"], "shard")
-    print(f"{found['name']}: {runs} in {shards}")
-    for name, facts in found["datasets"].items():
-        print(f"  {name}: {', '.join(f'{key} {_shown(value)}' for key, value in facts.items())}")
-    for node in found["nodes"]:
+        print(json.dumps(estimate, indent=2))
+    else:
+        _print_estimate(estimate)
+
+
+def _print_estimate(estimate: Mapping[str, Any]) -> None:
+    """Print what ``check`` found: the datasets, the nodes, and how long the sweep will take."""
+    runs = counted(estimate["runs"], "run")
+    shards = counted(estimate["shards"], "shard")
+    print(f"{estimate['name']}: {runs} in {shards}")
+    for name, facts in estimate["datasets"].items():
+        description = ", ".join(f"{key} {_format_fact(value)}" for key, value in facts.items())
+        print(f"  {name}: {description}")
+    for node in estimate["nodes"]:
         print(
             f"  {node['count']} × {node['kind']}: {counted(node['slots'], 'shard')} at once; "
             f"one such node trains it all in {duration(node['node_seconds'])}"
         )
-    parts = ", ".join(f"{name} {duration(s)}" for name, s in found["parts"].items() if s >= 1)
-    print(f"About {duration(found['seconds'])} on the nodes now running ({parts}).")
-    _print_cautions(found["cautions"])
+    parts = ", ".join(
+        f"{name} {duration(seconds)}" for name, seconds in estimate["parts"].items() if seconds >= 1
+    )
+    print(f"About {duration(estimate['seconds'])} on the nodes now running ({parts}).")
+    _print_cautions(estimate["cautions"])
 
 
-def _shown(fact: object) -> str:
+def _format_fact(fact: object) -> str:
+    """Write a fact about a dataset: a shape as 1×28×28, a count as 60,000, and text as it is."""
     if isinstance(fact, list):
         return "×".join(map(str, fact))
     return f"{fact:,}" if isinstance(fact, int) else str(fact)
@@ -148,13 +163,13 @@ def run(
     settings: Settings = None,
     no_report: NoReport = False,
 ) -> None:
-    """Run what is missing, log it to MLflow, write the report."""
+    """Compute a sweep's missing runs, log them to MLflow, and write the report."""
     overrides = assignments(settings)
-    with resumable():
+    with explain_how_to_resume():
         state = fedsweep.run(
             config, out, address=address, overrides=overrides, report=not no_report
         )
-    _conclude(state, address)
+    _print_outcome(state, address)
 
 
 def rerun(
@@ -169,26 +184,36 @@ def rerun(
 
     This runs the folder's code, so you must trust it.
     """
-    options: dict[str, Any] = {"overrides": assignments(settings), "report": not no_report}
-    with resumable():
-        state = fedsweep.rerun(folder, shard, address=address, tracking_uri=tracking_uri, **options)
-    _conclude(state, address)
+    overrides = assignments(settings)
+    with explain_how_to_resume():
+        state = fedsweep.rerun(
+            folder,
+            shard,
+            address=address,
+            overrides=overrides,
+            report=not no_report,
+            tracking_uri=tracking_uri,
+        )
+    _print_outcome(state, address)
 
 
-def _conclude(state: Mapping[str, Any], address: str | None) -> None:
-    folder = nearby(Path(state["folder"]))
+def _print_outcome(state: Mapping[str, Any], address: str | None) -> None:
+    """Print a sweep's summary, its status and what to do next. Exit with 1 if any run failed."""
+    folder = relative_to_cwd(Path(state["folder"]))
     if "summary" in state:
         print(state["summary"], end="\n\n")
     _print_status(state)
     if "report" in state:
         print(f"Report:  {Path(state['report']).as_uri()}")
-    print(f"MLflow:  {command('ui', folder)}")
+    print(f"MLflow:  {shell_command('ui', folder)}")
     if state["runs"]["failed"]:
-        print(f"Retry:   {command('rerun', folder, *(['--address', address] if address else []))}")
+        cluster = ["--address", address] if address else []
+        print(f"Retry:   {shell_command('rerun', folder, *cluster)}")
         raise typer.Exit(1)
 
 
 def _print_status(state: Mapping[str, Any]) -> None:
+    """Print the counts of a sweep's runs, and any recordings, damaged files and failures."""
     runs = state["runs"]
     diverged = f" ({state['diverged']:,} diverged)" if state["diverged"] else ""
     print(
@@ -200,28 +225,34 @@ def _print_status(state: Mapping[str, Any]) -> None:
         False: "not ended, so still running or interrupted",
         None: "not known to have ended",
     }
-    for each in state.get("recordings", ()):
+    for recording in state.get("recordings", ()):
         print(
-            f"replicate {each['replicate']} of {each['strategy']}: "
-            f"{counted(each['rounds'], 'round')}, {endings[each['ended']]}"
+            f"replicate {recording['replicate']} of {recording['strategy']}: "
+            f"{counted(recording['rounds'], 'round')}, {endings[recording['ended']]}"
         )
     if state["superseded"]:
         print(f"{state['superseded']:,} stored runs have other settings: kept, but not reported")
     for path in state["damaged"]:
         print(f"damaged, to be run again: {path}")
     for failure in state["failures"]:
-        print(
-            f"shard {failure['shard']}, {len(failure['runs'])} failed: "
-            f"{printable_lines(headline(failure['error']))}"
-        )
-        for title in failure["titles"][:_MOST_TITLES]:
-            print(f"  run: {printable(title)}")
-        if (more := len(failure["titles"]) - _MOST_TITLES) > 0:
-            print(f"  and {more:,} more, which --json lists")
+        _print_failure(failure)
+
+
+def _print_failure(failure: Mapping[str, Any]) -> None:
+    """Print a failed shard's error, and the first few of the runs that it stopped."""
+    print(
+        f"shard {failure['shard']}, {len(failure['runs'])} failed: "
+        f"{printable_lines(headline(failure['error']))}"
+    )
+    for title in failure["titles"][:_MAX_RUNS_LISTED]:
+        print(f"  run: {printable(title)}")
+    unlisted = len(failure["titles"]) - _MAX_RUNS_LISTED
+    if unlisted > 0:
+        print(f"  and {unlisted:,} more, which --json lists")
 
 
 def status(folder: Folder, as_json: AsJson = False) -> None:
-    """Show progress and each failure's cause. Works during a run."""
+    """Show a sweep's progress and the cause of each failure, even while it runs."""
     state = fedsweep.status(folder)
     if as_json:
         print(json.dumps(state, indent=2))
@@ -245,7 +276,7 @@ def ui(
 
 
 def sync(folder: Folder, tracking_uri: TrackingUri = None) -> None:
-    """Bring MLflow up to date from the record."""
+    """Bring MLflow up to date with a sweep's stored results."""
     count = fedsweep.sync(folder, tracking_uri=tracking_uri)
     print(f"MLflow holds all {count:,} recorded runs.")
 
@@ -259,12 +290,12 @@ def tune(
     address: Address = None,
     settings: Settings = None,
 ) -> None:
-    """Search each strategy's settings with Ray Tune; write a config of the winners."""
+    """Search each strategy's settings with Ray Tune, and write a config with the best ones."""
     overrides = assignments(settings)
-    with resumable():
+    with explain_how_to_resume():
         result = fedsweep.tune(config, out, address=address, overrides=overrides)
     print(result["summary"])
-    print(f"\nMLflow:  {command('ui', result['folder'])}")
-    print(f"Next:    {command('run', result['config'])}")
+    print(f"\nMLflow:  {shell_command('ui', result['folder'])}")
+    print(f"Next:    {shell_command('run', result['config'])}")
     if result["failed"]:
         raise typer.Exit(1)

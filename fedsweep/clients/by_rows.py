@@ -1,4 +1,4 @@
-"""Named clients' examples as the sums by which their rows are valued."""
+"""Turns named clients' examples into the sums by which their rows are valued."""
 
 from itertools import compress
 
@@ -14,52 +14,55 @@ from fedsweep.games.shares import ROUNDING, to_shares
 from fedsweep.tables.encoding import MAX_CATEGORIES, Column
 from fedsweep.tables.stacking import TEST
 
-MAX_FEATURES, MAX_PRODUCTS = 2000, 60_000_000
-_FEWEST_NONLINEAR, _ROWS_A_FEATURE = 20, 3
-_SURE, _SIGNIFICANT = 0.75, 2.5
-"""Labels look random if so many redraws are negative, and under so many standard errors agree."""
+MAX_FEATURES = 2000
+MAX_PRODUCTS = 60_000_000
+"""The most entries that all partners' matrices of sums of products may have together."""
+_MIN_NONLINEAR_FEATURES = 20
+_MIN_ROWS_PER_FEATURE = 3
+
+_HARM_QUANTILE = 0.75
+"""A client is harmful if its value is negative in at least this fraction of the simulations."""
+_SIGNIFICANT_Z_SCORE = 2.5
+"""Labels that are predicted fewer standard errors above chance than this may be random."""
 
 
 def consortium_of(sites: Sites, label: str | None) -> Consortium:
-    """The scales are those of all the clients' rows, as a dictionary would have agreed them."""
-    kind, images, columns = _kind(sites), sites.images, sites.examples
-    if isinstance(columns, np.ndarray):
-        x = image_features(columns) if images else columns
-        columns = [Column(f"x{at}", values) for at, values in enumerate(x.T, 1)]
-    own = slice(sites.rows.sum())  # The clients' rows come before any of a test set.
-    variables, cells = zip(*(_variable(column, own) for column in columns), strict=True)
-    linear = Design(variables).linear
-    room = min(NONLINEAR, own.stop // _ROWS_A_FEATURE - linear)
-    design = Design(variables, room * (room >= _FEWEST_NONLINEAR and not images))
-    width = design.width + len(sites.classes)
-    if (
-        len(sites.classes) > MAX_CLASSES
-        or linear > MAX_FEATURES
-        or len(sites.clients) * width**2 > MAX_PRODUCTS
-    ):
-        raise InputError(
-            f"{linear:,} features and {len(sites.classes):,} classes at {len(sites.clients)} "
-            "partners are too many to value by rows; leave out columns, or pass --method retrain"
-        )
+    """Return the means and sums of products of each client's rows, and of any test set.
+
+    Columns are scaled by all the clients' rows together, as a dictionary that they had agreed on
+    would scale them. ``label`` is the name of the predicted column, if the data are tables.
+    """
+    kind = _outcome_kind(sites)
+    columns = _as_columns(sites)
+    client_rows = slice(sites.rows.sum())  # The clients' rows come before any of a test set.
+    variables, cells = zip(*(_fit_variable(column, client_rows) for column in columns), strict=True)
+    design = _choose_design(sites, variables)
+    _check_size(sites, design)
     labels = sites.labels
     if sites.regression:
-        labels = (labels - labels[own].mean()) / labels[own].std()
+        labels = (labels - labels[client_rows].mean()) / labels[client_rows].std()
 
-    def summed(owner: int) -> Sums:
-        start, last = np.flatnonzero(sites.owners == owner)[[0, -1]]
-        rows = slice(start, last + 1)  # Each owner's rows lie together.
-        y = np.eye(len(sites.classes))[labels[rows]] if kind == "classes" else labels[rows, None]
-        times, groups = (None if a is None else a[rows] for a in (sites.times, sites.groups))
-        found = Rows([column[rows] for column in cells], y.astype(float), times, groups)
-        missing = np.mean([column.blank(rows).mean() for column in columns])
-        return sums_of(found, design, kind, float(missing))
+    def sum_rows_of(owner: int) -> Sums:
+        """Return the sums of one client's rows, or of the test set's if ``owner`` is ``TEST``."""
+        first, last = np.flatnonzero(sites.owners == owner)[[0, -1]]
+        span = slice(first, last + 1)  # Each owner's rows lie together.
+        y = np.eye(len(sites.classes))[labels[span]] if kind == "classes" else labels[span, None]
+        rows = Rows(
+            cells=[column[span] for column in cells],
+            labels=y.astype(float),
+            times=None if sites.times is None else sites.times[span],
+            groups=None if sites.groups is None else sites.groups[span],
+        )
+        missing = np.mean([column.blank(span).mean() for column in columns])
+        return sums_of(rows, design, kind, float(missing))
 
-    partners = {name: summed(owner) for owner, name in enumerate(sites.clients)}
-    test = None if sites.drawn else summed(TEST)
-    return Consortium(label, kind, partners, linear, design.nonlinear, test)
+    partners = {name: sum_rows_of(owner) for owner, name in enumerate(sites.clients)}
+    test = None if sites.drawn else sum_rows_of(TEST)
+    return Consortium(label, kind, partners, design.linear, design.nonlinear, test)
 
 
-def _kind(sites: Sites) -> Kind:
+def _outcome_kind(sites: Sites) -> Kind:
+    """Return whether the label is a time to an event, a number, two classes or more classes."""
     if sites.times is not None:
         return "time"
     if sites.regression:
@@ -67,39 +70,94 @@ def _kind(sites: Sites) -> Kind:
     return "two classes" if len(sites.classes) == 2 else "classes"
 
 
-def _ridge(sites: Sites) -> Ridge | None:
-    """None for clients that are too large or too uniform to value by rows."""
-    try:
-        return consortium_of(sites, None).ridge(sites.images or len(sites.classes) > 2)[0]
-    except InputError:
-        return None
+def _as_columns(sites: Sites) -> list[Column]:
+    """Return the examples as a table's columns. Images first become random filters' responses."""
+    if not isinstance(sites.examples, np.ndarray):
+        return sites.examples
+    x = image_features(sites.examples) if sites.images else sites.examples
+    return [Column(f"x{number}", values) for number, values in enumerate(x.T, 1)]
 
 
-def shares_by_rows(sites: Sites) -> list[float] | None:
-    return None if (ridge := _ridge(sites)) is None else to_shares(ridge.values, "clip").tolist()
+def _fit_variable(column: Column, client_rows: slice) -> tuple[Variable, np.ndarray]:
+    """Return how to turn a column into features, judged by ``client_rows``, and all of its cells.
 
-
-def with_random_labels(sites: Sites) -> list[str]:
-    """The clients whose labels everyone's model cannot predict, and whose rows lower its gain.
-
-    Shuffled labels point the right way by chance, and a model trained on them alone then ranks test
-    rows well. With few columns, retraining would pay that a fifth of the budget.
+    A numeric column gets its mean and standard deviation. The categories of any other column are
+    numbered again, with the most frequent first.
     """
-    if (ridge := _ridge(sites)) is None or ridge.values.sum() <= Z * ridge.gain_error:
-        return []
-    harms = np.quantile(ridge.redrawn(100), _SURE, axis=0) < -ROUNDING
-    return list(compress(sites.clients, harms & (ridge.agreement < _SIGNIFICANT)))
-
-
-def _variable(column: Column, own: slice) -> tuple[Variable, np.ndarray]:
     if column.categories:
-        counts = np.bincount(column.values[own], minlength=column.categories)
+        counts = np.bincount(column.values[client_rows], minlength=column.categories)
         ranks = np.argsort(np.argsort(-counts, kind="stable"))
         levels = min(MAX_CATEGORIES, int(np.count_nonzero(counts)))
         return Variable(column.name, levels=levels), ranks[column.values]
-    values = column.values[own]
+
+    values = column.values[client_rows]
     known = values[~np.isnan(values)].astype(float)
-    largest = np.abs(known).max(initial=0) or 1.0  # It keeps the squares finite.
-    centre, scale = ((known / largest).mean(), (known / largest).std()) if len(known) else (0, 0)
-    centre, scale = centre * largest, (scale or 1) * largest
-    return Variable(column.name, centre, scale, flagged=len(known) < len(values)), column.values
+    largest = np.abs(known).max(initial=0) or 1.0  # Dividing by this keeps the squares finite.
+    mean = (known / largest).mean() if len(known) else 0
+    deviation = (known / largest).std() if len(known) else 0
+    variable = Variable(
+        column.name,
+        centre=mean * largest,
+        scale=(deviation or 1) * largest,
+        flagged=len(known) < len(values),
+    )
+    return variable, column.values
+
+
+def _choose_design(sites: Sites, variables: tuple[Variable, ...]) -> Design:
+    """Return the variables' features, with as many random non-linear ones as the rows allow."""
+    linear = Design(variables).linear
+    nonlinear = min(NONLINEAR, sites.rows.sum() // _MIN_ROWS_PER_FEATURE - linear)
+    if nonlinear < _MIN_NONLINEAR_FEATURES or sites.images:
+        nonlinear = 0
+    return Design(variables, nonlinear)
+
+
+def _check_size(sites: Sites, design: Design) -> None:
+    """Refuse more classes, features or partners than can be valued by rows."""
+    width = design.width + len(sites.classes)
+    if (
+        len(sites.classes) > MAX_CLASSES
+        or design.linear > MAX_FEATURES
+        or len(sites.clients) * width**2 > MAX_PRODUCTS
+    ):
+        raise InputError(
+            f"{design.linear:,} features and {len(sites.classes):,} classes at "
+            f"{len(sites.clients)} partners are too many to value by rows; leave out columns, or "
+            "pass --method retrain"
+        )
+
+
+def _try_to_fit_ridge(sites: Sites) -> Ridge | None:
+    """Return the ridge model of all clients' rows, or None if they are too large or constant."""
+    pooled = sites.images or len(sites.classes) > 2
+    try:
+        ridge, _ = consortium_of(sites, None).ridge(pooled)
+    except InputError:
+        return None
+    return ridge
+
+
+def shares_by_rows(sites: Sites) -> list[float] | None:
+    """Return each client's share of what a ridge model of all their rows explains.
+
+    The result is None if the data are too large, or vary too little, to be valued in this way.
+    """
+    ridge = _try_to_fit_ridge(sites)
+    if ridge is None:
+        return None
+    return to_shares(ridge.values, "clip").tolist()
+
+
+def clients_with_random_labels(sites: Sites) -> list[str]:
+    """Return the clients whose labels a model of all rows cannot predict, and who make it worse.
+
+    Shuffled labels point the right way by chance, and a model trained on them alone then ranks test
+    rows well. With few columns, retraining would pay such a client a fifth of the budget.
+    """
+    ridge = _try_to_fit_ridge(sites)
+    if ridge is None or ridge.values.sum() <= Z * ridge.gain_error:
+        return []
+    harmful = np.quantile(ridge.simulate_values(100), _HARM_QUANTILE, axis=0) < -ROUNDING
+    unpredictable = ridge.prediction_z_scores < _SIGNIFICANT_Z_SCORE
+    return list(compress(sites.clients, harmful & unpredictable))

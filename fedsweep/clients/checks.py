@@ -1,4 +1,4 @@
-"""Checks of named clients beyond the loader's: those of arrays and images, and of the test set."""
+"""Checks named clients' arrays, images and test set, which the loader of tables does not see."""
 
 import hashlib
 from dataclasses import replace
@@ -19,43 +19,58 @@ from fedsweep.tables.options import Spelling
 from fedsweep.tables.repeats import without_copies
 from fedsweep.tables.table import Table
 
-_FEW_TEST_ROWS, _FEW_OF_A_CLASS = 50, 20
-_MOST_COLUMNS = 100
+_FEW_TEST_ROWS = 50
+_FEW_TEST_ROWS_OF_A_CLASS = 20
+_MAX_UNHASHED_COLUMNS = 100
 
 
-def checked_arrays(sites: Sites, options: TableOptions, log: Log, spell: Spelling) -> Sites:
-    """The clients' examples without copies, checked as a table of x1, x2 and so on, and y.
+def check_and_deduplicate(sites: Sites, options: TableOptions, log: Log, spell: Spelling) -> Sites:
+    """Run a table's data checks on the clients' arrays, and return them without duplicates.
 
-    A larger example, such as an image, stands in that table as its hash.
+    The examples are checked as a table with the columns x1, x2 and so on, and the label y. Findings
+    go to ``log``, and a failed check raises an error in which ``spell`` writes the option to use.
     """
     (examples,) = sites.features()
-    x = examples.reshape(len(examples), -1)
-    if examples.ndim > 2 or x.shape[1] > _MOST_COLUMNS:
-        hashes = b"".join(hashlib.blake2b(row.tobytes(), digest_size=12).digest() for row in x)
-        x = np.frombuffer(hashes, np.uint32).reshape(len(x), -1)
-    raw = pl.DataFrame({f"x{k}": column.astype(float) for k, column in enumerate(x.T, 1)})
+    features = _as_frame(examples)
     y = pl.Series("y", sites.labels).cast(pl.Float64)
-    lines = pl.int_range(1, len(x) + 1, eager=True)
-    table = Table(Path("the clients' examples"), raw.with_columns(y), lines, options, log=log)
+    lines = pl.int_range(1, len(examples) + 1, eager=True)
+    table = Table(Path("the clients' examples"), features.with_columns(y), lines, options, log=log)
     table = replace(table, spell=spell, owners=sites.owners)
     log.vouched.update(table.select(options.keep_columns))
+
     if not options.keep_duplicates:
-        if len(rows := without_copies([table], raw.get_columns(), sites.labels)) < len(x):
-            table, labels = table.keep(rows), sites.labels[rows]
-            sites = replace(sites, owners=table.owners, examples=examples[rows], labels=labels)
-        refuse_shared_rows(table, sites.clients, raw.columns, None)
-    columns = [Column.of(table.raw[name]) for name in raw.columns]
+        kept = without_copies([table], features.get_columns(), sites.labels)
+        if len(kept) < len(examples):
+            table = table.keep(kept)
+            sites = replace(
+                sites, owners=table.owners, examples=examples[kept], labels=sites.labels[kept]
+            )
+        refuse_shared_rows(table, sites.clients, features.columns, None)
+
+    columns = [Column.of(table.raw[name]) for name in features.columns]
     label = Labels("y", sites.labels, regression=sites.regression)
     compare_clients(table, sites.clients, columns, label, np.arange(len(table.raw)))
     log.stop_if_in_doubt()
     return sites
 
 
+def _as_frame(examples: np.ndarray) -> pl.DataFrame:
+    """Return examples as the columns x1, x2 and so on. An image or a wide row becomes its hash."""
+    x = examples.reshape(len(examples), -1)
+    if examples.ndim > 2 or x.shape[1] > _MAX_UNHASHED_COLUMNS:
+        hashes = b"".join(hashlib.blake2b(row.tobytes(), digest_size=12).digest() for row in x)
+        x = np.frombuffer(hashes, np.uint32).reshape(len(x), -1)
+    return pl.DataFrame({f"x{k}": column.astype(float) for k, column in enumerate(x.T, 1)})
+
+
 def check_test_set(sites: Sites, dataset: Dataset, log: Log) -> None:
-    """Log the test set's size. ``dataset`` is that of any one seed."""
+    """Refuse a test set with only one label. Otherwise log its size, and warn if it is small.
+
+    ``dataset`` is the split of ``sites`` into training and test rows that any one seed gives.
+    """
     rows = len(dataset.y_test)
     if not dataset.can_be_scored():
-        where = " as the others of their client" * bool(sites.within)
+        where = " as the others of their client" if sites.within else ""
         raise InputError(
             f"all {counted(rows, 'test row')} have the same label{where}, on which no score "
             "means anything; more rows are needed"
@@ -65,6 +80,6 @@ def check_test_set(sites: Sites, dataset: Dataset, log: Log) -> None:
         log.add("few test rows", rows=rows)
     elif not dataset.regression:
         counts = np.bincount(dataset.y_test, minlength=dataset.classes)
-        if counts.min() < _FEW_OF_A_CLASS:
+        if counts.min() < _FEW_TEST_ROWS_OF_A_CLASS:
             rarest = f"that class is {dataset.names[counts.argmin()]!r:.40}"
             log.add("few of a class", example=rarest, rows=int(counts.min()))

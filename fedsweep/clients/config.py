@@ -1,4 +1,4 @@
-"""The settings that say who the clients are, and where their examples come from."""
+"""Defines the settings that say who the clients are, and where their examples come from."""
 
 import os
 import unicodedata
@@ -18,39 +18,43 @@ from fedsweep.yamlfile import Name, Section, listed, option
 
 MAX_CLIENTS = 200
 ARRAY_KEYS = {"keep_duplicates", "keep_columns"}
-"""The keys under ``table`` that also settle doubts about named clients' arrays and images."""
+"""The keys under ``table`` that also override failed data checks of clients' arrays and images."""
+
+_FILES = TypeAdapter(dict[Name, Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]])
+_COUNT = TypeAdapter(Annotated[int, Field(ge=2)])
+_BY_COLUMN_KEYS = {"by", "draw"}
 
 
-def by_stem(files: Sequence[Any]) -> dict[str, str]:
-    """Clients named after their files; or, where those have one name, after their folders."""
+def name_clients_after_files(files: Sequence[Any]) -> dict[str, str]:
+    """Map a client's name to each file. The name is the file's own, without its suffix.
+
+    If all the files have the same name, the clients are named after the files' folders instead.
+    Two files that would still give the same name are refused.
+    """
     paths = [Path(os.path.abspath(str(file))) for file in files]  # noqa: PTH100
     names = [
         path.stem if path.suffix.lower() in (*SUFFIXES, ".npz") else path.name for path in paths
     ]
     if len(set(names)) == 1:
         names = [path.parent.name for path in paths]
-    for name in (name for name in names if names.count(name) > 1):
-        both = [str(file) for file, own in zip(files, names, strict=True) if own == name]
-        twice = f"{both[0]} is given twice" if both[0] == both[1] else None
-        raise InputError(twice or f"{both[0]} and {both[1]} would give two clients one name")
-    return {
-        unicodedata.normalize("NFC", n): str(file) for n, file in zip(names, files, strict=True)
-    }
-
-
-_FILES = TypeAdapter(dict[Name, Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]])
-_BY = {"by", "draw"}
-_COUNT = TypeAdapter(Annotated[int, Field(ge=2)])
+    named_files = [(name, str(file)) for name, file in zip(names, files, strict=True)]
+    for name in names:
+        if names.count(name) > 1:
+            first, second, *_ = [file for other, file in named_files if other == name]
+            if first == second:
+                raise InputError(f"{first} is given twice")
+            raise InputError(f"{first} and {second} would give two clients one name")
+    return {unicodedata.normalize("NFC", name): file for name, file in named_files}
 
 
 class TableOptions(TableFormat, TableUse):
-    """A dataset's ``table`` key: the file's format, and how its rows are used."""
+    """The settings under a dataset's ``table`` key: the file's format and how its rows are used."""
 
     test_share: float = option(TEST_SHARE, "F", "The share of rows to test on.", gt=0, lt=1)
 
 
 class ClientsConfig(Section):
-    """Who the clients are, and how their examples are read.
+    """The settings that say who a dataset's clients are, and how their examples are read.
 
     ``clients`` is a number to partition the examples among, a file for each, or ``{by: COLUMN}``.
     Beside ``by``, ``draw`` is how many of that column's clients each seed takes.
@@ -65,49 +69,65 @@ class ClientsConfig(Section):
     table: TableOptions | None = None
     image_size: int | None = Field(default=None, ge=4, le=1024)
     within: bool | None = None
+    """Whether to score models within each client's test rows, rather than on all rows pooled."""
     random_labels: list[str] | None = None
     """The clients whose labels ``fedsweep value`` found to look random."""
 
     @field_validator("clients", mode="before")
     @classmethod
-    def _count_or_files(cls, given: Any) -> Any:
-        """A union's own errors would name both of its sides."""
-        if isinstance(given, dict) and given.keys() == {"by", "draw"}:
-            _COUNT.validate_python(given["draw"])
-        if isinstance(given, dict | list):
-            return _FILES.validate_python(by_stem(given) if isinstance(given, list) else given)
+    def _validate_count_or_files(cls, given: Any) -> Any:
+        """Validate ``clients`` as a count or as a mapping. A list of files becomes a mapping."""
+        # Each form is checked by itself, because a union's own errors would name both of its sides.
+        if isinstance(given, list):
+            return _FILES.validate_python(name_clients_after_files(given))
+        if isinstance(given, dict):
+            if given.keys() == _BY_COLUMN_KEYS:
+                _COUNT.validate_python(given["draw"])
+            return _FILES.validate_python(given)
         _COUNT.validate_python(given)
         return given
 
     @property
     def named(self) -> bool:
+        """Whether the clients have names and data of their own, rather than parts of a dataset."""
         return isinstance(self.clients, dict)
 
     @property
     def by(self) -> str | None:
-        given = self.clients
-        return given.get("by") if isinstance(given, dict) and given.keys() <= _BY else None
+        """The column that names each row's client, or None if the clients are given otherwise."""
+        if isinstance(self.clients, dict) and self.clients.keys() <= _BY_COLUMN_KEYS:
+            return self.clients.get("by")
+        return None
 
     @property
     def draw(self) -> int | None:
-        given = self.clients if isinstance(self.clients, dict) and self.by else {}
-        return int(float(given["draw"])) if "draw" in given else None
+        """How many of the clients in the column ``by`` each seed samples, or None to use all."""
+        if isinstance(self.clients, dict) and self.by and "draw" in self.clients:
+            return int(float(self.clients["draw"]))
+        return None
 
     @property
     def files(self) -> dict[str, str]:
-        return self.clients if isinstance(self.clients, dict) and not self.by else {}
+        """Each client's file by its name. This is empty unless every client has its own file."""
+        if isinstance(self.clients, dict) and not self.by:
+            return self.clients
+        return {}
 
     @property
     def names(self) -> list[str]:
-        """The clients', unless a column holds them."""
-        return list(map(str, range(self.clients)) if isinstance(self.clients, int) else self.files)
+        """The clients' names or numbers. This is empty if a column of the data holds the names."""
+        if isinstance(self.clients, int):
+            return [str(number) for number in range(self.clients)]
+        return list(self.files)
 
     @property
     def positives(self) -> tuple[str | bool, ...]:
+        """The classes that count as positive, or an empty tuple if none were named."""
         return self.positive or ()
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_client_settings(self) -> Self:
+        """Refuse too many clients, and keys that do not apply to this kind of client or data."""
         count = self.clients if isinstance(self.clients, int) else self.draw or len(self.files)
         if count > MAX_CLIENTS:
             raise InputError(f"clients is {count:,}; the limit is {MAX_CLIENTS}")
@@ -115,15 +135,25 @@ class ClientsConfig(Section):
         if self.within and not self.named:
             raise InputError("within is for named clients, whose test rows are their own")
         if self.test and not self.named:
-            raise InputError("test is for named clients; a dealt dataset has its own test set")
-        read = self.path or self.files
-        given = self.table.model_dump(exclude_defaults=True) if self.table else {}
-        of_tables = given.keys() - ARRAY_KEYS if self.named else self.table
-        if (self.label or self.ignore or of_tables) and not (read and self.label):
+            raise InputError(
+                "test is for named clients; a partitioned dataset has its own test set"
+            )
+        reads_files = self.path or self.files
+        if self._has_table_settings() and not (reads_files and self.label):
             raise InputError("a table needs both its path and its label column")
-        if self.image_size and (self.label or not read):
+        if self.image_size and (self.label or not reads_files):
             raise InputError("image_size applies only to a folder of image files")
         return self
+
+    def _has_table_settings(self) -> bool:
+        """Return whether any setting is given that applies only to tables."""
+        if self.label or self.ignore:
+            return True
+        if not self.table:
+            return False
+        if not self.named:
+            return True
+        return bool(self.table.model_dump(exclude_defaults=True).keys() - ARRAY_KEYS)
 
     def _has_one_source(self) -> bool:
         """Return whether all clients' examples come from one place."""

@@ -1,4 +1,4 @@
-"""All partners' sums together, and the ridge model by which their rows are valued."""
+"""Holds all partners' sums together, and fits the ridge model by which their rows are valued."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,13 +9,17 @@ from fedsweep.clients.ridge import PrivacyNoise, Ridge, Z
 from fedsweep.clients.sums import Kind, Sums
 from fedsweep.errors import InputError
 
-_WORTH_BENDING = 0.05
+_MIN_NONLINEAR_IMPROVEMENT = 0.05
 """Non-linear features must raise the gain by this fraction, and by more than noise."""
 
 
 @dataclass(frozen=True)
 class Consortium:
-    """The partners' sums, in which ``linear`` features come first and then ``nonlinear`` ones."""
+    """The means and sums of products of every partner's rows, and of an optional test set.
+
+    In each partner's sums, ``linear`` features come first, then ``nonlinear`` random ones, and then
+    the label's outputs. ``label`` is the name of the predicted column, if the data are tables.
+    """
 
     label: str | None
     kind: Kind
@@ -25,52 +29,68 @@ class Consortium:
     test: Sums | None = None
 
     def ridge(self, pooled: bool) -> tuple[Ridge, bool]:
-        """The model, and whether it takes the non-linear features."""
-        every = [*self.partners.values(), *filter(None, [self.test])]
+        """Fit a ridge model to all partners. Return it, and whether it uses non-linear features.
+
+        With ``pooled``, rows are centred on everyone's means, so that differences between partners
+        count. Otherwise each partner's rows are centred on its own means.
+        """
+        partners = list(self.partners.values())
         width = self.linear + self.nonlinear
-        counts = np.array([sums.count for sums in self.partners.values()])
-        centre = np.average([sums.means for sums in self.partners.values()], 0, counts)
-        products = np.array([self._centred(sums, centre if pooled else None) for sums in every])
-        varies = products[: len(counts)].sum(axis=0).diagonal() > 1e-9 * counts.sum()
-        if not (varies[: self.linear].any() and varies[width:].any()):
-            which = "the label" if varies[: self.linear].any() else "every column but the label"
-            advice = "; to count differences between partners, pass --pooled" * (not pooled)
-            raise InputError(f"{which} has one value throughout each partner's rows{advice}")
-        variances = [
-            self._noise_variances(sums, centre if pooled else None)
-            for sums in self.partners.values()
-        ]
+        counts = np.array([sums.count for sums in partners])
+        centre = np.average([sums.means for sums in partners], 0, counts) if pooled else None
+        with_test = [*partners, self.test] if self.test else partners
+        products = np.array([self._centred(sums, centre) for sums in with_test])
+        varies = products[: len(partners)].sum(axis=0).diagonal() > 1e-9 * counts.sum()
+        self._check_variation(varies, pooled)
+        variances = [self._noise_variances(sums, centre) for sums in partners]
         privacy = PrivacyNoise(*np.transpose(variances))
 
-        def of(features: int) -> Ridge:
+        def fit_first(features: int) -> Ridge:
+            """Fit a model to the first so many features, leaving out those that are constant."""
             used = np.flatnonzero(varies[:features])
-            own = products[:, (kept := np.r_[used, width : len(varies)])[:, None], kept]
-            test = (own[-1], self.test.count) if self.test else None
-            return Ridge(own[: len(counts)], counts, len(used), test, privacy)
+            with_outputs = np.r_[used, width : len(varies)]
+            selected = products[:, with_outputs[:, None], with_outputs]
+            test = (selected[-1], self.test.count) if self.test else None
+            return Ridge(selected[: len(partners)], counts, len(used), test, privacy)
 
-        straight = of(self.linear)
+        linear_model = fit_first(self.linear)
         if self.nonlinear:
-            bent = of(width)
-            noise = (2 * Z) ** 2 * np.average(bent.noise, 0, counts).mean()
-            if bent.expected - straight.expected > max(_WORTH_BENDING * straight.expected, noise):
-                return bent, True
-        return straight, False
+            nonlinear_model = fit_first(width)
+            if _is_clearly_better(nonlinear_model, linear_model):
+                return nonlinear_model, True
+        return linear_model, False
+
+    def _check_variation(self, varies: np.ndarray, pooled: bool) -> None:
+        """Refuse a constant label or constant features. ``varies`` has a flag for each column."""
+        features_vary = varies[: self.linear].any()
+        label_varies = varies[self.linear + self.nonlinear :].any()
+        if features_vary and label_varies:
+            return
+        constant = "the label" if features_vary else "every column but the label"
+        advice = "" if pooled else "; to count differences between partners, pass --pooled"
+        raise InputError(f"{constant} has one value throughout each partner's rows{advice}")
 
     def _centred(self, sums: Sums, centre: np.ndarray | None) -> np.ndarray:
-        """Two classes are weighted as in the first Newton step of a logistic regression.
+        """Return a partner's sums of products about ``centre``, or if None about its own means.
 
-        Unweighted, a partner with few cases would count as evidence of no effect.
+        About its own means, two classes are weighted as in the first Newton step of a logistic
+        regression. Unweighted, a partner with few cases would count as evidence of no effect.
         """
         if centre is not None:
-            return sums.products + sums.count * np.outer(sums.means - centre, sums.means - centre)
+            offset = sums.means - centre
+            return sums.products + sums.count * np.outer(offset, offset)
         if self.kind != "two classes":
             return sums.products
-        spread = np.sqrt(max(0, sums.products[-1, -1]) / sums.count)
-        weights = np.r_[np.full(len(sums.means) - 1, spread), 1 / max(spread, 1e-6)]
-        return sums.products * np.outer(weights, weights) * (spread > 1e-6)
+        deviation = np.sqrt(max(0, sums.products[-1, -1]) / sums.count)
+        weights = np.r_[np.full(len(sums.means) - 1, deviation), 1 / max(deviation, 1e-6)]
+        has_both_classes = deviation > 1e-6
+        return sums.products * np.outer(weights, weights) * has_both_classes
 
     def _noise_variances(self, sums: Sums, centre: np.ndarray | None) -> tuple[float, float, float]:
-        """Return the privacy noise in a partner's ``_centred`` sums, as ``PrivacyNoise`` has it."""
+        """Return the variances of the privacy noise in a partner's sums about ``centre``.
+
+        The three numbers are the partner's entries of ``PrivacyNoise``, in the order of its fields.
+        """
         noise = sums.noise
         # The partner centred its rows on noisy means, and the product of the two errors remains.
         moment = noise.moment + noise.feature_sum * noise.outcome_sum / sums.count**2
@@ -86,3 +106,10 @@ class Consortium:
         weight = max(rate * (1 - rate), 1e-12)
         rate_variance = noise.outcome_sum * (rate**2 + (1 - rate) ** 2) / sums.count**2
         return moment, noise.gram * weight**2, rate_variance * ((1 - 2 * rate) / weight) ** 2
+
+
+def _is_clearly_better(nonlinear: Ridge, linear: Ridge) -> bool:
+    """Return whether the non-linear model explains enough more than the linear one to be used."""
+    noise = (2 * Z) ** 2 * np.average(nonlinear.residual_variances, 0, nonlinear.counts).mean()
+    improvement = nonlinear.expected_gain - linear.expected_gain
+    return improvement > max(_MIN_NONLINEAR_IMPROVEMENT * linear.expected_gain, noise)

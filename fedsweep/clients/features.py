@@ -1,5 +1,6 @@
-"""From a partner's columns to features, by scales that all partners share."""
+"""Turns a partner's columns or images into features, by scales that all partners share."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,15 +11,22 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fedsweep.seeds import generator
 
 NONLINEAR = 100
-"""The most random features that are added."""
-_FILTERS, _FILTER_SIDE, _GRID, _IMAGE_SIDE = 32, 7, 4, 32
+"""The most random non-linear features that are added to a table's own."""
+
+_FILTERS = 32
+_MAX_FILTER_SIDE = 7
+_POOLED_SIDE = 4
+_IMAGE_SIDE = 32
+"""Larger images are shrunk by a whole factor, to between this many pixels and twice as many."""
+_IMAGES_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
 class Variable:
-    """A column of numbers, or of so many ``levels``.
+    """How one column becomes features: a number is standardised, and a category is one-hot encoded.
 
-    Its cells are floats with NaN for missing, or else the numbers of levels, with −1 for none.
+    ``levels`` is the number of categories, or 0 for a numeric column. Numeric cells are floats,
+    with NaN for a missing value. Categorical cells hold a level's number, or −1 for no level.
     """
 
     name: str
@@ -30,75 +38,124 @@ class Variable:
 
     @property
     def width(self) -> int:
-        return self.levels or 1 + self.flagged
+        """The number of features that the column becomes."""
+        if self.levels:
+            return self.levels
+        return 2 if self.flagged else 1
 
 
 @dataclass(frozen=True)
 class Design:
-    """The variables' own features, and then ``nonlinear`` random ones that no label has shaped."""
+    """A model's features: those of the ``variables``, and then ``nonlinear`` random ReLU units.
+
+    The random units are never trained, so no label has shaped them.
+    """
 
     variables: Sequence[Variable]
     nonlinear: int = 0
 
     @property
     def linear(self) -> int:
+        """The number of features that come directly from the variables."""
         return sum(variable.width for variable in self.variables)
 
     @property
     def width(self) -> int:
+        """The number of all features, linear and non-linear."""
         return self.linear + self.nonlinear
 
     @cached_property
-    def _weights(self) -> np.ndarray:
-        """Drawn by each column's name, so that the columns' order decides nothing."""
-        parts = []
+    def _random_weights(self) -> np.ndarray:
+        """The weights of the random units, (linear features, non-linear features)."""
+        blocks = []
         for variable in self.variables:
-            own = generator("features", variable.name).normal(size=(variable.width, self.nonlinear))
-            own[1:] *= bool(variable.levels)  # A flag for missing has no part in them.
-            parts.append(own)
-        return np.concatenate(parts) / np.sqrt(len(self.variables))
+            # They are drawn by the column's name, so that the columns' order decides nothing.
+            rng = generator("features", variable.name)
+            weights = rng.normal(size=(variable.width, self.nonlinear))
+            if not variable.levels:
+                weights[1:] *= 0  # The flag for a missing number has no part in the random units.
+            blocks.append(weights)
+        return np.concatenate(blocks) / np.sqrt(len(self.variables))
 
     def features(self, cells: Sequence[np.ndarray], rows: slice = slice(None)) -> np.ndarray:
-        """Some of one partner's rows × features. A missing number is that partner's mean."""
-        found = np.empty((self.width, len(cells[0][rows])))
+        """Return the features of some of one partner's ``rows``, as (rows, features).
+
+        ``cells`` has the partner's whole column for each variable. A missing number is replaced by
+        the mean of that column.
+        """
+        features = np.empty((self.width, len(cells[0][rows])))
         ends = np.cumsum([variable.width for variable in self.variables])
         for variable, column, end in zip(self.variables, cells, ends, strict=True):
-            start, own = end - variable.width, column[rows]
+            start = end - variable.width
+            values = column[rows]
             if variable.levels:
-                found[start:end] = own == np.arange(variable.levels)[:, None]
+                features[start:end] = values == np.arange(variable.levels)[:, None]
                 continue
-            if (missing := np.isnan(own)).any():
-                own = np.where(missing, mean_of(column, variable.centre), own)
-            found[start], found[start + 1 : end] = (own - variable.centre) / variable.scale, missing
+            missing = np.isnan(values)
+            if missing.any():
+                values = np.where(missing, _mean_of_known(column, variable.centre), values)
+            features[start] = (values - variable.centre) / variable.scale
+            if variable.flagged:
+                features[start + 1] = missing
         if self.nonlinear:
-            bends = generator("bends").normal(0, 0.5, (self.nonlinear, 1))
-            np.maximum(self._weights.T @ found[: self.linear] + bends, 0, out=found[self.linear :])
-        return found.T
+            biases = generator("bends").normal(0, 0.5, (self.nonlinear, 1))
+            activations = self._random_weights.T @ features[: self.linear] + biases
+            np.maximum(activations, 0, out=features[self.linear :])
+        return features.T
 
 
-def mean_of(column: np.ndarray, otherwise: float) -> float:
+def _mean_of_known(column: np.ndarray, default: float) -> float:
+    """Return the mean of the values that are not NaN, or ``default`` if there are none."""
     known = column[~np.isnan(column)]
-    return float(known.mean()) if len(known) else otherwise
+    return float(known.mean()) if len(known) else default
 
 
 def image_features(images: np.ndarray) -> np.ndarray:
-    """Images (N × channels × height × width) under random filters, each pooled to a 4 × 4 grid."""
+    """Return the responses of random convolutional filters to images, as (images, features).
+
+    ``images`` is (images, channels, height, width). Each filter's response goes through a ReLU, and
+    is then summed over the cells of a 4 × 4 grid.
+    """
     count, channels, *sides = images.shape
-    down = [max(1, side // _IMAGE_SIDE) for side in sides]
-    small = [side // by for side, by in zip(sides, down, strict=True)]
-    window = [min(_FILTER_SIDE, max(1, side // 2 - 1)) for side in small]
+    factors = [max(1, side // _IMAGE_SIDE) for side in sides]
+    shrunk_sides = [side // factor for side, factor in zip(sides, factors, strict=True)]
+    window = [min(_MAX_FILTER_SIDE, max(1, side // 2 - 1)) for side in shrunk_sides]
     filters = generator("filters").normal(size=(channels * window[0] * window[1], _FILTERS))
-    sample, found = images[:: max(1, count // 1000)], []
-    centre, scale = float(sample.mean()), float(sample.std()) or 1.0
-    for part in np.array_split(images, -(-count // 128)):
-        part = part[:, :, : small[0] * down[0], : small[1] * down[1]].astype(np.float32)
-        part = part.reshape(-1, channels, small[0], down[0], small[1], down[1]).mean(axis=(3, 5))
-        patches = sliding_window_view((part - centre) / scale, window, axis=(2, 3))
-        patches = patches.transpose(0, 2, 3, 1, 4, 5)
-        maps = patches.reshape(-1, len(filters)) @ filters.astype(np.float32)
-        maps = np.maximum(maps, 0).reshape(*patches.shape[:3], _FILTERS)
-        for axis in 1, 2:
-            starts = np.unique(np.arange(_GRID) * maps.shape[axis] // _GRID)
-            maps = np.add.reduceat(maps, starts, axis)
-        found.append(maps.reshape(len(part), -1))
-    return np.concatenate(found)
+    sample = images[:: max(1, count // 1000)]
+    centre = float(sample.mean())
+    scale = float(sample.std()) or 1.0
+
+    features = []
+    for batch in np.array_split(images, math.ceil(count / _IMAGES_AT_ONCE)):
+        standardised = (_shrink(batch, factors) - centre) / scale
+        responses = _convolve(standardised, filters, window)
+        features.append(_pool(responses).reshape(len(batch), -1))
+    return np.concatenate(features)
+
+
+def _shrink(images: np.ndarray, factors: list[int]) -> np.ndarray:
+    """Divide images' height and width by two whole ``factors``, by averaging blocks of pixels."""
+    down, across = factors
+    channels = images.shape[1]
+    height = images.shape[2] // down
+    width = images.shape[3] // across
+    cropped = images[:, :, : height * down, : width * across].astype(np.float32)
+    return cropped.reshape(-1, channels, height, down, width, across).mean(axis=(3, 5))
+
+
+def _convolve(images: np.ndarray, filters: np.ndarray, window: list[int]) -> np.ndarray:
+    """Return the filters' responses after a ReLU, as (images, height, width, filters).
+
+    ``filters`` has a column for each filter, with a weight for each channel and pixel of a window.
+    """
+    patches = sliding_window_view(images, window, axis=(2, 3)).transpose(0, 2, 3, 1, 4, 5)
+    responses = patches.reshape(-1, len(filters)) @ filters.astype(np.float32)
+    return np.maximum(responses, 0).reshape(*patches.shape[:3], _FILTERS)
+
+
+def _pool(responses: np.ndarray) -> np.ndarray:
+    """Sum (images, height, width, filters) over the cells of a grid of at most 4 × 4."""
+    for axis in (1, 2):
+        starts = np.unique(np.arange(_POOLED_SIDE) * responses.shape[axis] // _POOLED_SIDE)
+        responses = np.add.reduceat(responses, starts, axis)
+    return responses

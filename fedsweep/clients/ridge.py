@@ -1,12 +1,14 @@
-"""The Aumann–Shapley value of a ridge model, from each partner's sums of products.
+"""Computes partners' Aumann–Shapley values in a ridge model, from their sums of products.
 
-With weights w on the partners, H = Σ wₖGₖ + λI and θ = H⁻¹ Σ wₖbₖ. The gain expected on new rows is
+Partner k has the Gram matrix Gₖ = XₖᵀXₖ and the moment bₖ = Xₖᵀyₖ. With weights w on the partners,
+H = Σ wₖGₖ + λI and θ = H⁻¹ Σ wₖbₖ. The gain expected on new rows is
 
     U(w) = 2θᵀb − θᵀGθ − 2 Σ wₖσₖ² tr(H⁻¹Gₖ),
 
 where G and b are summed over the partners and σₖ² is a partner's residual variance. With a test
-set, G and b are its own and Mallows' correction falls away. A partner's value is ∂U/∂wₖ integrated
-along w = (t, …, t) from 0 to 1. Every gain here is a share of the labels' variance.
+set, G and b are its own, and the last term (Mallows' correction for overfitting) falls away. A
+partner's value is ∂U/∂wₖ integrated along w = (t, …, t) from 0 to 1. Utilities and values are
+divided by the labels' sum of squares, so they are fractions of the labels' variance.
 
 From private summaries each entry of bₖ also holds noise of variance vₖ. A model would fit that just
 as it fits noise in the labels, so σₖ²Gₖ becomes σₖ²Gₖ + vₖI in the correction.
@@ -19,26 +21,39 @@ import numpy as np
 
 from fedsweep.seeds import generator
 
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(64)
+_QUADRATURE_NODES, _QUADRATURE_WEIGHTS = np.polynomial.legendre.leggauss(64)
 _PENALTIES = np.logspace(-1, 8, 73)
 Z = 1.96
+"""A 95% confidence interval reaches this many standard errors to each side."""
 
 
 class PrivacyNoise(NamedTuple):
     """The variances of the noise that private summaries add, each as an array by partner."""
 
     moment: np.ndarray
-    """In each entry of bₖ."""
+    """The variance in each entry of bₖ."""
     gram: np.ndarray
-    """In each entry of Gₖ off its diagonal."""
+    """The variance in each entry of Gₖ off its diagonal."""
     gram_factor: np.ndarray
-    """In a factor of about 1 by which the whole of Gₖ is off."""
+    """The variance of a factor of about 1 by which the whole of Gₖ is off."""
 
 
 class Ridge:
-    """``products`` is partners × columns × columns, of which the first ``width`` are features.
+    """A ridge regression on all partners' rows, which can say how much each partner adds to it.
 
-    All is computed in the basis in which the partners' summed G is diagonal.
+    Everything is computed in the basis in which the sum of the partners' Gram matrices is diagonal.
+
+    Attributes:
+        gram: Each partner's XᵀX, (partners, features, features).
+        moment: Each partner's Xᵀy, (partners, features, outputs).
+        squares: Each partner's sums of squared labels, (partners, outputs).
+        eigenvalues: The diagonal of the partners' summed XᵀX, in ascending order.
+        coefficients: The model θ that is fitted to everyone's rows, (features, outputs).
+        expected_gain: The fall in squared error that the model is expected to give on new rows.
+        residual_variances: The noise in each partner's labels, (partners, outputs).
+        scoring_gram: The XᵀX on which models are scored: the test set's, or else all partners'.
+            ``scoring_moment`` and ``scoring_squares`` come from the same rows.
+        total: The sum of squared labels in those rows, which turns a gain into an R².
     """
 
     def __init__(
@@ -49,141 +64,219 @@ class Ridge:
         test: tuple[np.ndarray, float] | None = None,
         privacy: PrivacyNoise | None = None,
     ) -> None:
+        """Fit the model, with the penalty that gives the highest expected gain on new rows.
+
+        Args:
+            products: Each partner's centred sums of products, (partners, columns, columns).
+            counts: Each partner's effective number of rows.
+            width: How many of the columns are features. The label's outputs follow them.
+            test: A test set's sums of products and effective number of rows, if there is one.
+            privacy: The noise in ``products``, if they come from private summaries.
+        """
+        self.counts = counts
         self.privacy = privacy or PrivacyNoise(*np.zeros((3, len(counts))))
-        spectrum, basis = np.linalg.eigh(products[:, :width, :width].sum(axis=0))
-
-        def parts(of: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            gram = of[..., :width, :width]
-            squares = np.einsum("...ii->...i", of[..., width:, width:])
-            return basis.T @ gram @ basis, basis.T @ of[..., :width, width:], squares
-
-        self.spectrum, self.counts = spectrum.clip(0), counts
-        self.gram, self.moment, self.squares = parts(products)
-        self.added_noise = self.privacy.moment * self.moment.shape[2]
+        eigenvalues, basis = np.linalg.eigh(products[:, :width, :width].sum(axis=0))
+        self.eigenvalues = eigenvalues.clip(0)
+        self.gram, self.moment, self.squares = _split_products(products, basis)
+        self.gram_diagonals = np.einsum("kii->ki", self.gram)
+        self.moment_noise = self.privacy.moment * self.moment.shape[2]
         """The vₖ, summed over the outputs."""
-        self.diagonal = np.einsum("kii->ki", self.gram)
-        self.penalty = max(_PENALTIES, key=lambda penalty: self._fitted(penalty)[0])
-        self.expected, self.noise = self._fitted(self.penalty)
-        self.tested, self.test_count = test is not None, test[1] if test else 0.0
-        own = np.diag(self.spectrum), self.moment.sum(axis=0), self.squares.sum(axis=0)
-        judge: tuple[np.ndarray, ...] = parts(test[0]) if test else own
-        self.judge_gram, self.judge_moment, self.judge_squares = judge
-        self.total = max(self.judge_squares.sum(), 1e-300)
-        self.model = self.moment.sum(axis=0) / (self.spectrum + self.penalty)[:, None]
 
-    def _fitted(self, penalty: float) -> tuple[float, np.ndarray]:
-        """Mallows' gain in squared error, and the residual variances (partners × outputs)."""
-        model = self.moment.sum(axis=0) / (self.spectrum + penalty)[:, None]
-        errors = self.squares - ((2 * self.moment - self.gram @ model) * model).sum(axis=1)
-        inverse = 1 / (self.spectrum + penalty)
-        used = self.diagonal @ inverse
+        self.penalty = max(_PENALTIES, key=lambda penalty: self._assess_penalty(penalty)[0])
+        self.expected_gain, self.residual_variances = self._assess_penalty(self.penalty)
+        self.coefficients = self._fit_coefficients(self.penalty)
+
+        self.has_test_set = test is not None
+        if test is None:
+            self.test_count = 0.0
+            self.scoring_gram = np.diag(self.eigenvalues)
+            self.scoring_moment = self.moment.sum(axis=0)
+            self.scoring_squares = self.squares.sum(axis=0)
+        else:
+            test_products, self.test_count = test
+            test_sums = _split_products(test_products, basis)
+            self.scoring_gram, self.scoring_moment, self.scoring_squares = test_sums
+        self.total = max(self.scoring_squares.sum(), 1e-300)
+
+    def _fit_coefficients(self, penalty: float) -> np.ndarray:
+        """Return the ridge coefficients for everyone's rows, (features, outputs)."""
+        return self.moment.sum(axis=0) / (self.eigenvalues + penalty)[:, None]
+
+    def _assess_penalty(self, penalty: float) -> tuple[float, np.ndarray]:
+        """Return the expected fall in squared error at a penalty, and the residual variances.
+
+        The fall includes Mallows' correction. The variances are (partners, outputs).
+        """
+        theta = self._fit_coefficients(penalty)
+        errors = self.squares - ((2 * self.moment - self.gram @ theta) * theta).sum(axis=1)
+        inverse = 1 / (self.eigenvalues + penalty)
+        degrees_of_freedom = self.gram_diagonals @ inverse
         # The errors look smaller than they are by what the model has fitted of the privacy noise.
         errors += 2 * inverse.sum() * self.privacy.moment[:, None]
-        noise = errors.clip(0) / np.maximum(self.counts - 1 - used, 1)[:, None]
-        return self.squares.sum() - errors.sum() - 2 * noise.sum(axis=1) @ used, noise
+        variances = errors.clip(0) / np.maximum(self.counts - 1 - degrees_of_freedom, 1)[:, None]
+        correction = 2 * variances.sum(axis=1) @ degrees_of_freedom
+        return self.squares.sum() - errors.sum() - correction, variances
 
     def worth(self, weights: np.ndarray) -> float:
-        """U, for a weight on each partner."""
-        gram, noisy = np.tensordot([weights, weights * self.noise.sum(axis=1)], self.gram, 1)
+        """Return the utility U: the R² of a model fitted with a weight on each partner's rows.
+
+        Weights of 0 and 1 give the utility of a coalition. Without a test set, the R² is that
+        expected on new rows.
+        """
+        variance_weights = weights * self.residual_variances.sum(axis=1)
+        gram, noise_gram = np.tensordot([weights, variance_weights], self.gram, 1)
         inverse = np.linalg.inv(gram + self.penalty * np.eye(len(gram)))
-        model = inverse @ np.tensordot(weights, self.moment, 1)
-        gain = np.vdot(2 * self.judge_moment - self.judge_gram @ model, model)
-        if not self.tested:
-            gain -= 2 * (np.vdot(inverse, noisy) + weights @ self.added_noise * inverse.trace())
+        theta = inverse @ np.tensordot(weights, self.moment, 1)
+        gain = np.vdot(2 * self.scoring_moment - self.scoring_gram @ theta, theta)
+        if not self.has_test_set:
+            from_labels = np.vdot(inverse, noise_gram)
+            from_privacy = weights @ self.moment_noise * inverse.trace()
+            gain -= 2 * (from_labels + from_privacy)
         return float(gain / self.total)
 
     @cached_property
-    def _path(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The nodes t, their steps, and H⁻¹ at each. The model changes where t = λ / eigenvalue."""
-        lowest = np.log(1e-7 * min(1, self.penalty / max(self.spectrum[-1], 1e-300)))
-        t = np.exp(lowest * (1 - _NODES) / 2)
-        return t, -lowest / 2 * _WEIGHTS * t, 1 / (t[:, None] * self.spectrum + self.penalty)
+    def _quadrature(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The nodes t of the integral from 0 to 1, their weights, and H⁻¹'s diagonal at each."""
+        # The model changes where t = λ / eigenvalue, so the nodes are spread on a log scale.
+        log_lowest = np.log(1e-7 * min(1, self.penalty / max(self.eigenvalues[-1], 1e-300)))
+        t = np.exp(log_lowest * (1 - _QUADRATURE_NODES) / 2)
+        steps = -log_lowest / 2 * _QUADRATURE_WEIGHTS * t
+        inverse = 1 / (t[:, None] * self.eigenvalues + self.penalty)
+        return t, steps, inverse
 
-    def _fit_part(self, moment: np.ndarray, judge_moment: np.ndarray) -> np.ndarray:
-        t, steps, inverse = self._path
-        models = (t[:, None] * inverse)[:, :, None] * moment.sum(axis=0)
-        reached = self.judge_gram @ models if self.tested else self.spectrum[:, None] * models
-        wanted = 2 * (steps[:, None] * inverse)[:, :, None] * (judge_moment - reached)
-        across = np.tensordot(models, wanted, ([0, 2], [0, 2]))
-        return np.tensordot(moment, wanted.sum(axis=0), 2) - np.tensordot(self.gram, across, 2)
+    def _uncorrected_values(self, moment: np.ndarray, scoring_moment: np.ndarray) -> np.ndarray:
+        """Return each partner's part of 2θᵀb − θᵀGθ, the gain before Mallows' correction.
+
+        The arguments take the place of the attributes of the same names, so that labels can be
+        simulated. The result is in units of squared error.
+        """
+        t, steps, inverse = self._quadrature
+        thetas = (t[:, None] * inverse)[:, :, None] * moment.sum(axis=0)
+        if self.has_test_set:
+            fitted_moments = self.scoring_gram @ thetas
+        else:
+            fitted_moments = self.eigenvalues[:, None] * thetas
+        # These are the gain's gradients with respect to the summed moment, weighted for each node.
+        gradients = 2 * (steps[:, None] * inverse)[:, :, None] * (scoring_moment - fitted_moments)
+        gram_effects = np.tensordot(thetas, gradients, ([0, 2], [0, 2]))
+        through_moment = np.tensordot(moment, gradients.sum(axis=0), 2)
+        return through_moment - np.tensordot(self.gram, gram_effects, 2)
+
+    def _label_noise_correction(self) -> np.ndarray:
+        """Return each partner's part of Mallows' correction for fitting the noise in the labels."""
+        t, steps, inverse = self._quadrature
+        variances = self.residual_variances.sum(axis=1)
+        noise_added = variances * (self.gram_diagonals @ (steps @ inverse))
+        damping = np.tensordot(variances, self.gram, 1) * (inverse.T * steps * t @ inverse)
+        return 2 * (noise_added - np.tensordot(self.gram, damping, 2))
+
+    def _privacy_noise_correction(self) -> np.ndarray:
+        """Return each partner's part of the correction for fitting the privacy noise."""
+        t, steps, inverse = self._quadrature
+        noise_added = self.moment_noise * (steps @ inverse).sum()
+        noise_damped = self.moment_noise.sum() * self.gram_diagonals @ (steps * t @ inverse**2)
+        return 2 * (noise_added - noise_damped)
 
     @cached_property
     def values(self) -> np.ndarray:
-        found = self._fit_part(self.moment, self.judge_moment)
-        if not self.tested:
-            (t, steps, inverse), noise = self._path, self.noise.sum(axis=1)
-            spread = np.tensordot(noise, self.gram, 1) * (inverse.T * steps * t @ inverse)
-            found -= 2 * (
-                noise * (self.diagonal @ (steps @ inverse)) - np.tensordot(self.gram, spread, 2)
-            )
-            found -= 2 * (
-                self.added_noise * (steps @ inverse).sum()
-                - self.added_noise.sum() * self.diagonal @ (steps * t @ inverse**2)
-            )
-        return found / self.total
+        """Each partner's Aumann–Shapley value. The values sum to the R² of everyone's model."""
+        values = self._uncorrected_values(self.moment, self.scoring_moment)
+        if not self.has_test_set:
+            values -= self._label_noise_correction()
+            values -= self._privacy_noise_correction()
+        return values / self.total
 
     @cached_property
     def _gram_noise_variances(self) -> np.ndarray:
         """By partner, the variance that privacy noise gives θᵀGₖθ, which its value subtracts."""
-        fitted = (self.gram @ self.model * self.model).sum(axis=(1, 2))
-        from_entries = 2 * self.privacy.gram * np.square(self.model.T @ self.model).sum()
+        theta = self.coefficients
+        fitted = (self.gram @ theta * theta).sum(axis=(1, 2))
+        from_entries = 2 * self.privacy.gram * np.square(theta.T @ theta).sum()
         return from_entries + self.privacy.gram_factor * fitted**2
 
     @cached_property
-    def _test_noise(self) -> np.ndarray:
-        gain = ((2 * self.judge_moment - self.judge_gram @ self.model) * self.model).sum(axis=0)
-        return (self.judge_squares - gain).clip(0) / max(self.test_count - 1, 1)
+    def _test_residual_variances(self) -> np.ndarray:
+        """The variance of the model's errors on the test set, for each output."""
+        theta = self.coefficients
+        gain = ((2 * self.scoring_moment - self.scoring_gram @ theta) * theta).sum(axis=0)
+        return (self.scoring_squares - gain).clip(0) / max(self.test_count - 1, 1)
 
     @property
     def gain_error(self) -> float:
-        """The standard error of everyone's gain, from noise in the labels and for privacy."""
-        if self.tested:
-            variance = self._test_noise @ (self.judge_gram @ self.model * self.model).sum(axis=0)
+        """The standard error of the R² of everyone's model, from label noise and privacy noise."""
+        theta = self.coefficients
+        if self.has_test_set:
+            fitted = (self.scoring_gram @ theta * theta).sum(axis=0)
+            variance = self._test_residual_variances @ fitted
         else:
-            variance = np.vdot(self.noise, (self.gram @ self.model * self.model).sum(axis=1))
-        variance = max(variance, 0) + self.privacy.moment.sum() * np.square(self.model).sum()
+            fitted = (self.gram @ theta * theta).sum(axis=1)
+            variance = np.vdot(self.residual_variances, fitted)
+        variance = max(variance, 0) + self.privacy.moment.sum() * np.square(theta).sum()
         return float(np.sqrt(4 * variance + self._gram_noise_variances.sum()) / self.total)
 
     @property
-    def agreement(self) -> np.ndarray:
+    def prediction_z_scores(self) -> np.ndarray:
         """By partner, how many standard errors above chance the model predicts its labels."""
-        spread = (self.gram @ self.model * self.model).sum(axis=1) * self.squares
-        variance = spread.sum(axis=1) / self.counts
-        return np.tensordot(self.moment, self.model, 2) / np.sqrt(np.maximum(variance, 1e-300))
+        theta = self.coefficients
+        fitted = (self.gram @ theta * theta).sum(axis=1)
+        variance = (fitted * self.squares).sum(axis=1) / self.counts
+        return np.tensordot(self.moment, theta, 2) / np.sqrt(np.maximum(variance, 1e-300))
 
-    def redrawn(self, draws: int) -> np.ndarray:
-        """Values (draws × partners) as they would be on other rows like these.
+    def simulate_values(self, draws: int) -> np.ndarray:
+        """Return the partners' values as they might be on other rows like these, (draws, partners).
 
-        Labels are drawn anew with each partner's residual variance. That leaves out how far its
-        features happen to spread, which moves a value by √(2 / rows) of itself. Any privacy noise
-        is drawn anew as well.
+        Each draw has new noise in the labels, features and any private summaries. The draws are
+        seeded, and scatter around ``values``.
         """
-        rng, jitter = generator("other rows"), 1e-9 * self.spectrum[-1] * np.eye(len(self.spectrum))
-
-        def root(gram: np.ndarray) -> np.ndarray:
-            """Rounding in a summary can leave its matrix just short of positive."""
-            lengths, axes = np.linalg.eigh(gram + jitter)
-            return axes * np.sqrt(lengths.clip(0))[..., None, :]
-
-        roots = root(self.gram)
-        test_root = root(self.judge_gram)
+        rng = generator("other rows")
         privacy_rng = generator("other privacy noise")
-        moment_deviations = np.sqrt(self.privacy.moment)[:, None, None]
-        found = np.empty((draws, len(self.gram)))
-        for draw in range(draws):
-            moment = (
-                self.moment
-                + roots @ rng.normal(size=self.moment.shape) * np.sqrt(self.noise)[:, None]
-            )
-            if moment_deviations.any():
-                moment += moment_deviations * privacy_rng.normal(size=moment.shape)
-            judged = moment.sum(axis=0)
-            if self.tested:
-                judged = self.judge_moment + test_root @ rng.normal(size=judged.shape) * np.sqrt(
-                    self._test_noise
-                )
-            found[draw] = self._fit_part(moment, judged) / self.total
-        spread = self.values * np.sqrt(2 / self.counts) * rng.normal(size=found.shape)
+        simulated = self._simulate_labels(draws, rng, privacy_rng)
+        # New labels leave out how far a partner's features happen to spread, which moves its value
+        # by √(2 / rows) of itself.
+        errors = self.values * np.sqrt(2 / self.counts) * rng.normal(size=simulated.shape)
         gram_deviations = np.sqrt(self._gram_noise_variances) / self.total
-        spread += gram_deviations * privacy_rng.normal(size=found.shape)
-        return self.values + found - found.mean(axis=0) + spread
+        errors += gram_deviations * privacy_rng.normal(size=simulated.shape)
+        return self.values + simulated - simulated.mean(axis=0) + errors
+
+    def _simulate_labels(
+        self, draws: int, rng: np.random.Generator, privacy_rng: np.random.Generator
+    ) -> np.ndarray:
+        """Return uncorrected values (draws, partners) with new label and privacy noise in Xᵀy."""
+        roots = self._square_root(self.gram)
+        test_root = self._square_root(self.scoring_gram)
+        label_deviations = np.sqrt(self.residual_variances)[:, None]
+        privacy_deviations = np.sqrt(self.privacy.moment)[:, None, None]
+        simulated = np.empty((draws, len(self.gram)))
+        for draw in range(draws):
+            moment = self.moment + roots @ rng.normal(size=self.moment.shape) * label_deviations
+            if privacy_deviations.any():
+                moment += privacy_deviations * privacy_rng.normal(size=moment.shape)
+            if self.has_test_set:
+                noise = test_root @ rng.normal(size=self.scoring_moment.shape)
+                noise *= np.sqrt(self._test_residual_variances)
+                scoring_moment = self.scoring_moment + noise
+            else:
+                scoring_moment = moment.sum(axis=0)
+            simulated[draw] = self._uncorrected_values(moment, scoring_moment) / self.total
+        return simulated
+
+    def _square_root(self, gram: np.ndarray) -> np.ndarray:
+        """Return a matrix R with RRᵀ ≈ ``gram``, or one for each of a stack of Gram matrices."""
+        # Rounding in a summary can leave its matrix just short of positive semi-definite.
+        jitter = 1e-9 * self.eigenvalues[-1] * np.eye(len(self.eigenvalues))
+        eigenvalues, eigenvectors = np.linalg.eigh(gram + jitter)
+        return eigenvectors * np.sqrt(eigenvalues.clip(0))[..., None, :]
+
+
+def _split_products(
+    products: np.ndarray, basis: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Split sums of products into XᵀX, Xᵀy and the diagonal of yᵀy, with X rotated to ``basis``.
+
+    ``products`` is (..., columns, columns), with the features before the label's outputs.
+    """
+    width = len(basis)
+    gram = basis.T @ products[..., :width, :width] @ basis
+    moment = basis.T @ products[..., :width, width:]
+    squares = np.einsum("...ii->...i", products[..., width:, width:])
+    return gram, moment, squares

@@ -1,4 +1,4 @@
-"""Named clients' examples, from which each seed makes a dataset."""
+"""Holds named clients' examples, which each seed splits into a training set and a test set."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -16,134 +16,169 @@ from fedsweep.tables.stacking import TEST
 
 
 def numbered(clients: np.ndarray) -> tuple[list[str], np.ndarray]:
-    """The names in an array of each example's client, and each example's place among those."""
-    found, places = np.unique_inverse(clients.astype(str))
-    names = sorted(map(as_name, found.tolist()), key=in_natural_order)
-    return names, np.argsort(np.searchsorted(found, names))[places]
+    """Return the distinct names in natural order, and each example's index into those names.
+
+    ``clients`` holds the name of each example's client. In natural order, "2" comes before "10".
+    """
+    distinct, indices = np.unique_inverse(clients.astype(str))
+    names = sorted(map(as_name, distinct.tolist()), key=in_natural_order)
+    return names, np.argsort(np.searchsorted(distinct, names))[indices]
 
 
 @dataclass(frozen=True)
 class Sites:
-    """``owners`` has each example's place in ``clients``, or ``TEST``.
+    """The examples of all named clients and of any separate test set, stacked in that order.
 
-    Without a test set of its own, a seed draws ``test_share`` of each client's examples of each
-    class. A regression has no ``classes``.
+    ``owners`` has each example's index into ``clients``, or ``TEST``. Without a separate test set,
+    each seed holds out ``test_share`` of each client's examples of each class. A regression has no
+    ``classes``.
     """
 
     clients: tuple[str, ...]
     owners: np.ndarray
     examples: np.ndarray | list[Column]
+    """An array with a row or an image for each example, or the columns of a table."""
     labels: np.ndarray
     classes: tuple[str, ...]
     test_share: float
     groups: np.ndarray | None = None
+    """Each row's group, such as a person. A group's rows stay on one side of a split."""
     sided: bool = False
+    """Whether class 1 is known to be the positive one."""
     regression: bool = False
     times: np.ndarray | None = None
     """Where the label marks an event, the time until it came or the row was last seen."""
     within: tuple[int, ...] = ()
     """The clients within whose test rows models are scored. With none, all rows are pooled."""
     integers: bool = False
+    """Whether the examples were given as rows of whole numbers."""
     draw: int | None = None
     """How many of the clients a seed draws, if not all."""
 
     def of_seed(self, seed: int) -> "Sites":
-        """Only the clients that this seed draws, and any test set."""
+        """Return only the clients that this seed samples, and any test set.
+
+        Without ``draw``, every seed has all the clients.
+        """
         if self.draw is None:
             return self
         chosen = np.sort(generator("clients", seed).permutation(len(self.clients))[: self.draw])
         rows = np.flatnonzero(np.isin(self.owners, [*chosen, TEST]))
-        owners, x = self.owners[rows], self.examples
+        owners = self.owners[rows]
         return replace(
             self,
-            clients=tuple(self.clients[k] for k in chosen),
+            clients=tuple(self.clients[client] for client in chosen),
             owners=np.where(owners == TEST, TEST, np.searchsorted(chosen, owners)),
-            examples=x[rows]
-            if isinstance(x, np.ndarray)
-            else [replace(column, values=column.values[rows]) for column in x],
+            examples=self._select_examples(rows),
             labels=self.labels[rows],
             groups=None if self.groups is None else self.groups[rows],
-            within=tuple(place for place, k in enumerate(chosen) if k in self.within),
+            within=tuple(index for index, client in enumerate(chosen) if client in self.within),
             draw=None,
         )
 
+    def _select_examples(self, rows: np.ndarray) -> np.ndarray | list[Column]:
+        """Return the examples at these row numbers, in the same form as ``examples``."""
+        if isinstance(self.examples, np.ndarray):
+            return self.examples[rows]
+        return [replace(column, values=column.values[rows]) for column in self.examples]
+
     @property
     def images(self) -> bool:
+        """Whether the examples are images, rather than rows of features."""
         return isinstance(self.examples, np.ndarray) and self.examples.ndim > 2
 
     @property
     def drawn(self) -> bool:
-        """Whether the test set depends on the seed."""
+        """Whether each seed draws its test set from the clients' rows, for lack of a fixed one."""
         return bool(self.owners.min() != TEST)
 
     @property
     def rows(self) -> np.ndarray:
+        """Each client's number of examples, before any are held out for testing."""
         return np.bincount(self.owners[self.owners != TEST])
 
     @cached_property
     def different_labels(self) -> list[int]:
-        """How many each client has."""
-        return [len(np.unique(self.labels[self.owners == k])) for k in range(len(self.clients))]
+        """The number of distinct labels that each client has."""
+        return [
+            len(np.unique(self.labels[self.owners == client]))
+            for client in range(len(self.clients))
+        ]
 
     def dataset(self, seed: int) -> Dataset:
+        """Return the training and test sets of a seed, with a table's columns as features."""
         if self.draw:
             return self.of_seed(seed).dataset(seed)
         if self.drawn:
-            return self.divided(*self._split(self.test_share, seed))
-        return self.divided(*(np.flatnonzero((self.owners == TEST) == side) for side in (0, 1)))
+            train, test = self._split(self.test_share, seed)
+        else:
+            train = np.flatnonzero(self.owners != TEST)
+            test = np.flatnonzero(self.owners == TEST)
+        return self._build_dataset(train, test)
 
-    def divided(self, train: np.ndarray, test: np.ndarray) -> Dataset:
-        for client in np.setdiff1d(np.arange(len(self.clients)), self.owners[train]):
-            raise InputError(
-                f"the client {self.clients[client]!r} has too few groups to keep any for training"
-            )
-        x = self.examples if isinstance(self.examples, np.ndarray) else self._encoded(train)
+    def _build_dataset(self, train: np.ndarray, test: np.ndarray) -> Dataset:
+        """Return the dataset with these training and test rows. Every client must train on some."""
+        without_rows = np.setdiff1d(np.arange(len(self.clients)), self.owners[train])
+        if len(without_rows):
+            name = self.clients[without_rows[0]]
+            raise InputError(f"the client {name!r} has too few groups to keep any for training")
+        x = self.examples if isinstance(self.examples, np.ndarray) else self._encode_columns(train)
         return Dataset(
-            *(x[train], self.labels[train], x[test], self.labels[test]),
+            x_train=x[train],
+            y_train=self.labels[train],
+            x_test=x[test],
+            y_test=self.labels[test],
             classes=1 if self.regression else len(self.classes),
             names=self.classes,
             clients=self.clients,
             owners=self.owners[train],
             test_groups=None if self.groups is None else self.groups[test],
-            test_owners=self._judges(test) if self.within else None,
+            test_owners=self._scored_owners(test) if self.within else None,
             sided=self.sided,
             regression=self.regression,
             integers=self.integers,
         )
 
-    def _judges(self, rows: np.ndarray) -> np.ndarray:
-        return np.where(np.isin(self.owners[rows], self.within), self.owners[rows], -1)
+    def _scored_owners(self, rows: np.ndarray) -> np.ndarray:
+        """Return each row's client, or −1 if models are not scored on that client's rows."""
+        owners = self.owners[rows]
+        return np.where(np.isin(owners, self.within), owners, -1)
 
     def _split(self, share: float, seed: int) -> list[np.ndarray]:
-        """The clients' rows, which come before any of a test set."""
-        own = slice(self.rows.sum())
+        """Return training and test row numbers, holding out ``share`` of each client and class."""
+        client_rows = slice(self.rows.sum())  # The clients' rows come before any of a test set.
         strata = self.owners if self.regression else self.owners * len(self.classes) + self.labels
-        groups = None if self.groups is None else self.groups[own]
-        return split_groups(partial(hold_out, share=share, seed=seed), strata[own], groups)
+        groups = None if self.groups is None else self.groups[client_rows]
+        return split_groups(partial(hold_out, share=share, seed=seed), strata[client_rows], groups)
 
-    def _encoded(self, train: np.ndarray) -> np.ndarray:
-        """Fitted on the training rows. Zeros keep the width, and so the model, the same for all."""
-        rows, parts = np.arange(len(self.labels)), []
+    def _encode_columns(self, train: np.ndarray) -> np.ndarray:
+        """Return all rows as (rows, features), by an encoding fitted on the ``train`` rows."""
+        rows = np.arange(len(self.labels))
+        client_rows = rows[self.owners != TEST]
+        blocks = []
         for column in self.examples:
-            width = len(encode([column], rows[self.owners != TEST], rows[:0]))
-            part = encode([column], train, rows).astype(np.float32)
-            parts.append(np.pad(part, ((0, width - len(part)), (0, 0))))
-        if not any(part.any() for part in parts):
+            # Padding with zeros keeps the width, and so the model, the same for every split.
+            full_width = len(encode([column], client_rows, rows[:0]))
+            block = encode([column], train, rows).astype(np.float32)
+            blocks.append(np.pad(block, ((0, full_width - len(block)), (0, 0))))
+        if not any(block.any() for block in blocks):
             raise InputError("every column but the label has one value throughout")
-        return np.concatenate(parts).T
+        return np.concatenate(blocks).T
 
     def features(self) -> list[np.ndarray]:
-        """A client's data as it was read: each column's values, or all its arrays."""
+        """Return the examples as they were read: an array for each column, or one array of all."""
         if isinstance(self.examples, np.ndarray):
             return [self.examples]
         return [column.values for column in self.examples]
 
     def fingerprint(self) -> str:
-        """The clients' names count, since results carry them."""
-        more = [] if self.groups is None else [self.groups]
-        more += [np.array(self.test_share)] * self.drawn + [np.array(self.within)] * bool(
-            self.within
-        )
-        return fingerprint(
-            [np.array(self.clients), self.owners, self.labels, *self.features(), *more]
-        )
+        """Return a hash of the data, and of the settings that decide how it is split and scored."""
+        # The clients' names count, since results carry them.
+        arrays = [np.array(self.clients), self.owners, self.labels, *self.features()]
+        if self.groups is not None:
+            arrays.append(self.groups)
+        if self.drawn:
+            arrays.append(np.array(self.test_share))
+        if self.within:
+            arrays.append(np.array(self.within))
+        return fingerprint(arrays)

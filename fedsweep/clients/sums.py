@@ -1,4 +1,4 @@
-"""All that the rule needs of a partner's rows: their means, and their sums of products."""
+"""Reduces a partner's rows to their means and sums of products, which is all that valuing needs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,18 +9,22 @@ import numpy as np
 from fedsweep.clients.features import Design
 
 Kind = Literal["two classes", "classes", "amounts", "time"]
+"""What a label is: binary, of more classes, numeric ("amounts"), or a time to an event."""
 
 MAX_CLASSES = 100
 """The most classes that rows can be valued with."""
 CELLS_AT_ONCE = 4_000_000
-_DIGITS = 7
+"""About how many entries of a matrix of rows and features are held in memory at a time."""
+_SIGNIFICANT_DIGITS = 7
 
 
 @dataclass(frozen=True)
 class Rows:
-    """One partner's rows. ``labels`` is rows × outputs: amounts, or indicators of classes.
+    """One partner's data, with an array of ``cells`` for each column.
 
-    Rows with one number in ``groups`` are one person's.
+    ``labels`` is (rows, outputs), and holds a numeric label or indicators of classes. Where the
+    label marks an event, ``times`` has the time until the event or the end of follow-up. Rows with
+    the same number in ``groups`` are one person's.
     """
 
     cells: Sequence[np.ndarray]
@@ -34,17 +38,20 @@ class Rows:
         return np.arange(len(self.labels)) if self.groups is None else self.groups
 
     def weights(self) -> np.ndarray:
-        """A person's rows count for less each, as far as their labels go together.
+        """Return a weight for each row, which is below 1 if its person has other rows like it.
 
-        Otherwise a model would be credited with remembering people.
+        A person with m rows gets 1 / (1 + (m − 1)ρ) for each, where ρ is the correlation between
+        one person's labels. Otherwise a model would be credited with remembering people.
         """
         if self.groups is None or not np.ptp(self.labels, axis=0).any():
             return np.ones(len(self.labels))
         _, group, sizes = np.unique(self.groups, return_inverse=True, return_counts=True)
         centred = self.labels - self.labels.mean(axis=0)
         squares = np.square(centred).sum()
-        across = sum(np.square(np.bincount(group, column)).sum() for column in centred.T) - squares
-        correlation = across / max(1, sizes @ (sizes - 1)) / (squares / len(centred))
+        squared_totals = sum(np.square(np.bincount(group, column)).sum() for column in centred.T)
+        pairs = max(1, sizes @ (sizes - 1))
+        covariance = (squared_totals - squares) / pairs
+        correlation = covariance / (squares / len(centred))
         return 1 / (1 + (sizes[group] - 1) * np.clip(correlation, 0, 1))
 
 
@@ -67,11 +74,12 @@ class NoiseVariances:
 
 @dataclass(frozen=True)
 class Sums:
-    """``means`` and ``products`` are of the features and then the outputs, about those means.
+    """The ``means`` of one partner's columns, and their sums of ``products`` about those means.
 
-    ``count`` is how many independent rows the ``rows`` are worth. ``missing`` is a share of cells.
-    From a private summary every number is an estimate, ``rows`` counts people, and ``missing`` is
-    not known.
+    The columns are the features and then the label's outputs. ``count`` is the effective number of
+    independent rows. ``cases`` counts positive labels or events, and ``missing`` is the fraction of
+    cells without a value. From a private summary every number is an estimate, ``rows`` counts
+    people, and ``missing`` is not known.
     """
 
     rows: int
@@ -84,15 +92,24 @@ class Sums:
 
 
 def rounded(numbers: np.ndarray) -> list[float]:
-    """Return numbers to the seven digits that a summary holds."""
-    return [float(f"{number:.{_DIGITS}g}") for number in numbers]
+    """Round numbers to the seven significant digits that a partner's summary file holds."""
+    return [float(f"{number:.{_SIGNIFICANT_DIGITS}g}") for number in numbers]
 
 
 def sums_of(rows: Rows, design: Design, kind: Kind, missing: float) -> Sums:
-    weights, total, width = rows.weights(), len(rows.labels), design.width + rows.labels.shape[1]
-    means, products, count = np.zeros(width), np.zeros((width, width)), weights.sum()
+    """Return the weighted means and centred sums of products of a partner's features and labels.
+
+    For a time to an event, the products are a Cox model's information and score instead.
+    ``missing`` is the fraction of cells without a value, which is only passed on to the result.
+    """
+    weights = rows.weights()
+    count = weights.sum()
+    width = design.width + rows.labels.shape[1]
+    means = np.zeros(width)
+    products = np.zeros((width, width))
     step = max(1, CELLS_AT_ONCE // width)
-    for part in (slice(start, start + step) for start in range(0, total, step)):
+    for start in range(0, len(rows.labels), step):
+        part = slice(start, start + step)
         block = np.c_[design.features(rows.cells, part), rows.labels[part]]
         means += weights[part] @ block / count
         block *= np.sqrt(weights[part])[:, None]
@@ -100,30 +117,35 @@ def sums_of(rows: Rows, design: Design, kind: Kind, missing: float) -> Sums:
     products -= count * np.outer(means, means)
     if rows.times is not None:
         centred = design.features(rows.cells) - means[:-1]
-        products = _cox(centred, rows.labels[:, 0], rows.times, weights, design.linear)
+        products = _cox_products(centred, rows.labels[:, 0], rows.times, weights, design.linear)
     cases = int(rows.labels.sum()) if kind in ("two classes", "time") else None
-    return Sums(total, float(count), cases, missing, means, products)
+    return Sums(len(rows.labels), float(count), cases, missing, means, products)
 
 
-def _cox(
+def _cox_products(
     x: np.ndarray, events: np.ndarray, times: np.ndarray, weights: np.ndarray, linear: int
 ) -> np.ndarray:
-    """The information and the score of a Cox model at zero, with Breslow's treatment of ties.
+    """Return a Cox model's information and score at zero, laid out like sums of products.
 
-    The score sums the martingale residuals of the partner's own cumulative hazard. A score has the
-    variance of its information, so each row's label is given a variance of one, or more if the
-    first ``linear`` features alone explain that much. The random features have no say in this,
-    since by chance they explain all of a small partner's rows.
+    The result is [[information, score], [score, the label's sum of squares]], with Breslow's
+    treatment of ties. ``x`` is (rows, features), and its first ``linear`` features are not random.
     """
-    _, moment = np.unique(times, return_inverse=True)
-    at_risk = np.bincount(moment, weights)[::-1].cumsum()[::-1]
-    ended = np.bincount(moment, weights * events)
-    hazard = (ended / at_risk).cumsum()[moment]
-    left = np.stack([np.bincount(moment, weights * column) for column in x.T], axis=1)
-    usual = (left[::-1].cumsum(axis=0)[::-1] / at_risk[:, None])[ended > 0]
-    information = (x.T * weights * hazard) @ x - (usual.T * ended[ended > 0]) @ usual
+    _, time_index = np.unique(times, return_inverse=True)
+    at_risk = np.bincount(time_index, weights)[::-1].cumsum()[::-1]
+    events_by_time = np.bincount(time_index, weights * events)
+    has_event = events_by_time > 0
+    hazard = (events_by_time / at_risk).cumsum()[time_index]
+    sums_by_time = np.stack([np.bincount(time_index, weights * column) for column in x.T], axis=1)
+    risk_set_means = (sums_by_time[::-1].cumsum(axis=0)[::-1] / at_risk[:, None])[has_event]
+    information = (x.T * weights * hazard) @ x
+    information -= (risk_set_means.T * events_by_time[has_event]) @ risk_set_means
+    # The score sums the martingale residuals of the partner's own cumulative hazard.
     score = x.T @ (weights * (events - hazard))
+
+    # A score has the variance of its information, so each row's label is given a variance of one,
+    # or more if the linear features alone explain that much. The random features have no say in
+    # this, since by chance they explain all of a small partner's rows.
     inverse = np.linalg.pinv(information[:linear, :linear], 1e-9, hermitian=True)
     explained = score[:linear] @ inverse @ score[:linear]
-    squares = max(weights.sum() - 1, 1.05 * explained) * ended.any()
+    squares = max(weights.sum() - 1, 1.05 * explained) if has_event.any() else 0.0
     return np.block([[information, score[:, None]], [score, squares]])

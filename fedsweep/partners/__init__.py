@@ -1,1 +1,1 @@
-"""Valuing real partners: from their files, from summaries or by retraining."""
+"""Values real partners from their files, from their summaries, or by retraining."""

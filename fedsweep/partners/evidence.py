@@ -1,4 +1,4 @@
-"""Measuring what each partner's rows are worth, from the sums of its file or its summary."""
+"""Measures what each partner's rows are worth, from the sums of its file or its summary."""
 
 from typing import Any
 
@@ -12,62 +12,98 @@ from fedsweep.games.shares import positive_shares
 from fedsweep.statements.evidence import RULES, Evidence
 from fedsweep.tables.notices import Log
 
-_WORK = 3e10
-"""Multiplications to spend on the intervals, and again on the Shapley value of partners."""
+_MULTIPLICATIONS = 3e10
+"""The work to spend on the confidence intervals, and again on the Shapley value of partners."""
 
 
 def measure(consortium: Consortium, pooled: bool, log: Log) -> Evidence:
-    """Return each partner's value and its interval, with the facts that a statement shows."""
+    """Return each partner's value and its interval, with the facts that a statement shows.
+
+    With ``pooled``, differences between the partners count as well as patterns within each. The
+    notes and warnings in ``log`` are copied into the result.
+    """
     if pooled and consortium.kind == "time":
         raise InputError("times are compared within each partner, so --pooled does not apply")
     pooled = pooled or consortium.kind == "classes"
-    (ridge, bent), count = consortium.ridge(pooled), len(consortium.partners)
-    gain, (width, outputs) = ridge.worth(np.ones(count)), ridge.model.shape
-    draws = int(np.clip(_WORK / width**2 / (2 * count + 200 * outputs), 60, 400))
-    tails = np.quantile(positive_shares(ridge.redrawn(draws)), [0.025, 0.975], axis=0)
-    share = positive_shares(ridge.values)
-    figures = {
-        "value": ridge.values,
-        "share_interval": np.c_[np.minimum(tails[0], share), np.maximum(tails[1], share)],
-        **_by_partners(ridge),
-    }
-    parties = {
-        name: {"client": at, "size": sums.rows, "rows": sums.rows, "cases": sums.cases}
-        | {"missing": sums.missing}
-        | {key: None if rows is None else rows[at].tolist() for key, rows in figures.items()}
-        for at, (name, sums) in enumerate(consortium.partners.items())
-    }
+    ridge, nonlinear = consortium.ridge(pooled)
+    gain = ridge.worth(np.ones(len(consortium.partners)))
+    parties = _describe_partners(consortium, ridge)
     facts: dict[str, Any] = {
-        **{"rules": RULES, "kind": "horizontal", "method": "rows", "origin": "named"},
-        **{"metric": "r2", "lower_is_better": False},
+        "rules": RULES,
+        "kind": "horizontal",
+        "method": "rows",
+        "origin": "named",
+        "metric": "r2",
+        "lower_is_better": False,
         "sweep": f"predicting {consortium.label}" if consortium.label else "partners",
-        **{"outcome": consortium.kind, "pooled": pooled, "features": width, "nonlinear": bent},
+        "outcome": consortium.kind,
+        "pooled": pooled,
+        "features": len(ridge.coefficients),
+        "nonlinear": nonlinear,
         "penalty": float(ridge.penalty),
-        "test_rows": consortium.test and consortium.test.rows,
+        "test_rows": consortium.test.rows if consortium.test else None,
         "scores": {"base_rate": 0.0, "everyone": gain},
         "gain_interval": [gain - Z * ridge.gain_error, gain + Z * ridge.gain_error],
         "summaries": None,
         "parties": parties,
-        **{"notes": log.notes, "warnings": log.warnings},
+        "notes": log.notes,
+        "warnings": log.warnings,
     }
     return Evidence(facts, {})
 
 
-def _by_partners(ridge: Ridge) -> dict[str, np.ndarray | None]:
-    """Each one's gain alone, the gain without it, and its Shapley value, unless too slow."""
-    count, width = ridge.diagonal.shape
-    affordable = _WORK / width**2 / (2 * count + 2 * width)
+def _describe_partners(consortium: Consortium, ridge: Ridge) -> dict[str, dict[str, Any]]:
+    """Return each partner's size, value and other figures, by name and ready to save as JSON."""
+    figures = {
+        "value": ridge.values,
+        "share_interval": _share_intervals(ridge),
+        **_coalition_figures(ridge),
+    }
+    parties = {}
+    for index, (name, sums) in enumerate(consortium.partners.items()):
+        party: dict[str, Any] = {
+            "client": index,
+            "size": sums.rows,
+            "rows": sums.rows,
+            "cases": sums.cases,
+            "missing": sums.missing,
+        }
+        for key, by_partner in figures.items():
+            party[key] = None if by_partner is None else by_partner[index].tolist()
+        parties[name] = party
+    return parties
 
-    def worths(coalitions: np.ndarray) -> np.ndarray:
+
+def _share_intervals(ridge: Ridge) -> np.ndarray:
+    """Return each share's simulated 95% interval, (partners, 2), widened to contain the share."""
+    partners = len(ridge.counts)
+    width, outputs = ridge.coefficients.shape
+    affordable = _MULTIPLICATIONS / width**2 / (2 * partners + 200 * outputs)
+    draws = int(np.clip(affordable, 60, 400))
+    low, high = np.quantile(positive_shares(ridge.simulate_values(draws)), [0.025, 0.975], axis=0)
+    shares = positive_shares(ridge.values)
+    return np.c_[np.minimum(low, shares), np.maximum(high, shares)]
+
+
+def _coalition_figures(ridge: Ridge) -> dict[str, np.ndarray | None]:
+    """Return the R² of each partner ``alone`` and ``without`` it, and its ``shapley`` value.
+
+    Each is an array by partner, or None if computing it would take too long.
+    """
+    partners, width = ridge.gram_diagonals.shape
+    affordable_coalitions = _MULTIPLICATIONS / width**2 / (2 * partners + 2 * width)
+
+    def utilities(coalitions: np.ndarray) -> np.ndarray:
+        """Return the R² of each coalition in a matrix of (coalitions, partners)."""
         return np.array([ridge.worth(members.astype(float)) for members in coalitions])
 
-    found: dict[str, np.ndarray | None] = dict.fromkeys(("alone", "without", "shapley"))
-    if affordable >= 2 * count:
-        found["alone"], found["without"] = worths(np.eye(count)), worths(1 - np.eye(count))
-    if affordable >= min(2**count, 8 * count):
-        budget = int(min(affordable, max(1024, 16 * count)))
-        coalitions, game, method = sample(
-            worths, count, max(budget, 2 * count + 2), 0, "regression"
-        )
-        found["shapley"] = from_sample(method, coalitions, game).values
-    return found
+    figures: dict[str, np.ndarray | None] = {"alone": None, "without": None, "shapley": None}
+    if affordable_coalitions >= 2 * partners:
+        figures["alone"] = utilities(np.eye(partners))
+        figures["without"] = utilities(1 - np.eye(partners))
+    if affordable_coalitions >= min(2**partners, 8 * partners):
+        budget = int(min(affordable_coalitions, max(1024, 16 * partners)))
+        budget = max(budget, 2 * partners + 2)
+        coalitions, scores, method = sample(utilities, partners, budget, 0, "regression")
+        figures["shapley"] = from_sample(method, coalitions, scores).values
+    return figures

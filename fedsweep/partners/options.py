@@ -1,4 +1,4 @@
-"""The options of ``fedsweep value``, and the dataset of named clients that they describe."""
+"""Defines the options of ``fedsweep value``, and the dataset of named clients that they give."""
 
 import os
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, model_validator
 
-from fedsweep.clients.config import ARRAY_KEYS, by_stem
+from fedsweep.clients.config import ARRAY_KEYS, name_clients_after_files
 from fedsweep.errors import InputError
 from fedsweep.metrics import check_positive, metric_name
 from fedsweep.statements.terms import Terms
@@ -14,40 +14,59 @@ from fedsweep.tables.selection import Classes
 from fedsweep.tables.spelling import in_natural_order
 from fedsweep.yamlfile import Names, listed, option
 
-DATASET, MAX_REPLICATES = "partners", 10_000
+DATASET = "partners"
+"""The name of the one dataset in the sweep that retraining runs."""
+MAX_REPLICATES = 10_000
 
 
 class ValueOptions(Terms):
+    """The options of ``fedsweep value``: what to predict, how to value partners, and the budget."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     label: str | None = option(None, "COL", "The column to predict, in tables.")
     method: Literal["rows", "retrain"] | None = option(
         None,
         "rows|retrain",
-        "Pay for what rows add, or train a federation for each group. Default: rows.",
+        "Pay for what rows add, or train a federation for each coalition. Default: rows.",
     )
     time: str | None = option(None, "COL", "The time to the event that the label marks.")
     pooled: bool = option(False, None, "Let differences between the partners count too.")
     by: str | None = option(None, "COL", "In one file, the column that names the partners.")
     test: str | None = option(
-        None, "FILE", "A test set to judge by. Default: the partners' own rows."
+        None, "FILE", "A test set to score models on. Default: the partners' own rows."
     )
     positive: Classes | None = option(None, "VALUES", "Classes to set against the rest.")
     ignore: Names | None = option(None, "COLS", "Columns not to learn from.", True)
-    image_size: int | None = option(None, "N", "Scale image files to this side.")
+    image_size: int | None = option(None, "N", "Scale image files to N × N pixels.")
     metric: Annotated[str, BeforeValidator(metric_name)] | None = option(
-        None, "M", "Any but r2 selects retraining, whose default is auc, balanced_accuracy or r2."
+        None,
+        "M",
+        "The score to pay on. Any but r2 selects retraining, whose default is auc, "
+        "balanced_accuracy or r2.",
     )
     within: float = option(
-        0.01, "F", "In retraining, the most luck in any share, as a 95% half-width.", gt=0, le=0.5
+        0.01,
+        "F",
+        "In retraining, the most run-to-run variation to accept in any share, as the half-width of "
+        "a 95% confidence interval.",
+        gt=0,
+        le=0.5,
     )
-    seed: int = option(0, "N", "Decides the replicates.", ge=0, lt=2**63 // MAX_REPLICATES)
+    seed: int = option(
+        0, "N", "The random seed of retraining's replicates.", ge=0, lt=2**63 // MAX_REPLICATES
+    )
     max_replicates: int | None = option(
-        None, "N", "Give up after so many. Default: 8 to 500, by the work.", ge=2, le=MAX_REPLICATES
+        None,
+        "N",
+        "Stop retraining after this many replicates. Default: 8 to 500, by the work in each.",
+        ge=2,
+        le=MAX_REPLICATES,
     )
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_method_and_metric(self) -> Self:
+        """Refuse a metric or a method that cannot be used with the other options."""
         check_positive(self.metric, self.positive)
         if self.method == "rows" and self.metric not in (None, "r2"):
             raise InputError(f"rows are valued by R², so {self.metric} needs --method retrain")
@@ -57,29 +76,42 @@ class ValueOptions(Terms):
 
     @property
     def retrains(self) -> bool:
+        """Whether partners are valued by training a federation for each coalition of them."""
         return self.method == "retrain" or self.metric not in (None, "r2")
 
     def dataset(self, files: Any, table: Mapping[str, Any]) -> dict[str, Any]:
-        """A config's dataset. The partners are sorted, so that the files' order decides nothing."""
-        keys = self.model_dump(
+        """Return the entry under a config's ``datasets`` that makes each partner a named client.
+
+        ``files`` is a path, a list of paths, or a mapping from partners' names to paths. ``table``
+        holds the options for reading tables.
+        """
+        settings = self.model_dump(
             include={"test", "label", "positive", "ignore", "image_size"}, exclude_none=True
         )
-        keys |= {"table": dict(table)} if table else {}
+        if table:
+            settings["table"] = dict(table)
         if self.label is None and (self.ignore or table.keys() - ARRAY_KEYS):
             raise InputError("name the column to predict with --label COL")
-        paths = list(files.values() if isinstance(files, Mapping) else listed(files))
+
+        paths = list_files(files)
         if self.by is not None:
             if len(paths) != 1:
                 raise InputError(f"--by takes one file that holds every partner, not {len(paths)}")
-            return keys | {"path": os.fspath(paths[0]), "clients": {"by": self.by}}
+            return settings | {"path": os.fspath(paths[0]), "clients": {"by": self.by}}
         if len(paths) < 2:
             raise InputError(
                 "give two or more files, one for each partner; or one file, and with --by COL the "
                 "column that names the partners"
             )
-        named = (
-            {str(k): v for k, v in files.items()} if isinstance(files, Mapping) else by_stem(paths)
-        )
-        return keys | {
-            "clients": {n: os.fspath(named[n]) for n in sorted(named, key=in_natural_order)}
-        }
+        if isinstance(files, Mapping):
+            path_by_name = {str(name): path for name, path in files.items()}
+        else:
+            path_by_name = name_clients_after_files(paths)
+        # The partners are sorted, so that the files' order decides nothing.
+        names = sorted(path_by_name, key=in_natural_order)
+        return settings | {"clients": {name: os.fspath(path_by_name[name]) for name in names}}
+
+
+def list_files(files: Any) -> list[Any]:
+    """Return a list of paths, given one path, several, or a mapping from names to paths."""
+    return list(files.values() if isinstance(files, Mapping) else listed(files))

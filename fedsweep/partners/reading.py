@@ -1,4 +1,4 @@
-"""The evidence for paying by rows, from partners' files or from their summaries."""
+"""Reads partners' files or summaries, and measures the evidence for paying them by their rows."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +10,7 @@ from fedsweep.clients.files import read_sites
 from fedsweep.errors import InputError
 from fedsweep.metrics import labels_are_amounts
 from fedsweep.partners.evidence import measure
-from fedsweep.partners.options import ValueOptions
+from fedsweep.partners.options import ValueOptions, list_files
 from fedsweep.partners.summaries.comparing import compare
 from fedsweep.partners.summaries.evidence import consortium_from, measure_summaries
 from fedsweep.partners.summaries.receiving import read_summaries
@@ -25,59 +25,77 @@ from fedsweep.yamlfile import listed, validated
 _SETTLED_BY_DICTIONARY = ("label", "by", "test", "time", "positive", "ignore", "image_size")
 
 
-def from_files(dataset: dict[str, Any], options: ValueOptions) -> Evidence:
+def evidence_from_files(dataset: dict[str, Any], options: ValueOptions) -> Evidence:
+    """Read the partners' own data, print notes on it, and return what each one's rows are worth.
+
+    ``dataset`` names the files, as an entry under a config's ``datasets`` does.
+    """
     config = validated(ClientsConfig, dataset, "value")
     regression = labels_are_amounts(options.metric)
     sites, log = read_sites(config, Path.cwd(), regression, as_flag, options.time)
-    options.left_to_divide(len(sites.clients))
-    _say(log)
+    options.left_to_divide(len(sites.clients))  # This refuses base fees that exceed the budget.
+    _print_notes(log)
     # Partners may hold different kinds of image, which is what a model of images learns from.
-    return measure(consortium_of(sites, options.label), options.pooled or sites.images, log)
+    pooled = options.pooled or sites.images
+    return measure(consortium_of(sites, options.label), pooled, log)
 
 
-def summaries_among(files: Any) -> list[Path]:
-    """The files, if they are summaries. Each holds its partner's name."""
-    paths = [
-        Path(f).expanduser()
-        for f in (files.values() if isinstance(files, Mapping) else listed(files))
-    ]
-    found = [path for path in paths if path.suffix.lower() == ".json"]
-    if found and len(found) < len(paths):
-        other = next(path for path in paths if path not in found)
+def find_summaries(files: Any) -> list[Path]:
+    """Return the files' paths if all are JSON summaries, or an empty list if none is.
+
+    A mixture is refused. If ``files`` is a mapping, its keys are ignored, because each summary
+    holds its partner's name.
+    """
+    paths = [Path(file).expanduser() for file in list_files(files)]
+    summaries = [path for path in paths if path.suffix.lower() == ".json"]
+    others = [path for path in paths if path.suffix.lower() != ".json"]
+    if summaries and others:
         raise InputError(
-            f"{found[0]} would be a summary and {other} is not. Give every partner's summary, or "
-            "every partner's table in another format than JSON"
+            f"{summaries[0]} would be a summary and {others[0]} is not. Give every partner's "
+            "summary, or every partner's table in another format than JSON"
         )
-    return found
+    return summaries
 
 
-def from_summaries(
+def evidence_from_summaries(
     paths: list[Path], options: ValueOptions, reading: Mapping[str, Any]
 ) -> Evidence:
+    """Read and compare the partners' summaries, and return what each one's rows are worth.
+
+    ``reading`` holds the options for reading tables, of which only ``keep_columns`` is allowed.
+    """
     summaries = read_summaries(paths[: MAX_CLIENTS + 1])
     if not 2 <= len(paths) <= MAX_CLIENTS:
         raise InputError(f"give the summaries of 2 to {MAX_CLIENTS} partners, not {len(paths)}")
+    _check_options_for_summaries(options, reading, summaries[0].period)
+    dictionary = summaries[0].dictionary
+    columns = [*dictionary.names, dictionary.outcome.column]
+    log = Log(vouched=set(select(listed(reading.get("keep_columns", [])), columns)))
+    consortium = consortium_from(summaries)
+    compare(summaries, consortium.partners, log)
+    _print_notes(log)
+    return measure_summaries(summaries, consortium, options.pooled, log)
+
+
+def _check_options_for_summaries(
+    options: ValueOptions, reading: Mapping[str, Any], period: str | None
+) -> None:
+    """Refuse options that need the partners' rows, or that contradict the summaries' ``period``."""
     if options.retrains:
         raise InputError("retraining needs the rows; summaries are valued by rows, on R²")
-    given = [key for key in _SETTLED_BY_DICTIONARY if getattr(options, key)]
-    for key in (*given, *sorted(reading.keys() - {"keep_columns"})):
-        raise InputError(
-            f"--{key.replace('_', '-')} does not apply to summaries, whose dictionary decides"
-        )
-    dictionary, period = summaries[0].dictionary, summaries[0].period
+    inapplicable = [key for key in _SETTLED_BY_DICTIONARY if getattr(options, key)]
+    inapplicable += sorted(reading.keys() - {"keep_columns"})
+    if inapplicable:
+        flag = inapplicable[0].replace("_", "-")
+        raise InputError(f"--{flag} does not apply to summaries, whose dictionary decides")
     if period and options.period and period_key(period) != period_key(options.period):
         raise InputError(
             f"the summaries are for the period {period!r}, and --period says {options.period!r}"
         )
-    names = [*dictionary.names, dictionary.outcome.column]
-    log = Log(vouched=set(select(listed(reading.get("keep_columns", [])), names)))
-    consortium = consortium_from(summaries)
-    compare(summaries, consortium.partners, log)
-    _say(log)
-    return measure_summaries(summaries, consortium, options.pooled, log)
 
 
-def _say(log: Log) -> None:
+def _print_notes(log: Log) -> None:
+    """Print the notes and warnings from reading the data to standard error."""
     bars = Bars()
     for line in log.for_terminal():
         bars.say(line)

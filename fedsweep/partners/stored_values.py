@@ -1,4 +1,4 @@
-"""What ``value`` found by rows, kept in its folder so that another budget can be paid."""
+"""Keeps the values that ``fedsweep value`` found by rows, so that another budget can be paid."""
 
 import json
 from collections.abc import Mapping
@@ -11,9 +11,15 @@ from fedsweep.results.record import VALUES
 
 
 def read_values(folder: Path) -> dict[str, Any] | None:
-    if not (path := folder / VALUES).exists():
+    """Return the facts of the valuation that is stored in a folder, or None if there is none.
+
+    A file that fails its checksum is refused, since it is damaged or is the user's own.
+    """
+    path = folder / VALUES
+    if not path.exists():
         return None
-    if not checksum_holds(content := path.read_bytes()):
+    content = path.read_bytes()
+    if not checksum_holds(content):
         raise InputError(
             f"{path} is damaged, or is not fedsweep's; move it away, and run `fedsweep value` again"
         )
@@ -21,8 +27,11 @@ def read_values(folder: Path) -> dict[str, Any] | None:
 
 
 def write_values(folder: Path, facts: Mapping[str, Any] | None) -> None:
-    """None forgets them, so that the folder pays as its latest valuation did."""
-    earlier = read_values(folder)  # It refuses a file of the user's.
+    """Store the facts of a valuation in a folder, or with None delete those that are stored.
+
+    They are deleted after retraining, so that the folder always pays as its latest valuation did.
+    """
+    earlier = read_values(folder)  # This refuses to replace a file of the user's.
     if facts is not None:
         content = json.dumps({"facts": facts, "checksum": BLANK_CHECKSUM.decode()}, indent=2)
         write_atomically(folder / VALUES, with_checksum(content.encode()))

@@ -1,4 +1,7 @@
-"""Paying partners by their rows. The evidence holds each one's value, and none of their sums."""
+"""Turns the values of partners' rows into shares, and writes the words that explain them.
+
+The evidence holds each partner's value, and none of the sums from which it was computed.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -30,7 +33,9 @@ _COLUMNS = [
         "{:.2f}×",
         "what one of its rows earns, against the average row",
     ),
-    *(SHARE, AMOUNT, DATA_RANGE),
+    SHARE,
+    AMOUNT,
+    DATA_RANGE,
     StatementColumn(
         "share_by_rows", "By count", "{:.1%}", "its share if every row earned the same"
     ),
@@ -42,7 +47,7 @@ _COLUMNS = [
         "entering as two",
     ),
 ]
-_WITH_NOISE = {
+_PRIVATE_COLUMNS = {
     "rows": StatementColumn(
         "rows", "People", "{:,}", "the partner's number of people, with privacy noise"
     ),
@@ -86,46 +91,72 @@ _STEPS = (
 
 
 def solve(evidence: Evidence) -> Valuation:
-    facts, parties = evidence.facts, evidence.facts["parties"]
+    """Return the partners' shares, which are in proportion to the positive values of their rows.
 
-    def column(key: str, otherwise: Any = np.nan) -> np.ndarray:
-        return np.array([otherwise if p[key] is None else p[key] for p in parties.values()], float)
-
-    values, by_rows = column("value"), column("rows") / column("rows").sum()
+    Nobody is paid unless the 95% interval of everyone's gain lies above zero.
+    """
+    facts = evidence.facts
+    values = _party_figures(facts, "value")
+    rows = _party_figures(facts, "rows")
     pays = min(facts["gain_interval"][0], values.max()) > ROUNDING
-    shares, by_shapley = positive_shares(values), positive_shares(column("shapley"))
-    keys = "value", "alone", "without", "shapley"
-    table = pl.DataFrame({"name": list(parties)} | {key: column(key) for key in keys}).fill_nan(
-        None
-    )
+    shares = positive_shares(values)
+    shares_by_count = rows / rows.sum()
+    shares_by_shapley = positive_shares(_party_figures(facts, "shapley"))
     valuation = Valuation(
-        *(shares, _explanation(facts)),
-        intervals=column("share_interval", [np.nan] * 2),
-        # What a retrained statement has beside these is empty here: nothing is trained or drawn.
-        figures={"replicates": 0, "settled": True, "chance": 0.0, "test_share": None}
-        | {key: [] for key in ("runs", "other_runs", "rounds", "round_weights")}
-        | {key: {} for key in ("federation", "conventions")},
+        values=shares,
+        explanation=_explain(facts),
+        intervals=_party_figures(facts, "share_interval", [np.nan, np.nan]),
+        figures=_empty_retraining_figures(),
         party_figures={
-            "worth_per_row": shares / by_rows if pays else None,
-            "share_by_rows": by_rows,
-            "share_by_shapley": by_shapley if pays else None,
+            "worth_per_row": shares / shares_by_count if pays else None,
+            "share_by_rows": shares_by_count,
+            "share_by_shapley": shares_by_shapley if pays else None,
             "luck": np.zeros(len(values)),
-            "share_as_two": shares * pays,
+            "share_as_two": shares if pays else np.zeros(len(values)),
         },
-        warnings=list(_warnings(facts)) if pays else [],
-        tables={"values": table},
+        warnings=list(_unpaid_partner_warnings(facts)) if pays else [],
+        tables={"values": _values_table(facts)},
     )
     if pays:
         return valuation
+    gain = facts["scores"]["everyone"]
+    low, high = facts["gain_interval"]
     return valuation.withheld(
-        "what the partners' rows explain cannot be told from noise. It is {:.1%} of the variation, "
-        "with a 95% interval of {:.1%} to {:.1%}".format(
-            facts["scores"]["everyone"], *facts["gain_interval"]
-        )
+        f"what the partners' rows explain cannot be told from noise. It is {gain:.1%} of the "
+        f"variation, with a 95% interval of {low:.1%} to {high:.1%}"
     )
 
 
-def _warnings(facts: Mapping[str, Any]) -> Iterator[str]:
+def _party_figures(facts: Mapping[str, Any], key: str, default: Any = np.nan) -> np.ndarray:
+    """Return one figure of every partner as an array of floats, with ``default`` for None."""
+    figures = [party[key] for party in facts["parties"].values()]
+    return np.array([default if figure is None else figure for figure in figures], float)
+
+
+def _values_table(facts: Mapping[str, Any]) -> pl.DataFrame:
+    """Return the content of tables/values.csv, which has a row for each partner."""
+    columns = {key: _party_figures(facts, key) for key in ("value", "alone", "without", "shapley")}
+    return pl.DataFrame({"name": list(facts["parties"]), **columns}).fill_nan(None)
+
+
+def _empty_retraining_figures() -> dict[str, Any]:
+    """Return the keys that a retrained statement has, left empty since nothing is trained here."""
+    return {
+        "replicates": 0,
+        "settled": True,
+        "chance": 0.0,
+        "test_share": None,
+        "runs": [],
+        "other_runs": [],
+        "rounds": [],
+        "round_weights": [],
+        "federation": {},
+        "conventions": {},
+    }
+
+
+def _unpaid_partner_warnings(facts: Mapping[str, Any]) -> Iterator[str]:
+    """Yield warnings that say why some partners earn nothing."""
     for name, party in facts["parties"].items():
         if facts.get("privacy"):
             if party["value"] <= ROUNDING:
@@ -143,7 +174,7 @@ def _warnings(facts: Mapping[str, Any]) -> Iterator[str]:
             )
 
 
-def _source(facts: Mapping[str, Any]) -> Iterator[str]:
+def _describe_source(facts: Mapping[str, Any]) -> Iterator[str]:
     """Yield sentences on what the values were computed from."""
     if not facts["summaries"]:
         yield "It was computed from the partners' files."
@@ -164,26 +195,21 @@ def _source(facts: Mapping[str, Any]) -> Iterator[str]:
         yield "The summaries hold exact sums, with no privacy guarantee."
 
 
-def _explanation(facts: Mapping[str, Any]) -> Explanation:
-    gain, (low, high), tested = (
-        facts["scores"]["everyone"],
-        facts["gain_interval"],
-        facts["test_rows"],
-    )
-    where = f"in a test set of {counted(tested, 'row')}" if tested else "in new rows like theirs"
-    within = "" if facts["pooled"] else ", within each partner" * (not tested)
-    centred = (
-        "Rows are centred on everyone's means, so differences between partners count."
-        if facts["pooled"]
-        else "Each partner's rows are centred on its own means, so having more cases earns nothing."
-    )
-    features = counted(facts["features"], "feature")
-    features += ", random non-linear ones among them" * facts["nonlinear"]
-    plain = facts["pooled"] and facts["outcome"] == "two classes"
-    model = _MODELS["amounts" if plain else facts["outcome"]]
-    columns, steps = _COLUMNS, list(_STEPS)
+def _explain(facts: Mapping[str, Any]) -> Explanation:
+    """Return a statement's text and table columns, which say how the shares came about."""
+    gain = facts["scores"]["everyone"]
+    low, high = facts["gain_interval"]
+    if facts["test_rows"]:
+        where = f"in a test set of {counted(facts['test_rows'], 'row')}"
+        within = ""
+    else:
+        where = "in new rows like theirs"
+        within = "" if facts["pooled"] else ", within each partner"
+
+    columns = _COLUMNS
     if facts.get("privacy"):
-        columns = [_WITH_NOISE.get(column.key, column) for column in _COLUMNS]
+        columns = [_PRIVATE_COLUMNS.get(column.key, column) for column in _COLUMNS]
+    steps = list(_STEPS)
     if "privacy" in facts:
         steps.append(
             "A partner checks that its own summary was the one used with “fedsweep verify FOLDER "
@@ -203,18 +229,37 @@ def _explanation(facts: Mapping[str, Any]) -> Explanation:
             _ASSUMPTION,
         ],
         columns=columns,
-        conventions=[
-            "A value is the Aumann–Shapley value: what a little more of the partner's rows adds to "
-            "the gain, summed as everyone's rows grow from none to all."
-            + ("" if facts.get("privacy") else " Nothing is left to chance."),
-            f"The model is {model}. It has {features}, and a penalty of {facts['penalty']:.3g}.",
-            centred,
-            "The gain is R² on the test set."
-            if tested
-            else "The gain is R² less Mallows' correction for overfitting.",
-            *_source(facts),
-        ],
+        conventions=[*_describe_method(facts), *_describe_source(facts)],
         steps=steps,
         csv_keys=("name", "rows", "cases", "share"),
         party="Partner",
     )
+
+
+def _describe_method(facts: Mapping[str, Any]) -> Iterator[str]:
+    """Yield sentences on the rule, the model, the centring of the rows and the score."""
+    rule = (
+        "A value is the Aumann–Shapley value: what a little more of the partner's rows adds to "
+        "the gain, summed as everyone's rows grow from none to all."
+    )
+    yield rule if facts.get("privacy") else f"{rule} Nothing is left to chance."
+
+    # Two classes are weighted as in a logistic regression only when each partner is centred alone.
+    unweighted = facts["pooled"] and facts["outcome"] == "two classes"
+    model = _MODELS["amounts" if unweighted else facts["outcome"]]
+    features = counted(facts["features"], "feature")
+    if facts["nonlinear"]:
+        features += ", random non-linear ones among them"
+    yield f"The model is {model}. It has {features}, and a penalty of {facts['penalty']:.3g}."
+
+    if facts["pooled"]:
+        yield "Rows are centred on everyone's means, so differences between partners count."
+    else:
+        yield (
+            "Each partner's rows are centred on its own means, so having more cases earns nothing."
+        )
+
+    if facts["test_rows"]:
+        yield "The gain is R² on the test set."
+    else:
+        yield "The gain is R² less Mallows' correction for overfitting."

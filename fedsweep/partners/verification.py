@@ -1,4 +1,4 @@
-"""Checking a statement by rows against the partners' summaries."""
+"""Checks a statement that pays by rows against the partners' summaries."""
 
 import json
 from collections.abc import Iterator
@@ -18,11 +18,11 @@ from fedsweep.tables.notices import Log, quoted
 
 
 def is_for_period(folder: Path, period: str | None) -> bool:
-    """Return whether a statement was made from summaries of this period."""
+    """Return whether the statement in a folder was made from summaries of this period."""
     try:
         stated = read_statement(folder)
-        own_period = period_key(stated.get("summaries_period"))
-        return bool(stated.get("summaries")) and own_period == period_key(period)
+        stated_period = period_key(stated.get("summaries_period"))
+        return bool(stated.get("summaries")) and stated_period == period_key(period)
     except (OSError, *MALFORMED):
         return False  # Verifying it will say what is wrong with it.
 
@@ -30,17 +30,23 @@ def is_for_period(folder: Path, period: str | None) -> bool:
 def compare_with_summaries(
     summaries: list[Summary], folder: Path, notes: list[str], stated: dict[str, Any]
 ) -> Iterator[str]:
-    """Yield each summary that a statement did not use, and with all of them each wrong value."""
+    """Yield a sentence for each way in which a statement disagrees with partners' summaries.
+
+    Each summary must be one that the statement was made from. Given every partner's summary, the
+    values are computed again too. ``stated`` is the content of statement.json in ``folder``.
+    Remarks on what was and was not checked are appended to ``notes``.
+    """
     if not summaries:
         if stated.get("method") == "rows":
-            source = (
-                "naming the summaries checks"
-                if stated["summaries"]
-                else "only the partners' files can check"
-            )
-            notes.append(f"Its amounts follow from its values, which {source}.")
+            if stated["summaries"]:
+                how_to_check = "naming the summaries checks"
+            else:
+                how_to_check = "only the partners' files can check"
+            notes.append(f"Its amounts follow from its values, which {how_to_check}.")
         return
-    if not (checksums := stated.get("summaries")):
+
+    checksums = stated.get("summaries")
+    if not checksums:
         raise Unverifiable(f"{folder} was not made from summaries")
     for summary in summaries:
         if summary.name not in checksums:
@@ -49,15 +55,23 @@ def compare_with_summaries(
             yield f"the summary of {summary.name!r} is not the one that it was made from"
         else:
             notes.append(f"It was made from this summary of {summary.name!r}.")
+
     given = {summary.name for summary in summaries}
-    if lacking := [name for name in checksums if name not in given]:
+    lacking = [name for name in checksums if name not in given]
+    if lacking:
         notes.append(f"To check its values too, add the summaries of {quoted(lacking, 10)}.")
-    if given != checksums.keys():
-        return
+    if given == checksums.keys():
+        yield from _compare_values(summaries, stated)
+
+
+def _compare_values(summaries: list[Summary], stated: dict[str, Any]) -> Iterator[str]:
+    """Value all partners' summaries again, and yield a sentence for each figure that differs."""
     evidence = measure_summaries(summaries, consortium_from(summaries), stated["pooled"], Log())
-    right = json.loads(json.dumps(evidence.facts))
-    for party in right["parties"].values():
-        del party["share_interval"]  # Its draws depend on how a machine turns the axes.
-    keys = "parties", "scores", "gain_interval", "privacy", "summaries_period"
-    for path, ours, theirs in differing_figures(stated, {key: right[key] for key in keys}, ()):
+    facts = json.loads(json.dumps(evidence.facts))
+    for party in facts["parties"].values():
+        # Its random draws depend on which eigenvectors a machine's linear algebra picks.
+        del party["share_interval"]
+    keys = ("parties", "scores", "gain_interval", "privacy", "summaries_period")
+    recomputed = {key: facts[key] for key in keys}
+    for path, ours, theirs in differing_figures(stated, recomputed, ()):
         yield f"statement.json: {figure_name(path)} is {theirs}, but the summaries give {ours}"

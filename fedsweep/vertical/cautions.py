@@ -1,4 +1,4 @@
-"""Reasons to look twice at a payout before paying it."""
+"""Finds reasons to look twice at a vertical payout before paying it."""
 
 from collections.abc import Iterator
 
@@ -15,73 +15,107 @@ from fedsweep.vertical.parties import VerticalData
 from fedsweep.vertical.trials import Trials
 
 _FEW_TEST_ROWS = 20
-_THRESHOLDED = ("f1", "accuracy", "balanced_accuracy")
+_THRESHOLDED_METRICS = ("f1", "accuracy", "balanced_accuracy")
 _RARELY_PREDICTED = 0.25
 """A class that is predicted at under this fraction of its true rate shows the threshold at work."""
 _MOVED_BY_THRESHOLD = 0.15
-"""A fraction of the budget."""
-_PERFECT = 0.9999
+"""The fraction of the budget that the decision threshold must move to be worth a warning."""
+_PERFECT_SCORE = 0.9999
 
 
-def check_metric(data: VerticalData) -> str:
-    """The metric without a threshold or a scale, which is measured beside the one that is paid."""
+def reference_metric(data: VerticalData) -> str:
+    """Return "r2" for regression or else "auc", which depend on no threshold and no scale.
+
+    This is the default metric, and is also measured beside any other one that is paid on.
+    """
     return "r2" if data.labels.regression else "auc"
 
 
 def refuse_perfect_parties(data: VerticalData, trials: Trials) -> None:
-    """Several columns can give the label away together, though none does alone."""
-    fit = trials.scores[check_metric(data)].mean(axis=0)
+    """Refuse a party whose columns predict the label perfectly, unless the user vouches for one.
+
+    Several columns can give the label away together, though none does alone.
+    """
+    scores = trials.scores[reference_metric(data)].mean(axis=0)
     for party, (name, columns) in enumerate(data.parties.items()):
-        perfect = fit[0] < _PERFECT < fit[trials.coalitions.index(1 << party)]
+        perfect = scores[0] < _PERFECT_SCORE < scores[trials.coalitions.index(1 << party)]
         if perfect and not data.log.vouched & {column.name for column in columns}:
             remedy = as_flag(Option("keep_columns", repr(columns[0].name)))
             data.log.add("perfect party", party=name, label=data.labels.name, remedy=remedy)
     data.log.stop_if_in_doubt()
 
 
-def warnings(
+def payout_warnings(
     config: PayoutConfig, data: VerticalData, trials: Trials, metric: str
 ) -> Iterator[str]:
-    """First the choices that would give other amounts, and then doubts about the claims."""
+    """Yield warnings if the decision threshold decides the payout, or if claims are unreliable."""
+    gains = trials.gains(metric)
+    yield from _threshold_warnings(config, data, trials, metric)
+    yield from _claim_warnings(data, gains)
+    yield from _test_size_warnings(data, gains)
+
+
+def _threshold_warnings(
+    config: PayoutConfig, data: VerticalData, trials: Trials, metric: str
+) -> Iterator[str]:
+    """Yield a warning, with the payout by AUC, if some models hardly ever predict one class."""
     names = list(data.parties)
-
-    def division(trials: Trials, metric: str) -> Division:
-        gains = trials.gains(metric)
-        return divide(gains.estate, gains.mean_claims, config.rule, config.budget)
-
-    paid, by_auc = division(trials, metric), division(trials, check_metric(data))
+    paid = _divide_budget(config, trials.gains(metric))
+    by_auc = _divide_budget(config, trials.gains(reference_metric(data)))
     # A model can rank rows well and still put nearly all on one side of a probability of 0.5.
-    blind = metric == "f1" and not trials.scores["f1"][:, 0].any()
-    rare = metric in _THRESHOLDED and trials.min_predicted_class_ratio < _RARELY_PREDICTED
-    if blind or (rare and _moved(paid, by_auc) >= _MOVED_BY_THRESHOLD):
+    active_f1_is_zero = metric == "f1" and not trials.scores["f1"][:, 0].any()
+    neglects_a_class = (
+        metric in _THRESHOLDED_METRICS and trials.min_predicted_class_ratio < _RARELY_PREDICTED
+    )
+    if active_f1_is_zero or (
+        neglects_a_class and _fraction_moved(paid, by_auc) >= _MOVED_BY_THRESHOLD
+    ):
         yield (
             "The decision threshold, more than the data, decides this payout: some of the models "
-            f"hardly ever predict one class. By {title(metric)}: {_money(names, paid)}. With "
-            f"--metric auc, which has no threshold: {_money(names, by_auc)}."
+            f"hardly ever predict one class. By {title(metric)}: {_list_payments(names, paid)}. "
+            f"With --metric auc, which has no threshold: {_list_payments(names, by_auc)}."
         )
-    yield from _doubts(data, trials, trials.gains(metric))
 
 
-def _doubts(data: VerticalData, trials: Trials, gains: Gains) -> Iterator[str]:
-    names, labels = list(data.parties), data.labels
-    highs = gains.interval(gains.claims)[:, 1]
-    for name, doubtful, high in zip(names, gains.like_noise, highs, strict=True):
-        if doubtful and high < 0:
+def _claim_warnings(data: VerticalData, gains: Gains) -> Iterator[str]:
+    """Yield a warning for each party whose claim is not significantly above zero."""
+    upper_bounds = gains.interval(gains.claims)[:, 1]
+    for name, like_noise, upper in zip(data.parties, gains.like_noise, upper_bounds, strict=True):
+        if like_noise and upper < 0:
             yield f"{name!r} makes the active party's model worse."
-        elif doubtful:
+        elif like_noise:
             yield f"The claim of {name!r} can't be told from noise."
-    rarest = np.unique(labels.strata, return_counts=True)[1].min()
-    if (tested := rarest * gains.test_ratio / (1 + gains.test_ratio)) < _FEW_TEST_ROWS:
-        of = {1: "", 2: " of the rarer class"}.get(labels.outputs, " of the rarest class")
-        yield f"Each split tests on only about {counted(max(1, round(tested)), 'row')}{of}."
 
 
-def _moved(one: Division, other: Division) -> float:
-    """What the active party keeps is a share too."""
-    return float(budget_moved(*(np.append(d.shares, 1 - d.shares.sum()) for d in (one, other))))
+def _test_size_warnings(data: VerticalData, gains: Gains) -> Iterator[str]:
+    """Yield a warning if a split has few test rows, or few of its rarest class."""
+    rarest_count = np.unique(data.labels.strata, return_counts=True)[1].min()
+    test_rows = rarest_count * gains.test_ratio / (1 + gains.test_ratio)
+    if test_rows < _FEW_TEST_ROWS:
+        rows = counted(max(1, round(test_rows)), "row")
+        of_class = {1: "", 2: " of the rarer class"}.get(
+            data.labels.outputs, " of the rarest class"
+        )
+        yield f"Each split tests on only about {rows}{of_class}."
 
 
-def _money(names: list[str], division: Division) -> str:
+def _divide_budget(config: PayoutConfig, gains: Gains) -> Division:
+    """Divide the mean gain and the budget among the claims, by the config's bankruptcy rule."""
+    return divide(gains.estate, gains.mean_claims, config.rule, config.budget)
+
+
+def _fraction_moved(one: Division, other: Division) -> float:
+    """Return the fraction of the budget that changes hands between two divisions."""
+    # What the active party keeps is a share too.
+    before = np.append(one.shares, 1 - one.shares.sum())
+    after = np.append(other.shares, 1 - other.shares.sum())
+    return float(budget_moved(before, after))
+
+
+def _list_payments(names: list[str], division: Division) -> str:
+    """Return each party's name and amount as text, or its share if there is no budget."""
     if division.amounts:
-        return "; ".join(f"{n} {a:,}" for n, a in zip(names, division.amounts, strict=True))
-    return "; ".join(f"{n} {s:.1%}" for n, s in zip(names, division.shares, strict=True))
+        payments = [f"{amount:,}" for amount in division.amounts]
+    else:
+        payments = [f"{share:.1%}" for share in division.shares]
+    return "; ".join(f"{name} {payment}" for name, payment in zip(names, payments, strict=True))

@@ -1,4 +1,4 @@
-"""Estate and claims from coalitions' scores, and how far they can be trusted.
+"""Computes the estate and the claims from coalitions' scores, with confidence intervals.
 
 Splits of one table share most of their rows, so the spread of a mean over splits understates how
 much it would move on other rows. Intervals therefore use the corrected variance of Nadeau and
@@ -15,17 +15,20 @@ from fedsweep.games.bankruptcy import RULES, sampled_arrival
 from fedsweep.seeds import generator
 
 LEVEL = 0.95
+"""The confidence level of every interval."""
 _DRAWS = 2000
 
 
 @dataclass(frozen=True)
 class Gains:
-    """Each split's gains in score over the active party alone."""
+    """How much the passive parties raise the active party's score, on each train/test split."""
 
     estates: np.ndarray
+    """The gain from all the claimants together, (splits,)."""
     claims: np.ndarray
-    """Splits × claimants, negative ones included."""
+    """The gain from each claimant by itself, (splits, claimants), negative ones included."""
     test_ratio: float
+    """The number of test rows for each training row."""
 
     @classmethod
     def of(
@@ -35,56 +38,76 @@ class Gains:
         claimants: Sequence[int],
         test_ratio: float,
     ) -> "Gains":
-        """The problem among ``claimants``, each a coalition, from a splits × coalitions matrix."""
+        """Return the gains of ``claimants`` over coalition 0, which is the active party alone.
+
+        ``scores`` is (splits, coalitions), and higher is better. Coalitions and claimants are bit
+        masks of passive parties, and no two claimants have a party in common.
+        """
         gains = scores - scores[:, [coalitions.index(0)]]
+        estates = gains[:, coalitions.index(sum(claimants))]
         claims = gains[:, [coalitions.index(claimant) for claimant in claimants]]
-        return cls(gains[:, coalitions.index(sum(claimants))], claims, test_ratio)
+        return cls(estates, claims, test_ratio)
 
     @property
     def estate(self) -> float:
+        """The gain from all the claimants together, averaged over the splits."""
         return float(self.estates.mean())
 
     @property
     def mean_claims(self) -> np.ndarray:
+        """The gain from each claimant by itself, averaged over the splits."""
         return self.claims.mean(axis=0)
 
     @property
     def like_noise(self) -> np.ndarray:
-        """By party, whether its claim's interval reaches zero. It never does with one split."""
+        """By claimant, whether its claim's 95% interval reaches zero. With one split, none does."""
         return self.interval(self.claims)[:, 0] <= 0
 
     def interval(self, samples: np.ndarray) -> np.ndarray:
-        """Low and high, along a last axis, for the mean of per-split ``samples``. NaN for one."""
+        """Return the 95% confidence interval for the mean of ``samples``, which is (splits, ...).
+
+        The result is (..., 2), with the low and the high end. With only one split it is NaN.
+        """
         splits = len(samples)
         if splits < 2:
             return np.full((*samples.shape[1:], 2), np.nan)
-        spread = samples.std(axis=0, ddof=1) * np.sqrt(1 / splits + self.test_ratio)
-        half = stdtrit(splits - 1, (1 + LEVEL) / 2) * spread
-        return np.stack([samples.mean(axis=0) - half, samples.mean(axis=0) + half], axis=-1)
+        mean = samples.mean(axis=0)
+        standard_error = samples.std(axis=0, ddof=1) * np.sqrt(1 / splits + self.test_ratio)
+        half_width = stdtrit(splits - 1, (1 + LEVEL) / 2) * standard_error
+        return np.stack([mean - half_width, mean + half_width], axis=-1)
 
     def award_intervals(self, rule: str) -> tuple[np.ndarray, np.ndarray]:
-        """Parties × (low, high) for awards and for shares. NaN for one split.
+        """Return 95% intervals for the awards under a bankruptcy rule, and for the shares.
 
-        The rules are not linear, so they are applied to problems drawn from the multivariate t
-        whose margins are the intervals of estate and claims.
+        Both are (claimants, 2), and are NaN with only one split. A share is award / estate.
         """
         splits, parties = self.claims.shape
         if splits < 2:
             return np.full((parties, 2), np.nan), np.full((parties, 2), np.nan)
-        problems = np.column_stack([self.estates, self.claims])
+        # The rules are not linear, so they are applied to many simulated problems.
+        problems = self._simulate_problems()
+        if rule == "random-arrival" and parties > 10:
+            awards = np.array([sampled_arrival(row[0], row[1:], queues=500)[0] for row in problems])
+        else:
+            awards = np.array([RULES[rule](row[0], row[1:]) for row in problems])
+        estates = problems[:, :1]
+        shares = awards / np.where(estates > 0, estates, np.inf)
+        tails = [(1 - LEVEL) / 2, (1 + LEVEL) / 2]
+        # No award exceeds its claim, so only noise in the draws could put its interval higher.
+        ceilings = np.maximum(self.interval(self.claims), 0)
+        award_intervals = np.minimum(np.quantile(awards, tails, axis=0).T, ceilings)
+        share_intervals = np.quantile(shares, tails, axis=0).T * (ceilings > 0)
+        return award_intervals, share_intervals
+
+    def _simulate_problems(self) -> np.ndarray:
+        """Return random bankruptcy problems, each as a row with the estate and then the claims.
+
+        They follow the multivariate t whose margins give the intervals of estate and claims.
+        """
+        splits = len(self.claims)
+        observed = np.column_stack([self.estates, self.claims])
+        mean = observed.mean(axis=0)
         rng = generator("vertical intervals")
         variance = (1 / splits + self.test_ratio) / rng.chisquare(splits - 1, (_DRAWS, 1))
         weights = rng.standard_normal((_DRAWS, splits)) * np.sqrt(variance)
-        drawn = problems.mean(axis=0) + weights @ (problems - problems.mean(axis=0))
-        if rule == "random-arrival" and parties > 10:
-            awards = np.array([sampled_arrival(p[0], p[1:], queues=500)[0] for p in drawn])
-        else:
-            awards = np.array([RULES[rule](p[0], p[1:]) for p in drawn])
-        shares = awards / np.where(drawn[:, :1] > 0, drawn[:, :1], np.inf)
-        tails = [(1 - LEVEL) / 2, (1 + LEVEL) / 2]
-        # No award exceeds its claim, so only the luck of the draws could put its interval higher.
-        most = np.maximum(self.interval(self.claims), 0)
-        return (
-            np.minimum(np.quantile(awards, tails, axis=0).T, most),
-            np.quantile(shares, tails, axis=0).T * (most > 0),
-        )
+        return mean + weights @ (observed - mean)

@@ -1,4 +1,4 @@
-"""The settings of a vertical payout, from a config file, from options, or from both."""
+"""Defines the settings of a vertical payout, and reads them from a config file or options."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,7 +22,7 @@ Metric = Annotated[str, BeforeValidator(metric_name)]
 
 
 class Method(Section):
-    """How estate and claims are measured."""
+    """The settings for training and testing the models that measure what each party adds."""
 
     repeats: int = option(20, "N", "Train/test splits to average over.", ge=1, le=1000)
     test_size: float = option(0.3, "F", "The share of rows to test on.", gt=0, lt=1)
@@ -30,6 +30,7 @@ class Method(Section):
     retrain: bool = option(False, None, "Also give Shapley values from training every coalition.")
 
     def check_parties(self, count: int) -> None:
+        """Refuse to retrain every coalition if ``count`` passive parties are too many for that."""
         if self.retrain and count > MAX_RETRAINED_PARTIES:
             raise InputError(
                 f"retraining every coalition of {count} parties takes 2^{count} trainings a "
@@ -38,7 +39,7 @@ class Method(Section):
 
 
 class LabelledReading(TableUse):
-    """How a labelled table is read."""
+    """The settings for reading a table with a label: its format, rows and positive class."""
 
     positive: Classes = option(
         (), "VALUES", "The positive class. Default: 1, yes or true, else the rarer."
@@ -47,11 +48,13 @@ class LabelledReading(TableUse):
 
 
 class PartyConfig(Section):
+    """One passive party's columns, and how to read its file if it has one of its own."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     columns: Names = ("*",)
     file: Path | None = None
-    """Its own table, joined on the id column. Without one its columns are in the main table."""
+    """The party's own table, joined on the id. Without one, its columns are in the main table."""
     id: Names | None = None
     categorical: Names = ()
     keep_columns: Names = ()
@@ -59,33 +62,42 @@ class PartyConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _just_columns(cls, given: Any) -> Any:
+    def _expand_bare_columns(cls, given: Any) -> Any:
+        """Accept bare column names as short for ``{columns: ...}``."""
         return given if isinstance(given, dict) else {"columns": given}
 
 
 class PayoutConfig(Terms, LabelledReading, Method):
+    """All settings of ``fedsweep vertical``: the data, who holds which columns, and how to pay."""
+
     file: Path
     """The table with the label."""
-    label: str = option(..., "COL", "The column to predict: classes or amounts.")
+    label: str = option(..., "COL", "The column to predict, by classification or regression.")
     active: Names | None = option(None, "COLS", "The label holder's own columns.", True)
     parties: dict[str, PartyConfig] = Field(min_length=1, max_length=MAX_PARTIES)
     id: Names | None = None
     join: Join | None = option(
-        None, "HOW", "exact, ignore-zeros, ignore-case, ignore-both or row-order."
+        None,
+        "HOW",
+        "How to match rows across files: exact, ignore-zeros, ignore-case, ignore-both or "
+        "row-order.",
     )
     min_matched: float = option(
         0.5, "F", "The least share of the labelled rows that a join must keep.", ge=0, le=1
     )
     metric: Metric | None = option(
-        None, "M", "Such as f1. Default: auc for classes, r2 for amounts."
+        None,
+        "M",
+        "The score to pay on, such as f1. Default: auc for classification, r2 for regression.",
     )
     rule: Annotated[str, AfterValidator(rule_name)] = option(
-        "talmud", "R", "Any rule of `fedsweep divide`."
+        "talmud", "R", "The bankruptcy rule, which can be any of `fedsweep divide`."
     )
-    seed: int = option(0, "N", "Decides the splits.")
+    seed: int = option(0, "N", "The random seed of the train/test splits.")
 
     @model_validator(mode="after")
-    def _consistent(self) -> "PayoutConfig":
+    def _check_parties_and_join(self) -> "PayoutConfig":
+        """Refuse settings that contradict each other, or that do not say how to join the files."""
         self.check_parties(len(self.parties))
         check_positive(self.metric, self.positive)
         if self.id and self.join == "row-order":
@@ -106,25 +118,34 @@ class PayoutConfig(Terms, LabelledReading, Method):
 
 
 def payout_config(file: str | Path, settings: dict[str, Any]) -> PayoutConfig:
-    """The config in a YAML file with ``settings`` over it, or ``settings`` for a table."""
+    """Return the validated config for ``file``, which is a YAML config or a table.
+
+    ``settings`` override a YAML config's keys, and are the whole config for a table. Those that are
+    None count as not given.
+    """
     path = Path(file)
     settings = {key: value for key, value in settings.items() if value is not None}
     if path.suffix.lower() not in (".yaml", ".yml"):
-        for key, flag in ("label", "--label COL"), ("parties", "--party NAME=COLS"):
-            if not settings.get(key):
-                raise InputError(f"a table needs {flag}")
+        if not settings.get("label"):
+            raise InputError("a table needs --label COL")
+        if not settings.get("parties"):
+            raise InputError("a table needs --party NAME=COLS")
         return validated(PayoutConfig, {"file": path, **settings}, path)
+
     content = read_yaml(path)
     if "datasets" in content:
         raise InputError(f"{path} describes a sweep; start it with `fedsweep run`")
     if isinstance(content.get("format"), dict) and isinstance(settings.get("format"), dict):
         settings["format"] = content["format"] | settings["format"]
     config = validated(PayoutConfig, content | settings, path)
-    parties = {
-        name: party.model_copy(
-            update={"file": party.file and path.parent / party.file.expanduser()}
-        )
-        for name, party in config.parties.items()
-    }
-    file = path.parent / config.file.expanduser()
-    return config.model_copy(update={"file": file, "parties": parties})
+    return _resolve_paths(config, path.parent)
+
+
+def _resolve_paths(config: PayoutConfig, folder: Path) -> PayoutConfig:
+    """Return a copy of the config in which relative paths start at ``folder``."""
+    parties = {}
+    for name, party in config.parties.items():
+        party_file = folder / party.file.expanduser() if party.file else None
+        parties[name] = party.model_copy(update={"file": party_file})
+    main_file = folder / config.file.expanduser()
+    return config.model_copy(update={"file": main_file, "parties": parties})

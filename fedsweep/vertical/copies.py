@@ -1,4 +1,4 @@
-"""Parties that are copies of each other. Each with a claim of its own, they would be paid twice."""
+"""Finds parties that are copies of each other, who would be paid twice for separate claims."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,18 +8,27 @@ from scipy.sparse.csgraph import connected_components
 COPY_CORRELATION = 0.95
 
 
-def copies(likeness: np.ndarray, names: Sequence[str]) -> dict[str, list[str]]:
-    """By party, the others whose partial scores correlate with its own, or with a copy's."""
-    sets = connected_components(likeness >= COPY_CORRELATION, directed=False)[1]
-    return {
-        name: [
-            other for other, its in zip(names, sets, strict=True) if its == own and other != name
+def find_copies(correlations: np.ndarray, names: Sequence[str]) -> dict[str, list[str]]:
+    """Map each party's name to the names of the other parties that are copies of it.
+
+    ``correlations`` is (parties, parties), between their contributions to a model's predictions.
+    Two parties are copies if theirs is very high, and a copy of a copy counts too.
+    """
+    _, components = connected_components(correlations >= COPY_CORRELATION, directed=False)
+    component_of = dict(zip(names, components, strict=True))
+    copies = {}
+    for name in names:
+        copies[name] = [
+            other for other in names if other != name and component_of[other] == component_of[name]
         ]
-        for name, own in zip(names, sets, strict=True)
-    }
+    return copies
 
 
-def claimants(copies: Mapping[str, Sequence[str]]) -> list[int]:
-    """By party, the coalition that makes its claim: itself and its copies."""
+def claimant_masks(copies: Mapping[str, Sequence[str]]) -> list[int]:
+    """Return for each party the bit mask of itself and its copies, who make one claim together."""
     names = list(copies)
-    return [sum(1 << names.index(each) for each in (name, *copies[name])) for name in names]
+    masks = []
+    for name in names:
+        members = [name, *copies[name]]
+        masks.append(sum(1 << names.index(member) for member in members))
+    return masks

@@ -1,4 +1,4 @@
-"""Reading the evidence in vertical statements of formats 1 and 2."""
+"""Reads the evidence in vertical statements of the earlier formats 1 and 2."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,11 @@ from fedsweep.statements.evidence import Evidence
 def earlier_evidence(
     stated: dict[str, Any], read: Callable[[str], pl.DataFrame], rule: Rule | None, notes: list[str]
 ) -> Evidence:
-    """Return an earlier statement's evidence. ``read`` gives one of its tables by name."""
+    """Return the evidence of a vertical statement that was saved in format 1 or 2.
+
+    ``stated`` is the content of its statement.json, and ``read`` gives one of its tables by name.
+    ``rule`` and ``notes`` are used only by the readers of other kinds of statement.
+    """
     parties = stated["parties"].values()
     facts = stated | {
         "method": "vertical",

@@ -1,4 +1,4 @@
-"""Vertical logistic and ridge regression: a simulation of the protocol, with no encryption.
+"""Trains vertical logistic and ridge regression, simulating the protocol without encryption.
 
 The model minimises Σ loss + ‖w‖² / 2C, as scikit-learn's do, with party k's columns X_k and
 weights w_k. Only two kinds of message cross, each one number per row, or per row and class:
@@ -20,79 +20,121 @@ import numpy as np
 
 from fedsweep.errors import InputError
 from fedsweep.tables.encoding import Column, encode
-from fedsweep.vertical.losses import LinearModelLoss, Logistic
+from fedsweep.vertical.losses import LinearModelLoss, LogisticLoss
 
 _TOLERANCE = 1e-7
-"""On the norm of the gradient, per training row."""
+"""Training stops once the norm of the gradient, per training row, is this small."""
 _MAX_ROUNDS = 20_000
+_MAX_LINE_SEARCH_STEPS = 60
+
+# The active party cannot hold a vector in weight space, so it keeps two arrays that stand for one:
+# a sum of residuals a, which gives the vector as Xᵀa, and the partial scores X Xᵀa. They are
+# stacked along a first axis. The inner product of two vectors is one's a times the other's scores.
+_RESIDUALS = 0
+_SCORES = 1
 
 
 class Party:
-    """One holder of columns. Its matrix, preprocessing and weights never leave it."""
+    """One holder of columns in a simulated federation. Its features and weights never leave it."""
 
     def __init__(self, columns: list[Column], train: np.ndarray, test: np.ndarray) -> None:
+        """Encode the ``train`` and ``test`` rows as features, scaled by the training rows."""
         matrix = encode(columns, train, np.concatenate([train, test]))
         self._train = np.ascontiguousarray(matrix[:, : len(train)])
         self._test = matrix[:, len(train) :].copy()
         self._weights = np.zeros(len(matrix))
 
     def gradient_scores(self, residuals: np.ndarray) -> np.ndarray:
+        """Return X Xᵀ r, the training rows' scores if this party's gradient were its weights."""
         return (self._train @ residuals.T).T @ self._train
 
     def set_weights(self, residuals: np.ndarray) -> None:
+        """Set this party's final weights to Xᵀa, given a weighted sum a of earlier residuals."""
         self._weights = (self._train @ residuals.T).T
 
     def test_scores(self) -> np.ndarray:
+        """Return this party's part of the model's scores: (test rows,) or (classes, test rows)."""
         return self._weights @ self._test
 
 
 class Fit(NamedTuple):
+    """What the active party keeps of a training: the intercept, and how many rounds it took."""
+
     intercept: np.ndarray
     rounds: int
 
 
 def fit(labels: np.ndarray | LinearModelLoss, parties: Sequence[Party], c: float = 1.0) -> Fit:
-    """The active party's side of training; its own columns are one of the ``parties``.
+    """Train a linear model on the parties' columns, and leave each party with its own weights.
 
-    Bare ``labels`` are two classes.
+    This is the active party's side of training, and its own columns are one of the ``parties``.
+    ``labels`` is a loss, or an array of 0 and 1 for logistic regression. ``c`` is the inverse
+    strength of the L2 penalty.
     """
-    loss = labels if isinstance(labels, LinearModelLoss) else Logistic(labels)
-    penalty, shape, intercept = 1 / c, loss.targets.shape, loss.intercept
-    # A vector in weight space is held as [a sum of residuals, the partial scores it gives].
-    weights, direction, previous = np.zeros((3, 2, *shape))
-    shift, previous_bias = np.zeros((2, *intercept.shape))
-    previous_norm = np.inf
-    residuals = loss.residuals(weights[1] + intercept)
+    loss = labels if isinstance(labels, LinearModelLoss) else LogisticLoss(labels)
+    penalty = 1 / c
+    shape = loss.targets.shape
+    weights, direction, previous_gradient = np.zeros((3, 2, *shape))
+    intercept = loss.intercept
+    intercept_direction, previous_intercept_gradient = np.zeros((2, *intercept.shape))
+    previous_squared_norm = np.inf
+    residuals = loss.residuals(weights[_SCORES] + intercept)
+
     for rounds in range(1, _MAX_ROUNDS + 1):
-        gradient = penalty * weights
-        gradient[0] += residuals
-        for party in parties:
-            gradient[1] += party.gradient_scores(residuals)
-        bias = residuals.sum(axis=-1).reshape(intercept.shape)
-        norm = np.vdot(gradient[0], gradient[1]) + np.vdot(bias, bias)
-        if norm <= (_TOLERANCE * shape[-1]) ** 2:
+        gradient = _gather_gradient(parties, residuals, weights, penalty)
+        intercept_gradient = residuals.sum(axis=-1).reshape(intercept.shape)
+        squared_norm = _inner(gradient, gradient) + np.vdot(intercept_gradient, intercept_gradient)
+        if squared_norm <= (_TOLERANCE * shape[-1]) ** 2:
             for party in parties:
-                party.set_weights(weights[0])
+                party.set_weights(weights[_RESIDUALS])
             return Fit(intercept, rounds)
-        # Polak–Ribière, starting afresh where it would be negative.
-        turned = norm - np.vdot(gradient[0], previous[1]) - np.vdot(bias, previous_bias)
-        keep = max(0, turned / previous_norm)
-        direction, shift = keep * direction - gradient, keep * shift - bias
-        step, residuals = _search(
+
+        # This is Polak–Ribière's β, and the search starts afresh where it would be negative.
+        numerator = (
+            squared_norm
+            - _inner(gradient, previous_gradient)
+            - np.vdot(intercept_gradient, previous_intercept_gradient)
+        )
+        beta = max(0, numerator / previous_squared_norm)
+        direction = beta * direction - gradient
+        intercept_direction = beta * intercept_direction - intercept_gradient
+
+        step, residuals = _line_search(
             loss,
             residuals,
-            scores=weights[1] + intercept,
-            change=direction[1] + shift,
-            slope=penalty * np.vdot(weights[0], direction[1]),
-            curvature=penalty * np.vdot(direction[0], direction[1]),
+            scores=weights[_SCORES] + intercept,
+            change=direction[_SCORES] + intercept_direction,
+            slope=penalty * _inner(weights, direction),
+            curvature=penalty * _inner(direction, direction),
         )
         weights += step * direction
-        intercept = intercept + step * shift
-        previous, previous_bias, previous_norm = gradient, bias, norm
+        intercept = intercept + step * intercept_direction
+        previous_gradient = gradient
+        previous_intercept_gradient = intercept_gradient
+        previous_squared_norm = squared_norm
     raise InputError(f"training did not converge in {_MAX_ROUNDS:,} rounds; lower --c")
 
 
-def _search(
+def _gather_gradient(
+    parties: Sequence[Party], residuals: np.ndarray, weights: np.ndarray, penalty: float
+) -> np.ndarray:
+    """Send the residuals to every party, and return the penalised loss's gradient in the weights.
+
+    Like ``weights``, the result is a sum of residuals stacked on the partial scores that it gives.
+    """
+    gradient = penalty * weights
+    gradient[_RESIDUALS] += residuals
+    for party in parties:
+        gradient[_SCORES] += party.gradient_scores(residuals)
+    return gradient
+
+
+def _inner(one: np.ndarray, other: np.ndarray) -> float:
+    """Return the inner product of two weight vectors that are held as residuals and scores."""
+    return np.vdot(one[_RESIDUALS], other[_SCORES])
+
+
+def _line_search(
     loss: LinearModelLoss,
     residuals: np.ndarray,
     scores: np.ndarray,
@@ -100,19 +142,25 @@ def _search(
     slope: float,
     curvature: float,
 ) -> tuple[float, np.ndarray]:
-    """The step along ``change`` that minimises the loss, and the residuals there.
+    """Return the step along ``change`` that minimises the penalised loss, and the residuals there.
 
-    Newton's method inside a bracket. ``slope`` and ``curvature`` are the penalty's at step 0.
+    This is Newton's method, which falls back on bisection when it leaves the bracket. ``slope`` and
+    ``curvature`` are the L2 penalty's first and second derivatives at step 0.
     """
-    step, low, high = 0.0, -np.inf, np.inf
-    derivative = first = np.vdot(residuals, change) + slope
-    for _ in range(60):
-        low, high = (step, high) if derivative < 0 else (low, step)
+    step = 0.0
+    low, high = -np.inf, np.inf
+    initial_derivative = np.vdot(residuals, change) + slope
+    derivative = initial_derivative
+    for _ in range(_MAX_LINE_SEARCH_STEPS):
+        if derivative < 0:
+            low = step
+        else:
+            high = step
         step -= derivative / (loss.curvature(residuals, change) + curvature)
         if not low <= step <= high:
             step = (low + high) / 2
         residuals = loss.residuals(scores + step * change)
         derivative = np.vdot(residuals, change) + slope + step * curvature
-        if abs(derivative) <= 0.01 * abs(first):
+        if abs(derivative) <= 0.01 * abs(initial_derivative):
             break
     return step, residuals

@@ -1,4 +1,4 @@
-"""Valuing a vertical federation's parties: their claims on the gain, under a bankruptcy rule."""
+"""Values a vertical federation's parties, by dividing their joint gain by a bankruptcy rule."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedsweep.errors import counted, some
-from fedsweep.games.division import divide
+from fedsweep.games.division import Division, divide
 from fedsweep.games.game import Game, Scale, coalitions_of
 from fedsweep.games.semivalues import solve as semivalue
 from fedsweep.metrics import METRICS, explained, score_text, title
@@ -23,11 +23,11 @@ from fedsweep.tables.joins import UNMATCHED
 from fedsweep.vertical import cautions
 from fedsweep.vertical.claims import LEVEL, Gains
 from fedsweep.vertical.config import PayoutConfig
-from fedsweep.vertical.copies import claimants, copies
+from fedsweep.vertical.copies import claimant_masks, find_copies
 from fedsweep.vertical.parties import VerticalData
-from fedsweep.vertical.trials import run_trials
+from fedsweep.vertical.trials import Trials, run_trials
 
-_MEANINGS = {
+_RULE_DESCRIPTIONS = {
     "talmud": "Small gains are shared equally, up to half of each claim. Beyond that, what cannot "
     "be paid is shared equally. This is the nucleolus of the claims.",
     "proportional": "Each party gets the same part of its claim.",
@@ -51,7 +51,9 @@ _COLUMNS = [
     StatementColumn(
         "shapley", "Shapley", "{:.4f}", "the Shapley value of the same claims, for comparison"
     ),
-    *(SHARE, AMOUNT, DATA_RANGE),
+    SHARE,
+    AMOUNT,
+    DATA_RANGE,
     StatementColumn(
         "retrained_shapley", "Retrained Shapley", "{:.4f}", "that of training every coalition"
     ),
@@ -71,21 +73,19 @@ _STEPS = (
 def measure(
     config: PayoutConfig, data: VerticalData, progress: Callable[[int, int], None] | None
 ) -> Evidence:
-    """Train the active party alone, with each party and with all, on each split."""
-    labels, names, log = data.labels, list(data.parties), data.log
-    metric = config.metric or cautions.check_metric(data)
-    trials = run_trials(
-        data, config, config.seed, None, progress, (metric, cautions.check_metric(data))
-    )
+    """Train the active party alone, with each passive party and with all, on every split.
+
+    Return the models' test scores, with the facts about the data that a statement shows.
+    ``progress`` is called with the number of trainings done and their total.
+    """
+    names = list(data.parties)
+    reference = cautions.reference_metric(data)
+    metric = config.metric or reference
+    lower_is_better = METRICS[metric].lower_is_better
+    trials = run_trials(data, config, config.seed, progress=progress, metrics=(metric, reference))
     cautions.refuse_perfect_parties(data, trials)
-    alike, lower_is_better = copies(trials.likeness, names), METRICS[metric].lower_is_better
-    masks, scores = trials.coalitions, trials.scores[metric]
-    if merged := sorted(set(claimants(alike)) - set(masks)):
-        more = run_trials(data, config, config.seed, merged, None, [metric]).scores[metric]
-        masks, scores = (
-            [*masks[:-1], *merged, masks[-1]],
-            np.c_[scores[:, :-1], more, scores[:, -1]],
-        )
+    copies = find_copies(trials.likeness, names)
+    masks, scores = _add_joint_claimants(config, data, trials, metric, copies)
     facts = {
         "rules": RULES,
         "kind": "vertical",
@@ -94,6 +94,40 @@ def measure(
         "lower_is_better": lower_is_better,
         **config.model_dump(include={"rule", "test_size", "c", "seed", "retrain"}),
         "test_ratio": trials.test_ratio,
+        **_data_facts(data, copies),
+        "notes": data.log.notes,
+        "warnings": [*data.log.warnings, *cautions.payout_warnings(config, data, trials, metric)],
+    }
+    coalitions = coalitions_of(masks, len(names))
+    game = Game(coalitions, {metric: scores}, {metric: Scale(lower_is_better)}, "claims")
+    return Evidence(facts, {"": [game]})
+
+
+def _add_joint_claimants(
+    config: PayoutConfig,
+    data: VerticalData,
+    trials: Trials,
+    metric: str,
+    copies: Mapping[str, list[str]],
+) -> tuple[list[int], np.ndarray]:
+    """Train each set of parties that are copies together, unless ``trials`` has done so already.
+
+    Return all coalitions' bit masks and their scores (splits, coalitions), with everybody's last.
+    """
+    masks = trials.coalitions
+    scores = trials.scores[metric]
+    untrained = sorted(set(claimant_masks(copies)) - set(masks))
+    if not untrained:
+        return masks, scores
+    added = run_trials(data, config, config.seed, untrained, metrics=[metric]).scores[metric]
+    return [*masks[:-1], *untrained, masks[-1]], np.c_[scores[:, :-1], added, scores[:, -1]]
+
+
+def _data_facts(data: VerticalData, copies: Mapping[str, list[str]]) -> dict[str, Any]:
+    """Return what a statement records about the label, the rows and each party's columns."""
+    labels = data.labels
+    dropped = data.log.dropped
+    return {
         "label": labels.name,
         "classes": labels.classes,
         "positive": labels.positive,
@@ -103,47 +137,95 @@ def measure(
         "groups": None if data.groups is None else int(data.groups.max()) + 1,
         "columns": data.columns,
         "dropped": [
-            {"file": d.file, "reason": d.reason, "rows": len(d.lines)} for d in log.dropped
+            {"file": rows.file, "reason": rows.reason, "rows": len(rows.lines)} for rows in dropped
         ],
-        "unmatched": {d.file: len(d.lines) for d in log.dropped if d.reason == UNMATCHED},
+        "unmatched": {rows.file: len(rows.lines) for rows in dropped if rows.reason == UNMATCHED},
         "active": [column.name for column in data.active],
         "parties": {
-            name: {"columns": [column.name for column in columns], "copies": alike[name]}
+            name: {"columns": [column.name for column in columns], "copies": copies[name]}
             for name, columns in data.parties.items()
         },
-        "notes": log.notes,
-        "warnings": [*log.warnings, *cautions.warnings(config, data, trials, metric)],
     }
-    coalitions, scale = coalitions_of(masks, len(names)), Scale(lower_is_better)
-    game = Game(coalitions, {metric: scores}, {metric: scale}, "claims")
-    return Evidence(facts, {"": [game]})
+
+
+class _Claims:
+    """The parties' claims on the gain, where parties that are copies form a single claimant.
+
+    Attributes:
+        utilities: The models' scores with the sign that makes higher better, (splits, coalitions).
+        of_parties: The gains if every party claimed by itself.
+        claimants: The bit mask of each claimant's parties.
+        of_claimants: The gains that the bankruptcy rule divides.
+    """
+
+    def __init__(self, evidence: Evidence) -> None:
+        """Read the claims from the evidence, by the rules in force when it was measured."""
+        facts = evidence.facts
+        (game,) = evidence.games[""]
+        self.utilities = game.worths(facts["metric"])
+        below_chance = facts["metric"] == "auc" and self.utilities[:, 0].mean() < 0.5
+        if below_chance and not evidence.first_rules:
+            # Otherwise random columns would be paid for bringing the AUC back up to guessing.
+            self.utilities[:, 0] = 0.5
+        singletons = [1 << party for party in range(game.players)]
+        self.of_parties = Gains.of(game.masks, self.utilities, singletons, facts["test_ratio"])
+
+        copies = {name: party["copies"] for name, party in facts["parties"].items()}
+        mask_by_party = singletons if evidence.first_rules else claimant_masks(copies)
+        self.claimants = list(dict.fromkeys(mask_by_party))
+        self.of_claimants = Gains.of(
+            game.masks, self.utilities, self.claimants, facts["test_ratio"]
+        )
+        self._claimant_of = np.array([self.claimants.index(mask) for mask in mask_by_party])
+        # Copies divide their claim and award as their own claims stand, or else equally.
+        weights = np.maximum(self.of_parties.mean_claims, 1e-12)
+        self._fractions = weights / np.bincount(self._claimant_of, weights)[self._claimant_of]
+
+    def split_among_parties(self, figures: np.ndarray) -> np.ndarray:
+        """Divide each claimant's figures among its parties: (claimants, ...) to (parties, ...)."""
+        return (figures[self._claimant_of].T * self._fractions).T
 
 
 def solve(evidence: Evidence) -> Valuation:
-    facts, (game,) = evidence.facts, evidence.games[""]
-    scores, worths = game.scores[facts["metric"]], game.worths(facts["metric"])
-    singly = [1 << party for party in range(game.players)]
-    if not evidence.first_rules and facts["metric"] == "auc" and worths[:, 0].mean() < 0.5:
-        worths[:, 0] = 0.5  # Else random columns would be paid for bringing it back to guessing.
-    own = Gains.of(game.masks, worths, singly, facts["test_ratio"])
-    alike = {name: party["copies"] for name, party in facts["parties"].items()}
-    claimant = singly if evidence.first_rules else claimants(alike)
-    distinct = list(dict.fromkeys(claimant))
-    gains = Gains.of(game.masks, worths, distinct, facts["test_ratio"])
-    place = np.array([distinct.index(mask) for mask in claimant])
-    # Copies divide their claim and award as their own claims stand, or else equally.
-    weights = np.maximum(own.mean_claims, 1e-12)
-    part = weights / np.bincount(place, weights)[place]
+    """Return each party's award: its part of the joint gain, under the chosen bankruptcy rule.
 
-    def by_party(figures: np.ndarray) -> np.ndarray:
-        return (figures[place].T * part).T
-
-    paid, shapley = (divide(gains.estate, gains.mean_claims, r) for r in (facts["rule"], "shapley"))
-    awards, shares = map(
-        by_party, map(_including, gains.award_intervals(facts["rule"]), (paid.awards, paid.shares))
+    Nobody is paid unless the 95% interval of the joint gain lies above zero.
+    """
+    facts = evidence.facts
+    (game,) = evidence.games[""]
+    claims = _Claims(evidence)
+    gains = claims.of_claimants
+    paid = divide(gains.estate, gains.mean_claims, facts["rule"])
+    shapley = divide(gains.estate, gains.mean_claims, "shapley")
+    award_intervals, share_intervals = gains.award_intervals(facts["rule"])
+    figures = _overall_figures(game, facts["metric"], gains, paid)
+    has_estate = gains.estate > 0  # Without one, the whole budget is unclaimed.
+    valuation = Valuation(
+        values=claims.split_among_parties(paid.awards),
+        explanation=_explain({**facts, **figures}),
+        total=gains.estate if has_estate else 1,
+        unclaimed=paid.surplus if has_estate else 1,
+        intervals=claims.split_among_parties(_widen_to_include(share_intervals, paid.shares)),
+        figures=figures,
+        party_figures=_party_figures(claims, paid, shapley, award_intervals, facts["retrain"]),
+        notes=[*paid.notes, *shapley.notes, *_copy_notes(list(facts["parties"]), claims.claimants)],
     )
-    retrained = semivalue(worths, "shapley") if facts["retrain"] else None
-    figures = {
+
+    low, high = gains.interval(gains.estates)
+    if evidence.first_rules or low > 0:
+        return valuation
+    if game.rounds < 2:
+        return valuation.withheld("one split cannot tell a gain from noise; raise --repeats to pay")
+    return valuation.withheld(
+        f"what the parties add cannot be told from noise. Their gain in {title(facts['metric'])} "
+        f"is {gains.estate:.4f}, with a 95% interval of {low:.4f} to {high:.4f}"
+    )
+
+
+def _overall_figures(game: Game, metric: str, gains: Gains, paid: Division) -> dict[str, Any]:
+    """Return a statement's figures on the whole federation, such as its scores and the estate."""
+    scores = game.scores[metric]
+    return {
         "repeats": game.rounds,
         "trainings": scores.size,
         "level": LEVEL,
@@ -153,88 +235,116 @@ def solve(evidence: Evidence) -> Valuation:
         "estate_interval": gains.interval(gains.estates).tolist() if game.rounds > 1 else None,
         "surplus": paid.surplus,
     }
-    # Without a positive estate, the whole budget is unclaimed.
-    total, unclaimed = (gains.estate, paid.surplus) if gains.estate > 0 else (1, 1)
-    valuation = Valuation(
-        *(by_party(paid.awards), _explanation({**facts, **figures}), total, unclaimed),
-        intervals=shares,
-        figures=figures,
-        party_figures={
-            "claim": by_party(np.maximum(paid.claims, 0)),
-            "raw_claim": own.mean_claims,
-            "claim_interval": own.interval(own.claims),
-            "award": by_party(paid.awards),
-            "award_interval": awards,
-            "shapley": by_party(shapley.awards),
-            "shapley_stderr": None if shapley.stderr is None else by_party(shapley.stderr),
-            "retrained_shapley": None if retrained is None else retrained.mean(axis=0),
-            "retrained_shapley_interval": None if retrained is None else gains.interval(retrained),
-            "like_noise": own.like_noise if game.rounds > 1 else None,
-        },
-        notes=[*paid.notes, *shapley.notes, *_copies_notes(list(alike), distinct)],
-    )
-    if evidence.first_rules or gains.interval(gains.estates)[0] > 0:
-        return valuation
-    if game.rounds < 2:
-        return valuation.withheld("one split cannot tell a gain from noise; raise --repeats to pay")
-    low, high = gains.interval(gains.estates)
-    return valuation.withheld(
-        f"what the parties add cannot be told from noise. Their gain in {title(facts['metric'])} "
-        f"is {gains.estate:.4f}, with a 95% interval of {low:.4f} to {high:.4f}"
-    )
 
 
-def _copies_notes(names: list[str], claimants: list[int]) -> Iterator[str]:
-    for mask in (mask for mask in claimants if mask.bit_count() > 1):
-        members = " and ".join(repr(name) for at, name in enumerate(names) if mask >> at & 1)
-        yield f"{members} are copies, so they share one claim: what their columns add together."
+def _party_figures(
+    claims: _Claims, paid: Division, shapley: Division, award_intervals: np.ndarray, retrain: bool
+) -> dict[str, Any]:
+    """Return a statement's figures on the parties, each as an array by party or as None.
+
+    ``paid``, ``shapley`` and ``award_intervals`` are by claimant. With ``retrain``, every coalition
+    was trained, so the Shapley value of the real scores is given too.
+    """
+    by_party = claims.split_among_parties
+    singly = claims.of_parties
+    retrained = semivalue(claims.utilities, "shapley") if retrain else None
+    return {
+        "claim": by_party(np.maximum(paid.claims, 0)),
+        "raw_claim": singly.mean_claims,
+        "claim_interval": singly.interval(singly.claims),
+        "award": by_party(paid.awards),
+        "award_interval": by_party(_widen_to_include(award_intervals, paid.awards)),
+        "shapley": by_party(shapley.awards),
+        "shapley_stderr": None if shapley.stderr is None else by_party(shapley.stderr),
+        "retrained_shapley": None if retrained is None else retrained.mean(axis=0),
+        "retrained_shapley_interval": None if retrained is None else singly.interval(retrained),
+        "like_noise": singly.like_noise if len(singly.estates) > 1 else None,
+    }
 
 
-def _including(intervals: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Drawn intervals, widened to hold a point that lies at the rule's extreme."""
+def _copy_notes(names: list[str], claimants: list[int]) -> Iterator[str]:
+    """Yield a note for each claimant whose bit mask holds several parties, which are copies."""
+    for mask in claimants:
+        if mask.bit_count() > 1:
+            members = " and ".join(repr(name) for bit, name in enumerate(names) if mask >> bit & 1)
+            yield f"{members} are copies, so they share one claim: what their columns add together."
+
+
+def _widen_to_include(intervals: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Widen each row of (low, high) so that it contains its point.
+
+    A simulated interval can miss an award that lies at the extreme of what its rule allows.
+    """
     return np.column_stack(
         [np.minimum(intervals[:, 0], points), np.maximum(intervals[:, 1], points)]
     )
 
 
-def _explanation(facts: Mapping[str, Any]) -> Explanation:
-    metric, rule, splits = facts["metric"], facts["rule"], counted(facts["repeats"], "split")
-    alone, everyone = (score_text(metric, facts[f"{key}_score"]) for key in ("active", "federated"))
-    label = f"Label: {facts['label']}, in {counted(facts['rows'], 'row')}."
-    if facts["positive"]:
-        sides = some(facts["positive"], 8), facts["positive_rows"], some(facts["negative"], 8)
-        label += " Positive class: {} ({:,} rows), against {}.".format(*sides)
-    estate = f"Estate: {facts['estate']:.4f}"
-    if facts["estate_interval"]:
-        estate += " (95% interval {:.4f} to {:.4f})".format(*facts["estate_interval"])
-    kept = "The label's holder keeps the rest, since the parties' claims do not cover the gain."
-    worth = f"{'minus ' * facts['lower_is_better']}its model's test {title(metric)}"
-    held = [f"{name} holds {', '.join(p['columns'])}." for name, p in facts["parties"].items()]
+def _explain(facts: Mapping[str, Any]) -> Explanation:
+    """Return a statement's text and table columns, which say how the shares came about."""
     return Explanation(
         subject=facts["label"],
-        summary=[
-            label,
-            f"Test {title(metric)}, mean of {splits}: {facts['active_score']:.4f} for the active "
-            f"party alone, {facts['federated_score']:.4f} with every party.",
-            f"{estate}, divided by the {rule} rule.",
-        ],
-        why=[
-            f"With its own columns, the holder of {facts['label']!r} predicts it with a test "
-            f"{title(metric)} of {alone}. With every party's columns that becomes {everyone}. The "
-            "shares divide this gain. Each party claims what its columns add by themselves, and "
-            f"the {rule} rule settles the claims.{explained(metric)}",
-            *[kept] * bool(facts["surplus"] or facts["estate"] <= 0),
-        ],
+        summary=_summary_lines(facts),
+        why=_reason_paragraphs(facts),
         columns=_COLUMNS,
-        conventions=[
-            *held,
-            f"metric = {metric}: a coalition is worth {worth}",
-            f"rule = {rule}: {_MEANINGS[rule]}",
-            f"Scores are the mean of {splits}, each testing on {facts['test_size']:.0%} of the "
-            f"rows (seed {facts['seed']}).",
-            f"The model is linear, with an L2 penalty of inverse strength {facts['c']:g}.",
-        ],
+        conventions=_convention_lines(facts),
         steps=_STEPS,
         csv_keys=("name", "claim", "award", "share"),
         retained="Kept by the label's holder",
     )
+
+
+def _summary_lines(facts: Mapping[str, Any]) -> list[str]:
+    """Return a line each on the label, the test scores and the estate."""
+    label = f"Label: {facts['label']}, in {counted(facts['rows'], 'row')}."
+    if facts["positive"]:
+        label += (
+            f" Positive class: {some(facts['positive'], 8)} ({facts['positive_rows']:,} rows), "
+            f"against {some(facts['negative'], 8)}."
+        )
+    scores = (
+        f"Test {title(facts['metric'])}, mean of {counted(facts['repeats'], 'split')}: "
+        f"{facts['active_score']:.4f} for the active party alone, "
+        f"{facts['federated_score']:.4f} with every party."
+    )
+    estate = f"Estate: {facts['estate']:.4f}"
+    if facts["estate_interval"]:
+        low, high = facts["estate_interval"]
+        estate += f" (95% interval {low:.4f} to {high:.4f})"
+    return [label, scores, f"{estate}, divided by the {facts['rule']} rule."]
+
+
+def _reason_paragraphs(facts: Mapping[str, Any]) -> list[str]:
+    """Return the paragraphs that tell a party what gain the shares divide, and how."""
+    metric = facts["metric"]
+    alone = score_text(metric, facts["active_score"])
+    everyone = score_text(metric, facts["federated_score"])
+    paragraphs = [
+        f"With its own columns, the holder of {facts['label']!r} predicts it with a test "
+        f"{title(metric)} of {alone}. With every party's columns that becomes {everyone}. The "
+        "shares divide this gain. Each party claims what its columns add by themselves, and "
+        f"the {facts['rule']} rule settles the claims.{explained(metric)}"
+    ]
+    if facts["surplus"] or facts["estate"] <= 0:
+        paragraphs.append(
+            "The label's holder keeps the rest, since the parties' claims do not cover the gain."
+        )
+    return paragraphs
+
+
+def _convention_lines(facts: Mapping[str, Any]) -> list[str]:
+    """Return lines on each party's columns, and on the metric, rule, splits and model."""
+    metric = facts["metric"]
+    rule = facts["rule"]
+    sign = "minus " if facts["lower_is_better"] else ""
+    holdings = [
+        f"{name} holds {', '.join(party['columns'])}." for name, party in facts["parties"].items()
+    ]
+    return [
+        *holdings,
+        f"metric = {metric}: a coalition is worth {sign}its model's test {title(metric)}",
+        f"rule = {rule}: {_RULE_DESCRIPTIONS[rule]}",
+        f"Scores are the mean of {counted(facts['repeats'], 'split')}, each testing on "
+        f"{facts['test_size']:.0%} of the rows (seed {facts['seed']}).",
+        f"The model is linear, with an L2 penalty of inverse strength {facts['c']:g}.",
+    ]

@@ -1,1 +1,4 @@
-"""Valuing partners by training a federation for each coalition. Only this part runs a sweep."""
+"""Values partners by training a federation for each coalition of them.
+
+This is the only way of valuing partners that runs a sweep.
+"""

@@ -1,4 +1,4 @@
-"""Choosing how to train named clients' federations, from their data and a few trial runs."""
+"""Chooses how to train named clients' federations, from their data and a few trial runs."""
 
 import math
 import time
@@ -18,18 +18,23 @@ from fedsweep.sweep.datasets import default_model
 from fedsweep.sweep.executor import build_engine
 from fedsweep.training.hardware import Hardware
 
-_LEAST_STEPS = 200
+_MIN_STEPS = 200
 """The median client makes at least this many steps, so that it also learns well on its own."""
-_LEAST_ROUNDS, _MOST_ROUNDS, _PATIENCE = 5, 40, 5
-_ENOUGH = 0.97
+_MIN_ROUNDS = 5
+_MAX_ROUNDS = 40
+_PATIENCE = 5
+"""Trial runs go on for this many rounds after their best one."""
+_ENOUGH_IMPROVEMENT = 0.97
 """Rounds are enough once they give this fraction of the greatest fall in validation loss."""
-_DECAYS = None, 0.01, 0.03, 0.1
-_VALIDATION, _VALIDATED_ROWS = 0.2, 2000
+_WEIGHT_DECAYS = (None, 0.01, 0.03, 0.1)
+_VALIDATION_FRACTION = 0.2
+_VALIDATION_ROWS = 2000
+"""Trial runs are repeated with up to five seeds, until they validate on about this many rows."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train, and how many ``weights`` the model has."""
+    """The settings with which to train a federation, and how many ``weights`` its model has."""
 
     training: Training
     local_epochs: int
@@ -38,52 +43,93 @@ class Recipe:
 
 
 def choose_recipe(sites: Sites) -> Recipe:
-    """Choose by trial runs, which use none of their test rows and none of the user's seeds."""
+    """Choose the model and its training settings, by trial runs of all the clients together.
+
+    The trial runs use none of their test rows and none of the user's seeds.
+    """
     first = sites.dataset(0)
-    median = np.median(np.bincount(cast(np.ndarray, first.owners)))
-    model = default_model(first.shape)
-    batch, epochs = (32, 2) if median < 1000 else (64 if median < 20_000 else 256, 1)
-    training = Training(model, lr=0.003 if model == "mlp" else 0.001, batch_size=batch)
-    least = math.ceil(_LEAST_STEPS / epochs / math.ceil(median / batch))
-    least = min(max(least, _LEAST_ROUNDS), _MOST_ROUNDS)
-    count = min(5, math.ceil(_VALIDATED_ROWS / _VALIDATION / len(first.y_train)))
-    datasets, best = [sites.dataset(seed) for seed in range(count)], None
+    training, epochs, min_rounds = _settings_by_size(first)
+    seeds = min(5, math.ceil(_VALIDATION_ROWS / _VALIDATION_FRACTION / len(first.y_train)))
+    datasets = [sites.dataset(seed) for seed in range(seeds)]
+
+    best = None
+    best_improvement = 0.0
     # The steps that a small client needs would overtrain on a weak signal, unless weights decay.
-    for decay in _DECAYS if model == "mlp" else _DECAYS[:1]:
-        decayed = replace(training, weight_decay=decay)
-        trials = [_Trial(dataset, seed, decayed, epochs) for seed, dataset in enumerate(datasets)]
-        falls = [0.0]
-        while len(falls) <= min(_MOST_ROUNDS, max(least, int(np.argmax(falls)) + _PATIENCE)):
-            falls.append(float(np.mean([each.fall() for each in trials])))
-        rounds = max(least, int(np.argmax(np.array(falls) >= _ENOUGH * max(falls))))
-        if best and falls[rounds] <= best[0]:
+    decays = _WEIGHT_DECAYS if training.model == "mlp" else (None,)
+    for decay in decays:
+        candidate = replace(training, weight_decay=decay)
+        trials = [
+            _TrialRun(dataset, seed, candidate, epochs) for seed, dataset in enumerate(datasets)
+        ]
+        rounds, improvement = _choose_rounds(trials, min_rounds)
+        if best is not None and improvement <= best_improvement:
             break
-        best = falls[rounds], Recipe(decayed, epochs, rounds, trials[0].engine.network.size)
-    return cast(tuple[float, Recipe], best)[1]
+        best = Recipe(candidate, epochs, rounds, trials[0].engine.network.size)
+        best_improvement = improvement
+    return cast(Recipe, best)
 
 
-def seconds_a_replicate(sites: Sites, recipe: Recipe, coalitions: int) -> float:
-    """On one core, from timing a round of the first few coalitions."""
-    engine, spec = trial(sites.dataset(0), 0, recipe.training, recipe.local_epochs, recipe.rounds)
+def _settings_by_size(dataset: Dataset) -> tuple[Training, int, int]:
+    """Return the training settings, local epochs and fewest rounds that suit the median client."""
+    median_rows = np.median(np.bincount(cast(np.ndarray, dataset.owners)))
+    if median_rows < 1000:
+        batch_size, epochs = 32, 2
+    elif median_rows < 20_000:
+        batch_size, epochs = 64, 1
+    else:
+        batch_size, epochs = 256, 1
+    model = default_model(dataset.shape)
+    training = Training(model, lr=0.003 if model == "mlp" else 0.001, batch_size=batch_size)
+    rounds = math.ceil(_MIN_STEPS / epochs / math.ceil(median_rows / batch_size))
+    return training, epochs, min(max(rounds, _MIN_ROUNDS), _MAX_ROUNDS)
+
+
+def _choose_rounds(trials: list["_TrialRun"], min_rounds: int) -> tuple[int, float]:
+    """Train until the validation loss stops falling. Return enough rounds, and the fall by then."""
+    improvements = [0.0]  # The mean over the trial runs, after each number of rounds.
+    for number in range(1, _MAX_ROUNDS + 1):
+        if number > max(min_rounds, int(np.argmax(improvements)) + _PATIENCE):
+            break
+        improvements.append(float(np.mean([trial.train_round() for trial in trials])))
+    is_enough = np.array(improvements) >= _ENOUGH_IMPROVEMENT * max(improvements)
+    rounds = max(min_rounds, int(np.argmax(is_enough)))
+    return rounds, improvements[rounds]
+
+
+def time_replicate(sites: Sites, recipe: Recipe, coalitions: int) -> float:
+    """Estimate the seconds that one core needs to train a federation for each coalition.
+
+    At most ``coalitions`` are trained. The estimate comes from timing one round of the first few.
+    """
+    engine, spec = _prepare_run(
+        sites.dataset(0), 0, recipe.training, recipe.local_epochs, recipe.rounds
+    )
     budget = None if 2**spec.clients <= coalitions else coalitions
     spec = replace(spec, valuation=ValuationSettings("regression", budget, "retrain"))
-    states, began = engine.advance([engine.start(spec)]), time.perf_counter()
+    states = engine.advance([engine.start(spec)])
+    began = time.perf_counter()
     engine.advance(states)
-    # Those coalitions include the grand one, and the average one has half the clients.
-    timed = sum(
-        len(members) for members, _ in cast(Retraining, states[0]).branches[: spec.side_by_side]
-    )
-    whole = sum(len(members) for members, _ in cast(Retraining, states[0]).branches)
-    return (time.perf_counter() - began) * recipe.rounds * whole / timed * torch.get_num_threads()
+    seconds = time.perf_counter() - began
+    # Those coalitions include the grand one, and the average one has half the clients. So the time
+    # is scaled by members, and not by coalitions.
+    sizes = [len(members) for members, _ in cast(Retraining, states[0]).branches]
+    timed_members = sum(sizes[: spec.side_by_side])
+    return seconds * recipe.rounds * sum(sizes) / timed_members * torch.get_num_threads()
 
 
-def trial(
+def _prepare_run(
     dataset: Dataset, seed: int, training: Training, epochs: int, rounds: int
 ) -> tuple[Engine, RunSpec]:
-    """A federation of all the clients that is not valued, and an engine on this machine's CPU."""
+    """Return an engine on this machine's CPU, and a FedAvg run of all clients that values none."""
     cpu = Hardware(torch.device("cpu"))
     spec = RunSpec(
-        *("pilot", len(dataset.clients), rounds, None, seed, epochs, Strategy("FedAvg")),
+        dataset="pilot",
+        clients=len(dataset.clients),
+        rounds=rounds,
+        alpha=None,
+        seed=seed,
+        local_epochs=epochs,
+        strategy=Strategy("FedAvg"),
         training=training,
         valuation=ValuationSettings("none"),
         scoring=Scoring(("loss",)),
@@ -91,16 +137,17 @@ def trial(
     return build_engine([spec], ResidentData(dataset, cpu.device), cpu), spec
 
 
-class _Trial:
-    """Everyone's federation, scored on a part of the training rows."""
+class _TrialRun:
+    """A federation of all the clients, which is scored on a held-out part of the training rows."""
 
     def __init__(self, whole: Dataset, seed: int, training: Training, epochs: int) -> None:
-        dataset = whole.held_out(_VALIDATION)
-        self.engine, spec = trial(dataset, seed, training, epochs, _MOST_ROUNDS)
+        """Hold out the validation rows of ``whole``, and start a federation on the rest."""
+        dataset = whole.held_out(_VALIDATION_FRACTION)
+        self.engine, spec = _prepare_run(dataset, seed, training, epochs, _MAX_ROUNDS)
         self.federation = self.engine.start(spec)
-        self.base_rate = float(dataset.scores(None, ("loss",), None)[0, 0])
+        self.base_rate_loss = float(dataset.scores(None, ("loss",), None)[0, 0])
 
-    def fall(self) -> float:
-        """How far the loss lies below the base rate's, one round on."""
+    def train_round(self) -> float:
+        """Train one more round, and return how far the loss lies below that of the base rate."""
         (self.federation,) = self.engine.advance([self.federation])
-        return self.base_rate - float(self.federation.scores[0])
+        return self.base_rate_loss - float(self.federation.scores[0])

@@ -1,18 +1,22 @@
-"""A sweep of retrained games on the partners' files, which grows until the shares are steady."""
+"""Retrains every coalition of the partners, and repeats that until their shares are steady.
+
+Each repetition, or replicate, is one seed of a sweep on the partners' files.
+"""
 
 import contextlib
 import math
 import os
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
-from fedsweep.clients.by_rows import with_random_labels
+from fedsweep.clients.by_rows import clients_with_random_labels
 from fedsweep.clients.sites import Sites
 from fedsweep.errors import counted, duration, printable
 from fedsweep.metrics import labels_are_amounts, title
 from fedsweep.partners.options import DATASET, MAX_REPLICATES, ValueOptions
-from fedsweep.partners.retraining.pilot import Recipe, choose_recipe, seconds_a_replicate
+from fedsweep.partners.retraining.pilot import Recipe, choose_recipe, time_replicate
 from fedsweep.progress import Bars
 from fedsweep.results.record import Record
 from fedsweep.runner.cluster import connected
@@ -26,12 +30,13 @@ from fedsweep.sweep.valuation.stored import gather
 from fedsweep.tables.options import as_flag
 from fedsweep.yamlfile import validated
 
-_FIRST_REPLICATES, _MOST_BY_DEFAULT = 8, 500
-_TO_FIND_A_GAIN = 32
+_FIRST_REPLICATES = 8
+_DEFAULT_MAX_REPLICATES = 500
+_REPLICATES_TO_FIND_A_GAIN = 32
 """More replicates than these hardly narrow the gain's interval."""
-_TO_START = 5
-"""Seconds, for Ray and its workers."""
-_COALITIONS = 256
+_STARTUP_SECONDS = 5
+"""The time that Ray and its workers take to start."""
+_MIN_COALITION_BUDGET = 256
 _DEFAULT_WORK = 5e12
 """The default limit on weights × examples trained, which takes a few minutes on two cores."""
 
@@ -39,119 +44,181 @@ _DEFAULT_WORK = 5e12
 def value_partners(
     options: ValueOptions, dataset: dict[str, Any], record: Record, address: str | None
 ) -> Statement:
-    """Add replicates until luck is small enough. MLflow is left for ``fedsweep ui`` to fill."""
+    """Value partners by retraining their coalitions, and return the statement of their shares.
+
+    Replicates are added until run-to-run variation moves no share by more than ``options.within``.
+    ``dataset`` names the partners' files, ``record`` stores the runs, and ``address`` is a Ray
+    cluster to join. MLflow is left for ``fedsweep ui`` to fill.
+    """
     dataset = dataset | {"within": not options.pooled}
     sources = DatasetSources(Path.cwd(), labels_are_amounts(options.metric), as_flag)
     source = sources.open(DATASET, validated(DatasetConfig, dataset | {"rounds": 1}, "value"))
     sites = cast(Sites, source.sites)
-    options.left_to_divide(len(sites.clients))
-    usual = "r2" if sites.regression else "auc" if len(sites.classes) == 2 else "balanced_accuracy"
+    options.left_to_divide(len(sites.clients))  # This refuses base fees that exceed the budget.
+    metric = options.metric or _default_metric(sites)
+
     with record.lock(), Bars() as bars, contextlib.ExitStack() as stack:
         if not options.method:
-            bars.say(f"Only retraining can pay on {title(options.metric or usual)}, so it is used.")
+            bars.say(f"Only retraining can pay on {title(metric)}, so it is used.")
         recipe = choose_recipe(sites)
-        content = _config(dataset, sites, recipe, options.metric or usual)
-        bars.say(chosen := _describe(content, sites, recipe))
+        config = _sweep_config(dataset, sites, recipe, metric)
+        description = _describe_training(config, sites, recipe)
+        bars.say(description)
+        limit = options.max_replicates or _affordable_replicates(config, sites, recipe)
+        bars.say(_describe_duration(config, sites, recipe, limit))
+        # Ray starts only if a replicate is missing, and then stays up for any later ones.
         connect = cache(lambda: stack.enter_context(connected(address)))
-        most = options.max_replicates or _affordable(content, sites, recipe)
-        count = min(_FIRST_REPLICATES, most)
-        each = seconds_a_replicate(sites, recipe, content["valuation"]["budget"]) / (
-            os.cpu_count() or 1
-        )
-        bars.say(
-            f"On this machine, the first {count} replicates take about "
-            f"{duration(_TO_START + count * each)}."
-            + f" Up to {most:,} may be needed, which take {duration(_TO_START + most * each)}."
-            * (most > count)
-        )
-        while True:
+
+        def run_replicates(count: int) -> Statement:
+            """Train any of the first ``count`` replicates that are missing, and value them all."""
             seeds = [options.seed * MAX_REPLICATES + replicate for replicate in range(count)]
-            config = validated(HorizontalConfig, content | {"seeds": seeds}, "value")
-            study = HorizontalStudy(config, Path.cwd(), sources)
+            seeded = validated(HorizontalConfig, config | {"seeds": seeds}, "value")
+            study = HorizontalStudy(seeded, Path.cwd(), sources)
             work = Work(study, study.identified(), record)
             work.write_plan()
             if work.missing:
-                doing = f"Training up to replicate {count:,}"
-                list(work.computed(bool(address), connect(), bars, doing))
-            for cause in record.scan().runs["error"].drop_nulls():
-                raise OSError(f"a replicate failed: {cause.splitlines()[0]}")
-            statement = Statement(gather(record, {}, {}), options)
-            if not any(client["share"] for client in statement["clients"]):
-                bars.say(f"After {count:,} replicates, the gain cannot be told from noise.")
-                if count >= min(_TO_FIND_A_GAIN, most):
-                    luck = 0.0
-                    break
-                count = min(_TO_FIND_A_GAIN, most)
-                continue
-            luck = max(1.0 if c["luck"] is None else c["luck"] for c in statement["clients"])
-            bars.say(f"After {count:,} replicates, luck moves a share by up to ±{luck:.2%}.")
-            if luck <= options.within or count == most:
-                break
-            needed = math.ceil(1.1 * count * (luck / options.within) ** 2)  # Luck goes as 1/√count.
-            count = min(needed + needed % 2, 4 * count, most)
-    statement["notes"].insert(0, chosen)
-    _conclude(statement, count, luck, options.within)
+                caption = f"Training up to replicate {count:,}"
+                list(work.computed(bool(address), connect(), bars, caption))
+            _check_for_failures(record)
+            return Statement(gather(record, {}, {}), options)
+
+        statement, count, noise = _replicate_until_steady(
+            run_replicates, limit, options.within, bars
+        )
+    statement["notes"].insert(0, description)
+    _note_steadiness(statement, count, noise, options.within)
     return statement
 
 
-def _config(dataset: dict[str, Any], sites: Sites, recipe: Recipe, metric: str) -> dict[str, Any]:
+def _replicate_until_steady(
+    run_replicates: Callable[[int], Statement], limit: int, within: float, bars: Bars
+) -> tuple[Statement, int, float]:
+    """Run more and more replicates, until no share's noise exceeds ``within`` or ``limit`` is met.
+
+    Return the last statement, its number of replicates, and the largest noise in any share, as the
+    half-width of a 95% confidence interval. That noise is 0 if nobody is paid.
+    """
+    count = min(_FIRST_REPLICATES, limit)
+    enough_to_find_a_gain = min(_REPLICATES_TO_FIND_A_GAIN, limit)
+    while True:
+        statement = run_replicates(count)
+        clients = statement["clients"]
+        if not any(client["share"] for client in clients):
+            bars.say(f"After {count:,} replicates, the gain cannot be told from noise.")
+            if count >= enough_to_find_a_gain:
+                return statement, count, 0.0
+            count = enough_to_find_a_gain
+            continue
+
+        noise = max(1.0 if client["luck"] is None else client["luck"] for client in clients)
+        bars.say(
+            f"After {count:,} replicates, run-to-run variation moves a share by up to ±{noise:.2%}."
+        )
+        if noise <= within or count == limit:
+            return statement, count, noise
+        needed = math.ceil(1.1 * count * (noise / within) ** 2)  # The noise falls as 1/√count.
+        count = min(needed + needed % 2, 4 * count, limit)
+
+
+def _check_for_failures(record: Record) -> None:
+    """Raise an ``OSError`` with the cause of the first failed run, if there is one."""
+    errors = record.scan().runs["error"].drop_nulls()
+    if len(errors):
+        raise OSError(f"a replicate failed: {errors[0].splitlines()[0]}")
+
+
+def _default_metric(sites: Sites) -> str:
+    """Return the metric to pay on when the user has named none."""
+    if sites.regression:
+        return "r2"
+    return "auc" if len(sites.classes) == 2 else "balanced_accuracy"
+
+
+def _sweep_config(
+    dataset: dict[str, Any], sites: Sites, recipe: Recipe, metric: str
+) -> dict[str, Any]:
+    """Return the config of a sweep that retrains the partners' coalitions, without its seeds."""
     training = {
         key: getattr(recipe.training, key) for key in ("model", "lr", "batch_size", "weight_decay")
     }
-    # A GPU's worker takes longer to start than a small model takes to train.
-    device = {"gpus_per_task": 0} if recipe.training.model == "mlp" else {}
-    found = {"rounds": recipe.rounds, "random_labels": with_random_labels(sites) or None}
+    resources = {"checkpoint_s": 30}
+    if recipe.training.model == "mlp":
+        # A GPU's worker takes longer to start than a small model takes to train.
+        resources["gpus_per_task"] = 0
+    metrics = [metric]
+    if metric in ("loss", "accuracy"):
+        # Accuracy and loss alone would be tallied on the device, over all the test rows at once.
+        metrics.append("r2" if sites.regression else "balanced_accuracy")
+    random_labels = clients_with_random_labels(sites) or None
+    coalitions = max(_MIN_COALITION_BUDGET, 16 * len(sites.clients))
     label = dataset.get("label")
     return {
         "name": f"predicting {printable(label):.100}" if label else DATASET,
-        "datasets": {DATASET: dataset | found},
+        "datasets": {DATASET: dataset | {"rounds": recipe.rounds, "random_labels": random_labels}},
         "local_epochs": recipe.local_epochs,
         "strategies": "FedAvg",
-        # Accuracy and loss alone would be tallied on the device, over all the test rows at once.
-        "metrics": [
-            metric,
-            *["r2" if sites.regression else "balanced_accuracy"] * (metric in ("loss", "accuracy")),
-        ],
+        "metrics": metrics,
         "training": training,
-        "valuation": {"rule": "retrain", "budget": max(_COALITIONS, 16 * len(sites.clients))},
-        "resources": {"checkpoint_s": 30, **device},
+        "valuation": {"rule": "retrain", "budget": coalitions},
+        "resources": resources,
     }
 
 
-def _describe(content: dict[str, Any], sites: Sites, recipe: Recipe) -> str:
-    training, every = recipe.training, 2 ** len(sites.clients) - 1
+def _describe_training(config: dict[str, Any], sites: Sites, recipe: Recipe) -> str:
+    """Return a note on the metric, model and training settings that were chosen."""
+    training = recipe.training
     model = {"mlp": "a neural network with one hidden layer", "lenet": "LeNet"}[training.model]
-    decay = f", weight decay {training.weight_decay}" * bool(training.weight_decay)
-    sampled = (budget := content["valuation"]["budget"]) <= every
-    groups = f"{budget - 1:,} groups drawn at random" if sampled else f"each of the {every} groups"
+    decay = f", weight decay {training.weight_decay}" if training.weight_decay else ""
+    budget = config["valuation"]["budget"]
+    all_coalitions = 2 ** len(sites.clients) - 1
+    if budget <= all_coalitions:
+        groups = f"{budget - 1:,} groups drawn at random"
+    else:
+        groups = f"each of the {all_coalitions} groups"
     return (
-        f"Chose to score by {title(content['metrics'][0])}, and to train {model} by FedAvg for "
+        f"Chose to score by {title(config['metrics'][0])}, and to train {model} by FedAvg for "
         f"{counted(recipe.rounds, 'round')} of {counted(recipe.local_epochs, 'epoch')} (Adam, rate "
         f"{training.lr}, batches of {training.batch_size}{decay}). A replicate does so for "
         f"{groups} of the {len(sites.clients)} partners, from an initial model of its own."
     )
 
 
-def _affordable(content: dict[str, Any], sites: Sites, recipe: Recipe) -> int:
-    """How many replicates the default limit on work allows."""
-    coalitions = min(2 ** len(sites.clients), content["valuation"]["budget"])
-    examples = coalitions / 2 * int(sites.rows.sum()) * recipe.rounds * recipe.local_epochs
-    return int(
-        min(_MOST_BY_DEFAULT, max(_FIRST_REPLICATES, _DEFAULT_WORK / examples / recipe.weights))
+def _describe_duration(config: dict[str, Any], sites: Sites, recipe: Recipe, limit: int) -> str:
+    """Time some training, and return a note on how long up to ``limit`` replicates will take."""
+    cores = os.cpu_count() or 1
+    seconds = time_replicate(sites, recipe, config["valuation"]["budget"]) / cores
+    first = min(_FIRST_REPLICATES, limit)
+    note = (
+        f"On this machine, the first {first} replicates take about "
+        f"{duration(_STARTUP_SECONDS + first * seconds)}."
     )
+    if limit > first:
+        longest = duration(_STARTUP_SECONDS + limit * seconds)
+        note += f" Up to {limit:,} may be needed, which take {longest}."
+    return note
 
 
-def _conclude(statement: Statement, count: int, luck: float, within: float) -> None:
-    """Say in the statement whether the aim for luck was met."""
-    statement.update(replicates=len(statement["runs"]), settled=luck <= within)
-    found = f"After {counted(count, 'replicate')}, luck moves no share by more than ±{luck:.2%}"
+def _affordable_replicates(config: dict[str, Any], sites: Sites, recipe: Recipe) -> int:
+    """Return how many replicates the default limit on work allows."""
+    coalitions = min(2 ** len(sites.clients), config["valuation"]["budget"])
+    examples = coalitions / 2 * int(sites.rows.sum()) * recipe.rounds * recipe.local_epochs
+    affordable = _DEFAULT_WORK / examples / recipe.weights
+    return int(min(_DEFAULT_MAX_REPLICATES, max(_FIRST_REPLICATES, affordable)))
+
+
+def _note_steadiness(statement: Statement, count: int, noise: float, within: float) -> None:
+    """Say in the statement whether the shares' ``noise`` came down to the target ``within``."""
+    statement.update(replicates=len(statement["runs"]), settled=noise <= within)
+    outcome = f"After {counted(count, 'replicate')}, luck moves no share by more than ±{noise:.2%}"
     if statement["settled"]:
-        statement["notes"] += [f"{found}."] * bool(luck)
+        if noise:
+            statement["notes"].append(f"{outcome}.")
         return
-    needed = math.ceil(1.2 * count * (luck / within) ** 2)
-    advice = f"--max-replicates {needed} may reach it, and reuses these"
+    needed = math.ceil(1.2 * count * (noise / within) ** 2)
     if needed > MAX_REPLICATES:
         advice = "no number of replicates that is allowed would reach it"
+    else:
+        advice = f"--max-replicates {needed} may reach it, and reuses these"
     statement["warnings"].append(
-        f"Could not bring every share's luck within ±{100 * within:.3g}%. {found}; {advice}."
+        f"Could not bring every share's luck within ±{100 * within:.3g}%. {outcome}; {advice}."
     )

@@ -1,1 +1,1 @@
-"""The study of vertical payouts over many datasets and seeds, with its analysis and report."""
+"""Runs vertical payouts over many datasets and seeds, and analyses and reports the results."""

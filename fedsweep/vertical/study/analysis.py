@@ -1,4 +1,4 @@
-"""A vertical sweep's bankruptcy problems, solved, as the tables that ``export`` prints."""
+"""Solves a vertical sweep's bankruptcy problems, and builds the tables that are exported."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,45 +15,58 @@ from fedsweep.games.semivalues import shapley
 from fedsweep.results.record import Record, Scan
 from fedsweep.vertical.claims import Gains
 from fedsweep.vertical.copies import COPY_CORRELATION
-from fedsweep.vertical.study.experiment import federations, party_names
+from fedsweep.vertical.study.experiment import axiom_members, party_names
 from fedsweep.vertical.study.stored import VerticalRun, stored_runs
 from fedsweep.vertical.trials import STUDY_METRICS
 
 TABLES = ("runs", "parties", "axioms", "scores")
-_KEYS = {"run_id": pl.String, "dataset": pl.String, "parties": pl.Int64, "seed": pl.Int64}
+_RUN_KEYS = {"run_id": pl.String, "dataset": pl.String, "parties": pl.Int64, "seed": pl.Int64}
 
 
 @dataclass(frozen=True)
 class Solution:
-    """The problem among some of a run's parties, under the Talmud rule and the Shapley value."""
+    """The joint gain of some of a run's parties, divided by the Talmud rule and by Shapley's."""
 
     members: list[int]
+    """The indices of the passive parties that take part."""
     names: list[str]
     gains: Gains
     division: Division
+    """The awards under the Talmud rule, which gives the nucleolus."""
     shapley: np.ndarray
 
     @property
     def claims(self) -> np.ndarray:
+        """Each party's mean gain by itself, with a negative one counted as zero."""
         return np.maximum(self.division.claims, 0)
 
     @property
     def budget_moved(self) -> float | None:
-        """The part of a budget that would change hands if the Shapley value were paid."""
+        """The fraction of a budget that paying the Shapley value would move, if there is a gain."""
         estate = self.division.estate
         moved = float(np.abs(self.division.awards - self.shapley).sum())
         return moved / 2 / estate if estate > 0 else None
 
 
-def solve(run: VerticalRun, metric: str, federation: str = "efficiency") -> Solution:
-    members = federations(run.parties)[federation]
+def solve(run: VerticalRun, metric: str, axiom: str = "efficiency") -> Solution:
+    """Divide a run's gain in a metric among its parties, by the Talmud rule and the Shapley value.
+
+    ``axiom`` chooses who takes part: the real parties for "efficiency", and with them a party of
+    noise for "null player", or a clone of the last party for "symmetry".
+    """
+    members = axiom_members(run.parties)[axiom]
     gains = run.trials.gains(metric, members)
-    problem = gains.estate, gains.mean_claims
-    names = [party_names(run.parties)[member] for member in members]
-    return Solution(members, names, gains, divide(*problem), random_arrival(*problem))
+    return Solution(
+        members=members,
+        names=[party_names(run.parties)[member] for member in members],
+        gains=gains,
+        division=divide(gains.estate, gains.mean_claims),
+        shapley=random_arrival(gains.estate, gains.mean_claims),
+    )
 
 
-def _metric(scan: Scan, options: dict[str, Any]) -> str:
+def _choose_metric(scan: Scan, options: dict[str, Any]) -> str:
+    """Return the metric in the option ``utility``, or else the config's. Refuse other options."""
     given = {key: value for key, value in options.items() if value is not None}
     metric = str(given.pop("utility", scan.runs["metric"][0])).lower()
     if given:
@@ -63,51 +76,48 @@ def _metric(scan: Scan, options: dict[str, Any]) -> str:
     return metric
 
 
-def _floats(*names: str) -> dict[str, Any]:
+def _float_columns(*names: str) -> dict[str, Any]:
+    """Return the part of a polars schema that gives these columns the type Float64."""
     return dict.fromkeys(names, pl.Float64)
 
 
-def _key(run: VerticalRun) -> tuple[str, str, int, int]:
-    return run.run_id, run.dataset, run.parties, run.seed
-
-
 class Outcomes:
-    """The finished runs in plan order. ``options`` may name another metric as ``utility``."""
+    """A vertical sweep's ``finished`` runs in plan order, and the tables computed from them."""
 
     def __init__(self, record: Record, scan: Scan, options: dict[str, Any]) -> None:
-        self.scan, self.metric = scan, _metric(scan, options)
-        found = {run.run_id: run for part in record.read(scan.runs) for run in stored_runs(part)}
-        self.finished = [found[run_id] for run_id in scan.runs["run_id"] if run_id in found]
+        """Read the stored runs. ``options`` may override the config's metric, as ``utility``."""
+        self.scan = scan
+        self.metric = _choose_metric(scan, options)
+        stored = {run.run_id: run for part in record.read(scan.runs) for run in stored_runs(part)}
+        self.finished = [stored[run_id] for run_id in scan.runs["run_id"] if run_id in stored]
 
     @cached_property
     def runs(self) -> pl.DataFrame:
-        """A row per planned run."""
-        rows = []
-        for run in self.finished:
-            solution = solve(run, self.metric)
-            alone, estate = run.trials.scores[self.metric][:, 0].mean(), solution.division.estate
-            totals = solution.claims.sum(), solution.division.surplus, solution.budget_moved
-            rows.append((run.run_id, alone, alone + estate, estate, *totals))
-        figures = "active_score", "federated_score", "estate", "claims", "surplus", "budget_moved"
-        solved = pl.DataFrame(rows, {"run_id": pl.String, **_floats(*figures)}, orient="row")
-        planned = self.scan.runs.select(*_KEYS, "status", metric=pl.lit(self.metric))
+        """A table with a row for each planned run: its status, scores, estate and total claims."""
+        schema = {
+            "run_id": pl.String,
+            **_float_columns("active_score", "federated_score", "estate"),
+            **_float_columns("claims", "surplus", "budget_moved"),
+        }
+        solved = pl.DataFrame([self._run_row(run) for run in self.finished], schema, orient="row")
+        planned = self.scan.runs.select(*_RUN_KEYS, "status", metric=pl.lit(self.metric))
         return planned.join(solved, on="run_id", how="left", maintain_order="left")
 
     @cached_property
     def parties(self) -> pl.DataFrame:
-        """A row per run and passive party."""
-        return self._party_rows(["efficiency"]).drop("axiom")
+        """A table with a row for each run and passive party: its claim, award and share."""
+        return self._party_table(["efficiency"]).drop("axiom")
 
     @cached_property
     def axioms(self) -> pl.DataFrame:
-        """As ``parties``, and again with the noise party and with the clone taking part."""
-        return self._party_rows(list(federations(1))).drop("retrained_shapley")
+        """A table of parties' claims and awards: as they are, with a noise party, with a clone."""
+        return self._party_table(list(axiom_members(1))).drop("retrained_shapley")
 
     @cached_property
     def scores(self) -> pl.DataFrame:
-        """A row per run, split and coalition."""
+        """A table with a row for each run, split and coalition, and a column for each metric."""
         schema = {"run_id": pl.String, "split": pl.Int64, "coalition": pl.Int64}
-        frames = [pl.DataFrame(schema=schema | _floats(*STUDY_METRICS))]
+        frames = [pl.DataFrame(schema=schema | _float_columns(*STUDY_METRICS))]
         for run in self.finished:
             splits, positions = np.indices(run.trials.scores["f1"].shape).reshape(2, -1)
             columns = {"split": splits, "coalition": np.array(run.trials.coalitions)[positions]}
@@ -117,46 +127,83 @@ class Outcomes:
             )
         return pl.concat(frames)
 
-    def _party_rows(self, axioms: list[str]) -> pl.DataFrame:
+    def _run_row(self, run: VerticalRun) -> tuple[Any, ...]:
+        """Return a finished run's id and figures, in the order of the columns of ``runs``."""
+        solution = solve(run, self.metric)
+        active_score = run.trials.scores[self.metric][:, 0].mean()
+        estate = solution.division.estate
+        return (
+            run.run_id,
+            active_score,
+            active_score + estate,
+            estate,
+            solution.claims.sum(),
+            solution.division.surplus,
+            solution.budget_moved,
+        )
+
+    def _party_table(self, axioms: list[str]) -> pl.DataFrame:
+        """Return a row for each finished run, each of these axioms, and each party taking part."""
         schema = {
-            **_KEYS,
+            **_RUN_KEYS,
             "axiom": pl.String,
             "party": pl.String,
-            **_floats("estate", "claim", "raw_claim", "claim_low", "claim_high"),
-            **_floats("award", "share", "shapley", "retrained_shapley"),
+            **_float_columns("estate", "claim", "raw_claim", "claim_low", "claim_high"),
+            **_float_columns("award", "share", "shapley", "retrained_shapley"),
             "like_noise": pl.Boolean,
             "like_copy": pl.Boolean,
             "columns": pl.String,
         }
-        rows = [
-            row for run in self.finished for axiom in axioms for row in self._parties_of(run, axiom)
-        ]
+        rows: list[tuple[Any, ...]] = []
+        for run in self.finished:
+            for axiom in axioms:
+                rows.extend(self._party_rows(run, axiom))
         return pl.DataFrame(rows, schema, orient="row").fill_nan(None)
 
-    def _parties_of(self, run: VerticalRun, axiom: str) -> list[tuple[Any, ...]]:
+    def _party_rows(self, run: VerticalRun, axiom: str) -> Iterator[tuple[Any, ...]]:
+        """Yield a row of ``_party_table`` for each party that takes part in one axiom's problem."""
         solution = solve(run, self.metric, axiom)
-        gains, division, members = solution.gains, solution.division, solution.members
-        intervals, noise = gains.interval(gains.claims), gains.like_noise
+        gains = solution.gains
+        division = solution.division
+        members = solution.members
+        intervals = gains.interval(gains.claims)
+        like_noise = gains.like_noise
         likeness = np.where(np.eye(len(members)), 0, run.trials.likeness[np.ix_(members, members)])
-        alike = np.flatnonzero((likeness >= COPY_CORRELATION).any(axis=0)).tolist()
-        retrained = np.full(len(members), np.nan)
-        size = 2**run.parties
-        if axiom == "efficiency" and sum(mask < size for mask in run.trials.coalitions) == size:
-            retrained = shapley(run.trials.scores[self.metric][:, :size].mean(axis=0))
-        return [
-            (
-                *(*_key(run), axiom, solution.names[i]),
-                *(division.estate, solution.claims[i], division.claims[i], *intervals[i]),
-                *(division.awards[i], division.shares[i], solution.shapley[i], retrained[i]),
-                bool(noise[i]) if len(gains.estates) > 1 else None,
-                i in alike,
+        is_copy = likeness >= COPY_CORRELATION
+        retrained = self._retrained_shapley(run) if axiom == "efficiency" else None
+        for i, member in enumerate(members):
+            claim_low, claim_high = intervals[i]
+            yield (
+                run.run_id,
+                run.dataset,
+                run.parties,
+                run.seed,
+                axiom,
+                solution.names[i],
+                division.estate,
+                solution.claims[i],
+                division.claims[i],
+                claim_low,
+                claim_high,
+                division.awards[i],
+                division.shares[i],
+                solution.shapley[i],
+                np.nan if retrained is None else retrained[i],
+                bool(like_noise[i]) if len(gains.estates) > 1 else None,
+                bool(is_copy[:, i].any()),
                 ", ".join(run.columns[member + 1]),
             )
-            for i, member in enumerate(members)
-        ]
+
+    def _retrained_shapley(self, run: VerticalRun) -> np.ndarray | None:
+        """Return the real parties' Shapley values, or None unless every coalition was trained."""
+        coalitions = 2**run.parties
+        if sum(mask < coalitions for mask in run.trials.coalitions) != coalitions:
+            return None
+        return shapley(run.trials.scores[self.metric][:, :coalitions].mean(axis=0))
 
 
 def export(
     record: Record, scan: Scan, table: str, options: dict[str, Any]
 ) -> Iterator[pl.DataFrame]:
+    """Yield the table of a vertical sweep that has this name in ``TABLES``, in a single piece."""
     yield getattr(Outcomes(record, scan, options), table)

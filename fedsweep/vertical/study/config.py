@@ -1,4 +1,4 @@
-"""The vertical study's config. docs/papers.md describes every key."""
+"""Defines the config of a vertical study. docs/papers.md describes every key."""
 
 from typing import Annotated, Any, Self
 
@@ -14,11 +14,11 @@ MAX_PARTIES = 50
 """With the noise party and the clone, a coalition then fits a 64-bit mask."""
 
 _Count = Annotated[int, Field(ge=1, le=MAX_PARTIES)]
-_SYNTHETIC = {"rows": 10_000, "features": 20, "noise": 1.0}
+_SYNTHETIC_DEFAULTS = {"rows": 10_000, "features": 20, "noise": 1.0}
 
 
 class TableConfig(LabelledReading):
-    """A table at ``path``, or without one the synthetic dataset."""
+    """One dataset of a vertical study: the table at ``path``, or without a path synthetic data."""
 
     path: str | None = Field(None, min_length=1)
     label: str | None = None
@@ -28,30 +28,42 @@ class TableConfig(LabelledReading):
     noise: float | None = Field(None, ge=0, le=1000)
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
+    def _check_keys_apply(self) -> Self:
+        """Refuse keys for synthetic data beside a path, and keys for a table without one."""
         for key, field in type(self).model_fields.items():
-            if getattr(self, key) != field.default and (key in _SYNTHETIC) == bool(self.path):
-                needs = "is for the synthetic dataset only" if self.path else "needs a path"
-                raise InputError(f"{key} {needs}")
+            if getattr(self, key) == field.default:
+                continue
+            if self.path and key in _SYNTHETIC_DEFAULTS:
+                raise InputError(f"{key} is for the synthetic dataset only")
+            if not self.path and key not in _SYNTHETIC_DEFAULTS:
+                raise InputError(f"{key} needs a path")
         return self
 
     @property
     def synthetic(self) -> dict[str, Any]:
-        return _SYNTHETIC | self.model_dump(include=set(_SYNTHETIC), exclude_none=True)
+        """The synthetic dataset's ``rows``, ``features`` and ``noise``, with defaults filled in."""
+        given = self.model_dump(include=set(_SYNTHETIC_DEFAULTS), exclude_none=True)
+        return _SYNTHETIC_DEFAULTS | given
 
 
-def _dataset(given: Any) -> Any:
+def _expand_dataset(given: Any) -> Any:
+    """Accept a bare path as short for ``{path: ...}``, and an empty entry as the defaults."""
     return {"path": given} if isinstance(given, str) else given or {}
 
 
 class VerticalConfig(SweepConfig, Method):
-    datasets: dict[Name, Annotated[TableConfig, BeforeValidator(_dataset)]] = Field(min_length=1)
+    """The config of a sweep over datasets, numbers of passive parties, and seeds."""
+
+    datasets: dict[Name, Annotated[TableConfig, BeforeValidator(_expand_dataset)]] = Field(
+        min_length=1
+    )
     parties: Annotated[list[_Count], BeforeValidator(listed)] = Field([3, 4, 5], min_length=1)
     seeds: Seeds
     metric: Metric = "f1"
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_grid(self) -> Self:
+        """Refuse a metric that is not stored, a dataset without data, and an invalid grid."""
         if self.metric not in STUDY_METRICS:
             raise unknown("metric", self.metric, STUDY_METRICS)
         check_axes({"datasets": list(self.datasets), "parties": self.parties, "seeds": self.seeds})
@@ -66,4 +78,5 @@ class VerticalConfig(SweepConfig, Method):
 
     @property
     def method(self) -> Method:
+        """The part of the config that says how models are trained and tested."""
         return Method(**self.model_dump(include=set(Method.model_fields)))

@@ -1,6 +1,7 @@
-"""One run of the study: a dataset's columns dealt among an active party and n passive ones.
+"""Sets up one run of the study, in which an active party and n passive ones share the columns.
 
-From *Using the Nucleolus for Incentive Allocation in Vertical Federated Learning*.
+The experiment is from *Using the Nucleolus for Incentive Allocation in Vertical Federated
+Learning*.
 
 For the axiom table, two more parties are trained like any other, one at a time: party n holds
 Gaussian noise and party n + 1 holds a copy of party n − 1's columns.
@@ -14,34 +15,50 @@ from fedsweep.vertical.parties import VerticalData
 from fedsweep.vertical.study.pool import Pool
 from fedsweep.vertical.trials import needed_coalitions
 
-NOISE, CLONE = "noise", "clone"
+NOISE = "noise"
+CLONE = "clone"
 
 
-def federations(parties: int) -> dict[str, list[int]]:
-    """Who takes part in each row of the axiom table. The first is the experiment proper."""
+def axiom_members(parties: int) -> dict[str, list[int]]:
+    """Return, by fairness axiom, the indices of the passive parties with which it is tested.
+
+    "efficiency" is the experiment proper, with the real ``parties`` alone. "null player" adds the
+    party that holds noise, and "symmetry" adds the clone of the last real party.
+    """
     real = list(range(parties))
     return {"efficiency": real, "null player": [*real, parties], "symmetry": [*real, parties + 1]}
 
 
 def party_names(parties: int) -> list[str]:
+    """Return the names H1, H2 and so on of the real passive parties, then "noise" and "clone"."""
     return [*(f"H{party + 1}" for party in range(parties)), NOISE, CLONE]
 
 
-def deal(pool: Pool, parties: int, seed: int) -> VerticalData:
-    """Hands that differ by at most one column. A column's indicators stay with its holder."""
+def partition_columns(pool: Pool, parties: int, seed: int) -> VerticalData:
+    """Divide a dataset's columns at random among an active party and ``parties`` passive ones.
+
+    Their numbers of columns differ by at most one, and all one-hot features of a column stay with
+    its holder. The result also has a party of noise, and a clone of the last passive party.
+    """
     rng = generator("vertical deal", parties, seed)
-    active, *hands = (
-        [pool.columns[column] for column in sorted(hand)]
-        for hand in np.array_split(rng.permutation(len(pool.columns)), parties + 1)
-    )
-    noise = [Column(NOISE, rng.normal(size=len(pool.labels.values))) for _ in hands[-1]]
-    held = zip(party_names(parties), [*hands, noise, hands[-1]], strict=True)
-    return VerticalData(pool.labels, active, dict(held), pool.log, pool.groups)
+    holdings = []
+    for indices in np.array_split(rng.permutation(len(pool.columns)), parties + 1):
+        holdings.append([pool.columns[index] for index in sorted(indices)])
+    active, *passive = holdings
+    clone = passive[-1]
+    noise = [Column(NOISE, rng.normal(size=len(pool.labels.values))) for _ in clone]
+    columns_by_party = dict(zip(party_names(parties), [*passive, noise, clone], strict=True))
+    return VerticalData(pool.labels, active, columns_by_party, pool.log, pool.groups)
 
 
 def experiment_coalitions(parties: int, retrain: bool) -> list[int]:
-    """What estate and claims need; then each added party singly, and with all the real ones."""
+    """Return the bit masks of all coalitions that one run trains.
+
+    First come those that the real parties' payout needs. Then the noise party and the clone each
+    train singly, and with all the real parties.
+    """
     coalitions = needed_coalitions(parties, retrain)
-    for added in 2**parties, 2 ** (parties + 1):
-        coalitions += [added, added + 2**parties - 1]
-    return coalitions
+    all_real = 2**parties - 1
+    noise = 2**parties
+    clone = 2 ** (parties + 1)
+    return [*coalitions, noise, noise + all_real, clone, clone + all_real]

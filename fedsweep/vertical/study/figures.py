@@ -1,4 +1,6 @@
-"""The figures of the vertical study. Scores are in points, which are hundredths."""
+"""Draws the figures of the vertical study. Scores are in points, which are hundredths."""
+
+import math
 
 import numpy as np
 import polars as pl
@@ -10,68 +12,93 @@ from fedsweep.pages.canvas import Plot, panels, short
 from fedsweep.vertical.study.analysis import Solution, solve
 from fedsweep.vertical.study.stored import VerticalRun
 
-_GREY, _ORANGE, _GREEN = "#c4c8cf", "#de8f05", "#029e73"
+_GREY = "#c4c8cf"
+_ORANGE = "#de8f05"
+_GREEN = "#029e73"
 
 
-def payoffs(runs: list[VerticalRun], metric: str) -> Plot:
-    """Figure 1: each party's claim and payoff against the estate."""
-    figure, cells = _grid(runs, metric)
-    for axes, solution in cells:
-        places, awards = np.arange(len(solution.names)), 100 * solution.division.awards
+def plot_payoffs(runs: list[VerticalRun], metric: str) -> Plot:
+    """Draw each party's claim and payoff as bars against the estate, in a panel for each run.
+
+    This is the paper's Figure 1.
+    """
+    figure, solved_panels = _make_panels(runs, metric)
+    for axes, solution in solved_panels:
+        positions = np.arange(len(solution.names))
+        estate = 100 * max(solution.division.estate, 0)
+        awards = 100 * solution.division.awards
+        axes.bar(positions, estate, 0.86, color="#e4e6ea", label="estate")
         axes.bar(
-            places, 100 * max(solution.division.estate, 0), 0.86, color="#e4e6ea", label="estate"
+            positions - 0.19,
+            100 * solution.claims,
+            0.36,
+            label="claim",
+            fill=False,
+            hatch="////",
+            edgecolor="#525c6e",
+            linewidth=0.6,
         )
-        hatched = {"fill": False, "hatch": "////", "edgecolor": "#525c6e", "linewidth": 0.6}
-        axes.bar(places - 0.19, 100 * solution.claims, 0.36, label="claim", **hatched)  # type: ignore[arg-type]
-        axes.bar(places + 0.19, awards, 0.36, color=_ORANGE, label="payoff (nucleolus)")
-        low, high = 100 * solution.gains.award_intervals("talmud")[0].T
+        axes.bar(positions + 0.19, awards, 0.36, color=_ORANGE, label="payoff (nucleolus)")
+        award_intervals, _ = solution.gains.award_intervals("talmud")
+        low, high = 100 * award_intervals.T
         if not np.isnan(low).any():
-            axes.vlines(places + 0.19, low, high, "#1c2330", linewidth=1, label="95% interval")
-    return _finished(figure)
+            axes.vlines(positions + 0.19, low, high, "#1c2330", linewidth=1, label="95% interval")
+    _add_legend(figure)
+    return figure
 
 
-def beside_shapley(runs: list[VerticalRun], metric: str) -> Plot:
-    """Figure 2: claim, nucleolus and Shapley value."""
-    figure, cells = _grid(runs, metric)
-    for axes, solution in cells:
-        places = np.arange(len(solution.names))
+def plot_nucleolus_and_shapley(runs: list[VerticalRun], metric: str) -> Plot:
+    """Draw each party's claim, nucleolus and Shapley value as bars, in a panel for each run.
+
+    This is the paper's Figure 2.
+    """
+    figure, solved_panels = _make_panels(runs, metric)
+    for axes, solution in solved_panels:
+        positions = np.arange(len(solution.names))
         for shift, values, colour, label in (
             (-0.27, solution.claims, _GREY, "claim"),
             (0, solution.division.awards, _ORANGE, "nucleolus"),
             (0.27, solution.shapley, _GREEN, "Shapley value"),
         ):
-            axes.bar(places + shift, 100 * values, 0.27, color=colour, label=label)
-    return _finished(figure)
-
-
-def _grid(runs: list[VerticalRun], metric: str) -> tuple[Plot, list[tuple[Axes, Solution]]]:
-    """A titled panel per run, in rows of one dataset where every dataset has the same runs."""
-    columns = min(len({run.parties for run in runs}), 4)
-    figure, grid = panels(len(runs), columns, (3.4, 2.4))
-    cells = [(axes, solve(run, metric)) for axes, run in zip(grid, runs, strict=True)]
-    leaders: dict[str, Axes] = {}
-    for run, (axes, solution) in zip(runs, cells, strict=True):
-        estate = solution.division.estate
-        pressure = f"ΣC = {solution.claims.sum() / estate:.2f} E" if estate > 0 else "no estate"
-        axes.set_title(f"{short(run.dataset, 22)}, seed {run.seed}\nn = {run.parties}, {pressure}")
-        ticks = range(0, run.parties, -(-run.parties // 8))
-        axes.set_xticks(ticks, [solution.names[tick] for tick in ticks])
-        if (leader := leaders.setdefault(run.dataset, axes)) is axes:
-            axes.set_ylabel(f"{title(metric)} points")
-        else:
-            axes.sharey(leader)
-    return figure, cells
-
-
-def _finished(figure: Plot) -> Plot:
-    handles, labels = figure.axes[0].get_legend_handles_labels()
-    columns = 4 if figure.get_figwidth() > 6 else 2
-    figure.legend(handles, labels, loc="outside upper center", ncols=columns, frameon=False)
+            axes.bar(positions + shift, 100 * values, 0.27, color=colour, label=label)
+    _add_legend(figure)
     return figure
 
 
-def agreement(parties: pl.DataFrame) -> Plot:
-    """Every party of every run: its share under the nucleolus against that under Shapley."""
+def _make_panels(runs: list[VerticalRun], metric: str) -> tuple[Plot, list[tuple[Axes, Solution]]]:
+    """Return a figure with a titled, empty panel for each run, and each panel's solved problem.
+
+    If every dataset has the same runs, each row of panels is one dataset's.
+    """
+    columns = min(len({run.parties for run in runs}), 4)
+    figure, grid = panels(len(runs), columns, (3.4, 2.4))
+    solved_panels = []
+    first_panels: dict[str, Axes] = {}
+    for axes, run in zip(grid, runs, strict=True):
+        solution = solve(run, metric)
+        estate = solution.division.estate
+        claims = f"ΣC = {solution.claims.sum() / estate:.2f} E" if estate > 0 else "no estate"
+        axes.set_title(f"{short(run.dataset, 22)}, seed {run.seed}\nn = {run.parties}, {claims}")
+        ticks = range(0, run.parties, math.ceil(run.parties / 8))
+        axes.set_xticks(ticks, [solution.names[tick] for tick in ticks])
+        if run.dataset in first_panels:
+            axes.sharey(first_panels[run.dataset])
+        else:
+            first_panels[run.dataset] = axes
+            axes.set_ylabel(f"{title(metric)} points")
+        solved_panels.append((axes, solution))
+    return figure, solved_panels
+
+
+def _add_legend(figure: Plot) -> None:
+    """Put the first panel's legend above the whole figure."""
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    columns = 4 if figure.get_figwidth() > 6 else 2
+    figure.legend(handles, labels, loc="outside upper center", ncols=columns, frameon=False)
+
+
+def plot_share_agreement(parties: pl.DataFrame) -> Plot:
+    """Scatter every party's nucleolus share against its Shapley share, in a panel per dataset."""
     groups = parties.filter(pl.col("estate") > 0).partition_by("dataset", maintain_order=True)
     figure, grid = panels(len(groups), 4, (2.7, 2.7), sharex=True, sharey=True)
     for axes, group in zip(grid, groups, strict=True):

@@ -1,4 +1,4 @@
-"""What MLflow shows of a vertical run."""
+"""Turns a vertical study's stored runs into MLflow runs."""
 
 import json
 from collections.abc import Iterator
@@ -12,10 +12,12 @@ from fedsweep.vertical.trials import STUDY_METRICS
 
 
 def entries(frame: pl.DataFrame) -> Iterator[MlflowRun]:
+    """Yield an MLflow run, with its parameters, tags and metrics, for each stored row."""
     rows = frame.select("status", "settings", "provenance").iter_rows(named=True)
     for row, run in zip(rows, stored_runs(frame), strict=True):
         settings = json.loads(row["settings"])
-        params = as_params(settings.pop("method") | settings) | {"run_id": run.run_id}
+        method = settings.pop("method")
+        params = as_params(method | settings) | {"run_id": run.run_id}
         tags = {
             "status": row["status"],
             "dataset": run.dataset,
@@ -23,17 +25,20 @@ def entries(frame: pl.DataFrame) -> Iterator[MlflowRun]:
             "provenance": row["provenance"],
         }
         name = f"{run.dataset} parties={run.parties} seed={run.seed}"
-        yield MlflowRun(run.run_id, name, params, tags, list(_metrics(run)))
+        yield MlflowRun(run.run_id, name, params, tags, list(_mlflow_metrics(run)))
 
 
-def _metrics(run: VerticalRun) -> Iterator[tuple[str, float, int]]:
-    """Every metric's payout, since a run does not depend on which one the config reports."""
+def _mlflow_metrics(run: VerticalRun) -> Iterator[tuple[str, float, int]]:
+    """Yield a run's scores, estate, claims and awards, each as (name, value, step)."""
+    # A run does not depend on which metric the config reports, so every metric's payout is logged.
     for metric in STUDY_METRICS:
         solution = solve(run, metric)
-        alone, estate = run.trials.scores[metric][:, 0].mean(), solution.division.estate
-        figures = {"active": alone, "federated": alone + estate, "estate": estate}
+        active_score = run.trials.scores[metric][:, 0].mean()
+        estate = solution.division.estate
+        figures = {"active": active_score, "federated": active_score + estate, "estate": estate}
         for i, party in enumerate(solution.names):
             figures[f"claim/{party}"] = solution.claims[i]
             figures[f"award/{party}"] = solution.division.awards[i]
             figures[f"shapley/{party}"] = solution.shapley[i]
-        yield from ((f"{metric}/{name}", float(value), 0) for name, value in figures.items())
+        for name, value in figures.items():
+            yield f"{metric}/{name}", float(value), 0

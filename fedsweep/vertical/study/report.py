@@ -1,4 +1,4 @@
-"""The vertical study's report: the paper's Figures 1 and 2, and its axiom table."""
+"""Composes the vertical study's report: the paper's Figures 1 and 2, and its axiom table."""
 
 from typing import Any
 
@@ -13,30 +13,34 @@ from fedsweep.vertical.study import figures, tables
 from fedsweep.vertical.study.analysis import Outcomes
 from fedsweep.vertical.study.stored import VerticalRun
 
-_MOST_PANELS = 24
+_MAX_PANELS = 24
 
 
 def compose(record: Record, scan: Scan, options: dict[str, Any]) -> tuple[Page, str]:
-    """The page of the finished runs, and a summary to print."""
+    """Return the report's page on a vertical study's finished runs, and a summary to print."""
     outcomes = Outcomes(record, scan, options)
     if not outcomes.finished:
         raise InputError(f"no run in {record.folder} has finished, so there is nothing to report")
-    # Each seed deals other columns, so H1 of one is not H1 of another and bars cannot be averaged.
-    cells: dict[tuple[str, int], VerticalRun] = {}
+    # Each seed partitions the columns differently, so party H1 of one is not H1 of another, and
+    # bars cannot be averaged. The first seed stands for each dataset and number of parties.
+    first_runs: dict[tuple[str, int], VerticalRun] = {}
     for run in outcomes.finished:
-        cells.setdefault((run.dataset, run.parties), run)
-    shown = list(cells.values())
+        first_runs.setdefault((run.dataset, run.parties), run)
+    examples = list(first_runs.values())
     page = Page(f"{record.manifest['name']}: nucleolus payouts in vertical federations")
     with theme():
-        summary = _overview(page, outcomes)
-        _payoffs(page, outcomes, shown)
-        _axioms(page, outcomes, shown)
-    _data(page, record, shown)
+        summary = _add_overview(page, outcomes)
+        _add_payoff_figures(page, outcomes, examples)
+        _add_axiom_tables(page, outcomes, examples)
+    _add_data_section(page, record, examples)
     return page, summary
 
 
-def _overview(page: Page, outcomes: Outcomes) -> str:
-    metric, done, total = title(outcomes.metric), len(outcomes.finished), len(outcomes.runs)
+def _add_overview(page: Page, outcomes: Outcomes) -> str:
+    """Add the introduction and the table of mean results. Return that table as text to print."""
+    metric = title(outcomes.metric)
+    done = len(outcomes.finished)
+    total = len(outcomes.runs)
     page.paragraph(
         f"The estate is the test {metric} that all passive parties add to the active party's own, "
         "and a party's claim is what it adds singly. The Talmud rule, which gives the nucleolus, "
@@ -66,38 +70,43 @@ def _overview(page: Page, outcomes: Outcomes) -> str:
     return f"{text}\nPositive class of {positive}" if positive else text
 
 
-def _payoffs(page: Page, outcomes: Outcomes, shown: list[VerticalRun]) -> None:
+def _add_payoff_figures(page: Page, outcomes: Outcomes, examples: list[VerticalRun]) -> None:
+    """Add bar charts of the example runs' payoffs, and a scatter plot of all runs' shares."""
     page.heading("Estate, claims and payoffs")
-    if len(shown) > _MOST_PANELS:
-        page.warning(f"The figures show {_MOST_PANELS} of {len(shown)} cells; parties.csv has all.")
+    drawn = examples[:_MAX_PANELS]
+    if len(examples) > _MAX_PANELS:
+        page.warning(
+            f"The figures show {_MAX_PANELS} of {len(examples)} cells; parties.csv has all."
+        )
     page.figure(
         "figure-1-payoffs",
-        figures.payoffs(shown[:_MOST_PANELS], outcomes.metric),
+        figures.plot_payoffs(drawn, outcomes.metric),
         "Figure 1. One seed's deal of the columns per panel, among n passive parties. ΣC is the "
         "sum of the claims and E the estate. A negative claim counts as zero.",
     )
     page.heading("Nucleolus beside Shapley")
     page.figure(
         "figure-2-shapley",
-        figures.beside_shapley(shown[:_MOST_PANELS], outcomes.metric),
+        figures.plot_nucleolus_and_shapley(drawn, outcomes.metric),
         "Figure 2. The nucleolus and the Shapley value of the same bankruptcy games.",
     )
-    drawn = outcomes.parties.filter(
-        pl.col("estate") > 0, pl.col("dataset").is_in([run.dataset for run in shown[:_MOST_PANELS]])
+    parties = outcomes.parties.filter(
+        pl.col("estate") > 0, pl.col("dataset").is_in([run.dataset for run in drawn])
     )
-    if len(drawn):
+    if len(parties):
         page.figure(
             "shares",
-            figures.agreement(drawn),
+            figures.plot_share_agreement(parties),
             "Every party of every run with an estate. On the line, both rules pay the same.",
         )
 
 
-def _axioms(page: Page, outcomes: Outcomes, shown: list[VerticalRun]) -> None:
-    fewest = min(run.parties for run in shown)
+def _add_axiom_tables(page: Page, outcomes: Outcomes, examples: list[VerticalRun]) -> None:
+    """Add the tables that show what a party of noise and a cloned party would be paid."""
+    fewest = min(run.parties for run in examples)
     page.heading("Fairness axioms")
     page.table(
-        tables.axiom_table([run for run in shown if run.parties == fewest], outcomes.metric),
+        tables.axiom_table([run for run in examples if run.parties == fewest], outcomes.metric),
         f"The runs of Figure 1 with {fewest} parties, then with H{fewest + 1} added and trained "
         f"like the others. For the null player it holds Gaussian noise; for symmetry, a copy of "
         f"H{fewest}'s columns. Awards sum to the estate, or to the claims where those are less.",
@@ -110,17 +119,19 @@ def _axioms(page: Page, outcomes: Outcomes, shown: list[VerticalRun]) -> None:
         "twice. This is how much either mattered, and how often the warnings of “fedsweep "
         "vertical” would have caught it."
     )
-    stress = tables.stress(outcomes.axioms)
+    noise_and_clones = tables.summarise_noise_and_clones(outcomes.axioms)
     page.table(
-        tables.stress_table(stress),
+        tables.noise_and_clones_table(noise_and_clones),
         "Over all seeds and numbers of parties. A share is award / estate.",
         "noise-and-clones",
-        stress,
+        noise_and_clones,
     )
 
 
-def _data(page: Page, record: Record, shown: list[VerticalRun]) -> None:
-    config, datasets = record.manifest["config"], {run.dataset: run for run in shown}
+def _add_data_section(page: Page, record: Record, examples: list[VerticalRun]) -> None:
+    """Add the table of datasets, the study's settings, and the notes from reading the data."""
+    config = record.manifest["config"]
+    datasets = {run.dataset: run for run in examples}
     page.heading("Data and settings")
     page.table(tables.dataset_table(list(datasets.values())))
     page.bullets(

@@ -1,4 +1,8 @@
-"""The vertical study: datasets × numbers of passive parties × seeds that deal out the columns."""
+"""Plans and computes the vertical study's runs.
+
+There is a run for each dataset, each number of passive parties, and each seed, which decides how
+the columns are partitioned among the parties.
+"""
 
 import io
 import json
@@ -18,7 +22,7 @@ from fedsweep.runner.study import Executor, Run, Study
 from fedsweep.seeds import digest
 from fedsweep.vertical.config import Method
 from fedsweep.vertical.study.config import TableConfig, VerticalConfig
-from fedsweep.vertical.study.experiment import deal, experiment_coalitions
+from fedsweep.vertical.study.experiment import experiment_coalitions, partition_columns
 from fedsweep.vertical.study.pool import Pool, load_pool, synthetic_pool
 from fedsweep.vertical.study.stored import PLAN_SCHEMA, to_frame
 from fedsweep.vertical.trials import run_trials
@@ -29,7 +33,10 @@ RESULTS_VERSION = 1
 
 @dataclass(frozen=True)
 class Spec:
-    """All that decides a run's scores. The metric does not, since every metric is stored."""
+    """The settings that decide a vertical run's scores.
+
+    ``data`` is a hash of the dataset's content. The metric is not here, since every one is stored.
+    """
 
     dataset: str
     data: str
@@ -39,64 +46,82 @@ class Spec:
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The fields as a dict that can be saved as JSON."""
         return {**vars(self), "method": self.method.model_dump()}
 
     @property
     def run_id(self) -> str:
+        """A hash of the settings and the results version, which names the run."""
         return digest("vertical", RESULTS_VERSION, self.settings)[:16]
 
 
 class VerticalExecutor(Executor):
-    """A run is one step, from its ``Spec`` to its stored row."""
+    """Computes vertical runs in a worker.
+
+    A run takes one step, so its state is first its ``Spec`` and then its row of results.
+    """
 
     def __init__(self, specs: list[Spec], data: Pool, gpu_fraction: float) -> None:
+        """Keep the dataset that all the runs share. They use no GPU."""
         self.pool = data
 
     def start(self, spec: Spec) -> Spec:
+        """Return a run's state before training, which is just its settings."""
         return spec
 
     def advance(self, states: list[Spec]) -> list[pl.DataFrame]:
-        return [self._run(spec) for spec in states]
+        """Compute each run in full, and return its row of results."""
+        return [self._compute_run(spec) for spec in states]
 
     def remaining(self, state: Spec | pl.DataFrame) -> int:
-        return int(isinstance(state, Spec))
+        """Return the steps that a run has left: 1 before it is computed, and 0 afterwards."""
+        return 1 if isinstance(state, Spec) else 0
 
     def results(self, states: list[pl.DataFrame]) -> pl.DataFrame:
+        """Stack the finished runs' rows into one table."""
         return pl.concat(states)
 
     def dump(self, states: dict[str, Spec | pl.DataFrame]) -> bytes:
+        """Return a checkpoint, which is the finished runs' rows as Parquet."""
         buffer = io.BytesIO()
         pl.concat(row for row in states.values() if not isinstance(row, Spec)).write_parquet(buffer)
         return buffer.getvalue()
 
     def load(self, checkpoint: bytes) -> dict[str, pl.DataFrame]:
+        """Return the finished runs' rows in a checkpoint, by run id."""
         return {row["run_id"][0]: row for row in pl.read_parquet(checkpoint).iter_slices(1)}
 
-    def _run(self, spec: Spec) -> pl.DataFrame:
-        data = deal(self.pool, spec.parties, spec.seed)
+    def _compute_run(self, spec: Spec) -> pl.DataFrame:
+        """Partition the columns, train every coalition on every split, and return one row."""
+        data = partition_columns(self.pool, spec.parties, spec.seed)
         coalitions = experiment_coalitions(spec.parties, spec.method.retrain)
         trials = run_trials(data, spec.method, spec.seed, coalitions)
         return to_frame(spec.run_id, json.dumps(spec.settings), provenance("cpu"), data, trials)
 
 
 class VerticalStudy(Study):
+    """A sweep of vertical federations over datasets, numbers of passive parties, and seeds."""
+
     kind = "vertical"
     config_type = VerticalConfig
     config: VerticalConfig
 
     @property
     def plan_schema(self) -> dict[str, Any]:
+        """The names and types of the columns that describe a planned run."""
         return PLAN_SCHEMA
 
     @cached_property
     def pools(self) -> dict[str, Pool]:
+        """Each dataset's labels and columns by its name, which are read on first use."""
         pools = {}
         for name, dataset in self.config.datasets.items():
             with about(f"datasets.{name}"):
-                pools[name] = self._pool(dataset)
+                pools[name] = self._load_dataset(dataset)
         return pools
 
-    def _pool(self, dataset: TableConfig) -> Pool:
+    def _load_dataset(self, dataset: TableConfig) -> Pool:
+        """Read or generate a dataset, and refuse it unless every party can have a column."""
         if dataset.path is None:
             pool = synthetic_pool(**dataset.synthetic)
         else:
@@ -105,53 +130,70 @@ class VerticalStudy(Study):
             bars = Bars()
             for line in pool.log.for_terminal():
                 bars.say(line)
-        if len(pool.columns) <= (most := max(self.config.parties)):
+        most_parties = max(self.config.parties)
+        if len(pool.columns) <= most_parties:
             raise InputError(
-                f"its {len(pool.columns)} columns cannot go round an active party and {most} "
-                "passive ones"
+                f"its {len(pool.columns)} columns cannot be partitioned among an active party and "
+                f"{most_parties} passive ones"
             )
         return pool
 
     def grid(self) -> list[Run]:
-        return self._runs(dict.fromkeys(self.config.datasets, ""))
+        """Return every run without its id, which needs no data to be read."""
+        return self._plan_runs(dict.fromkeys(self.config.datasets, ""))
 
     def identified(self) -> list[Run]:
-        return self._runs({name: pool.fingerprint for name, pool in self.pools.items()})
+        """Read the datasets, and return every run with its id."""
+        return self._plan_runs({name: pool.fingerprint for name, pool in self.pools.items()})
 
-    def _runs(self, fingerprints: dict[str, str]) -> list[Run]:
-        config, method, runs = self.config, self.config.method, []
+    def _plan_runs(self, fingerprints: dict[str, str]) -> list[Run]:
+        """Return every run, given each dataset's hash. An empty hash gives runs without ids."""
+        config = self.config
+        method = config.method
+        runs = []
         for name, seed, parties in product(fingerprints, config.seeds, config.parties):
             spec = Spec(name, fingerprints[name], parties, seed, method)
             axes = {"dataset": name, "parties": parties, "seed": seed, "metric": config.metric}
-            runs.append(Run(axes, spec, name, (seed, parties), run_id=spec.data and spec.run_id))
+            run_id = spec.run_id if spec.data else ""
+            runs.append(Run(axes, spec, group=name, trial=(seed, parties), run_id=run_id))
         return runs
 
     def work(self, runs: list[Run]) -> dict[str, int]:
+        """Return how many models these runs train in all, under the key ``trainings``."""
         config = self.config
-        sizes = {n: len(experiment_coalitions(n, config.retrain)) for n in config.parties}
-        return {"trainings": config.repeats * sum(sizes[run.spec.parties] for run in runs)}
+        coalitions = {n: len(experiment_coalitions(n, config.retrain)) for n in config.parties}
+        return {"trainings": config.repeats * sum(coalitions[run.spec.parties] for run in runs)}
 
     def datasets(self) -> dict[str, dict[str, Any]]:
+        """Return each dataset's numbers of rows and columns, and the name of its label."""
         return {
-            name: {"rows": len(pool.labels.values), "columns": len(pool.columns)}
-            | {"label": pool.labels.name}
+            name: {
+                "rows": len(pool.labels.values),
+                "columns": len(pool.columns),
+                "label": pool.labels.name,
+            }
             for name, pool in self.pools.items()
         }
 
     def reading_changes(self, dataset: str, format: int) -> list[str]:
+        """Return why a dataset may be read differently now than for runs stored in ``format``."""
         return self.pools[dataset].log.changes(format)
 
     def shrunk(self, run: Run, fraction: float, steps: int) -> tuple[Run, float]:
+        """Return a run with about ``fraction`` of its splits, for timing, and the true fraction."""
         method = run.spec.method
         fewer = method.model_copy(update={"repeats": math.ceil(fraction * method.repeats)})
         return replace(run, spec=replace(run.spec, method=fewer)), fewer.repeats / method.repeats
 
     def cost_key(self, run: Run) -> tuple[str, int]:
+        """Return a run's dataset and number of parties, which decide how long it takes."""
         return run.spec.dataset, run.spec.parties
 
     def data_for(self, group: str) -> Pool:
+        """Return the dataset of this name, to be sent to the workers that compute its runs."""
         return self.pools[group]
 
     @classmethod
     def executor(cls) -> type[Executor]:
+        """Return the class that computes this study's runs in a worker."""
         return VerticalExecutor

@@ -1,4 +1,4 @@
-"""A vertical run as one stored row: every metric of every coalition it trained, on every split."""
+"""Stores a vertical run as one row, with every metric of every coalition on every split."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -28,24 +28,27 @@ _SCHEMA: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class VerticalRun:
+    """A finished run of the vertical study, as read back from its stored row."""
+
     run_id: str
     dataset: str
     parties: int
-    """Passive parties, not counting the noise party and the clone that follow them."""
+    """The number of passive parties, not counting the noise party and the clone after them."""
     seed: int
     label: str
     positive: list[str]
     rows: int
     notes: list[str]
     columns: list[list[str]]
-    """The active party's, then each passive party's."""
+    """The names of the active party's columns, and then those of each passive party."""
     trials: Trials
 
 
 def to_frame(
     run_id: str, settings: str, provenance: str, data: VerticalData, trials: Trials
 ) -> pl.DataFrame:
-    held = [data.active, *data.parties.values()]
+    """Return the row to store for a finished run. ``settings`` and ``provenance`` are JSON."""
+    holdings = [data.active, *data.parties.values()]
     row = {
         "run_id": run_id,
         "status": "done",
@@ -55,7 +58,7 @@ def to_frame(
         "positive": data.labels.positive,
         "rows": len(data.labels.values),
         "notes": data.log.notes + data.log.warnings,
-        "columns": [[column.name for column in columns] for columns in held],
+        "columns": [[column.name for column in columns] for columns in holdings],
         "coalitions": trials.coalitions,
         **{metric: scores.tolist() for metric, scores in trials.scores.items()},
         "likeness": trials.likeness.tolist(),
@@ -65,7 +68,7 @@ def to_frame(
 
 
 def stored_runs(frame: pl.DataFrame) -> Iterator[VerticalRun]:
-    """The runs in stored rows that come with their plan columns."""
+    """Yield the run in each stored row. The rows must also have the columns of the plan."""
     for row in frame.iter_rows(named=True):
         scores = {metric: np.array(row[metric]) for metric in STUDY_METRICS}
         trials = Trials(row["coalitions"], scores, np.array(row["likeness"]), row["test_ratio"])

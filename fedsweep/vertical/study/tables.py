@@ -1,23 +1,30 @@
-"""The tables of the vertical report. Scores are in points, which are hundredths."""
+"""Builds the tables of the vertical report. Scores are in points, which are hundredths."""
+
+from typing import Any
 
 import polars as pl
 
 from fedsweep.pages.tabular import Cell, DisplayTable, Row
 from fedsweep.vertical.study.analysis import solve
-from fedsweep.vertical.study.experiment import CLONE, NOISE, federations
+from fedsweep.vertical.study.experiment import CLONE, NOISE, axiom_members
 from fedsweep.vertical.study.stored import VerticalRun
 
 
-def _percent(fraction: float | None) -> str:
+def _format_percent(fraction: float | None) -> str:
+    """Write a fraction as a percentage, or None as a dash."""
     return "–" if fraction is None else f"{fraction:.1%}"
 
 
-def _count(part: int | None, whole: int) -> str:
+def _format_count(part: int | None, whole: int) -> str:
+    """Write a count as in "3 of 20", or as a dash if the whole is zero."""
     return f"{part} of {whole}" if whole else "–"
 
 
 def summarise(runs: pl.DataFrame, parties: pl.DataFrame) -> pl.DataFrame:
-    """A row per dataset and number of parties, over its finished seeds."""
+    """Aggregate the finished seeds into a row for each dataset and number of parties.
+
+    ``runs`` and ``parties`` are the exported tables of those names.
+    """
     estate = pl.col("estate")
     flags = parties.group_by("run_id").agg(
         noisy=pl.col("like_noise").sum(), tested=pl.col("like_noise").count()
@@ -39,52 +46,69 @@ def summarise(runs: pl.DataFrame, parties: pl.DataFrame) -> pl.DataFrame:
 
 
 def summary_table(summary: pl.DataFrame) -> DisplayTable:
+    """Format the rows from ``summarise`` for the report, with a rule between datasets."""
     header = [
-        *("dataset", "parties", "active", "all", "estate", "claims / estate"),
-        *("bankrupt", "moved by Shapley", "like noise"),
+        "dataset",
+        "parties",
+        "active",
+        "all",
+        "estate",
+        "claims / estate",
+        "bankrupt",
+        "moved by Shapley",
+        "like noise",
     ]
-    rows: list[Row] = [
-        [
-            row["dataset"],
-            str(row["parties"]),
-            f"{100 * row['active_score']:.1f}",
-            f"{100 * row['federated_score']:.1f}",
-            Cell(
-                f"{100 * row['estate']:.1f}",
-                "" if row["estate_sd"] is None else f"± {100 * row['estate_sd']:.1f}",
-            ),
-            "–" if row["claims_per_estate"] is None else f"{row['claims_per_estate']:.2f}",
-            _count(row["bankrupt"], row["seeds"]),
-            _percent(row["budget_moved"]),
-            _count(row["claims_like_noise"], row["claims_tested"]),
-        ]
-        for row in summary.iter_rows(named=True)
-    ]
+    rows = [_summary_row(row) for row in summary.iter_rows(named=True)]
     return DisplayTable([header], rows, breaks=summary["dataset"].arg_unique().to_list())
 
 
+def _summary_row(row: dict[str, Any]) -> Row:
+    """Format the results of one dataset and number of parties as a table's cells."""
+    deviation = "" if row["estate_sd"] is None else f"± {100 * row['estate_sd']:.1f}"
+    return [
+        row["dataset"],
+        str(row["parties"]),
+        f"{100 * row['active_score']:.1f}",
+        f"{100 * row['federated_score']:.1f}",
+        Cell(f"{100 * row['estate']:.1f}", deviation),
+        "–" if row["claims_per_estate"] is None else f"{row['claims_per_estate']:.2f}",
+        _format_count(row["bankrupt"], row["seeds"]),
+        _format_percent(row["budget_moved"]),
+        _format_count(row["claims_like_noise"], row["claims_tested"]),
+    ]
+
+
 def axiom_table(runs: list[VerticalRun], metric: str) -> DisplayTable:
-    """The paper's Table 1 for each run. They must have the same number of parties."""
+    """Return each run's claims, nucleolus and Shapley values, in a row for each fairness axiom.
+
+    This is the paper's Table 1. The runs must have the same number of parties.
+    """
     width = runs[0].parties + 1
     groups = [Cell(title, span=width) for title in ("claims", "nucleolus", "Shapley value")]
     names = [f"H{party + 1}" for party in range(width)]
     rows: list[Row] = []
     for run in runs:
-        for axiom in federations(run.parties):
+        for axiom in axiom_members(run.parties):
             solution = solve(run, metric, axiom)
             row = [run.dataset, axiom, f"{100 * solution.division.estate:.2f}"]
-            for values in solution.division.claims, solution.division.awards, solution.shapley:
-                row += [f"{100 * value:.2f}" for value in values] + ["–"] * (width - len(values))
+            for values in (solution.division.claims, solution.division.awards, solution.shapley):
+                row += [f"{100 * value:.2f}" for value in values]
+                row += ["–"] * (width - len(values))
             rows.append(row)
     header: list[Row] = [["", "", "", *groups], ["dataset", "property", "estate", *names * 3]]
     return DisplayTable(header, rows, labels=2, breaks=range(0, len(rows), 3))
 
 
-def stress(axioms: pl.DataFrame) -> pl.DataFrame:
-    """Per dataset, over all runs: what the noise party gets, and what cloning gains."""
-    noise, clone = pl.col("party") == NOISE, pl.col("party") == CLONE
+def summarise_noise_and_clones(axioms: pl.DataFrame) -> pl.DataFrame:
+    """Return a row for each dataset, on what a party of noise gets and what cloning a party gains.
+
+    ``axioms`` is the exported table of that name. Each row covers all of its dataset's runs.
+    """
+    noise = pl.col("party") == NOISE
+    clone = pl.col("party") == CLONE
     original = pl.col("party") == "H" + pl.col("parties").cast(pl.String)
-    before, after = pl.col("axiom") == "efficiency", pl.col("axiom") == "symmetry"
+    before = pl.col("axiom") == "efficiency"
+    after = pl.col("axiom") == "symmetry"
     return axioms.group_by("dataset", maintain_order=True).agg(
         runs=noise.sum(),
         noise_positive=(pl.col("claim") > 0).filter(noise).sum(),
@@ -97,7 +121,8 @@ def stress(axioms: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def stress_table(results: pl.DataFrame) -> DisplayTable:
+def noise_and_clones_table(results: pl.DataFrame) -> DisplayTable:
+    """Format the rows from ``summarise_noise_and_clones`` for the report."""
     header: list[Row] = [
         ["", Cell("noise party", span=3), Cell("last party's share", span=2), ""],
         [
@@ -113,12 +138,12 @@ def stress_table(results: pl.DataFrame) -> DisplayTable:
     rows: list[Row] = [
         [
             row["dataset"],
-            _count(row["noise_positive"], row["runs"]),
-            _percent(row["noise_share"]),
-            _count(row["noise_flagged"], row["noise_tested"]),
-            _percent(row["share_alone"]),
-            _percent(row["share_with_clone"]),
-            _count(row["clone_flagged"], row["runs"]),
+            _format_count(row["noise_positive"], row["runs"]),
+            _format_percent(row["noise_share"]),
+            _format_count(row["noise_flagged"], row["noise_tested"]),
+            _format_percent(row["share_alone"]),
+            _format_percent(row["share_with_clone"]),
+            _format_count(row["clone_flagged"], row["runs"]),
         ]
         for row in results.iter_rows(named=True)
     ]
@@ -126,6 +151,7 @@ def stress_table(results: pl.DataFrame) -> DisplayTable:
 
 
 def dataset_table(runs: list[VerticalRun]) -> DisplayTable:
+    """Return a table of each run's dataset: its label, positive class, rows and columns."""
     rows = [
         [
             run.dataset,
