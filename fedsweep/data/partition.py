@@ -1,11 +1,15 @@
 """Dealing a training set to clients, and planting a client whose data is not what it seems."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fedsweep.data.dataset import Dataset
 from fedsweep.errors import InputError
+
+CLEAN = "clean"
+"""The scenario that corrupts no client."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,13 @@ class Split:
 
 @dataclass(frozen=True)
 class Scenario:
-    """What is planted in ``client``: ``label_noise`` at ``rate``, a ``free_rider`` that returns the
-    model untrained, or a ``duplicate`` of client ``of``. ``clean`` plants nothing.
+    """Which client of a federation is corrupted, and how.
+
+    ``kind`` is a key of ``SCENARIOS``, and ``client`` is the corrupted client's number. Some kinds
+    also have a ``rate``, or copy the client whose number is ``of``.
     """
 
-    kind: str = "clean"
+    kind: str = CLEAN
     client: int | None = None
     rate: float | None = None
     of: int | None = None
@@ -143,17 +149,86 @@ def _by_label(
 def plant(
     clients: list[Client], scenario: Scenario, classes: int, rng: np.random.Generator
 ) -> list[Client]:
-    """The same clients, with the scenario applied to one of them."""
-    if scenario.client is None:
+    """Return the clients with one of them corrupted, as the scenario says.
+
+    ``classes`` is the number of different labels. The clients that are passed in are not changed.
+    """
+    corrupt = SCENARIOS[scenario.kind].corrupt
+    if corrupt is None or scenario.client is None:
         return clients
-    planted = clients[scenario.client]
-    if scenario.rate is not None:
-        labels = planted.labels.copy()
-        wrong = rng.permutation(len(labels))[: round(scenario.rate * len(labels))]
-        labels[wrong] = (labels[wrong] + rng.integers(1, classes, len(wrong))) % classes
-        planted = replace(planted, labels=labels)
-    elif scenario.of is not None:
-        planted = clients[scenario.of]
-    else:
-        planted = replace(planted, trains=False)
-    return [planted if i == scenario.client else client for i, client in enumerate(clients)]
+    result = list(clients)
+    result[scenario.client] = corrupt(clients[scenario.client], clients, scenario, classes, rng)
+    return result
+
+
+Corruption = Callable[[Client, list[Client], Scenario, int, np.random.Generator], Client]
+"""(the client, all clients, the scenario, the number of classes, a generator) to the new client."""
+
+
+@dataclass(frozen=True)
+class ScenarioKind:
+    """Everything that fedsweep knows about one kind of scenario."""
+
+    corrupt: Corruption | None
+    """The function that returns the corrupted client, or None if no client is corrupted."""
+    default_rate: float | None = None
+    """The default of the key ``rate``, or None if the scenario has no such key."""
+    copies_client: bool = False
+    """Whether it takes the key ``of``, which names the client that is copied."""
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys, other than ``kind``, that a config may give this scenario."""
+        applies = {
+            "client": self.corrupt is not None,
+            "rate": self.default_rate is not None,
+            "of": self.copies_client,
+        }
+        return [key for key in applies if applies[key]]
+
+
+def _with_wrong_labels(
+    client: Client,
+    clients: list[Client],
+    scenario: Scenario,
+    classes: int,
+    rng: np.random.Generator,
+) -> Client:
+    """Return the client with the fraction ``scenario.rate`` of its labels changed at random."""
+    assert scenario.rate is not None
+    labels = client.labels.copy()
+    wrong = rng.permutation(len(labels))[: round(scenario.rate * len(labels))]
+    labels[wrong] = (labels[wrong] + rng.integers(1, classes, len(wrong))) % classes
+    return replace(client, labels=labels)
+
+
+def _without_training(
+    client: Client,
+    clients: list[Client],
+    scenario: Scenario,
+    classes: int,
+    rng: np.random.Generator,
+) -> Client:
+    """Return the client as a free rider, which sends back the global model untrained."""
+    return replace(client, trains=False)
+
+
+def _copy_of_another(
+    client: Client,
+    clients: list[Client],
+    scenario: Scenario,
+    classes: int,
+    rng: np.random.Generator,
+) -> Client:
+    """Return the client numbered ``scenario.of``, so that two clients hold the same data."""
+    assert scenario.of is not None
+    return clients[scenario.of]
+
+
+SCENARIOS: dict[str, ScenarioKind] = {
+    CLEAN: ScenarioKind(corrupt=None),
+    "label_noise": ScenarioKind(_with_wrong_labels, default_rate=0.5),
+    "free_rider": ScenarioKind(_without_training),
+    "duplicate": ScenarioKind(_copy_of_another, copies_client=True),
+}
+"""The scenarios, in the order in which messages list them. To add a scenario, add one entry."""

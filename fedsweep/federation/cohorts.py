@@ -1,5 +1,6 @@
 """Who trains in a round, and from which model."""
 
+import importlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -10,9 +11,8 @@ import torch
 from torch import Tensor
 
 from fedsweep.data.partition import Client
-from fedsweep.federation import scaffold
 from fedsweep.federation.settings import RunSpec
-from fedsweep.federation.strategies import STATELESS, Rule, Updates
+from fedsweep.federation.strategies import Rule, Updates
 from fedsweep.seeds import derive, generator
 from fedsweep.training.algorithm import LocalTraining
 from fedsweep.training.backends.base import Backend
@@ -40,16 +40,19 @@ class Cohort:
         return tuple(self.work)
 
     @property
-    def _controlled(self) -> bool:
-        return self.spec.strategy.name == "SCAFFOLD"
+    def _control_module(self) -> Any:
+        """The module that computes the clients' control variates, or None if there are none."""
+        entry = self.spec.strategy.table_entry
+        if entry and entry.client_controls:
+            return importlib.import_module(entry.client_controls)
+        return None
 
     def jobs(self, clients: Sequence[Client], seed: Callable[[int], int]) -> dict[int, Job]:
         """The members' jobs. A free rider has none."""
         corrections = {}
-        if self._controlled and self.server is not None:
+        if self._control_module and self.server is not None:
             sizes = np.array([len(clients[k].rows) for k in self.coalition])
-            weights = sizes if self.spec.strategy.args["weighted"] else np.ones_like(sizes)
-            rows = scaffold.corrections(self.server, weights)
+            rows = self._control_module.corrections(self.server, sizes, self.spec.strategy.args)
             corrections = dict(zip(self.coalition, rows, strict=True))
         return {
             k: Job.of(self.model, self._part(clients[k]), work, seed(k), corrections.get(k))
@@ -82,14 +85,14 @@ class Cohort:
             draw,
             present,
             [work.effective_steps(len(clients[k].rows)) for k, work in self.work.items()],
-            self._controls(done, backend) if self._controlled else None,
+            self._controls(done, backend) if self._control_module else None,
         )
 
     def _controls(self, done: dict[int, tuple[Job, Tensor]], backend: Backend) -> Tensor:
         shape = len(self.coalition), len(self.model)
         controls = self.model.new_zeros(shape) if self.server is None else self.server.clone()
         for k, (job, model) in done.items():
-            control = scaffold.new_control(backend, job, self.work[k].algorithm, model)
+            control = self._control_module.new_control(backend, job, self.work[k].algorithm, model)
             controls[self.coalition.index(k)] = control
         return controls
 
@@ -113,10 +116,16 @@ def cohort_of(
     lineage: Hashable = spec.trajectory, coalition
     if number == 1:
         lineage = spec.origin
-    elif len(coalition) == 1 and spec.strategy.simplest().name in STATELESS:
+    elif len(coalition) == 1 and _keeps_lone_model(spec):
         lineage = spec.origin, coalition
     work = {client: work[client] for client in coalition if client in work}
     return Cohort(spec, number, model, server, (lineage, halved), coalition, work, halved)
+
+
+def _keeps_lone_model(spec: RunSpec) -> bool:
+    """Return whether a run's strategy is known to return a lone client's model unchanged."""
+    entry = spec.strategy.simplest().table_entry
+    return entry is not None and entry.keeps_lone_model
 
 
 def aggregate(rule: Rule, server: Any, updates: Updates) -> tuple[Tensor, Any]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from torch import Tensor
 
+from fedsweep.builtin_strategies import NEUTRAL_STRATEGY
 from fedsweep.data.partition import Client, deal
 from fedsweep.federation.cohorts import Cohort, aggregate, cohort_of
 from fedsweep.federation.measures import measure
@@ -178,7 +179,7 @@ class Engine:
         """Aggregate and value a round. ``shared`` keeps what other runs can use, with its cost."""
         spec, rule = federation.spec, self.rules(federation.spec)
         scorer = partial(score, self.backend, spec)
-        own = spec.valuation.rule == "own" or spec.strategy.simplest().name == "FedAvg"
+        own = spec.valuation.rule == "own" or spec.strategy.simplest().name == NEUTRAL_STRATEGY
 
         def once(key: Any, work: Callable[[], Any]) -> tuple[Any, float]:
             if key not in shared:
@@ -226,7 +227,9 @@ def _after(
     weights = float(step.updates.clients.sum()) + float(step.model.sum())
     if not np.isfinite(weights + sum(outcome) + utilities.sum()):
         return replace(federation, diverged=True)
-    rule = rule_name(spec.strategy, step.updates) if spec.valuation.rule == "own" else "FedAvg"
+    rule = (
+        rule_name(spec.strategy, step.updates) if spec.valuation.rule == "own" else NEUTRAL_STRATEGY
+    )
     game = RoundGame(members, coalitions, utilities, method, rule, outcome)
     measured = np.zeros((len(measures), spec.clients))
     for row, found in zip(measured, measures, strict=True):

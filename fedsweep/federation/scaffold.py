@@ -4,8 +4,9 @@
 are kept as the strategy's state, so checkpoints hold them and valuation cannot advance them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,8 +22,13 @@ _LEAST_RATE = 1e-30
 """A schedule can take the learning rate to zero, and the model then does not move."""
 
 
-def corrections(controls: Tensor, weights: np.ndarray) -> Tensor:
-    """What each client adds to its gradients: the server's control less its own, c − cᵢ."""
+def corrections(controls: Tensor, sizes: np.ndarray, args: Mapping[str, Any]) -> Tensor:
+    """Return what each client adds to its gradients: the server's control less its own, c − cᵢ.
+
+    ``controls`` and the result are (clients, weights). The server's control is the mean of the
+    clients', weighted by their ``sizes`` if the strategy's argument ``weighted`` is set.
+    """
+    weights = sizes if args["weighted"] else np.ones_like(sizes)
     shares = torch.from_numpy(weights / weights.sum()).to(controls)
     return (shares[:, None] * controls).sum(0) - controls
 

@@ -1,16 +1,19 @@
 """A few steps on a card against the same on the CPU, before the card is given real work."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import torch
 
+from fedsweep.builtin_strategies import NEUTRAL_STRATEGY
 from fedsweep.data.dataset import from_arrays
 from fedsweep.data.resident import ResidentData
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.engine import Engine
 from fedsweep.federation.settings import RunSpec, Training
 from fedsweep.training.backends.choice import choose_backend
+from fedsweep.training.builtin_models import MODELS
 from fedsweep.training.hardware import Hardware
 from fedsweep.training.models import build_network
 
@@ -18,7 +21,7 @@ TOLERANCE = 0.1
 """Rounding stays well below this. A wrong kernel or a bad replay is off by about 1."""
 
 # Enough steps that a GPU captures and replays them as a graph.
-_SPEC = RunSpec("selftest", 2, 1, 100.0, 0, 4, builtin("FedAvg"), augment=True)
+_SPEC = RunSpec("selftest", 2, 1, 100.0, 0, 4, builtin(NEUTRAL_STRATEGY), augment=True)
 _TRAININGS = Training(optimizer="sgd", momentum=0.9, batch_size=4), Training(lr=1e-5, batch_size=4)
 
 
@@ -28,7 +31,7 @@ def differences(hardware: Hardware, backend: str = "plain") -> dict[str, float]:
     patterns, noise = rng.integers(0, 128, (4, 3, 32, 32)), rng.integers(0, 128, (104, 3, 32, 32))
     images = patterns[labels] + noise
     dataset, found = from_arrays(images[:72], labels[:72], images[72:], labels[72:]), {}
-    for model, training in zip(("lenet", "mlp"), _TRAININGS, strict=True):
+    for model, training in zip(MODELS, cycle(_TRAININGS)):
         spec, results = replace(_SPEC, training=replace(training, model=model)), []
         for where, how in ((Hardware(torch.device("cpu")), "plain"), (hardware, backend)):
             network = build_network(model, dataset.shape, dataset.classes)

@@ -6,6 +6,12 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal
 
+from fedsweep.builtin_strategies import (
+    NEUTRAL_STRATEGY,
+    STRATEGIES,
+    BuiltinStrategy,
+    reduces_to_neutral,
+)
 from fedsweep.data.partition import Scenario, Split
 from fedsweep.seeds import derive, digest
 from fedsweep.training.algorithm import Algorithm, LocalTraining
@@ -41,13 +47,14 @@ class Strategy:
             return None
         return Strategy(str(given.get("name")), {k: v for k, v in given.items() if k != "name"})
 
+    @property
+    def table_entry(self) -> BuiltinStrategy | None:
+        """The strategy's entry in the table of built-in strategies, or None if it is imported."""
+        return STRATEGIES.get(self.name)
+
     def simplest(self) -> "Strategy":
-        """FedAvg, where these arguments make it exactly that."""
-        neutral = {
-            "FedAvgM": {"server_learning_rate": 1.0, "server_momentum": 0.0},
-            "FedProx": {"proximal_mu": 0.0},
-        }
-        return Strategy("FedAvg") if neutral.get(self.name) == self.args else self
+        """Return FedAvg if the arguments make this strategy exactly that, and otherwise itself."""
+        return Strategy(NEUTRAL_STRATEGY) if reduces_to_neutral(self.name, self.args) else self
 
 
 @dataclass(frozen=True)

@@ -3,24 +3,29 @@
 Each maps (server state, the round's updates, coalitions) to a model per coalition and a new state.
 Training passes the grand coalition alone and keeps the state; valuation throws it away.
 
-Reading a config needs ``STRATEGIES``, so importing this does not load PyTorch.
+``fedsweep.builtin_strategies`` says which strategy uses which rule, and with which arguments.
 """
 
 from __future__ import annotations
 
 import math
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from fedsweep.builtin_strategies import STRATEGIES, paper_strategies
 from fedsweep.federation.settings import Strategy
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+PAPER_STRATEGIES = tuple(paper_strategies())
+"""The names of the eight strategies that the reproduced paper compares."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,11 @@ def fed_avg(state: Any, updates: Updates, members: np.ndarray) -> Aggregate:
     return Aggregate(_mix(updates.send(weights / weights.sum(1, keepdims=True)), updates))
 
 
+def fed_prox(state: Any, updates: Updates, members: np.ndarray, *, proximal_mu: float) -> Aggregate:
+    """Average as FedAvg does. FedProx's ``proximal_mu`` changes only how the clients train."""
+    return fed_avg(state, updates, members)
+
+
 def _mix(weights: Tensor, updates: Updates) -> Tensor:
     # In double precision, which also keeps TF32 away from the weights themselves.
     return (weights @ updates.clients.double()).to(updates.clients.dtype)
@@ -145,32 +155,79 @@ def fed_nova(state: Any, updates: Updates, members: np.ndarray) -> Aggregate:
     return _server_step(updates, members, lambda _: (weights @ moves, None))
 
 
-def adaptive(
+def fed_adagrad(
+    state: Any, updates: Updates, members: np.ndarray, *, eta: float, tau: float
+) -> Aggregate:
+    """Apply the clients' mean update with Adagrad on the server (Reddi et al., 2021)."""
+
+    def second_moment(previous: Any, square: Tensor) -> Tensor:
+        return previous + square
+
+    return _adaptive_step(state, updates, members, second_moment, eta=eta, tau=tau, beta_1=0.0)
+
+
+def fed_adam(
     state: Any,
     updates: Updates,
     members: np.ndarray,
     *,
-    variant: str,
     eta: float,
     tau: float,
-    beta_1: float = 0.0,
-    beta_2: float = 0.0,
-    bias_correction: bool = False,
+    beta_1: float,
+    beta_2: float,
+    bias_correction: bool,
 ) -> Aggregate:
-    """FedAdagrad, FedAdam and FedYogi (Reddi et al., 2021), with moments that start at zero."""
-    first, second, steps = state or (0.0, 0.0, 0)
+    """Apply the clients' mean update with Adam on the server (Reddi et al., 2021)."""
     if bias_correction:
+        steps = state[2] if state else 0
         # Flower's exponent is the round plus one.
         eta *= math.sqrt(1 - beta_2 ** (steps + 2)) / (1 - beta_1 ** (steps + 2))
 
+    def second_moment(previous: Any, square: Tensor) -> Tensor:
+        return beta_2 * previous + (1 - beta_2) * square
+
+    return _adaptive_step(state, updates, members, second_moment, eta=eta, tau=tau, beta_1=beta_1)
+
+
+def fed_yogi(
+    state: Any,
+    updates: Updates,
+    members: np.ndarray,
+    *,
+    eta: float,
+    tau: float,
+    beta_1: float,
+    beta_2: float,
+) -> Aggregate:
+    """Apply the clients' mean update with Yogi on the server (Reddi et al., 2021)."""
+
+    def second_moment(previous: Any, square: Tensor) -> Tensor:
+        return previous - (1 - beta_2) * square * (previous - square).sign()
+
+    return _adaptive_step(state, updates, members, second_moment, eta=eta, tau=tau, beta_1=beta_1)
+
+
+def _adaptive_step(
+    state: Any,
+    updates: Updates,
+    members: np.ndarray,
+    second_moment: Callable[[Any, Tensor], Tensor],
+    *,
+    eta: float,
+    tau: float,
+    beta_1: float,
+) -> Aggregate:
+    """Move each coalition's model by ``eta * m / (sqrt(v) + tau)``, with moments that start at
+    zero.
+
+    ``second_moment`` returns the new v from the previous v and the squared mean update. The state
+    is m, v and the number of steps taken.
+    """
+    previous_m, previous_v, steps = state or (0.0, 0.0, 0)
+
     def optimiser(delta: Tensor) -> tuple[Tensor, Any]:
-        m, square = beta_1 * first + (1 - beta_1) * delta, delta * delta
-        if variant == "FedAdagrad":
-            v = second + square
-        elif variant == "FedAdam":
-            v = beta_2 * second + (1 - beta_2) * square
-        else:
-            v = second - (1 - beta_2) * square * (second - square).sign()
+        m = beta_1 * previous_m + (1 - beta_1) * delta
+        v = second_moment(previous_v, delta * delta)
         return eta * m / (v.sqrt() + tau), (m, v, steps + 1)
 
     return _server_step(updates, members, optimiser)
@@ -243,44 +300,20 @@ def _member(entry: dict[str, Any]) -> Strategy:
 
 
 def rule_name(strategy: Strategy, updates: Updates) -> str:
-    """The name of the rule that aggregates this round."""
-    if strategy.name != "FedRandom":
-        return strategy.name
-    pool = strategy.args["pool"]
-    return str(pool[updates.draw % len(pool)]["name"])
-
-
-PAPER_STRATEGIES = (
-    *("FedAvg", "FedAvgM", "FedAdagrad", "FedAdam"),
-    *("FedYogi", "FedMedian", "FedTrimmedAvg", "Krum"),
-)
-STATELESS = ("FedAvg", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum")
-"""The strategies that return a lone client's model unchanged."""
-_MOMENTS = {"beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3}
-
-STRATEGIES: dict[str, tuple[Callable[..., Aggregate], dict[str, Any]]] = {
-    "FedAvg": (fed_avg, {}),
-    "FedAvgM": (fed_avg_m, {"server_learning_rate": 1.0, "server_momentum": 0.0}),
-    "FedAdagrad": (partial(adaptive, variant="FedAdagrad"), {"eta": 0.1, "tau": 1e-3}),
-    "FedAdam": (
-        partial(adaptive, variant="FedAdam"),
-        {"eta": 0.1, **_MOMENTS, "bias_correction": True},
-    ),
-    "FedYogi": (partial(adaptive, variant="FedYogi"), {"eta": 0.01, **_MOMENTS}),
-    "FedMedian": (trimmed_mean, {}),
-    "FedTrimmedAvg": (trimmed_mean, {"beta": 0.2}),
-    "Krum": (krum, {"num_malicious_nodes": 0}),
-    "MultiKrum": (krum, {"num_malicious_nodes": 0, "num_nodes_to_select": 1}),
-    # FedProx changes only how clients train.
-    "FedProx": (lambda *round_, proximal_mu: fed_avg(*round_), {"proximal_mu": 0.0}),
-    "SCAFFOLD": (scaffold, {"server_learning_rate": 1.0, "weighted": True}),
-    "FedNova": (fed_nova, {}),
-    "FedRandom": (fed_random, {"pool": list(PAPER_STRATEGIES)}),
-}
-"""Each rule, and its arguments with the defaults of Flower's Message API where that has it."""
+    """Return the name of the strategy that aggregates this round: its own, or the one it draws."""
+    entry = strategy.table_entry
+    if entry and entry.drawn_strategy:
+        return entry.drawn_strategy(strategy.args, updates.draw)
+    return strategy.name
 
 
 def rule_for(strategy: Strategy) -> Rule:
-    """A built-in strategy's rule."""
+    """Return a built-in strategy's aggregation rule, with the strategy's arguments bound."""
     strategy = strategy.simplest()
-    return partial(STRATEGIES[strategy.name][0], **strategy.args)
+    return partial(_imported_rule(STRATEGIES[strategy.name].rule), **strategy.args)
+
+
+@cache
+def _imported_rule(path: str) -> Callable[..., Aggregate]:
+    """Return the function at an import path."""
+    return pkgutil.resolve_name(path)

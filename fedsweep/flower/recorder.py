@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fedsweep.builtin_strategies import NEUTRAL_STRATEGY
 from fedsweep.errors import InputError
 from fedsweep.federation.settings import ValuationSettings
 from fedsweep.flower.apis import Api
@@ -125,7 +126,7 @@ class Recorder:
             return np.array([self._worth(coalition, failures) for coalition in chosen])
 
         played = play(evaluate, len(names), method, budget, derive("coalitions", self._round))
-        rule = type(self.strategy).__name__ if self.valuation.rule == "own" else "FedAvg"
+        rule = type(self.strategy).__name__ if self.valuation.rule == "own" else NEUTRAL_STRATEGY
         return RoundGame(tuple(numbers.values()), *played, rule, self._before)
 
     def _worth(self, replies: list[Any], failures: list[Any]) -> tuple[float, ...]:

@@ -15,6 +15,7 @@ from pydantic import (
 
 from fedsweep.clients.config import MAX_CLIENTS
 from fedsweep.data.builtin import BUILTINS
+from fedsweep.data.partition import CLEAN
 from fedsweep.errors import InputError, about, unknown
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.settings import Strategy, Training, ValuationSettings
@@ -27,6 +28,7 @@ from fedsweep.sweep.dataset_config import DatasetConfig, ScenarioConfig, SplitCo
 from fedsweep.sweep.search_config import TuneConfig
 from fedsweep.sweep.usercode import UserFunction
 from fedsweep.sweep.valuation.conventions import Conventions, without_code
+from fedsweep.training.builtin_models import MODELS
 from fedsweep.yamlfile import Name, Section, listed
 
 MAX_ROUNDS = 100_000
@@ -103,8 +105,8 @@ class TrainingConfig(Section):
     def _known_model(cls, model: Any) -> Any:
         if model is None or ":" in (call := UserFunction.of(model)).name:
             return model
-        if call.name.lower() not in ("auto", "lenet", "mlp"):
-            raise unknown("model", call.name, ("auto", "lenet", "mlp", "my_module:factory"))
+        if call.name.lower() not in ("auto", *MODELS):
+            raise unknown("model", call.name, ("auto", *MODELS, "my_module:factory"))
         if call.args:
             raise InputError(f"{call.name} takes no arguments; a factory of your own can")
         return call.name.lower()
@@ -219,7 +221,7 @@ class HorizontalConfig(SweepConfig):
         SplitConfig(kind="size")
     ]
     scenarios: Annotated[list[Annotated[ScenarioConfig, _named("kind")]], _OneOrMany, _Some] = [
-        ScenarioConfig(kind="clean")
+        ScenarioConfig(kind=CLEAN)
     ]
     training: TrainingConfig = _DEFAULT_TRAINING
     valuation: ValuationConfig = ValuationConfig()

@@ -1,7 +1,7 @@
 """The parts of a config that say who the clients are: datasets, splits and scenarios."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -10,7 +10,7 @@ from pydantic import (
 )
 
 from fedsweep.clients.config import ClientsConfig
-from fedsweep.data.partition import Scenario, Split
+from fedsweep.data.partition import SCENARIOS, Scenario, Split
 from fedsweep.errors import InputError, unknown
 from fedsweep.sweep.usercode import UserFunction
 from fedsweep.yamlfile import Section
@@ -93,36 +93,42 @@ class SplitConfig(Section):
 
 
 _Client = Annotated[Annotated[int, Field(ge=0)] | str, Field(union_mode="left_to_right")]
-"""By number from 0, or by name."""
+"""A client, given by its number from 0 or by its name."""
+
+# A type checker cannot read a Literal that is built from a table.
+if TYPE_CHECKING:
+    _ScenarioName = str
+else:
+    _ScenarioName = Literal[*SCENARIOS]
 
 
 class ScenarioConfig(Section):
-    kind: Literal["clean", "label_noise", "free_rider", "duplicate"]
+    kind: _ScenarioName
     client: _Client | None = None
     rate: float | None = Field(default=None, gt=0, le=1)
     of: _Client | None = None
 
     @model_validator(mode="after")
-    def _keys_apply(self) -> Self:
-        for key, kinds in (
-            ("client", ("label_noise", "free_rider", "duplicate")),
-            ("rate", ("label_noise",)),
-            ("of", ("duplicate",)),
-        ):
-            if getattr(self, key) is not None and self.kind not in kinds:
+    def _check_keys_apply(self) -> Self:
+        """Refuse a key that this kind of scenario does not take."""
+        for key in self.model_dump(exclude_none=True, exclude={"kind"}):
+            if key not in SCENARIOS[self.kind].keys:
                 raise InputError(f"{key} does not apply to {self.kind}")
         return self
 
     def scenario(self, names: Sequence[str]) -> Scenario:
-        """Among clients of these names."""
-        if self.kind == "clean":
-            return Scenario()
+        """Return the scenario for clients of these names, with numbers and defaults filled in."""
+        kind = SCENARIOS[self.kind]
+        if kind.corrupt is None:
+            return Scenario(self.kind)
         client = self._number(self.client or 0, names)
-        rate = (self.rate or 0.5) if self.kind == "label_noise" else None
-        of = self._number(int(client == 0) if self.of is None else self.of, names)
-        if self.kind == "duplicate" and of == client:
-            raise InputError("a client cannot be a duplicate of itself")
-        return Scenario(self.kind, client, rate, of if self.kind == "duplicate" else None)
+        original = None
+        if kind.copies_client:
+            first_other = 1 if client == 0 else 0
+            original = self._number(first_other if self.of is None else self.of, names)
+            if original == client:
+                raise InputError(f"a client cannot be a {self.kind} of itself")
+        return Scenario(self.kind, client, rate=self.rate or kind.default_rate, of=original)
 
     def _number(self, client: int | str, names: Sequence[str]) -> int:
         if isinstance(client, str):

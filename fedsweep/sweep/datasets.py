@@ -25,10 +25,19 @@ from fedsweep.tables.labels import binary_labels, class_number
 from fedsweep.tables.notices import Log
 from fedsweep.tables.options import Spelling
 from fedsweep.tables.reader import FORMATS, SUFFIXES
+from fedsweep.training.builtin_models import MODELS
 
 
 def default_model(shape: tuple[int, ...]) -> str:
-    return "mlp" if len(shape) < 3 or min(shape[1:]) < 16 else "lenet"
+    """Return the name of the model that ``model: auto`` chooses for examples of this shape."""
+    return next(name for name, model in MODELS.items() if model.is_default_for(shape))
+
+
+def check_model_suits(model: str, shape: tuple[int, ...]) -> None:
+    """Refuse a built-in model that needs images if examples of this shape are not images."""
+    if model in MODELS and MODELS[model].needs_images and len(shape) != 3:
+        other = next(name for name, entry in MODELS.items() if not entry.needs_images)
+        raise InputError(f"{model} needs images, and a dataset is a table; use model: {other}")
 
 
 @dataclass(frozen=True)

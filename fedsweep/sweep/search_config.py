@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from fedsweep.builtin_strategies import STRATEGIES
 from fedsweep.errors import InputError
 from fedsweep.yamlfile import Section
 
@@ -44,13 +45,13 @@ class TuneConfig(Section):
     strategies: dict[str, dict[str, Domain]] = {}
 
 
-_SERVER_STEP = {"eta": Domain(loguniform=(1e-3, 0.3))}
-
-DEFAULT_DOMAINS: dict[str, dict[str, Domain]] = {
-    "FedAvgM": {"server_momentum": Domain(uniform=(0, 0.9))},
-    "FedAdagrad": _SERVER_STEP,
-    "FedAdam": _SERVER_STEP,
-    "FedYogi": _SERVER_STEP,
-    "FedProx": {"proximal_mu": Domain(loguniform=(1e-3, 1))},
-}
-"""What is searched for a built-in strategy that ``tune.strategies`` does not mention."""
+def default_domains(strategy: str) -> dict[str, Domain]:
+    """Return what is searched, by argument, for a strategy that ``tune.strategies`` leaves out."""
+    if strategy not in STRATEGIES:
+        return {}
+    arguments = STRATEGIES[strategy].arguments
+    return {
+        name: Domain.model_validate(argument.search)
+        for name, argument in arguments.items()
+        if argument.search
+    }

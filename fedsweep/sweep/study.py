@@ -25,7 +25,7 @@ from fedsweep.sweep import grid
 from fedsweep.sweep.cautions import cautions
 from fedsweep.sweep.config import HorizontalConfig, StrategyConfig
 from fedsweep.sweep.dataset_config import DatasetConfig
-from fedsweep.sweep.datasets import DatasetSource, DatasetSources, default_model
+from fedsweep.sweep.datasets import DatasetSource, DatasetSources, check_model_suits, default_model
 from fedsweep.sweep.model_files import ModelFiles, network_of
 from fedsweep.sweep.usercode import UserCode, UserFunction, locate
 from fedsweep.tables.notices import Log
@@ -235,8 +235,7 @@ class HorizontalStudy(Study):
             training = replace(training, class_weights=source.by_class(given.class_weights))
         if training.model == "auto":
             training = replace(training, model=default_model(source.shape))
-        if training.model == "lenet" and len(source.shape) != 3:
-            raise InputError("lenet needs images, and a dataset is a table; use model: mlp")
+        check_model_suits(training.model, source.shape)
         if dataset.standardize is False:
             source.check_integers(training.precision)
         if training.model in self.code or given.files:

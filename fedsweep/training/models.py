@@ -1,12 +1,14 @@
 """LeNet, and an MLP for tiny images and tables."""
 
 import math
+import pkgutil
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedsweep.training.builtin_models import MODELS
 from fedsweep.training.convolution import convolve_pool, convolve_pool_grouped, patches
 from fedsweep.training.custom import CustomNetwork
 from fedsweep.training.network import Network
@@ -99,7 +101,11 @@ def build_network(
     args: dict[str, Any] | None = None,
     integers: bool = False,
 ) -> Network:
-    """``lenet``, ``mlp``, or a user's ``module:factory`` with its arguments."""
+    """Return the network for a built-in model's name, or for a user's ``module:factory``.
+
+    ``shape`` is that of one example. Only a user's factory takes ``args``, and only a user's module
+    gets its examples as integers if ``integers`` is set.
+    """
     if ":" in model:
         return CustomNetwork(model, shape, classes, args, integers)
-    return LeNet(shape, classes) if model == "lenet" else MLP(shape, classes)
+    return pkgutil.resolve_name(MODELS[model].network)(shape, classes)

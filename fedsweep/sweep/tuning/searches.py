@@ -17,7 +17,7 @@ from fedsweep.results.outputs import write_outputs
 from fedsweep.results.record import Record
 from fedsweep.runner.study import Run
 from fedsweep.sweep.config import StrategyConfig
-from fedsweep.sweep.search_config import DEFAULT_DOMAINS, Domain, TuneConfig
+from fedsweep.sweep.search_config import Domain, TuneConfig, default_domains
 from fedsweep.sweep.study import HorizontalStudy
 from fedsweep.sweep.tuning.asha import Search, divide
 from fedsweep.sweep.tuning.exports import final_scores
@@ -45,9 +45,7 @@ def plan_searches(study: HorizontalStudy, runs: list[Run]) -> list[Search]:
     searches = []
     for entry in study.config.strategies:
         domains: dict[str, Domain] = {f"training.{k}": v for k, v in config.training.items()}
-        domains |= config.strategies.get(
-            entry.title, DEFAULT_DOMAINS.get(entry.strategy().name, {})
-        )
+        domains |= config.strategies.get(entry.title, default_domains(entry.strategy().name))
         if study.config.training_for(entry).optimizer != "sgd":
             domains.pop("training.momentum", None)
         for name, domain in domains.items():
