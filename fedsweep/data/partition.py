@@ -1,5 +1,6 @@
-"""Dealing a training set to clients, and planting a client whose data is not what it seems."""
+"""Partitions a training set among clients, and corrupts one client if a scenario asks for it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -14,10 +15,13 @@ CLEAN = "clean"
 
 @dataclass(frozen=True)
 class Split:
-    """``size``: Dirichlet sizes. ``label``: each class by its own Dirichlet draw.
+    """How the training rows are partitioned among the clients. ``kind`` is one of these:
 
-    ``classes``: the same, among the clients that hold the class; each holds ``per_client``.
-    ``explicit``: all rows, in proportion to ``sizes``.
+    - ``size``: rows are drawn at random, and the clients' sizes follow a Dirichlet distribution.
+    - ``label``: each class is divided among all clients by a Dirichlet draw of its own.
+    - ``classes``: each client holds ``per_client`` classes, and each class is divided among its
+      holders by a Dirichlet draw.
+    - ``explicit``: all rows are divided at random, in proportion to ``sizes``.
     """
 
     kind: str = "size"
@@ -41,9 +45,10 @@ class Scenario:
 
 @dataclass(frozen=True)
 class Client:
-    """Rows of the training set, and the labels that this client has for them.
+    """One client's data: row numbers in the training set, and its label for each of them.
 
-    Where amounts are learnt, a label is the number of the row whose amount it stands for.
+    In regression, a label is the number of the training row whose target value it stands for. A
+    free rider has ``trains`` false.
     """
 
     rows: np.ndarray
@@ -59,90 +64,115 @@ def deal(
     scenario: Scenario,
     rng: np.random.Generator,
 ) -> list[Client]:
-    """A federation's clients; without ``alpha``, those that the dataset names.
+    """Return a federation's ``count`` clients, with the scenario's corruption applied.
 
-    For label skew, amounts count as ten classes of equal size.
+    The training set is partitioned with the Dirichlet concentration ``alpha``. If that is None, the
+    clients are those that the dataset itself names.
     """
-    labels = strata = dataset.y_train
     if dataset.regression:
-        labels, strata = np.arange(len(labels)), np.sort(labels).searchsorted(labels)
-        strata = strata * 10 // len(labels)
+        targets = dataset.y_train
+        labels = np.arange(len(targets))
+        label_count = len(targets)
+        # For label skew, numeric labels count as ten classes of equal size.
+        ranks = np.sort(targets).searchsorted(targets)
+        strata = ranks * 10 // len(targets)
+    else:
+        labels = strata = dataset.y_train
+        label_count = dataset.classes
     if alpha is None:
         parts = [np.flatnonzero(dataset.owners == client) for client in range(count)]
     else:
         parts = [part.rows for part in partition(strata, count, alpha, split, rng)]
-    kinds = len(labels) if dataset.regression else dataset.classes
-    return plant([Client(rows, labels[rows]) for rows in parts], scenario, kinds, rng)
+    clients = [Client(rows, labels[rows]) for rows in parts]
+    return plant(clients, scenario, label_count, rng)
 
 
 def partition(
     labels: np.ndarray, clients: int, alpha: float, split: Split, rng: np.random.Generator
 ) -> list[Client]:
-    """Deal every row to one client, unless none holds its class. Every client gets at least one."""
+    """Divide the rows that have these class labels among a number of clients, at random.
+
+    ``alpha`` is the Dirichlet concentration. Every client gets at least one row. Every row goes to
+    exactly one client, unless the split leaves its class to none.
+    """
     if clients > len(labels):
         raise InputError(f"{clients} clients cannot share {len(labels)} training rows")
     rows = rng.permutation(len(labels))
     if split.kind == "label":
-        parts = _by_label(rows, labels[rows], clients, alpha, rng)
+        parts = _partition_with_label_skew(rows, labels[rows], clients, alpha, rng)
     elif split.per_client:
-        parts = _by_classes(rows, labels[rows], clients, split.per_client, alpha, rng)
+        parts = _partition_by_held_classes(
+            rows, labels[rows], clients, split.per_client, alpha, rng
+        )
     else:
         shares = np.array(split.sizes) if split.sizes else rng.dirichlet([alpha] * clients)
-        parts = _divided(rows, shares)
+        parts = _divide_in_proportion(rows, shares)
     return [Client(part, labels[part]) for part in parts]
 
 
-def _divided(rows: np.ndarray, shares: np.ndarray) -> list[np.ndarray]:
-    """Parts in these proportions, none of them empty."""
-    sizes = _whole(shares, len(rows))
+def _divide_in_proportion(rows: np.ndarray, shares: np.ndarray) -> list[np.ndarray]:
+    """Cut ``rows`` into consecutive parts in proportion to ``shares``, leaving no part empty."""
+    sizes = _whole_sizes(shares, len(rows))
     for empty in np.flatnonzero(sizes == 0):
         sizes[sizes.argmax()] -= 1
         sizes[empty] = 1
     return np.split(rows, np.cumsum(sizes)[:-1])
 
 
-def _by_classes(
+def _partition_by_held_classes(
     rows: np.ndarray,
     labels: np.ndarray,
     clients: int,
-    each: int,
+    per_client: int,
     alpha: float,
     rng: np.random.Generator,
 ) -> list[np.ndarray]:
-    """Each client in turn takes the classes that have the fewest holders, with ties drawn."""
+    """Return each client's rows, where every client holds only ``per_client`` of the classes."""
     classes, counts = np.unique(labels, return_counts=True)
-    if each > len(classes):
-        raise InputError(f"a client cannot hold {each} classes, since there are {len(classes)}")
-    if counts.min() < (most := -(-clients * each // len(classes))):
-        raise InputError(f"{most} clients cannot share a class of {counts.min()} training rows")
+    if per_client > len(classes):
+        raise InputError(
+            f"a client cannot hold {per_client} classes, since there are {len(classes)}"
+        )
+    most_holders = math.ceil(clients * per_client / len(classes))
+    if counts.min() < most_holders:
+        raise InputError(
+            f"{most_holders} clients cannot share a class of {counts.min()} training rows"
+        )
+    # Each client in turn takes the classes that have the fewest holders. Ties are drawn at random.
     holds = np.zeros((clients, len(classes)), bool)
-    for own in holds:
-        own[np.argsort(holds.sum(axis=0) + rng.random(len(classes)))[:each]] = True
+    for client in range(clients):
+        rarest_first = np.argsort(holds.sum(axis=0) + rng.random(len(classes)))
+        holds[client, rarest_first[:per_client]] = True
     parts: list[list[np.ndarray]] = [[] for _ in range(clients)]
-    for label, holders in zip(classes, map(np.flatnonzero, holds.T), strict=True):
+    for column, label in enumerate(classes):
+        holders = np.flatnonzero(holds[:, column])
         if len(holders):
-            pieces = _divided(rows[labels == label], rng.dirichlet([alpha] * len(holders)))
-            for client, piece in zip(holders, pieces, strict=True):
-                parts[client].append(piece)
+            shares = rng.dirichlet([alpha] * len(holders))
+            pieces = _divide_in_proportion(rows[labels == label], shares)
+            for holder, piece in zip(holders, pieces, strict=True):
+                parts[holder].append(piece)
     return [np.concatenate(pieces) for pieces in parts]
 
 
-def _whole(shares: np.ndarray, total: int) -> np.ndarray:
-    """Whole numbers that sum to ``total``, each within one of its share."""
+def _whole_sizes(shares: np.ndarray, total: int) -> np.ndarray:
+    """Return whole numbers that sum to ``total``, each within one of its proportional share."""
     edges = np.round(np.cumsum(shares) / shares.sum() * total).astype(int)
     return np.diff(edges, prepend=0)
 
 
-def _by_label(
+def _partition_with_label_skew(
     rows: np.ndarray, labels: np.ndarray, clients: int, alpha: float, rng: np.random.Generator
 ) -> list[np.ndarray]:
+    """Return each client's rows, with each class divided by a Dirichlet draw of its own."""
     owner = np.empty(len(rows), dtype=int)
     for label in np.unique(labels):
-        mine = labels == label
-        sizes = _whole(rng.dirichlet([alpha] * clients), int(mine.sum()))
-        owner[mine] = np.repeat(np.arange(clients), sizes)
+        in_class = labels == label
+        sizes = _whole_sizes(rng.dirichlet([alpha] * clients), int(in_class.sum()))
+        owner[in_class] = np.repeat(np.arange(clients), sizes)
+    # A client that got nothing takes one row from the largest client.
     for empty in np.setdiff1d(np.arange(clients), owner):
-        owner[np.argmax(owner == np.bincount(owner).argmax())] = empty
+        largest = np.bincount(owner).argmax()
+        owner[np.argmax(owner == largest)] = empty
     return [rows[owner == client] for client in range(clients)]
 
 

@@ -1,1 +1,1 @@
-"""The round loop: many federations advanced at once, with each round's game."""
+"""The round loop, which advances many federations at once and scores each round's coalitions."""

@@ -1,10 +1,11 @@
-"""Who trains in a round, and from which model."""
+"""Works out which clients train in a round and from which model, and collects what they send."""
 
 import importlib
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,22 +22,25 @@ from fedsweep.training.jobs import Job
 
 @dataclass(frozen=True)
 class Cohort:
-    """The members of a ``coalition`` who train in a round, each with its ``work``.
-
-    Cohorts of one ``lineage`` and round have one model. ``halved`` ones use half the rows.
-    """
+    """The clients of one federation who train in one round, all from the same global model."""
 
     spec: RunSpec
     round: int
     model: Tensor
     server: Any
+    """The strategy's state before the round."""
     lineage: Hashable
+    """Cohorts with the same lineage in the same round start from the same model."""
     coalition: tuple[int, ...]
+    """All clients of the federation: everyone, unless a coalition is being retrained."""
     work: dict[int, LocalTraining]
+    """How each client that takes part in this round trains, by the client's number."""
     halved: bool = False
+    """Whether the clients use only half of their rows."""
 
     @property
     def members(self) -> tuple[int, ...]:
+        """The numbers of the clients that take part in this round."""
         return tuple(self.work)
 
     @property
@@ -48,47 +52,62 @@ class Cohort:
         return None
 
     def jobs(self, clients: Sequence[Client], seed: Callable[[int], int]) -> dict[int, Job]:
-        """The members' jobs. A free rider has none."""
-        corrections = {}
-        if self._control_module and self.server is not None:
-            sizes = np.array([len(clients[k].rows) for k in self.coalition])
-            rows = self._control_module.corrections(self.server, sizes, self.spec.strategy.args)
-            corrections = dict(zip(self.coalition, rows, strict=True))
+        """Return the members' training jobs by client number. A free rider has none.
+
+        ``clients`` are all of the run's clients, and ``seed`` gives a client's seed for its
+        batches.
+        """
+        corrections = self._gradient_corrections(clients)
         return {
-            k: Job.of(self.model, self._part(clients[k]), work, seed(k), corrections.get(k))
+            k: Job.of(self.model, self._data_used(clients[k]), work, seed(k), corrections.get(k))
             for k, work in self.work.items()
             if clients[k].trains
         }
 
-    def _part(self, client: Client) -> Client:
+    def _gradient_corrections(self, clients: Sequence[Client]) -> dict[int, Tensor]:
+        """Return what each client adds to its gradients, if the strategy has control variates."""
+        if self._control_module is None or self.server is None:
+            return {}
+        sizes = np.array([len(clients[k].rows) for k in self.coalition])
+        rows = self._control_module.corrections(self.server, sizes, self.spec.strategy.args)
+        return dict(zip(self.coalition, rows, strict=True))
+
+    def _data_used(self, client: Client) -> Client:
+        """Return the client itself or, if this cohort is halved, a random half of its rows."""
         if not self.halved:
             return client
         order = np.random.default_rng(self.spec.seed_for("half")).permutation(len(client.rows))
-        kept = order[: -(-len(order) // 2)]
+        kept = order[: math.ceil(len(order) / 2)]
         return replace(client, rows=client.rows[kept], labels=client.labels[kept])
 
     def updates(
         self, done: dict[int, tuple[Job, Tensor]], clients: Sequence[Client], backend: Backend
     ) -> Updates:
-        """What the members send, given their jobs and the models that those made."""
-        ranks, draw, _ = _chances(self.spec, self.round)
-        members, present = list(self.work), np.zeros(self.spec.clients, dtype=bool)
+        """Return what the members send to the server.
+
+        ``done`` has each client's job and the model that it trained. A member that is missing from
+        it sends back the global model.
+        """
+        draws = _round_draws(self.spec, self.round)
+        members = list(self.work)
+        present = np.zeros(self.spec.clients, dtype=bool)
         present[members] = True
         models = [done[k][1] if k in done else self.model for k in members]
         return Updates(
-            self.model,
-            torch.stack(models) if models else self.model[None][:0],
-            np.array([len(clients[k].rows) for k in members], int),
-            self.round,
-            ranks[members].argsort(),
-            backend.network.trainable,
-            draw,
-            present,
-            [work.effective_steps(len(clients[k].rows)) for k, work in self.work.items()],
-            self._controls(done, backend) if self._control_module else None,
+            model=self.model,
+            clients=torch.stack(models) if models else self.model[None][:0],
+            sizes=np.array([len(clients[k].rows) for k in members], int),
+            round=self.round,
+            order=draws.tie_ranks[members].argsort(),
+            trainable=backend.network.trainable,
+            draw=draws.for_rule,
+            present=present,
+            steps=[work.effective_steps(len(clients[k].rows)) for k, work in self.work.items()],
+            controls=self._new_controls(done, backend) if self._control_module else None,
         )
 
-    def _controls(self, done: dict[int, tuple[Job, Tensor]], backend: Backend) -> Tensor:
+    def _new_controls(self, done: dict[int, tuple[Job, Tensor]], backend: Backend) -> Tensor:
+        """Return the control variates (clients, weights), renewed for the clients that trained."""
         shape = len(self.coalition), len(self.model)
         controls = self.model.new_zeros(shape) if self.server is None else self.server.clone()
         for k, (job, model) in done.items():
@@ -106,14 +125,18 @@ def cohort_of(
     coalition: tuple[int, ...] | None = None,
     halved: bool = False,
 ) -> Cohort:
-    """The clients who train in this round, out of everyone or out of a retrained ``coalition``."""
-    _, draw, taking_part = _chances(spec, number)
-    work = dict.fromkeys(taking_part, spec.local_training(number))
-    if hasattr(rule, "asks"):
-        asked = rule.asks(server, model, number, draw, spec.clients)
-        work = {k: spec.local_training(number, asked[k]) for k in taking_part if k in asked}
+    """Return the clients who train in round ``number``, from ``model`` and the state ``server``.
+
+    They are drawn from all of the run's clients, or from ``coalition`` if that is being retrained.
+    """
+    draws = _round_draws(spec, number)
+    work = dict.fromkeys(draws.participants, spec.local_training(number))
+    if hasattr(rule, "asks"):  # A Flower strategy samples clients, and may send them settings.
+        asked = rule.asks(server, model, number, draws.for_rule, spec.clients)
+        work = {k: spec.local_training(number, asked[k]) for k in draws.participants if k in asked}
     coalition = coalition or tuple(range(spec.clients))
     lineage: Hashable = spec.trajectory, coalition
+    # The strategy has had no effect in the first round, and some have none on a lone client.
     if number == 1:
         lineage = spec.origin
     elif len(coalition) == 1 and _keeps_lone_model(spec):
@@ -129,23 +152,42 @@ def _keeps_lone_model(spec: RunSpec) -> bool:
 
 
 def aggregate(rule: Rule, server: Any, updates: Updates) -> tuple[Tensor, Any]:
-    """The next model and server state. A round without clients changes neither."""
-    if not (count := len(updates.sizes)):
+    """Aggregate all of a round's updates, and return the next global model and server state.
+
+    A round without clients changes neither.
+    """
+    count = len(updates.sizes)
+    if not count:
         return updates.model, server
     result = rule(server, updates, np.ones((1, count), dtype=bool))
     return result.each()[0], result.state
 
 
-def _chances(spec: RunSpec, number: int) -> tuple[np.ndarray, int, frozenset[int]]:
-    """A round's draws: each client's place in a tie, the rule's number, and who takes part."""
-    return _drawn(spec.draws, spec.replicate, spec.clients, spec.participation, number)
+class _RoundDraws(NamedTuple):
+    """The random choices of one round, which are the same under every strategy."""
+
+    tie_ranks: np.ndarray
+    """Each client's rank when a tie is settled."""
+    for_rule: int
+    """A random integer for the aggregation rule."""
+    participants: frozenset[int]
+    """The clients that take part."""
+
+
+def _round_draws(spec: RunSpec, number: int) -> _RoundDraws:
+    """Return the random choices of a run's round ``number``."""
+    return _cached_round_draws(spec.draws, spec.replicate, spec.clients, spec.participation, number)
 
 
 @lru_cache(maxsize=1024)
-def _drawn(
+def _cached_round_draws(
     draws: tuple[Any, ...], replicate: int, clients: int, participation: int | None, number: int
-) -> tuple[np.ndarray, int, frozenset[int]]:
-    order = generator("ties", *draws, number).permutation(clients)
-    taking_part = generator("participants", *draws, replicate, number).permutation(clients)
-    draw = derive("rule", *draws, replicate, number)
-    return order.argsort(), draw, frozenset(taking_part[:participation].tolist())
+) -> _RoundDraws:
+    """Draw a round's random choices from the few settings that they depend on."""
+    tie_order = generator("ties", *draws, number).permutation(clients)
+    shuffled = generator("participants", *draws, replicate, number).permutation(clients)
+    return _RoundDraws(
+        tie_ranks=tie_order.argsort(),
+        for_rule=derive("rule", *draws, replicate, number),
+        participants=frozenset(shuffled[:participation].tolist()),
+    )

@@ -1,10 +1,11 @@
-"""Advancing many federations by one round: train the clients, aggregate, value the coalitions."""
+"""Advances many federations by a round: trains clients, aggregates, and scores coalitions."""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -13,9 +14,9 @@ from torch import Tensor
 from fedsweep.builtin_strategies import NEUTRAL_STRATEGY
 from fedsweep.data.partition import Client, deal
 from fedsweep.federation.cohorts import Cohort, aggregate, cohort_of
-from fedsweep.federation.measures import measure
+from fedsweep.federation.measures import measure_clients
 from fedsweep.federation.retraining import Retraining
-from fedsweep.federation.scoring import CoalitionScorer, score
+from fedsweep.federation.scoring import CoalitionScorer, score_models
 from fedsweep.federation.settings import RunSpec
 from fedsweep.federation.strategies import Rule, Updates, fed_avg, rule_for, rule_name
 from fedsweep.games.rounds import RoundGame
@@ -27,10 +28,12 @@ from fedsweep.training.jobs import Job
 
 @dataclass(frozen=True)
 class Federation:
-    """One run between rounds. ``scores`` are the global model's, in the spec's metrics.
+    """The state of one run between two rounds.
 
-    ``measured`` has each round's (measures × clients). ``seconds`` went into training, into the
-    games, and into each measure.
+    ``sizes`` are the clients' numbers of examples. ``scores`` are the global model's test scores,
+    one for each of the run's metrics. ``server`` is the strategy's state. ``games`` and
+    ``measured`` have an entry for each finished round, the latter of shape (measures, clients).
+    ``seconds`` holds the time spent on training, on scoring coalitions, and on each measure.
     """
 
     spec: RunSpec
@@ -45,15 +48,17 @@ class Federation:
 
     @property
     def steps_done(self) -> int:
+        """The number of finished rounds."""
         return len(self.games)
 
     @property
     def finished(self) -> bool:
+        """Whether the run has diverged or has played all of its rounds."""
         return self.diverged or len(self.games) == self.spec.rounds
 
     @property
     def round(self) -> int:
-        """The number of the next round."""
+        """The number of the next round, counted from 1."""
         return len(self.games) + 1
 
 
@@ -62,14 +67,30 @@ S = TypeVar("S", bound=State)
 
 
 @dataclass(frozen=True)
-class _Step:
-    """A round's aggregation, with everything still on the device."""
+class _Aggregation:
+    """A round's new global model, server state and test scores, all still on the device."""
 
     cohort: Cohort
     updates: Updates
     model: Tensor
     server: Any
     scores: Tensor
+
+
+class _SharedWork:
+    """Computes once what several runs need in the same round, and remembers how long it took."""
+
+    def __init__(self) -> None:
+        """Start with nothing computed."""
+        self._results: dict[Hashable, tuple[Any, float]] = {}
+
+    def once(self, key: Hashable, compute: Callable[[], Any]) -> tuple[Any, float]:
+        """Return the result of ``compute`` and its seconds, calling it only if ``key`` is new."""
+        if key not in self._results:
+            began = time.perf_counter()
+            result = compute()
+            self._results[key] = result, time.perf_counter() - began
+        return self._results[key]
 
 
 class Engine:
@@ -80,32 +101,45 @@ class Engine:
     """
 
     def __init__(self, backend: Backend, rules: Callable[[RunSpec], Rule] | None = None) -> None:
-        self.backend, self.rules = backend, rules or (lambda spec: rule_for(spec.strategy))
-        self.data, self.network = backend.data, backend.network
+        """Set up an engine. ``rules`` gives a run's aggregation rule, by default a built-in one."""
+        self.backend = backend
+        self.rules = rules or (lambda spec: rule_for(spec.strategy))
+        self.data = backend.data
+        self.network = backend.network
+        # Both caches are keyed by ``RunSpec.origin``.
         self._clients: dict[str, list[Client]] = {}
         self._initial: dict[str, tuple[Tensor, tuple[float, ...]]] = {}
 
     def run(self, specs: list[RunSpec]) -> list[Any]:
-        """Run federations from start to finish."""
+        """Run federations from start to finish, and return their final states in the same order."""
         states = [self.start(spec) for spec in specs]
-        while going := [i for i, state in enumerate(states) if not state.finished]:
-            for i, after in zip(going, self.advance([states[i] for i in going]), strict=True):
-                states[i] = after
+        while unfinished := [i for i, state in enumerate(states) if not state.finished]:
+            advanced = self.advance([states[i] for i in unfinished])
+            for i, state in zip(unfinished, advanced, strict=True):
+                states[i] = state
         return states
 
     def start(self, spec: RunSpec) -> Any:
-        """A ``Federation``, or a ``Retraining`` if that is how the run is valued."""
+        """Return a run's state before its first round.
+
+        That is a ``Retraining`` if the run values coalitions by retraining, and otherwise a
+        ``Federation``.
+        """
         if spec.origin not in self._initial:
             model = self.network.initial(spec.model_seed).to(self.data.device)
             with arithmetic(spec.training.precision):
-                scores = score(self.backend, spec, model[None])[0].tolist()
+                scores = score_models(self.backend, spec, model[None])[0].tolist()
             self._initial[spec.origin] = model, tuple(scores)
         sizes = tuple(len(client.rows) for client in self.clients(spec))
+        initial_model, initial_scores = self._initial[spec.origin]
         if spec.retrains:
-            return Retraining.of(spec, sizes, self._initial[spec.origin][0])
-        return Federation(spec, sizes, *self._initial[spec.origin])
+            return Retraining.of(spec, sizes, initial_model)
+        return Federation(spec, sizes, initial_model, initial_scores)
 
     def clients(self, spec: RunSpec) -> list[Client]:
+        """Return a run's clients, partitioning the training set the first time that they are
+        needed.
+        """
         if spec.origin not in self._clients:
             rng = np.random.default_rng(spec.seed_for("split"))
             self._clients[spec.origin] = deal(
@@ -114,114 +148,149 @@ class Engine:
         return self._clients[spec.origin]
 
     def advance(self, states: list[S]) -> list[S]:
-        """Train and value one more round of each run."""
+        """Train and value one more round of each run, and return the runs' new states."""
         with arithmetic(states[0].spec.training.precision):
-            began, cohorts = time.perf_counter(), [self._cohorts(state) for state in states]
-            trained = iter(self._train([cohort for own in cohorts for cohort in own]))
+            began = time.perf_counter()
+            cohorts = [self._cohorts(state) for state in states]
+            trained = iter(self._train(list(chain.from_iterable(cohorts))))
             # Runs are charged by their examples, so all gain alike from the work that they share.
-            work = [
-                sum(each.examples(state.sizes[k]) for c in own for k, each in c.work.items())
-                for state, own in zip(states, cohorts, strict=True)
-            ]
-            rate = (time.perf_counter() - began) / max(1, sum(work))
-            shared: dict[Any, Any] = {}
-            endings: list[Callable[[], State]] = []
-            for state, own, examples in zip(states, cohorts, work, strict=True):
-                updates = [next(trained) for _ in own]
+            examples = list(map(_examples_trained, states, cohorts))
+            seconds_per_example = (time.perf_counter() - began) / max(1, sum(examples))
+            shared = _SharedWork()
+            finishers: list[Callable[[], State]] = []
+            for state, run_cohorts, run_examples in zip(states, cohorts, examples, strict=True):
+                updates = [next(trained) for _ in run_cohorts]
+                seconds = seconds_per_example * run_examples
                 if isinstance(state, Retraining):
                     rule = self.rules(state.spec)
-                    ending = partial(state.after, self.backend, rule, updates, rate * examples)
-                    endings.append(ending)
+                    finishers.append(
+                        partial(state.finish_round, self.backend, rule, updates, seconds)
+                    )
                 elif isinstance(state, Federation):
-                    endings.append(self._play(state, own[0], updates[0], rate * examples, shared))
+                    finishers.append(
+                        self._aggregate_and_value(
+                            state, run_cohorts[0], updates[0], seconds, shared
+                        )
+                    )
             # Only now does the host wait for the device.
-            return [cast(S, ending()) for ending in endings]
+            return [cast(S, finish()) for finish in finishers]
 
     def _cohorts(self, state: State) -> list[Cohort]:
+        """Return the clients that train in a run's next round, as a cohort for each federation."""
         rule = self.rules(state.spec)
         if isinstance(state, Retraining):
             return state.cohorts(rule)
         return [cohort_of(state.spec, state.round, state.model, state.server, rule)]
 
     def _train(self, cohorts: Sequence[Cohort]) -> list[Updates]:
-        """Every cohort's updates. Clients that start and work alike train once, as in round 1."""
-        distinct: dict[LocalTraining, dict[Any, Job]] = defaultdict(dict)
-        seeds: dict[tuple[int, int], Callable[[int], int]] = {}
-        planned = []
-        for cohort in cohorts:
-            spec = cohort.spec
-            if (at := (id(spec), cohort.round)) not in seeds:
-                seeds[at] = cache(partial(spec.batch_seed, cohort.round))
-            planned.append(cohort.jobs(self.clients(spec), seeds[at]))
-            for client, job in planned[-1].items():
-                distinct[cohort.work[client]][cohort.lineage, job.seed] = job
-        trained: dict[LocalTraining, dict[Any, Tensor]] = {}
-        for work, jobs in distinct.items():
-            models = self.backend.train(list(jobs.values()), work.algorithm)
-            trained[work] = dict(zip(jobs, models, strict=True))
-        return [
-            cohort.updates(
-                {k: (j, trained[cohort.work[k]][cohort.lineage, j.seed]) for k, j in jobs.items()},
-                self.clients(cohort.spec),
-                self.backend,
-            )
-            for cohort, jobs in zip(cohorts, planned, strict=True)
-        ]
+        """Train the clients of all cohorts, and return each cohort's updates.
 
-    def _play(
+        Jobs with the same first model, batches and settings are trained once, as happens across
+        strategies in round 1.
+        """
+        jobs_by_cohort = self._plan_jobs(cohorts)
+        distinct: dict[LocalTraining, dict[Hashable, Job]] = defaultdict(dict)
+        for cohort, jobs in zip(cohorts, jobs_by_cohort, strict=True):
+            for client, job in jobs.items():
+                distinct[cohort.work[client]][cohort.lineage, job.seed] = job
+
+        trained: dict[LocalTraining, dict[Hashable, Tensor]] = {}
+        for work, keyed_jobs in distinct.items():
+            models = self.backend.train(list(keyed_jobs.values()), work.algorithm)
+            trained[work] = dict(zip(keyed_jobs, models, strict=True))
+
+        updates = []
+        for cohort, jobs in zip(cohorts, jobs_by_cohort, strict=True):
+            done = {
+                client: (job, trained[cohort.work[client]][cohort.lineage, job.seed])
+                for client, job in jobs.items()
+            }
+            updates.append(cohort.updates(done, self.clients(cohort.spec), self.backend))
+        return updates
+
+    def _plan_jobs(self, cohorts: Sequence[Cohort]) -> list[dict[int, Job]]:
+        """Return each cohort's training jobs by client number."""
+        # The cohorts of one retrained run share their clients' seeds, so each is derived once.
+        seeds: dict[tuple[int, int], Callable[[int], int]] = {}
+        jobs = []
+        for cohort in cohorts:
+            key = id(cohort.spec), cohort.round
+            if key not in seeds:
+                seeds[key] = cache(partial(cohort.spec.batch_seed, cohort.round))
+            jobs.append(cohort.jobs(self.clients(cohort.spec), seeds[key]))
+        return jobs
+
+    def _aggregate_and_value(
         self,
         federation: Federation,
         cohort: Cohort,
         updates: Updates,
-        training: float,
-        shared: dict[Any, Any],
+        training_seconds: float,
+        shared: _SharedWork,
     ) -> Callable[[], Federation]:
-        """Aggregate and value a round. ``shared`` keeps what other runs can use, with its cost."""
-        spec, rule = federation.spec, self.rules(federation.spec)
-        scorer = partial(score, self.backend, spec)
-        own = spec.valuation.rule == "own" or spec.strategy.simplest().name == NEUTRAL_STRATEGY
+        """Start aggregating a round and scoring its coalitions on the device.
 
-        def once(key: Any, work: Callable[[], Any]) -> tuple[Any, float]:
-            if key not in shared:
-                began = time.perf_counter()
-                shared[key] = work(), time.perf_counter() - began
-            return shared[key]
+        Return a function that waits for the results and gives the federation after the round.
+        """
+        spec = federation.spec
+        rule = self.rules(spec)
+        score = partial(score_models, self.backend, spec)
+        own_rule = spec.valuation.rule == "own" or spec.strategy.simplest().name == NEUTRAL_STRATEGY
 
-        def aggregated() -> _Step:
+        def aggregate_round() -> _Aggregation:
             model, server = aggregate(rule, federation.server, updates)
-            return _Step(cohort, updates, model, server, scorer(model[None]))
+            return _Aggregation(cohort, updates, model, server, score(model[None]))
 
-        def valued() -> tuple[np.ndarray, Tensor, str]:
-            models = partial(rule if own else fed_avg, federation.server, step.updates)
-            empty = step.updates.send(np.array([federation.scores]))
-            worth = CoalitionScorer(models, scorer, empty, step.scores if own else None)
-            return worth.game(spec, federation.round, len(step.cohort.members))
+        def score_coalitions() -> tuple[np.ndarray, Tensor, str]:
+            scorer = CoalitionScorer(
+                aggregate=partial(rule if own_rule else fed_avg, federation.server, step.updates),
+                score=score,
+                empty=step.updates.send(np.array([federation.scores])),
+                grand=step.scores if own_rule else None,
+            )
+            return scorer.game(spec, federation.round, len(step.cohort.members))
 
-        key = (spec.trajectory, federation.round)
-        step, aggregation = once(key, aggregated)
-        (coalitions, scores, method), valuation = once(
-            (key, own, replace(spec.valuation, rule="own")), valued
+        round_key = (spec.trajectory, federation.round)
+        step, aggregation_seconds = shared.once(round_key, aggregate_round)
+        game_key = (round_key, own_rule, replace(spec.valuation, rule="own"))
+        (coalitions, scores, method), valuation_seconds = shared.once(game_key, score_coalitions)
+        seconds = [training_seconds + aggregation_seconds, valuation_seconds]
+        measures = []
+        for name, _ in spec.valuation.measures:
+            compute = partial(measure_clients, name, updates, score, spec.metrics)
+            values, measure_seconds = shared.once((round_key, name), compute)
+            measures.append(values)
+            seconds.append(measure_seconds)
+        return partial(
+            _finish_round, federation, step, coalitions, scores, method, measures, seconds
         )
-        measured = [
-            once((key, name), partial(measure, name, updates, scorer, spec.metrics))
-            for name, _ in spec.valuation.measures
-        ]
-        seconds = [training + aggregation, valuation, *(cost for _, cost in measured)]
-        found = [numbers for numbers, _ in measured]
-        return partial(_after, federation, step, coalitions, scores, method, found, seconds)
 
 
-def _after(
+def _examples_trained(state: State, cohorts: list[Cohort]) -> int:
+    """Return about how many examples the clients of a run's cohorts train on in this round."""
+    return sum(
+        work.examples(state.sizes[client])
+        for cohort in cohorts
+        for client, work in cohort.work.items()
+    )
+
+
+def _finish_round(
     federation: Federation,
-    step: _Step,
+    step: _Aggregation,
     coalitions: np.ndarray,
     scores: Tensor,
     method: str,
     measures: list[np.ndarray],
     seconds: list[float],
 ) -> Federation:
-    """The federation after its round. A round with any NaN or infinity is not kept."""
-    spec, utilities, members = federation.spec, scores.cpu().numpy(), step.cohort.members
+    """Copy a round's results from the device, and return the federation after that round.
+
+    If any weight or score is NaN or infinite, the round is dropped and the run is marked diverged.
+    """
+    spec = federation.spec
+    members = step.cohort.members
+    utilities = scores.cpu().numpy()
     outcome = tuple(step.scores[0].tolist())
     # A sum is finite only if every term is.
     weights = float(step.updates.clients.sum()) + float(step.model.sum())
@@ -232,8 +301,8 @@ def _after(
     )
     game = RoundGame(members, coalitions, utilities, method, rule, outcome)
     measured = np.zeros((len(measures), spec.clients))
-    for row, found in zip(measured, measures, strict=True):
-        row[list(members)] = found
+    for row, values in zip(measured, measures, strict=True):
+        row[list(members)] = values
     return replace(
         federation,
         model=step.model,

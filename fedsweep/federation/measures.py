@@ -1,4 +1,4 @@
-"""Scores of clients from their updates alone: cosine similarity, or a user's own function."""
+"""Scores clients from their updates alone, by cosine similarity or by a user's own function."""
 
 import inspect
 import pkgutil
@@ -16,53 +16,68 @@ from fedsweep.training.network import Network
 
 
 def cosine(updates: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Between each update and their mean, weighted by size. Zero for an update of nothing."""
+    """Return the cosine similarity between each client's update and the mean update.
+
+    ``updates`` has the shape (clients, parameters), and the mean is weighted by ``sizes``. An
+    update of all zeros scores 0.
+    """
     mean = sizes @ updates / sizes.sum()
     lengths = np.linalg.norm(updates, axis=1) * np.linalg.norm(mean)
     return updates @ mean / np.where(lengths > 0, lengths, np.inf)
 
 
 @cache
-def _function(name: str) -> tuple[Callable[..., Any], set[str]]:
+def _measure_function(name: str) -> tuple[Callable[..., Any], set[str]]:
+    """Return the function that a measure's name stands for, and the names of its parameters."""
     function = cosine if name == "cosine" else pkgutil.resolve_name(name)
     return function, set(inspect.signature(function).parameters)
 
 
-def measure(
+def measure_clients(
     name: str, updates: Updates, score: Callable[[Tensor], Tensor], metrics: Sequence[str]
 ) -> np.ndarray:
-    """A number for each client in a round. The function gets copies, so it cannot disturb a run."""
-    count, before = updates.trainable, updates.model
+    """Apply the measure ``name`` to a round's updates, and return a number for each client.
+
+    ``score`` gives the test scores (models, metrics) of a stack of models, for a measure that wants
+    to try updates out. The measure is passed copies, so it cannot disturb the run.
+    """
+    count = updates.trainable
+    before = updates.model
     model = before[:count].cpu().double().numpy()
     steps = updates.clients[:, :count].cpu().double().numpy() - model
     if not len(steps) or not np.isfinite(steps).all():  # Nobody took part, or the run diverges.
         return np.zeros(len(steps))
 
     def evaluate(moves: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the test scores, by metric, of the global model plus each row of ``moves``."""
         moves = np.atleast_2d(moves)
         models = before.repeat(len(moves), 1)
         models[:, :count] += torch.tensor(moves, dtype=before.dtype, device=before.device)
         return dict(zip(metrics, score(models).cpu().numpy().T, strict=True))
 
-    function, wanted = _function(name)
+    function, parameters = _measure_function(name)
     offered = {"model": model, "round": updates.round, "evaluate": evaluate}
-    found = function(steps, updates.sizes.copy(), **{k: offered[k] for k in wanted & set(offered)})
-    found = np.asarray(found, dtype=float)
-    if found.shape != (len(steps),) or not np.isfinite(found).all():
+    keywords = {key: value for key, value in offered.items() if key in parameters}
+    values = np.asarray(function(steps, updates.sizes.copy(), **keywords), dtype=float)
+    if values.shape != (len(steps),) or not np.isfinite(values).all():
         raise InputError(
             f"the measure {name} must return a finite number for each of {len(steps)} clients, "
-            f"not {found.tolist()!s:.80}"
+            f"not {values.tolist()!s:.80}"
         )
-    return found
+    return values
 
 
 def check_measure(name: str, network: Network, clients: int, metrics: Sequence[str]) -> None:
-    """Try it on random updates, so that it fails before any training."""
+    """Try a user's measure on random updates, so that a faulty one fails before any training."""
     models = torch.stack([network.initial(seed) for seed in range(clients + 1)])
     order = np.arange(clients)
     updates = Updates(models[0], models[1:], 10 + order, 1, order, network.trainable)
+
+    def made_up_scores(stack: Tensor) -> Tensor:
+        return stack[:, : len(metrics)].double().sigmoid()
+
     try:
-        measure(name, updates, lambda these: these[:, : len(metrics)].double().sigmoid(), metrics)
+        measure_clients(name, updates, made_up_scores, metrics)
     except InputError:
         raise
     except Exception as error:  # The user's code can raise anything.

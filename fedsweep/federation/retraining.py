@@ -1,4 +1,4 @@
-"""Valuing a coalition by the final score of a federation of its members alone.
+"""Values a coalition by the final score of a federation that has only its members.
 
 Coalitions are trained in groups, each group from the first round to the last. All have the run's
 initial model and batch orders, so they differ only in who trains.
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fedsweep.data.dataset import Dataset
 from fedsweep.federation.cohorts import Cohort, aggregate, cohort_of
-from fedsweep.federation.scoring import score
+from fedsweep.federation.scoring import score_models
 from fedsweep.federation.settings import RunSpec, Scoring
 from fedsweep.federation.strategies import Rule, Updates
 from fedsweep.games.estimators import sample
@@ -29,10 +29,15 @@ Branch = tuple[tuple[int, ...], bool]
 
 @dataclass(frozen=True)
 class Retraining:
-    """A run between rounds. ``models`` and ``servers`` are the current group's.
+    """The state, between two rounds, of a run that trains a federation for each coalition.
 
-    ``scores`` has a row for each of the ``branches`` that is finished, and ``resampled`` the same
-    on a bootstrap sample of the test rows. ``curve`` is the grand coalition's, round by round.
+    ``coalitions`` is the boolean matrix (coalitions, clients) of the run's game, which ``method``
+    chose. ``branches`` lists the federations to train. ``models`` and ``servers`` hold the global
+    models and strategy states of the group of branches that is being trained.
+
+    ``scores`` has a row of test scores for each finished branch, and ``resampled`` has its scores
+    on a bootstrap sample of the test rows. ``curve`` has the grand coalition's scores after each
+    round. ``seconds`` holds the time spent on training and on scoring.
     """
 
     spec: RunSpec
@@ -52,20 +57,26 @@ class Retraining:
 
     @classmethod
     def of(cls, spec: RunSpec, sizes: tuple[int, ...], initial: Tensor) -> Self:
-        """The grand coalition is first, in step with any run that values it round by round."""
+        """Choose the coalitions to train, and return the run's state before its first round.
+
+        ``sizes`` are the clients' numbers of examples, and ``initial`` is the first model.
+        """
         method = "regression" if spec.valuation.budget is None else spec.valuation.method
         seed = spec.seed_for("coalitions", spec.batch_seed(0, -1))
         coalitions, _, method = sample(
             lambda drawn: np.zeros(len(drawn)), spec.clients, spec.coalitions, seed, method
         )
         everyone = tuple(range(spec.clients))
-        whole = dict.fromkeys([everyone, *map(_members, coalitions)])
-        halves = [((client,), True) for client in everyone if spec.named]
-        branches = (*((members, False) for members in whole if members), *halves)
-        return cls(spec, sizes, initial, coalitions, method, branches)
+        # The grand coalition is first, so it is in step with any run that values it round by round.
+        distinct = dict.fromkeys([everyone, *map(_members, coalitions)])
+        branches: list[Branch] = [(members, False) for members in distinct if members]
+        if spec.named:
+            branches += [((client,), True) for client in everyone]
+        return cls(spec, sizes, initial, coalitions, method, tuple(branches))
 
     @property
     def finished(self) -> bool:
+        """Whether the run has diverged, or all of its federations have been trained and scored."""
         return self.diverged or len(self.scores) == len(self.branches)
 
     @property
@@ -74,68 +85,91 @@ class Retraining:
         return self.steps_done % self.spec.rounds + 1
 
     def cohorts(self, rule: Rule) -> list[Cohort]:
+        """Return the next round's training clients, for each federation of the current group."""
         group = self.branches[len(self.scores) :][: self.spec.side_by_side]
         models = self.models or [self.initial] * len(group)
         servers = self.servers or [None] * len(group)
         return [
-            cohort_of(self.spec, self.round, model, server, rule, *branch)
-            for branch, model, server in zip(group, models, servers, strict=True)
+            cohort_of(self.spec, self.round, model, server, rule, members, halved)
+            for (members, halved), model, server in zip(group, models, servers, strict=True)
         ]
 
-    def after(self, backend: Backend, rule: Rule, updates: list[Updates], training: float) -> Self:
-        """Train every coalition for one more round. If any diverges, so does the whole run."""
-        spec, began = self.spec, time.perf_counter()
-        pairs = zip(self.servers or [None] * len(updates), updates, strict=True)
-        models, servers = zip(*(aggregate(rule, *pair) for pair in pairs), strict=True)
+    def finish_round(
+        self, backend: Backend, rule: Rule, updates: list[Updates], training_seconds: float
+    ) -> Self:
+        """Aggregate each federation's updates, and return the run's state after the round.
+
+        After a group's last round, its models are scored. If any federation diverges, so does the
+        whole run.
+        """
+        began = time.perf_counter()
+        servers_before = self.servers or [None] * len(updates)
+        aggregated = [
+            aggregate(rule, server, sent)
+            for server, sent in zip(servers_before, updates, strict=True)
+        ]
+        models, servers = zip(*aggregated, strict=True)
         stacked = torch.stack(models)
         state = replace(self, steps_done=self.steps_done + 1, models=models, servers=servers)
-        if not self.scores:
-            state = replace(state, curve=(*self.curve, *_rows(score(backend, spec, stacked[:1]))))
+        if not self.scores:  # This is the first group, which starts with the grand coalition.
+            grand_scores = _as_tuples(score_models(backend, self.spec, stacked[:1]))
+            state = replace(state, curve=self.curve + grand_scores)
         trained = time.perf_counter()
-        if self.round == spec.rounds:
-            scores, resampled = _rows(score(backend, spec, stacked)), self.resampled
-            if spec.named:
-                scoring, rows = spec.scoring or Scoring(), self._resample(backend.data.dataset)
-                resampled += _rows(backend.named_scores(stacked, **vars(scoring), rows=rows))
-            state = replace(
-                state, models=(), servers=(), scores=self.scores + scores, resampled=resampled
-            )
-        fresh = state.scores[len(self.scores) :]
-        if not np.isfinite(float(stacked.sum()) + np.sum(state.curve) + np.sum(fresh)):
+        if self.round == self.spec.rounds:
+            state = state._finish_group(backend, stacked)
+        new_scores = state.scores[len(self.scores) :]
+        if not np.isfinite(float(stacked.sum()) + np.sum(state.curve) + np.sum(new_scores)):
             return replace(self, diverged=True, models=(), servers=())
-        spent = training + trained - began, time.perf_counter() - trained
+        spent = training_seconds + trained - began, time.perf_counter() - trained
         return replace(state, seconds=tuple(np.add(self.seconds, spent).tolist()))
 
+    def _finish_group(self, backend: Backend, models: Tensor) -> Self:
+        """Score the current group's final models, and return the state before the next group."""
+        scores = self.scores + _as_tuples(score_models(backend, self.spec, models))
+        resampled = self.resampled
+        if self.spec.named:
+            scoring = self.spec.scoring or Scoring()
+            rows = self._resample(backend.data.dataset)
+            resampled += _as_tuples(backend.named_scores(models, **vars(scoring), rows=rows))
+        return replace(self, models=(), servers=(), scores=scores, resampled=resampled)
+
     def _resample(self, dataset: Dataset) -> np.ndarray:
+        """Return the row numbers of this run's bootstrap sample of the test set."""
         return dataset.resample(self.spec.seed_for("resample", self.spec.replicate))
 
     def game(self, dataset: Dataset) -> tuple[list[RoundGame], dict[str, np.ndarray]]:
-        """The run's one game, unless it diverged; and further scores, a column for each metric.
+        """Return a list that holds the finished run's one game, and further scores by name.
 
-        The empty coalition scores as a model that knows only the base rate.
+        The further scores have a column for each metric. They are the ``curve`` and, for named
+        clients, the coalitions' ``resampled`` scores and those of the clients' ``halves``. The
+        empty coalition scores as a model that knows only the base rate. A diverged run has no game
+        and no scores.
         """
         if self.diverged:
             return [], {}
-        spec, places = self.spec, {branch: place for place, branch in enumerate(self.branches)}
+        spec = self.spec
+        positions = {branch: position for position, branch in enumerate(self.branches)}
         base_rate = partial(dataset.scores, None, **vars(spec.scoring or Scoring()))
-        rows = [places.get((_members(coalition), False), -1) for coalition in self.coalitions]
-        utilities, more = (
-            np.vstack([self.scores, base_rate()])[rows],
-            {"curve": np.array(self.curve)},
-        )
+        # The empty coalition is no branch. It takes the last row, which is the base rate's.
+        rows = [positions.get((_members(coalition), False), -1) for coalition in self.coalitions]
+        utilities = np.vstack([self.scores, base_rate()])[rows]
+        further = {"curve": np.array(self.curve)}
         if spec.named:
             resampled = np.vstack([self.resampled, base_rate(rows=self._resample(dataset))])
-            more |= {"resampled": resampled[rows], "halves": np.array(self.scores[-spec.clients :])}
+            further["resampled"] = resampled[rows]
+            further["halves"] = np.array(self.scores[-spec.clients :])
         everyone = tuple(range(spec.clients))
         game = RoundGame(
             everyone, self.coalitions, utilities, self.method, spec.strategy.name, self.scores[0]
         )
-        return [game], more
+        return [game], further
 
 
 def _members(coalition: np.ndarray) -> tuple[int, ...]:
+    """Return the numbers of the clients that a boolean mask marks."""
     return tuple(compress(range(len(coalition)), coalition))
 
 
-def _rows(scores: Tensor) -> tuple[tuple[float, ...], ...]:
+def _as_tuples(scores: Tensor) -> tuple[tuple[float, ...], ...]:
+    """Return a matrix of scores as a tuple of its rows."""
     return tuple(map(tuple, scores.tolist()))

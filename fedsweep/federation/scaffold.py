@@ -1,7 +1,8 @@
-"""The clients' side of SCAFFOLD (Karimireddy et al., 2020): their control variates.
+"""Computes the clients' control variates for SCAFFOLD (Karimireddy et al., 2020).
 
-``controls`` has a row for each of a federation's clients, zero until that client first trains. They
-are kept as the strategy's state, so checkpoints hold them and valuation cannot advance them.
+The controls have a row for each of a federation's clients, which is zero until that client first
+trains. They are kept as the strategy's state, so checkpoints hold them and valuation cannot advance
+them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -34,36 +35,41 @@ def corrections(controls: Tensor, sizes: np.ndarray, args: Mapping[str, Any]) ->
 
 
 def new_control(backend: Backend, job: Job, algorithm: Algorithm, trained: Tensor) -> Tensor:
-    """A client's control after its job, which estimates its own gradient.
+    """Return a client's control variate after its job, which is an estimate of its gradient.
 
-    With SGD this is the paper's option II, which reads the mean gradient off the distance
-    travelled. Adam's steps are no multiple of the gradient, so it takes option I.
+    ``trained`` is the model that the job made. With SGD this is the paper's option II, which reads
+    the mean gradient off the distance travelled. Adam's steps are no multiple of the gradient, so
+    with Adam it is option I, the gradient at the job's first model.
     """
     if algorithm.optimizer == "sgd":
         steps = algorithm.effective_steps(job.steps(algorithm.batch_size))
         control = (job.start - trained) / max(algorithm.lr * steps, _LEAST_RATE)
-        control -= 0 if job.correction is None else job.correction
+        if job.correction is not None:
+            control -= job.correction
     else:
-        control = _gradient(backend, job, algorithm)
+        control = _full_gradient(backend, job, algorithm)
     control[backend.network.trainable :] = 0
     return control
 
 
-def _gradient(backend: Backend, job: Job, algorithm: Algorithm) -> Tensor:
-    """The gradient on all of a client's examples. One step of SGD at rate 1 gives a batch's."""
-    size, client = algorithm.batch_size, job.client
-    plain = Algorithm("sgd", 1.0, size, class_weights=algorithm.class_weights)
+def _full_gradient(backend: Backend, job: Job, algorithm: Algorithm) -> Tensor:
+    """Return the gradient of the mean loss on all the client's examples, at the job's start."""
+    client = job.client
+    size = algorithm.batch_size
+    # One step of plain SGD at rate 1 moves a model by exactly one batch's gradient.
+    plain_sgd = Algorithm("sgd", 1.0, size, class_weights=algorithm.class_weights)
     batches = [
-        replace(client, rows=client.rows[at : at + size], labels=client.labels[at : at + size])
-        for at in range(0, len(client.rows), size)
+        replace(client, rows=client.rows[i : i + size], labels=client.labels[i : i + size])
+        for i in range(0, len(client.rows), size)
     ]
 
-    def summed(part: Sequence[Client], first: int) -> Tensor:
+    def summed_gradients(part: Sequence[Client], first: int) -> Tensor:
         jobs = [Job(job.start, batch, 1, job.seed + first + n) for n, batch in enumerate(part)]
         counts = job.start.new_tensor([len(batch.rows) for batch in part])
-        return (counts[:, None] * (job.start - backend.train(jobs, plain))).sum(0)
+        return (counts[:, None] * (job.start - backend.train(jobs, plain_sgd))).sum(0)
 
-    most, total = max(1, _WEIGHTS_AT_ONCE // len(job.start)), torch.zeros_like(job.start)
-    for first in range(0, len(batches), most):
-        total += summed(batches[first : first + most], first)
+    batches_at_once = max(1, _WEIGHTS_AT_ONCE // len(job.start))
+    total = torch.zeros_like(job.start)
+    for first in range(0, len(batches), batches_at_once):
+        total += summed_gradients(batches[first : first + batches_at_once], first)
     return total / len(client.rows)

@@ -1,4 +1,4 @@
-"""What coalitions are worth in one round: the scores of the models that a rule makes of them."""
+"""Computes the utilities of a round's coalitions: the test scores of their aggregated models."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,16 +16,21 @@ from fedsweep.training.backends.base import Backend
 _COALITIONS_AT_ONCE = 64
 
 
-def score(backend: Backend, spec: RunSpec, models: Tensor) -> Tensor:
-    """Test scores (models × the run's metrics). Accuracy and loss alone need no outputs kept."""
-    if spec.scoring is None:
+def score_models(backend: Backend, spec: RunSpec, models: Tensor) -> Tensor:
+    """Return the test scores of a stack of models, in the shape (models, the run's metrics)."""
+    if spec.scoring is None:  # Accuracy and loss alone need no outputs kept.
         return backend.score(models)
     return backend.named_scores(models, **vars(spec.scoring))
 
 
 @dataclass
 class CoalitionScorer:
-    """Scores coalitions, reusing what is known: the empty one, the grand one, a picked client."""
+    """Scores the coalitions of one round, reusing the scores that are already known.
+
+    ``aggregate`` builds the models of a matrix of coalitions, and ``score`` scores models.
+    ``empty`` and ``grand`` are the scores (1, metrics) of the empty and the grand coalition, the
+    latter if known. ``singles`` caches each client's own scores, for rules that only pick a client.
+    """
 
     aggregate: Callable[[np.ndarray], Any]
     score: Callable[[Tensor], Tensor]
@@ -34,7 +39,12 @@ class CoalitionScorer:
     singles: Tensor | None = None
 
     def game(self, spec: RunSpec, number: int, players: int) -> tuple[np.ndarray, Tensor, str]:
-        """The coalitions of the round of this number, their scores, and how they were chosen."""
+        """Choose and score the coalitions of round ``number``, in which ``players`` clients took
+        part.
+
+        Return the boolean matrix of coalitions, their scores, and the name of the method that chose
+        them.
+        """
         if spec.valuation.method == "none":
             return np.empty((0, players), dtype=bool), self.empty[:0], "none"
         if spec.valuation.budget is None:
@@ -50,21 +60,25 @@ class CoalitionScorer:
         return coalitions, torch.from_numpy(utilities), method
 
     def __call__(self, members: np.ndarray) -> Tensor:
-        counts = members.sum(1).tolist()
-        known = {0: self.empty}
+        """Return the scores (coalitions, metrics) of a boolean matrix (coalitions, clients)."""
+        sizes = members.sum(1).tolist()
+        known_by_size = {0: self.empty}
         if self.grand is not None:
-            known.setdefault(members.shape[1], self.grand)
-        new = members[[count not in known for count in counts]]
+            known_by_size.setdefault(members.shape[1], self.grand)
+        new = members[[size not in known_by_size for size in sizes]]
         scores = [
-            self._fresh(new[start : start + _COALITIONS_AT_ONCE])
+            self._aggregate_and_score(new[start : start + _COALITIONS_AT_ONCE])
             for start in range(0, len(new), _COALITIONS_AT_ONCE)
         ]
-        fresh = iter(range(len(new)))
-        source = [len(new) + bool(n) if n in known else next(fresh) for n in counts]
-        index = torch.from_numpy(np.array(source, int)).to(self.empty.device, non_blocking=True)
-        return torch.cat([*scores, *known.values()]).index_select(0, index)
+        # The new scores are followed by the known ones, and then all are put in the given order.
+        known_rows = {size: len(new) + i for i, size in enumerate(known_by_size)}
+        new_rows = iter(range(len(new)))
+        rows = [known_rows[size] if size in known_rows else next(new_rows) for size in sizes]
+        index = torch.from_numpy(np.array(rows, int)).to(self.empty.device, non_blocking=True)
+        return torch.cat([*scores, *known_by_size.values()]).index_select(0, index)
 
-    def _fresh(self, members: np.ndarray) -> Tensor:
+    def _aggregate_and_score(self, members: np.ndarray) -> Tensor:
+        """Build the models of some non-empty coalitions, and return their scores."""
         result = self.aggregate(members)
         if result.picks is None:
             return self.score(result.models)

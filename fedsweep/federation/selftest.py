@@ -1,4 +1,4 @@
-"""A few steps on a card against the same on the CPU, before the card is given real work."""
+"""Compares a short round on a GPU with the same round on the CPU, before the GPU gets real work."""
 
 from dataclasses import replace
 from itertools import cycle
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fedsweep.builtin_strategies import NEUTRAL_STRATEGY
-from fedsweep.data.dataset import from_arrays
+from fedsweep.data.dataset import Dataset, from_arrays
 from fedsweep.data.resident import ResidentData
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.engine import Engine
@@ -21,33 +21,64 @@ TOLERANCE = 0.1
 """Rounding stays well below this. A wrong kernel or a bad replay is off by about 1."""
 
 # Enough steps that a GPU captures and replays them as a graph.
-_SPEC = RunSpec("selftest", 2, 1, 100.0, 0, 4, builtin(NEUTRAL_STRATEGY), augment=True)
+_SPEC = RunSpec(
+    dataset="selftest",
+    clients=2,
+    rounds=1,
+    alpha=100.0,
+    seed=0,
+    local_epochs=4,
+    strategy=builtin(NEUTRAL_STRATEGY),
+    augment=True,
+)
 _TRAININGS = Training(optimizer="sgd", momentum=0.9, batch_size=4), Training(lr=1e-5, batch_size=4)
 
 
 def differences(hardware: Hardware, backend: str = "plain") -> dict[str, float]:
-    """How far a round's results on this hardware are from the CPU's, relative to their size."""
-    rng, labels = np.random.default_rng(0), np.arange(104) % 4
-    patterns, noise = rng.integers(0, 128, (4, 3, 32, 32)), rng.integers(0, 128, (104, 3, 32, 32))
-    images = patterns[labels] + noise
-    dataset, found = from_arrays(images[:72], labels[:72], images[72:], labels[72:]), {}
+    """Return the relative errors of one round on this hardware and back end, against the CPU.
+
+    There is an error for the weights and one for the losses of each built-in model, keyed by a
+    description.
+    """
+    dataset = _toy_images()
+    errors = {}
     for model, training in zip(MODELS, cycle(_TRAININGS)):
-        spec, results = replace(_SPEC, training=replace(training, model=model)), []
-        for where, how in ((Hardware(torch.device("cpu")), "plain"), (hardware, backend)):
-            network = build_network(model, dataset.shape, dataset.classes)
-            data = ResidentData(dataset, where.device, True)
-            engine = Engine(choose_backend(network, data, where, how))
-            (after,) = engine.advance([before := engine.start(spec)])
-            losses = after.games[0].utilities[:, 1] if after.games else np.nan
-            results.append(((after.model - before.model).cpu().numpy(), losses))
-        for what, wanted, got in zip(("weights", "losses"), *results, strict=True):
-            error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
-            found[f"{what} of {model} under {training.optimizer}"] = float(error)
-    return found
+        spec = replace(_SPEC, training=replace(training, model=model))
+        on_cpu = _play_one_round(spec, dataset, Hardware(torch.device("cpu")), "plain")
+        on_hardware = _play_one_round(spec, dataset, hardware, backend)
+        for quantity, expected, actual in zip(
+            ("weights", "losses"), on_cpu, on_hardware, strict=True
+        ):
+            error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+            errors[f"{quantity} of {model} under {training.optimizer}"] = float(error)
+    return errors
+
+
+def _toy_images() -> Dataset:
+    """Return a small dataset of 32×32 images in four classes, each a fixed pattern plus noise."""
+    rng = np.random.default_rng(0)
+    labels = np.arange(104) % 4
+    patterns = rng.integers(0, 128, (4, 3, 32, 32))
+    noise = rng.integers(0, 128, (104, 3, 32, 32))
+    images = patterns[labels] + noise
+    return from_arrays(images[:72], labels[:72], images[72:], labels[72:])
+
+
+def _play_one_round(
+    spec: RunSpec, dataset: Dataset, hardware: Hardware, backend: str
+) -> tuple[np.ndarray, np.ndarray | float]:
+    """Return the change in the weights and the coalitions' losses, which are NaN if it diverged."""
+    network = build_network(spec.training.model, dataset.shape, dataset.classes)
+    data = ResidentData(dataset, hardware.device, True)
+    engine = Engine(choose_backend(network, data, hardware, backend))
+    before = engine.start(spec)
+    (after,) = engine.advance([before])
+    losses = after.games[0].utilities[:, 1] if after.games else np.nan
+    return (after.model - before.model).cpu().numpy(), losses
 
 
 def disagreement(hardware: Hardware) -> str | None:
-    """Why this hardware cannot be believed, if it cannot."""
+    """Return a message if this hardware's results differ too much from the CPU's, or else None."""
     for what, error in differences(hardware).items():
         if not error <= TOLERANCE:
             return (

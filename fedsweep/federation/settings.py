@@ -1,4 +1,4 @@
-"""Everything that decides one federation's result, and the seeds and name that follow from it."""
+"""The settings that decide one federation's result, and the seeds and run id that they give."""
 
 import math
 from collections.abc import Mapping
@@ -20,12 +20,12 @@ RESULTS_VERSION = 1
 """Raise it when the same settings would give other numbers, so that no stale run is reused."""
 
 _RETRAINED_CLIENTS = 256
-"""About so many local trainings are in one step of retraining, which bounds its memory."""
+"""About how many local trainings one step of retraining holds. This bounds its memory."""
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """A built-in strategy with every argument spelt out, or a Flower class by import path."""
+    """A built-in strategy with all of its arguments, or a Flower class by its import path."""
 
     name: str
     args: dict[str, Any] = field(default_factory=dict)
@@ -36,16 +36,22 @@ class Strategy:
     instructs: bool | None = None
     """Whether an imported class sends its clients settings that change their training."""
 
+    @classmethod
+    def from_entry(cls, entry: Mapping[str, Any]) -> "Strategy":
+        """Return the strategy for a dict of its ``name`` and its arguments, without checks."""
+        args = {key: value for key, value in entry.items() if key != "name"}
+        return cls(str(entry.get("name")), args)
+
     @property
     def imported(self) -> bool:
+        """Whether this is a Flower class, named as ``module:Class``, and not built in."""
         return ":" in self.name
 
     @property
     def inner(self) -> "Strategy | None":
-        """The strategy that this one wraps."""
-        if not isinstance(given := self.args.get("strategy"), dict):
-            return None
-        return Strategy(str(given.get("name")), {k: v for k, v in given.items() if k != "name"})
+        """The strategy that this one wraps through its argument ``strategy``, or None."""
+        wrapped = self.args.get("strategy")
+        return Strategy.from_entry(wrapped) if isinstance(wrapped, dict) else None
 
     @property
     def table_entry(self) -> BuiltinStrategy | None:
@@ -59,10 +65,11 @@ class Strategy:
 
 @dataclass(frozen=True)
 class Training:
-    """How a client trains. ``momentum`` is SGD's; ``source`` fingerprints an imported model.
+    """The settings of the clients' local training.
 
-    ``class_weights`` is ``balanced``, or a weight for each class. ``local_steps`` take the place of
-    a run's local epochs. A ``schedule`` changes the learning rate from round to round.
+    ``momentum`` is SGD's. ``source`` is a fingerprint of a user's model and its files.
+    ``class_weights`` is ``balanced``, or a weight for each class. ``local_steps`` takes the place
+    of a run's local epochs. A ``schedule`` changes the learning rate from round to round.
     """
 
     model: str = "lenet"
@@ -81,20 +88,28 @@ class Training:
     model_args: dict[str, Any] | None = None
 
     def rate_factor(self, number: int, rounds: int) -> float:
-        """The part of ``lr`` that clients use in the round of this number, from 1."""
+        """Return the factor by which the schedule scales ``lr`` in round ``number`` of ``rounds``.
+
+        Rounds count from 1.
+        """
         if self.schedule == "cosine":
             return (1 + math.cos(math.pi * (number - 1) / rounds)) / 2
-        return (self.schedule_rate or 1.0) ** ((number - 1) // (self.schedule_every or 1))
+        decays = (number - 1) // (self.schedule_every or 1)
+        return (self.schedule_rate or 1.0) ** decays
 
 
 @dataclass(frozen=True)
 class ValuationSettings:
-    """``method`` is ``exact``, an estimator with a ``budget``, or ``none`` to train only.
+    """Which coalitions a run scores, and how their models are built.
 
-    With ``rule`` ``neutral``, FedAvg builds the coalitions' models instead of the run's strategy.
-    With ``retrain``, each coalition trains a federation of its own. GTG truncates its walks by the
-    metric ``guide``, or else by the first that is stored. ``measures`` score the clients' updates:
-    each is a name, and a fingerprint of its code if it is the user's.
+    ``method`` is ``exact``, an estimator with a ``budget`` of coalitions, or ``none`` to train
+    only. GTG truncates its walks by the metric ``guide``, or else by the first that is stored.
+
+    With the ``rule`` ``own``, the run's strategy builds the coalitions' models. With ``neutral``,
+    FedAvg does. With ``retrain``, each coalition trains a federation of its own.
+
+    ``measures`` score the clients' updates directly. Each is a name, with a fingerprint of its code
+    if it is the user's.
     """
 
     method: str = "exact"
@@ -106,7 +121,7 @@ class ValuationSettings:
 
 @dataclass(frozen=True)
 class Scoring:
-    """The stored metrics, and which of two classes they take as positive."""
+    """The metrics that a run stores, and the number of the positive class in a binary task."""
 
     metrics: tuple[str, ...] = ("accuracy", "loss")
     positive: int | None = None
@@ -114,10 +129,12 @@ class Scoring:
 
 @dataclass(frozen=True)
 class RunSpec:
-    """One federation. ``data`` fingerprints the dataset's content.
+    """All the settings of one simulated federation. Their hash is the run's id.
 
-    Named clients are not dealt, so they have no ``alpha``. ``initial`` numbers another initial
-    model than the seed's own. ``participation`` is how many clients train in a round, if not all.
+    ``data`` is a fingerprint of the dataset's content. ``alpha`` is the partition's Dirichlet
+    concentration, or None if the dataset names its clients. ``initial`` selects, by number, another
+    initial model than the seed's own. ``participation`` is how many clients train in a round, if
+    not all do. With ``paired``, all strategies train on the same batches.
     """
 
     dataset: str
@@ -144,15 +161,17 @@ class RunSpec:
 
     @property
     def named(self) -> bool:
+        """Whether the dataset names its clients, so that it is not partitioned at random."""
         return self.alpha is None
 
     @property
     def retrains(self) -> bool:
+        """Whether coalitions are valued by training a federation for each."""
         return self.valuation.rule == "retrain"
 
     @property
     def coalitions(self) -> int:
-        """The most that one game has."""
+        """The largest number of coalitions that one of the run's games can have."""
         players = self.clients if self.retrains else self.participation or self.clients
         return self.valuation.budget or int(2**players)
 
@@ -163,25 +182,33 @@ class RunSpec:
 
     @property
     def federations(self) -> int:
-        """The most that are trained. Retraining also trains half of each named client alone."""
-        return self.coalitions - 1 + self.clients * self.named if self.retrains else 1
+        """The largest number of federations that the run trains, which is 1 unless it retrains."""
+        if not self.retrains:
+            return 1
+        # The empty coalition is not trained. Each named client is also trained on half its rows.
+        halves = self.clients if self.named else 0
+        return self.coalitions - 1 + halves
 
     @property
     def steps(self) -> int:
-        """The most times that the run is advanced."""
-        return self.rounds * -(-self.federations // self.side_by_side)
+        """The largest number of times that the engine must advance the run to finish it."""
+        return self.rounds * math.ceil(self.federations / self.side_by_side)
 
     @property
     def metrics(self) -> tuple[str, ...]:
+        """The names of the metrics that the run stores."""
         return (self.scoring or Scoring()).metrics
 
     @property
     def algorithm(self) -> Algorithm:
-        """What the clients run in the first round."""
+        """The optimiser and its settings that the clients use in the first round."""
         return self.local_training(1).algorithm
 
     def local_training(self, number: int, sent: Mapping[str, Any] | None = None) -> LocalTraining:
-        """A client's work in a round: the training settings, or those that its strategy sent."""
+        """Return how a client trains in round ``number``, counted from 1.
+
+        ``sent`` holds any settings that a Flower strategy sent the client. They override the run's.
+        """
         given = vars(self.training) | {"proximal_mu": self.strategy.args.get("proximal_mu", 0.0)}
         given |= sent or {}
         algorithm = Algorithm(
@@ -199,50 +226,57 @@ class RunSpec:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """The settings as plain data, without those that do not apply (None).
+        """The settings as plain data, without those that are None or an empty tuple.
 
         A setting added later must be None wherever it reproduces the earlier behaviour, so that
-        existing runs keep their names.
+        existing runs keep their ids.
         """
-        given = _given({each.name: getattr(self, each.name) for each in fields(self)})
+        given = _without_unset(
+            {setting.name: getattr(self, setting.name) for setting in fields(self)}
+        )
         return {
-            name: _given(vars(value)) if hasattr(value, "__dataclass_fields__") else value
+            name: _without_unset(vars(value)) if hasattr(value, "__dataclass_fields__") else value
             for name, value in given.items()
         }
 
     @cached_property
     def run_id(self) -> str:
+        """The run's id: 16 hexadecimal digits of a hash of its settings."""
         return digest(RESULTS_VERSION, self.settings)[:16]
 
     @property
     def draws(self) -> tuple[str, float, int]:
-        """What every random draw depends on."""
+        """The dataset's name, α and the seed, from which the run's random seeds are derived."""
         return self.dataset, float(self.alpha or 0), self.seed
 
     def seed_for(self, purpose: str, *more: object) -> int:
+        """Return the run's random seed for a purpose, such as ``"split"``, and any further keys."""
         return derive(purpose, *self.draws, *more)
 
     @property
     def model_seed(self) -> int:
+        """The seed of the initial model's weights."""
         return self.seed_for("model", self.initial) if self.initial else self.seed_for("model")
 
     def batch_seed(self, round_number: int, client: int) -> int:
-        """The seed of a client's batch order and augmentation in one round."""
-        own = None if self.paired else (self.strategy.name, self.strategy.args)
-        return self.seed_for("batches", self.replicate, round_number, client, own)
+        """Return the seed of a client's batch order and augmentation in one round."""
+        strategy = None if self.paired else (self.strategy.name, self.strategy.args)
+        return self.seed_for("batches", self.replicate, round_number, client, strategy)
 
     @cached_property
     def origin(self) -> str:
-        """Equal for runs that hold the same clients and initial model, and train them alike."""
+        """A hash that is equal for runs with the same clients, initial model and local training."""
         ignored = ["strategy", "valuation", "replicate", "paired"]
-        ignored += ["rounds"] * (self.training.schedule != "cosine")
+        if self.training.schedule != "cosine":  # Only this schedule depends on the last round.
+            ignored.append("rounds")
         return digest({key: value for key, value in self.settings.items() if key not in ignored})
 
     @cached_property
     def trajectory(self) -> str:
-        """Equal for runs whose global models are the same in every round."""
+        """A hash that is equal for runs whose global models are the same in every round."""
         return digest(self.origin, vars(self.strategy.simplest()), self.batch_seed(0, 0))
 
 
-def _given(values: dict[str, Any]) -> dict[str, Any]:
+def _without_unset(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings without those that are None or an empty tuple."""
     return {name: value for name, value in values.items() if value is not None and value != ()}

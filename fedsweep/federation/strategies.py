@@ -1,9 +1,11 @@
-"""Aggregation strategies as pure functions, batched over coalitions.
+"""The aggregation rules of the built-in strategies, as pure functions batched over coalitions.
 
-Each maps (server state, the round's updates, coalitions) to a model per coalition and a new state.
-Training passes the grand coalition alone and keeps the state; valuation throws it away.
+A rule takes the server's state, the round's updates and a matrix of coalitions. It returns a model
+for each coalition, and a new state. Training passes only the grand coalition and keeps the new
+state. Valuation passes many coalitions and throws the state away.
 
 ``fedsweep.builtin_strategies`` says which strategy uses which rule, and with which arguments.
+Importing this module does not load PyTorch.
 """
 
 from __future__ import annotations
@@ -30,65 +32,82 @@ PAPER_STRATEGIES = tuple(paper_strategies())
 
 @dataclass(frozen=True)
 class Updates:
-    """A round's inputs: the global model (P,), and the clients' models (K, P) and sizes (K,).
+    """What the server has in one round: the global model, and the models of K clients.
 
-    The first ``trainable`` of the P entries are parameters; the rest are buffers, which no server
-    optimiser steps. ``order`` is a permutation of the clients that settles ties. ``draw`` is a
-    random number for rules that need one. Rounds count from 1. Where these are only some of a
-    federation's clients, ``present`` marks them among all. ``steps`` are each client's effective
-    local steps, and ``controls`` are SCAFFOLD's after this round's training.
+    A model is a flat vector of P weights.
     """
 
     model: Tensor
+    """The global model before the round, of shape (P,)."""
     clients: Tensor
+    """The clients' models after their local training, of shape (K, P)."""
     sizes: np.ndarray
+    """Each client's number of training examples."""
     round: int
+    """The round's number, from 1."""
     order: np.ndarray
+    """A permutation of the clients that settles ties."""
     trainable: int
+    """How many leading weights are parameters. The rest are buffers, which no optimiser steps."""
     draw: int = 0
+    """A random integer, for rules that need one."""
     present: np.ndarray | None = None
+    """A mask over all of the federation's clients that marks the K who took part."""
     steps: Sequence[float] = ()
+    """Each client's effective number of local steps."""
     controls: Tensor | None = None
+    """The clients' control variates after this round's training, if the strategy has any."""
 
     @cached_property
     def distances(self) -> Tensor:
-        """Squared distances between clients, from differences: no cancellation, and symmetric."""
+        """The squared Euclidean distances between the clients' parameters, of shape (K, K)."""
         weights = self.clients[:, : self.trainable].double()
-        upper = _stack([(weights - one).square_().sum(1) for one in weights]).triu()
+        # Squaring differences avoids cancellation, and mirroring one triangle ensures symmetry.
+        upper = _stack([(weights - client).square_().sum(1) for client in weights]).triu()
         return upper + upper.T
 
     def send(self, array: np.ndarray) -> Tensor:
+        """Copy an array to the device that holds the models, without waiting for that device."""
         import torch
 
         return torch.from_numpy(array.copy()).to(self.model.device, non_blocking=True)
 
 
 def _stack(rows: list[Tensor]) -> Tensor:
+    """Call ``torch.stack``, importing PyTorch only now."""
     import torch
 
     return torch.stack(rows)
 
 
 class Aggregate(NamedTuple):
-    """A model per coalition; or, where a rule only picks clients, each coalition's pick."""
+    """What an aggregation rule returns: a model for each coalition, and the server's new state.
+
+    Usually ``models`` has a row for each coalition. A rule that only picks one client, as Krum
+    does, gives the clients' models instead, and in ``picks`` the row that each coalition picks.
+    """
 
     models: Tensor
     state: Any = None
     picks: Tensor | None = None
 
     def each(self) -> Tensor:
-        """A model per coalition, either way."""
+        """Return each coalition's model, as a matrix of shape (coalitions, weights)."""
         return self.models if self.picks is None else self.models.index_select(0, self.picks)
 
 
 Rule = Callable[[Any, Updates, np.ndarray], Aggregate]
-"""(state, updates, non-empty coalitions as a boolean C × K matrix). The first state is None."""
+"""An aggregation rule, called with ``(state, updates, members)``.
+
+``state`` is None in the first round. ``members`` is a boolean matrix of shape (coalitions,
+clients), in which no coalition is empty.
+"""
 
 
 def fed_avg(state: Any, updates: Updates, members: np.ndarray) -> Aggregate:
-    """The mean weighted by examples (McMahan et al., 2017)."""
+    """Average each coalition's models, weighted by examples (McMahan et al., 2017)."""
     weights = members * updates.sizes
-    return Aggregate(_mix(updates.send(weights / weights.sum(1, keepdims=True)), updates))
+    return Aggregate(_weighted_sums(updates.send(weights / weights.sum(1, keepdims=True)), updates))
 
 
 def fed_prox(state: Any, updates: Updates, members: np.ndarray, *, proximal_mu: float) -> Aggregate:
@@ -96,7 +115,8 @@ def fed_prox(state: Any, updates: Updates, members: np.ndarray, *, proximal_mu: 
     return fed_avg(state, updates, members)
 
 
-def _mix(weights: Tensor, updates: Updates) -> Tensor:
+def _weighted_sums(weights: Tensor, updates: Updates) -> Tensor:
+    """Return a weighted sum of the clients' models for each row of ``weights``."""
     # In double precision, which also keeps TF32 away from the weights themselves.
     return (weights @ updates.clients.double()).to(updates.clients.dtype)
 
@@ -104,9 +124,14 @@ def _mix(weights: Tensor, updates: Updates) -> Tensor:
 def _server_step(
     updates: Updates, members: np.ndarray, optimiser: Callable[[Tensor], tuple[Tensor, Any]]
 ) -> Aggregate:
-    """Move the parameters by the step that ``optimiser`` makes of the mean update."""
-    models, count = fed_avg(None, updates, members).models, updates.trainable
-    parameters, before = models[:, :count], updates.model[:count]
+    """Move the global model by a server optimiser's step, once for each coalition.
+
+    ``optimiser`` is given the coalitions' mean updates (coalitions, parameters), and returns their
+    steps and its new state. Buffers are only averaged.
+    """
+    models = fed_avg(None, updates, members).models
+    parameters = models[:, : updates.trainable]
+    before = updates.model[: updates.trainable]
     step, state = optimiser(parameters - before)
     parameters.copy_(step).add_(before)
     return Aggregate(models, state)
@@ -120,7 +145,7 @@ def fed_avg_m(
     server_learning_rate: float,
     server_momentum: float,
 ) -> Aggregate:
-    """Server momentum (Hsu et al., 2019)."""
+    """Apply the clients' mean update with momentum on the server (Hsu et al., 2019)."""
 
     def optimiser(delta: Tensor) -> tuple[Tensor, Tensor]:
         velocity = delta if state is None else server_momentum * state + delta
@@ -137,7 +162,11 @@ def scaffold(
     server_learning_rate: float,
     weighted: bool,
 ) -> Aggregate:
-    """The server's side of SCAFFOLD (Karimireddy et al., 2020)."""
+    """Apply the clients' mean update as SCAFFOLD's server does (Karimireddy et al., 2020).
+
+    The mean is weighted by examples if ``weighted`` is set. The new state is the clients' control
+    variates.
+    """
     sizes = updates.sizes if weighted else np.ones_like(updates.sizes)
     return _server_step(
         replace(updates, sizes=sizes),
@@ -147,8 +176,9 @@ def scaffold(
 
 
 def fed_nova(state: Any, updates: Updates, members: np.ndarray) -> Aggregate:
-    """The mean update for one local step, times the mean number of steps (Wang et al., 2020)."""
-    shares, steps = members * updates.sizes, np.array(updates.steps)
+    """Apply the mean update per local step, times the mean number of steps (Wang et al., 2020)."""
+    steps = np.array(updates.steps)
+    shares = members * updates.sizes
     shares = shares / shares.sum(1, keepdims=True)
     weights = updates.send(shares / steps * (shares @ steps)[:, None])
     moves = (updates.clients - updates.model)[:, : updates.trainable].double()
@@ -236,20 +266,25 @@ def _adaptive_step(
 def trimmed_mean(
     state: Any, updates: Updates, members: np.ndarray, *, beta: float | None = None
 ) -> Aggregate:
-    """The unweighted coordinate-wise trimmed mean, or with no ``beta`` the median (Yin, 2018)."""
-    models, clients = [], updates.clients.unbind()
+    """Take the unweighted, coordinate-wise trimmed mean of each coalition's models (Yin, 2018).
+
+    The fraction ``beta`` of the values is cut from each end. Without ``beta``, this is the median.
+    """
+    clients = updates.clients.unbind()
+    models = []
     for coalition in members.tolist():
         rows = list(compress(clients, coalition))
         cut = (len(rows) - 1) // 2 if beta is None else int(beta * len(rows))
-        kept = _sorted(rows)[cut:-cut] if cut else rows
+        kept = _sort_coordinates(rows)[cut:-cut] if cut else rows
         models.append(sum(kept[1:], kept[0]) / len(kept))
     return Aggregate(_stack(models))
 
 
-def _sorted(rows: list[Tensor]) -> list[Tensor]:
-    """Sort each coordinate. For a few rows, a network of minima and maxima is many times faster."""
+def _sort_coordinates(rows: list[Tensor]) -> list[Tensor]:
+    """Sort each coordinate across vectors, so that the first vector returned has the minima."""
     if len(rows) > 16:
         return list(_stack(rows).sort(dim=0).values)
+    # For a few rows, a sorting network of minima and maxima is many times faster.
     rows = list(rows)
     for sweep in range(len(rows)):
         for i in range(sweep % 2, len(rows) - 1, 2):
@@ -265,7 +300,10 @@ def krum(
     num_malicious_nodes: int,
     num_nodes_to_select: int = 1,
 ) -> Aggregate:
-    """The client nearest its neighbours, or the mean of several such (Blanchard et al., 2017)."""
+    """Pick the member of each coalition that is nearest its neighbours (Blanchard et al., 2017).
+
+    With ``num_nodes_to_select`` above 1, average that many such members, weighted by examples.
+    """
     count = members.sum(1)
     clients = np.arange(members.shape[1])
     neighbours = np.minimum(np.maximum(1, count - num_malicious_nodes - 2), count - 1)
@@ -280,23 +318,21 @@ def krum(
         return Aggregate(updates.clients, picks=ranking[:, 0])
     chosen = (ranking.argsort(dim=1) < num_nodes_to_select) & ~outside
     weights = chosen * updates.send(updates.sizes).double()
-    return Aggregate(_mix(weights / weights.sum(1, keepdim=True), updates))
+    return Aggregate(_weighted_sums(weights / weights.sum(1, keepdim=True), updates))
 
 
 def fed_random(
     state: Any, updates: Updates, members: np.ndarray, *, pool: list[dict[str, Any]]
 ) -> Aggregate:
-    """A rule drawn anew each round (Geimer et al., 2026).
+    """Aggregate with a strategy that is drawn from ``pool`` each round (Geimer et al., 2026).
 
-    Every rule keeps a state of its own, which advances only in the rounds that draw it.
+    Every strategy keeps a state of its own, which advances only in the rounds that draw it.
     """
-    states, index = state or {}, updates.draw % len(pool)
-    result = rule_for(_member(pool[index]))(states.get(index), updates, members)
+    states = state or {}
+    index = updates.draw % len(pool)
+    rule = rule_for(Strategy.from_entry(pool[index]))
+    result = rule(states.get(index), updates, members)
     return result._replace(state=states | {index: result.state})
-
-
-def _member(entry: dict[str, Any]) -> Strategy:
-    return Strategy(entry["name"], {key: value for key, value in entry.items() if key != "name"})
 
 
 def rule_name(strategy: Strategy, updates: Updates) -> str:

@@ -1,4 +1,7 @@
-"""Flower strategies inside a sweep, and valuation inside a Flower app. See docs/flower.md."""
+"""Runs Flower strategies inside a sweep, and values clients inside a Flower app.
+
+See docs/flower.md.
+"""
 
 from fedsweep.flower.wrapper import record
 

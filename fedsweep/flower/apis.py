@@ -1,4 +1,4 @@
-"""What valuation needs of Flower's two kinds of strategy, behind one interface.
+"""Puts what valuation needs of Flower's two kinds of strategy behind one interface.
 
 In the Message API a reply is a ``Message`` and a model an ``ArrayRecord``. In the legacy API they
 are a ``(ClientProxy, FitRes)`` pair and ``Parameters``.
@@ -16,7 +16,7 @@ from flwr.serverapp import strategy as messaging
 from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from fedsweep.errors import InputError
-from fedsweep.flower.copies import layers
+from fedsweep.flower.copies import strategy_layers
 
 NAME_KEY = "client-name"
 _PLAIN_METRICS = {
@@ -26,15 +26,20 @@ _PLAIN_METRICS = {
 
 
 class Api(ABC):
+    """The operations on strategies and replies that differ between Flower's two APIs."""
+
     @abstractmethod
     def aggregate(self, strategy: Any, number: int, replies: list[Any], failures: list[Any]) -> Any:
-        """The model that ``strategy`` makes in round ``number``, or None.
+        """Return the model that ``strategy`` makes of the replies in round ``number``, or None.
 
-        It is given copies, since some strategies empty their replies.
+        The strategy is given copies, since some strategies empty their replies.
         """
 
-    def attempt(self, strategy: Any, number: int, replies: list[Any], failures: list[Any]) -> Any:
-        """As ``aggregate``, for a coalition, which may be one that the strategy cannot serve.
+    def try_aggregate(
+        self, strategy: Any, number: int, replies: list[Any], failures: list[Any]
+    ) -> Any:
+        """Aggregate a coalition's replies, or return None if the strategy cannot serve that
+        coalition.
 
         Flower raises ValueError for too few replies, and divides by zero if those that it selects
         have no examples.
@@ -45,80 +50,95 @@ class Api(ABC):
             return None
 
     def use_plain_metrics(self, strategy: Any) -> None:
-        """Give a strategy, and any that it wraps, Flower's own function for clients' metrics."""
-        for layer in layers(strategy):
-            vars(layer).update(
-                {name: f for name, f in _PLAIN_METRICS.items() if name in vars(layer)}
-            )
+        """Make a strategy, and any that it wraps, use Flower's default for the clients' metrics."""
+        for layer in strategy_layers(strategy):
+            for name, function in _PLAIN_METRICS.items():
+                if name in vars(layer):
+                    vars(layer)[name] = function
 
     @abstractmethod
     def fed_avg(self, like: Any) -> Any:
-        """A plain FedAvg that reads the same replies as the strategy ``like``."""
+        """Return a plain FedAvg strategy that reads the same replies as the strategy ``like``."""
 
     @abstractmethod
     def node(self, reply: Any) -> str:
-        """The id that Flower knows the sender by."""
+        """Return the id by which Flower knows the sender of a reply."""
 
     @abstractmethod
     def stated_name(self, reply: Any) -> object | None:
-        """What the sender calls itself."""
+        """Return the ``client-name`` that the sender put in its reply, or None."""
 
     @abstractmethod
     def examples(self, strategy: Any, reply: Any) -> float:
-        """How many the sender trained on."""
+        """Return the number of examples that the sender of a reply trained on."""
 
     @abstractmethod
     def metrics(self, evaluate_fn: Callable[..., Any], number: int, model: Any) -> Any:
-        """What an evaluation function with this API's signature says of a model, by name."""
+        """Score a model with a user's evaluation function, and return its metrics by name."""
 
 
 class MessageApi(Api):
+    """Flower's Message API, whose strategies are in ``flwr.serverapp.strategy``."""
+
     def aggregate(self, strategy: Any, number: int, replies: list[Any], failures: list[Any]) -> Any:
+        """Return the model that ``aggregate_train`` makes of copies of the replies, or None."""
         return strategy.aggregate_train(number, deepcopy(replies + failures))[0]
 
     def fed_avg(self, like: Any) -> Any:
+        """Return a FedAvg that weights by the same key as ``like``, and ignores metrics."""
         return messaging.FedAvg(
             weighted_by_key=weight_key(like), train_metrics_aggr_fn=lambda *_: MetricRecord()
         )
 
     def node(self, reply: Any) -> str:
+        """Return the id of the node that sent a message."""
         return str(reply.metadata.src_node_id)
 
     def stated_name(self, reply: Any) -> object | None:
+        """Return the ``client-name`` in a message's config records, or None."""
         return _lookup(reply.content.config_records, NAME_KEY, None)
 
     def examples(self, strategy: Any, reply: Any) -> float:
-        """One, for a strategy whose clients do not say."""
+        """Return the number by which the strategy weights a reply, or 1 if the reply has none."""
         return float(_lookup(reply.content.metric_records, weight_key(strategy), 1))
 
     def metrics(self, evaluate_fn: Callable[..., Any], number: int, model: Any) -> Any:
+        """Call ``evaluate_fn(round, arrays)`` on a copy of the model, and return its metrics."""
         return evaluate_fn(number, deepcopy(model))
 
 
 class LegacyApi(Api):
+    """Flower's legacy API, whose strategies are in ``flwr.server.strategy``."""
+
     def aggregate(self, strategy: Any, number: int, replies: list[Any], failures: list[Any]) -> Any:
+        """Return the model that ``aggregate_fit`` makes of copies of the results, or None."""
         results = [(proxy, deepcopy(result)) for proxy, result in replies]
         return strategy.aggregate_fit(number, results, list(failures))[0]
 
     def fed_avg(self, like: Any) -> Any:
+        """Return Flower's legacy FedAvg with its defaults."""
         return legacy.FedAvg()
 
     def node(self, reply: Any) -> str:
+        """Return the id of a reply's client proxy."""
         return str(reply[0].cid)
 
     def stated_name(self, reply: Any) -> object | None:
+        """Return the ``client-name`` among a reply's metrics, or None."""
         return reply[1].metrics.get(NAME_KEY)
 
     def examples(self, strategy: Any, reply: Any) -> float:
+        """Return a reply's ``num_examples``."""
         return float(reply[1].num_examples)
 
     def metrics(self, evaluate_fn: Callable[..., Any], number: int, model: Any) -> Any:
+        """Call ``evaluate_fn(round, arrays, config)``, and return its metrics and loss by name."""
         result = evaluate_fn(number, parameters_to_ndarrays(model), {})
         return {**result[1], "loss": result[0]} if isinstance(result, tuple) else result
 
 
 def api_of(kind: object) -> Api:
-    """The API of a strategy class."""
+    """Return the API that a strategy class belongs to, or refuse anything that is no such class."""
     if isinstance(kind, type) and issubclass(kind, messaging.Strategy):
         return MessageApi()
     if isinstance(kind, type) and issubclass(kind, legacy.Strategy):
@@ -129,14 +149,19 @@ def api_of(kind: object) -> Api:
     )
 
 
-def setting(strategy: Any, name: str, default: str) -> str:
-    """A strategy's attribute, or that of the one it wraps, as Flower's privacy wrappers do."""
-    return str(next((getattr(s, name) for s in layers(strategy) if hasattr(s, name)), default))
+def strategy_attribute(strategy: Any, name: str, default: str) -> str:
+    """Return, as text, an attribute of a strategy or of the first wrapped one that has it."""
+    for layer in strategy_layers(strategy):
+        if hasattr(layer, name):
+            return str(getattr(layer, name))
+    return default
 
 
 def weight_key(strategy: Any) -> str:
-    return setting(strategy, "weighted_by_key", "num-examples")
+    """Return the name of the metric by which a Message API strategy weights its clients."""
+    return strategy_attribute(strategy, "weighted_by_key", "num-examples")
 
 
 def _lookup(records: Mapping[str, Any], key: str, default: Any) -> Any:
+    """Return the value of ``key`` in the first record that has it, or else ``default``."""
     return next((record[key] for record in records.values() if key in record), default)

@@ -1,4 +1,4 @@
-"""Copies of a strategy that cannot disturb it, wherever it keeps its state.
+"""Makes copies of a strategy that cannot disturb the original, wherever it keeps its state.
 
 A deep copy leaves out what lives in a class attribute, a global, a closure or a default argument.
 So while a copy works, each such place that the strategy's code names holds the copy's own value.
@@ -22,60 +22,97 @@ _UNSET = ...
 
 
 class Place(NamedTuple):
+    """A variable outside a strategy object, such as a global, that can be read and written."""
+
     read: Callable[[], Any]
     write: Callable[[Any], None]
 
 
-def layers(strategy: Any) -> list[Any]:
-    """A strategy and those that it wraps, as Flower's privacy wrappers do."""
+def strategy_layers(strategy: Any) -> list[Any]:
+    """Return a strategy, followed by any that it wraps, as Flower's privacy wrappers wrap one."""
     inner = vars(strategy).get("strategy")
-    return [strategy, *(layers(inner) if hasattr(inner, "__dict__") else ())]
+    if hasattr(inner, "__dict__"):
+        return [strategy, *strategy_layers(inner)]
+    return [strategy]
 
 
 def outside_places(strategy: Any) -> list[Place]:
-    """The places outside a strategy that its own code for training can reach by name."""
-    kinds = [kind for layer in layers(strategy) for kind in type(layer).__mro__]
-    packages = {kind.__module__.partition(".")[0] for kind in kinds} - {"flwr", "abc", "builtins"}
-    owners: dict[int, Any] = {id(kind): kind for kind in kinds}
-    names, assigned, places = set(_METHODS), set[str](), dict[object, Place]()
+    """Return the variables outside a strategy object that its training code can reach by name."""
+    return _PlaceSearch(strategy).run()
 
-    def is_own(thing: Any) -> bool:
-        name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ or ""
-        file = getattr(sys.modules.get(name), "__file__", None) or sys.prefix
-        installed = file.startswith((sys.prefix, sys.base_prefix)) or name.startswith("fedsweep.")
-        return name.partition(".")[0] in packages or not installed
 
-    def is_data(value: Any) -> bool:
-        """Code is searched in its turn, and so is the class of anything else."""
+class _PlaceSearch:
+    """Follows the names in a strategy's code to the classes, modules and functions they lead to."""
+
+    def __init__(self, strategy: Any) -> None:
+        """Start from the strategy's classes, and from the names of Flower's training methods."""
+        self.layers = strategy_layers(strategy)
+        classes = [base for layer in self.layers for base in type(layer).__mro__]
+        self.packages = {base.__module__.partition(".")[0] for base in classes}
+        self.packages -= {"flwr", "abc", "builtins"}
+        self.owners: dict[int, Any] = {id(base): base for base in classes}
+        """The classes, modules and functions that have been reached, by their ids."""
+        self.names = set(_METHODS)
+        """The attributes and globals that the code reached so far names."""
+        self.assigned: set[str] = set()
+        """Those of the names that the code assigns to."""
+        self.places: dict[object, Place] = {}
+
+    def run(self) -> list[Place]:
+        """Search until a pass finds no new name and no new owner, and return the places found."""
+        while True:
+            before = len(self.names), len(self.owners)
+            for layer in self.layers:
+                for name in self.names & vars(layer).keys():
+                    self._visit(vars(layer)[name])
+            for owner in list(self.owners.values()):
+                if self._is_users_code(owner):
+                    self._search(owner)
+            if (len(self.names), len(self.owners)) == before:
+                return list(self.places.values())
+
+    def _search(self, owner: Any) -> None:
+        """Collect the names that a function uses, and the places in an owner that hold data."""
+        if isinstance(owner, FunctionType):
+            for instruction in _naming_instructions(owner.__code__):
+                self.names.add(instruction.argval)
+                if instruction.opname.startswith("STORE"):
+                    self.assigned.add(instruction.argval)
+        for key, place in _places_of(owner, self.names, self.assigned):
+            if self._visit(place.read()):
+                self.places[key] = place
+
+    def _visit(self, value: Any) -> bool:
+        """Queue a value's code, or its class, to be searched. Return whether the value is data."""
+        # A method or a property stands for its function.
         value = getattr(value, "__func__", getattr(value, "fget", value))
         owner = value if isinstance(value, type | ModuleType | FunctionType) else type(value)
-        owners.setdefault(id(owner), owner)
+        self.owners.setdefault(id(owner), owner)
         return not (owner is value or inspect.isroutine(value) or inspect.isdatadescriptor(value))
 
-    known = None
-    while known != (known := (len(names), len(owners))):
-        for layer in layers(strategy):
-            for name in names & vars(layer).keys():
-                is_data(vars(layer)[name])
-        for owner in filter(is_own, list(owners.values())):
-            for step in _steps(owner.__code__) if isinstance(owner, FunctionType) else ():
-                names.add(step.argval)
-                assigned.update([step.argval] * step.opname.startswith("STORE"))
-            places |= {k: p for k, p in _places_of(owner, names, assigned) if is_data(p.read())}
-    return list(places.values())
+    def _is_users_code(self, owner: Any) -> bool:
+        """Return whether code is in the strategy's own package, or in one that is not installed."""
+        name = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__ or ""
+        file = getattr(sys.modules.get(name), "__file__", None) or sys.prefix
+        installed = file.startswith((sys.prefix, sys.base_prefix)) or name.startswith("fedsweep.")
+        return name.partition(".")[0] in self.packages or not installed
 
 
-def _steps(code: CodeType) -> Iterator[dis.Instruction]:
-    """The instructions that name an attribute or a global."""
-    for step in dis.get_instructions(code):
-        if isinstance(step.argval, CodeType):
-            yield from _steps(step.argval)
-        elif step.opcode in dis.hasname and not step.argval.startswith("__"):
-            yield step
+def _naming_instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield the bytecode instructions, nested ones too, that name an attribute or a global."""
+    for instruction in dis.get_instructions(code):
+        if isinstance(instruction.argval, CodeType):
+            yield from _naming_instructions(instruction.argval)
+        elif instruction.opcode in dis.hasname and not instruction.argval.startswith("__"):
+            yield instruction
 
 
 def _places_of(owner: Any, names: set[str], assigned: set[str]) -> Iterator[tuple[object, Place]]:
-    """Each with a key that is the same however the place is reached."""
+    """Yield the variables that a function, class or module holds under these names.
+
+    A function also holds its closure and its default arguments. Names in ``assigned`` count even if
+    they are not set yet. Each place comes with a key that is the same however the place is reached.
+    """
     if isinstance(owner, FunctionType):
         holders = [(cell, "cell_contents") for cell in owner.__closure__ or ()]
         for holder, name in (*holders, (owner, "__defaults__"), (owner, "__kwdefaults__")):
@@ -83,31 +120,46 @@ def _places_of(owner: Any, names: set[str], assigned: set[str]) -> Iterator[tupl
                 getattr(holder, name)
                 place = Place(partial(getattr, holder, name), partial(setattr, holder, name))
                 yield (id(holder), name), place
-        names = {step.argval for step in _steps(owner.__code__) if "GLOBAL" in step.opname}
-    space = owner.__globals__ if isinstance(owner, FunctionType) else vars(owner)
-    home = owner if isinstance(owner, type) else space
-    for name in names & (space.keys() | assigned):
-        yield (id(home), name), Place(partial(space.get, name, _UNSET), partial(_put, home, name))
+        instructions = _naming_instructions(owner.__code__)
+        names = {
+            instruction.argval for instruction in instructions if "GLOBAL" in instruction.opname
+        }
+    namespace = owner.__globals__ if isinstance(owner, FunctionType) else vars(owner)
+    home = owner if isinstance(owner, type) else namespace
+    for name in names & (namespace.keys() | assigned):
+        yield (
+            (id(home), name),
+            Place(partial(namespace.get, name, _UNSET), partial(_assign, home, name)),
+        )
 
 
-def _put(home: type | dict[str, Any], name: str, value: Any) -> None:
+def _assign(home: type | dict[str, Any], name: str, value: Any) -> None:
+    """Set a variable in a class or a namespace, or delete it if ``value`` is ``_UNSET``."""
     with contextlib.suppress(AttributeError, KeyError):  # It was never set.
         if isinstance(home, dict):
-            home.pop(name) if value is _UNSET else home.update({name: value})
+            if value is _UNSET:
+                del home[name]
+            else:
+                home[name] = value
+        elif value is _UNSET:
+            delattr(home, name)
         else:
-            delattr(home, name) if value is _UNSET else setattr(home, name, value)
+            setattr(home, name, value)
 
 
 @contextlib.contextmanager
-def a_copy(strategy: Any, places: list[Place], shared: Mapping[int, Any]) -> Iterator[Any]:
-    """The copy's open files write nowhere. It keeps the objects that are ``shared``, by their ids.
+def isolated_copy(strategy: Any, places: list[Place], shared: Mapping[int, Any]) -> Iterator[Any]:
+    """Yield a deep copy of a strategy, while each of ``places`` holds a copy of its own value.
 
-    What cannot be copied is an error if the strategy holds it. Elsewhere it is a lock or a
-    connection, which is left in its place.
+    The copy's open files write nowhere. Objects in ``shared``, which is keyed by their ids, are not
+    copied. If the strategy itself holds something that cannot be copied, this raises
+    ``Uncopyable``. In one of the places, such a thing is a lock or a connection, and is left there.
     """
-    values, memo = [place.read() for place in places], dict(shared)
+    values = [place.read() for place in places]
+    attributes = [value for layer in strategy_layers(strategy) for value in vars(layer).values()]
+    memo = dict(shared)
     with contextlib.ExitStack() as stack:
-        for value in (*values, *(v for layer in layers(strategy) for v in vars(layer).values())):
+        for value in values + attributes:
             if isinstance(value, io.IOBase):
                 mode = "w+" if isinstance(value, io.TextIOBase) else "w+b"
                 memo[id(value)] = stack.enter_context(Path(os.devnull).open(mode))

@@ -1,6 +1,5 @@
-"""What a Flower strategy tells its clients. A sweep's clients follow it, or it is refused."""
+"""Reads what a Flower strategy tells its clients, and refuses what a sweep's cannot follow."""
 
-import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,12 +12,12 @@ Sent = dict[str, float | int]
 """Settings of a client's training, by fedsweep's names for them."""
 
 _COUNT = int, lambda x: x >= 1 and x % 1 == 0
-_AMOUNT = float, lambda x: x >= 0
+_NOT_NEGATIVE = float, lambda x: x >= 0
 _SETTINGS: dict[str, tuple[type, Callable[[float], bool]]] = {
-    "lr": _AMOUNT,
+    "lr": _NOT_NEGATIVE,
     "momentum": (float, lambda x: 0 <= x < 1),
-    "weight_decay": _AMOUNT,
-    "proximal_mu": _AMOUNT,
+    "weight_decay": _NOT_NEGATIVE,
+    "proximal_mu": _NOT_NEGATIVE,
     "batch_size": _COUNT,
     "local_epochs": _COUNT,
     "local_steps": _COUNT,
@@ -31,12 +30,16 @@ class Unfollowable(InputError):
     """An instruction that a sweep's clients would have to ignore."""
 
 
-def followed(config: Mapping[str, Any]) -> Sent:
-    """The settings in a message's config."""
+def parse_instructions(config: Mapping[str, Any]) -> Sent:
+    """Return the training settings in a message's config, or refuse an unknown or invalid one.
+
+    A key that only gives the round's number is ignored.
+    """
     sent: Sent = {}
     for key, given in config.items():
         name = key.lower().replace("-", "_")
-        if (name := _OTHER_NAMES.get(name, name)) in _ROUND_NUMBERS:
+        name = _OTHER_NAMES.get(name, name)
+        if name in _ROUND_NUMBERS:
             continue
         if name not in _SETTINGS:
             raise Unfollowable(
@@ -44,19 +47,22 @@ def followed(config: Mapping[str, Any]) -> Sent:
                 f"{', '.join(_SETTINGS)}. To value it with clients of your own, record a real "
                 "federation"
             )
-        (kind, allowed), value = _SETTINGS[name], math.nan
-        with contextlib.suppress(TypeError, ValueError):
+        number_type, allowed = _SETTINGS[name]
+        try:
             value = float(given)
+        except (TypeError, ValueError):
+            value = math.nan
         if not (math.isfinite(value) and allowed(value)):
             raise Unfollowable(f"it sends its clients {key} = {given!r:.40}, which is out of range")
-        sent[name] = kind(value)
+        sent[name] = number_type(value)
     return sent
 
 
 def check_model(arrays: Sequence[np.ndarray], model: Mapping[str, np.ndarray]) -> None:
+    """Refuse the ``arrays`` that a strategy sends its clients unless they equal ``model``."""
     same = len(arrays) == len(model) and all(
-        sent.shape == own.shape and np.allclose(sent, own, equal_nan=True)
-        for sent, own in zip(arrays, model.values(), strict=False)
+        sent.shape == expected.shape and np.allclose(sent, expected, equal_nan=True)
+        for sent, expected in zip(arrays, model.values(), strict=False)
     )
     if not same:
         raise Unfollowable(

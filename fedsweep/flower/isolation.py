@@ -1,4 +1,4 @@
-"""Calling a user's code many times over without leaving a trace."""
+"""Lets a user's code be called many times without adding to the log or advancing random state."""
 
 import contextlib
 import logging
@@ -23,14 +23,20 @@ def isolated() -> Iterator[None]:
         stack.callback(logger.removeFilter, from_elsewhere)
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        if torch := sys.modules.get("torch"):
+        torch = sys.modules.get("torch")  # A Flower app need not use PyTorch.
+        if torch:
             stack.callback(torch.set_rng_state, torch.get_rng_state())
         yield
 
 
 def reseed(seed: int) -> None:
-    """Inside ``isolated``: a strategy that draws noise then draws the same for every coalition."""
+    """Seed the global random generators of Python, NumPy and PyTorch.
+
+    Call this inside ``isolated``. A strategy that draws noise then draws the same for every
+    coalition.
+    """
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         torch.default_generator.manual_seed(seed)

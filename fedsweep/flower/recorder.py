@@ -1,4 +1,4 @@
-"""Playing the round game of a live strategy, on copies of it."""
+"""Scores the coalitions in each round of a live Flower app, using copies of its strategy."""
 
 import logging
 import time
@@ -12,7 +12,7 @@ from fedsweep.builtin_strategies import NEUTRAL_STRATEGY
 from fedsweep.errors import InputError
 from fedsweep.federation.settings import ValuationSettings
 from fedsweep.flower.apis import Api
-from fedsweep.flower.copies import Place, Uncopyable, a_copy, outside_places
+from fedsweep.flower.copies import Place, Uncopyable, isolated_copy, outside_places
 from fedsweep.flower.isolation import isolated, reseed
 from fedsweep.flower.recording import Recording
 from fedsweep.flower.scores import Scores
@@ -20,13 +20,18 @@ from fedsweep.games.rounds import RoundGame, play, why_blind
 from fedsweep.seeds import derive
 
 Names = Mapping[Any, str] | Callable[[Any], object]
+"""Clients' names by node id, or a function that gives a reply's name."""
 
 _log = logging.getLogger("flwr")
 
 
 @dataclass
 class Recorder:
-    """``open`` a round, ``value`` its replies before the real aggregation, and ``close`` it."""
+    """Values and stores the rounds of one live federation.
+
+    In each round, call ``open`` before the clients train, ``value`` on their replies before the
+    real aggregation, and ``close`` after it.
+    """
 
     api: Api
     strategy: Any
@@ -36,62 +41,96 @@ class Recorder:
     valuation: ValuationSettings
     recording: Recording
     _round: int = 0
-    _before: tuple[float, ...] = ()
+    _scores_before: tuple[float, ...] = ()
     _shared: dict[int, Any] = field(default_factory=dict)
     _places: list[Place] = field(default_factory=list)
     _needs_metrics: bool = False
-    _told_blind: bool = False
+    _warned_of_blind_game: bool = False
 
     def open(self, number: int, model: Any) -> None:
+        """Begin round ``number`` by scoring the global model, which is the empty coalition's
+        utility.
+        """
         self._round = number
         with isolated():
             returned = self._evaluate(model)
         self.recording.metrics = self.scores.learn(returned)
-        self._before = self.scores.row(returned)
+        self._scores_before = self.scores.row(returned)
 
     def share(self, connections: list[Any]) -> None:
-        """Name Flower's own objects, which cannot be copied with a strategy that keeps them."""
+        """Mark Flower's own objects as shared, since they cannot be copied with a strategy."""
         self._shared |= {id(connection): connection for connection in connections}
 
     def value(self, replies: list[Any], failures: list[Any]) -> RoundGame:
-        """The game of the clients that replied. Its outcome is still the model before the round."""
-        named = {self._name(reply): reply for reply in replies}
-        if len(named) < len(replies):
-            given = sorted(map(self._name, replies))
-            twice = next(name for name in given if given.count(name) > 1)
-            raise InputError(f"two clients are called {twice!r} in round {self._round}")
+        """Score the coalitions of the clients that replied, and return the round's game.
+
+        The aggregated model has not been scored yet, so the game's outcome is still that of the
+        model before the round.
+        """
+        named = self._replies_by_name(replies)
         if self.recording.diverged:
-            return self._play({}, {}, [])
+            return self._score_coalitions({}, {}, [])
         sizes = {name: self.api.examples(self.strategy, reply) for name, reply in named.items()}
         numbers = self.recording.enrol({name: round(size) for name, size in sizes.items()})
         began = time.perf_counter()
         if self.valuation.rule == "own":
             self._prepare_copies()
         with isolated():
-            game = self._play(numbers, named, failures)
-            if not self._finite(game.utilities):
-                alone = {n: self._worth([named[n]], failures) for n in numbers}
-                sound = {n: k for n, k in numbers.items() if self._finite([alone[n]])}
-                game = self._play(sound, named, failures)
-            if not self._finite(game.utilities):
-                game = self._play({}, {}, [])
+            game = self._finite_game(numbers, named, failures)
         self.recording.seconds += time.perf_counter() - began
-        if left_out := [name for name, k in numbers.items() if k not in game.participants]:
-            _log.warning(
-                "fedsweep: round %d credits nothing to %s, whose models score NaN or infinity",
-                *(self._round, ", ".join(left_out)),
-            )
-        losses = game.utilities[:, self.scores.decisive][:, -1]
-        if not self._told_blind and (cause := why_blind(game.coalitions, losses)):
-            self._told_blind = True
-            _log.error("fedsweep: round %d cannot be paid for: %s", self._round, cause)
+        self._log_problems(game, numbers)
         return game
 
+    def _replies_by_name(self, replies: list[Any]) -> dict[str, Any]:
+        """Return the replies by their clients' names, or refuse two clients of the same name."""
+        named = {self._client_name(reply): reply for reply in replies}
+        if len(named) < len(replies):
+            names = sorted(map(self._client_name, replies))
+            repeated = next(name for name in names if names.count(name) > 1)
+            raise InputError(f"two clients are called {repeated!r} in round {self._round}")
+        return named
+
+    def _finite_game(
+        self, numbers: dict[str, int], replies: dict[str, Any], failures: list[Any]
+    ) -> RoundGame:
+        """Return the round's game, without the clients whose models score NaN or infinity.
+
+        If the remaining clients' game is still not finite, the game has no players.
+        """
+        game = self._score_coalitions(numbers, replies, failures)
+        if not self._all_finite(game.utilities):
+            alone = {name: self._utility([replies[name]], failures) for name in numbers}
+            sound = {name: k for name, k in numbers.items() if self._all_finite([alone[name]])}
+            game = self._score_coalitions(sound, replies, failures)
+        if not self._all_finite(game.utilities):
+            game = self._score_coalitions({}, {}, [])
+        return game
+
+    def _log_problems(self, game: RoundGame, numbers: dict[str, int]) -> None:
+        """Log the clients that a game leaves out and, once, that a game cannot be paid for."""
+        left_out = [name for name, k in numbers.items() if k not in game.participants]
+        if left_out:
+            _log.warning(
+                "fedsweep: round %d credits nothing to %s, whose models score NaN or infinity",
+                self._round,
+                ", ".join(left_out),
+            )
+        if self._warned_of_blind_game:
+            return
+        losses = game.utilities[:, self.scores.decisive][:, -1]
+        cause = why_blind(game.coalitions, losses)
+        if cause:
+            self._warned_of_blind_game = True
+            _log.error("fedsweep: round %d cannot be paid for: %s", self._round, cause)
+
     def _prepare_copies(self) -> None:
-        """A strategy that has taken on a connection is valued neutrally, and training goes on."""
+        """Find the state outside the strategy, and check that the strategy can still be copied.
+
+        One that has taken on a connection is valued neutrally from now on, and training goes on.
+        """
         self._places = outside_places(self.strategy)
         try:
-            with a_copy(self.strategy, [], self._shared):
+            with isolated_copy(self.strategy, [], self._shared):
                 pass
         except Uncopyable as error:
             self.valuation = replace(self.valuation, rule="neutral")
@@ -99,70 +138,91 @@ class Recorder:
             _log.warning(
                 "fedsweep: the strategy cannot be copied (%s), so from round %d on, FedAvg builds "
                 "the coalitions' models",
-                *(error, self._round),
+                error,
+                self._round,
             )
 
     def close(self, game: RoundGame, model: Any) -> None:
-        """Store the round, given the model that the strategy really made, if any."""
+        """Score the model that the strategy really made, if it made one, and store the round."""
         if self.recording.diverged:
             return
         with isolated():
-            outcome = self._score(model) if model else self._before
-        if self._finite([outcome, self._before]):
+            outcome = self._score(model) if model else self._scores_before
+        if self._all_finite([outcome, self._scores_before]):
             self.recording.add(replace(game, outcome=outcome))
         else:
             _log.warning("fedsweep: the global model scores NaN or infinity, so recording stops")
             self.recording.add(None)
 
-    def _play(
+    def _score_coalitions(
         self, numbers: dict[str, int], replies: dict[str, Any], failures: list[Any]
     ) -> RoundGame:
-        names, method, budget = list(numbers), self.valuation.method, self.valuation.budget or 0
+        """Return the game of the clients in ``numbers``, which maps names to client numbers."""
+        names = list(numbers)
         # Krum gives ties to the earlier reply, so neither arrival nor the alphabet may decide.
         order = sorted(range(len(names)), key=lambda i: derive("ties", self._round, names[i]))
 
         def evaluate(coalitions: np.ndarray) -> np.ndarray:
-            chosen = ([replies[names[i]] for i in order if members[i]] for members in coalitions)
-            return np.array([self._worth(coalition, failures) for coalition in chosen])
+            utilities = []
+            for members in coalitions:
+                members_replies = [replies[names[i]] for i in order if members[i]]
+                utilities.append(self._utility(members_replies, failures))
+            return np.array(utilities)
 
-        played = play(evaluate, len(names), method, budget, derive("coalitions", self._round))
+        budget = self.valuation.budget or 0
+        seed = derive("coalitions", self._round)
+        coalitions, utilities, method = play(
+            evaluate, len(names), self.valuation.method, budget, seed
+        )
         rule = type(self.strategy).__name__ if self.valuation.rule == "own" else NEUTRAL_STRATEGY
-        return RoundGame(tuple(numbers.values()), *played, rule, self._before)
+        return RoundGame(
+            tuple(numbers.values()), coalitions, utilities, method, rule, self._scores_before
+        )
 
-    def _worth(self, replies: list[Any], failures: list[Any]) -> tuple[float, ...]:
-        """A coalition that has no examples, or gets no model, leaves the model as it was."""
+    def _utility(self, replies: list[Any], failures: list[Any]) -> tuple[float, ...]:
+        """Return the scores of the model that one coalition's replies make.
+
+        A coalition that has no examples, or gets no model, scores as the model before the round.
+        """
         if not any(self.api.examples(self.strategy, reply) for reply in replies):
-            return self._before
+            return self._scores_before
         reseed(derive("rule", self._round))
-        model = self._aggregated(replies, failures)
-        return self._score(model) if model else self._before
+        model = self._aggregate_on_copy(replies, failures)
+        return self._score(model) if model else self._scores_before
 
-    def _aggregated(self, replies: list[Any], failures: list[Any]) -> Any:
-        """The user's function for the clients' metrics may log them, so copies do without it."""
+    def _aggregate_on_copy(self, replies: list[Any], failures: list[Any]) -> Any:
+        """Return the model that a copy of the strategy, or FedAvg, makes of replies, or None."""
         if self.valuation.rule != "own":
-            return self.api.attempt(self.api.fed_avg(self.strategy), self._round, replies, failures)
+            return self.api.try_aggregate(
+                self.api.fed_avg(self.strategy), self._round, replies, failures
+            )
         try:
-            with a_copy(self.strategy, self._places, self._shared) as server:
+            with isolated_copy(self.strategy, self._places, self._shared) as server:
+                # The user's function for the clients' metrics may log them, so copies do without.
                 if not self._needs_metrics:
                     self.api.use_plain_metrics(server)
-                return self.api.attempt(server, self._round, replies, failures)
+                return self.api.try_aggregate(server, self._round, replies, failures)
         except LookupError:  # Its own code reads what that function returns.
             if self._needs_metrics:
                 raise
             self._needs_metrics = True
-            return self._aggregated(replies, failures)
+            return self._aggregate_on_copy(replies, failures)
 
-    def _finite(self, rows: Any) -> bool:
+    def _all_finite(self, rows: Any) -> bool:
+        """Return whether the main score and the loss are finite in every row of scores."""
         return bool(np.isfinite(np.asarray(rows)[:, self.scores.decisive]).all())
 
     def _score(self, model: Any) -> tuple[float, ...]:
+        """Return a model's scores, in the order of the game's columns."""
         return self.scores.row(self._evaluate(model))
 
     def _evaluate(self, model: Any) -> Any:
+        """Return the result of the user's evaluation function on a model, under a fixed seed."""
         reseed(derive("evaluation"))
         return self.api.metrics(self.evaluate_fn, self._round, model)
 
-    def _name(self, reply: Any) -> str:
+    def _client_name(self, reply: Any) -> str:
+        """Return a client's name: from ``names``, or else from its reply, or else its node id."""
         node = self.api.node(reply)
         if callable(self.names):
             name = self.names(reply)

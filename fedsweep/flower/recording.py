@@ -1,4 +1,4 @@
-"""A real federation's rounds, kept as one run of a sweep folder."""
+"""Stores a real federation's rounds as one run in a sweep folder."""
 
 import contextlib
 import secrets
@@ -18,10 +18,12 @@ from fedsweep.tracking.address import trust_address
 
 
 class Recording:
-    """Whole after every round, so a federation that stops keeps what it has played.
+    """The stored results of one live federation.
 
-    The folder is claimed when the first client has replied. Until then nothing is written, and an
-    app that fails as it starts can be started again. With ``append``, the folder may hold others.
+    They are complete after every round, so a federation that stops keeps the rounds that it has
+    played. The folder is claimed when the first client has replied. Until then no result is
+    written, and an app that fails as it starts can be started again. With ``append``, the folder
+    may hold other recordings.
     """
 
     def __init__(
@@ -32,28 +34,41 @@ class Recording:
         paid: str = "accuracy",
         append: bool = False,
     ) -> None:
-        self.folder, self.settings, self.append = Record(folder).folder, settings, append
+        """Check that the folder can take this recording.
+
+        ``paid`` is the metric that payouts use.
+        """
+        self.folder = Record(folder).folder
+        self.settings = settings
+        self.append = append
         self.manifest = manifest
         self.run_id = secrets.token_hex(8)
         self.sizes: dict[str, int] = {}
         """Each client's latest number of examples, in the order of client numbers."""
-        self.paid, self.metrics = paid, DEFAULT_METRICS
-        """The metric that payouts use, and all that the games have a column for."""
+        self.paid = paid
+        self.metrics = DEFAULT_METRICS
+        """The metrics that the games have a column for."""
         self.games: list[RoundGame] = []
-        self.diverged, self.seconds = False, 0.0
+        self.diverged = False
+        self.seconds = 0.0
         self.ended: bool | None = None
         """None unless Flower says when the federation starts and ends."""
         self._file: Path | None = None
         self._refuse_if_taken(Record(self.folder))
-        with self._lock():
+        with self._lock():  # This fails now if a sweep is running in the folder.
             pass
 
     def _lock(self) -> contextlib.AbstractContextManager[None]:
-        """Other recordings and ``rename`` hold it for a moment, but a sweep would for long."""
+        """Return a lock on the folder, which waits only where other recordings may hold it.
+
+        Other recordings and ``rename`` hold the lock for a moment, but a sweep would hold it for
+        long.
+        """
         record = Record(self.folder)
         return record.exclusive(".lock") if self.append or self._file else record.lock()
 
     def _refuse_if_taken(self, record: Record) -> None:
+        """Refuse a folder with results in it, unless this recording may be appended to them."""
         folder = self.folder
         if not record.exists():
             # Another replicate may have written its first round, and not yet its plan.
@@ -68,34 +83,47 @@ class Recording:
                 f"{folder} already holds results; to add this federation to them as a replicate, "
                 "call record(…, append=True), or else record into another folder"
             )
-        elif (paid := paid_metric(record.plan())) != self.paid:
-            raise InputError(
-                f"the recordings in {folder} pay on {paid!r}, and not on {self.paid!r}"
-            )
+        else:
+            paid = paid_metric(record.plan())
+            if paid != self.paid:
+                raise InputError(
+                    f"the recordings in {folder} pay on {paid!r}, and not on {self.paid!r}"
+                )
 
     def enrol(self, sizes: dict[str, int]) -> dict[str, int]:
-        """The numbers of a round's clients, rising. Newcomers are numbered in order of name."""
+        """Note the sizes of a round's clients, and return their numbers by name, in rising order.
+
+        New clients are numbered in the order of their names.
+        """
         self.sizes |= {name: sizes[name] for name in sorted(sizes, key=in_natural_order)}
         return {name: number for number, name in enumerate(self.sizes) if name in sizes}
 
     def add(self, game: RoundGame | None) -> None:
         """Store the next round or, given None, that the global model has diverged."""
         self.diverged = game is None
-        self.games += [] if game is None else [game]
+        if game is not None:
+            self.games.append(game)
         if not self.sizes:
             return
         row = to_row(
-            *(self.run_id, self.settings, provenance("flower")),
-            *(list(self.sizes), list(self.sizes.values()), self.settings.get("classes")),
-            *(self.games, self.diverged, self.metrics),
+            self.run_id,
+            self.settings,
+            provenance("flower"),
+            list(self.sizes),
+            list(self.sizes.values()),
+            self.settings.get("classes"),
+            self.games,
+            self.diverged,
+            self.metrics,
             extras={"seconds": [0, self.seconds]},
         )
         with self._lock():
             record = Record(self.folder)
             if self._file is None:
                 self._refuse_if_taken(record)
-            played = len(self.games) + self.diverged
-            old, self._file = self._file, record.write_recording(played, to_frame([row]))
+            played = len(self.games) + 1 if self.diverged else len(self.games)
+            old = self._file
+            self._file = record.write_recording(played, to_frame([row]))
             self._write_plan(record)
             if old is not None:
                 old.unlink(missing_ok=True)
@@ -103,40 +131,50 @@ class Recording:
                 trust_address(record)
 
     def end(self) -> None:
-        """The federation has run all its rounds."""
+        """Note in the plan that the federation has run all its rounds."""
         self.ended = True
         if self._file is not None:
             with self._lock():
                 self._write_plan(Record(self.folder))
 
     def _write_plan(self, record: Record) -> None:
-        """A replicate is numbered among those of its strategy. The first names the dataset."""
-        schema = {"run_id": pl.String, "shard": pl.String, **PLAN_SCHEMA, "ended": pl.Boolean}
+        """Write the folder's manifest and plan, with this recording's row added or brought up to
+        date.
+        """
         manifest: dict[str, Any] = {"kind": "horizontal", "name": self.folder.name}
         rows = []
         if record.exists():
-            manifest = {k: v for k, v in record.manifest.items() if k in (*manifest, "tracking")}
+            kept = ("kind", "name", "tracking")
+            manifest = {key: value for key, value in record.manifest.items() if key in kept}
             rows = record.plan().to_dicts()
         manifest |= self.manifest
-        plan, strategy = {row["run_id"]: row for row in rows}, self.settings["strategy"]["name"]
-        plan.setdefault(
-            self.run_id,
-            {
-                "run_id": self.run_id,
-                "shard": "recording",
-                "dataset": rows[0]["dataset"] if rows else manifest["name"],
-                "origin": "recorded",
-                "seed": 0,
-                "strategy": strategy,
-                "algorithm": strategy,
-                "replicate": sum(row["strategy"] == strategy for row in rows),
-                **USUAL,
-            },
-        ).update(
+        plan = {row["run_id"]: row for row in rows}
+        if self.run_id not in plan:
+            plan[self.run_id] = self._new_plan_row(rows, manifest)
+        plan[self.run_id].update(
             rounds=len(self.games),
             clients=len(self.sizes),
             ended=self.ended,
             valuation=self.settings["valuation"]["rule"],
         )
+        schema = {"run_id": pl.String, "shard": pl.String, **PLAN_SCHEMA, "ended": pl.Boolean}
         columns = {name: [row.get(name) for row in plan.values()] for name in schema}
         record.write_plan(manifest, paying_on(pl.DataFrame(columns, schema), self.paid))
+
+    def _new_plan_row(self, rows: list[dict[str, Any]], manifest: dict[str, Any]) -> dict[str, Any]:
+        """Return this recording's first row of the plan, given the ``rows`` of earlier recordings.
+
+        A replicate is numbered among those of its strategy. The first recording names the dataset.
+        """
+        strategy = self.settings["strategy"]["name"]
+        return {
+            "run_id": self.run_id,
+            "shard": "recording",
+            "dataset": rows[0]["dataset"] if rows else manifest["name"],
+            "origin": "recorded",
+            "seed": 0,
+            "strategy": strategy,
+            "algorithm": strategy,
+            "replicate": sum(row["strategy"] == strategy for row in rows),
+            **USUAL,
+        }

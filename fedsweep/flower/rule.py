@@ -1,4 +1,4 @@
-"""Any Flower strategy class as a pure aggregation rule.
+"""Turns any Flower strategy class into a pure aggregation rule, for use in a sweep.
 
 The server state is the pickled strategy. Every coalition is aggregated by a fresh copy of it, so
 valuation cannot advance its moments.
@@ -22,8 +22,8 @@ from torch import Tensor
 from fedsweep.errors import InputError, explain, unknown
 from fedsweep.federation.settings import Strategy, Training
 from fedsweep.federation.strategies import Aggregate, Updates
-from fedsweep.flower.apis import LegacyApi, api_of, setting
-from fedsweep.flower.copies import a_copy, outside_places
+from fedsweep.flower.apis import LegacyApi, api_of, strategy_attribute
+from fedsweep.flower.copies import isolated_copy, outside_places
 from fedsweep.flower.instructions import Sent, Unfollowable
 from fedsweep.flower.isolation import isolated, reseed
 from fedsweep.flower.standins import LegacyClients, MessageClients, Weights
@@ -31,13 +31,15 @@ from fedsweep.training.models import MLP
 from fedsweep.training.network import Network
 
 _ROUNDS_TRIED = 200
+"""The most rounds for which a strategy is watched, to see how it treats its clients."""
 
 
 @dataclass(frozen=True)
 class FlowerRule:
-    """The strategy sees trainable parameters only; buffers are averaged by examples.
+    """An aggregation rule that is computed by a Flower strategy.
 
-    A coalition of which it makes no model keeps the model from before the round.
+    The strategy sees only trainable parameters, and buffers are averaged by examples. A coalition
+    of which it makes no model keeps the model from before the round.
     """
 
     strategy: Strategy
@@ -48,69 +50,87 @@ class FlowerRule:
     def asks(
         self, state: bytes | None, model: Tensor, number: int, draw: int, clients: int
     ) -> dict[int, Sent]:
-        """The clients that it samples for a round, and the settings that it sends to each.
+        """Return the settings that the strategy sends each client that it samples in round
+        ``number``.
 
-        It does the same again when it aggregates them.
+        ``draw`` seeds the sampling, so the strategy samples the same clients again when it
+        aggregates.
         """
         with isolated():
-            return self._configured(state, model, number, draw, clients)[2]
+            return self._configure_round(state, model, number, draw, clients)[2]
 
-    def _configured(
+    def _configure_round(
         self, state: bytes | None, model: Tensor, number: int, draw: int, count: int
     ) -> tuple[Any, LegacyClients | MessageClients, dict[int, Sent]]:
+        """Build or unpickle the strategy, and let it configure round ``number`` for ``count``
+        clients.
+
+        Return the strategy, the stand-in clients, and the settings that each sampled client is
+        sent.
+        """
         reseed(draw)
-        before = _weights(self.network, model)
-        server = _build(self.strategy, before) if state is None else pickle.loads(state)
+        before = _parameters_by_name(self.network, model)
+        server = _build_strategy(self.strategy, before) if state is None else pickle.loads(state)
         legacy = isinstance(api_of(type(server)), LegacyApi)
         clients = LegacyClients(count) if legacy else MessageClients(count, self.lr)
         return server, clients, clients.configure(server, number, before)
 
     def __call__(self, state: bytes | None, updates: Updates, members: np.ndarray) -> Aggregate:
-        names, number = list(_weights(self.network, updates.model)), updates.round
-        among = np.ones(len(updates.sizes), bool) if updates.present is None else updates.present
-        nodes = np.flatnonzero(among).tolist()
+        """Return each coalition's model, and the pickled strategy after the last coalition."""
+        names = list(_parameters_by_name(self.network, updates.model))
+        took_part = updates.present
+        if took_part is None:
+            took_part = np.ones(len(updates.sizes), bool)
+        client_numbers = np.flatnonzero(took_part).tolist()
         with isolated(), _cheap_collections():
-            server, clients, asked = self._configured(
-                state, updates.model, number, updates.draw, len(among)
+            server, clients, asked = self._configure_round(
+                state, updates.model, updates.round, updates.draw, len(took_part)
             )
             api = api_of(type(server))
-            replies = {
-                k: clients.reply(
-                    server, nodes[k], _weights(self.network, _sent(server, updates, k)), int(size)
-                )
-                for k, size in zip(
-                    updates.order.tolist(), updates.sizes[updates.order], strict=True
-                )
-                if nodes[k] in asked
-            }
-            configured, models = cloudpickle.dumps(server), []
+            replies = {}
+            for k in updates.order.tolist():
+                if client_numbers[k] in asked:
+                    weights = _parameters_by_name(self.network, _model_sent(server, updates, k))
+                    size = int(updates.sizes[k])
+                    replies[k] = clients.reply(server, client_numbers[k], weights, size)
+            configured = cloudpickle.dumps(server)
+            models = []
             for coalition in members:
-                server, present = pickle.loads(configured), [k for k in replies if coalition[k]]
-                aggregate = api.aggregate if len(present) == len(asked) else api.attempt
+                server = pickle.loads(configured)
+                present = [k for k in replies if coalition[k]]
+                # A strategy may fail on a part of its clients, but not on all that it asked.
+                aggregate = api.aggregate if len(present) == len(asked) else api.try_aggregate
                 reseed(updates.draw + 1)
-                model = present and aggregate(server, number, [replies[k] for k in present], [])
-                models.append(
-                    _flat(clients.arrays(model, names), updates, present)
-                    if model
-                    else updates.model
-                )
+                model = None
+                if present:
+                    model = aggregate(server, updates.round, [replies[k] for k in present], [])
+                if model:
+                    models.append(_flat_model(clients.arrays(model, names), updates, present))
+                else:
+                    models.append(updates.model)
         return Aggregate(torch.stack(models), cloudpickle.dumps(server))
 
 
-def _sent(server: Any, updates: Updates, client: int) -> Tensor:
-    """A client's model. Flower's clipping divides by an update's length, so for it an update of
-    nothing, as a free rider's, moves the largest weight by the least step that a float has.
+def _model_sent(server: Any, updates: Updates, client: int) -> Tensor:
+    """Return the flat model that a client sends the strategy ``server``.
+
+    Flower's clipping divides by an update's length. So for a strategy that clips, an update of
+    zero, such as a free rider's, moves the largest weight by the least step that a float has.
     """
     model = updates.clients[client]
-    if setting(server, "clipping_norm", "") and torch.equal(model, updates.model):
-        model, largest = model.clone(), model[: updates.trainable].abs().argmax()
+    if strategy_attribute(server, "clipping_norm", "") and torch.equal(model, updates.model):
+        largest = model[: updates.trainable].abs().argmax()
+        model = model.clone()
         model[largest] = model[largest].nextafter(model.new_zeros(()))
     return model
 
 
 @contextmanager
 def _cheap_collections() -> Iterator[None]:
-    """Bulyan collects garbage for every reply, which takes 0.2 s beside PyTorch's objects."""
+    """Hide existing objects from the garbage collector for the length of the block.
+
+    Flower's Bulyan collects garbage for every reply, which takes 0.2 s beside PyTorch's objects.
+    """
     gc.collect(1)
     gc.freeze()
     try:
@@ -119,12 +139,14 @@ def _cheap_collections() -> Iterator[None]:
         gc.unfreeze()
 
 
-def _weights(network: Network, model: Tensor) -> Weights:
+def _parameters_by_name(network: Network, model: Tensor) -> Weights:
+    """Return the trainable parameters in a flat model, as NumPy arrays by name."""
     parts = zip(network.names, network.split(model.cpu()), np.cumsum(network.lengths), strict=True)
     return {name: part.numpy() for name, part, end in parts if end <= network.trainable}
 
 
-def _flat(arrays: list[np.ndarray], updates: Updates, present: list[int]) -> Tensor:
+def _flat_model(arrays: list[np.ndarray], updates: Updates, present: list[int]) -> Tensor:
+    """Join a strategy's arrays and the ``present`` clients' mean buffers into a flat model."""
     parameters = updates.send(np.concatenate(arrays, axis=None, dtype=np.float32))
     if len(parameters) != updates.trainable:
         raise InputError(
@@ -135,82 +157,94 @@ def _flat(arrays: list[np.ndarray], updates: Updates, present: list[int]) -> Ten
     return torch.cat([parameters, buffers.float()])
 
 
-def _build(strategy: Strategy, model: Weights) -> Any:
-    kind, args = pkgutil.resolve_name(strategy.name), dict(strategy.args)
-    legacy = isinstance(api_of(kind), LegacyApi)
-    accepted, open_ended = _arguments(kind)
-    if not open_ended:
-        for key in args.keys() - set(accepted):
-            raise unknown("argument", key, accepted)
+def _build_strategy(strategy: Strategy, model: Weights) -> Any:
+    """Import and construct a Flower strategy and any that it wraps, for this initial model."""
+    strategy_class = pkgutil.resolve_name(strategy.name)
+    args = dict(strategy.args)
+    legacy = isinstance(api_of(strategy_class), LegacyApi)
+    accepted, open_ended = _accepted_arguments(strategy_class)
+    unexpected = [key for key in args if key not in accepted]
+    if unexpected and not open_ended:
+        raise unknown("argument", unexpected[0], accepted)
     if strategy.inner:
-        args["strategy"] = _build(strategy.inner, model)
+        args["strategy"] = _build_strategy(strategy.inner, model)
     if legacy and "initial_parameters" in accepted:
         args["initial_parameters"] = ndarrays_to_parameters(list(model.values()))
-    return kind(**args)
+    return strategy_class(**args)
 
 
-def _arguments(kind: type) -> tuple[list[str], bool]:
-    """The names that a class takes, following ``**kwargs`` up; and whether it may take others."""
+def _accepted_arguments(strategy_class: type) -> tuple[list[str], bool]:
+    """Return the names of a class's arguments, and whether it may take others too.
+
+    Where a constructor has ``**kwargs``, the arguments of its base classes count as well.
+    """
     names: list[str] = []
     open_ended = False
-    for base in kind.__mro__[:-1]:
+    for base in strategy_class.__mro__[:-1]:
         if "__init__" in vars(base):
-            own = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
-            names += [p.name for p in own if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-            if not any(p.kind is p.VAR_KEYWORD for p in own):
+            parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
+            names += [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+            if not any(p.kind is p.VAR_KEYWORD for p in parameters):
                 break
             open_ended = True
     return names, open_ended
 
 
 def with_behaviour(strategy: Strategy, clients: int, rounds: int, lr: float) -> Strategy:
-    """The strategy, marked as leaving clients out and as changing their training if it does.
+    """Return a Flower strategy, marked if it leaves clients out or changes how they train.
 
-    This is what a toy model that never moves shows. A setting that cannot be followed is refused.
+    That is found by letting it configure rounds for a toy model that never moves. A strategy that
+    sends a setting that clients cannot follow is refused.
     """
-    network, asked = MLP((2,), 2), list[dict[int, Sent]]()
-    rule, model = FlowerRule(strategy, network, lr), network.initial(0)
+    network = MLP((2,), 2)
+    rule = FlowerRule(strategy, network, lr)
+    model = network.initial(0)
+    asked_by_round: list[dict[int, Sent]] = []
     try:
         with isolated():
-            server, standins, first = rule._configured(None, model, 1, 0, clients)
-            asked.append(first)
+            server, standins, first = rule._configure_round(None, model, 1, 0, clients)
+            asked_by_round.append(first)
             for number in range(2, min(rounds, _ROUNDS_TRIED) + 1):
-                asked.append(standins.configure(server, number, _weights(network, model)))
+                weights = _parameters_by_name(network, model)
+                asked_by_round.append(standins.configure(server, number, weights))
     except Unfollowable as error:
         raise InputError(f"cannot use the strategy {strategy.name}: {error}") from error
     except Exception:  # Whatever else is wrong with it is for ``check_strategy`` to say.
         pass
-    usual = {"lr": lr, "proximal_mu": strategy.args.get("proximal_mu", 0)}.items()
-    return replace(
-        strategy,
-        samples=any(len(each) < clients for each in asked) or None,
-        instructs=any(sent.items() - usual for each in asked for sent in each.values()) or None,
+    usual = {"lr": lr, "proximal_mu": strategy.args.get("proximal_mu", 0)}
+    samples = any(len(asked) < clients for asked in asked_by_round)
+    instructs = any(
+        sent.items() - usual.items() for asked in asked_by_round for sent in asked.values()
     )
+    # None, unlike False, leaves a run's id as it is.
+    return replace(strategy, samples=samples or None, instructs=instructs or None)
 
 
 def check_strategy(strategy: Strategy, clients: int = 12) -> None:
-    """Build the strategy and try a round of it on a toy model, so that it fails here and early."""
+    """Build a Flower strategy and try a round on a toy model, so that a faulty one fails early."""
     network = MLP((2,), 2)
     rule = FlowerRule(strategy, network)
     models = torch.stack([network.initial(seed) for seed in range(clients + 1)])
     updates = Updates(
         models[0], models[1:], np.full(clients, 10), 1, np.arange(clients), network.trainable
     )
-    with _explained(strategy, ""), isolated():
-        cloudpickle.dumps(server := _build(strategy, _weights(network, updates.model)))
+    with _blaming_strategy(strategy, ""), isolated():
+        server = _build_strategy(strategy, _parameters_by_name(network, updates.model))
+        cloudpickle.dumps(server)
 
-    def twice() -> list[Tensor]:
-        """The same round two times over, leaving no trace in the user's module."""
-        with a_copy(server, outside_places(server), {}):
+    def play_round_twice() -> list[Tensor]:
+        """Return the models of one round played twice, leaving no trace in the user's module."""
+        with isolated_copy(server, outside_places(server), {}):
             return [rule(None, updates, np.ones((1, clients), bool)).models[0] for _ in range(2)]
 
     # A user's class may rightly expect the user's model, so the toy convicts only Flower's own.
-    own = strategy.name.startswith("flwr.")
-    with _explained(strategy, ", whose clients reply with weights and example counts only"):
+    is_flowers = strategy.name.startswith("flwr.")
+    with _blaming_strategy(strategy, ", whose clients reply with weights and example counts only"):
         try:
-            (after, again), (afresh, _) = twice(), twice()
+            after, again = play_round_twice()
+            afresh, _ = play_round_twice()
         except Exception as error:
-            if own or isinstance(error, InputError):
+            if is_flowers or isinstance(error, InputError):
                 raise
             return
     if torch.equal(after, afresh) and not torch.equal(after, again):
@@ -218,14 +252,18 @@ def check_strategy(strategy: Strategy, clients: int = 12) -> None:
             f"{strategy.name} keeps its state in a class attribute or a global, which every "
             "coalition and run would share; keep it in an attribute of self"
         )
-    if own and torch.equal(after, updates.model):
+    if is_flowers and torch.equal(after, updates.model):
         raise InputError(
             f"{strategy.name} makes no model of {clients} clients with these arguments"
         )
 
 
 @contextmanager
-def _explained(strategy: Strategy, context: str) -> Iterator[None]:
+def _blaming_strategy(strategy: Strategy, context: str) -> Iterator[None]:
+    """Turn any error in the block into an ``InputError`` that names the strategy.
+
+    ``context`` is added to the message if the error was not an ``InputError`` already.
+    """
     try:
         yield
     except InputError as error:

@@ -1,4 +1,4 @@
-"""What a Flower app's evaluation returns, as the columns of a game."""
+"""Turns what a Flower app's evaluation function returns into the columns of a game."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -21,13 +21,21 @@ _AN_ERROR = re.compile(
 
 
 def stored_name(key: str) -> str:
-    """A metric's own name, unless an exported table has a column of that name already."""
+    """Return the name under which a metric is stored: its own, or ``metric_NAME`` if that is taken.
+
+    A name is taken if an exported table has such a column, or if polars would read it as a pattern.
+    """
     return f"metric_{key}" if key in _TAKEN or is_setting(key) or key[:1] in "^*" else key
 
 
 @dataclass
 class Scores:
-    """The main score's key and the loss's are ``required``. Any other is NaN if absent."""
+    """The metrics that an app's evaluation function has returned so far, in ``keys``.
+
+    ``required`` has the keys of the main score and of the loss. Any other metric is NaN where it is
+    absent. ``lower_is_better`` lists the metrics that are errors. If it is None, their names
+    decide.
+    """
 
     required: tuple[str, str]
     lower_is_better: Collection[str] | None
@@ -35,26 +43,34 @@ class Scores:
 
     @property
     def decisive(self) -> slice:
-        """The columns that must be finite."""
+        """The columns of the main score and the loss, which must be finite."""
         return slice(len(set(self.required)))
 
     def learn(self, returned: Any) -> dict[str, StoredMetric]:
-        """Add a column for each new number, and describe all columns."""
-        self.row(returned)
+        """Add a column for each new number in an evaluation, and describe all columns by name."""
+        self.row(returned)  # This refuses an evaluation that lacks a required metric.
         numbers = [key for key, value in dict(returned).items() if _is_number(value)]
         self.keys = list(dict.fromkeys([*self.required, *self.keys, *numbers]))[:MOST_METRICS]
-        aliases = dict(zip(("accuracy", "loss"), self.required, strict=True))
         return {
             stored_name(str(key)): StoredMetric(
-                self._is_lower_better(key),
-                aliases=[
-                    name for name in aliases if aliases[name] == key and name not in self.keys
-                ],
+                self._is_lower_better(key), aliases=self._aliases(key)
             )
             for key in self.keys
         }
 
+    def _aliases(self, key: str) -> list[str]:
+        """Return those of the names ``accuracy`` and ``loss`` that are aliases of this metric."""
+        return [
+            alias
+            for alias, required in zip(("accuracy", "loss"), self.required, strict=True)
+            if required == key and alias not in self.keys
+        ]
+
     def row(self, returned: Mapping[str, Any]) -> tuple[float, ...]:
+        """Return an evaluation's numbers in the order of ``keys``.
+
+        An evaluation that lacks the main score or the loss is refused.
+        """
         try:
             given = {key: float(returned[key]) for key in self.required}
         except (LookupError, TypeError, ValueError) as error:
@@ -67,6 +83,7 @@ class Scores:
         return tuple(float(value) if _is_number(value) else np.nan for value in others)  # type: ignore[arg-type]
 
     def _is_lower_better(self, key: str) -> bool:
+        """Return whether lower values of a metric are better."""
         if key == self.required[1] or (key in METRICS and METRICS[key].lower_is_better):
             return True
         if self.lower_is_better is not None:
@@ -75,5 +92,5 @@ class Scores:
 
 
 def _is_number(value: Any) -> bool:
-    """Whether this is a Python number, or a NumPy or PyTorch scalar."""
+    """Return whether a value is a Python number, or a NumPy or PyTorch scalar."""
     return isinstance(value.item() if getattr(value, "ndim", None) == 0 else value, Real)

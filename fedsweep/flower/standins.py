@@ -1,4 +1,4 @@
-"""Stand-ins for a Flower server's clients, for a strategy whose clients the engine has trained.
+"""Stands in for a Flower server's clients, when fedsweep's engine does their training.
 
 Client k is node k + 1. Weights are NumPy arrays by name.
 """
@@ -17,64 +17,79 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedsweep.errors import InputError
-from fedsweep.flower.apis import setting, weight_key
-from fedsweep.flower.instructions import Sent, Unfollowable, check_model, followed
+from fedsweep.flower.apis import strategy_attribute, weight_key
+from fedsweep.flower.instructions import Sent, Unfollowable, check_model, parse_instructions
 
 Weights = dict[str, np.ndarray]
 
 _PATIENCE_SECONDS = 2.5
 
 
-def _too_few(clients: int) -> InputError:
+def _too_few_clients_error(clients: int) -> InputError:
+    """Return the error for a strategy that waits for more clients than there are."""
     return InputError(f"it waits for more than the dataset's {clients} clients; lower its minimum")
 
 
-def _unreachable(*args: object, **kwargs: object) -> NoReturn:
+def _refuse_message(*args: object, **kwargs: object) -> NoReturn:
+    """Refuse a strategy's attempt to send a message to a client by itself."""
     raise InputError("it sends messages of its own, which a sweep's clients cannot answer")
 
 
 class _Grid:
-    send_and_receive = push_messages = pull_messages = _unreachable
+    """A stand-in for the Message API's ``Grid``, which lists nodes but delivers no message."""
+
+    send_and_receive = push_messages = pull_messages = _refuse_message
 
     def __init__(self, clients: int) -> None:
+        """Make a grid of this many clients."""
         self.clients = clients
         self.asked: list[float] = []
 
     def get_node_ids(self) -> list[int]:
+        """Return the ids of all nodes, or refuse a strategy that keeps asking for more."""
         # Flower waits for nodes by asking every second, for ever.
         self.asked.append(time.monotonic())
         if len(self.asked) > 3 and self.asked[-1] - self.asked[0] > _PATIENCE_SECONDS:
-            raise _too_few(self.clients)
+            raise _too_few_clients_error(self.clients)
         return list(range(1, self.clients + 1))
 
 
 class _Proxy(ClientProxy):
-    get_properties = get_parameters = fit = evaluate = reconnect = _unreachable
+    """A stand-in for the legacy API's handle on one client, which delivers no message."""
+
+    get_properties = get_parameters = fit = evaluate = reconnect = _refuse_message
 
     def __init__(self, client: int) -> None:
+        """Make the proxy of the client of this number, from 0."""
         super().__init__(str(client + 1))
         self.node_id = client + 1
 
 
 class _Manager(SimpleClientManager):
+    """A legacy client manager that holds a fixed number of stand-in clients."""
+
     def __init__(self, clients: int) -> None:
+        """Register this many stand-in clients."""
         super().__init__()
         for client in range(clients):
             self.register(_Proxy(client))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A strategy may keep its manager, whose lock cannot be pickled."""
+        """Pickle only the number of clients, since a strategy may keep its manager, which has a
+        lock.
+        """
         return _Manager, (len(self),)
 
     def wait_for(self, num_clients: int, timeout: int = 0) -> bool:
+        """Return True at once, or refuse to wait for more clients than there are."""
         if num_clients > len(self):
-            raise _too_few(len(self))
+            raise _too_few_clients_error(len(self))
         return True
 
 
 @contextmanager
 def _task_identity() -> Iterator[None]:
-    """Outside its runtime, Flower builds no message until these are set."""
+    """Set Flower's run, node and task ids for the block, as it needs them to build messages."""
     unset = [n for n in ("_run_id", "_node_id", "_task_id") if getattr(TaskIdentity, n) is None]
     for name in unset:
         setattr(TaskIdentity, name, 0)
@@ -87,21 +102,30 @@ def _task_identity() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class MessageClients:
+    """Plays the part of ``count`` clients, whose learning rate is ``lr``, in the Message API."""
+
     count: int
     lr: float
 
     def configure(self, strategy: Any, number: int, model: Weights) -> dict[int, Sent]:
-        """Open a round. Returns the clients that are asked to train, and what each is told."""
+        """Let a strategy open round ``number``, and return the settings it sends message sampled
+        client.
+        """
         # Flower passes one record to every round, and its tutorial lowers the rate in place.
         config = vars(strategy).setdefault("_fedsweep_config", ConfigRecord({"lr": self.lr}))
         with _task_identity():
-            sent = list(strategy.configure_train(number, _record(model), config, _Grid(self.count)))
+            sent = list(
+                strategy.configure_train(number, _array_record(model), config, _Grid(self.count))
+            )
+        # Messages often share one content, which is then checked only once.
         contents = {id(message.content): message.content for message in sent}
         told = {key: self._instructions(content, model) for key, content in contents.items()}
-        return {each.metadata.dst_node_id - 1: told[id(each.content)] for each in sent}
+        return {message.metadata.dst_node_id - 1: told[id(message.content)] for message in sent}
 
     def _instructions(self, content: RecordDict, model: Weights) -> Sent:
-        if len(records := content.array_records) > 1:
+        """Check a message's arrays, and return its settings except the usual learning rate."""
+        records = content.array_records
+        if len(records) > 1:
             raise Unfollowable(
                 f"it sends its clients the arrays {', '.join(map(repr, records))}, and a sweep's "
                 "clients take only the model"
@@ -113,39 +137,52 @@ class MessageClients:
             *content.metric_records.values(),
         )
         pairs = (pair for record in settings for pair in record.items())
-        return followed({key: value for key, value in pairs if (key, value) != ("lr", self.lr)})
+        return parse_instructions(
+            {key: value for key, value in pairs if (key, value) != ("lr", self.lr)}
+        )
 
     def reply(self, strategy: Any, client: int, model: Weights, size: int) -> Any:
+        """Return the message in which a client sends back its model and its number of examples."""
         content = RecordDict()
-        content[setting(strategy, "arrayrecord_key", "arrays")] = _record(model)
+        content[strategy_attribute(strategy, "arrayrecord_key", "arrays")] = _array_record(model)
         content["metrics"] = MetricRecord({weight_key(strategy): size})
         metadata = Metadata(0, "", client + 1, 0, "", "", 0.0, 1.0, "train")
         return cast(Any, Message)(content=content, metadata=metadata)
 
     def arrays(self, model: Any, names: list[str]) -> list[np.ndarray]:
+        """Return the arrays of a strategy's aggregated model, in the order of ``names``."""
         return [model[name].numpy() for name in names]
 
 
-def _record(model: Weights) -> ArrayRecord:
+def _array_record(model: Weights) -> ArrayRecord:
+    """Return named NumPy arrays as a Flower ``ArrayRecord``."""
     return ArrayRecord({name: Array(array) for name, array in model.items()})
 
 
 @dataclass(frozen=True)
 class LegacyClients:
+    """Plays the part of ``count`` clients in Flower's legacy API."""
+
     count: int
 
     def configure(self, strategy: Any, number: int, model: Weights) -> dict[int, Sent]:
+        """Let a strategy open round ``number``, and return the settings it sends each sampled
+        client.
+        """
         manager = _Manager(self.count)
         if number == 1:
             strategy.initialize_parameters(manager)
         sent = strategy.configure_fit(number, ndarrays_to_parameters(list(model.values())), manager)
-        for parameters in {id(each.parameters): each.parameters for _, each in sent}.values():
+        distinct = {id(fit.parameters): fit.parameters for _, fit in sent}
+        for parameters in distinct.values():
             check_model(parameters_to_ndarrays(parameters), model)
-        return {proxy.node_id - 1: followed(each.config) for proxy, each in sent}
+        return {proxy.node_id - 1: parse_instructions(fit.config) for proxy, fit in sent}
 
     def reply(self, strategy: Any, client: int, model: Weights, size: int) -> Any:
+        """Return the proxy and the result with which a client sends back its model and its size."""
         parameters = ndarrays_to_parameters(list(model.values()))
         return _Proxy(client), FitRes(Status(Code.OK, ""), parameters, size, {})
 
     def arrays(self, model: Any, names: list[str]) -> list[np.ndarray]:
+        """Return the arrays of a strategy's aggregated model, which are in order already."""
         return parameters_to_ndarrays(model)

@@ -1,4 +1,4 @@
-"""Recording the round games of an existing Flower app."""
+"""Wraps the strategy of an existing Flower app, so that each round's game is recorded."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable
@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, cast
 from fedsweep.errors import InputError, unknown
 from fedsweep.federation.settings import ValuationSettings
 from fedsweep.flower.apis import LegacyApi, api_of
-from fedsweep.flower.copies import Uncopyable, a_copy
+from fedsweep.flower.copies import Uncopyable, isolated_copy
 from fedsweep.flower.recorder import Names, Recorder
 from fedsweep.flower.recording import Recording
 from fedsweep.flower.scores import Scores, stored_name
@@ -34,7 +34,7 @@ def record(
     tracking_uri: str | None = None,
     append: bool = False,
 ) -> S:
-    """A strategy that trains exactly as ``strategy`` does, and records each round in ``folder``.
+    """Return a strategy that trains exactly as ``strategy`` does, and records rounds in ``folder``.
 
     ``evaluate_fn`` scores a model on the server, with Flower's signature for the strategy's API.
     It is called for up to ``budget`` coalitions a round, and every number that it returns is kept.
@@ -45,6 +45,32 @@ def record(
     if isinstance(strategy, type):
         raise InputError(f"record takes a strategy, not its class: write {strategy.__name__}()")
     api = api_of(type(strategy))
+    _check_options(evaluate_fn, names, valuation, classes)
+    check_budget(method, 1, budget)
+    if valuation == "own":
+        _check_copies(strategy)
+
+    rules = ValuationSettings(method, int(budget), valuation)
+    settings = {
+        "strategy": {"name": type(strategy).__name__, "args": _plain_attributes(strategy)},
+        "valuation": {"method": method, "budget": rules.budget, "rule": valuation},
+        "classes": classes,
+    }
+    manifest: dict[str, Any] = {}
+    if name:
+        manifest["name"] = str(name)
+    if tracking_uri:
+        manifest["tracking"] = {"uri": tracking_uri}
+    recording = Recording(folder, manifest, settings, stored_name(accuracy_key), append)
+    logging.getLogger("flwr").info("fedsweep: recording in %s", recording.folder)
+    lower = [lower_is_better] if isinstance(lower_is_better, str) else lower_is_better
+    scores = Scores((accuracy_key, loss_key), lower)
+    recorder = Recorder(api, strategy, evaluate_fn, scores, names, rules, recording)
+    return _with_hooks(strategy, recorder)
+
+
+def _check_options(evaluate_fn: object, names: object, valuation: object, classes: object) -> None:
+    """Refuse arguments of ``record`` that have the wrong type or an unknown value."""
     if not callable(evaluate_fn):
         raise InputError("evaluate_fn must be a function that scores a model on the server")
     if not (names is None or callable(names) or hasattr(names, "items")):
@@ -53,34 +79,29 @@ def record(
         raise unknown("valuation", str(valuation), ("own", "neutral"))
     if classes is not None and not (isinstance(classes, int) and classes >= 2):
         raise InputError(f"classes is a whole number, at least 2, not {classes!r}")
-    check_budget(method, 1, budget)
-    if valuation == "own":
-        _check_copies(strategy)
 
-    kind, rules = type(strategy), ValuationSettings(method, int(budget), valuation)
-    settings = {
-        "strategy": {"name": kind.__name__, "args": _plain_attributes(strategy)},
-        "valuation": {"method": method, "budget": rules.budget, "rule": valuation},
-        "classes": classes,
-    }
-    manifest: dict[str, Any] = {"name": str(name)} if name else {}
-    manifest |= {"tracking": {"uri": tracking_uri}} if tracking_uri else {}
-    recording = Recording(folder, manifest, settings, stored_name(accuracy_key), append)
-    logging.getLogger("flwr").info("fedsweep: recording in %s", recording.folder)
-    lower = [lower_is_better] if isinstance(lower_is_better, str) else lower_is_better
-    scores = Scores((accuracy_key, loss_key), lower)
-    recorder = Recorder(api, strategy, evaluate_fn, scores, names, rules, recording)
-    # A subclass that shares the strategy's attributes, so that its own start(), and whatever else
-    # the app reads or calls, work as before.
-    hooks = (_legacy_hooks if isinstance(api, LegacyApi) else _message_hooks)(strategy, recorder)
-    wrapped: Any = object.__new__(type(kind.__name__, (kind,), {h.__name__: h for h in hooks}))
+
+def _with_hooks(strategy: S, recorder: Recorder) -> S:
+    """Return an object that acts as ``strategy`` does, and calls the recorder in each round.
+
+    It is of a subclass and shares the strategy's attributes, so that the strategy's own
+    ``start()``, and whatever else the app reads or calls, work as before.
+    """
+    if isinstance(recorder.api, LegacyApi):
+        hooks = _legacy_hooks(strategy, recorder)
+    else:
+        hooks = _message_hooks(strategy, recorder)
+    base = type(strategy)
+    subclass = type(base.__name__, (base,), {hook.__name__: hook for hook in hooks})
+    wrapped: Any = object.__new__(subclass)
     wrapped.__dict__ = strategy.__dict__
     return cast(S, wrapped)
 
 
 def _check_copies(strategy: object) -> None:
+    """Refuse a strategy that cannot be copied, since each coalition needs a copy of its own."""
     try:
-        with a_copy(strategy, [], {}):
+        with isolated_copy(strategy, [], {}):
             pass
     except Uncopyable as error:
         raise InputError(
@@ -90,7 +111,10 @@ def _check_copies(strategy: object) -> None:
 
 
 def _plain_attributes(strategy: object) -> dict[str, Any]:
-    """A strategy's numeric and boolean settings. Text is left out: it may hold a path or a key."""
+    """Return a strategy's public attributes that are numbers or booleans.
+
+    Text is left out, since it may hold a path or a secret key.
+    """
     public = ((key, value) for key, value in vars(strategy).items() if not key.startswith("_"))
     return {key: value for key, value in public if isinstance(value, int | float)}
 
@@ -100,12 +124,16 @@ def _plain_attributes(strategy: object) -> dict[str, Any]:
 
 
 def _message_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]]:
+    """Return the methods that override a Message API strategy's, in order to record its rounds."""
+
     def configure_train(self: Any, server_round: int, arrays: Any, config: Any, grid: Any) -> Any:
+        """Score the global model, and then let the strategy configure the round."""
         recorder.open(server_round, arrays)
         recorder.share([grid])
         return strategy.configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(self: Any, server_round: int, replies: Iterable[Any]) -> Any:
+        """Score the coalitions, let the strategy aggregate, and store the round."""
         replies = list(replies)
         failures = sorted((r for r in replies if r.has_error()), key=recorder.api.node)
         game = recorder.value([r for r in replies if not r.has_error()], failures)
@@ -114,6 +142,7 @@ def _message_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]
         return result
 
     def start(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run the federation, and note in the recording whether it reached its end."""
         recorder.recording.ended = False
         result = type(strategy).start(self, *args, **kwargs)
         recorder.recording.end()
@@ -123,7 +152,10 @@ def _message_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]
 
 
 def _legacy_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]]:
+    """Return the methods that override a legacy strategy's, in order to record its rounds."""
+
     def configure_fit(self: Any, server_round: int, parameters: Any, client_manager: Any) -> Any:
+        """Score the global model, and then let the strategy configure the round."""
         recorder.open(server_round, parameters)
         sent = strategy.configure_fit(server_round, parameters, client_manager)
         recorder.share([client_manager, *client_manager.all().values()])
@@ -132,6 +164,7 @@ def _legacy_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]]
         return sent
 
     def aggregate_fit(self: Any, server_round: int, results: Any, failures: Any) -> Any:
+        """Score the coalitions, let the strategy aggregate, and store the round."""
         game = recorder.value(results, failures)
         result = strategy.aggregate_fit(server_round, results, failures)
         recorder.close(game, result[0])

@@ -1,1 +1,1 @@
-"""Sweeps: grids of simulated federations, from their config to their report."""
+"""A sweep is a grid of simulated federations. This package takes it from config to report."""

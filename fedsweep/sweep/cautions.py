@@ -1,4 +1,4 @@
-"""What a sweep will not be able to show, said before it runs."""
+"""Warns, before a sweep runs, of what its results will not be able to show."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,43 +12,67 @@ from fedsweep.sweep.equivalent_strategies import twins
 
 
 def cautions(runs: list[Run]) -> list[str]:
-    """A run's ``group`` starts with its dataset and its point of the grid."""
-    settings: dict[Any, dict[str, Run]] = defaultdict(dict)
-    repeats: dict[Any, set[tuple[Any, ...]]] = defaultdict(set)
+    """Return warnings about equivalent strategies and too few replicates among planned runs."""
+    equivalents = []
+    distinct: set[str] = set()
+    for settings in _settings_by_strategy(runs):
+        repeated = twins(settings)
+        equivalents.append(repeated)
+        distinct |= settings.keys() - repeated.keys()
+    return [*_warn_of_equivalents(equivalents), *_warn_of_few_repeats(runs, len(distinct))]
+
+
+def _settings_by_strategy(runs: list[Run]) -> list[dict[str, dict[str, Any]]]:
+    """Return, for each dataset and point of the grid, one run's settings by strategy label."""
+    settings: dict[Any, dict[str, dict[str, Any]]] = defaultdict(dict)
     for run in runs:
-        spec, group = run.spec, cast(tuple[Any, ...], run.group)
-        settings[group[:2]].setdefault(run.axes["strategy"], run)
-        # Named clients are the same under every seed, so a further seed repeats them too.
-        seed = None if run.axes["origin"] == "named" else spec.seed
-        repeats[spec.dataset, spec.alpha, seed].add((spec.seed, spec.replicate))
-    found = [twins({s: run.spec.settings for s, run in own.items()}) for own in settings.values()]
-    distinct = {
-        s for own, same in zip(settings.values(), found, strict=True) for s in own - same.keys()
-    }
-    return [*_twins(found), *_untestable(list(repeats.values()), len(distinct))]
+        dataset_and_point = cast(tuple[Any, ...], run.group)[:2]
+        if run.axes["strategy"] not in settings[dataset_and_point]:
+            settings[dataset_and_point][run.axes["strategy"]] = run.spec.settings
+    return list(settings.values())
 
 
-def _twins(found: list[dict[str, str]]) -> Iterator[str]:
-    for twin, first in dict.fromkeys(pair for each in found for pair in each.items()):
-        always = all(each.get(twin) == first for each in found)
+def _warn_of_equivalents(equivalents: list[dict[str, str]]) -> Iterator[str]:
+    """Yield a warning for each pair of equivalent strategies.
+
+    Each dict is for one part of the grid, and maps a strategy to the earlier one that it repeats.
+    """
+    pairs = dict.fromkeys(pair for part in equivalents for pair in part.items())
+    for repeat, first in pairs:
+        always = all(part.get(repeat) == first for part in equivalents)
         where = "with these settings" if always else "in part of this grid"
         yield (
-            f"{twin} is the same rule as {first} {where}. Both are run, and the report's averages "
-            "over strategies count them once."
+            f"{repeat} is the same rule as {first} {where}. Both are run, and the report's "
+            "averages over strategies count them once."
         )
 
 
-def _untestable(trials: list[set[tuple[Any, ...]]], strategies: int) -> Iterator[str]:
-    counts = [max(map(len, ({seed for seed, _ in t}, {rep for _, rep in t}))) for t in trials]
-    repeats, pairs = sum(counts) - len(counts), comb(strategies, 2)
+def _warn_of_few_repeats(runs: list[Run], strategies: int) -> Iterator[str]:
+    """Yield a warning if runs are repeated too seldom to compare this many distinct strategies."""
+    repeats = _count_repeats(runs)
+    pairs = comb(strategies, 2)
     if not repeats:
-        tested = ", and no difference between strategies can be tested" * bool(pairs)
+        untested = ", and no difference between strategies can be tested" if pairs else ""
         yield (
-            f"Nothing is repeated on the same clients, so luck cannot be measured{tested}. Set "
-            "replicates: 3 for that."
+            "Nothing is repeated on the same clients, so run-to-run variation cannot be "
+            f"measured{untested}. Set replicates: 3 for that."
         )
     elif too_few(repeats, pairs):
         yield (
             f"With so few replicates, no difference among {counted(pairs, 'pair')} of strategies "
             "could be significant. Add replicates or seeds."
         )
+
+
+def _count_repeats(runs: list[Run]) -> int:
+    """Return how often sets of clients are trained again after their first time, in total."""
+    seeds: dict[Any, set[int]] = defaultdict(set)
+    replicates: dict[Any, set[int]] = defaultdict(set)
+    for run in runs:
+        spec = run.spec
+        # Named clients are the same under every seed, so a further seed repeats them too.
+        partition_seed = None if run.axes["origin"] == "named" else spec.seed
+        clients = spec.dataset, spec.alpha, partition_seed
+        seeds[clients].add(spec.seed)
+        replicates[clients].add(spec.replicate)
+    return sum(max(len(seeds[clients]), len(replicates[clients])) - 1 for clients in seeds)

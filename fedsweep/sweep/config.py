@@ -1,4 +1,4 @@
-"""The horizontal study's config. docs/configuration.md describes every key."""
+"""Parses and checks a horizontal sweep's config. docs/configuration.md describes every key."""
 
 import math
 from collections.abc import Sequence
@@ -33,28 +33,30 @@ from fedsweep.yamlfile import Name, Section, listed
 
 MAX_ROUNDS = 100_000
 MAX_POINTS = 1000
-"""Combinations of the values in ``grid``."""
+"""The most combinations that the values in ``grid`` may have."""
 MAX_UTILITIES = 5_000_000
-"""Coalitions that one run may store, over all its rounds."""
+"""The most coalitions that one run may store, over all its rounds."""
 
 _OneOrMany = BeforeValidator(listed)
-_Lower = BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given)
-_Some = Field(min_length=1)
+_LowerCase = BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given)
+_NotEmpty = Field(min_length=1)
 
 
-def _flat(given: Any, prefix: str = "") -> Any:
+def _flatten_keys(given: Any, prefix: str = "") -> Any:
+    """Turn nested dicts into one dict with dotted keys, as ``{a: {b: 1}}`` into ``{"a.b": 1}``."""
     if not isinstance(given, dict):
         return {prefix[:-1]: given} if prefix else given
-    parts = (_flat(value, f"{prefix}{key}.") for key, value in given.items())
-    return {key: value for part in parts for key, value in part.items()}
+    flat = {}
+    for key, value in given.items():
+        flat.update(_flatten_keys(value, f"{prefix}{key}."))
+    return flat
 
 
-_Dotted = BeforeValidator(_flat)
-"""Nested keys as dotted ones."""
+_Dotted = BeforeValidator(_flatten_keys)
 
 
-def _named(key: str) -> Any:
-    """Let an entry with nothing but its ``key`` be written as a bare word."""
+def _bare_word_is(key: str) -> Any:
+    """Return a validator that reads a bare word as a section with only this ``key``."""
     return BeforeValidator(lambda given: {key: given} if isinstance(given, str) else given)
 
 
@@ -66,9 +68,11 @@ class ScheduleConfig(Section):
     every: int | None = Field(default=None, ge=1)
 
     @model_validator(mode="after")
-    def _keys_apply(self) -> Self:
-        wanted = self.kind in ("exponential", "step"), self.kind == "step"
-        if (bool(self.rate), bool(self.every)) != wanted:
+    def _check_keys_apply(self) -> Self:
+        """Refuse a schedule that lacks a key that its kind needs, or has one too many."""
+        needs_rate = self.kind in ("exponential", "step")
+        needs_every = self.kind == "step"
+        if bool(self.rate) != needs_rate or bool(self.every) != needs_every:
             raise InputError(
                 "a schedule is `constant`, `cosine`, {kind: exponential, rate: R} or "
                 "{kind: step, rate: R, every: ROUNDS}"
@@ -77,23 +81,27 @@ class ScheduleConfig(Section):
 
 
 class TrainingConfig(Section):
-    """Keys left out of a strategy's own ``training`` come from the sweep's."""
+    """A ``training`` section, which says how clients train.
+
+    Keys that a strategy's own section leaves out come from the sweep's.
+    """
 
     model: str | dict[str, Any] | None = None
-    files: Annotated[list[Annotated[str, _Some]], _OneOrMany] | None = None
+    files: Annotated[list[Annotated[str, _NotEmpty]], _OneOrMany] | None = None
     optimizer: Literal["adam", "adamw", "sgd"] | None = None
     lr: float | None = Field(default=None, gt=0)
     momentum: float | None = Field(default=None, ge=0, lt=1)
     batch_size: int | None = Field(default=None, ge=1, le=8192)
     precision: Literal["float32", "tf32", "bf16"] | None = None
     weight_decay: float | None = Field(default=None, ge=0)
-    class_weights: Annotated[str, _Lower] | dict[Name, float] | None = None
-    schedule: Annotated[ScheduleConfig, _named("kind")] | None = None
+    class_weights: Annotated[str, _LowerCase] | dict[Name, float] | None = None
+    schedule: Annotated[ScheduleConfig, _bare_word_is("kind")] | None = None
     local_steps: int | None = Field(default=None, ge=1, le=1_000_000)
 
     @field_validator("class_weights")
     @classmethod
-    def _known_weights(cls, given: Any) -> Any:
+    def _check_class_weights(cls, given: Any) -> Any:
+        """Refuse class weights other than ``none``, ``balanced`` or positive numbers by class."""
         if isinstance(given, str) and given not in ("none", "balanced"):
             raise unknown("class_weights", given, ("none", "balanced", "{CLASS: weight}"))
         if isinstance(given, dict) and min(given.values(), default=0) <= 0:
@@ -102,8 +110,12 @@ class TrainingConfig(Section):
 
     @field_validator("model")
     @classmethod
-    def _known_model(cls, model: Any) -> Any:
-        if model is None or ":" in (call := UserFunction.of(model)).name:
+    def _check_model(cls, model: Any) -> Any:
+        """Return a user's factory as it is given, or a built-in model's name in lower case."""
+        if model is None:
+            return None
+        call = UserFunction.of(model)
+        if ":" in call.name:
             return model
         if call.name.lower() not in ("auto", *MODELS):
             raise unknown("model", call.name, ("auto", *MODELS, "my_module:factory"))
@@ -112,27 +124,36 @@ class TrainingConfig(Section):
         return call.name.lower()
 
     def over(self, base: "TrainingConfig") -> "TrainingConfig":
+        """Return ``base``, with the keys that this section sets in place of its own."""
         return base.model_copy(update={key: value for key, value in self if value is not None})
 
     def training(self) -> Training:
-        """Without what makes no difference. Weights by name still need the dataset's classes."""
-        weights, decay = self.class_weights, self.weight_decay
+        """Return these settings as a ``Training``, leaving out those that make no difference.
+
+        Class weights given by name stay pairs of name and weight, since numbering the classes needs
+        the dataset.
+        """
+        weights: Any = self.class_weights
         if isinstance(weights, dict):
-            weights = tuple(sorted(weights.items()))  # type: ignore[assignment]
+            weights = tuple(sorted(weights.items()))
+        decay = self.weight_decay
         if decay is None and self.optimizer == "adamw":
             decay = 0.01
         model = UserFunction.of(self.model or "auto")
-        settled: dict[str, Any] = {
-            "model": model.name,
-            "model_args": model.args or None,
-            "momentum": self.momentum if self.optimizer == "sgd" else None,
-            "weight_decay": decay or None,
-            "class_weights": None if weights == "none" else weights,
-        }
-        if (schedule := self.schedule) and schedule.kind != "constant" and schedule.rate != 1:
-            settled |= {"schedule": schedule.kind, "schedule_rate": schedule.rate}
-            settled |= {"schedule_every": schedule.every}
-        return Training(**self.model_dump(exclude={"files", "schedule"}) | settled)
+        settings = self.model_dump(exclude={"files", "schedule"})
+        settings.update(
+            model=model.name,
+            model_args=model.args or None,
+            momentum=self.momentum if self.optimizer == "sgd" else None,
+            weight_decay=decay or None,
+            class_weights=None if weights == "none" else weights,
+        )
+        schedule = self.schedule
+        if schedule and schedule.kind != "constant" and schedule.rate != 1:
+            settings.update(
+                schedule=schedule.kind, schedule_rate=schedule.rate, schedule_every=schedule.every
+            )
+        return Training(**settings)
 
 
 _DEFAULT_TRAINING = TrainingConfig(
@@ -141,7 +162,7 @@ _DEFAULT_TRAINING = TrainingConfig(
 
 
 class StrategyConfig(Section):
-    """Any further keys are the strategy's own arguments."""
+    """One entry of ``strategies``. Any further keys are the strategy's own arguments."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -150,7 +171,8 @@ class StrategyConfig(Section):
     training: TrainingConfig | None = None
 
     @model_validator(mode="after")
-    def _valid(self) -> Self:
+    def _check_arguments(self) -> Self:
+        """Refuse an unknown strategy, and arguments that cannot be hashed into a run's id."""
         try:
             digest(vars(self.strategy()))
         except TypeError as error:
@@ -158,109 +180,131 @@ class StrategyConfig(Section):
         return self
 
     def strategy(self) -> Strategy:
+        """Return the strategy with its arguments, which are checked and completed if it is built
+        in.
+        """
         args = dict(self.model_extra or {})
         return Strategy(self.name, args) if ":" in self.name else builtin(self.name, **args)
 
     @property
     def title(self) -> str:
+        """The strategy's label, or its name if it has no label."""
         return self.label or self.strategy().name
 
 
 class ValuationConfig(Section):
+    """The ``valuation`` section: which coalitions are scored, and how their models are built."""
+
     budget: int = Field(default=1024, ge=2, le=65_536)
     method: Literal["regression", "permutation", "gtg"] = "regression"
-    rule: Annotated[list[Literal["own", "neutral", "retrain"]], _OneOrMany, _Some] = ["own"]
+    rule: Annotated[list[Literal["own", "neutral", "retrain"]], _OneOrMany, _NotEmpty] = ["own"]
     measures: Annotated[list[str], _OneOrMany] | None = None
 
     @field_validator("measures")
     @classmethod
-    def _known_measures(cls, given: list[str] | None) -> list[str] | None:
+    def _check_measures(cls, given: list[str] | None) -> list[str] | None:
+        """Return the measures' names, sorted and without repeats, or refuse an unknown one."""
         names = [name if ":" in name else name.lower() for name in given or ()]
-        for name in (name for name in names if ":" not in name and name != "cosine"):
-            raise unknown("measure", name, ("cosine", "my_module:function"))
+        unrecognised = [name for name in names if ":" not in name and name != "cosine"]
+        if unrecognised:
+            raise unknown("measure", unrecognised[0], ("cosine", "my_module:function"))
         return sorted(set(names)) or None
 
     @model_validator(mode="after")
-    def _something_to_measure(self) -> Self:
+    def _check_measures_have_rounds(self) -> Self:
+        """Refuse measures if the sweep only retrains, since no run then has rounds to measure."""
         if self.measures and self.rule == ["retrain"]:
             raise InputError("measures score the rounds of one federation; add the rule own")
         return self
 
 
 class ReportConfig(Section):
-    """What the report and exported tables use where no option is given."""
+    """The ``report`` section: what the report and exported tables use where no option is given."""
 
     utility: Annotated[str, BeforeValidator(metric_name)] | None = None
-    empty: Annotated[str, _Lower] | None = None
-    round_scale: Annotated[str, _Lower] | None = None
-    weights: Annotated[str, _Lower] | None = None
-    negatives: Annotated[str, _Lower] | None = None
-    concept: Annotated[str, _Lower] | None = None
+    empty: Annotated[str, _LowerCase] | None = None
+    round_scale: Annotated[str, _LowerCase] | None = None
+    weights: Annotated[str, _LowerCase] | None = None
+    negatives: Annotated[str, _LowerCase] | None = None
+    concept: Annotated[str, _LowerCase] | None = None
     halting_round: int | None = None
 
     @model_validator(mode="after")
-    def _valid(self) -> Self:
+    def _check_conventions(self) -> Self:
+        """Refuse unknown conventions, without importing any code that they name."""
         Conventions.parse(without_code(self.model_dump()))
         return self
 
 
 class HorizontalConfig(SweepConfig):
-    datasets: Annotated[dict[Name, DatasetConfig], _Some]
-    alphas: Annotated[list[Annotated[float, Field(gt=0, le=1e9)]], _OneOrMany, _Some] | None = None
+    """The whole config of a sweep of horizontal federations."""
+
+    datasets: Annotated[dict[Name, DatasetConfig], _NotEmpty]
+    alphas: Annotated[list[Annotated[float, Field(gt=0, le=1e9)]], _OneOrMany, _NotEmpty] | None = (
+        None
+    )
     seeds: Seeds
     local_epochs: (
-        Annotated[list[Annotated[int, Field(ge=1, le=1000)]], _OneOrMany, _Some] | None
+        Annotated[list[Annotated[int, Field(ge=1, le=1000)]], _OneOrMany, _NotEmpty] | None
     ) = None
-    strategies: Annotated[list[Annotated[StrategyConfig, _named("name")]], _OneOrMany, _Some]
+    strategies: Annotated[
+        list[Annotated[StrategyConfig, _bare_word_is("name")]], _OneOrMany, _NotEmpty
+    ]
     replicates: int = Field(default=1, ge=1, le=100)
     vary_model: bool | None = None
     """Whether each replicate has its own initial model. By default those of named clients do."""
     paired: bool = True
     participation: Annotated[int | float, Field(gt=0, le=MAX_CLIENTS)] | None = None
-    splits: Annotated[list[Annotated[SplitConfig, _named("kind")]], _OneOrMany, _Some] = [
-        SplitConfig(kind="size")
-    ]
-    scenarios: Annotated[list[Annotated[ScenarioConfig, _named("kind")]], _OneOrMany, _Some] = [
-        ScenarioConfig(kind=CLEAN)
-    ]
+    splits: Annotated[
+        list[Annotated[SplitConfig, _bare_word_is("kind")]], _OneOrMany, _NotEmpty
+    ] = [SplitConfig(kind="size")]
+    scenarios: Annotated[
+        list[Annotated[ScenarioConfig, _bare_word_is("kind")]], _OneOrMany, _NotEmpty
+    ] = [ScenarioConfig(kind=CLEAN)]
     training: TrainingConfig = _DEFAULT_TRAINING
     valuation: ValuationConfig = ValuationConfig()
     metrics: (
-        Annotated[list[Annotated[str, BeforeValidator(metric_name)]], _OneOrMany, _Some] | None
+        Annotated[list[Annotated[str, BeforeValidator(metric_name)]], _OneOrMany, _NotEmpty] | None
     ) = None
-    grid: Annotated[dict[str, Annotated[list[Any], _OneOrMany, _Some]], _Dotted] | None = None
+    grid: Annotated[dict[str, Annotated[list[Any], _OneOrMany, _NotEmpty]], _Dotted] | None = None
     report: ReportConfig | None = None
     modules: str | None = None
     tune: TuneConfig | None = None
 
     @field_validator("training")
     @classmethod
-    def _complete(cls, training: TrainingConfig) -> TrainingConfig:
+    def _add_training_defaults(cls, training: TrainingConfig) -> TrainingConfig:
+        """Fill in the keys that the sweep's ``training`` section leaves out."""
         return training.over(_DEFAULT_TRAINING)
 
     def training_for(self, strategy: StrategyConfig) -> TrainingConfig:
+        """Return a strategy's training section, completed by the sweep's."""
         return strategy.training.over(self.training) if strategy.training else self.training
 
     @property
     def epochs(self) -> list[int]:
-        """The values of ``local_epochs``, which ``training.local_steps`` makes needless."""
+        """The values of ``local_epochs``, or ``[1]`` if ``training.local_steps`` replaces them."""
         return self.local_epochs or [1]
 
     @property
     def paid_metric(self) -> str:
+        """The metric that payouts use by default, which is the first that the config lists."""
         return self.metrics[0] if self.metrics else "accuracy"
 
     @property
     def stored_metrics(self) -> tuple[str, ...]:
+        """The names of all metrics that the runs store."""
         return stored_metrics(self.metrics or ())
 
     @property
     def regression(self) -> bool:
+        """Whether the metrics are for regression, and not for classification."""
         return is_regression(self.metrics or ())
 
     def taking_part(self, clients: int) -> int | None:
-        """How many of so many clients train in a round. None if all do."""
-        if (given := self.participation) is None:
+        """Return how many of a dataset's ``clients`` train in each round, or None if all do."""
+        given = self.participation
+        if given is None:
             return None
         if isinstance(given, float) and given <= 1:
             count = max(1, math.floor(given * clients + 0.5))
@@ -274,19 +318,34 @@ class HorizontalConfig(SweepConfig):
         return count if count < clients else None
 
     def valuations(self, clients: int) -> list[ValuationSettings]:
-        method, budget, paid = self.valuation.method, self.valuation.budget, self.paid_metric
+        """Return the valuation settings for each rule, on a dataset with this many clients.
+
+        A game is exact if all of its coalitions fit in the budget, and is sampled otherwise.
+        """
+        method = self.valuation.method
+        budget = self.valuation.budget
         # GTG's tolerance suits a score from 0 to 1.
-        guide = paid if method == "gtg" and paid != "accuracy" and is_fraction(paid) else None
-        found = []
+        guide = None
+        if method == "gtg" and self.paid_metric != "accuracy" and is_fraction(self.paid_metric):
+            guide = self.paid_metric
+        valuations = []
         for rule in self.valuation.rule:
-            players = clients if rule == "retrain" else self.taking_part(clients) or clients
-            sampled = ValuationSettings(method, budget, rule, guide)
-            found.append(ValuationSettings(rule=rule) if 2**players <= budget else sampled)
-        return found
+            if 2 ** self._players(rule, clients) <= budget:
+                valuations.append(ValuationSettings(rule=rule))
+            else:
+                valuations.append(ValuationSettings(method, budget, rule, guide))
+        return valuations
+
+    def _players(self, rule: str, clients: int) -> int:
+        """Return the number of a game's players: all clients if retrained, else one round's."""
+        if rule == "retrain":
+            return clients
+        return self.taking_part(clients) or clients
 
     @field_validator("grid")
     @classmethod
-    def _settings_of_runs(cls, grid: dict[str, list[Any]] | None) -> Any:
+    def _check_grid(cls, grid: dict[str, list[Any]] | None) -> Any:
+        """Refuse a grid that is too large, or has a key that is an axis already or no setting."""
         for key in grid or {}:
             if key in {axis.key for axis in AXES}:
                 raise InputError(f"{key} is an axis already, so give its values outside the grid")
@@ -295,45 +354,59 @@ class HorizontalConfig(SweepConfig):
                     f"{key} is no setting of a run; an axis is {', '.join(GRID_KEYS)}, or a "
                     f"key within {', '.join(GRID_SECTIONS)}, such as training.lr"
                 )
-        if (count := math.prod(map(len, (grid or {}).values()))) > MAX_POINTS:
+        count = math.prod(len(values) for values in (grid or {}).values())
+        if count > MAX_POINTS:
             raise InputError(f"it has {count:,} combinations; the limit is {MAX_POINTS:,}")
         return grid
 
     def _axis_values(self, key: str) -> list[Any]:
-        """What tells an axis's values apart."""
+        """Return the values of the axis with this config key, giving sections by their titles."""
         given = attrgetter(key)(self) or [None]
         values = range(given) if isinstance(given, int) else given
         return [value.title if isinstance(value, Section) else value for value in values]  # type: ignore[attr-defined]
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
+        """Refuse keys that are valid by themselves, but conflict with each other."""
         if not all(dataset.named or dataset.loader for dataset in self.datasets.values()):
-            self.check_dealing()
+            self.check_alphas_given()
         self._check_local_work()
-        axes = {axis.key: self._axis_values(axis.key) for axis in AXES if axis.key}
-        for key, values in (self.grid or {}).items():
-            axes[f"grid.{key}"] = [repr(v) if isinstance(v, dict | list) else v for v in values]
-        check_axes(axes)
-        stored, utility = self.stored_metrics, self.report and self.report.utility
-        if utility not in (None, *stored):
-            raise InputError(f"report.utility is {utility}, so add that to metrics")
-        if self.report:
-            Conventions.parse(self.report.model_dump(), self.paid_metric)
-        weights = (self.training_for(entry).class_weights for entry in self.strategies)
-        if self.regression and any(given not in (None, "none") for given in weights):
-            raise InputError("the metrics score amounts, which have no class_weights")
+        self._check_axes()
+        self._check_metrics()
         for name, dataset in self.datasets.items():
             with about(f"datasets.{name}"):
                 self._check_dataset(name, dataset)
         return self
 
-    def check_dealing(self) -> None:
+    def _check_axes(self) -> None:
+        """Refuse a sweep that has too many runs, or that lists a value of an axis twice."""
+        axes = {axis.key: self._axis_values(axis.key) for axis in AXES if axis.key}
+        for key, values in (self.grid or {}).items():
+            axes[f"grid.{key}"] = [repr(v) if isinstance(v, dict | list) else v for v in values]
+        check_axes(axes)
+
+    def _check_metrics(self) -> None:
+        """Refuse report settings and class weights that do not suit the config's metrics."""
+        stored = self.stored_metrics
+        if self.report:
+            if self.report.utility not in (None, *stored):
+                raise InputError(f"report.utility is {self.report.utility}, so add that to metrics")
+            Conventions.parse(self.report.model_dump(), self.paid_metric)
+        weights = (self.training_for(entry).class_weights for entry in self.strategies)
+        if self.regression and any(given not in (None, "none") for given in weights):
+            raise InputError("the metrics are for regression, which has no class_weights")
+
+    def check_alphas_given(self) -> None:
+        """Refuse a config without ``alphas``. Call this if any dataset must be partitioned."""
         if self.alphas is None:
-            raise InputError("the key 'alphas' is required, to deal a dataset to its clients")
+            raise InputError(
+                "the key 'alphas' is required, to partition a dataset among its clients"
+            )
 
     def _check_local_work(self) -> None:
-        counted = self.training.local_steps or "training.local_steps" in (self.grid or {})
-        if self.local_epochs is None and not counted:
+        """Refuse a config that does not say how long clients train, or says so in two ways."""
+        counts_steps = self.training.local_steps or "training.local_steps" in (self.grid or {})
+        if self.local_epochs is None and not counts_steps:
             raise InputError("the key 'local_epochs' is required, or else training.local_steps")
         if self.training.local_steps and len(self.epochs) > 1:
             raise InputError("training.local_steps takes the place of local_epochs; give only one")
@@ -341,15 +414,16 @@ class HorizontalConfig(SweepConfig):
             raise InputError("without local_epochs, give each dataset rounds, not total_epochs")
 
     def _check_dataset(self, name: str, dataset: DatasetConfig) -> None:
+        """Refuse an unknown dataset, or one whose keys conflict with the rest of the config."""
         if not (dataset.path or dataset.loader or dataset.named):
             if name not in BUILTINS:
                 raise InputError(
                     f"{unknown('dataset', name, BUILTINS)}; or give it a path or a loader"
                 )
             if self.regression:
-                raise InputError("its labels are classes, but the metrics score amounts")
+                raise InputError("its labels are classes, but the metrics are for regression")
         if dataset.positive and self.regression:
-            raise InputError("the metrics score amounts, which have no positive class")
+            raise InputError("the metrics are for regression, which has no positive class")
         for epochs in self.epochs:
             if dataset.total_epochs and dataset.total_epochs % epochs:
                 raise InputError(
@@ -359,11 +433,14 @@ class HorizontalConfig(SweepConfig):
             self.check_clients(dataset, dataset.names)
 
     def check_clients(self, dataset: DatasetConfig, names: Sequence[str]) -> None:
-        """What depends on who a dataset's clients are, which may be known only from its file."""
+        """Refuse games, splits and scenarios that do not suit a dataset whose clients have
+        ``names``.
+
+        Where a column names the clients, this can be called only once the file has been read.
+        """
         rounds = dataset.rounds_at(min(self.epochs))
         for valuation in self.valuations(len(names)):
-            retrains = valuation.rule == "retrain"
-            players = len(names) if retrains else self.taking_part(len(names)) or len(names)
+            players = self._players(valuation.rule, len(names))
             self._check_games(valuation, players, len(names))
             coalitions = valuation.budget or 2**players
             if rounds > MAX_ROUNDS or rounds * coalitions > MAX_UTILITIES:
@@ -371,13 +448,16 @@ class HorizontalConfig(SweepConfig):
                     f"a run has {rounds:,} rounds of {coalitions:,} coalitions; the limits are "
                     f"{MAX_ROUNDS:,} rounds and {MAX_UTILITIES:,} coalitions in all"
                 )
-        for split in () if dataset.named else self.splits:
-            if split.sizes and len(split.sizes) != len(names):
-                raise InputError(f"it has {len(names)} clients, but a split is {split.title}")
+        if not dataset.named:
+            for split in self.splits:
+                if split.sizes and len(split.sizes) != len(names):
+                    raise InputError(f"it has {len(names)} clients, but a split is {split.title}")
         check_axes({"scenarios": [scenario.scenario(names) for scenario in self.scenarios]})
 
     def _check_games(self, valuation: ValuationSettings, players: int, clients: int) -> None:
-        concept = CONCEPTS[chosen := (self.report and self.report.concept) or "shapley"]
+        """Refuse a budget or a solution concept that cannot serve games of so many players."""
+        chosen = (self.report and self.report.concept) or "shapley"
+        concept = CONCEPTS[chosen]
         if valuation.budget:
             from fedsweep.games.estimators import check_budget
 

@@ -1,13 +1,9 @@
-"""The parts of a config that say who the clients are: datasets, splits and scenarios."""
+"""Parses the parts of a config that say who the clients are: datasets, splits and scenarios."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
 from fedsweep.clients.config import ClientsConfig
 from fedsweep.data.partition import SCENARIOS, Scenario, Split
@@ -32,21 +28,26 @@ class DatasetConfig(ClientsConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _all_of_a_loaders_clients(cls, given: Any) -> Any:
-        loads = isinstance(given, dict) and given.get("loader")
-        return {"clients": {"by": "client"}, **given} if loads else given
+    def _default_to_loaders_clients(cls, given: Any) -> Any:
+        """Take all of the clients that a loader names, if the entry has no ``clients`` key."""
+        if isinstance(given, dict) and given.get("loader"):
+            return {"clients": {"by": "client"}, **given}
+        return given
 
     @field_validator("loader")
     @classmethod
-    def _a_call(cls, given: Any) -> Any:
+    def _check_loader(cls, given: Any) -> Any:
+        """Refuse a loader that is not a function's name with plain arguments."""
         if given is not None:
             UserFunction.of(given)
         return given
 
     def _has_one_source(self) -> bool:
+        """Return whether all clients' examples come from one file or one loader."""
         return bool(self.path or self.loader)
 
     def _check_source(self) -> None:
+        """Refuse keys that do not apply to the place that the examples come from."""
         if self.loader:
             for key in ("path", "test", "label", "ignore", "table", "image_size", "within"):
                 if getattr(self, key):
@@ -57,6 +58,7 @@ class DatasetConfig(ClientsConfig):
 
     @model_validator(mode="after")
     def _check_training(self) -> Self:
+        """Refuse an unstandardised table, and require exactly one of the two training lengths."""
         if self.standardize is False and self.label:
             raise InputError("a table's columns are always standardised as they are encoded")
         if (self.rounds is None) == (self.total_epochs is None):
@@ -64,18 +66,23 @@ class DatasetConfig(ClientsConfig):
         return self
 
     def rounds_at(self, local_epochs: int) -> int:
+        """Return the number of rounds, which follows from ``local_epochs`` if epochs are given."""
         return self.rounds or (self.total_epochs or 0) // local_epochs
 
 
 class SplitConfig(Section):
+    """One entry of ``splits``, which says how a training set is partitioned among clients."""
+
     kind: Literal["size", "label", "classes", "explicit"] = "explicit"
     per_client: int | None = Field(default=None, ge=1)
     sizes: list[Annotated[float, Field(gt=0)]] | None = None
 
     @model_validator(mode="after")
-    def _keys_apply(self) -> Self:
-        given = bool(self.sizes), bool(self.per_client)
-        if given != (self.kind == "explicit", self.kind == "classes"):
+    def _check_keys_apply(self) -> Self:
+        """Refuse a split that lacks the key that its kind needs, or has one too many."""
+        needs_sizes = self.kind == "explicit"
+        needs_per_client = self.kind == "classes"
+        if bool(self.sizes) != needs_sizes or bool(self.per_client) != needs_per_client:
             raise InputError(
                 "a split is `size`, `label`, {kind: classes, per_client: N} or "
                 "{sizes: [one number per client]}"
@@ -83,13 +90,17 @@ class SplitConfig(Section):
         return self
 
     def split(self) -> Split:
+        """Return this entry as the ``Split`` that a run's settings hold."""
         return Split(self.kind, tuple(self.sizes or ()), self.per_client)
 
     @property
     def title(self) -> str:
+        """The split's label in plans and reports, such as ``label`` or ``sizes 1:2:3``."""
         if self.per_client:
             return f"classes per_client={self.per_client}"
-        return f"sizes {':'.join(f'{size:g}' for size in self.sizes)}" if self.sizes else self.kind
+        if self.sizes:
+            return "sizes " + ":".join(f"{size:g}" for size in self.sizes)
+        return self.kind
 
 
 _Client = Annotated[Annotated[int, Field(ge=0)] | str, Field(union_mode="left_to_right")]
@@ -103,6 +114,8 @@ else:
 
 
 class ScenarioConfig(Section):
+    """One entry of ``scenarios``, which says which client is corrupted, and how."""
+
     kind: _ScenarioName
     client: _Client | None = None
     rate: float | None = Field(default=None, gt=0, le=1)
@@ -121,16 +134,17 @@ class ScenarioConfig(Section):
         kind = SCENARIOS[self.kind]
         if kind.corrupt is None:
             return Scenario(self.kind)
-        client = self._number(self.client or 0, names)
+        client = self._client_number(self.client or 0, names)
         original = None
         if kind.copies_client:
             first_other = 1 if client == 0 else 0
-            original = self._number(first_other if self.of is None else self.of, names)
+            original = self._client_number(first_other if self.of is None else self.of, names)
             if original == client:
                 raise InputError(f"a client cannot be a {self.kind} of itself")
         return Scenario(self.kind, client, rate=self.rate or kind.default_rate, of=original)
 
-    def _number(self, client: int | str, names: Sequence[str]) -> int:
+    def _client_number(self, client: int | str, names: Sequence[str]) -> int:
+        """Return the number of a client given by number or by name, or refuse an unknown client."""
         if isinstance(client, str):
             if client not in names:
                 raise unknown("client", client, names)
@@ -141,6 +155,7 @@ class ScenarioConfig(Section):
 
     @property
     def title(self) -> str:
+        """The scenario's label in plans and reports, such as ``label_noise client=1 rate=0.3``."""
         given = self.model_dump(exclude_none=True, exclude={"kind"})
         shown = (f"{k}={v}" if isinstance(v, str) else f"{k}={v:g}" for k, v in given.items())
         return " ".join([self.kind, *shown])

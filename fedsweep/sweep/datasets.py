@@ -1,9 +1,8 @@
-"""A config's dataset: where it comes from, and whether it can serve the sweep."""
+"""Opens the datasets that a config names, and checks that they can serve the sweep."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import cast
 
 import polars as pl
 
@@ -42,9 +41,11 @@ def check_model_suits(model: str, shape: tuple[int, ...]) -> None:
 
 @dataclass(frozen=True)
 class DatasetSource:
-    """``content`` is None for a built-in dataset, which is fetched only if there is work.
+    """One of a sweep's datasets, with what planning needs to know about it.
 
-    Named clients have ``sites``, and their ``content`` is one seed's.
+    ``shape`` is that of one example, and ``rows`` counts the training and the test rows.
+    ``content`` is None for a built-in dataset, which is fetched only if there is work. A dataset
+    that names its clients has ``sites``, and its ``content`` is then what seed 0 draws from them.
     """
 
     name: str
@@ -56,33 +57,40 @@ class DatasetSource:
 
     @cached_property
     def dataset(self) -> Dataset:
+        """The examples and labels. A built-in dataset is loaded on first use."""
         return self.content or load_builtin(self.name)
 
     @cached_property
     def shares_by_rows(self) -> list[float] | None:
-        """What ``fedsweep value`` would pay named clients, unless they are too large for it."""
+        """The shares that ``fedsweep value`` would pay the named clients, or None if it cannot.
+
+        It cannot if the clients are not named, are drawn anew for each seed, or are too large.
+        """
         return shares_by_rows(self.sites) if self.sites and not self.sites.draw else None
 
     @property
     def augmentable(self) -> bool:
-        """Whether it holds images of bytes, or of floats within [0, 1]."""
+        """Whether the examples are images of bytes, or of floats within [0, 1]."""
         if self.content is None or self.content.x_train.dtype.kind == "u":
             return True
         x = self.content.x_train
         return bool(x.ndim == 4 and x.min() >= 0 and x.max() <= 1)
 
     def check(self, config: DatasetConfig) -> None:
+        """Refuse a config that asks for more rows or clients than there are, or cannot augment."""
         for key, rows in zip(("train_size", "test_size"), self.rows, strict=True):
-            if (wanted := getattr(config, key) or 0) > rows:
+            wanted = getattr(config, key) or 0
+            if wanted > rows:
                 raise InputError(f"{key} is {wanted:,} but there are {rows:,} rows")
         clients = len(self.dataset.clients if self.sites else config.names)
-        if clients > (rows := config.train_size or self.rows[0]):
-            raise InputError(f"{clients} clients cannot share {rows} training rows")
+        training_rows = config.train_size or self.rows[0]
+        if clients > training_rows:
+            raise InputError(f"{clients} clients cannot share {training_rows} training rows")
         if config.augment and not self.augmentable:
             raise InputError("augment needs images of bytes, or of floats in [0, 1]")
 
     def check_integers(self, precision: str) -> None:
-        """Examples are kept as floats, which must hold each token id exactly."""
+        """Refuse integer examples, such as token ids, that floats of this precision would round."""
         if self.content and self.content.integers:
             most = 2**8 if precision == "bf16" else 2**24 - 1
             if max(abs(x).max() for x in (self.content.x_train, self.content.x_test)) > most:
@@ -92,16 +100,17 @@ class DatasetSource:
                 )
 
     def by_class(self, weights: dict[str, float]) -> tuple[float, ...]:
-        """Weights by a class's name as one for every class, 1 where none is given."""
+        """Turn weights by class name into a weight for each class in order, by default 1."""
         given = {class_number(name, self.dataset.names): value for name, value in weights.items()}
         return tuple(given.get(number, 1.0) for number in range(self.dataset.classes))
 
 
 class DatasetSources:
-    """A study's datasets, each read once. Relative paths start at ``folder``.
+    """Reads a study's datasets, each only once.
 
-    With ``regression`` None, named clients' labels decide that. ``logs`` has what reading found.
-    Loaders are looked for, and called, in ``modules``.
+    Relative paths start at ``folder``. Loaders are looked for, and called, in ``modules``. With
+    ``regression`` None, named clients' labels decide the task. ``spell`` words an option for
+    messages. ``logs`` has the notes and warnings from reading each dataset.
     """
 
     def __init__(
@@ -111,31 +120,58 @@ class DatasetSources:
         spell: Spelling = AS_DATASET_KEY,
         modules: Path | None = None,
     ) -> None:
-        self.modules, self._loaded = modules or folder, dict[str, Dataset | Sites]()
-        self.folder, self.regression, self.spell = folder, regression, spell
-        self.say = cache(Bars().say)
+        """Start with no dataset read."""
+        self.folder = folder
+        self.regression = regression
+        self.spell = spell
+        self.modules = modules or folder
+        self.say = cache(Bars().say)  # The cache prints each line only once.
+        self._loaded: dict[str, Dataset | Sites] = {}
         self._read: dict[tuple[str, str], DatasetSource] = {}
         self.logs: dict[str, Log] = {}
 
     def resolved(self, name: str, config: DatasetConfig) -> DatasetConfig:
-        """Where a loader names clients, a number of clients is how many of those to draw."""
-        if config.loader and not config.named and isinstance(self._call(name, config), Sites):
+        """Return a dataset's config, adjusted if its loader turns out to name the clients.
+
+        A number of ``clients`` then means how many of those to draw.
+        """
+        if (
+            config.loader
+            and not config.named
+            and isinstance(self._call_loader(name, config), Sites)
+        ):
             drawn = {"by": loaders.CLIENT, "draw": str(config.clients)}
             return config.model_copy(update={"clients": drawn})
         return config
 
-    def _call(self, name: str, config: DatasetConfig) -> Dataset | Sites:
-        if (key := repr(loader := UserFunction.of(config.loader or ""))) not in self._loaded:
+    def _call_loader(self, name: str, config: DatasetConfig) -> Dataset | Sites:
+        """Return what a dataset's loader gives, calling it only once for the same arguments."""
+        loader = UserFunction.of(config.loader or "")
+        key = repr(loader)
+        if key not in self._loaded:
             with about(f"datasets.{name}"):
                 self._loaded[key] = loaders.load(loader, self.modules, bool(self.regression))
         return self._loaded[key]
 
     def open(self, name: str, config: DatasetConfig) -> DatasetSource:
-        read = {"path", "test", "label", "positive", "ignore", "table", "image_size", "within"}
-        read |= {"loader", "clients", "random_labels"} if config.named else {"loader"}
-        key = name, config.model_dump_json(include=read)
+        """Return a dataset, reading it on first use, and check it against its config."""
+        # Only these keys change what is read.
+        keys = {
+            "path",
+            "test",
+            "label",
+            "positive",
+            "ignore",
+            "table",
+            "image_size",
+            "within",
+            "loader",
+        }
+        if config.named:
+            keys |= {"clients", "random_labels"}
+        key = name, config.model_dump_json(include=keys)
         if key not in self._read:
-            self._read[key] = self._source(name, config)
+            self._read[key] = self._read_source(name, config)
             for line in self.logs.get(name, Log()).for_terminal():
                 self.say(line)
         source = self._read[key]
@@ -144,9 +180,14 @@ class DatasetSources:
         return source
 
     def positive(self, source: DatasetSource, config: DatasetConfig) -> int | None:
-        """The positive class of a binary task, which F1, AUC and average precision are about."""
+        """Return the number of the positive class, or None unless the task has two classes.
+
+        F1, AUC and average precision are about that class. If the config names none, one is chosen
+        and the user is told.
+        """
         given = config.positives
-        if (dataset := source.content) is None or dataset.classes != 2:
+        dataset = source.content
+        if dataset is None or dataset.classes != 2:
             if given:
                 raise InputError(f"datasets.{source.name}: positive needs exactly two classes")
             return None
@@ -162,34 +203,46 @@ class DatasetSources:
         self.say(f"{source.name}: the positive class is {name!r}; the key `positive` changes that.")
         return dataset.names.index(name)
 
-    def _source(self, name: str, config: DatasetConfig) -> DatasetSource:
+    def _read_source(self, name: str, config: DatasetConfig) -> DatasetSource:
+        """Read a dataset from its loader, its clients' files or its path, unless built in."""
         sites = None
-        if config.loader and isinstance(loaded := self._call(name, config), Sites):
-            with about(f"datasets.{name}"):
-                sites, self.logs[name] = with_draw(loaded, config), Log()
-                check_test_set(sites, content := sites.dataset(0), self.logs[name])
-        elif config.loader and config.named:
-            raise InputError(
-                f"datasets.{name}: its loader returns no {loaders.CLIENT!r}, so give clients, the "
-                "number to deal its examples to"
-            )
-        elif config.loader:
-            content = cast(Dataset, loaded)
+        if config.loader:
+            content, sites = self._from_loader(name, config)
         elif config.named:
             sites, self.logs[name] = read_sites(config, self.folder, self.regression, self.spell)
-            check_test_set(sites, content := sites.dataset(0), self.logs[name])
+            content = sites.dataset(0)
+            check_test_set(sites, content, self.logs[name])
         elif config.path is None:
-            known = BUILTINS[name]
-            rows = known.train_size, known.test_size
-            return DatasetSource(name, None, f"builtin {name}", known.shape, rows)
+            builtin = BUILTINS[name]
+            rows = builtin.train_size, builtin.test_size
+            return DatasetSource(name, None, f"builtin {name}", builtin.shape, rows)
         else:
-            content = self._load(name, self.folder / Path(config.path).expanduser(), config)
+            content = self._load_file(name, self.folder / Path(config.path).expanduser(), config)
         rows = len(content.y_train), len(content.y_test)
-        return DatasetSource(
-            name, content, (sites or content).fingerprint(), content.shape, rows, sites
-        )
+        fingerprint = (sites or content).fingerprint()
+        return DatasetSource(name, content, fingerprint, content.shape, rows, sites)
 
-    def _load(self, name: str, path: Path, config: DatasetConfig) -> Dataset:
+    def _from_loader(self, name: str, config: DatasetConfig) -> tuple[Dataset, Sites | None]:
+        """Return a loader's dataset, with its clients if the loader names them."""
+        loaded = self._call_loader(name, config)
+        if isinstance(loaded, Sites):
+            with about(f"datasets.{name}"):
+                sites = with_draw(loaded, config)
+                self.logs[name] = Log()
+                content = sites.dataset(0)
+                check_test_set(sites, content, self.logs[name])
+            return content, sites
+        if config.named:
+            raise InputError(
+                f"datasets.{name}: its loader returns no {loaders.CLIENT!r}, so give clients, the "
+                "number to partition its examples among"
+            )
+        return loaded, None
+
+    def _load_file(self, name: str, path: Path, config: DatasetConfig) -> Dataset:
+        """Read a dataset to be partitioned: a table if it has a ``label``, or else arrays or
+        images.
+        """
         if config.label is None:
             if path.suffix.lower() in SUFFIXES:
                 raise InputError(

@@ -1,4 +1,4 @@
-"""A config's ``grid``: any setting as a further axis."""
+"""Expands a config's ``grid``, which makes any setting a further axis of the sweep."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -16,20 +16,27 @@ from fedsweep.yamlfile import set_key, validated
 
 @dataclass(frozen=True)
 class Point:
-    """The ``config`` with one value for each key of the grid. ``values`` are as in the plan."""
+    """One combination of the grid's values, with the ``config`` in which they are set.
+
+    ``values`` has them by key, in the form that the plan stores.
+    """
 
     values: dict[str, Any]
     config: HorizontalConfig
 
     def title(self, strategy: str) -> str:
-        """A strategy's label, with those of its own settings that vary."""
-        own = f"strategies.{strategy}."
-        varied = ((key, value) for key, value in self.values.items() if key.startswith(own))
-        return " ".join([strategy, *(f"{k.removeprefix(own)}={as_text(v)}" for k, v in varied)])
+        """Return a strategy's label, followed by those of its own settings that the grid varies."""
+        prefix = f"strategies.{strategy}."
+        varied = [
+            f"{key.removeprefix(prefix)}={as_text(value)}"
+            for key, value in self.values.items()
+            if key.startswith(prefix)
+        ]
+        return " ".join([strategy, *varied])
 
 
 def column(values: list[Any]) -> pl.Series:
-    """An axis's values as the plan holds them: numbers or switches if all are, or else text."""
+    """Return an axis's values as a column of the plan: numbers or booleans if all are, or text."""
     kinds = set(map(type, values))
     if kinds in ({bool}, {int}, {float}, {int, float}):
         return pl.Series(values, strict=False)
@@ -37,14 +44,19 @@ def column(values: list[Any]) -> pl.Series:
 
 
 def points(config: HorizontalConfig) -> list[Point]:
+    """Return a validated config for each combination of the grid's values.
+
+    A config without a grid has one point.
+    """
     if not config.grid:
         return [Point({}, config)]
     base = config.model_dump(mode="json", exclude_none=True, exclude={"grid"})
     titles = [entry.title for entry in config.strategies]
+    # While values are being set, strategies are keyed by title, as the grid's keys name them.
     base["strategies"] = dict(zip(titles, base["strategies"], strict=True))
-    paths = [_path(key, base) for key in config.grid]
+    paths = [_key_path(key, base) for key in config.grid]
     axes = [list(zip(values, column(values), strict=True)) for values in config.grid.values()]
-    found = []
+    grid_points = []
     for chosen in product(*axes):
         content = copy.deepcopy(base)
         for path, (value, _) in zip(paths, chosen, strict=True):
@@ -52,16 +64,18 @@ def points(config: HorizontalConfig) -> list[Point]:
         content["strategies"] = list(content["strategies"].values())
         values = {key: shown for key, (_, shown) in zip(config.grid, chosen, strict=True)}
         where = ", ".join(f"{key} = {as_text(value)}" for key, value in values.items())
-        found.append(Point(values, validated(HorizontalConfig, content, f"grid, at {where}")))
-    return found
+        grid_points.append(Point(values, validated(HorizontalConfig, content, f"grid, at {where}")))
+    return grid_points
 
 
-def _path(key: str, content: dict[str, Any]) -> list[str]:
-    """A dataset's name or a strategy's label may itself hold dots."""
+def _key_path(key: str, content: dict[str, Any]) -> list[str]:
+    """Split a dotted key of the grid into the path of keys that leads to it in ``content``."""
     section, _, rest = key.partition(".")
     if section not in ("datasets", "strategies"):
         return key.split(".")
-    if not (names := [name for name in content[section] if rest.startswith(f"{name}.")]):
+    # A dataset's name or a strategy's label may itself hold dots.
+    names = [name for name in content[section] if rest.startswith(f"{name}.")]
+    if not names:
         raise unknown(f"name in grid.{section}", rest.rpartition(".")[0] or rest, content[section])
     name = max(names, key=len)
     path = rest[len(name) + 1 :].split(".")
@@ -71,13 +85,19 @@ def _path(key: str, content: dict[str, Any]) -> list[str]:
 
 
 def distinct(runs: list[tuple[Any, Run]], keys: list[str]) -> list[Run]:
-    """One run for each identity. Where an axis makes no difference to a run, it has no value."""
-    found: dict[Any, Run] = {}
+    """Return one run for each identity, from pairs of an identity and a run.
+
+    If runs that differ on one of the grid's ``keys`` have the same identity, that key makes no
+    difference to them, and the run that is kept has None for it. A key that changes no run at all
+    is refused.
+    """
+    kept: dict[Any, Run] = {}
     for identity, run in runs:
-        first = found.setdefault(identity, run)
-        if moot := {key: None for key in keys if first.axes[key] != run.axes[key]}:
-            found[identity] = replace(first, axes=first.axes | moot)
+        first = kept.setdefault(identity, run)
+        irrelevant = {key: None for key in keys if first.axes[key] != run.axes[key]}
+        if irrelevant:
+            kept[identity] = replace(first, axes=first.axes | irrelevant)
     for key in keys:
-        if all(run.axes[key] is None for run in found.values()):
+        if all(run.axes[key] is None for run in kept.values()):
             raise InputError(f"grid.{key} changes no run, since all of its values come to the same")
-    return list(found.values())
+    return list(kept.values())

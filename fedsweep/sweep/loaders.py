@@ -1,4 +1,4 @@
-"""A dataset from a function of the user's, which runs on the driver alone."""
+"""Gets a dataset from a user's loader function, which runs on the driver alone."""
 
 import contextlib
 import pkgutil
@@ -17,10 +17,11 @@ from fedsweep.tables.stacking import TEST
 
 _ARRAYS = ("x_train", "y_train", "x_test", "y_test")
 CLIENT = "client"
+"""The optional key under which a loader names the client of each training example."""
 
 
 def load(loader: UserFunction, folder: Path, regression: bool) -> Dataset | Sites:
-    """What the function returns when it is called in ``folder``; ``Sites`` if it names clients."""
+    """Call a user's loader in ``folder``. Return a dataset, or ``Sites`` if it names clients."""
     code = locate(loader.name, folder)
     with about(f"cannot use the loader {loader.name}"):
         try:
@@ -28,19 +29,23 @@ def load(loader: UserFunction, folder: Path, regression: bool) -> Dataset | Site
                 given = pkgutil.resolve_name(loader.name)(**loader.args)
         except Exception as error:  # The user's code can raise anything.
             raise InputError(explain(error)) from error
-        arrays = _arrays(given)
+        arrays = _checked_arrays(given)
         dataset = from_arrays(*(arrays[key] for key in _ARRAYS), regression=regression)
-        return _by_client(dataset, arrays[CLIENT]) if CLIENT in arrays else dataset
+        return _group_by_client(dataset, arrays[CLIENT]) if CLIENT in arrays else dataset
 
 
-def _arrays(given: Any) -> dict[str, np.ndarray]:
+def _checked_arrays(given: Any) -> dict[str, np.ndarray]:
+    """Return a loader's dict with NumPy arrays as values, or refuse one of the wrong form."""
     if not isinstance(given, Mapping):
         raise InputError(
             f"it returned {type(given).__name__}, and must return a dict of {', '.join(_ARRAYS)}"
         )
-    for key in given.keys() - {*_ARRAYS, CLIENT}:
-        raise unknown("key", str(key), (*_ARRAYS, CLIENT))
-    if missing := [key for key in _ARRAYS if key not in given]:
+    allowed = (*_ARRAYS, CLIENT)
+    unexpected = [key for key in given if key not in allowed]
+    if unexpected:
+        raise unknown("key", str(unexpected[0]), allowed)
+    missing = [key for key in _ARRAYS if key not in given]
+    if missing:
         raise InputError(f"its dict lacks {', '.join(missing)}")
     arrays = {}
     for key, values in given.items():
@@ -55,7 +60,8 @@ def _arrays(given: Any) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _by_client(dataset: Dataset, clients: np.ndarray) -> Sites:
+def _group_by_client(dataset: Dataset, clients: np.ndarray) -> Sites:
+    """Group a dataset's training examples by ``clients``, which names the owner of each."""
     if clients.shape != dataset.y_train.shape:
         raise InputError(
             f"{CLIENT} has shape {clients.shape}, but must hold one name for each of the "

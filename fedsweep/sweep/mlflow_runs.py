@@ -1,7 +1,8 @@
-"""What MLflow shows of a horizontal run."""
+"""Turns a horizontal sweep's stored runs into the parameters, tags and metrics of MLflow runs."""
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
 import polars as pl
 
@@ -12,53 +13,81 @@ from fedsweep.sweep.valuation.conventions import Conventions
 from fedsweep.sweep.valuation.values import round_values, totals
 from fedsweep.tracking.entry import MlflowRun, as_params, mlflow_key
 
-_UNSHOWN = ("planted", "copy_of", "origin")
+_HIDDEN_AXES = ("planted", "copy_of", "origin")
 
 
 def entries(frame: pl.DataFrame) -> Iterator[MlflowRun]:
-    grid, conventions = grid_columns(frame), Conventions(paid_metric(frame))
-    shown = [*(axis.name for axis in AXES if axis.name not in _UNSHOWN), *grid]
+    """Yield an MLflow run for each row of stored results."""
+    conventions = Conventions(paid_metric(frame))
+    shown = [axis.name for axis in AXES if axis.name not in _HIDDEN_AXES]
+    shown += grid_columns(frame)
     rows = frame.select(*shown, "origin", "status", "settings", "provenance", "^ended$")
     for row, run in zip(rows.iter_rows(named=True), stored_runs(frame), strict=True):
-        settings, axes = json.loads(row["settings"]), as_params({a: row[a] for a in shown})
-        settings["strategy"] = settings.get("strategy", {}).get("args")
-        settings.pop("local_epochs", None)  # An axis, which has no value beside local steps.
-        params = as_params(settings) | axes | {"run_id": run.run_id}
-        tags = {
-            "status": row["status"],
-            "dataset": row["dataset"],
-            "strategy": row["strategy"],
-            "clients": json.dumps(run.names, ensure_ascii=False)[:4000],
-            "provenance": row["provenance"],
-        }
-        tags |= {} if row.get("ended") is None else {"ended": str(row["ended"]).lower()}
-        numbered = dict(enumerate(f"client_{client}" for client in range(run.clients)))
-        keys = [*_named(run.names).items()] * (row["origin"] in ("named", "recorded"))
-        keys += [*numbered.items()] * (row["origin"] != "named")
+        params = _params(row, shown) | {"run_id": run.run_id}
+        tags = _tags(row, run)
+        keys = _client_keys(run, row["origin"])
         metrics = _metrics(run, conventions, row["status"] == "done", keys)
-        seconds = None if run.seconds is None else float(run.seconds.sum())
-        metrics += [] if seconds is None else [("seconds", seconds, 0)]
+        seconds = None
+        if run.seconds is not None:
+            seconds = float(run.seconds.sum())
+            metrics.append(("seconds", seconds, 0))
         yield MlflowRun(run.run_id, run_title(row), params, tags, metrics, seconds=seconds)
 
 
-def _named(names: list[str]) -> dict[int, str]:
-    """As parts of MLflow's keys, with their numbers if some would otherwise be alike."""
+def _params(row: dict[str, Any], axes: list[str]) -> dict[str, str]:
+    """Return a stored run's settings, and its values on these axes, as MLflow parameters."""
+    settings = json.loads(row["settings"])
+    settings["strategy"] = settings.get("strategy", {}).get("args")
+    settings.pop("local_epochs", None)  # An axis, which has no value beside local steps.
+    return as_params(settings) | as_params({axis: row[axis] for axis in axes})
+
+
+def _tags(row: dict[str, Any], run: StoredRun) -> dict[str, str]:
+    """Return a stored run's MLflow tags."""
+    tags = {
+        "status": row["status"],
+        "dataset": row["dataset"],
+        "strategy": row["strategy"],
+        "clients": json.dumps(run.names, ensure_ascii=False)[:4000],
+        "provenance": row["provenance"],
+    }
+    if row.get("ended") is not None:
+        tags["ended"] = str(row["ended"]).lower()
+    return tags
+
+
+def _client_keys(run: StoredRun, origin: str) -> list[tuple[int, str]]:
+    """Return pairs of a client's number and the text that stands for it in the metrics' keys.
+
+    Named clients go by name and other simulated clients by number. Recorded clients go by both.
+    """
+    keys: list[tuple[int, str]] = []
+    if origin in ("named", "recorded"):
+        keys += enumerate(_names_as_keys(run.names))
+    if origin != "named":
+        keys += [(client, f"client_{client}") for client in range(run.clients)]
+    return keys
+
+
+def _names_as_keys(names: list[str]) -> list[str]:
+    """Return clients' names in a form that MLflow's keys allow, numbered if any clash."""
     keys = [mlflow_key(name.replace("/", "_")) for name in names]
-    clash = len({key.lower() for key in keys}) < len(keys) or any(
-        k.startswith("client_") for k in keys
-    )
-    return {client: f"{client} {key}" if clash else key for client, key in enumerate(keys)}
+    alike = len({key.lower() for key in keys}) < len(keys)
+    if alike or any(key.startswith("client_") for key in keys):
+        return [f"{client} {key}" for client, key in enumerate(keys)]
+    return keys
 
 
 def _metrics(
     run: StoredRun, conventions: Conventions, finished: bool, keys: list[tuple[int, str]]
 ) -> list[tuple[str, float, int]]:
-    """Curves by round, and shares over all rounds: those depend on no other run."""
+    """Return a run's MLflow metrics as (key, value, step): curves by round, and final shares.
+
+    Shares are taken over all rounds, so that they depend on no other run.
+    """
     curves = {conventions.utility: run.curves[conventions.utility]} | run.curves
-    for method, values in {
-        "shapley": round_values(run.games, conventions).values,
-        **run.measures,
-    }.items():
+    values_by_method = {"shapley": round_values(run.games, conventions).values, **run.measures}
+    for method, values in values_by_method.items():
         curves |= {f"{method}/{key}": values[:, client] for client, key in keys}
     metrics = [
         (name, value, step)

@@ -1,4 +1,4 @@
-"""The files that a user's model reads: they are part of a run's name, and travel to the workers."""
+"""Finds the files that a user's model reads, hashes them, and ships them to the workers."""
 
 import contextlib
 import hashlib
@@ -29,9 +29,11 @@ MAX_BYTES = 2**31
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/usr/local/lib")
 _PYTHON_SUFFIXES = (".py", ".pyc", ".egg-info", ".dist-info")
 _watchers: list[list[Path]] = []
+"""For each ``opened_files`` block that is running, the files that have been opened in it."""
 
 
 def network_of(training: Training, dataset: Dataset, standardize: bool) -> "Network":
+    """Build the network that a run's training settings name, sized for the dataset."""
     from fedsweep.training.models import build_network
 
     integers = dataset.integers and not standardize
@@ -42,8 +44,10 @@ def network_of(training: Training, dataset: Dataset, standardize: bool) -> "Netw
 
 @dataclass
 class ModelFiles:
-    """What the driver found by building each model. A worker lays the ``contents`` out as they
-    lie on the driver, under a folder of its own, so that relative paths lead to them.
+    """The files that the driver found by building each of the user's models.
+
+    A worker lays the ``contents`` out as they lie on the driver, under a folder of its own, so that
+    relative paths lead to them. ``imported_from`` has the folders of the user's modules.
     """
 
     folder: Path
@@ -58,26 +62,35 @@ class ModelFiles:
     """Keeps this sweep's files apart from those of others on the same cluster."""
 
     def add(self, paths: Iterable[Path]) -> list[tuple[str, str]]:
-        """Send these files, and those in these folders. Returns their names and hashes."""
-        found = set()
-        for path in (Path(os.path.abspath(path)) for path in paths):  # noqa: PTH100
+        """Keep these files, and those in these folders, to send to the workers.
+
+        Return each file's name and SHA-256 hash, sorted.
+        """
+        hashes = set()
+        for given in paths:
+            path = Path(os.path.abspath(given))  # noqa: PTH100
             if not path.exists():
                 raise InputError(f"training.files names {path}, which does not exist")
             for file in filter(Path.is_file, (path, *path.rglob("*"))):
-                if file not in self.contents:
-                    if sum(map(len, self.contents.values())) + file.stat().st_size > MAX_BYTES:
-                        raise InputError(
-                            f"with {file}, the models' files pass the limit of "
-                            f"{MAX_BYTES // 2**30} GiB that is sent to the workers"
-                        )
-                    self.contents[file] = file.read_bytes()
-                found.add((file.name, hashlib.sha256(self.contents[file]).hexdigest()))
-        return sorted(found)
+                hashes.add((file.name, hashlib.sha256(self._keep(file)).hexdigest()))
+        return sorted(hashes)
+
+    def _keep(self, file: Path) -> bytes:
+        """Read a file into ``contents`` once and return its bytes, unless that passes the limit."""
+        if file not in self.contents:
+            if sum(map(len, self.contents.values())) + file.stat().st_size > MAX_BYTES:
+                raise InputError(
+                    f"with {file}, the models' files pass the limit of "
+                    f"{MAX_BYTES // 2**30} GiB that is sent to the workers"
+                )
+            self.contents[file] = file.read_bytes()
+        return self.contents[file]
 
     def add_code(self, code: UserCode) -> None:
-        """A module may look for a file beside itself, so it must lie among the files."""
+        """Send a user's modules with the files, since a module may open a file beside itself."""
         self.add(code.files)
-        self.imported_from.update(filter(None, [code.home]))
+        if code.home is not None:
+            self.imported_from.add(code.home)
 
     def source_of(
         self,
@@ -87,23 +100,30 @@ class ModelFiles:
         dataset: Dataset,
         standardize: bool,
     ) -> str | None:
-        """A fingerprint of a model's code, of its files, and of the weights that it loads.
+        """Return a fingerprint of a model's code, its files and the weights that it loads.
 
-        Those weights count in themselves, since compiled code and caches open files unseen.
+        The files are kept for the workers. ``named`` are those that the config lists. ``code`` is
+        None for a built-in model, which has no fingerprint unless files are named.
         """
         if code is None:
             return digest(self.add(named))[:16] if named else None
-        opened, loaded = self._build(training, code, dataset, standardize)
-        files, source = self.add([*named, *opened]), code.fingerprint
+        opened, loaded = self._build_and_watch(training, code, dataset, standardize)
+        files = self.add([*named, *opened])
+        source = code.fingerprint
+        # Loaded weights count in themselves, since compiled code and caches open files unseen.
         if files or loaded:
             source = digest(source, files, fingerprint(loaded))[:16]
-            self.sums[source] = _sums(loaded)
+            self.sums[source] = _absolute_sums(loaded)
         return source
 
-    def _build(
+    def _build_and_watch(
         self, training: Training, code: UserCode, dataset: Dataset, standardize: bool
     ) -> tuple[list[Path], list[np.ndarray]]:
-        """A file is looked for beside the config, and then in the current folder."""
+        """Build a user's model, and return the files that it opens and the parameters that it
+        loads.
+
+        A file is looked for beside the config, and then in the current folder.
+        """
         start = self.starts.get(training.model, self.folder)
         try:
             with code.fresh(), contextlib.chdir(start), opened_files() as opened:
@@ -112,35 +132,43 @@ class ModelFiles:
             if not isinstance(error.__cause__, FileNotFoundError) or start == Path.cwd():
                 raise
             self.starts[training.model] = Path.cwd()
-            return self._build(training, code, dataset, standardize)
+            return self._build_and_watch(training, code, dataset, standardize)
         return opened, loaded
 
     def start_of(self, model: str) -> Path:
+        """Return the driver's folder at which a model's relative paths start."""
         return self.starts.get(model, self.folder)
 
     def install(self, model: str) -> None:
-        """In a Ray worker: write the files, and go where the model's relative paths start."""
+        """Write the files in a Ray worker, and go to the folder where the model's paths start."""
         if not self.contents:
             return
         from fedsweep.runner.task import node_folder
 
-        def moved(path: Path) -> Path:
+        root = node_folder() / f"fedsweep-{self.token}"
+
+        def on_worker(path: Path) -> Path:
             return root / path.relative_to(path.anchor)
 
-        root = node_folder() / f"fedsweep-{self.token}"
         for path, content in self.contents.items():
-            if not moved(path).exists():
-                write_atomically(moved(path), content)
-        sys.path[:0] = {str(moved(home)) for home in self.imported_from} - set(sys.path)
-        os.environ.update(caches(), HOME=str(moved(self.home)))
-        (start := moved(self.start_of(model))).mkdir(parents=True, exist_ok=True)
+            if not on_worker(path).exists():
+                write_atomically(on_worker(path), content)
+        sys.path[:0] = {str(on_worker(home)) for home in self.imported_from} - set(sys.path)
+        os.environ.update(caches(), HOME=str(on_worker(self.home)))
+        start = on_worker(self.start_of(model))
+        start.mkdir(parents=True, exist_ok=True)
         os.chdir(start)
 
     def check(self, training: Training, network: "Network") -> None:
-        """An absolute path or a cache leads a worker to its own node's copy, which may differ."""
-        if wanted := self.sums.get(training.source or ""):
-            found = _sums(network.loaded_parameters())
-            if len(found) != len(wanted) or not np.allclose(found, wanted, rtol=1e-4):
+        """Refuse a network that has loaded other weights on this worker than it did on the driver.
+
+        An absolute path or a cache leads a worker to its own node's copy of a file, which may
+        differ.
+        """
+        wanted = self.sums.get(training.source or "")
+        if wanted:
+            actual = _absolute_sums(network.loaded_parameters())
+            if len(actual) != len(wanted) or not np.allclose(actual, wanted, rtol=1e-4):
                 raise InputError(
                     f"the model {training.model} loads other weights on a worker than it did on "
                     "the driver. Keep its file beside the config, open it by a relative path, and "
@@ -148,24 +176,28 @@ class ModelFiles:
                 )
 
 
-def _sums(parameters: list[np.ndarray]) -> list[float]:
-    return [float(np.abs(each).sum(dtype=float)) for each in parameters]
+def _absolute_sums(parameters: list[np.ndarray]) -> list[float]:
+    """Return the sum of the absolute values of each array."""
+    return [float(np.abs(parameter).sum(dtype=float)) for parameter in parameters]
 
 
 @contextlib.contextmanager
 def opened_files() -> Iterator[list[Path]]:
-    """After the block, the list has the files of the user's that Python read inside it."""
-    _watch_opening()
-    _watchers.append(opened := list[Path]())
+    """Yield a list that, after the block, holds the user's files that Python read inside it."""
+    _install_audit_hook()
+    opened: list[Path] = []
+    _watchers.append(opened)
     try:
         yield opened
     finally:
         _watchers.pop()
-    opened[:] = filter(_is_the_users, dict.fromkeys(opened))
+    opened[:] = filter(_is_users_file, dict.fromkeys(opened))
 
 
 @cache
-def _watch_opening() -> None:
+def _install_audit_hook() -> None:
+    """Make Python report each file that is opened for reading to the lists in ``_watchers``."""
+
     def hook(event: str, args: tuple[Any, ...]) -> None:
         reads = _watchers and event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)
         if reads and not isinstance(args[0], int):
@@ -175,8 +207,8 @@ def _watch_opening() -> None:
     sys.addaudithook(hook)
 
 
-def _is_the_users(path: Path) -> bool:
-    """Libraries also read their own files, the system's and their caches."""
+def _is_users_file(path: Path) -> bool:
+    """Return whether a path is a user's data file, and not code, a cache or a system file."""
     libraries = (*site.getsitepackages(), site.getusersitepackages(), Path(os.__file__).parent)
     others = (*_SYSTEM, *libraries, *caches().values(), Path(__file__).parents[1])
     python = any(part.endswith(_PYTHON_SUFFIXES) for part in path.parts)

@@ -1,4 +1,4 @@
-"""A config's ``tune`` section: what to search over."""
+"""Parses a config's ``tune`` section, which says what to search over."""
 
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ from fedsweep.yamlfile import Section
 
 
 class Domain(Section):
-    """The values that one setting may take."""
+    """The values that a search may give one setting: a range, or a list of choices."""
 
     loguniform: tuple[float, float] | None = None
     uniform: tuple[float, float] | None = None
@@ -19,10 +19,12 @@ class Domain(Section):
     @model_validator(mode="before")
     @classmethod
     def _list_is_a_choice(cls, given: Any) -> Any:
+        """Read a bare list as ``{choice: the list}``."""
         return {"choice": given} if isinstance(given, list) else given
 
     @model_validator(mode="after")
-    def _one_valid_kind(self) -> Self:
+    def _check_one_valid_kind(self) -> Self:
+        """Refuse a domain that is not exactly one list of choices or one valid range."""
         if len(self.model_dump(exclude_none=True)) != 1:
             raise InputError("give one of loguniform, uniform and choice")
         low, high = self.loguniform or self.uniform or (0, 1)
@@ -32,10 +34,13 @@ class Domain(Section):
 
     @property
     def extremes(self) -> list[Any]:
+        """The two ends of the range, or all of the choices."""
         return list(self.loguniform or self.uniform or self.choice or ())
 
 
 class TuneConfig(Section):
+    """The ``tune`` section: how many trials to run, when to stop them, and what they vary."""
+
     samples: int = Field(default=12, ge=1, le=1000)
     validation: float = Field(default=0.2, gt=0, le=0.5)
     grace_rounds: int | None = Field(default=None, ge=1)

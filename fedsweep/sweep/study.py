@@ -1,10 +1,10 @@
-"""The horizontal study: a grid of federations, each valued round by round."""
+"""Plans a horizontal sweep: turns its config into runs, and gives the runner what they need."""
 
 import contextlib
 import math
 import os
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -30,11 +30,138 @@ from fedsweep.sweep.model_files import ModelFiles, network_of
 from fedsweep.sweep.usercode import UserCode, UserFunction, locate
 from fedsweep.tables.notices import Log
 
+_Methods = dict[str, tuple[Strategy, Training]]
+"""By a strategy's title, the strategy and its clients' training."""
+
+
+@dataclass(frozen=True)
+class _DatasetRuns:
+    """What all runs on one dataset have in common, at one point of the grid."""
+
+    name: str
+    point_number: int
+    point: grid.Point
+    client_names: Sequence[str]
+    origin: str
+    """Where the clients come from: ``named``, ``drawn`` or ``dealt``, as the plan stores it."""
+    fingerprint: str | None
+    """The fingerprint of the dataset's content, or None if it has not been read."""
+    methods: _Methods
+    model_keys: dict[str, str]
+    """By a strategy's title, a text that is equal for strategies that train the same model."""
+    valuations: list[ValuationSettings]
+    augment: bool
+    scoring: Scoring | None
+
+    @property
+    def dataset(self) -> DatasetConfig:
+        """The dataset's entry in the config."""
+        return self.point.config.datasets[self.name]
+
+    def runs(self) -> Iterator[Run]:
+        """Yield the runs seed by seed, so that adding seeds leaves the earlier shards alone."""
+        config = self.point.config
+        alphas: Sequence[float | None] = [None]
+        splits: list[tuple[str | None, Split]] = [(None, Split())]
+        if not self.dataset.named:
+            alphas = config.alphas or []
+            splits = [(entry.title, entry.split()) for entry in config.splits]
+        scenarios = [(entry.title, entry.scenario(self.client_names)) for entry in config.scenarios]
+        replicates = range(config.replicates)
+        # A trial has a value on each axis but the strategy and the valuation. Its runs share work.
+        for trial in product(config.epochs, config.seeds, alphas, splits, scenarios, replicates):
+            for title, valuation in product(self.methods, self.valuations):
+                yield self._run(trial, title, valuation)
+
+    def _run(self, trial: tuple[Any, ...], title: str, valuation: ValuationSettings) -> Run:
+        """Return the planned run of one strategy and valuation, for a trial made by ``runs``."""
+        config = self.point.config
+        epochs, seed, alpha, (split_title, _), (scenario_title, scenario), replicate = trial
+        spec = self._spec(trial, title, valuation)
+        axes = {
+            "dataset": self.name,
+            "clients": spec.clients,
+            "rounds": spec.rounds,
+            "alpha": alpha,
+            "seed": seed,
+            "replicate": replicate,
+            **self.point.values,
+            "local_epochs": None if config.training.local_steps else epochs,
+            "strategy": title,
+            "algorithm": spec.strategy.name,
+            "split": split_title,
+            "scenario": scenario_title,
+            "valuation": valuation.rule,
+            "planted": scenario.client,
+            "copy_of": scenario.of,
+            "origin": self.origin,
+            "metric": config.paid_metric,
+        }
+        group = [
+            self.name,
+            self.point_number,
+            epochs,
+            self.model_keys[title],
+            spec.training.precision,
+        ]
+        if self._seed_draws_data:
+            group.append(seed)
+        games = 1 if spec.retrains else spec.rounds
+        return Run(
+            axes=axes,
+            spec=spec,
+            group=tuple(group),
+            trial=trial,
+            steps=spec.steps,
+            run_id="" if self.fingerprint is None else spec.run_id,
+            stored=games * spec.coalitions,
+            pickles_code=spec.strategy.imported,
+        )
+
+    def _spec(self, trial: tuple[Any, ...], title: str, valuation: ValuationSettings) -> RunSpec:
+        """Return the settings of one strategy and valuation, for a trial made by ``runs``."""
+        config = self.point.config
+        dataset = self.dataset
+        epochs, seed, alpha, (_, split), (_, scenario), replicate = trial
+        strategy, training = self.methods[title]
+        vary_model = dataset.named if config.vary_model is None else config.vary_model
+        return RunSpec(
+            dataset=self.name,
+            clients=len(self.client_names),
+            rounds=dataset.rounds_at(epochs),
+            alpha=alpha,
+            seed=seed,
+            local_epochs=1 if training.local_steps else epochs,
+            strategy=strategy,
+            replicate=replicate,
+            paired=config.paired,
+            training=training,
+            valuation=valuation,
+            split=split,
+            scenario=scenario,
+            data=self.fingerprint or "",
+            train_size=dataset.train_size,
+            test_size=dataset.test_size,
+            augment=self.augment,
+            scoring=self.scoring,
+            initial=replicate if vary_model and replicate else None,
+            participation=config.taking_part(len(self.client_names)),
+            standardize=False if dataset.standardize is False else None,
+        )
+
+    @cached_property
+    def _seed_draws_data(self) -> bool:
+        """Whether the seed draws the clients or the test set, so that a shard can hold only one."""
+        dataset = self.dataset
+        return self.origin == "drawn" or (dataset.named and not (dataset.test or dataset.loader))
+
 
 class HorizontalStudy(Study):
-    """A run's ``group`` starts with its dataset's name and the number of its point of the grid.
+    """A sweep of horizontal federations, planned from its config.
 
-    It ends with its seed where that draws the clients or the test set, which a shard shares.
+    A run's ``group`` starts with its dataset's name and the number of its point of the grid.
+    Methods that take a ``group`` need only those two. The group ends with the run's seed where that
+    draws the clients or the test set, which a shard shares.
     """
 
     kind = "horizontal"
@@ -45,72 +172,83 @@ class HorizontalStudy(Study):
     def __init__(
         self, config: HorizontalConfig, folder: Path, sources: DatasetSources | None = None
     ) -> None:
+        """Expand the config's grid, and call any loaders.
+
+        ``sources`` may hold datasets already read.
+        """
         super().__init__(config, folder)
         self.sources = sources or DatasetSources(
             folder, config.regression, modules=self.module_folder
         )
-        self.files, self._model_sources = ModelFiles(self.module_folder), dict[str, str | None]()
-        self.points = [self._resolved(point) for point in grid.points(config)]
+        self.files = ModelFiles(self.module_folder)
+        self._model_fingerprints: dict[str, str | None] = {}
+        self.points = [self._resolve_loaders(point) for point in grid.points(config)]
 
-    def _resolved(self, point: grid.Point) -> grid.Point:
-        """Only its loader can say whether a dataset's clients are dealt or named."""
+    def _resolve_loaders(self, point: grid.Point) -> grid.Point:
+        """Return a point of the grid, adjusted for whether its loaders name the clients."""
         datasets = {n: self.sources.resolved(n, d) for n, d in point.config.datasets.items()}
         if not all(dataset.named for dataset in datasets.values()):
-            point.config.check_dealing()
+            point.config.check_alphas_given()
         return replace(point, config=point.config.model_copy(update={"datasets": datasets}))
 
     @property
     def plan_schema(self) -> dict[str, Any]:
+        """The plan's columns and their types, including one for each key of the grid."""
         settings = {key: grid.column(v).dtype for key, v in (self.config.grid or {}).items()}
-        named = {} if self.config.paid_metric == "accuracy" else {"metric": pl.String}
-        return PLAN_SCHEMA | named | settings
+        metric = {} if self.config.paid_metric == "accuracy" else {"metric": pl.String}
+        return PLAN_SCHEMA | metric | settings
 
     @cached_property
     def code(self) -> dict[str, UserCode]:
-        """The imported models, strategies and measures, by import path."""
-        names = {
-            name
-            for point in self.points
-            for entry in point.config.strategies
-            for name in (
-                *_classes(entry.strategy()),
-                point.config.training_for(entry).training().model,
-                *(point.config.valuation.measures or ()),
-            )
-        }
+        """The code of the imported models, strategies and measures, by import path."""
+        names: set[str] = set()
+        for point in self.points:
+            names.update(point.config.valuation.measures or ())
+            for entry in point.config.strategies:
+                names.update(_import_paths(entry.strategy()))
+                names.add(point.config.training_for(entry).training().model)
         return {name: locate(name, self.module_folder) for name in names if ":" in name}
 
     @property
     def module_folder(self) -> Path:
+        """The folder in which the user's modules are looked for first."""
         return self.folder / Path(self.config.modules or "").expanduser()
 
     def grid(self) -> list[Run]:
+        """Return every run without its id, reading data only where a column names the clients."""
         return self._all_runs(read=False)
 
     def identified(self) -> list[Run]:
+        """Return every run with its id, which takes reading the user's data and code."""
         return self._all_runs(read=True)
 
     def _all_runs(self, read: bool) -> list[Run]:
-        runs = [
-            run
-            for place in product(self.config.datasets, range(len(self.points)))
-            for run in self._runs(*place, self._source(place) if read else None)
-        ]
+        """Return every distinct run. With ``read``, the data is read and the runs have ids."""
+        runs: list[Run] = []
+        for name, number in product(self.config.datasets, range(len(self.points))):
+            source = self._source((name, number)) if read else None
+            runs += self._dataset_runs(name, number, source).runs()
         if len(self.points) == 1:
             return runs
-        identities = [run.run_id or (run.spec.run_id, repr(self._entry(run.group))) for run in runs]
+        # Before the data is read, the dataset's config stands in for its fingerprint.
+        identities = [
+            run.run_id or (run.spec.run_id, repr(self._dataset_config(run.group))) for run in runs
+        ]
         varied = [key for key, values in (self.config.grid or {}).items() if len(values) > 1]
         return grid.distinct(list(zip(identities, runs, strict=True)), varied)
 
-    def _entry(self, group: Any) -> DatasetConfig:
+    def _dataset_config(self, group: Any) -> DatasetConfig:
+        """Return the config of a group's dataset, at the group's point of the grid."""
         return self.points[group[1]].config.datasets[group[0]]
 
     def _source(self, group: Any) -> DatasetSource:
-        return self.sources.open(group[0], self._entry(group))
+        """Return a group's dataset, reading it on first use."""
+        return self.sources.open(group[0], self._dataset_config(group))
 
-    def _clients(self, group: Any) -> Sequence[str]:
-        """Where a column names them, even counting the work must read the file."""
-        if not (dataset := self._entry(group)).by:
+    def _client_names(self, group: Any) -> Sequence[str]:
+        """Return the names of a group's clients. Where a column names them, this reads the file."""
+        dataset = self._dataset_config(group)
+        if not dataset.by:
             return dataset.names
         names = self._source(group).dataset.clients
         if self._origin(group) == "drawn":  # They differ from seed to seed, so they go by number.
@@ -120,7 +258,12 @@ class HorizontalStudy(Study):
         return names
 
     def _origin(self, group: Any) -> str:
-        entry = self._entry(group)
+        """Return where a group's clients come from, in the words of the plan's ``origin`` column.
+
+        They are ``named`` by the dataset, ``drawn`` from the named ones for each seed, or ``dealt``
+        by a random partition.
+        """
+        entry = self._dataset_config(group)
         if entry.draw and cast(Sites, self._source(group).sites).draw:
             return "drawn"
         return "named" if entry.named else "dealt"
@@ -128,6 +271,10 @@ class HorizontalStudy(Study):
     def _valuations(
         self, config: HorizontalConfig, clients: int, read: bool
     ) -> list[ValuationSettings]:
+        """Return each rule's valuation settings, with the measures added unless the rule retrains.
+
+        With ``read``, a user's measure carries the fingerprint of its code.
+        """
         measures = tuple(
             (name, self.code[name].fingerprint if read and ":" in name else "")
             for name in config.valuation.measures or ()
@@ -137,87 +284,50 @@ class HorizontalStudy(Study):
             for valuation in config.valuations(clients)
         ]
 
-    def _runs(self, name: str, number: int, source: DatasetSource | None) -> Iterator[Run]:
-        """Seed by seed, so that adding seeds leaves the earlier shards alone."""
-        point, names = self.points[number], self._clients((name, number))
-        config, dataset = point.config, point.config.datasets[name]
-        size = len(names), dataset.rounds_at(min(config.epochs))
-        methods = {
-            point.title(given.title): self._method(config, entry, dataset, source, *size)
-            for given, entry in zip(self.config.strategies, config.strategies, strict=True)
-        }
-        _refuse_twins(methods)
-        valuations, augment = self._valuations(config, len(names), bool(source)), dataset.augment
+    def _dataset_runs(self, name: str, number: int, source: DatasetSource | None) -> _DatasetRuns:
+        """Work out what the runs on a dataset share at point ``number`` of the grid.
+
+        ``source`` is None if the data is not to be read.
+        """
+        point = self.points[number]
+        config = point.config
+        dataset = config.datasets[name]
+        names = self._client_names((name, number))
+        rounds = dataset.rounds_at(min(config.epochs))
+        methods: _Methods = {}
+        model_keys = {}
+        for listed, entry in zip(self.config.strategies, config.strategies, strict=True):
+            title = point.title(listed.title)
+            strategy, training = self._strategy_and_training(
+                config, entry, dataset, source, len(names), rounds
+            )
+            methods[title] = strategy, training
+            files = config.training_for(entry).files
+            model_keys[title] = repr((training.model, training.model_args, files))
+        _refuse_identical_strategies(methods)
+        valuations = self._valuations(config, len(names), read=source is not None)
+        augment = dataset.augment
         if augment is None:
             augment = name in ("cifar10", "cifar100") and (source is None or source.augmentable)
         scoring = None
         if config.stored_metrics != Scoring().metrics:
             positive = self.sources.positive(source, dataset) if source else None
             scoring = Scoring(config.stored_metrics, positive)
-        varied = dataset.named if config.vary_model is None else config.vary_model
-        origin = self._origin((name, number))
-        drawn = origin == "drawn" or (dataset.named and not (dataset.test or dataset.loader))
-        models = {
-            title: repr((training.model, training.model_args, config.training_for(entry).files))
-            for (title, (_, training)), entry in zip(
-                methods.items(), config.strategies, strict=True
-            )
-        }
-        splits: list[tuple[str | None, Split]] = [(s.title, s.split()) for s in config.splits]
-        for trial in product(
-            config.epochs,
-            config.seeds,
-            [None] if dataset.named else list[float | None](config.alphas or ()),
-            [(None, Split())] if dataset.named else splits,
-            [(scenario.title, scenario.scenario(names)) for scenario in config.scenarios],
-            range(config.replicates),
-        ):
-            epochs, seed, alpha, (split_title, split), (scenario_title, scenario), replicate = trial
-            for (title, (strategy, training)), valuation in product(methods.items(), valuations):
-                axes = {
-                    "dataset": name,
-                    "clients": len(names),
-                    "rounds": dataset.rounds_at(epochs),
-                    "alpha": alpha,
-                    "seed": seed,
-                    "replicate": replicate,
-                }
-                spec = RunSpec(
-                    **axes,  # type: ignore[arg-type]
-                    local_epochs=1 if training.local_steps else epochs,
-                    strategy=strategy,
-                    paired=config.paired,
-                    training=training,
-                    valuation=valuation,
-                    split=split,
-                    scenario=scenario,
-                    data=source.fingerprint if source else "",
-                    train_size=dataset.train_size,
-                    test_size=dataset.test_size,
-                    augment=augment,
-                    scoring=scoring,
-                    initial=replicate if varied and replicate else None,
-                    participation=config.taking_part(len(names)),
-                    standardize=False if dataset.standardize is False else None,
-                )
-                axes |= point.values | {
-                    "local_epochs": None if config.training.local_steps else epochs,
-                    "strategy": title,
-                    "algorithm": strategy.name,
-                    "split": split_title,
-                    "scenario": scenario_title,
-                    "valuation": valuation.rule,
-                    "planted": scenario.client,
-                    "copy_of": scenario.of,
-                    "origin": origin,
-                    "metric": config.paid_metric,
-                }
-                group = (name, number, epochs, models[title], training.precision, *[seed] * drawn)
-                stored = spec.coalitions * (1 if spec.retrains else spec.rounds)
-                run_id = spec.run_id if source else ""
-                yield Run(axes, spec, group, trial, spec.steps, run_id, stored, strategy.imported)
+        return _DatasetRuns(
+            name=name,
+            point_number=number,
+            point=point,
+            client_names=names,
+            origin=self._origin((name, number)),
+            fingerprint=source.fingerprint if source else None,
+            methods=methods,
+            model_keys=model_keys,
+            valuations=valuations,
+            augment=augment,
+            scoring=scoring,
+        )
 
-    def _method(
+    def _strategy_and_training(
         self,
         config: HorizontalConfig,
         entry: StrategyConfig,
@@ -226,8 +336,13 @@ class HorizontalStudy(Study):
         clients: int,
         rounds: int,
     ) -> tuple[Strategy, Training]:
-        """A strategy and its clients' training, with what depends on data and code filled in."""
-        strategy, given = entry.strategy(), config.training_for(entry)
+        """Return a config entry's strategy and its clients' training.
+
+        Given a ``source``, what depends on the data and on the user's code is filled in: the model,
+        the class weights and the fingerprints.
+        """
+        strategy = entry.strategy()
+        given = config.training_for(entry)
         training = given.training()
         if source is None:
             return strategy, training
@@ -239,175 +354,247 @@ class HorizontalStudy(Study):
         if dataset.standardize is False:
             source.check_integers(training.precision)
         if training.model in self.code or given.files:
-            found = self._model_source(training, given.files or [], source, dataset)
-            training = replace(training, source=found)
+            fingerprint = self._model_fingerprint(training, given.files or [], source, dataset)
+            training = replace(training, source=fingerprint)
         if strategy.imported:
-            from fedsweep.flower.rule import with_behaviour
-
-            code = [self.code[name] for name in _classes(strategy)]
-            for each in code:
-                each.make_importable()
-            fingerprint = "+".join(each.fingerprint for each in code)
-            strategy = replace(strategy, source=fingerprint)
-            strategy = with_behaviour(strategy, clients, rounds, training.lr)
+            strategy = self._inspect_imported(strategy, clients, rounds, training.lr)
         return strategy, training
 
-    def _model_source(
+    def _inspect_imported(
+        self, strategy: Strategy, clients: int, rounds: int, lr: float
+    ) -> Strategy:
+        """Return a Flower strategy, marked with its code's hash and how it treats its clients."""
+        from fedsweep.flower.rule import with_behaviour
+
+        classes = [self.code[path] for path in _import_paths(strategy)]
+        for code in classes:
+            code.make_importable()
+        fingerprint = "+".join(code.fingerprint for code in classes)
+        return with_behaviour(replace(strategy, source=fingerprint), clients, rounds, lr)
+
+    def _model_fingerprint(
         self, training: Training, files: list[str], source: DatasetSource, dataset: DatasetConfig
     ) -> str | None:
+        """Return the fingerprint of a model's code and files, building each model only once."""
         standardize = dataset.standardize is not False
         key = repr((training.model, training.model_args, files, source.fingerprint, standardize))
-        if key not in self._model_sources:
+        if key not in self._model_fingerprints:
             named = [self.folder / Path(file).expanduser() for file in files]
-            self._model_sources[key] = self.files.source_of(
+            self._model_fingerprints[key] = self.files.source_of(
                 training, self.code.get(training.model), named, source.dataset, standardize
             )
-            for code in self.code.values() if self.files.contents else ():
-                self.files.add_code(code)
-        return self._model_sources[key]
+            if self.files.contents:
+                for code in self.code.values():
+                    self.files.add_code(code)
+        return self._model_fingerprints[key]
 
     def work(self, runs: list[Run]) -> dict[str, int]:
-        """Example counts are given only where they are known without reading any data."""
-        work = {"rounds": 0, "utilities": 0, "examples_trained": 0, "examples_scored": 0}
-        known = True
+        """Count the runs' rounds and utilities, and the examples that they train on and score.
+
+        Examples are counted only if every dataset's size is known without reading any data.
+        """
+        work = {"rounds": 0, "utilities": 0}
+        examples = {"examples_trained": 0, "examples_scored": 0}
+        sizes_known = True
         for run in runs:
             spec = run.spec
-            games, part = 1 if spec.retrains else spec.rounds, spec.participation or spec.clients
+            games = 1 if spec.retrains else spec.rounds
             work["rounds"] += spec.rounds * spec.federations
             work["utilities"] += games * spec.coalitions
-            entry = self._entry(run.group)
-            builtin = None if entry.path or entry.loader or entry.named else BUILTINS[spec.dataset]
-            train = spec.train_size or (builtin.train_size if builtin else 0)
-            test = spec.test_size or (builtin.test_size if builtin else 0)
-            known = known and bool(train and test)
-            each = spec.local_training(1).examples(train)
-            each *= spec.clients if spec.training.local_steps else 1
-            # A client is in half of all coalitions.
-            each *= spec.coalitions // 2 if spec.retrains else 1
-            work["examples_trained"] += spec.rounds * each * part // spec.clients
-            work["examples_scored"] += games * (spec.coalitions - 1) * test
-        return {key: n for key, n in work.items() if known or not key.startswith("examples")}
+            train, test = self._sizes_without_reading(run)
+            sizes_known = sizes_known and bool(train and test)
+            examples["examples_trained"] += _examples_trained(spec, train)
+            examples["examples_scored"] += games * (spec.coalitions - 1) * test
+        return work | examples if sizes_known else work
+
+    def _sizes_without_reading(self, run: Run) -> tuple[int, int]:
+        """Return a run's numbers of training and test rows, or 0 where only a file can tell."""
+        spec = run.spec
+        entry = self._dataset_config(run.group)
+        if entry.path or entry.loader or entry.named:
+            return spec.train_size or 0, spec.test_size or 0
+        builtin = BUILTINS[spec.dataset]
+        return spec.train_size or builtin.train_size, spec.test_size or builtin.test_size
 
     def cautions(self, runs: list[Run]) -> list[str]:
+        """Return warnings about what these runs' results will not be able to show."""
         return cautions(runs)
 
     def check(self, runs: list[Run]) -> None:
+        """Try out the test sets, measures, partitions and Flower strategies, before Ray starts."""
         for code in self.code.values():
             code.make_importable()
-        for run in {(self.cost_key(run), run.spec.valuation): run for run in runs}.values():
-            spec, dataset = run.spec, self._source(run.group).dataset
-            if spec.scoring:
-                dataset.subset(spec.train_size, spec.test_size).check_test_set(spec.dataset)
-            if own := [name for name, _ in spec.valuation.measures if name in self.code]:
-                from fedsweep.federation.measures import check_measure
+        # One run stands for all that have the same data, model and valuation, or the same split.
+        by_valuation = {(self.cost_key(run), run.spec.valuation): run for run in runs}
+        for run in by_valuation.values():
+            self._check_scoring(run)
+        by_split = {
+            (self.cost_key(run), run.spec.split): run for run in runs if run.spec.split.per_client
+        }
+        for run in by_split.values():
+            self._check_partition(run)
+        self._check_imported_strategies()
 
-                players = spec.participation or spec.clients
-                with contextlib.chdir(self.files.start_of(spec.training.model)):
-                    network = network_of(spec.training, dataset, spec.standardize is None)
-                    for name in own:
-                        check_measure(name, network, players, spec.metrics)
-        by_class = (run for run in runs if run.spec.split.per_client)
-        for run in {(self.cost_key(run), run.spec.split): run for run in by_class}.values():
-            spec, dataset = run.spec, self._source(run.group).dataset
-            with about(f"datasets.{spec.dataset}"):
-                dataset = dataset.subset(spec.train_size, spec.test_size)
-                deal(dataset, spec.clients, spec.alpha, spec.split, Scenario(), generator())
-        for number, config in enumerate(point.config for point in self.points):
-            for entry in config.strategies:
+    def _check_scoring(self, run: Run) -> None:
+        """Refuse a test set that cannot give a run's metrics, and a user's measure that fails."""
+        spec = run.spec
+        dataset = self._source(run.group).dataset
+        if spec.scoring:
+            dataset.subset(spec.train_size, spec.test_size).check_test_set(spec.dataset)
+        users_measures = [name for name, _ in spec.valuation.measures if name in self.code]
+        if users_measures:
+            from fedsweep.federation.measures import check_measure
+
+            players = spec.participation or spec.clients
+            with contextlib.chdir(self.files.start_of(spec.training.model)):
+                network = network_of(spec.training, dataset, spec.standardize is None)
+                for name in users_measures:
+                    check_measure(name, network, players, spec.metrics)
+
+    def _check_partition(self, run: Run) -> None:
+        """Partition a run's dataset once, to refuse a split that its classes cannot serve."""
+        spec = run.spec
+        dataset = self._source(run.group).dataset
+        with about(f"datasets.{spec.dataset}"):
+            dataset = dataset.subset(spec.train_size, spec.test_size)
+            deal(dataset, spec.clients, spec.alpha, spec.split, Scenario(), generator())
+
+    def _check_imported_strategies(self) -> None:
+        """Try a round of each Flower strategy, with the fewest clients that any dataset has."""
+        for number, point in enumerate(self.points):
+            for entry in point.config.strategies:
                 if entry.strategy().imported:
                     from fedsweep.flower.rule import check_strategy
 
-                    fewest = min(len(self._clients((name, number))) for name in config.datasets)
+                    names = point.config.datasets
+                    fewest = min(len(self._client_names((name, number))) for name in names)
                     check_strategy(entry.strategy(), fewest)
 
     def datasets(self) -> dict[str, dict[str, Any]]:
-        found = {}
+        """Return each dataset's sizes, shape and kind of labels, for ``check`` to show."""
+        descriptions = {}
         for name in self.config.datasets:
-            dataset, (train, test) = self._source((name, 0)).dataset, self._sizes((name, 0))
+            dataset = self._source((name, 0)).dataset
+            train, test = self._sizes((name, 0))
             labels = {"labels": "amounts"} if dataset.regression else {"classes": dataset.classes}
-            found[name] = {"train": train, "test": test, "shape": list(dataset.shape), **labels}
-        return found
+            descriptions[name] = {
+                "train": train,
+                "test": test,
+                "shape": list(dataset.shape),
+                **labels,
+            }
+        return descriptions
 
     def reading_changes(self, dataset: str, format: int) -> list[str]:
+        """Return why a dataset's file may now read otherwise than for runs stored in ``format``."""
         return self.sources.logs.get(dataset, Log()).changes(format)
 
     def remarks(self) -> dict[str, Any]:
-        found = {}
+        """Return the notes, warnings and shares by rows of each dataset that names its clients."""
+        remarks = {}
         varied = any(key.startswith("datasets.") for key in self.config.grid or ())
         for name, dataset in self.points[0].config.datasets.items():
             if dataset.named:
                 shares = None if varied else self.sources.open(name, dataset).shares_by_rows
                 log = self.sources.logs[name]
-                found[name] = {"notes": log.notes, "warnings": log.warnings, "by_rows": shares}
-        return found
+                remarks[name] = {"notes": log.notes, "warnings": log.warnings, "by_rows": shares}
+        return remarks
 
     def cost_key(self, run: Run) -> Hashable:
+        """Return a key that is equal for runs that are timed together, whatever their seeds."""
         return (*cast(tuple[Any, ...], run.group)[:5], run.spec.retrains)
 
     def _sizes(self, group: Any) -> tuple[int, int]:
-        config, dataset = self._entry(group), self._source(group).dataset
+        """Return the numbers of training and test rows that a group's runs use."""
+        config = self._dataset_config(group)
+        dataset = self._source(group).dataset
         return config.train_size or len(dataset.y_train), config.test_size or len(dataset.y_test)
 
     def shrunk(self, run: Run, fraction: float, steps: int) -> tuple[Run, float]:
+        """Return a small version of a run, for timing, and the fraction of a round's work that it
+        does.
+
+        It has at most ``steps`` rounds, and about ``fraction`` of the rows and local steps.
+        """
         train, test = (math.ceil(fraction * size) for size in self._sizes(run.group))
-        rounds, train = min(steps, run.spec.rounds), max(train, run.spec.clients)
+        train = max(train, run.spec.clients)
+        rounds = min(steps, run.spec.rounds)
         if run.spec.scoring or run.spec.named:  # Some metrics need a test set of two classes.
             labels = self.dataset(run).subset(None, test).y_test
             test = test if labels.min() < labels.max() else self._sizes(run.group)[1]
         spec = replace(run.spec, rounds=rounds, train_size=train, test_size=test)
-        if steps_each := spec.training.local_steps:
-            training = replace(spec.training, local_steps=math.ceil(fraction * steps_each))
-            spec = replace(spec, training=training)
+        if spec.training.local_steps:
+            local_steps = math.ceil(fraction * spec.training.local_steps)
+            spec = replace(spec, training=replace(spec.training, local_steps=local_steps))
         if spec.split.per_client:  # A sample may have too few rows of a class.
             spec = replace(spec, split=Split())
         axes = run.axes | {"rounds": rounds}
         return replace(run, axes=axes, spec=spec, steps=spec.steps), fraction
 
     def modules(self) -> list[Path]:
+        """Return the user's Python files and packages that workers must be able to import."""
         return sorted({path for code in self.code.values() for path in code.shipped})
 
     def paths(self) -> list[str]:
-        found: list[Any] = []
-        for config in (point.config for point in self.points):
-            for dataset in config.datasets.values():
-                found += [dataset.path, dataset.test, *dataset.files.values()]
-                arguments = UserFunction.of(dataset.loader or "").args.values()
-                found += [
-                    a
-                    for a in arguments
-                    if isinstance(a, str) and os.access(self.folder / a, os.R_OK)
-                ]
-            for entry in config.strategies:
-                found += config.training_for(entry).files or ()
-        return list(dict.fromkeys(filter(None, found)))
+        """Return the files and folders of data that the config names, as it spells them."""
+        paths: list[Any] = []
+        for point in self.points:
+            for dataset in point.config.datasets.values():
+                paths += [dataset.path, dataset.test, *dataset.files.values()]
+                # Any argument of a loader that names something readable counts as a path.
+                for argument in UserFunction.of(dataset.loader or "").args.values():
+                    if isinstance(argument, str) and os.access(self.folder / argument, os.R_OK):
+                        paths.append(argument)
+            for entry in point.config.strategies:
+                paths += point.config.training_for(entry).files or ()
+        return list(dict.fromkeys(path for path in paths if path))
 
     def code_files(self) -> dict[Path, Path]:
-        datasets = (dataset for point in self.points for dataset in point.config.datasets.values())
-        loaders = (
-            locate(UserFunction.of(d.loader).name, self.module_folder) for d in datasets if d.loader
-        )
-        shipped = {*self.modules(), *(path for code in loaders for path in code.shipped)}
+        """Return the user's modules, loaders included, by the place where the config looks for
+        each.
+        """
+        shipped = set(self.modules())
+        for point in self.points:
+            for dataset in point.config.datasets.values():
+                if dataset.loader:
+                    loader = UserFunction.of(dataset.loader)
+                    shipped.update(locate(loader.name, self.module_folder).shipped)
         return {self.module_folder / path.name: path for path in shipped}
 
     def data_for(self, group: Any) -> Dataset | Sites:
+        """Return the data that a group's executors need: its named clients, or else its dataset."""
         return self._source(group).sites or self._source(group).dataset
 
     def dataset(self, run: Run) -> Dataset:
+        """Return a run's whole dataset, with the clients and the test set that its seed draws."""
         data = self.data_for(run.group)
         return data.dataset(run.spec.seed) if isinstance(data, Sites) else data
 
     @classmethod
     def executor(cls) -> type[Executor]:
+        """Return the class that runs a shard. Importing it loads PyTorch."""
         from fedsweep.sweep.executor import FederationExecutor
 
         return FederationExecutor
 
     def executor_options(self) -> dict[str, Any]:
+        """Return the executor's further keyword arguments: the back end and the models' files."""
         return {"backend": self.config.resources.backend, "files": self.files}
 
 
-def _classes(strategy: Strategy) -> Iterator[str]:
-    """A strategy's import path, and those of any that it wraps and that are not Flower's own."""
+def _examples_trained(spec: RunSpec, training_rows: int) -> int:
+    """Return about how many examples, with repeats, a run trains on over all its rounds."""
+    per_round = spec.local_training(1).examples(training_rows)
+    if spec.training.local_steps:  # Every client takes that many steps.
+        per_round *= spec.clients
+    if spec.retrains:  # A client is in half of all coalitions.
+        per_round *= spec.coalitions // 2
+    taking_part = spec.participation or spec.clients
+    return spec.rounds * per_round * taking_part // spec.clients
+
+
+def _import_paths(strategy: Strategy) -> Iterator[str]:
+    """Yield a strategy's name, and the import paths of any that it wraps, except Flower's own."""
     yield strategy.name
     inner = strategy.inner
     while inner:
@@ -417,14 +604,14 @@ def _classes(strategy: Strategy) -> Iterator[str]:
         inner = inner.inner
 
 
-def _refuse_twins(methods: dict[str, tuple[Strategy, Training]]) -> None:
-    seen: dict[str, str] = {}
+def _refuse_identical_strategies(methods: _Methods) -> None:
+    """Refuse two strategies that differ only in their titles, as their runs would be the same."""
+    first_titles: dict[str, str] = {}
     for title, (strategy, training) in methods.items():
-        twin = seen.setdefault(
-            repr((strategy.name, sorted(strategy.args.items()), training)), title
-        )
-        if twin != title:
+        key = repr((strategy.name, sorted(strategy.args.items()), training))
+        first = first_titles.setdefault(key, title)
+        if first != title:
             raise InputError(
-                f"the strategies {twin!r} and {title!r} have the same settings, so they would be "
+                f"the strategies {first!r} and {title!r} have the same settings, so they would be "
                 "the same runs; use `replicates` to repeat a strategy"
             )

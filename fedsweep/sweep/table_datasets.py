@@ -1,4 +1,4 @@
-"""A labelled table as a dataset whose rows are dealt to the clients."""
+"""Reads a labelled table as a dataset whose rows will be partitioned among the clients."""
 
 from dataclasses import replace
 from functools import partial
@@ -24,21 +24,25 @@ AS_DATASET_KEY = as_config_key(
 
 
 def load_table(path: Path, target: Target, options: TableOptions, log: Log) -> Dataset:
-    """A table as a dataset. Naming positive classes makes a task of many classes binary."""
+    """Read, check and encode a table as a dataset, and add notes on the reading to ``log``.
+
+    If ``target`` names positive classes, a task of many classes becomes binary.
+    """
     try:
         table = open_table(path, options, log, AS_DATASET_KEY)
         data = load([table], replace(target, positive=()), options)
         if target.positive and data.labels.outputs > 2:
             data = replace(data, labels=two_sided(data.labels, target.positive))
         data.note_summary()
-        return _dataset(data, options.test_share)
+        return _split_and_encode(data, options.test_share)
     except InputError as error:
         raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
 
 
-def _dataset(data: Data, test_share: float) -> Dataset:
-    """The encoding is fitted on the training rows alone."""
-    y, split = data.labels.values, partial(hold_out, share=test_share)
+def _split_and_encode(data: Data, test_share: float) -> Dataset:
+    """Hold out a test set, and encode all rows with an encoding fitted on the training rows."""
+    y = data.labels.values
+    split = partial(hold_out, share=test_share)
     train, test = split_groups(split, data.labels.strata, data.groups)
     x = encode(data.held[0], train, np.arange(len(y))).T
     if not x[train].any():

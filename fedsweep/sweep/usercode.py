@@ -1,4 +1,4 @@
-"""A user's own code: finding its source, to fingerprint it and send it to workers."""
+"""Finds the source of a user's own code, in order to fingerprint it and send it to workers."""
 
 import ast
 import contextlib
@@ -19,16 +19,17 @@ from fedsweep.seeds import digest
 
 
 class UserFunction(NamedTuple):
-    """A function by its ``name``, with the arguments that a config gives it."""
+    """A function's name or import path, with the keyword arguments that a config gives it."""
 
     name: str
     args: dict[str, Any]
 
     @classmethod
     def of(cls, given: str | dict[str, Any]) -> "UserFunction":
-        """A config has the name alone, or the name and the arguments as keys."""
+        """Parse a config's value: a name alone, or a dict of the ``name`` and the arguments."""
         args = dict(given) if isinstance(given, dict) else {"name": given}
-        if not isinstance(name := args.pop("name", None), str):
+        name = args.pop("name", None)
+        if not isinstance(name, str):
             raise InputError("give my_module:function, or {name: my_module:function, ARGUMENT: …}")
         try:
             digest(args)
@@ -39,7 +40,11 @@ class UserFunction(NamedTuple):
 
 @dataclass(frozen=True)
 class UserCode:
-    """``shipped`` are the modules and packages that workers lack; ``home`` is their folder."""
+    """Where the code behind an import path lies, with a fingerprint of its source.
+
+    ``shipped`` are the modules and packages that workers lack, ``home`` is their folder, and
+    ``files`` are their source files. Installed code has only the fingerprint.
+    """
 
     fingerprint: str
     shipped: tuple[Path, ...] = ()
@@ -47,32 +52,36 @@ class UserCode:
     files: tuple[Path, ...] = ()
 
     def make_importable(self) -> None:
+        """Put the code's folder on Python's path, unless it is there already."""
         if self.home is not None and str(self.home) not in sys.path:
             sys.path.insert(0, str(self.home))
             importlib.invalidate_caches()
 
     @contextlib.contextmanager
     def fresh(self) -> Iterator[None]:
-        """Import these modules anew inside the block. A notebook may hold an earlier version."""
+        """Make the block import these modules anew, as a notebook may hold an older version."""
+        top_names = {module.stem for module in self.shipped}
 
-        def taken_out() -> dict[str, Any]:
-            names = [name for name in sys.modules if name.partition(".")[0] in tops]
+        def unload() -> dict[str, Any]:
+            """Remove the user's modules from ``sys.modules``, and return them by name."""
+            names = [name for name in sys.modules if name.partition(".")[0] in top_names]
             return {name: sys.modules.pop(name) for name in names}
 
-        tops, path = {module.stem for module in self.shipped}, list(sys.path)
-        before = taken_out()
-        sys.path[:0] = [str(self.home)] if self.home else []
+        path_before = list(sys.path)
+        modules_before = unload()
+        if self.home:
+            sys.path.insert(0, str(self.home))
         importlib.invalidate_caches()
         try:
             yield
         finally:
-            taken_out()
-            sys.modules.update(before)
-            sys.path[:] = path
+            unload()
+            sys.modules.update(modules_before)
+            sys.path[:] = path_before
 
 
 def locate(path: str, folder: Path) -> UserCode:
-    """Find ``module:name`` beside the config, in the current folder, or on Python's path.
+    """Find the code of ``module:name`` in ``folder``, in the current folder, or on Python's path.
 
     A module that is not installed counts together with those beside it that it imports.
     """
@@ -87,7 +96,13 @@ def locate(path: str, folder: Path) -> UserCode:
             continue
         if home == Path(sysconfig.get_path("stdlib")) or home.name.endswith("-packages"):
             break
-        return _beside(module, home.absolute())
+        return _local_code(module, home.absolute())
+    return _installed_code(path, folder)
+
+
+def _installed_code(path: str, folder: Path) -> UserCode:
+    """Fingerprint the installed module of ``module:name``. ``folder`` is named if it is missing."""
+    module = path.partition(":")[0]
     try:
         spec = importlib.util.find_spec(module)
     except ImportError:
@@ -99,45 +114,56 @@ def locate(path: str, folder: Path) -> UserCode:
     return UserCode(_fingerprint([file for file in files if file.is_file()]))
 
 
-def _beside(module: str, home: Path) -> UserCode:
+def _local_code(module: str, home: Path) -> UserCode:
+    """Return the code of a module in the folder ``home``, and of all it imports from there."""
+    top = module.partition(".")[0]
+    seen = {top}
+    pending = [top]
     files: set[Path] = set()
-    tops = {module.partition(".")[0]}
-    pending = list(tops)
+    shipped = []
     while pending:
         top = pending.pop()
-        own = [home / f"{top}.py"] if (home / f"{top}.py").is_file() else (home / top).rglob("*.py")
-        for file in own:
+        single_file = home / f"{top}.py"
+        if single_file.is_file():
+            shipped.append(single_file)
+            sources = [single_file]
+        else:
+            shipped.append(home / top)
+            sources = list((home / top).rglob("*.py"))
+        for file in sources:
             files.add(file)
-            new = {name for name in _imports(file) if _lives_in(name, home)} - tops
-            tops |= new
+            new = {name for name in _imported_names(file) if _must_ship(name, home)} - seen
+            seen |= new
             pending += new
-    shipped = (home / f"{top}.py" if (home / f"{top}.py").is_file() else home / top for top in tops)
     return UserCode(_fingerprint(sorted(files)), tuple(sorted(shipped)), home, tuple(sorted(files)))
 
 
-def _lives_in(name: str, home: Path) -> bool:
-    """fedsweep itself is on every node, even where the config sits in its checkout."""
-    there = (home / f"{name}.py").is_file() or (home / name / "__init__.py").is_file()
-    return there and name != "fedsweep"
+def _must_ship(name: str, home: Path) -> bool:
+    """Return whether a top-level module lies in the folder ``home``, so that workers lack it."""
+    in_home = (home / f"{name}.py").is_file() or (home / name / "__init__.py").is_file()
+    # fedsweep itself is on every node, even where the config sits in its checkout.
+    return in_home and name != "fedsweep"
 
 
-def _imports(file: Path) -> set[str]:
+def _imported_names(file: Path) -> set[str]:
+    """Return the top-level names of the modules that a source file imports absolutely."""
     try:
         tree = ast.parse(file.read_bytes(), file)
     except (SyntaxError, ValueError) as error:
         raise InputError(f"cannot read {file}: {error}") from error
-    names = [a.name for node in ast.walk(tree) if isinstance(node, ast.Import) for a in node.names]
-    names += [
-        node.module
-        for node in ast.walk(tree)
-        if isinstance(node, ast.ImportFrom) and node.module and not node.level
-    ]
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.append(node.module)
     return {name.partition(".")[0] for name in names}
 
 
 def _fingerprint(files: list[Path]) -> str:
-    """Line endings do not count, so a checkout on Windows names its runs the same."""
+    """Return 16 hexadecimal digits of a hash of these files' contents."""
     content = hashlib.sha256()
     for file in files:
+        # Line endings do not count, so a checkout on Windows gives its runs the same ids.
         content.update(hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).digest())
     return content.hexdigest()[:16]

@@ -1,17 +1,20 @@
-"""A client's algorithm, described once. Every back end runs this description."""
+"""Describes how a client trains. Every back end runs this one description."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+ADAM_BETAS = (0.9, 0.999)
+ADAM_EPSILON = 1e-8
 
 
 @dataclass(frozen=True)
 class Algorithm:
-    """How clients train in one round, starting with a fresh ``adam``, ``adamw`` or ``sgd``.
+    """The optimiser and the loss with which clients train in one round.
 
-    ``momentum`` is SGD's, and ``proximal_mu`` is FedProx's pull towards the round's first model.
-    ``class_weights`` is ``balanced``, or a weight for each class.
+    The optimiser is ``adam``, ``adamw`` or ``sgd``, and starts afresh in each round. ``momentum``
+    is SGD's. ``proximal_mu`` is FedProx's pull towards the round's first model. ``class_weights``
+    is ``balanced``, or a weight for each class.
     """
 
     optimizer: str = "adam"
@@ -24,36 +27,45 @@ class Algorithm:
 
     @property
     def penalty(self) -> float:
-        """Weight decay as a term of the gradient, which is how Adam and SGD take it."""
+        """The weight decay that is added to the gradient, as Adam and SGD do. It is 0 for AdamW."""
         return 0.0 if self.optimizer == "adamw" else self.weight_decay
 
     @property
     def shrinkage(self) -> float:
-        """The part of each weight that AdamW takes off before a step."""
+        """The fraction of each weight that AdamW takes off before a step.
+
+        It is 0 for the others.
+        """
         return self.lr * self.weight_decay if self.optimizer == "adamw" else 0.0
 
     def effective_steps(self, steps: int) -> float:
-        """How many gradients so many steps add up, with momentum's repeats: FedNova's ‖a‖₁."""
+        """Return how many gradients are applied in ``steps`` steps, counting momentum's repeats.
+
+        This is ‖a‖₁ in the FedNova paper. Without momentum, it equals ``steps``.
+        """
         momentum = self.momentum if self.optimizer == "sgd" else 0.0
         return (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
 
 
 class LocalTraining(NamedTuple):
-    """One client's work in a round: so many ``steps`` of an algorithm, or else whole ``epochs``."""
+    """One client's work in a round: ``steps`` steps of an algorithm, or else whole ``epochs``."""
 
     algorithm: Algorithm
     epochs: int
     steps: int | None = None
 
     def batches(self, examples: int) -> int:
-        """The batches in one epoch."""
-        return -(-examples // self.algorithm.batch_size)
+        """Return the number of batches in one epoch over this many examples."""
+        return math.ceil(examples / self.algorithm.batch_size)
 
     def examples(self, size: int) -> int:
-        """About how many examples a client of this size trains on."""
-        return (
-            self.steps * min(size, self.algorithm.batch_size) if self.steps else self.epochs * size
-        )
+        """Return about how many examples, with repeats, a client of ``size`` rows trains on."""
+        if self.steps:
+            return self.steps * min(size, self.algorithm.batch_size)
+        return self.epochs * size
 
     def effective_steps(self, examples: int) -> float:
+        """Return the steps that a client with this many examples takes, counting momentum's
+        repeats.
+        """
         return self.algorithm.effective_steps(self.steps or self.epochs * self.batches(examples))

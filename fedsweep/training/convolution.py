@@ -1,4 +1,4 @@
-"""A 5×5 convolution, ReLU and 2×2 max-pooling for a stack of models, as one matrix product.
+"""Computes a 5×5 convolution, ReLU and 2×2 max-pooling for a stack of models, as one product.
 
 The four outputs that a pool compares read one 6×6 patch. So the kernel is shifted to each of the
 four positions, multiplied with the patches at stride 2, and the largest of the four is kept: a
@@ -17,12 +17,21 @@ from torch.nn import functional
 
 
 def patches(images: Tensor) -> Tensor:
-    """(L, C, H, W, B) images to (L, C × 36, H/2 − 2, W/2 − 2, B) patches."""
+    """Cut images into 6×6 patches at stride 2, with a backward pass if one is needed.
+
+    Images of shape (models, channels, height, width, batch) give patches of shape (models, channels
+    × 36, height/2 − 2, width/2 − 2, batch).
+    """
     return _Patches.apply(images) if images.requires_grad else _unfold(images)
 
 
 def convolve_pool(unfolded: Tensor, kernels: Tensor, biases: Tensor) -> Tensor:
-    """Apply kernels (L, O, C, 5, 5) to L sets of patches, or to one set that all models share."""
+    """Apply a 5×5 convolution, ReLU and 2×2 max-pooling to images cut up by ``patches``.
+
+    ``unfolded`` has a set of patches for each model, or one set that all share. ``kernels`` is
+    (models, outputs, channels, 5, 5) and ``biases`` is (models, outputs). The result is (models,
+    outputs, pooled height, pooled width, batch).
+    """
     models, outputs = biases.shape
     framed = functional.pad(kernels, (1, 1, 1, 1))
     shifted = torch.stack([framed[..., i : i + 6, j : j + 6] for i in (1, 0) for j in (1, 0)], 1)
@@ -34,7 +43,12 @@ def convolve_pool(unfolded: Tensor, kernels: Tensor, biases: Tensor) -> Tensor:
 
 
 def convolve_pool_grouped(images: Tensor, kernels: Tensor, biases: Tensor) -> Tensor:
-    """The same layer on channels-last images (B, L × C, H, W), or (B, C, H, W) that all share."""
+    """Apply each model's convolution, ReLU and 2×2 max-pooling by one grouped convolution.
+
+    ``images`` is channels-last, of shape (batch, models × channels, height, width), or (batch,
+    channels, height, width) if all models share it. ``kernels`` is (models, outputs, channels, 5,
+    5). The result is (batch, models × outputs, pooled height, pooled width).
+    """
     groups = images.shape[1] // kernels.shape[2]
     out = functional.conv2d(images, kernels.flatten(0, 1), biases.flatten(), groups=groups)
     # max_pool2d would also work out which of the four won.
@@ -43,17 +57,22 @@ def convolve_pool_grouped(images: Tensor, kernels: Tensor, biases: Tensor) -> Te
 
 
 def _unfold(images: Tensor) -> Tensor:
+    """Copy out the 6×6 patches at stride 2, in the layout that ``patches`` describes."""
     windows = images.unfold(2, 6, 2).unfold(3, 6, 2).permute(0, 1, 5, 6, 2, 3, 4)
     return windows.contiguous().flatten(1, 3)
 
 
 class _Patches(torch.autograd.Function):
+    """Cuts images into patches, with a backward pass that is faster than autograd's."""
+
     @staticmethod
     def forward(ctx: Any, images: Tensor) -> Tensor:
+        """Return the images' patches."""
         return _unfold(images)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
+        """Return the images' gradient, summed over the patches that hold each pixel."""
         models, _, down, across, batch = grad.shape
         # A patch is 3×3 blocks of 2×2 pixels, and within one block position no patches overlap.
         blocks = grad.reshape(models, -1, 3, 2, 3, 2, down, across, batch)
@@ -66,10 +85,11 @@ class _Patches(torch.autograd.Function):
 
 
 class _Pool(torch.autograd.Function):
-    """Maximum over (L, 2, 2, O, N) candidates, then bias and ReLU on the quarter that is left."""
+    """Takes the maximum of each 2×2 window, and then applies the bias and ReLU to that alone."""
 
     @staticmethod
     def forward(ctx: Any, candidates: Tensor, biases: Tensor) -> Tensor:
+        """Pool candidates (models, 2, 2, outputs, positions) to (models, outputs, positions)."""
         upper, lower = candidates.unbind(1)
         columns = torch.maximum(upper, lower)
         left, right = columns.unbind(1)
@@ -82,6 +102,9 @@ class _Pool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the gradients of the candidates, of which only the winners get any, and the
+        biases.
+        """
         upper_won, left_won, pooled = ctx.saved_tensors
         grad = torch.ops.aten.threshold_backward(grad.contiguous(), pooled, 0)
         candidates = grad.new_empty(len(grad), 2, 2, *grad.shape[1:])

@@ -1,4 +1,4 @@
-"""A user's own ``nn.Module``, stacked with ``vmap`` where that is safe."""
+"""Wraps a user's own ``nn.Module``, and stacks copies of it with ``vmap`` where that is safe."""
 
 import inspect
 import pkgutil
@@ -13,10 +13,10 @@ from fedsweep.training.network import Network
 
 
 class CustomNetwork(Network):
-    """Built by ``module:factory``, which is passed ``shape`` and ``classes`` if it names them.
+    """A user's model, built by the factory function that ``module:factory`` names.
 
-    Examples are kept as floats. With ``integers`` the module gets them as int64, as an embedding
-    needs.
+    The factory is passed ``shape`` and ``classes`` if it has parameters of those names. Examples
+    are kept as floats. With ``integers`` the module gets them as int64, as an embedding needs.
     """
 
     capturable = False
@@ -29,40 +29,50 @@ class CustomNetwork(Network):
         args: dict[str, Any] | None = None,
         integers: bool = False,
     ) -> None:
-        self._path, self._args, self._integers = path, args, integers
+        """Import the factory at ``path``, and try its module out.
+
+        ``args`` are passed to the factory.
+        """
+        self._path = path
+        self._args = args
+        self._integers = integers
         try:
             factory = pkgutil.resolve_name(path)
-            named = inspect.signature(factory).parameters
+            parameters = inspect.signature(factory).parameters
             offered = {"shape": shape, "classes": classes}
-            given = {key: value for key, value in offered.items() if key in named} | (args or {})
+            given = {key: value for key, value in offered.items() if key in parameters} | (
+                args or {}
+            )
             self._factory = partial(factory, **given)
             super().__init__(shape, classes)
             with torch.random.fork_rng(devices=[]):
                 self._template = self.module().eval()
-                self._probe()
+                self._try_forward_pass()
         except Exception as error:  # The user's code can raise anything.
             cause = error if isinstance(error, InputError) else explain(error)
             raise InputError(f"cannot use the model {path}: {cause}") from error
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Another process builds it again, since the user's module may not pickle."""
+        """Pickle the import path and the arguments, since the user's module may not pickle."""
         return CustomNetwork, (self._path, self.shape, self.classes, self._args, self._integers)
 
-    def _probe(self) -> None:
+    def _try_forward_pass(self) -> None:
+        """Run the module once, to check its output's shape and count the numbers that it holds."""
         examples = torch.zeros(2, *self.shape)
         self._floats = super().floats_per_example()
 
         def count(module: nn.Module, inputs: object, output: object) -> None:
-            self._floats += 2 * output.numel() if isinstance(output, Tensor) else 0
+            if isinstance(output, Tensor):
+                self._floats += 2 * output.numel()
 
         hooks = [layer.register_forward_hook(count) for layer in self._template.modules()]
         output = self._template(examples)
         for hook in hooks:
             hook.remove()
-        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        if found != (2, self.classes):
+        returned = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        if returned != (2, self.classes):
             raise InputError(
-                f"it must map {tuple(examples.shape)} to logits (2, {self.classes}), not {found}"
+                f"it must map {tuple(examples.shape)} to logits (2, {self.classes}), not {returned}"
             )
         if not self.trainable:
             raise InputError("it has no trainable parameters")
@@ -71,7 +81,7 @@ class CustomNetwork(Network):
         self.cpu_lanes = 32 if all(isinstance(layer, nn.Linear) for layer in layers) else 1
 
     def stacks_on(self, device: torch.device, dtype: torch.dtype) -> bool:
-        """Some layers fail under ``vmap`` only on a GPU and only backward, as attention does."""
+        """Return whether copies of the module can train as a stack on this device, by trying it."""
         if self.trainable != self.size:
             return False
         models = self.flatten(self._template).repeat(2, 1)
@@ -80,8 +90,10 @@ class CustomNetwork(Network):
         try:
             if not self._treats_examples_alone(self.split(models), batches):
                 return False
-            models, batches = models.to(device, dtype), batches.to(device, dtype)
+            models = models.to(device, dtype)
+            batches = batches.to(device, dtype)
             self.logits(self.split(models), batches)
+            # Some layers fail under vmap only on a GPU and only backward, as attention does.
             with torch.enable_grad():
                 self.logits(self.split(models.requires_grad_()), batches).sum().backward()
         except RuntimeError:
@@ -89,7 +101,7 @@ class CustomNetwork(Network):
         return True
 
     def _treats_examples_alone(self, weights: list[Tensor], batches: Tensor) -> bool:
-        """Whether an example's output depends neither on its batch nor on the training mode."""
+        """Return whether an example's output is independent of its batch and of training mode."""
         batches[1, 0] = batches[0, 0]
         try:
             self._template.train()
@@ -100,21 +112,27 @@ class CustomNetwork(Network):
         return independent and torch.equal(trained, self.logits(weights, batches))
 
     def module(self) -> nn.Module:
+        """Call the user's factory, and return the new module in training mode."""
         module = self._factory()
         if not isinstance(module, nn.Module):
             raise InputError(f"it returned {type(module).__name__}, not a torch.nn.Module")
         if self._integers:
             module.register_forward_pre_hook(lambda _, inputs: (inputs[0].long(),))
+        # Lazy layers get their shapes from a first forward pass.
         if any(isinstance(p, nn.UninitializedParameter) for p in module.parameters()):
             module.eval()(torch.zeros(2, *self.shape))
         return module.train()
 
     def logits(self, weights: list[Tensor], inputs: Tensor) -> Tensor:
-        def one(own: list[Tensor], batch: Tensor) -> Tensor:
-            state = dict(zip(self.names, own, strict=True))
+        """Return the logits (models, batch, classes) of a stack of models, through ``vmap``."""
+
+        def logits_of_one(tensors: list[Tensor], batch: Tensor) -> Tensor:
+            state = dict(zip(self.names, tensors, strict=True))
             return torch.func.functional_call(self._template, state, (batch,))
 
-        return torch.vmap(one)(weights, inputs.expand(len(weights[0]), *inputs.shape[1:]))
+        batches = inputs.expand(len(weights[0]), *inputs.shape[1:])
+        return torch.vmap(logits_of_one)(weights, batches)
 
     def floats_per_example(self) -> int:
+        """Return roughly how many numbers a training step holds for each model and example."""
         return self._floats

@@ -1,4 +1,4 @@
-"""The device, and how much work to give it at once."""
+"""Describes the device that trains, how much work it takes at once, and how it rounds."""
 
 import contextlib
 import ctypes
@@ -13,13 +13,17 @@ import torch
 from fedsweep.training.network import Network
 
 _CUDA_CONTEXT = 600 * 2**20
+"""The bytes of a GPU's memory that each process spends on its CUDA context."""
 _CPU_SCORING = 3 * 2**22
-"""Numbers per scoring chunk on a CPU: what stays in cache."""
+"""How many numbers a CPU holds at once while scoring, so that they stay in its cache."""
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """``memory`` is the bytes that a GPU task may use. Without it, work is sized for a cache."""
+    """A CPU or a GPU, with the bytes of ``memory`` that a task may use on a GPU.
+
+    Without ``memory``, work is sized for a CPU's cache.
+    """
 
     device: torch.device
     memory: int | None = None
@@ -37,24 +41,29 @@ class Hardware:
 
     @property
     def name(self) -> str:
+        """The GPU's product name, or ``cpu``."""
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
 
     def halved(self) -> "Hardware":
-        """The same device, sized for half the memory: the answer to running out."""
+        """Return this device with half the memory budget, to try again after running out.
+
+        A CPU is returned unchanged.
+        """
         if self.memory is None:
             return self
         torch.cuda.empty_cache()
         return Hardware(self.device, max(self.memory // 2, 2**26))
 
     def lanes(self, network: Network, batch_size: int) -> int:
-        """How many models to train at once. Half the memory is left for data and finished jobs."""
+        """Return how many models to train at once."""
         if self.memory is None:
             return network.cpu_lanes
         floats = batch_size * network.floats_per_example() + 7 * network.size
+        # Half the memory is left for data and finished jobs.
         return max(1, min(1024, self.memory // 2 // (4 * floats)))
 
     def scoring_chunk(self, network: Network, models: int) -> tuple[int, int]:
-        """How many models, and how many test examples, to score at once."""
+        """Return how many models, and how many test examples, to score at once."""
         floats = _CPU_SCORING if self.memory is None else min(self.memory // 12, 2**30)
         pairs = max(1, floats // network.floats_per_example())
         examples = max(min(pairs, 64), pairs // models)
@@ -62,20 +71,26 @@ class Hardware:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, and every step would page-fault them in again."""
+    """Tell glibc to keep freed memory for reuse, and not to hand it back to the system."""
+    # By default it hands large blocks back at once, and every step would page-fault them in again.
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold = -1  # M_TRIM_THRESHOLD in malloc.h
+        mmap_threshold = -3  # M_MMAP_THRESHOLD
         ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def usable_memory(total: int, fraction: float) -> int:
-    """A task's part of a card, less the CUDA context that each process pays for."""
+    """Return the bytes in a fraction of a GPU's ``total``, less the process's CUDA context."""
     return max(int(total * fraction) - _CUDA_CONTEXT, 2**28)
 
 
 def driver_problem(capability: tuple[int, int], built_for: list[str]) -> str | None:
-    """Why a torch build for these architectures cannot drive such a card, if it cannot."""
+    """Return a message if a build of PyTorch cannot drive a GPU, or else None.
+
+    ``capability`` is the GPU's compute capability, and ``built_for`` lists the build's
+    architectures, such as ``sm_80``.
+    """
     if torch.version.hip:  # ROCm names architectures its own way, and has its own overrides.
         return None
     card = capability[0] * 10 + capability[1]
@@ -92,12 +107,13 @@ def driver_problem(capability: tuple[int, int], built_for: list[str]) -> str | N
 
 
 def activations(precision: str) -> torch.dtype:
+    """Return the data type of a network's activations at a config's ``precision``."""
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
 @contextlib.contextmanager
 def arithmetic(precision: str) -> Iterator[None]:
-    """Make results repeatable at this precision.
+    """Set PyTorch up for repeatable results at this precision, and restore it after the block.
 
     With a second thread, a CPU's rounding would depend on how many models are stacked. By default
     cuDNN may sum in any order, and may choose its algorithms by timing them.
@@ -130,12 +146,16 @@ def arithmetic(precision: str) -> Iterator[None]:
 
 @cache
 def _side_stream() -> torch.cuda.Stream:
-    """Always the same one, since cuBLAS keeps a workspace for every stream that it has seen."""
+    """Return the CUDA stream on which steps are warmed up before they are captured."""
+    # It is always the same one, since cuBLAS keeps a workspace for every stream that it has seen.
     return torch.cuda.Stream()
 
 
 def captured(step: Callable[[], None], rewind: Callable[[], None]) -> Callable[[], None]:
-    """``step`` as a CUDA graph. Warming up runs it, so ``rewind`` must undo that."""
+    """Capture ``step`` as a CUDA graph, and return a function that replays the graph.
+
+    Warming up really runs ``step``, so ``rewind`` must undo its effects.
+    """
     side = _side_stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):

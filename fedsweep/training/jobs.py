@@ -1,5 +1,6 @@
-"""The unit of training: one client's local epochs, from one model."""
+"""Defines the unit of training: one client's local epochs, starting from one model."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -15,9 +16,11 @@ PADDING = -1
 
 @dataclass(frozen=True)
 class Job:
-    """A ``correction`` has the shape of the ``start`` model, and is added to every gradient.
+    """One client's local training, from the flat weights ``start``.
 
-    With ``most_steps``, the last epoch stops early.
+    ``seed`` decides the order of the examples and their augmentation. A ``correction`` has the
+    shape of ``start``, and is added to every gradient. With ``most_steps``, the last epoch stops
+    early.
     """
 
     start: Tensor
@@ -36,22 +39,27 @@ class Job:
         seed: int,
         correction: Tensor | None,
     ) -> "Job":
-        epochs = -(-work.steps // work.batches(len(client.rows))) if work.steps else work.epochs
+        """Return the job that does ``work``, with enough epochs for any fixed number of steps."""
+        epochs = work.epochs
+        if work.steps:
+            epochs = math.ceil(work.steps / work.batches(len(client.rows)))
         return cls(start, client, epochs, seed, correction, work.steps)
 
     @property
     def batch_key(self) -> Hashable:
-        """Equal for jobs that train on the same batches, as paired strategies do."""
+        """A key that is equal for jobs that train on the same batches, as paired strategies do."""
         return id(self.client), self.epochs, self.most_steps, self.seed
 
     def steps_each_epoch(self, batch_size: int) -> int:
-        return -(-len(self.client.rows) // batch_size)
+        """Return the number of batches in one pass over the client's examples."""
+        return math.ceil(len(self.client.rows) / batch_size)
 
     def steps(self, batch_size: int) -> int:
+        """Return the number of optimiser steps in the whole job."""
         return self.most_steps or self.epochs * self.steps_each_epoch(batch_size)
 
     def draws(self, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each epoch's order of the client's examples, and each step's augmentation key."""
+        """Return the order of the examples (epochs, examples), and each step's augmentation key."""
         rng = np.random.default_rng(self.seed)
         orders = np.empty((self.epochs, len(self.client.rows)), np.int32)
         for order in orders:
@@ -59,10 +67,15 @@ class Job:
         return orders, rng.integers(2**32, size=self.steps(batch_size))
 
     def batches(self, batch_size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Rows and labels (steps × batch), and the keys. An epoch's last batch may be short."""
-        (orders, keys), count = self.draws(batch_size), len(self.client.rows)
+        """Return the row numbers and the labels (steps, batch), and each step's augmentation key.
+
+        An epoch's last batch may be short. Its empty slots have the label ``PADDING``.
+        """
+        orders, keys = self.draws(batch_size)
+        count = len(self.client.rows)
         rows = np.zeros((self.epochs, self.steps_each_epoch(batch_size) * batch_size), np.int32)
         labels = np.full_like(rows, PADDING)
-        rows[:, :count], labels[:, :count] = self.client.rows[orders], self.client.labels[orders]
-        rows, labels = (part.reshape(-1, batch_size)[: len(keys)] for part in (rows, labels))
-        return rows, labels, keys
+        rows[:, :count] = self.client.rows[orders]
+        labels[:, :count] = self.client.labels[orders]
+        steps = len(keys)
+        return rows.reshape(-1, batch_size)[:steps], labels.reshape(-1, batch_size)[:steps], keys

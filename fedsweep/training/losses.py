@@ -1,4 +1,4 @@
-"""What clients minimise."""
+"""Defines the loss that clients minimise."""
 
 from dataclasses import dataclass
 
@@ -11,9 +11,10 @@ from fedsweep.training.algorithm import Algorithm
 
 @dataclass(frozen=True)
 class Loss:
-    """Cross-entropy, which a ``table`` weights by label.
+    """The training loss: cross-entropy for classification, and squared error for regression.
 
-    For ``regression`` it is the squared error, and the table holds the standardised targets.
+    For classification, ``table`` may hold a weight for each class. For regression, it holds the
+    standardised target of each training row, and a label is a position in it.
     """
 
     table: Tensor | None = None
@@ -21,6 +22,9 @@ class Loss:
 
     @classmethod
     def of(cls, dataset: Dataset, algorithm: Algorithm, device: torch.device) -> "Loss":
+        """Return the loss for a dataset and an algorithm's class weights, with its table on a
+        device.
+        """
         if dataset.regression:
             mean, deviation = dataset.label_moments
             table = (dataset.y_train - mean) / deviation
@@ -31,7 +35,7 @@ class Loss:
         return cls(torch.from_numpy(table).float().to(device), dataset.regression)
 
     def negated(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Minus each example's loss, from outputs (..., classes) and labels (...)."""
+        """Return minus each example's loss, from outputs (..., classes) and labels (...)."""
         if self.table is not None and self.regression:
             return -(outputs[..., 0].float() - self.table[labels]).square()
         likelihood = outputs.float().log_softmax(-1).gather(-1, labels[..., None])[..., 0]

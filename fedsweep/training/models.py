@@ -1,4 +1,4 @@
-"""LeNet, and an MLP for tiny images and tables."""
+"""Implements the built-in networks: LeNet, and an MLP for tiny images and tables."""
 
 import math
 import pkgutil
@@ -14,8 +14,12 @@ from fedsweep.training.custom import CustomNetwork
 from fedsweep.training.network import Network
 
 
-def _dense(hidden: Tensor, weights: list[Tensor]) -> Tensor:
-    """Dense layers with ReLU between them, given as weight, bias, weight, bias, ..."""
+def _dense_layers(hidden: Tensor, weights: list[Tensor]) -> Tensor:
+    """Apply a stack of models' dense layers, with ReLU between them.
+
+    ``hidden`` is (models or 1, batch, features). ``weights`` lists weight, bias, weight, bias, and
+    so on, each with the models along its first dimension.
+    """
     hidden = hidden.expand(len(weights[0]), -1, -1)
     for layer in range(0, len(weights), 2):
         if layer:
@@ -25,11 +29,12 @@ def _dense(hidden: Tensor, weights: list[Tensor]) -> Tensor:
 
 
 class MLP(Network):
-    """One hidden layer of 64 units."""
+    """A neural network with one hidden layer of 64 units."""
 
     cpu_lanes = 32
 
     def module(self) -> nn.Module:
+        """Return one freshly initialised MLP in plain PyTorch."""
         return nn.Sequential(
             nn.Flatten(),
             nn.Linear(math.prod(self.shape), 64),
@@ -38,44 +43,60 @@ class MLP(Network):
         )
 
     def logits(self, weights: list[Tensor], inputs: Tensor) -> Tensor:
-        return _dense(inputs.flatten(2), weights)
+        """Return the logits (models, batch, classes) of a stack of MLPs."""
+        return _dense_layers(inputs.flatten(2), weights)
 
 
 class LeNet(Network):
-    """Images are padded to at least 32×32, and to a multiple of four."""
+    """LeNet: two convolutions with max-pooling, followed by three dense layers.
+
+    Images are padded to at least 32×32, and to a multiple of four.
+    """
 
     cpu_lanes = 2
 
     def __init__(self, shape: tuple[int, ...], classes: int) -> None:
-        self.height, self.width = (max(32, -(-side // 4) * 4) for side in shape[1:])
-        down, across = self.height - shape[1], self.width - shape[2]
+        """Work out the padding and the layers' sizes for images of (channels, height, width)."""
+        self.height, self.width = (max(32, 4 * math.ceil(side / 4)) for side in shape[1:])
+        down = self.height - shape[1]
+        across = self.width - shape[2]
         self.padding = (across // 2, across - across // 2, down // 2, down - down // 2)
         self.features = 16 * (self.height // 4 - 3) * (self.width // 4 - 3)
         super().__init__(shape, classes)
 
     def module(self) -> nn.Module:
+        """Return one freshly initialised LeNet in plain PyTorch."""
         return nn.Sequential(
             nn.ZeroPad2d(self.padding),
-            *(nn.Conv2d(self.shape[0], 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
-            *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
+            nn.Conv2d(self.shape[0], 6, 5),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+            nn.Conv2d(6, 16, 5),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
             nn.Flatten(),
-            *(nn.Linear(self.features, 120), nn.ReLU()),
-            *(nn.Linear(120, 84), nn.ReLU()),
+            nn.Linear(self.features, 120),
+            nn.ReLU(),
+            nn.Linear(120, 84),
+            nn.ReLU(),
             nn.Linear(84, self.classes),
         )
 
     def prepare(self, examples: Tensor) -> Tensor:
+        """Pad images (batches, batch, channels, height, width), and cut them into patches."""
         images = examples.permute(0, 2, 3, 4, 1)
         if any(self.padding):
             images = functional.pad(images, (0, 0, *self.padding))
         return patches(images.contiguous())
 
     def logits(self, weights: list[Tensor], inputs: Tensor) -> Tensor:
+        """Return the logits (models, batch, classes) of a stack of LeNets, from patches."""
         hidden = convolve_pool(inputs, *weights[0:2])
         hidden = convolve_pool(patches(hidden), *weights[2:4])
-        return _dense(hidden.flatten(1, 3).mT, weights[4:])
+        return _dense_layers(hidden.flatten(1, 3).mT, weights[4:])
 
     def shared_logits(self, stacks: list[list[Tensor]], examples: Tensor) -> Tensor:
+        """Return the logits (models, batch, classes) of several stacks on one batch of images."""
         if examples.device.type != "cpu":
             return super().shared_logits(stacks, examples)
         # With no backward pass, a CPU's own grouped convolution beats the patches by a third.
@@ -83,14 +104,14 @@ class LeNet(Network):
         images = torch.empty_like(images, memory_format=torch.channels_last).copy_(images)
         logits = []
         for weights in stacks:
-            hidden = convolve_pool_grouped(
-                convolve_pool_grouped(images, *weights[0:2]), *weights[2:4]
-            )
+            hidden = convolve_pool_grouped(images, *weights[0:2])
+            hidden = convolve_pool_grouped(hidden, *weights[2:4])
             features = hidden.reshape(len(images), -1, self.features).transpose(0, 1)
-            logits.append(_dense(features, weights[4:]))
+            logits.append(_dense_layers(features, weights[4:]))
         return torch.cat(logits)
 
     def floats_per_example(self) -> int:
+        """Return roughly how many numbers a training step holds for each model and example."""
         return self.height * self.width * (10 * self.shape[0] + 32) + 4 * self.classes
 
 

@@ -1,4 +1,8 @@
-"""What a back end needs of a model: its weights as one flat vector, and a stacked forward pass."""
+"""Defines what a back end needs of a model: flat weights, and a forward pass for many models.
+
+A stack is several models of one architecture, whose tensors have the models along their first
+dimension.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,7 +13,11 @@ from torch import Tensor, nn
 
 
 class Network(ABC):
-    """A model whose flat vector holds its trainable parameters first, and then its buffers."""
+    """An architecture whose weights are one flat vector: trainable parameters, then the rest.
+
+    The vector has ``size`` entries, of which the first ``trainable`` are trained. ``names``,
+    ``shapes`` and ``lengths`` describe the tensors in it, in order.
+    """
 
     capturable = True
     """Whether a training step is known to replay as a CUDA graph."""
@@ -18,10 +26,14 @@ class Network(ABC):
     """How many models a CPU trains at once; more would leave its cache."""
 
     def __init__(self, shape: tuple[int, ...], classes: int) -> None:
-        self.shape, self.classes = shape, classes
+        """Work out the flat vector's layout, for examples of this shape and ``classes`` outputs."""
+        self.shape = shape
+        self.classes = classes
         with torch.random.fork_rng(devices=[]):
             state = self.tensors(self.module())
-        self.parameters = {name for name, each in state.items() if isinstance(each, nn.Parameter)}
+        self.parameters = {
+            name for name, tensor in state.items() if isinstance(tensor, nn.Parameter)
+        }
         self.names = list(state)
         self.shapes = [tuple(tensor.shape) for tensor in state.values()]
         self.lengths = [tensor.numel() for tensor in state.values()]
@@ -30,52 +42,59 @@ class Network(ABC):
 
     @abstractmethod
     def module(self) -> nn.Module:
-        """One such model in plain PyTorch, freshly initialised."""
+        """Return one freshly initialised model in plain PyTorch."""
 
     @abstractmethod
     def logits(self, weights: list[Tensor], inputs: Tensor) -> Tensor:
-        """Logits (models, batch, classes). ``inputs`` has a batch per model, or one for all."""
+        """Return the logits (models, batch, classes) of a stack of models.
+
+        ``weights`` is what ``split`` returns. ``inputs`` is what ``prepare`` returns, with a batch
+        for each model or one batch for all.
+        """
 
     def stacks_on(self, device: torch.device, dtype: torch.dtype) -> bool:
-        """Whether ``logits`` can train there. If not, models train one at a time."""
+        """Return whether a stack of models can train on this device. If not, each trains alone."""
         return True
 
     def prepare(self, examples: Tensor) -> Tensor:
-        """The work on (batches, batch, ...) examples that needs no weights, so can be shared."""
+        """Return examples (batches, batch, ...) after any preprocessing that models can share."""
         return examples
 
     def shared_logits(self, stacks: list[list[Tensor]], examples: Tensor) -> Tensor:
-        """Logits (models, batch, classes) of several stacks on one batch, with no gradient."""
+        """Return the logits (models, batch, classes) of several stacks on one test batch."""
         inputs = self.prepare(examples[None])
         return torch.cat([self.logits(weights, inputs) for weights in stacks])
 
     def floats_per_example(self) -> int:
-        """Roughly how many numbers a training step holds for each model and example."""
+        """Return roughly how many numbers a training step holds for each model and example."""
         return 4 * math.prod(self.shape) + 1024 + 4 * self.classes
 
     @staticmethod
     def tensors(module: nn.Module) -> dict[str, Tensor]:
-        """A module's parameters and buffers, in the flat vector's order."""
+        """Return a module's parameters and buffers by name, in the flat vector's order."""
         named = [*module.named_parameters(), *module.named_buffers()]
         return dict(sorted(named, key=lambda item: not item[1].requires_grad))
 
     def flatten(self, module: nn.Module) -> Tensor:
+        """Return a module's parameters and buffers as one flat float32 vector."""
         return torch.cat([t.detach().flatten().float() for t in self.tensors(module).values()])
 
     def load(self, module: nn.Module, model: Tensor) -> None:
-        """Copy a flat vector into a module."""
+        """Copy the flat vector ``model`` into a module's parameters and buffers."""
         with torch.no_grad():
             for target, part in zip(self.tensors(module).values(), self.split(model), strict=True):
                 target.copy_(part if target.is_floating_point() else part.round())
 
     def split(self, models: Tensor) -> list[Tensor]:
-        """Views of flat vectors (..., P), one for each named tensor."""
+        """Return views of flat vectors (..., size), one for each of the model's named tensors."""
         parts = models[..., : self.size].split(self.lengths, dim=-1)
         lead = models.shape[:-1]
         return [part.view(lead + shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def loaded_parameters(self) -> list[np.ndarray]:
-        """The parameters that no seed changes and that are no constant, as pretrained ones."""
+        """Return the parameters that look pretrained: no seed changes them, and they are not
+        constant.
+        """
         first, second = (self.split(self.initial(seed)) for seed in (0, 1))
         return [
             one.numpy()
@@ -86,6 +105,7 @@ class Network(ABC):
         ]
 
     def initial(self, seed: int) -> Tensor:
+        """Return the flat weights of a model initialised from ``seed``, with no side effects."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             return self.flatten(self.module())

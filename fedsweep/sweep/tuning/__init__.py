@@ -1,1 +1,1 @@
-"""Searching for each strategy's best settings with Ray Tune."""
+"""This package searches for each strategy's best settings with Ray Tune."""

@@ -1,4 +1,4 @@
-"""One strategy's search, as Ray Tune runs it."""
+"""Runs one strategy's search with Ray Tune, which stops poor trials early by ASHA."""
 
 import json
 import math
@@ -22,14 +22,16 @@ from fedsweep.sweep.tuning.trials import CURVE
 
 _TRAINING = "training."
 _DIVERGED = -1e30
-"""Below any score, and yet a number that ASHA can take quantiles of."""
+"""The score of a diverged trial: below any other, yet a number that ASHA can take quantiles of."""
 
 
 @dataclass(frozen=True)
 class Search:
-    """``specs`` are the federations that each trial trains. Client settings in ``domains`` are
-    named ``training.KEY``; the other keys are the strategy's arguments.
-    Trials are ranked by ``metric``.
+    """The search for one strategy's best settings.
+
+    Each trial trains the federations in ``specs``, and trials are ranked by ``metric``. In
+    ``domains``, the clients' settings are named ``training.KEY``, and the other keys are the
+    strategy's arguments.
     """
 
     title: str
@@ -40,36 +42,42 @@ class Search:
 
     @property
     def key(self) -> str:
+        """A hash of everything that decides the search's results, which names its shard."""
         domains = {name: domain.model_dump() for name, domain in self.domains.items()}
-        how = self.config.model_dump(exclude={"training", "strategies"})
-        how |= {} if self.metric == "accuracy" else {"metric": self.metric}
-        return digest([spec.run_id for spec in self.specs], domains, how)[:8]
+        options = self.config.model_dump(exclude={"training", "strategies"})
+        if self.metric != "accuracy":
+            options["metric"] = self.metric
+        return digest([spec.run_id for spec in self.specs], domains, options)[:8]
 
     @property
     def trials(self) -> int:
+        """The number of trials, which is 1 if there is nothing to search."""
         return self.config.samples if self.domains else 1
 
     def run_id(self, trial: int) -> str:
+        """Return the run id under which the trial of this number is stored."""
         return digest(self.key, trial)[:16]
 
     def untuned(self) -> dict[str, Any]:
-        """The searched settings as the config has them, where it has them."""
+        """Return the config's own values of the searched settings, which the first trial uses."""
         spec = self.specs[0]
         known = {_TRAINING + key: value for key, value in vars(spec.training).items()}
         known |= spec.strategy.args
         return {name: known[name] for name in self.domains if known.get(name) is not None}
 
 
-def divide(point: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A point of the search as client settings and strategy arguments."""
+def split_point(point: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split a trial's settings into the clients' training settings and the strategy's arguments."""
     training = {k.removeprefix(_TRAINING): v for k, v in point.items() if k.startswith(_TRAINING)}
     return training, {key: value for key, value in point.items() if not key.startswith(_TRAINING)}
 
 
-def _at(spec: RunSpec, point: dict[str, Any]) -> RunSpec:
-    training, args = divide(point)
+def _spec_at_point(spec: RunSpec, point: dict[str, Any]) -> RunSpec:
+    """Return a run's settings with a trial's values in place of its own."""
+    training, args = split_point(point)
     strategy = replace(spec.strategy, args=spec.strategy.args | args)
-    strategy = strategy if strategy.imported else builtin(strategy.name, **strategy.args)
+    if not strategy.imported:
+        strategy = builtin(strategy.name, **strategy.args)
     return replace(spec, strategy=strategy, training=replace(spec.training, **training))
 
 
@@ -77,7 +85,11 @@ class _TrialError(Exception):
     """Carries a failed trial's cause, and what it printed, to the driver."""
 
 
-def _trial(point: dict[str, Any], **work: Any) -> None:
+def _run_trial(point: dict[str, Any], **work: Any) -> None:
+    """Run one trial in a Ray worker, and report each round's score and printed text to Tune.
+
+    ``point`` holds the trial's settings, and ``work`` the other arguments of ``_train_and_report``.
+    """
     from ray import tune
 
     from fedsweep.runner.task import (
@@ -92,7 +104,7 @@ def _trial(point: dict[str, Any], **work: Any) -> None:
     with printing_to_file() as log:
         printed = ""
         try:
-            for report in _rounds(point, **work):
+            for report in _train_and_report(point, **work):
                 printed = (printed + take_printed(log).decode(errors="replace"))[-MOST_PRINTED:]
                 tune.report(report | {"printed": printed})
         except Exception as error:  # A user's model or strategy can raise anything.
@@ -100,7 +112,7 @@ def _trial(point: dict[str, Any], **work: Any) -> None:
             raise _TrialError(full_cause(error), printed) from None
 
 
-def _rounds(
+def _train_and_report(
     point: dict[str, Any],
     specs: list[RunSpec],
     dataset: Dataset,
@@ -109,7 +121,11 @@ def _rounds(
     files: ModelFiles,
     metric: str,
 ) -> Iterator[dict[str, Any]]:
-    """The federations' mean validation scores after every round."""
+    """Train a trial's federations, and yield a report of their mean validation scores each round.
+
+    A report's ``score`` is higher for better models. The reports end early if a federation
+    diverges.
+    """
     from fedsweep.data.resident import ResidentData
     from fedsweep.runner.devices import claim_hardware, fallback_note
     from fedsweep.sweep.executor import backend_note, build_engine, made_by
@@ -121,7 +137,8 @@ def _rounds(
     if engine.backend.verdict:
         note = backend_note(specs[0], engine.backend)
     sign = -1 if METRICS[metric].lower_is_better else 1
-    federations, curves = [engine.start(_at(spec, point)) for spec in specs], []
+    federations = [engine.start(_spec_at_point(spec, point)) for spec in specs]
+    curves = []
     for number in range(1, specs[0].rounds + 1):
         federations = engine.advance(federations)
         diverged = any(federation.diverged for federation in federations)
@@ -143,12 +160,16 @@ def run_search(
     record: Record,
     say: Callable[[str], None],
 ) -> tuple[list[dict[str, Any]], dict[str, str]]:
-    """Run or resume a search. Returns the stored trials' rows, and the causes of failed ones."""
+    """Run or resume a search. Return the trials' rows to store, and failures' causes by run id.
+
+    ``request`` has the resources that one trial needs, ``options`` has the back end and the models'
+    files, and ``say`` shows the user a line.
+    """
     from ray import tune
 
     resources = needs(request)
     bound = tune.with_parameters(
-        _trial,
+        _run_trial,
         specs=search.specs,
         dataset=dataset,
         gpus=resources["GPU"],
@@ -160,11 +181,20 @@ def run_search(
     # Tune would otherwise answer Ctrl-C by returning as if it had finished.
     with environment(quiet | {"TUNE_DISABLE_SIGINT_HANDLER": "1", "RAY_AIR_NEW_OUTPUT": "0"}):
         results = _tuner(search, trainable, record.folder / "tune").fit()
-    rows, errors = [], {}
+    return _collect_results(search, results, record, say)
+
+
+def _collect_results(
+    search: Search, results: Any, record: Record, say: Callable[[str], None]
+) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """Return the rows and the failures' causes in Tune's results, and log what trials printed."""
+    rows = []
+    errors = {}
     for result in results:
         number = int(Path(result.path).name.rpartition("_")[2])
         last = result.metrics or {}
-        error, printed = getattr(result.error, "cause", result.error), last.get("printed")
+        error = getattr(result.error, "cause", result.error)
+        printed = last.get("printed")
         if isinstance(error, _TrialError):
             cause, printed = error.args
         else:
@@ -175,25 +205,29 @@ def run_search(
             say(f"What trials print is kept in {log.parent}, a file for each strategy.")
         if error is not None:
             errors[search.run_id(number)] = advised(cause)
-            continue
-        history = json.loads(last["history"])
-        rows.append(
-            {
-                "run_id": search.run_id(number),
-                "status": "diverged" if history["diverged"] else "done",
-                "settings": json.dumps(result.config),
-                "provenance": history["provenance"],
-                "completed": len(history["curves"]) == search.specs[0].rounds,
-                **{
-                    CURVE + name: [scores[column] for scores in history["curves"]]
-                    for column, name in enumerate(search.specs[0].metrics)
-                },
-            }
-        )
+        else:
+            rows.append(_trial_row(search, number, result.config, json.loads(last["history"])))
     return rows, errors
 
 
+def _trial_row(
+    search: Search, number: int, point: dict[str, Any], history: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the row that stores a trial, from its settings and its last report's history."""
+    row = {
+        "run_id": search.run_id(number),
+        "status": "diverged" if history["diverged"] else "done",
+        "settings": json.dumps(point),
+        "provenance": history["provenance"],
+        "completed": len(history["curves"]) == search.specs[0].rounds,
+    }
+    for column, name in enumerate(search.specs[0].metrics):
+        row[CURVE + name] = [scores[column] for scores in history["curves"]]
+    return row
+
+
 def _tuner(search: Search, trainable: Any, storage: Path) -> Any:
+    """Return a Ray ``Tuner`` for the search, restored from ``storage`` if it was begun before."""
     from ray import tune
     from ray.tune.schedulers import ASHAScheduler
     from ray.tune.search import BasicVariantGenerator
@@ -205,7 +239,8 @@ def _tuner(search: Search, trainable: Any, storage: Path) -> Any:
     saved = storage / search.key
     if tune.Tuner.can_restore(str(saved)) and any(saved.glob("experiment_state*.json")):
         return tune.Tuner.restore(str(saved), trainable, restart_errored=True, param_space=space)
-    config, rounds = search.config, search.specs[0].rounds
+    config = search.config
+    rounds = search.specs[0].rounds
     return tune.Tuner(
         trainable,
         param_space=space,

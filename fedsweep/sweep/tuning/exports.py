@@ -1,4 +1,4 @@
-"""How a search's trials ended."""
+"""Exports how a search's trials ended."""
 
 from collections.abc import Iterator
 
@@ -13,11 +13,18 @@ TABLES = ("runs",)
 
 
 def final_scores(record: Record, scan: Scan) -> pl.DataFrame:
-    """A row per stored trial, with its last scores."""
-    none = pl.DataFrame(schema=schema(stored_metrics([paid_metric(scan.runs)]))).drop("status")
-    frames = list(record.read(scan.runs)) or [scan.runs.clear().join(none, on="run_id")]
+    """Return a row for each stored trial, with its settings and its last validation scores."""
+    frames = list(record.read(scan.runs))
+    if not frames:  # An empty table still needs its columns.
+        metrics = stored_metrics([paid_metric(scan.runs)])
+        no_trials = pl.DataFrame(schema=schema(metrics)).drop("status")
+        frames = [scan.runs.clear().join(no_trials, on="run_id")]
     return pl.concat(frames).select(
-        *("run_id", "strategy", "trial", "status", "completed"),
+        "run_id",
+        "strategy",
+        "trial",
+        "status",
+        "completed",
         pl.col(f"{CURVE}loss").list.len().alias("rounds"),
         pl.col(f"^{CURVE}.*$").list.last(),
         "settings",
@@ -25,4 +32,5 @@ def final_scores(record: Record, scan: Scan) -> pl.DataFrame:
 
 
 def export(record: Record, scan: Scan, table: str, options: object) -> Iterator[pl.DataFrame]:
+    """Yield a search's only table, that of its trials. ``table`` and ``options`` are not used."""
     yield final_scores(record, scan)

@@ -1,4 +1,4 @@
-"""Which searches a config asks for, and the config that their winners make."""
+"""Plans the searches that a config asks for, and writes the config that their winners make."""
 
 import json
 from dataclasses import replace
@@ -19,7 +19,7 @@ from fedsweep.runner.study import Run
 from fedsweep.sweep.config import StrategyConfig
 from fedsweep.sweep.search_config import Domain, TuneConfig, default_domains
 from fedsweep.sweep.study import HorizontalStudy
-from fedsweep.sweep.tuning.asha import Search, divide
+from fedsweep.sweep.tuning.asha import Search, split_point
 from fedsweep.sweep.tuning.exports import final_scores
 from fedsweep.sweep.tuning.trials import CURVE
 from fedsweep.yamlfile import validated
@@ -29,46 +29,66 @@ _TUNABLE = ("lr", "momentum", "batch_size", "weight_decay")
 
 
 def first_federations(study: HorizontalStudy) -> list[Run]:
-    """Every strategy and α, at the first value of each other axis."""
+    """Return the runs to tune on: each strategy and α, at every other axis's first value."""
     runs = study.identified()
     fixed = [axis.name for axis in AXES if axis.key and axis.name not in ("alpha", "strategy")]
     return [run for run in runs if all(run.axes[axis] == runs[0].axes[axis] for axis in fixed)]
 
 
 def plan_searches(study: HorizontalStudy, runs: list[Run]) -> list[Search]:
+    """Return a search for each strategy, whose trials train that strategy's share of ``runs``."""
     config = study.config.tune or TuneConfig()
     titles = [entry.title for entry in study.config.strategies]
-    for label in config.strategies.keys() - titles:
-        raise unknown("strategy in tune.strategies", label, titles)
-    for key in config.training.keys() - _TUNABLE:
-        raise unknown("key in tune.training", key, _TUNABLE)
+    unknown_labels = [label for label in config.strategies if label not in titles]
+    if unknown_labels:
+        raise unknown("strategy in tune.strategies", unknown_labels[0], titles)
+    unknown_keys = [key for key in config.training if key not in _TUNABLE]
+    if unknown_keys:
+        raise unknown("key in tune.training", unknown_keys[0], _TUNABLE)
     searches = []
     for entry in study.config.strategies:
-        domains: dict[str, Domain] = {f"training.{k}": v for k, v in config.training.items()}
-        domains |= config.strategies.get(entry.title, default_domains(entry.strategy().name))
-        if study.config.training_for(entry).optimizer != "sgd":
-            domains.pop("training.momentum", None)
-        for name, domain in domains.items():
-            if name == "training.batch_size" and not domain.choice:
-                raise InputError("tune.training.batch_size must be a choice of whole numbers")
-            for value in domain.extremes:
-                validated(StrategyConfig, _entry(entry, {name: value}), f"tune, {entry.title}")
-        own = [run.spec for run in runs if run.axes["strategy"] == entry.title]
-        specs = [replace(spec, valuation=ValuationSettings("none")) for spec in own]
+        domains = _domains(config, entry, study.config.training_for(entry).optimizer)
+        specs = [
+            replace(run.spec, valuation=ValuationSettings("none"))
+            for run in runs
+            if run.axes["strategy"] == entry.title
+        ]
         searches.append(Search(entry.title, specs, domains, config, study.config.paid_metric))
     return searches
 
 
-def _entry(entry: StrategyConfig, point: dict[str, Any]) -> dict[str, Any]:
-    """A strategy's config entry with a point's settings."""
-    training, args = divide(point)
+def _domains(config: TuneConfig, entry: StrategyConfig, optimizer: str | None) -> dict[str, Domain]:
+    """Return what is searched for one strategy, or refuse a domain that holds invalid values."""
+    domains = {f"training.{key}": domain for key, domain in config.training.items()}
+    domains |= config.strategies.get(entry.title, default_domains(entry.strategy().name))
+    if optimizer != "sgd":
+        domains.pop("training.momentum", None)
+    for name, domain in domains.items():
+        if name == "training.batch_size" and not domain.choice:
+            raise InputError("tune.training.batch_size must be a choice of whole numbers")
+        for value in domain.extremes:
+            content = _entry_with_settings(entry, {name: value})
+            validated(StrategyConfig, content, f"tune, {entry.title}")
+    return domains
+
+
+def _entry_with_settings(entry: StrategyConfig, point: dict[str, Any]) -> dict[str, Any]:
+    """Return a strategy's config entry as plain data, with a trial's settings put in."""
+    training, args = split_point(point)
     given = entry.model_dump(exclude_none=True) | args
     training = given.pop("training", {}) | training
-    return given | ({"training": training} if training else {})
+    if training:
+        given["training"] = training
+    return given
 
 
 def write_plan(study: HorizontalStudy, record: Record, searches: list[Search]) -> None:
-    rows = [(s.run_id(n), s.key, s.title, n) for s in searches for n in range(s.trials)]
+    """Write the manifest and the plan of a search's folder, with a row for each trial."""
+    rows = [
+        (search.run_id(trial), search.key, search.title, trial)
+        for search in searches
+        for trial in range(search.trials)
+    ]
     plan = pl.DataFrame(rows, ["run_id", "shard", "strategy", "trial"], orient="row")
     plan = paying_on(plan, study.config.paid_metric)
     tracking = study.config.tracking.model_dump(exclude_none=True)
@@ -77,42 +97,23 @@ def write_plan(study: HorizontalStudy, record: Record, searches: list[Search]) -
 
 
 def conclude(study: HorizontalStudy, record: Record) -> dict[str, Any]:
-    """Only a trial that ran every round can win. Without one, a strategy stays as it was."""
+    """Pick each strategy's best trial, write the tuned config, and return a summary of the search.
+
+    Only a trial that ran every round can win. Without one, a strategy keeps its settings.
+    """
     scan = record.scan()
-    trials = final_scores(record, scan).filter("completed")
     metric = study.config.paid_metric
     sign = 1 if METRICS[metric].lower_is_better else -1
+    trials = final_scores(record, scan).filter("completed")
     trials = trials.sort(sign * pl.col(CURVE + metric).alias("worst"), f"{CURVE}loss", "trial")
-    winners, entries, rows = {}, [], []
+    winners = {}
+    rows = []
     for entry in study.config.strategies:
-        own = trials.filter(strategy=entry.title)
-        winners[entry.title] = point = json.loads(own["settings"][0]) if len(own) else {}
-        entries.append(_entry(entry, point))
-        chosen = ", ".join(
-            f"{k} {v:.3g}" if type(v) is float else f"{k} {v}" for k, v in point.items()
-        )
-        scores = [t[CURVE + metric] for t in (own.filter(trial=0), own)]
-        shown = [score_text(metric, score[0]) if len(score) else "–" for score in scores]
-        rows.append([entry.title, chosen if len(own) else "no trial finished", *shown])
+        ranked = trials.filter(strategy=entry.title)
+        winners[entry.title] = json.loads(ranked["settings"][0]) if len(ranked) else {}
+        rows.append([entry.title, *_summary_cells(ranked, winners[entry.title], metric)])
 
-    content = study.config.model_dump(mode="json", exclude_none=True, exclude={"tune", "modules"})
-    content |= {"name": f"{study.config.name[:114]}-tuned", "strategies": entries}
-    loads = any(dataset.loader for dataset in study.config.datasets.values())
-    content |= {"modules": str(study.module_folder)} if study.code or loads else {}
-    for training in (content["training"], *(entry.get("training", {}) for entry in entries)):
-        if files := training.get("files"):
-            training["files"] = [str(study.folder / Path(file).expanduser()) for file in files]
-    # A setting that was searched is no axis any more.
-    settled = {key for point in winners.values() for key in point}
-    settled |= {f"strategies.{label}.{key}" for label, point in winners.items() for key in point}
-    grid = {key: values for key, values in content.pop("grid", {}).items() if key not in settled}
-    content |= {"grid": grid} if grid else {}
-    for dataset in content["datasets"].values():
-        paths = [(dataset, key) for key in ("path", "test") if key in dataset]
-        if not {"path", "loader"} & dataset.keys() and isinstance(dataset["clients"], dict):
-            paths += [(dataset["clients"], name) for name in dataset["clients"]]
-        for holder, key in paths:
-            holder[key] = str(study.folder / Path(holder[key]).expanduser())
+    content = _tuned_config(study, winners)
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True)
     write_outputs(record.folder, {TUNED: text.encode()})
     table = DisplayTable([["Strategy", "Best settings", "Untuned", "Tuned"]], rows, labels=2)
@@ -125,3 +126,59 @@ def conclude(study: HorizontalStudy, record: Record) -> dict[str, Any]:
         "folder": str(record.folder),
         "failed": failed,
     }
+
+
+def _summary_cells(ranked: pl.DataFrame, best: dict[str, Any], metric: str) -> list[str]:
+    """Return a strategy's best settings, untuned score and tuned score, as text.
+
+    ``ranked`` has its completed trials, best first. Trial 0 is the untuned one.
+    """
+    settings = ", ".join(
+        f"{key} {value:.3g}" if type(value) is float else f"{key} {value}"
+        for key, value in best.items()
+    )
+    cells = [settings if len(ranked) else "no trial finished"]
+    for trials in (ranked.filter(trial=0), ranked):
+        cells.append(score_text(metric, trials[CURVE + metric][0]) if len(trials) else "–")
+    return cells
+
+
+def _tuned_config(study: HorizontalStudy, winners: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Return the study's config as plain data, with each strategy's winning settings put in."""
+    config = study.config
+    content = config.model_dump(mode="json", exclude_none=True, exclude={"tune", "modules"})
+    content["name"] = f"{config.name[:114]}-tuned"
+    content["strategies"] = [
+        _entry_with_settings(entry, winners[entry.title]) for entry in config.strategies
+    ]
+    if study.code or any(dataset.loader for dataset in config.datasets.values()):
+        content["modules"] = str(study.module_folder)
+    # A setting that was searched is no axis any more.
+    searched = set()
+    for label, point in winners.items():
+        for key in point:
+            searched |= {key, f"strategies.{label}.{key}"}
+    grid = {key: values for key, values in content.pop("grid", {}).items() if key not in searched}
+    if grid:
+        content["grid"] = grid
+    _anchor_paths(content, study.folder)
+    return content
+
+
+def _anchor_paths(content: dict[str, Any], folder: Path) -> None:
+    """Make a config's relative paths start at ``folder``, in place, so that it can be moved."""
+
+    def anchored(path: str) -> str:
+        return str(folder / Path(path).expanduser())
+
+    for section in (content, *content["strategies"]):
+        training = section.get("training", {})
+        if training.get("files"):
+            training["files"] = [anchored(file) for file in training["files"]]
+    for dataset in content["datasets"].values():
+        for key in ("path", "test"):
+            if key in dataset:
+                dataset[key] = anchored(dataset[key])
+        has_one_source = "path" in dataset or "loader" in dataset
+        if not has_one_source and isinstance(dataset["clients"], dict):
+            dataset["clients"] = {name: anchored(path) for name, path in dataset["clients"].items()}

@@ -1,4 +1,7 @@
-"""A search's trials as a record, so that ``status``, ``export``, ``sync`` and ``ui`` serve it."""
+"""Defines how a search's trials are stored.
+
+They are stored as a sweep's runs are, so ``status``, ``export``, ``sync`` and ``ui`` serve them.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,13 +9,19 @@ from typing import Any
 import polars as pl
 
 CURVE = "validation_"
-"""Followed by a metric's name, a column of its scores by round."""
+"""The prefix that, with a metric's name, names the column of that metric's scores by round."""
 
 
 def schema(metrics: Iterable[str]) -> dict[str, Any]:
-    """``completed`` is false for a trial that was stopped early or diverged."""
+    """Return the columns and types of stored trials that have these metrics.
+
+    ``completed`` is false for a trial that was stopped early or diverged.
+    """
     return {
-        **dict.fromkeys(("run_id", "status", "settings", "provenance"), pl.String),
+        "run_id": pl.String,
+        "status": pl.String,
+        "settings": pl.String,
+        "provenance": pl.String,
         "completed": pl.Boolean,
         **{CURVE + name: pl.List(pl.Float64) for name in metrics},
     }
