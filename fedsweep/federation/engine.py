@@ -137,9 +137,7 @@ class Engine:
         return Federation(spec, sizes, initial_model, initial_scores)
 
     def clients(self, spec: RunSpec) -> list[Client]:
-        """Return a run's clients, partitioning the training set the first time that they are
-        needed.
-        """
+        """Return a run's clients, partitioning the training set on first use."""
         if spec.origin not in self._clients:
             rng = np.random.default_rng(spec.seed_for("split"))
             self._clients[spec.origin] = deal(
@@ -238,10 +236,12 @@ class Engine:
         own_rule = spec.valuation.rule == "own" or spec.strategy.simplest().name == NEUTRAL_STRATEGY
 
         def aggregate_round() -> _Aggregation:
+            """Aggregate all clients' updates, and score the new global model."""
             model, server = aggregate(rule, federation.server, updates)
             return _Aggregation(cohort, updates, model, server, score(model[None]))
 
         def score_coalitions() -> tuple[np.ndarray, Tensor, str]:
+            """Return the round's coalitions, their scores, and the method that chose them."""
             scorer = CoalitionScorer(
                 aggregate=partial(rule if own_rule else fed_avg, federation.server, step.updates),
                 score=score,

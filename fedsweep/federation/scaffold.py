@@ -64,6 +64,7 @@ def _full_gradient(backend: Backend, job: Job, algorithm: Algorithm) -> Tensor:
     ]
 
     def summed_gradients(part: Sequence[Client], first: int) -> Tensor:
+        """Sum the examples' gradients over some batches, which start at number ``first``."""
         jobs = [Job(job.start, batch, 1, job.seed + first + n) for n, batch in enumerate(part)]
         counts = job.start.new_tensor([len(batch.rows) for batch in part])
         return (counts[:, None] * (job.start - backend.train(jobs, plain_sgd))).sum(0)

@@ -39,8 +39,7 @@ class CoalitionScorer:
     singles: Tensor | None = None
 
     def game(self, spec: RunSpec, number: int, players: int) -> tuple[np.ndarray, Tensor, str]:
-        """Choose and score the coalitions of round ``number``, in which ``players`` clients took
-        part.
+        """Choose and score the coalitions of round ``number``, which had ``players`` clients.
 
         Return the boolean matrix of coalitions, their scores, and the name of the method that chose
         them.

@@ -247,11 +247,10 @@ def _adaptive_step(
     tau: float,
     beta_1: float,
 ) -> Aggregate:
-    """Move each coalition's model by ``eta * m / (sqrt(v) + tau)``, with moments that start at
-    zero.
+    """Move each coalition's model by ``eta * m / (sqrt(v) + tau)``.
 
-    ``second_moment`` returns the new v from the previous v and the squared mean update. The state
-    is m, v and the number of steps taken.
+    The moments m and v start at zero. ``second_moment`` returns the new v from the previous v and
+    the squared mean update. The state is m, v and the number of steps taken.
     """
     previous_m, previous_v, steps = state or (0.0, 0.0, 0)
 

@@ -38,8 +38,7 @@ class Api(ABC):
     def try_aggregate(
         self, strategy: Any, number: int, replies: list[Any], failures: list[Any]
     ) -> Any:
-        """Aggregate a coalition's replies, or return None if the strategy cannot serve that
-        coalition.
+        """Aggregate a coalition's replies, or return None if the strategy cannot do so.
 
         Flower raises ValueError for too few replies, and divides by zero if those that it selects
         have no examples.

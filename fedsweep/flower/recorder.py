@@ -48,9 +48,7 @@ class Recorder:
     _warned_of_blind_game: bool = False
 
     def open(self, number: int, model: Any) -> None:
-        """Begin round ``number`` by scoring the global model, which is the empty coalition's
-        utility.
-        """
+        """Begin round ``number`` by scoring the global model, for the empty coalition."""
         self._round = number
         with isolated():
             returned = self._evaluate(model)
@@ -163,6 +161,7 @@ class Recorder:
         order = sorted(range(len(names)), key=lambda i: derive("ties", self._round, names[i]))
 
         def evaluate(coalitions: np.ndarray) -> np.ndarray:
+            """Return the scores (coalitions, metrics) of a boolean matrix of coalitions."""
             utilities = []
             for members in coalitions:
                 members_replies = [replies[names[i]] for i in order if members[i]]

@@ -138,9 +138,7 @@ class Recording:
                 self._write_plan(Record(self.folder))
 
     def _write_plan(self, record: Record) -> None:
-        """Write the folder's manifest and plan, with this recording's row added or brought up to
-        date.
-        """
+        """Write the folder's manifest and plan, adding or updating this recording's row."""
         manifest: dict[str, Any] = {"kind": "horizontal", "name": self.folder.name}
         rows = []
         if record.exists():

@@ -50,11 +50,10 @@ class FlowerRule:
     def asks(
         self, state: bytes | None, model: Tensor, number: int, draw: int, clients: int
     ) -> dict[int, Sent]:
-        """Return the settings that the strategy sends each client that it samples in round
-        ``number``.
+        """Return the clients that the strategy samples for a round, with the settings it sends.
 
-        ``draw`` seeds the sampling, so the strategy samples the same clients again when it
-        aggregates.
+        ``number`` is the round's. ``draw`` seeds the sampling, so the strategy samples the same
+        clients again when it aggregates.
         """
         with isolated():
             return self._configure_round(state, model, number, draw, clients)[2]
@@ -62,8 +61,7 @@ class FlowerRule:
     def _configure_round(
         self, state: bytes | None, model: Tensor, number: int, draw: int, count: int
     ) -> tuple[Any, LegacyClients | MessageClients, dict[int, Sent]]:
-        """Build or unpickle the strategy, and let it configure round ``number`` for ``count``
-        clients.
+        """Build or unpickle the strategy, and let it configure a round for ``count`` clients.
 
         Return the strategy, the stand-in clients, and the settings that each sampled client is
         sent.

@@ -75,9 +75,7 @@ class _Manager(SimpleClientManager):
             self.register(_Proxy(client))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle only the number of clients, since a strategy may keep its manager, which has a
-        lock.
-        """
+        """Pickle only the number of clients, as a strategy may keep a manager, which has a lock."""
         return _Manager, (len(self),)
 
     def wait_for(self, num_clients: int, timeout: int = 0) -> bool:
@@ -108,9 +106,7 @@ class MessageClients:
     lr: float
 
     def configure(self, strategy: Any, number: int, model: Weights) -> dict[int, Sent]:
-        """Let a strategy open round ``number``, and return the settings it sends message sampled
-        client.
-        """
+        """Let a strategy open round ``number``, and return the settings sent, by sampled client."""
         # Flower passes one record to every round, and its tutorial lowers the rate in place.
         config = vars(strategy).setdefault("_fedsweep_config", ConfigRecord({"lr": self.lr}))
         with _task_identity():
@@ -166,9 +162,7 @@ class LegacyClients:
     count: int
 
     def configure(self, strategy: Any, number: int, model: Weights) -> dict[int, Sent]:
-        """Let a strategy open round ``number``, and return the settings it sends each sampled
-        client.
-        """
+        """Let a strategy open round ``number``, and return the settings sent, by sampled client."""
         manager = _Manager(self.count)
         if number == 1:
             strategy.initialize_parameters(manager)

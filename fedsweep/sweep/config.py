@@ -180,9 +180,7 @@ class StrategyConfig(Section):
         return self
 
     def strategy(self) -> Strategy:
-        """Return the strategy with its arguments, which are checked and completed if it is built
-        in.
-        """
+        """Return the strategy. A built-in one has its arguments checked and its defaults added."""
         args = dict(self.model_extra or {})
         return Strategy(self.name, args) if ":" in self.name else builtin(self.name, **args)
 
@@ -433,8 +431,7 @@ class HorizontalConfig(SweepConfig):
             self.check_clients(dataset, dataset.names)
 
     def check_clients(self, dataset: DatasetConfig, names: Sequence[str]) -> None:
-        """Refuse games, splits and scenarios that do not suit a dataset whose clients have
-        ``names``.
+        """Refuse games, splits and scenarios that do not suit clients with these ``names``.
 
         Where a column names the clients, this can be called only once the file has been read.
         """

@@ -240,9 +240,7 @@ class DatasetSources:
         return loaded, None
 
     def _load_file(self, name: str, path: Path, config: DatasetConfig) -> Dataset:
-        """Read a dataset to be partitioned: a table if it has a ``label``, or else arrays or
-        images.
-        """
+        """Read a dataset to partition: a table if it has a ``label``, or else arrays or images."""
         if config.label is None:
             if path.suffix.lower() in SUFFIXES:
                 raise InputError(

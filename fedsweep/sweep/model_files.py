@@ -119,8 +119,7 @@ class ModelFiles:
     def _build_and_watch(
         self, training: Training, code: UserCode, dataset: Dataset, standardize: bool
     ) -> tuple[list[Path], list[np.ndarray]]:
-        """Build a user's model, and return the files that it opens and the parameters that it
-        loads.
+        """Build a user's model, and return the files it opens and the parameters it loads.
 
         A file is looked for beside the config, and then in the current folder.
         """
@@ -199,6 +198,7 @@ def _install_audit_hook() -> None:
     """Make Python report each file that is opened for reading to the lists in ``_watchers``."""
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
+        """Note the path of an audit event that opens a file by name for reading."""
         reads = _watchers and event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)
         if reads and not isinstance(args[0], int):
             for opened in _watchers:

@@ -511,10 +511,10 @@ class HorizontalStudy(Study):
         return config.train_size or len(dataset.y_train), config.test_size or len(dataset.y_test)
 
     def shrunk(self, run: Run, fraction: float, steps: int) -> tuple[Run, float]:
-        """Return a small version of a run, for timing, and the fraction of a round's work that it
-        does.
+        """Return a small version of a run for timing, together with ``fraction``.
 
-        It has at most ``steps`` rounds, and about ``fraction`` of the rows and local steps.
+        The small run has at most ``steps`` rounds, and about ``fraction`` of the rows and local
+        steps.
         """
         train, test = (math.ceil(fraction * size) for size in self._sizes(run.group))
         train = max(train, run.spec.clients)
@@ -550,9 +550,7 @@ class HorizontalStudy(Study):
         return list(dict.fromkeys(path for path in paths if path))
 
     def code_files(self) -> dict[Path, Path]:
-        """Return the user's modules, loaders included, by the place where the config looks for
-        each.
-        """
+        """Return the user's modules and loaders, by the path where the config expects each."""
         shipped = set(self.modules())
         for point in self.points:
             for dataset in point.config.datasets.values():

@@ -65,7 +65,5 @@ class LocalTraining(NamedTuple):
         return self.epochs * size
 
     def effective_steps(self, examples: int) -> float:
-        """Return the steps that a client with this many examples takes, counting momentum's
-        repeats.
-        """
+        """Return the steps of a client with this many examples, counting momentum's repeats."""
         return self.algorithm.effective_steps(self.steps or self.epochs * self.batches(examples))

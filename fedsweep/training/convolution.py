@@ -102,9 +102,7 @@ class _Pool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the gradients of the candidates, of which only the winners get any, and the
-        biases.
-        """
+        """Return the gradients of the candidates and the biases. Only winners get a gradient."""
         upper_won, left_won, pooled = ctx.saved_tensors
         grad = torch.ops.aten.threshold_backward(grad.contiguous(), pooled, 0)
         candidates = grad.new_empty(len(grad), 2, 2, *grad.shape[1:])

@@ -22,9 +22,7 @@ class Loss:
 
     @classmethod
     def of(cls, dataset: Dataset, algorithm: Algorithm, device: torch.device) -> "Loss":
-        """Return the loss for a dataset and an algorithm's class weights, with its table on a
-        device.
-        """
+        """Return the loss for a dataset and an algorithm's class weights, on a device."""
         if dataset.regression:
             mean, deviation = dataset.label_moments
             table = (dataset.y_train - mean) / deviation

@@ -92,9 +92,7 @@ class Network(ABC):
         return [part.view(lead + shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def loaded_parameters(self) -> list[np.ndarray]:
-        """Return the parameters that look pretrained: no seed changes them, and they are not
-        constant.
-        """
+        """Return the parameters that look pretrained: the same for any seed, yet not constant."""
         first, second = (self.split(self.initial(seed)) for seed in (0, 1))
         return [
             one.numpy()
