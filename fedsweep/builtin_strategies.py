@@ -83,6 +83,11 @@ def paper_strategies() -> list[str]:
     return [name for name, entry in STRATEGIES.items() if entry.in_paper]
 
 
+def draws_other_strategies(name: str) -> bool:
+    """Return whether a strategy is a built-in one that draws another at random for each round."""
+    return name in STRATEGIES and STRATEGIES[name].drawn_strategy is not None
+
+
 def reduces_to_neutral(name: str, args: Arguments) -> bool:
     """Return whether these arguments turn another strategy into exactly the neutral one."""
     return name in STRATEGIES and STRATEGIES[name].neutral_arguments == args

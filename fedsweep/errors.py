@@ -38,7 +38,7 @@ class InputError(ValueError):
     """
 
 
-def unknown(what: str, given: str, known: Iterable[str]) -> InputError:
+def unknown_name_error(what: str, given: str, known: Iterable[str]) -> InputError:
     """Return an error that says ``given`` is not among ``known``, and suggests the nearest name.
 
     ``what`` is the noun for such a name, such as "metric". The caller raises the error.
@@ -46,11 +46,11 @@ def unknown(what: str, given: str, known: Iterable[str]) -> InputError:
     names = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(given.lower(), names, n=1)
     hint = f"did you mean {names[nearest[0]]!r}? " if nearest else ""
-    choices = some((printable(name[:120]) for name in names.values()), _MOST_CHOICES)
+    choices = join_at_most((printable(name[:120]) for name in names.values()), _MOST_CHOICES)
     return InputError(f"unknown {what} {given!r:.200}; {hint}choose from: {choices}")
 
 
-def some(texts: Iterable[str], most: int) -> str:
+def join_at_most(texts: Iterable[str], most: int) -> str:
     """Join the first ``most`` texts with commas, and end with an ellipsis if there are more."""
     all_texts = list(texts)
     joined = ", ".join(all_texts[:most])
@@ -70,12 +70,12 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
-def in_written_order(text: str) -> str:
+def escape_direction_controls(text: str) -> str:
     """Return the text with Unicode's direction controls as escapes, so they reverse nothing."""
     return _DIRECTION_CONTROLS.sub(lambda match: printable(match[0]), text)
 
 
-def as_name(text: str) -> str:
+def checked_name(text: str) -> str:
     """Return a name that the user chose, or refuse it if it is blank, too long or unprintable."""
     unprintable = any(unicodedata.category(char) in _UNPRINTABLE_CATEGORIES for char in text)
     if not text.strip() or len(text) > 120 or unprintable or _DIRECTION_CONTROLS.search(text):
@@ -103,7 +103,7 @@ def duration(seconds: float) -> str:
 
 
 @contextlib.contextmanager
-def about(subject: object) -> Iterator[None]:
+def errors_about(subject: object) -> Iterator[None]:
     """Put ``subject`` and a colon before the message of any ``InputError`` raised in the block."""
     try:
         yield

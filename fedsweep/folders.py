@@ -15,7 +15,7 @@ def kernel_folder() -> Path:
     return _folder_from_environment("FEDSWEEP_KERNELS", "~/.cache/fedsweep/kernels")
 
 
-def caches() -> dict[str, str]:
+def cache_variables() -> dict[str, str]:
     """Return the environment variables that keep the caches in place when ``HOME`` is changed."""
     return {
         "FEDSWEEP_DATA": str(cache_folder()),

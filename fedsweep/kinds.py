@@ -8,7 +8,7 @@ and reading a folder loads nothing that runs one.
 import pkgutil
 from typing import Any, NamedTuple
 
-from fedsweep.errors import unknown
+from fedsweep.errors import unknown_name_error
 
 
 class Kind(NamedTuple):
@@ -88,5 +88,5 @@ def part_of(kind: str, part: str) -> Any:
         name: getattr(declared, part) for name, declared in KINDS.items() if getattr(declared, part)
     }
     if kind not in paths:
-        raise unknown("kind of study", kind, paths)
+        raise unknown_name_error("kind of study", kind, paths)
     return pkgutil.resolve_name(f"fedsweep.{paths[kind]}")

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, unknown_name_error
 
 
 class _ClassCounts(NamedTuple):
@@ -247,7 +247,7 @@ def metric_name(given: object) -> str:
     """
     name = str(given).lower().replace("-", "_").replace(" ", "_")
     if name not in METRICS:
-        raise unknown("metric", str(given), METRICS)
+        raise unknown_name_error("metric", str(given), METRICS)
     return name
 
 
@@ -263,7 +263,7 @@ def is_regression(names: Sequence[str]) -> bool:
     return bool(for_regression)
 
 
-def labels_are_amounts(metric: str | None) -> bool | None:
+def implies_regression(metric: str | None) -> bool | None:
     """Return True for a regression metric and False for a classification metric.
 
     Return None if no metric is given, or if the metric suits both, as the loss does.
@@ -275,7 +275,7 @@ def labels_are_amounts(metric: str | None) -> bool | None:
 
 def check_positive(metric: str | None, positive: Sequence[object] | None) -> None:
     """Refuse a choice of ``positive`` classes if the metric is for regression."""
-    if positive and labels_are_amounts(metric):
+    if positive and implies_regression(metric):
         raise InputError(f"{metric} is for regression, which has no positive class")
 
 
@@ -296,7 +296,7 @@ def title(name: str) -> str:
     return METRICS[name].title if name in METRICS else name
 
 
-def explained(name: str) -> str:
+def metric_definition(name: str) -> str:
     """Return a space and then a sentence that defines a metric, or "" for an unknown metric."""
     if name not in METRICS:
         return ""

@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedsweep.errors import InputError, as_name, unknown
+from fedsweep.errors import InputError, checked_name, unknown_name_error
 from fedsweep.limits import read_at_most
 
 MAX_DEPTH = 32
@@ -28,12 +28,12 @@ MAX_REPEATED = 1_000_000
 """The most characters that a document's aliases may stand for, all together."""
 
 
-def listed(given: Any) -> Any:
+def as_list(given: Any) -> Any:
     """Wrap a single value in a list, and return a list or a tuple as it is."""
     return given if isinstance(given, list | tuple) else [given]
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
+Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 """A list of names. A config may give a single name without the brackets."""
 
 
@@ -42,7 +42,7 @@ def _scalar_as_text(given: Any) -> Any:
     return given if isinstance(given, dict | list | None) else str(given)
 
 
-Name = Annotated[str, BeforeValidator(_scalar_as_text), AfterValidator(as_name)]
+Name = Annotated[str, BeforeValidator(_scalar_as_text), AfterValidator(checked_name)]
 """A name that the user chooses. YAML reads 2024 as a number, which is a fine name too."""
 
 
@@ -85,7 +85,7 @@ class Section(BaseModel):
         if isinstance(given, dict) and cls.model_config.get("extra") == "forbid":
             for key in given:
                 if key not in cls.model_fields:
-                    raise unknown("key", str(key), cls.model_fields)
+                    raise unknown_name_error("key", str(key), cls.model_fields)
         return given
 
     @field_validator("*", mode="before")
@@ -95,7 +95,7 @@ class Section(BaseModel):
 
         Refuse a value that pydantic would wrongly take for a number: true, false or 10.000.
         """
-        allowed = set(leaves(cls.model_fields[info.field_name].annotation))
+        allowed = set(annotation_leaves(cls.model_fields[info.field_name].annotation))
         items = given if isinstance(given, list) else [given]
         if bool not in allowed and any(isinstance(item, bool) for item in items):
             hint = "; as text, quote it" if str in allowed else ""
@@ -118,12 +118,12 @@ def _fold_spelling(word: str) -> str:
     return word.lower().replace("-", "_")
 
 
-def leaves(annotation: Any) -> Iterator[type | str]:
+def annotation_leaves(annotation: Any) -> Iterator[type | str]:
     """Yield every class and every ``Literal`` string in a type annotation, however nested."""
     if isinstance(annotation, type | str):
         yield annotation
     for argument in typing.get_args(annotation):
-        yield from leaves(argument)
+        yield from annotation_leaves(argument)
 
 
 class _Loader(yaml.SafeLoader):

@@ -18,8 +18,8 @@ import pytest
 
 import fedsweep
 from fedsweep import InputError
-from fedsweep.errors import as_name
-from fedsweep.pages.canvas import short, theme
+from fedsweep.errors import checked_name
+from fedsweep.pages.canvas import shorten_label, theme
 from fedsweep.runner.allowance import memory_options
 from fedsweep.sweep.report.share_figures import share_bars
 from fedsweep.tables.reader import read_table
@@ -210,7 +210,7 @@ def test_one_rule_for_names_from_files_and_from_a_column(tmp_path, name):
     ):
         with pytest.raises(InputError, match="a name is 1 to 120 printable characters"):
             fedsweep.value(files, "ill", by=by, out=tmp_path / "out")
-    assert as_name("مستشفى\u200c الأول\u200f")
+    assert checked_name("مستشفى\u200c الأول\u200f")
 
 
 def test_a_stored_name_cannot_reverse_a_page(tmp_path):
@@ -233,7 +233,7 @@ def test_a_message_shows_a_few_columns_as_text(tmp_path):
 def test_no_name_is_drawn_as_a_box():
     with theme():
         figure = share_bars([("北京医院", 0.6, None), ("a\U0010fff0\U0003134a", 0.4, None)])
-        assert short("北京") in ("北京", "[U+5317][U+4EAC]")
+        assert shorten_label("北京") in ("北京", "[U+5317][U+4EAC]")
     for kind in ("png", "pdf"):
         figure.savefig(io.BytesIO(), format=kind)
 

@@ -10,8 +10,8 @@ from fedsweep import InputError
 from fedsweep.data.dataset import Dataset
 from fedsweep.metrics import METRICS, Predictions, evaluate, stored_metrics
 
-OF_CLASSES = [name for name, metric in METRICS.items() if metric.labels != "amounts"]
-OF_AMOUNTS = [name for name, metric in METRICS.items() if metric.labels != "classes"]
+OF_CLASSES = [name for name, metric in METRICS.items() if metric.labels != "regression"]
+OF_AMOUNTS = [name for name, metric in METRICS.items() if metric.labels != "classification"]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -96,5 +96,5 @@ def test_what_is_stored():
     assert stored_metrics(["loss"]) == stored_metrics([]) == ("accuracy", "loss")
     assert stored_metrics(["f1", "auc"]) == ("accuracy", "loss", "auc", "f1")
     assert stored_metrics(["rmse"]) == ("loss", "rmse")
-    with pytest.raises(InputError, match="f1 scores classes, but r2 amounts"):
+    with pytest.raises(InputError, match="f1 is for classification and r2 is for regression"):
         stored_metrics(["r2", "f1"])

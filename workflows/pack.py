@@ -11,8 +11,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from fedsweep.cli.sweeps import assignments
-from fedsweep.errors import InputError, printable_lines, some
+from fedsweep.cli.sweeps import parse_assignments
+from fedsweep.errors import InputError, join_at_most, printable_lines
 from fedsweep.runner.configs import read_study
 from fedsweep.sweep.model_files import opened_files
 
@@ -23,7 +23,7 @@ MOST_BYTES = 95 * 2**20
 def needed(config: Path, settings: list[str]) -> dict[Path, Path]:
     """Each file to send, by the place where the config expects it."""
     with opened_files() as opened:
-        study = read_study(config, assignments(settings))
+        study = read_study(config, parse_assignments(settings))
         given = [Path(path).expanduser() for path in study.paths()]
         on_the_head = [path for path in given if path.is_absolute()]
         if study.modules() and all(path.exists() for path in on_the_head):
@@ -54,7 +54,7 @@ def pack(config: Path, folder: Path, settings: list[str]) -> Path:
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)
         raise InputError(
             f"the config needs {sum(sizes.values()) / 2**20:,.0f} MiB, and a job can take "
-            f"{MOST_BYTES >> 20}. The largest files are {some(map(str, largest), 3)}.\n"
+            f"{MOST_BYTES >> 20}. The largest files are {join_at_most(map(str, largest), 3)}.\n"
             "Copy those to the head, and give their absolute paths there:\n"
             "  ray rsync-up cluster.yaml FILE /home/ubuntu/FILE\n"
             "  workflows/submit.sh CONFIG DIR --set datasets.NAME.path=/home/ubuntu/FILE"
@@ -64,7 +64,8 @@ def pack(config: Path, folder: Path, settings: list[str]) -> Path:
         (copy := folder / place.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
     print(
-        f"Sending {some((str(place.relative_to(root)) for place in files), 10)}.", file=sys.stderr
+        f"Sending {join_at_most((str(place.relative_to(root)) for place in files), 10)}.",
+        file=sys.stderr,
     )
     return config.relative_to(root)
 

@@ -11,7 +11,7 @@ import polars as pl
 
 from fedsweep.api.reporting import write_report
 from fedsweep.api.types import Check, Config, NodeKind
-from fedsweep.pages.result import shown
+from fedsweep.pages.result import with_notebook_display
 from fedsweep.progress import Bars
 from fedsweep.results.record import Record
 from fedsweep.runner.capacity import resource_request
@@ -77,7 +77,7 @@ def check(
         "cautions": study.cautions(runs),
         "nodes": [_describe_nodes(study, runs, kind) for kind in node_kinds],
     }
-    return shown(estimate)
+    return with_notebook_display(estimate)
 
 
 def _describe_nodes(study: Study, runs: list[Run], kind: TimedNodes) -> NodeKind:

@@ -15,7 +15,7 @@ from fedsweep.statements.evidence import Evidence
 from fedsweep.statements.page import save
 from fedsweep.statements.statement import Statement
 from fedsweep.statements.terms import Terms
-from fedsweep.sweep.valuation.stored import gather
+from fedsweep.sweep.valuation.stored import gather_evidence
 from fedsweep.yamlfile import validated
 
 
@@ -70,7 +70,7 @@ def payout(
         )
     payouts = record.destination("payouts", out)
     selection, conventions = _split_options(given, where or {}, run)
-    evidence = gather(record, selection, conventions, rounds, halting_round)
+    evidence = gather_evidence(record, selection, conventions, rounds, halting_round)
     return _save_statement(Statement(evidence, terms), payouts)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from fedsweep.api.types import Config, Plan
-from fedsweep.pages.result import shown
+from fedsweep.pages.result import with_notebook_display
 from fedsweep.runner.configs import read_study
 from fedsweep.runner.shards import asks_for_gpus, shards
 
@@ -25,4 +25,4 @@ def plan(config: Config, overrides: Mapping[str, Any] | None = None) -> Plan:
         **study.work(runs),
         "cautions": study.cautions(runs),
     }
-    return shown(cast(Plan, counts))
+    return with_notebook_display(cast(Plan, counts))

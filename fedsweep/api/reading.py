@@ -8,10 +8,10 @@ from typing import Unpack, cast
 import polars as pl
 
 from fedsweep.api.types import Failure, Recorded, ReportOptions, Status
-from fedsweep.errors import unknown
+from fedsweep.errors import unknown_name_error
 from fedsweep.kinds import part_of
-from fedsweep.pages.result import shown
-from fedsweep.results.axes import recorded, run_title
+from fedsweep.pages.result import with_notebook_display
+from fedsweep.results.axes import has_recordings, run_title
 from fedsweep.results.record import Record
 
 
@@ -22,7 +22,7 @@ def status(folder: str | Path) -> Status:
     and again under ``diverged``. ``damaged`` names result files that fail their checksum. Each of
     a folder's ``recordings`` says whether it has ``ended``, or None where Flower does not tell.
     """
-    return shown(status_of(Record.open(folder)))
+    return with_notebook_display(status_of(Record.open(folder)))
 
 
 def status_of(record: Record) -> Status:
@@ -48,7 +48,7 @@ def status_of(record: Record) -> Status:
         "failures": cast(list[Failure], failures.to_dicts()),
         "damaged": [str(path) for path in scan.damaged],
     }
-    if recorded(scan.runs):
+    if has_recordings(scan.runs):
         state["recordings"] = [
             cast(Recorded, {key: row.get(key) for key in Recorded.__annotations__})
             for row in scan.runs.to_dicts()
@@ -77,5 +77,5 @@ def export_pieces(
         print(f"{path} is damaged and left out; `fedsweep rerun` runs it again.", file=sys.stderr)
     exports = part_of(record.kind, "exports")
     if table not in exports.TABLES:
-        raise unknown("table", table, exports.TABLES)
+        raise unknown_name_error("table", table, exports.TABLES)
     return exports.export(record, scan, table, options)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedsweep.errors import InputError, as_name, unknown
-from fedsweep.results.axes import recorded
+from fedsweep.errors import InputError, checked_name, unknown_name_error
+from fedsweep.results.axes import has_recordings
 from fedsweep.results.record import Record
 
 
@@ -16,11 +16,11 @@ def rename(folder: str | Path, names: Mapping[Any, str]) -> list[str]:
     one that is still running or comes later.
     """
     record = Record.open(folder)
-    if not recorded(record.plan()):
+    if not has_recordings(record.plan()):
         raise InputError(f"{folder} holds no recording; a sweep's clients are named in its config")
     if reason := record.unwritable():
         raise InputError(reason)
-    renames = {str(old): as_name(str(new)) for old, new in names.items()}
+    renames = {str(old): checked_name(str(new)) for old, new in names.items()}
     with record.exclusive(".lock"):
         names_by_run = record.scan().runs["names"].drop_nulls().to_list()
         earlier_renames = record.new_names()
@@ -28,7 +28,7 @@ def rename(folder: str | Path, names: Mapping[Any, str]) -> list[str]:
         for old in renames.keys() - present:
             already_done = earlier_renames.get(old) == renames[old]
             if not already_done:
-                raise unknown("client", old, present)
+                raise unknown_name_error("client", old, present)
         renames = {old: new for old, new in renames.items() if old in present}
         for run in names_by_run:
             _check_distinct([renames.get(name, name) for name in run])

@@ -10,12 +10,12 @@ from fedsweep.api.mirroring import try_to_attach_report
 from fedsweep.api.types import Report, ReportOptions
 from fedsweep.errors import InputError
 from fedsweep.kinds import KINDS, part_of
-from fedsweep.pages.result import shown
+from fedsweep.pages.result import with_notebook_display
 from fedsweep.progress import Bars
 from fedsweep.results.outputs import check_outputs, write_outputs
 from fedsweep.results.record import Record, Scan
 from fedsweep.results.saved_report import PAGE, REPORT_LOCK, last_report, note_report
-from fedsweep.sweep.valuation.conventions import configured
+from fedsweep.sweep.valuation.conventions import stored_report_options
 from fedsweep.tracking.store import Store
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def report(
     destination = record.destination("report", out)
     check_outputs(destination, [PAGE])
     if out is not None:
-        return shown(write_report(record, record.scan(), options, destination))
+        return with_notebook_display(write_report(record, record.scan(), options, destination))
     store = Store(record, tracking_uri)
     bars = Bars()
     bars.say(store.note)
@@ -51,7 +51,7 @@ def report(
     # If the store is locked, a sweep is running and will attach the report itself.
     with contextlib.suppress(InputError), store.lock():
         try_to_attach_report(store, bars)
-    return shown(written)
+    return with_notebook_display(written)
 
 
 def figures(folder: str | Path, **options: Unpack[ReportOptions]) -> dict[str, "Figure"]:
@@ -102,5 +102,7 @@ def _write_own_report(record: Record, scan: Scan, options: Mapping[str, Any]) ->
 
 def _report_stamp(record: Record, scan: Scan, options: Mapping[str, Any], summary: str) -> str:
     """Return a hash of everything that a report depends on, to tell when it is out of date."""
-    conventions = {key: str(value) for key, value in {**configured(record), **options}.items()}
+    conventions = {
+        key: str(value) for key, value in {**stored_report_options(record), **options}.items()
+    }
     return scan.stamp(__version__, record.manifest["name"], conventions, summary)

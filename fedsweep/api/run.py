@@ -11,8 +11,8 @@ from typing import Any, cast
 from fedsweep.api import mirroring, reporting
 from fedsweep.api.reading import status_of
 from fedsweep.api.types import Config, RunResult
-from fedsweep.errors import InputError, unknown
-from fedsweep.pages.result import shown
+from fedsweep.errors import InputError, unknown_name_error
+from fedsweep.pages.result import with_notebook_display
 from fedsweep.progress import Bars
 from fedsweep.results.outputs import check_outputs
 from fedsweep.results.record import Record
@@ -21,7 +21,7 @@ from fedsweep.runner.configs import parse_study, read_study
 from fedsweep.runner.driver import Work
 from fedsweep.runner.shards import Shard, plan_frame
 from fedsweep.runner.study import Run, Study
-from fedsweep.tracking.address import resolved, trust_address
+from fedsweep.tracking.address import resolve_address, trust_address
 from fedsweep.tracking.store import Store
 from fedsweep.trust import trust
 
@@ -91,7 +91,7 @@ def rerun(
     if "config" not in manifest:
         raise InputError(f"{folder} holds a recorded federation or a search, not a sweep to rerun")
     if shard is not None and shard not in plan["shard"]:
-        raise unknown("shard", shard, plan["shard"].unique(maintain_order=True).head(20))
+        raise unknown_name_error("shard", shard, plan["shard"].unique(maintain_order=True).head(20))
     if shard is not None and overrides:
         raise InputError("--set lays the shards out anew, so it cannot be given with --shard")
     overrides = dict(overrides or {})
@@ -105,7 +105,7 @@ def rerun(
         _check_unchanged(unmodified, unmodified.identified(), record)
     overrides_tracking = "tracking" in overrides or "tracking.uri" in overrides
     if overrides_tracking and study.config.tracking.uri and not tracking_uri:
-        tracking_uri = resolved(study.config.tracking.uri, study.folder)
+        tracking_uri = resolve_address(study.config.tracking.uri, study.folder)
     only = None if shard is None else set(plan.filter(shard=shard)["run_id"])
     store = Store(record, tracking_uri, allow_untrusted_server=True)
     trust(record.folder)
@@ -199,7 +199,7 @@ def _run_missing(
             logged = mirroring.conclude_background_logging(store, logger.error, bars)
         if written and logged:
             mirroring.try_to_attach_report(store, bars)
-    return shown(cast(RunResult, {**status_of(record), **(written or {})}))
+    return with_notebook_display(cast(RunResult, {**status_of(record), **(written or {})}))
 
 
 def _lock_and_plan(

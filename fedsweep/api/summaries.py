@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from fedsweep.api.types import Drafted, ReadingKeys, Summarised
-from fedsweep.errors import InputError, about, as_name
-from fedsweep.pages.result import shown
+from fedsweep.errors import InputError, checked_name, errors_about
+from fedsweep.pages.result import with_notebook_display
 from fedsweep.partners.summaries.conforming import read_rows
 from fedsweep.partners.summaries.dictionary import read_dictionary
 from fedsweep.partners.summaries.drafting import draft
@@ -18,7 +18,7 @@ from fedsweep.partners.summaries.receiving import read_summary
 from fedsweep.partners.summaries.sheet import MARK, sheet, spending_text
 from fedsweep.partners.summaries.summary import PrivateSummary
 from fedsweep.partners.summaries.uncertainty import relative_uncertainty, uncertainty_text
-from fedsweep.results.files import publish, writable, write_atomically
+from fedsweep.results.files import check_writable, publish, write_atomically
 from fedsweep.tables.notices import Log
 from fedsweep.tables.reader import open_table
 from fedsweep.yamlfile import validated
@@ -68,7 +68,7 @@ def dictionary(
         person=list(drafted.person_columns),
         notes=log.for_terminal(),
     )
-    return shown(result)
+    return with_notebook_display(result)
 
 
 def summary(
@@ -93,9 +93,9 @@ def summary(
     agreed = read_dictionary(Path(dictionary).expanduser())
     if is_weaker_than_default(agreed.privacy) and accept_weaker_privacy is not True:
         raise _weaker_privacy_error(dictionary, agreed.privacy)
-    name = as_name(name)
-    with about("--period"):
-        period = None if period is None else as_name(str(period).strip())
+    name = checked_name(name)
+    with errors_about("--period"):
+        period = None if period is None else checked_name(str(period).strip())
     path = _check_destination(out or f"{name.replace('/', '-')}.json")
     log = Log()
     rows, id_columns = read_rows(Path(table).expanduser(), agreed, options, log)
@@ -124,7 +124,7 @@ def summary(
         result["notes"] += [uncertainty_text(written.calibration), spending_text(recorded)]
     else:
         result["notes"].append("Warning: the summary holds exact sums, which can reveal patients.")
-    return shown(result)
+    return with_notebook_display(result)
 
 
 def _weaker_privacy_error(dictionary: str | Path, privacy: Privacy | None) -> InputError:
@@ -152,9 +152,9 @@ def _check_destination(out: str | Path) -> Path:
     path = Path(out).expanduser().absolute()
     if path.suffix.lower() != ".json":
         raise InputError(f"a summary's name ends in .json, which {path.name} does not")
-    writable(path.parent)
+    check_writable(path.parent)
     if path.exists():
-        with about("it would replace a file of yours, so choose another --out"):
+        with errors_about("it would replace a file of yours, so choose another --out"):
             read_summary(path)
     page = path.with_suffix(".html")
     if page.exists() and MARK.encode() not in page.read_bytes():

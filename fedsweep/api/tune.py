@@ -13,7 +13,7 @@ from fedsweep.api.run import default_folder
 from fedsweep.api.types import Config, TuneResult
 from fedsweep.data.dataset import Dataset
 from fedsweep.errors import InputError
-from fedsweep.pages.result import shown
+from fedsweep.pages.result import with_notebook_display
 from fedsweep.progress import Bars
 from fedsweep.results.outputs import check_outputs
 from fedsweep.results.record import Record
@@ -80,7 +80,7 @@ def tune(
             _run_searches(todo, study, runs[0], dataset, record, address, bars)
         with store.lock(wait=True):
             sync_if_behind(store, bars)
-        return shown(cast(TuneResult, conclude(sweep, record)))
+        return with_notebook_display(cast(TuneResult, conclude(sweep, record)))
 
 
 def _validation_dataset(study: HorizontalStudy, run: Run, fraction: float) -> Dataset:

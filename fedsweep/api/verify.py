@@ -7,7 +7,7 @@ from pathlib import Path
 from fedsweep.api.types import Verification, Verified
 from fedsweep.errors import InputError
 from fedsweep.games.concepts import Rule
-from fedsweep.pages.result import shown
+from fedsweep.pages.result import with_notebook_display
 from fedsweep.partners.summaries.receiving import read_summaries
 from fedsweep.partners.summaries.summary import Summary
 from fedsweep.partners.verification import compare_with_summaries, is_for_period
@@ -39,7 +39,7 @@ def verify(
         _verify_statement(path, concept, received if path in compared else []) for path in folders
     ]
     holds = not any(statement["differences"] for statement in statements)
-    return shown(Verification(holds=holds, statements=statements))
+    return with_notebook_display(Verification(holds=holds, statements=statements))
 
 
 def _find_statements(folder: str | Path) -> list[Path]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Unpack
 
 from fedsweep.api.types import VerticalSettings
-from fedsweep.results.files import writable
+from fedsweep.results.files import check_writable
 from fedsweep.statements.page import save
 from fedsweep.statements.statement import Statement
 from fedsweep.vertical.config import payout_config
@@ -34,7 +34,7 @@ def vertical_payout(
             budget=10_000,
         )
     """
-    parent = None if out is None else writable(Path(out).expanduser().absolute())
+    parent = None if out is None else check_writable(Path(out).expanduser().absolute())
     config = payout_config(file, dict(settings))
     config.left_to_divide(len(config.parties))  # This refuses base fees that exceed the budget.
     data = load_data(config)

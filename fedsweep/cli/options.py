@@ -92,7 +92,7 @@ def options_of(
     ``path`` names the model within fedsweep, as in "vertical.config:PayoutConfig". ``panel`` is the
     heading under which --help lists the options, and ``without`` names fields to leave out.
     """
-    from fedsweep.yamlfile import leaves
+    from fedsweep.yamlfile import annotation_leaves
 
     model = pkgutil.resolve_name(f"fedsweep.{path}")
     for name, field in model.model_fields.items():
@@ -107,7 +107,7 @@ def options_of(
             metavar,
             description,
             negatable=not metavar and field.default is None,
-            type=_number_type(set(leaves(field.annotation))),
+            type=_number_type(set(annotation_leaves(field.annotation))),
             multiple=field.json_schema_extra["repeats"],
             rich_help_panel=panel,
         )

@@ -14,7 +14,7 @@ from fedsweep.cli.sweeps import (
     AsJson,
     Folder,
     TrackingUri,
-    assignments,
+    parse_assignments,
     parse_key_values,
     relative_to_cwd,
     shell_command,
@@ -141,7 +141,7 @@ def payout(
 
     Where several strategies or replicates are chosen, the amounts follow their mean shares.
     """
-    options |= {"where": assignments(where, "--where"), "rounds": _parse_rounds(rounds)}
+    options |= {"where": parse_assignments(where, "--where"), "rounds": _parse_rounds(rounds)}
     print_statement(fedsweep.payout(folder, budget, out=out, **options), as_json)
 
 

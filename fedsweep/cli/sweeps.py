@@ -49,7 +49,7 @@ def parse_key_values(settings: list[str] | None, option: str) -> dict[str, list[
     return values_by_key
 
 
-def assignments(settings: list[str] | None, option: str = "--set") -> dict[str, Any]:
+def parse_assignments(settings: list[str] | None, option: str = "--set") -> dict[str, Any]:
     """Parse KEY=VALUE settings into a dict, and refuse a key that is given twice."""
     assigned = {}
     for key, values in parse_key_values(settings, option).items():
@@ -97,7 +97,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
 
 def plan(config: Config, settings: Settings = None, as_json: AsJson = False) -> None:
     """Count a sweep's runs and work without running it, and warn of what it cannot show."""
-    counts = fedsweep.plan(config, assignments(settings))
+    counts = fedsweep.plan(config, parse_assignments(settings))
     if as_json:
         print(json.dumps(counts, indent=2))
         return
@@ -118,7 +118,7 @@ def check(
     config: Config, address: Address = None, settings: Settings = None, as_json: AsJson = False
 ) -> None:
     """Read the data, try the work on each kind of node, and say how long `run` will take."""
-    overrides = assignments(settings)
+    overrides = parse_assignments(settings)
     with contextlib.redirect_stdout(sys.stderr):  # A user's model may print.
         estimate = fedsweep.check(config, address=address, overrides=overrides)
     if as_json:
@@ -164,7 +164,7 @@ def run(
     no_report: NoReport = False,
 ) -> None:
     """Compute a sweep's missing runs, log them to MLflow, and write the report."""
-    overrides = assignments(settings)
+    overrides = parse_assignments(settings)
     with explain_how_to_resume():
         state = fedsweep.run(
             config, out, address=address, overrides=overrides, report=not no_report
@@ -184,7 +184,7 @@ def rerun(
 
     This runs the folder's code, so you must trust it.
     """
-    overrides = assignments(settings)
+    overrides = parse_assignments(settings)
     with explain_how_to_resume():
         state = fedsweep.rerun(
             folder,
@@ -291,7 +291,7 @@ def tune(
     settings: Settings = None,
 ) -> None:
     """Search each strategy's settings with Ray Tune, and write a config with the best ones."""
-    overrides = assignments(settings)
+    overrides = parse_assignments(settings)
     with explain_how_to_resume():
         result = fedsweep.tune(config, out, address=address, overrides=overrides)
     print(result["summary"])

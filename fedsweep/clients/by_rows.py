@@ -5,10 +5,10 @@ from itertools import compress
 import numpy as np
 
 from fedsweep.clients.consortium import Consortium
-from fedsweep.clients.features import NONLINEAR, Design, Variable, image_features
+from fedsweep.clients.features import MAX_NONLINEAR_FEATURES, Design, Variable, image_features
 from fedsweep.clients.ridge import Ridge, Z
 from fedsweep.clients.sites import Sites
-from fedsweep.clients.sums import MAX_CLASSES, Kind, Rows, Sums, sums_of
+from fedsweep.clients.sums import MAX_CLASSES, Kind, Rows, Sums, compute_sums
 from fedsweep.errors import InputError
 from fedsweep.games.shares import ROUNDING, to_shares
 from fedsweep.tables.encoding import MAX_CATEGORIES, Column
@@ -54,7 +54,7 @@ def consortium_of(sites: Sites, label: str | None) -> Consortium:
             groups=None if sites.groups is None else sites.groups[span],
         )
         missing = np.mean([column.blank(span).mean() for column in columns])
-        return sums_of(rows, design, kind, float(missing))
+        return compute_sums(rows, design, kind, float(missing))
 
     partners = {name: sum_rows_of(owner) for owner, name in enumerate(sites.clients)}
     test = None if sites.drawn else sum_rows_of(TEST)
@@ -107,7 +107,7 @@ def _fit_variable(column: Column, client_rows: slice) -> tuple[Variable, np.ndar
 def _choose_design(sites: Sites, variables: tuple[Variable, ...]) -> Design:
     """Return the variables' features, with as many random non-linear ones as the rows allow."""
     linear = Design(variables).linear
-    nonlinear = min(NONLINEAR, sites.rows.sum() // _MIN_ROWS_PER_FEATURE - linear)
+    nonlinear = min(MAX_NONLINEAR_FEATURES, sites.rows.sum() // _MIN_ROWS_PER_FEATURE - linear)
     if nonlinear < _MIN_NONLINEAR_FEATURES or sites.images:
         nonlinear = 0
     return Design(variables, nonlinear)

@@ -16,7 +16,7 @@ from fedsweep.tables.encoding import Column
 from fedsweep.tables.labels import Labels
 from fedsweep.tables.notices import Log
 from fedsweep.tables.options import Spelling
-from fedsweep.tables.repeats import without_copies
+from fedsweep.tables.repeats import rows_without_copies
 from fedsweep.tables.table import Table
 
 _FEW_TEST_ROWS = 50
@@ -39,7 +39,7 @@ def check_and_deduplicate(sites: Sites, options: TableOptions, log: Log, spell: 
     log.vouched.update(table.select(options.keep_columns))
 
     if not options.keep_duplicates:
-        kept = without_copies([table], features.get_columns(), sites.labels)
+        kept = rows_without_copies([table], features.get_columns(), sites.labels)
         if len(kept) < len(examples):
             table = table.keep(kept)
             sites = replace(

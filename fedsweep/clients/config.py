@@ -14,7 +14,7 @@ from fedsweep.tables.loader import Target
 from fedsweep.tables.options import TableFormat, TableUse
 from fedsweep.tables.reader import SUFFIXES
 from fedsweep.tables.selection import Classes
-from fedsweep.yamlfile import Name, Section, listed, option
+from fedsweep.yamlfile import Name, Section, as_list, option
 
 MAX_CLIENTS = 200
 ARRAY_KEYS = {"keep_duplicates", "keep_columns"}
@@ -65,7 +65,7 @@ class ClientsConfig(Section):
     test: str | None = Field(default=None, min_length=1)
     label: Name | None = None
     positive: Classes | None = None
-    ignore: Annotated[list[Name], BeforeValidator(listed)] | None = None
+    ignore: Annotated[list[Name], BeforeValidator(as_list)] | None = None
     table: TableOptions | None = None
     image_size: int | None = Field(default=None, ge=4, le=1024)
     within: bool | None = None

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fedsweep.seeds import generator
 
-NONLINEAR = 100
+MAX_NONLINEAR_FEATURES = 100
 """The most random non-linear features that are added to a table's own."""
 
 _FILTERS = 32

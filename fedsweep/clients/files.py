@@ -9,13 +9,13 @@ import numpy as np
 from fedsweep.clients.checks import check_and_deduplicate
 from fedsweep.clients.config import MAX_CLIENTS, ClientsConfig, TableOptions
 from fedsweep.clients.sites import Sites, numbered
-from fedsweep.data.dataset import MAX_CLASSES, are_classes, as_amounts
+from fedsweep.data.dataset import MAX_CLASSES, are_classes, as_numeric_labels
 from fedsweep.data.files import Examples, read_examples
 from fedsweep.data.holdout import TEST_SHARE
-from fedsweep.errors import InputError, about, counted
+from fedsweep.errors import InputError, counted, errors_about
 from fedsweep.tables.labels import class_names, class_number
 from fedsweep.tables.loader import Clients, Target, load
-from fedsweep.tables.matching import as_spelt, check_classes, one_spelling
+from fedsweep.tables.matching import as_spelt, check_classes, common_spellings
 from fedsweep.tables.notices import Log, quoted
 from fedsweep.tables.options import Option, Spelling
 from fedsweep.tables.reader import SUFFIXES, open_table, table_in
@@ -215,8 +215,8 @@ def _split_by_client(whole: Examples) -> dict[str, Examples]:
 
 def _numeric_labels(part: Examples) -> np.ndarray:
     """Return the labels as floats for regression, or raise an error that names their file."""
-    with about(part.path):
-        return as_amounts(part.y, "train")
+    with errors_about(part.path):
+        return as_numeric_labels(part.y, "train")
 
 
 def _stack_examples(parts: list[Examples]) -> np.ndarray:
@@ -246,7 +246,7 @@ def _class_labels(
     """
     texts = [_labels_as_text(part) for part in parts]
     distinct_by_part = [np.unique(text).tolist() for text in texts]
-    spelling = one_spelling(distinct_by_part)
+    spelling = common_spellings(distinct_by_part)
     classes_by_part = [
         sorted({spelling[value] for value in distinct}) for distinct in distinct_by_part
     ]

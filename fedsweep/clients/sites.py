@@ -7,7 +7,7 @@ import numpy as np
 
 from fedsweep.data.dataset import Dataset, fingerprint
 from fedsweep.data.holdout import hold_out
-from fedsweep.errors import InputError, as_name
+from fedsweep.errors import InputError, checked_name
 from fedsweep.seeds import generator
 from fedsweep.tables.encoding import Column, encode
 from fedsweep.tables.groups import split_groups
@@ -21,7 +21,7 @@ def numbered(clients: np.ndarray) -> tuple[list[str], np.ndarray]:
     ``clients`` holds the name of each example's client. In natural order, "2" comes before "10".
     """
     distinct, indices = np.unique_inverse(clients.astype(str))
-    names = sorted(map(as_name, distinct.tolist()), key=in_natural_order)
+    names = sorted(map(checked_name, distinct.tolist()), key=in_natural_order)
     return names, np.argsort(np.searchsorted(distinct, names))[indices]
 
 

@@ -55,7 +55,7 @@ class Rows:
         return 1 / (1 + (sizes[group] - 1) * np.clip(correlation, 0, 1))
 
 
-def parts_of_a_person(persons: np.ndarray) -> np.ndarray:
+def person_row_weights(persons: np.ndarray) -> np.ndarray:
     """Return 1 / m for each row of a person who has m rows. ``persons`` has each row's person."""
     _, person, rows = np.unique(persons, return_inverse=True, return_counts=True)
     return 1 / rows[person]
@@ -96,7 +96,7 @@ def rounded(numbers: np.ndarray) -> list[float]:
     return [float(f"{number:.{_SIGNIFICANT_DIGITS}g}") for number in numbers]
 
 
-def sums_of(rows: Rows, design: Design, kind: Kind, missing: float) -> Sums:
+def compute_sums(rows: Rows, design: Design, kind: Kind, missing: float) -> Sums:
     """Return the weighted means and centred sums of products of a partner's features and labels.
 
     For a time to an event, the products are a Cox model's information and score instead.

@@ -277,8 +277,8 @@ def from_arrays(
     if x_train.dtype != x_test.dtype:
         raise InputError("one of x_train and x_test holds bytes (0 to 255) and the other does not")
     if regression:
-        y_train = as_amounts(y_train, "train")
-        y_test = as_amounts(y_test, "test")
+        y_train = as_numeric_labels(y_train, "train")
+        y_test = as_numeric_labels(y_test, "test")
         return Dataset(
             x_train, y_train, x_test, y_test, classes=1, regression=True, integers=integers
         )
@@ -321,7 +321,7 @@ def are_classes(y: np.ndarray) -> bool:
     return y.dtype.kind != "f" or bool((np.isfinite(y) & (y == y.round())).all())
 
 
-def as_amounts(y: np.ndarray, part: str) -> np.ndarray:
+def as_numeric_labels(y: np.ndarray, part: str) -> np.ndarray:
     """Check the labels of a regression, and return them as floats. ``part`` is train or test."""
     if y.dtype.kind not in "buif" or not np.isfinite(y).all():
         raise InputError(f"the metrics are for regression, so y_{part} must hold finite numbers")

@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 
 from fedsweep.data.dataset import Dataset, are_integer_rows, as_examples, as_labels, from_arrays
 from fedsweep.data.folders import read_images, read_images_with_test_set
-from fedsweep.errors import InputError, some
+from fedsweep.errors import InputError, join_at_most
 from fedsweep.limits import check_expansion, most_expanded, too_expanded
 
 _CHUNK_BYTES = 2**24
@@ -143,7 +143,9 @@ def _read_npz(path: Path, *layouts: tuple[str, ...]) -> list[np.ndarray]:
         keys = max(layouts, key=lambda layout: len(stored_names.keys() & layout))
         missing = [key for key in keys if key not in stored_names]
         if missing:
-            raise InputError(f"it lacks {', '.join(missing)}; it has {some(archive.files, 20)}")
+            raise InputError(
+                f"it lacks {', '.join(missing)}; it has {join_at_most(archive.files, 20)}"
+            )
         names = [stored_names[key] for key in keys]
         _check_array_sizes(archive.zip, names, path.stat().st_size)
         return [archive[name] for name in names]

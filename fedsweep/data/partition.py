@@ -56,7 +56,7 @@ class Client:
     trains: bool = True
 
 
-def deal(
+def build_clients(
     dataset: Dataset,
     count: int,
     alpha: float | None,
@@ -84,7 +84,7 @@ def deal(
     else:
         parts = [part.rows for part in partition(strata, count, alpha, split, rng)]
     clients = [Client(rows, labels[rows]) for rows in parts]
-    return plant(clients, scenario, label_count, rng)
+    return apply_scenario(clients, scenario, label_count, rng)
 
 
 def partition(
@@ -176,7 +176,7 @@ def _partition_with_label_skew(
     return [rows[owner == client] for client in range(clients)]
 
 
-def plant(
+def apply_scenario(
     clients: list[Client], scenario: Scenario, classes: int, rng: np.random.Generator
 ) -> list[Client]:
     """Return the clients with one of them corrupted, as the scenario says.

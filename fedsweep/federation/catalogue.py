@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from fedsweep.builtin_strategies import STRATEGIES, Argument, NumberRange
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, unknown_name_error
 from fedsweep.federation.settings import Strategy
 
 DEFAULTS = {name: entry.defaults for name, entry in STRATEGIES.items()}
@@ -23,7 +23,7 @@ def builtin(name: str, /, **args: Any) -> Strategy:
     if unexpected and not arguments:
         raise InputError(f"{name} takes no arguments, but is given {unexpected[0]!r}")
     if unexpected:
-        raise unknown(f"{name} argument", unexpected[0], arguments)
+        raise unknown_name_error(f"{name} argument", unexpected[0], arguments)
     checked = {
         key: _checked_argument(f"{name}'s {key}", arguments[key], value)
         for key, value in (DEFAULTS[name] | args).items()
@@ -37,7 +37,7 @@ def _official_name(given: str) -> str:
     for name, entry in STRATEGIES.items():
         if simplified == name.lower() or simplified in entry.aliases:
             return name
-    raise unknown("strategy", given, STRATEGIES)
+    raise unknown_name_error("strategy", given, STRATEGIES)
 
 
 def _checked_argument(subject: str, argument: Argument, value: Any) -> Any:

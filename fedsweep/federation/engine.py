@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from fedsweep.builtin_strategies import NEUTRAL_STRATEGY
-from fedsweep.data.partition import Client, deal
+from fedsweep.data.partition import Client, build_clients
 from fedsweep.federation.cohorts import Cohort, aggregate, cohort_of
 from fedsweep.federation.measures import measure_clients
 from fedsweep.federation.retraining import Retraining
@@ -140,7 +140,7 @@ class Engine:
         """Return a run's clients, partitioning the training set on first use."""
         if spec.origin not in self._clients:
             rng = np.random.default_rng(spec.seed_for("split"))
-            self._clients[spec.origin] = deal(
+            self._clients[spec.origin] = build_clients(
                 self.data.dataset, spec.clients, spec.alpha, spec.split, spec.scenario, rng
             )
         return self._clients[spec.origin]

@@ -16,7 +16,7 @@ from fedsweep.flower.copies import Place, Uncopyable, isolated_copy, outside_pla
 from fedsweep.flower.isolation import isolated, reseed
 from fedsweep.flower.recording import Recording
 from fedsweep.flower.scores import Scores
-from fedsweep.games.rounds import RoundGame, play, why_blind
+from fedsweep.games.rounds import RoundGame, play, why_clients_look_alike
 from fedsweep.seeds import derive
 
 Names = Mapping[Any, str] | Callable[[Any], object]
@@ -116,7 +116,7 @@ class Recorder:
         if self._warned_of_blind_game:
             return
         losses = game.utilities[:, self.scores.decisive][:, -1]
-        cause = why_blind(game.coalitions, losses)
+        cause = why_clients_look_alike(game.coalitions, losses)
         if cause:
             self._warned_of_blind_game = True
             _log.error("fedsweep: round %d cannot be paid for: %s", self._round, cause)

@@ -9,7 +9,13 @@ import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.games.rounds import RoundGame
-from fedsweep.results.axes import PLAN_SCHEMA, USUAL, paid_metric, paying_on, recorded
+from fedsweep.results.axes import (
+    AXIS_DEFAULTS,
+    PLAN_SCHEMA,
+    has_recordings,
+    paid_metric,
+    with_paid_metric,
+)
 from fedsweep.results.federations import DEFAULT_METRICS, to_frame, to_row
 from fedsweep.results.provenance import provenance
 from fedsweep.results.record import Record
@@ -74,7 +80,7 @@ class Recording:
             # Another replicate may have written its first round, and not yet its plan.
             if not (self.append and any(folder.glob("shards/rounds_*"))):
                 record.check_usable("horizontal")
-        elif not recorded(record.plan()):
+        elif not has_recordings(record.plan()):
             raise InputError(
                 f"{folder} already holds a sweep's results; record into another folder"
             )
@@ -157,7 +163,7 @@ class Recording:
         )
         schema = {"run_id": pl.String, "shard": pl.String, **PLAN_SCHEMA, "ended": pl.Boolean}
         columns = {name: [row.get(name) for row in plan.values()] for name in schema}
-        record.write_plan(manifest, paying_on(pl.DataFrame(columns, schema), self.paid))
+        record.write_plan(manifest, with_paid_metric(pl.DataFrame(columns, schema), self.paid))
 
     def _new_plan_row(self, rows: list[dict[str, Any]], manifest: dict[str, Any]) -> dict[str, Any]:
         """Return this recording's first row of the plan, given the ``rows`` of earlier recordings.
@@ -174,5 +180,5 @@ class Recording:
             "strategy": strategy,
             "algorithm": strategy,
             "replicate": sum(row["strategy"] == strategy for row in rows),
-            **USUAL,
+            **AXIS_DEFAULTS,
         }

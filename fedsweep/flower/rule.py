@@ -19,7 +19,7 @@ import torch
 from flwr.common import ndarrays_to_parameters
 from torch import Tensor
 
-from fedsweep.errors import InputError, explain, unknown
+from fedsweep.errors import InputError, explain, unknown_name_error
 from fedsweep.federation.settings import Strategy, Training
 from fedsweep.federation.strategies import Aggregate, Updates
 from fedsweep.flower.apis import LegacyApi, api_of, strategy_attribute
@@ -163,7 +163,7 @@ def _build_strategy(strategy: Strategy, model: Weights) -> Any:
     accepted, open_ended = _accepted_arguments(strategy_class)
     unexpected = [key for key in args if key not in accepted]
     if unexpected and not open_ended:
-        raise unknown("argument", unexpected[0], accepted)
+        raise unknown_name_error("argument", unexpected[0], accepted)
     if strategy.inner:
         args["strategy"] = _build_strategy(strategy.inner, model)
     if legacy and "initial_parameters" in accepted:

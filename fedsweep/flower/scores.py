@@ -10,11 +10,11 @@ import numpy as np
 
 from fedsweep.errors import InputError
 from fedsweep.metrics import METRICS
-from fedsweep.results.axes import PLAN_SCHEMA, is_setting
-from fedsweep.results.federations import RESERVED, StoredMetric
+from fedsweep.results.axes import PLAN_SCHEMA, is_grid_key
+from fedsweep.results.federations import RESERVED_METRIC_NAMES, StoredMetric
 
 MOST_METRICS = 100
-_TAKEN = {*RESERVED, *PLAN_SCHEMA, "status", "shard", "file", "error", "metric"}
+_TAKEN = {*RESERVED_METRIC_NAMES, *PLAN_SCHEMA, "status", "shard", "file", "error", "metric"}
 _AN_ERROR = re.compile(
     r"(?i)loss|err|perplexity|(?<![a-z])(r?mse|mae|mape|nll|ppl|[wc]er)(?![a-z])"
 )
@@ -25,7 +25,7 @@ def stored_name(key: str) -> str:
 
     A name is taken if an exported table has such a column, or if polars would read it as a pattern.
     """
-    return f"metric_{key}" if key in _TAKEN or is_setting(key) or key[:1] in "^*" else key
+    return f"metric_{key}" if key in _TAKEN or is_grid_key(key) or key[:1] in "^*" else key
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, unknown_name_error
 from fedsweep.federation.settings import ValuationSettings
 from fedsweep.flower.apis import LegacyApi, api_of
 from fedsweep.flower.copies import Uncopyable, isolated_copy
@@ -76,7 +76,7 @@ def _check_options(evaluate_fn: object, names: object, valuation: object, classe
     if not (names is None or callable(names) or hasattr(names, "items")):
         raise InputError("names must map node ids to names, or be a function of a reply")
     if valuation not in ("own", "neutral"):
-        raise unknown("valuation", str(valuation), ("own", "neutral"))
+        raise unknown_name_error("valuation", str(valuation), ("own", "neutral"))
     if classes is not None and not (isinstance(classes, int) and classes >= 2):
         raise InputError(f"classes is a whole number, at least 2, not {classes!r}")
 

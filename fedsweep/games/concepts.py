@@ -68,7 +68,7 @@ CONCEPTS = {
 }
 
 
-def own_concept(name: str, rule: Rule) -> Concept:
+def custom_concept(name: str, rule: Rule) -> Concept:
     """Return a solution concept that solves each round's game with a user's function, ``rule``.
 
     If the function fails or returns the wrong shape, the InputError calls the concept ``name``.

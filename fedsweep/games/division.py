@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedsweep.errors import unknown
+from fedsweep.errors import unknown_name_error
 from fedsweep.games.bankruptcy import RULES, arrival_is_sampled, as_problem, sampled_arrival
 from fedsweep.games.money import apportion, as_budget
 
@@ -70,7 +70,7 @@ def rule_name(given: str) -> str:
     name = given.strip().lower().replace("_", "-").replace(" ", "-")
     name = _ALIASES.get(name, name)
     if name not in RULES:
-        raise unknown("rule", given, [*RULES, *_ALIASES])
+        raise unknown_name_error("rule", given, [*RULES, *_ALIASES])
     return name
 
 

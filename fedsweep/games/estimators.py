@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, unknown_name_error
 from fedsweep.games import regression, walks
 from fedsweep.games.coalitions import all_coalitions, as_game
 from fedsweep.games.semivalues import solve
@@ -15,7 +15,7 @@ from fedsweep.games.semivalues import solve
 MAX_SAMPLED_PLAYERS = 200
 MAX_BUDGET = 65_536
 
-Worth = Callable[[np.ndarray], np.ndarray]
+UtilityFunction = Callable[[np.ndarray], np.ndarray]
 """Maps coalitions (C × players, boolean) to their utilities (C,)."""
 
 
@@ -45,7 +45,7 @@ class _Estimator(NamedTuple):
     """
 
     least_budget: Callable[[int], int]
-    draw: Callable[[Worth, int, int, np.random.Generator], np.ndarray]
+    draw: Callable[[UtilityFunction, int, int, np.random.Generator], np.ndarray]
     solve: Callable[[np.ndarray, np.ndarray, bool], tuple[np.ndarray, np.ndarray]]
 
 
@@ -59,7 +59,7 @@ _ESTIMATORS = {
 
 
 def estimate_shapley(
-    worth: Worth, players: int, budget: int, seed: int, method: str = "regression"
+    worth: UtilityFunction, players: int, budget: int, seed: int, method: str = "regression"
 ) -> Estimate:
     """Return Shapley values computed from at most ``budget`` coalitions, with standard errors.
 
@@ -81,7 +81,7 @@ def check_budget(method: str, players: int, budget: int) -> None:
     method, and a budget or number of players out of range, also raise InputError.
     """
     if method not in _ESTIMATORS:
-        raise unknown("valuation method", method, _ESTIMATORS)
+        raise unknown_name_error("valuation method", method, _ESTIMATORS)
     for name, number, limit in (
         ("number of players", players, MAX_SAMPLED_PLAYERS),
         ("valuation budget", budget, MAX_BUDGET),
@@ -97,7 +97,7 @@ def check_budget(method: str, players: int, budget: int) -> None:
 
 
 def sample(
-    utility: Worth, players: int, budget: int, seed: int, method: str
+    utility: UtilityFunction, players: int, budget: int, seed: int, method: str
 ) -> tuple[np.ndarray, np.ndarray, str]:
     """Draw at most ``budget`` coalitions with the estimator ``method``, and evaluate them.
 
@@ -140,7 +140,7 @@ def from_sample(
     elif method in _ESTIMATORS:
         values, stderr = _ESTIMATORS[method].solve(coalitions, utilities, omit_empty)
     else:
-        raise unknown("valuation method", method, _ESTIMATORS)
+        raise unknown_name_error("valuation method", method, _ESTIMATORS)
     evaluations = len(set(_coalition_keys(coalitions)))
     return Estimate(values, stderr, method, evaluations, coalitions, utilities)
 
@@ -151,7 +151,7 @@ def _coalition_keys(coalitions: np.ndarray) -> list[bytes]:
     return list(packed.view(f"V{packed.shape[1]}").ravel().tolist())
 
 
-def _with_cache(utility: Worth) -> Worth:
+def _with_cache(utility: UtilityFunction) -> UtilityFunction:
     """Wrap a utility function so that it is asked for each coalition only once."""
     known: dict[bytes, float] = {}
 

@@ -90,7 +90,7 @@ class Game:
         return game.select(coalitions=np.lexsort(game.coalitions.T))
 
 
-def coalitions_of(masks: Sequence[int], players: int) -> np.ndarray:
+def coalitions_from_masks(masks: Sequence[int], players: int) -> np.ndarray:
     """Convert bit masks, in which player i is bit i, to a boolean matrix (masks × players)."""
     return np.array([[mask >> player & 1 for player in range(players)] for mask in masks], bool)
 

@@ -32,7 +32,7 @@ class RoundGame:
     outcome: tuple[float, ...]
 
 
-def why_blind(coalitions: np.ndarray, losses: np.ndarray) -> str | None:
+def why_clients_look_alike(coalitions: np.ndarray, losses: np.ndarray) -> str | None:
     """Return the reason why a round's scores cannot tell the clients apart, or None if they can.
 
     Such a round would pay all clients alike. ``coalitions`` is a boolean matrix (coalitions ×

@@ -111,7 +111,7 @@ def panels(
     return figure, axes[:count]
 
 
-def short(label: str, most: int = 28) -> str:
+def shorten_label(label: str, most: int = 28) -> str:
     """Return a label that a figure can draw, shortened to ``most`` characters.
 
     The middle of a longer label is replaced by an ellipsis. A character that no installed font has
@@ -145,12 +145,12 @@ def _drawable_character(character: str) -> str:
     return f"[U+{ord(character):04X}]"
 
 
-def distinct(labels: Sequence[str], most: int = 28) -> list[str]:
+def shorten_labels(labels: Sequence[str], most: int = 28) -> list[str]:
     """Return labels for a figure, each cut to ``most`` characters.
 
     Labels that the usual cut would make equal are cut instead to show the part where they differ.
     """
-    shortened = [short(label, most) for label in labels]
+    shortened = [shorten_label(label, most) for label in labels]
     for duplicate in {text for text in shortened if shortened.count(text) > 1}:
         indices = [index for index, text in enumerate(shortened) if text == duplicate]
         start = _start_of_difference([labels[index] for index in indices], most // 4)
@@ -176,4 +176,4 @@ def _shorten_to_show(label: str, start: int, most: int) -> str:
         label = f"{label[:half]}…{label[start:]}"
     if len(label) > most:
         label = f"{label[: most - 1]}…"
-    return short(label, most)
+    return shorten_label(label, most)

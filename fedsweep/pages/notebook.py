@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from fedsweep.errors import in_written_order
+from fedsweep.errors import escape_direction_controls
 from fedsweep.pages.tabular import DisplayTable
 
 _FRAGMENT = jinja2.Template(
@@ -17,7 +17,7 @@ _FRAGMENT = jinja2.Template(
 {% for line in lines %}<p>{{ line }}</p>{% endfor %}
 {% if text %}<pre>{{ text }}</pre>{% endif %}""",
     autoescape=True,
-    finalize=lambda value: in_written_order(str(value)),
+    finalize=lambda value: escape_direction_controls(str(value)),
 )
 
 _DIVISION_FORMATS = {"claims": ",.6g", "awards": ",.6g", "shares": ".2%", "amounts": ",.2f"}

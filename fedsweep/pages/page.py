@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import polars as pl
 
-from fedsweep.errors import in_written_order
+from fedsweep.errors import escape_direction_controls
 from fedsweep.pages.tabular import DisplayTable, to_csv
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     autoescape=True,
     # A right-to-left control character in a user's text must not reverse the numbers after it.
-    finalize=lambda value: in_written_order(value) if type(value) is str else value,
+    finalize=lambda value: escape_direction_controls(value) if type(value) is str else value,
     trim_blocks=True,
     lstrip_blocks=True,
 )

@@ -26,6 +26,6 @@ for _dumper in (yaml.SafeDumper, yaml.Dumper):
     _dumper.add_multi_representer(Result, yaml.SafeDumper.represent_dict)
 
 
-def shown(result: T) -> T:
+def with_notebook_display(result: T) -> T:
     """Return a copy of the dict that a notebook shows as a table. Its static type is kept."""
     return cast(T, Result(result))

@@ -22,7 +22,7 @@ def to_csv(frame: pl.DataFrame, header: bool = True) -> str:
     return guarded.write_csv(include_header=header)
 
 
-def span(ends: Sequence[float] | None, spec: str) -> str:
+def format_interval(ends: Sequence[float] | None, spec: str) -> str:
     """Return an interval as "LOW to HIGH" in the number format ``spec``, or a dash for None."""
     return "–" if ends is None else f"{ends[0]:{spec}} to {ends[1]:{spec}}"
 

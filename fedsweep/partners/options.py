@@ -12,7 +12,7 @@ from fedsweep.metrics import check_positive, metric_name
 from fedsweep.statements.terms import Terms
 from fedsweep.tables.selection import Classes
 from fedsweep.tables.spelling import in_natural_order
-from fedsweep.yamlfile import Names, listed, option
+from fedsweep.yamlfile import Names, as_list, option
 
 DATASET = "partners"
 """The name of the one dataset in the sweep that retraining runs."""
@@ -114,4 +114,4 @@ class ValueOptions(Terms):
 
 def list_files(files: Any) -> list[Any]:
     """Return a list of paths, given one path, several, or a mapping from names to paths."""
-    return list(files.values() if isinstance(files, Mapping) else listed(files))
+    return list(files.values() if isinstance(files, Mapping) else as_list(files))

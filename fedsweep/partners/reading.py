@@ -8,7 +8,7 @@ from fedsweep.clients.by_rows import consortium_of
 from fedsweep.clients.config import MAX_CLIENTS, ClientsConfig
 from fedsweep.clients.files import read_sites
 from fedsweep.errors import InputError
-from fedsweep.metrics import labels_are_amounts
+from fedsweep.metrics import implies_regression
 from fedsweep.partners.evidence import measure
 from fedsweep.partners.options import ValueOptions, list_files
 from fedsweep.partners.summaries.comparing import compare
@@ -20,7 +20,7 @@ from fedsweep.statements.evidence import Evidence
 from fedsweep.tables.notices import Log
 from fedsweep.tables.options import as_flag
 from fedsweep.tables.selection import select
-from fedsweep.yamlfile import listed, validated
+from fedsweep.yamlfile import as_list, validated
 
 _SETTLED_BY_DICTIONARY = ("label", "by", "test", "time", "positive", "ignore", "image_size")
 
@@ -31,7 +31,7 @@ def evidence_from_files(dataset: dict[str, Any], options: ValueOptions) -> Evide
     ``dataset`` names the files, as an entry under a config's ``datasets`` does.
     """
     config = validated(ClientsConfig, dataset, "value")
-    regression = labels_are_amounts(options.metric)
+    regression = implies_regression(options.metric)
     sites, log = read_sites(config, Path.cwd(), regression, as_flag, options.time)
     options.left_to_divide(len(sites.clients))  # This refuses base fees that exceed the budget.
     _print_notes(log)
@@ -70,7 +70,7 @@ def evidence_from_summaries(
     _check_options_for_summaries(options, reading, summaries[0].period)
     dictionary = summaries[0].dictionary
     columns = [*dictionary.names, dictionary.outcome.column]
-    log = Log(vouched=set(select(listed(reading.get("keep_columns", [])), columns)))
+    log = Log(vouched=set(select(as_list(reading.get("keep_columns", [])), columns)))
     consortium = consortium_from(summaries)
     compare(summaries, consortium.partners, log)
     _print_notes(log)

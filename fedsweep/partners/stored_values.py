@@ -7,7 +7,7 @@ from typing import Any
 
 from fedsweep.errors import InputError
 from fedsweep.results.files import BLANK_CHECKSUM, checksum_holds, with_checksum, write_atomically
-from fedsweep.results.record import VALUES
+from fedsweep.results.record import VALUES_FILE
 
 
 def read_values(folder: Path) -> dict[str, Any] | None:
@@ -15,7 +15,7 @@ def read_values(folder: Path) -> dict[str, Any] | None:
 
     A file that fails its checksum is refused, since it is damaged or is the user's own.
     """
-    path = folder / VALUES
+    path = folder / VALUES_FILE
     if not path.exists():
         return None
     content = path.read_bytes()
@@ -34,6 +34,6 @@ def write_values(folder: Path, facts: Mapping[str, Any] | None) -> None:
     earlier = read_values(folder)  # This refuses to replace a file of the user's.
     if facts is not None:
         content = json.dumps({"facts": facts, "checksum": BLANK_CHECKSUM.decode()}, indent=2)
-        write_atomically(folder / VALUES, with_checksum(content.encode()))
+        write_atomically(folder / VALUES_FILE, with_checksum(content.encode()))
     elif earlier:
-        (folder / VALUES).unlink()
+        (folder / VALUES_FILE).unlink()

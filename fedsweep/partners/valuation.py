@@ -14,7 +14,7 @@ from fedsweep.games.shares import ROUNDING, positive_shares
 from fedsweep.statements.evidence import Evidence
 from fedsweep.statements.valuation import (
     AMOUNT,
-    DATA_RANGE,
+    CONFIDENCE_INTERVAL,
     SHARE,
     Explanation,
     StatementColumn,
@@ -35,7 +35,7 @@ _COLUMNS = [
     ),
     SHARE,
     AMOUNT,
-    DATA_RANGE,
+    CONFIDENCE_INTERVAL,
     StatementColumn(
         "share_by_rows", "By count", "{:.1%}", "its share if every row earned the same"
     ),
@@ -60,7 +60,7 @@ _PRIVATE_COLUMNS = {
         "{:.2f}×",
         "what one of its people earns, against the average person",
     ),
-    "share_interval": DATA_RANGE._replace(
+    "share_interval": CONFIDENCE_INTERVAL._replace(
         heading="95% interval",
         meaning="where the share would lie, with 95% confidence, on other rows like these and with "
         "other privacy noise. More people narrow it",

@@ -63,16 +63,18 @@ AXES = (
 and ``recorded`` if they took part in a Flower app.
 """
 
-DEALT = pl.col("origin") == "dealt"
+PARTITIONED = pl.col("origin") == "dealt"
 """Selects the runs whose clients are a partition of one dataset."""
-SEEDED = pl.col("origin").is_in(["dealt", "drawn"])
+CLIENTS_DEPEND_ON_SEED = pl.col("origin").is_in(["dealt", "drawn"])
 """Selects the runs whose seed decides who their clients are."""
-SIZE_IS_TRUTH = DEALT & pl.col("split").str.starts_with("size") & (pl.col("scenario") == "clean")
-"""Selects the runs whose clients differ in nothing but size."""
 
 PLAN_SCHEMA = {axis.name: axis.dtype for axis in AXES}
-USUAL = {axis.name: axis.usual for axis in AXES if axis.usual}
+AXIS_DEFAULTS = {axis.name: axis.usual for axis in AXES if axis.usual}
 """The default value of each axis that has one."""
+UNCORRUPTED = pl.col("scenario") == AXIS_DEFAULTS["scenario"]
+"""Selects the runs in which no scenario has corrupted a client."""
+DIFFER_ONLY_IN_SIZE = PARTITIONED & pl.col("split").str.starts_with("size") & UNCORRUPTED
+"""Selects the runs whose clients differ in nothing but size."""
 GRID_KEYS = ("paired", "participation", "vary_model")
 """The top-level config keys that a config's ``grid`` may vary."""
 GRID_SECTIONS = ("training", "valuation", "datasets", "strategies")
@@ -82,14 +84,14 @@ _NOT_IN_TITLE = ("run_id", "shard", "strategy", "dataset", "status", "file", "er
 """The columns that a run's title never shows as ``name=value``."""
 
 
-def is_setting(key: str) -> bool:
+def is_grid_key(key: str) -> bool:
     """Return whether a config's ``grid`` may vary this dotted key, such as "training.lr"."""
     return key in GRID_KEYS or ("." in key and key.partition(".")[0] in GRID_SECTIONS)
 
 
 def grid_columns(frame: pl.DataFrame) -> list[str]:
     """Return the names of a frame's columns that hold settings varied by a config's ``grid``."""
-    return [column for column in frame.columns if is_setting(column)]
+    return [column for column in frame.columns if is_grid_key(column)]
 
 
 def _grid_axis(key: str, dtype: Any) -> Axis:
@@ -119,17 +121,17 @@ class Axes:
         self.variant = self._names_with_role("variant")
         self.trial = [*self.cell, *self.variant, *self._names_with_role("seed")]
         # The seed is null here for runs whose clients do not depend on it.
-        seed = pl.when(SEEDED).then("seed")
+        seed = pl.when(CLIENTS_DEPEND_ON_SEED).then("seed")
         self.clients = [seed if name == "seed" else pl.col(name) for name in self.trial]
         self.selectors = [*self.trial, *self._names_with_role("within")]
-        self.table_row = [*self.cell, "strategy", *USUAL, *self.grid]
+        self.table_row = [*self.cell, "strategy", *AXIS_DEFAULTS, *self.grid]
 
     def _names_with_role(self, role: str) -> list[str]:
         """Return the names of the axes that have this role."""
         return [axis.name for axis in self.all if axis.role == role]
 
 
-def recorded(plan: pl.DataFrame) -> bool:
+def has_recordings(plan: pl.DataFrame) -> bool:
     """Return whether a plan, of any kind of study, lists runs recorded from a real Flower app."""
     return "origin" in plan.columns and "recorded" in plan["origin"]
 
@@ -142,12 +144,12 @@ def paid_metric(plan: pl.DataFrame) -> str:
     return str(plan["metric"][0]) if "metric" in plan.columns else "accuracy"
 
 
-def paying_on(plan: pl.DataFrame, metric: str) -> pl.DataFrame:
+def with_paid_metric(plan: pl.DataFrame, metric: str) -> pl.DataFrame:
     """Return the plan with a ``metric`` column for the payouts' metric, unless that is accuracy."""
     return plan if metric == "accuracy" else plan.with_columns(metric=pl.lit(metric))
 
 
-def described(axes: Mapping[str, object]) -> str:
+def describe_axes(axes: Mapping[str, object]) -> str:
     """Return axes and their values as text, such as "dataset mnist, alpha 1".
 
     An axis is left out if its value is None or its default.
@@ -155,7 +157,7 @@ def described(axes: Mapping[str, object]) -> str:
     return ", ".join(
         f"{axis} {as_text(value)}"
         for axis, value in axes.items()
-        if value not in (None, USUAL.get(axis))
+        if value not in (None, AXIS_DEFAULTS.get(axis))
     )
 
 
@@ -165,11 +167,11 @@ def run_title(run: Mapping[str, Any]) -> str:
     for column, label in _title_labels(run).items():
         if run.get(column) is not None:
             words.append(f"{label}={as_text(run[column])}")
-    for axis, default in USUAL.items():
+    for axis, default in AXIS_DEFAULTS.items():
         if run.get(axis, default) != default:
             words.append(run[axis])
     for key, value in run.items():
-        if is_setting(key) and not key.startswith("strategies.") and value is not None:
+        if is_grid_key(key) and not key.startswith("strategies.") and value is not None:
             words.append(f"{key}={as_text(value)}")
     return " ".join(word for word in words if word)
 

@@ -18,7 +18,7 @@ import polars as pl
 from fedsweep.games.coalitions import all_coalitions
 from fedsweep.games.game import Game, Scale
 from fedsweep.games.rounds import RoundGame
-from fedsweep.results.axes import recorded
+from fedsweep.results.axes import has_recordings
 from fedsweep.results.record import Record
 
 _SCHEMA: dict[str, Any] = {
@@ -46,7 +46,15 @@ only some runs have, start with ``extra_``.
 _SMALL_COLUMNS = "^(run_id|names|classes|metrics|complete_games|valuation|seed|replicate)$"
 """Matches the columns that are short enough to be read as Python objects for every run."""
 
-RESERVED = {"participants", "method", "rule", "coalitions", "round", "coalition", "run_id"}
+RESERVED_METRIC_NAMES = {
+    "participants",
+    "method",
+    "rule",
+    "coalitions",
+    "round",
+    "coalition",
+    "run_id",
+}
 """No metric can have one of these names, since the columns would clash."""
 
 
@@ -299,7 +307,7 @@ def read_runs(record: Record, runs: pl.DataFrame) -> Iterator[StoredRun]:
     same clients are all renumbered to match the first of them.
     """
     client_orders: dict[frozenset[str], list[str]] = {}
-    if recorded(runs):
+    if has_recordings(runs):
         for names in runs["names"].drop_nulls().to_list():
             client_orders.setdefault(frozenset(names), names)
     datasets = record.manifest.get("config", {}).get("datasets", {})

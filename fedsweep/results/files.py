@@ -104,7 +104,7 @@ def _remove_abandoned_staging(folder: Path) -> None:
                 shutil.rmtree(staging)
 
 
-def writable(folder: Path) -> Path:
+def check_writable(folder: Path) -> Path:
     """Return a folder's path, or refuse the folder if it could not be created or written into.
 
     Call this before doing any work whose results are to go there.

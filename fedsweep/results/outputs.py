@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fedsweep.errors import InputError
-from fedsweep.results.files import publish, writable, write_atomically
+from fedsweep.results.files import check_writable, publish, write_atomically
 
 _FILE_LIST = ".fedsweep-files.json"
 _OLD_REPORT_SIGNATURE = b".span { text-align: center; border-bottom: 1px solid #d5dae3; }"
@@ -54,7 +54,7 @@ def check_outputs(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
     Return the hashes, by relative name, of the unchanged files that fedsweep wrote there.
     """
-    ours = own_files(writable(folder))
+    ours = own_files(check_writable(folder))
     if _holds_old_report(folder):
         return ours
     for name in names:

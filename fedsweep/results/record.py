@@ -21,19 +21,19 @@ import polars as pl
 from filelock import FileLock, Timeout
 
 from fedsweep.errors import InputError
-from fedsweep.results.axes import recorded
+from fedsweep.results.axes import has_recordings
 from fedsweep.results.earlier import upgraded_manifest, upgraded_plan
 from fedsweep.results.files import (
     BLANK_CHECKSUM,
+    check_writable,
     checksum_holds,
     with_checksum,
-    writable,
     write_atomically,
 )
 from fedsweep.seeds import digest
 
 FORMAT_VERSION = 3
-VALUES = "values.json"
+VALUES_FILE = "values.json"
 """The file in which a valuation by rows is stored. A folder with this file need have no runs."""
 
 _RESULT_NAME = re.compile(r"\w+\.([0-9a-f]{16})\.parquet")
@@ -131,7 +131,7 @@ class Record:
     def open(cls, folder: str | Path) -> "Record":
         """Open a sweep's folder, or refuse one that holds no sweep that this version can read."""
         record = cls(folder)
-        if not record.exists() and (record.folder / VALUES).exists():
+        if not record.exists() and (record.folder / VALUES_FILE).exists():
             raise InputError(
                 f"{folder} holds a valuation by rows, which has no runs to choose, report or "
                 "export. Its statements are in payouts/, and `value --method retrain` makes runs"
@@ -151,7 +151,7 @@ class Record:
         It is unsuitable if it is read-only, holds another kind of study, or has a user's file under
         a name that a sweep needs.
         """
-        writable(self.folder)
+        check_writable(self.folder)
         if self.exists():
             if self.kind != kind:
                 raise InputError(f"{self.folder} holds a {self.kind} study; choose another --out")
@@ -385,7 +385,7 @@ class Record:
 
         They are taken from the run's result file, since a recording may be ahead of its plan.
         """
-        if recorded(plan):
+        if has_recordings(plan):
             plan = plan.with_columns(names=pl.lit(None, pl.List(pl.String)))
         recordings = [self._recordings[name] for name in self._recordings.keys() & results["file"]]
         if not recordings:

@@ -69,7 +69,7 @@ class Attempt:
         ]
 
 
-def advised(cause: str) -> str:
+def add_memory_advice(cause: str) -> str:
     """Return a failure's text, with advice added to its first line if memory may have run out."""
     first_line, newline, rest = cause.partition("\n")
     use_less = "or lower training.batch_size or the dataset's train_size"

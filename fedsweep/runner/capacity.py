@@ -42,7 +42,8 @@ def resource_request(
         return request
     offers = "; ".join(sorted({describe_resources(node) for node in nodes}))
     raise InputError(
-        f"each shard asks for {describe_resources(needs(request))}, which no node has or can be "
+        f"each shard asks for {describe_resources(required_resources(request))}, "
+        "which no node has or can be "
         f"started with. The cluster offers: {offers}. Change the config's resources; to run on "
         "CPUs, --set resources.gpus_per_task=0"
     )
@@ -62,7 +63,7 @@ def _gpus_per_task(
     return _DEFAULT_GPU_FRACTION if resources.accelerator or gpu_nodes else 0
 
 
-def needs(request: dict[str, Any]) -> dict[str, float]:
+def required_resources(request: dict[str, Any]) -> dict[str, float]:
     """Convert ``ray.remote`` options into quantities of a node's resources, such as "CPU"."""
     quantities = {"CPU": request["num_cpus"], "GPU": request["num_gpus"]}
     if accelerator := request.get("accelerator_type"):
@@ -77,7 +78,9 @@ def _has_apple_chip(node: dict[str, float]) -> bool:
 
 def _fits(request: dict[str, Any], node: dict[str, float]) -> bool:
     """Return whether a node's total resources are enough for a task with these Ray options."""
-    return all(node.get(name, 0) >= quantity for name, quantity in needs(request).items())
+    return all(
+        node.get(name, 0) >= quantity for name, quantity in required_resources(request).items()
+    )
 
 
 def _fits_any(request: dict[str, Any], nodes: Iterable[dict[str, float]]) -> bool:
@@ -135,7 +138,7 @@ def _autoscaler_can_provide(request: dict[str, Any]) -> bool:
         return False
     reply_type = autoscaler_pb2.GetClusterStatusReply  # type: ignore[attr-defined]
     gcs = GcsClient(ray.get_runtime_context().gcs_address)
-    bundle = {name: quantity for name, quantity in needs(request).items() if quantity}
+    bundle = {name: quantity for name, quantity in required_resources(request).items() if quantity}
     # An autoscaler does not say what it could start, so submit an empty task and watch it react.
     probe = ray.remote(**request)(lambda: None).remote()
     try:

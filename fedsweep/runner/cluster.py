@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsweep.errors import InputError
-from fedsweep.folders import caches
+from fedsweep.folders import cache_variables
 from fedsweep.overrides import environment, replaced
 from fedsweep.runner import allowance
 from fedsweep.signals import TERMINATION_SIGNALS, interruptible
@@ -47,7 +47,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "",  # A head would still report that statistics are off.
         # Workers must still find the caches and packages that are under the real HOME.
-        **caches(),
+        **cache_variables(),
         "PYTHONUSERBASE": site.getuserbase(),
     }
 

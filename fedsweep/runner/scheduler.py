@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from fedsweep.errors import InputError, headline
 from fedsweep.progress import Bars
 from fedsweep.results.record import Record
-from fedsweep.runner.attempts import MOST_LOSSES, Attempt, advised
+from fedsweep.runner.attempts import MOST_LOSSES, Attempt, add_memory_advice
 from fedsweep.runner.checkpoints import Checkpoints
 from fedsweep.runner.shards import Shard
 from fedsweep.runner.study import Study
@@ -204,7 +204,7 @@ class Scheduler:
             case ShardResult(rows, errors):
                 del self.tasks_by_handle[stream]
                 self._set_steps(task, shard.steps)
-                with_advice = {run_id: advised(cause) for run_id, cause in errors.items()}
+                with_advice = {run_id: add_memory_advice(cause) for run_id, cause in errors.items()}
                 yield shard, ShardResult(rows, with_advice)
 
     def _stop_hung_tasks(self) -> _Outcomes:
@@ -255,7 +255,9 @@ class Scheduler:
     def _handle_failure(self, task: _Task, cause: str) -> _Outcomes:
         """Tell the user why a shard failed, and retry it or yield it as failed."""
         self.say(f"Shard {task.attempt.shard.name}: {headline(cause)}")
-        yield from self._retry_or_give_up(task, task.attempt.after_failure(), advised(cause))
+        yield from self._retry_or_give_up(
+            task, task.attempt.after_failure(), add_memory_advice(cause)
+        )
 
     def _handle_lost_node(self, task: _Task) -> _Outcomes:
         """Tell the user that a shard lost its node, and resume it or yield it as failed."""

@@ -38,7 +38,7 @@ def shard_task(*args: Any, **options: Any) -> Iterator[Any]:
 
     A ``Started`` event comes first, and any output is sent as ``Printed`` events in between.
     """
-    hide_cards_not_given()
+    hide_unassigned_gpus()
     with printing_to_file() as log:
         yield Started(ray.get_runtime_context().get_node_id(), str(log))
         for event in run_shard(*args, **options):
@@ -51,7 +51,7 @@ def shard_task(*args: Any, **options: Any) -> Iterator[Any]:
                 os._exit(1)
 
 
-def hide_cards_not_given() -> None:
+def hide_unassigned_gpus() -> None:
     """Hide every GPU from this process if Ray assigned none to its task."""
     # Ray lets a task without a GPU see all of them, and PyTorch's Adam then starts CUDA on one.
     if not ray.get_gpu_ids():

@@ -14,10 +14,10 @@ import polars as pl
 import ray
 
 from fedsweep.errors import InputError, explain, headline
-from fedsweep.runner.attempts import advised
+from fedsweep.runner.attempts import add_memory_advice
 from fedsweep.runner.shards import Shard
 from fedsweep.runner.study import Executor, Run, Study
-from fedsweep.runner.task import hide_cards_not_given
+from fedsweep.runner.task import hide_unassigned_gpus
 from fedsweep.runner.worker import ShardWork
 
 _ENOUGH_SECONDS = 0.7
@@ -72,7 +72,7 @@ class Stopwatch:
 
         Return whether it advances the whole shard in one call, and its notes for the user.
         """
-        hide_cards_not_given()
+        hide_unassigned_gpus()
 
         def make_executor(runs: list[Run]) -> Executor:
             """Return a new executor for these runs, on the data that was loaded."""
@@ -96,7 +96,7 @@ class Stopwatch:
             step_ends = [time.perf_counter() for _ in work.steps()]
             if work.errors:
                 cause = next(iter(work.errors.values()))
-                raise OSError(f"a run fails: {headline(advised(cause))}")
+                raise OSError(f"a run fails: {headline(add_memory_advice(cause))}")
             results.append(work.executor.results(list(work.states.values())))
             first_steps += step_ends[0] - began
             later_steps += (time.perf_counter() - step_ends[0]) / max(1, len(step_ends) - 1)
@@ -211,11 +211,13 @@ class NodeTimer:
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, InputError | OSError):
                 raise error.cause from None
-            raise OSError(advised(explain(error.cause))) from None
+            raise OSError(add_memory_advice(explain(error.cause))) from None
         except ray.exceptions.ActorDiedError:
-            raise OSError(advised("WorkerCrashedError: the worker's process died")) from None
+            raise OSError(
+                add_memory_advice("WorkerCrashedError: the worker's process died")
+            ) from None
         except ray.exceptions.RayError as error:
-            raise OSError(advised(f"{type(error).__name__}: {error}")) from None
+            raise OSError(add_memory_advice(f"{type(error).__name__}: {error}")) from None
 
 
 def _extrapolate_to_full_size(smaller: _Measurement, larger: _Measurement) -> float:

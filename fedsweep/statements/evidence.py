@@ -13,7 +13,7 @@ import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.games.concepts import Rule
-from fedsweep.games.game import Game, Scale, coalitions_of
+from fedsweep.games.game import Game, Scale, coalitions_from_masks
 
 RULES = 2
 """The edition of the rules by which evidence becomes money.
@@ -122,7 +122,7 @@ def _read_games(facts: Mapping[str, Any], table: pl.DataFrame, first_round: int)
     scales = {metric: Scale(facts["lower_is_better"], facts.get("chance"))}
     for (method, masks), group in groupby(rounds, _method_and_masks):
         rows = pl.concat(group)
-        members = coalitions_of(masks, players)
+        members = coalitions_from_masks(masks, players)
         participants = int(members.any(axis=0).sum())
         has_every_coalition = len(set(masks)) == len(masks) == 2**participants
         has_unknown_player = max(masks) >> players != 0

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from fedsweep.errors import in_written_order
+from fedsweep.errors import escape_direction_controls
 
 _TAG = re.compile(r"<(/?)([a-z0-9]*+)[^<>]*+>")
 """An HTML tag. Its groups are the slash of a closing tag, and the tag's name."""
@@ -30,7 +30,7 @@ def _element_texts(page: str, tag_names: tuple[str, ...]) -> Iterator[tuple[str,
             continue
         if open_tag:
             words = html.unescape("".join(pieces)).split()
-            yield open_tag, in_written_order(" ".join(words))
+            yield open_tag, escape_direction_controls(" ".join(words))
         open_tag = None if closing_slash else name
         pieces = []
 

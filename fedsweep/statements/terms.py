@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, model_validator
 
-from fedsweep.errors import InputError, as_name
+from fedsweep.errors import InputError, checked_name
 from fedsweep.games.money import as_budget
 from fedsweep.yamlfile import Section, option, validated
 
@@ -38,7 +38,7 @@ class Terms(Section):
     currency: Annotated[str, AfterValidator(_parse_currency)] | None = option(
         None, "CODE", "Such as EUR, for the statement."
     )
-    period: Annotated[str, AfterValidator(as_name)] | None = option(
+    period: Annotated[str, AfterValidator(checked_name)] | None = option(
         None, "TEXT", "What the payment is for, such as 2026 Q4."
     )
 

@@ -23,7 +23,7 @@ class StatementColumn(NamedTuple):
 
 SHARE = StatementColumn("share", "Share", "{:.2%}")
 AMOUNT = StatementColumn("amount", "Amount", "{:,.2f}")
-DATA_RANGE = StatementColumn(
+CONFIDENCE_INTERVAL = StatementColumn(
     "share_interval",
     "Data's range",
     "{:.1%}",

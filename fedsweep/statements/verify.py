@@ -16,7 +16,7 @@ import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.games.concepts import CONCEPTS, Rule, import_rule
-from fedsweep.kinds import METHODS_WITHOUT_GAMES, part_of
+from fedsweep.kinds import DEFAULT_KIND, METHODS_WITHOUT_GAMES, part_of
 from fedsweep.pages.tabular import to_csv
 from fedsweep.results.earlier import without_cells
 from fedsweep.seeds import digest
@@ -136,7 +136,7 @@ def _read_earlier_evidence(
             "An earlier version wrote it, and it quotes cells or line numbers of your tables. "
             "Pay again to get a statement that you can share."
         )
-    earlier_evidence = part_of(stated.get("kind", "horizontal"), "earlier_evidence")
+    earlier_evidence = part_of(stated.get("kind", DEFAULT_KIND), "earlier_evidence")
     return earlier_evidence(stated, read_table, rule, notes)
 
 

@@ -7,8 +7,8 @@ from typing import Any, cast
 
 from fedsweep.errors import counted
 from fedsweep.runner.study import Run
-from fedsweep.sweep.analysis.significance import too_few
-from fedsweep.sweep.equivalent_strategies import twins
+from fedsweep.sweep.analysis.significance import too_few_replicates
+from fedsweep.sweep.equivalent_strategies import find_equivalent_strategies
 
 
 def cautions(runs: list[Run]) -> list[str]:
@@ -16,7 +16,7 @@ def cautions(runs: list[Run]) -> list[str]:
     equivalents = []
     distinct: set[str] = set()
     for settings in _settings_by_strategy(runs):
-        repeated = twins(settings)
+        repeated = find_equivalent_strategies(settings)
         equivalents.append(repeated)
         distinct |= settings.keys() - repeated.keys()
     return [*_warn_of_equivalents(equivalents), *_warn_of_few_repeats(runs, len(distinct))]
@@ -57,7 +57,7 @@ def _warn_of_few_repeats(runs: list[Run], strategies: int) -> Iterator[str]:
             "Nothing is repeated on the same clients, so run-to-run variation cannot be "
             f"measured{untested}. Set replicates: 3 for that."
         )
-    elif too_few(repeats, pairs):
+    elif too_few_replicates(repeats, pairs):
         yield (
             f"With so few replicates, no difference among {counted(pairs, 'pair')} of strategies "
             "could be significant. Add replicates or seeds."

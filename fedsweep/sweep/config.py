@@ -16,20 +16,20 @@ from pydantic import (
 from fedsweep.clients.config import MAX_CLIENTS
 from fedsweep.data.builtin import BUILTINS
 from fedsweep.data.partition import CLEAN
-from fedsweep.errors import InputError, about, unknown
+from fedsweep.errors import InputError, errors_about, unknown_name_error
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.settings import Strategy, Training, ValuationSettings
 from fedsweep.games.concepts import CONCEPTS
 from fedsweep.metrics import is_fraction, is_regression, metric_name, stored_metrics
-from fedsweep.results.axes import AXES, GRID_KEYS, GRID_SECTIONS, is_setting
+from fedsweep.results.axes import AXES, GRID_KEYS, GRID_SECTIONS, is_grid_key
 from fedsweep.runner.study import Seeds, SweepConfig, check_axes
 from fedsweep.seeds import digest
 from fedsweep.sweep.dataset_config import DatasetConfig, ScenarioConfig, SplitConfig
 from fedsweep.sweep.search_config import TuneConfig
 from fedsweep.sweep.usercode import UserFunction
-from fedsweep.sweep.valuation.conventions import Conventions, without_code
+from fedsweep.sweep.valuation.conventions import Conventions, refuse_custom_concept
 from fedsweep.training.builtin_models import MODELS
-from fedsweep.yamlfile import Name, Section, listed
+from fedsweep.yamlfile import Name, Section, as_list
 
 MAX_ROUNDS = 100_000
 MAX_POINTS = 1000
@@ -37,7 +37,7 @@ MAX_POINTS = 1000
 MAX_UTILITIES = 5_000_000
 """The most coalitions that one run may store, over all its rounds."""
 
-_OneOrMany = BeforeValidator(listed)
+_OneOrMany = BeforeValidator(as_list)
 _LowerCase = BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given)
 _NotEmpty = Field(min_length=1)
 
@@ -103,7 +103,9 @@ class TrainingConfig(Section):
     def _check_class_weights(cls, given: Any) -> Any:
         """Refuse class weights other than ``none``, ``balanced`` or positive numbers by class."""
         if isinstance(given, str) and given not in ("none", "balanced"):
-            raise unknown("class_weights", given, ("none", "balanced", "{CLASS: weight}"))
+            raise unknown_name_error(
+                "class_weights", given, ("none", "balanced", "{CLASS: weight}")
+            )
         if isinstance(given, dict) and min(given.values(), default=0) <= 0:
             raise InputError("give each class a weight above 0")
         return given
@@ -118,7 +120,7 @@ class TrainingConfig(Section):
         if ":" in call.name:
             return model
         if call.name.lower() not in ("auto", *MODELS):
-            raise unknown("model", call.name, ("auto", *MODELS, "my_module:factory"))
+            raise unknown_name_error("model", call.name, ("auto", *MODELS, "my_module:factory"))
         if call.args:
             raise InputError(f"{call.name} takes no arguments; a factory of your own can")
         return call.name.lower()
@@ -205,7 +207,7 @@ class ValuationConfig(Section):
         names = [name if ":" in name else name.lower() for name in given or ()]
         unrecognised = [name for name in names if ":" not in name and name != "cosine"]
         if unrecognised:
-            raise unknown("measure", unrecognised[0], ("cosine", "my_module:function"))
+            raise unknown_name_error("measure", unrecognised[0], ("cosine", "my_module:function"))
         return sorted(set(names)) or None
 
     @model_validator(mode="after")
@@ -230,7 +232,7 @@ class ReportConfig(Section):
     @model_validator(mode="after")
     def _check_conventions(self) -> Self:
         """Refuse unknown conventions, without importing any code that they name."""
-        Conventions.parse(without_code(self.model_dump()))
+        Conventions.parse(refuse_custom_concept(self.model_dump()))
         return self
 
 
@@ -347,7 +349,7 @@ class HorizontalConfig(SweepConfig):
         for key in grid or {}:
             if key in {axis.key for axis in AXES}:
                 raise InputError(f"{key} is an axis already, so give its values outside the grid")
-            if not is_setting(key):
+            if not is_grid_key(key):
                 raise InputError(
                     f"{key} is no setting of a run; an axis is {', '.join(GRID_KEYS)}, or a "
                     f"key within {', '.join(GRID_SECTIONS)}, such as training.lr"
@@ -372,7 +374,7 @@ class HorizontalConfig(SweepConfig):
         self._check_axes()
         self._check_metrics()
         for name, dataset in self.datasets.items():
-            with about(f"datasets.{name}"):
+            with errors_about(f"datasets.{name}"):
                 self._check_dataset(name, dataset)
         return self
 
@@ -416,7 +418,8 @@ class HorizontalConfig(SweepConfig):
         if not (dataset.path or dataset.loader or dataset.named):
             if name not in BUILTINS:
                 raise InputError(
-                    f"{unknown('dataset', name, BUILTINS)}; or give it a path or a loader"
+                    f"{unknown_name_error('dataset', name, BUILTINS)}; "
+                    "or give it a path or a loader"
                 )
             if self.regression:
                 raise InputError("its labels are classes, but the metrics are for regression")

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from fedsweep.clients.config import ClientsConfig
 from fedsweep.data.partition import SCENARIOS, Scenario, Split
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, unknown_name_error
 from fedsweep.sweep.usercode import UserFunction
 from fedsweep.yamlfile import Section
 
@@ -147,7 +147,7 @@ class ScenarioConfig(Section):
         """Return the number of a client given by number or by name, or refuse an unknown client."""
         if isinstance(client, str):
             if client not in names:
-                raise unknown("client", client, names)
+                raise unknown_name_error("client", client, names)
             return names.index(client)
         if client >= len(names):
             raise InputError(f"its clients are 0 to {len(names) - 1}, but not so in {self.title!r}")

@@ -14,7 +14,7 @@ from fedsweep.clients.sites import Sites
 from fedsweep.data.builtin import BUILTINS, load_builtin
 from fedsweep.data.dataset import Dataset
 from fedsweep.data.files import UnknownFormat, load_path
-from fedsweep.errors import InputError, about
+from fedsweep.errors import InputError, errors_about
 from fedsweep.progress import Bars
 from fedsweep.sweep import loaders
 from fedsweep.sweep.dataset_config import DatasetConfig
@@ -149,7 +149,7 @@ class DatasetSources:
         loader = UserFunction.of(config.loader or "")
         key = repr(loader)
         if key not in self._loaded:
-            with about(f"datasets.{name}"):
+            with errors_about(f"datasets.{name}"):
                 self._loaded[key] = loaders.load(loader, self.modules, bool(self.regression))
         return self._loaded[key]
 
@@ -175,7 +175,7 @@ class DatasetSources:
             for line in self.logs.get(name, Log()).for_terminal():
                 self.say(line)
         source = self._read[key]
-        with about(f"datasets.{name}"):
+        with errors_about(f"datasets.{name}"):
             source.check(config)
         return source
 
@@ -226,7 +226,7 @@ class DatasetSources:
         """Return a loader's dataset, with its clients if the loader names them."""
         loaded = self._call_loader(name, config)
         if isinstance(loaded, Sites):
-            with about(f"datasets.{name}"):
+            with errors_about(f"datasets.{name}"):
                 sites = with_draw(loaded, config)
                 self.logs[name] = Log()
                 content = sites.dataset(0)

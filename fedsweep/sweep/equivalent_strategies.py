@@ -8,7 +8,7 @@ from fedsweep.builtin_strategies import NEUTRAL_STRATEGY, RuleKey, rule_key
 _FLOWER_FED_AVG = ("flwr.serverapp.strategy:FedAvg", "flwr.server.strategy:FedAvg")
 
 
-def twins(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+def find_equivalent_strategies(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
     """Map the label of each strategy that is equivalent to an earlier one to that one's label.
 
     ``settings`` has the stored settings of one run for each label, all on the same clients. Two

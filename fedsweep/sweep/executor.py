@@ -24,8 +24,8 @@ from fedsweep.federation.strategies import Rule, rule_for
 from fedsweep.metrics import METRICS
 from fedsweep.results.federations import DEFAULT_METRICS, StoredMetric, to_frame, to_row
 from fedsweep.results.provenance import provenance
-from fedsweep.runner.devices import claim_hardware, fallback_note
 from fedsweep.runner.study import Executor
+from fedsweep.sweep.devices import claim_hardware, fallback_note
 from fedsweep.sweep.model_files import ModelFiles, network_of
 from fedsweep.training.backends.base import Backend
 from fedsweep.training.backends.choice import choose_backend

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, unknown_name_error
 from fedsweep.results.axes import as_text
 from fedsweep.runner.study import Run
 from fedsweep.sweep.config import HorizontalConfig
@@ -76,7 +76,9 @@ def _key_path(key: str, content: dict[str, Any]) -> list[str]:
     # A dataset's name or a strategy's label may itself hold dots.
     names = [name for name in content[section] if rest.startswith(f"{name}.")]
     if not names:
-        raise unknown(f"name in grid.{section}", rest.rpartition(".")[0] or rest, content[section])
+        raise unknown_name_error(
+            f"name in grid.{section}", rest.rpartition(".")[0] or rest, content[section]
+        )
     name = max(names, key=len)
     path = rest[len(name) + 1 :].split(".")
     if section == "strategies" and path[0] in ("name", "label"):

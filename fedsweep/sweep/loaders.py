@@ -11,7 +11,7 @@ import numpy as np
 
 from fedsweep.clients.sites import Sites, numbered
 from fedsweep.data.dataset import Dataset, from_arrays
-from fedsweep.errors import InputError, about, explain, unknown
+from fedsweep.errors import InputError, errors_about, explain, unknown_name_error
 from fedsweep.sweep.usercode import UserFunction, locate
 from fedsweep.tables.stacking import TEST
 
@@ -23,7 +23,7 @@ CLIENT = "client"
 def load(loader: UserFunction, folder: Path, regression: bool) -> Dataset | Sites:
     """Call a user's loader in ``folder``. Return a dataset, or ``Sites`` if it names clients."""
     code = locate(loader.name, folder)
-    with about(f"cannot use the loader {loader.name}"):
+    with errors_about(f"cannot use the loader {loader.name}"):
         try:
             with code.fresh(), contextlib.chdir(folder), contextlib.redirect_stdout(sys.stderr):
                 given = pkgutil.resolve_name(loader.name)(**loader.args)
@@ -43,7 +43,7 @@ def _checked_arrays(given: Any) -> dict[str, np.ndarray]:
     allowed = (*_ARRAYS, CLIENT)
     unexpected = [key for key in given if key not in allowed]
     if unexpected:
-        raise unknown("key", str(unexpected[0]), allowed)
+        raise unknown_name_error("key", str(unexpected[0]), allowed)
     missing = [key for key in _ARRAYS if key not in given]
     if missing:
         raise InputError(f"its dict lacks {', '.join(missing)}")

@@ -17,7 +17,7 @@ import numpy as np
 from fedsweep.data.dataset import Dataset, fingerprint
 from fedsweep.errors import InputError
 from fedsweep.federation.settings import Training
-from fedsweep.folders import caches
+from fedsweep.folders import cache_variables
 from fedsweep.results.files import write_atomically
 from fedsweep.seeds import digest
 from fedsweep.sweep.usercode import UserCode
@@ -153,7 +153,7 @@ class ModelFiles:
             if not on_worker(path).exists():
                 write_atomically(on_worker(path), content)
         sys.path[:0] = {str(on_worker(home)) for home in self.imported_from} - set(sys.path)
-        os.environ.update(caches(), HOME=str(on_worker(self.home)))
+        os.environ.update(cache_variables(), HOME=str(on_worker(self.home)))
         start = on_worker(self.start_of(model))
         start.mkdir(parents=True, exist_ok=True)
         os.chdir(start)
@@ -210,6 +210,6 @@ def _install_audit_hook() -> None:
 def _is_users_file(path: Path) -> bool:
     """Return whether a path is a user's data file, and not code, a cache or a system file."""
     libraries = (*site.getsitepackages(), site.getusersitepackages(), Path(os.__file__).parent)
-    others = (*_SYSTEM, *libraries, *caches().values(), Path(__file__).parents[1])
+    others = (*_SYSTEM, *libraries, *cache_variables().values(), Path(__file__).parents[1])
     python = any(part.endswith(_PYTHON_SUFFIXES) for part in path.parts)
     return path.is_file() and not python and not any(path.is_relative_to(str(o)) for o in others)

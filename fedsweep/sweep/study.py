@@ -15,8 +15,8 @@ import polars as pl
 from fedsweep.clients.sites import Sites
 from fedsweep.data.builtin import BUILTINS
 from fedsweep.data.dataset import Dataset
-from fedsweep.data.partition import Scenario, Split, deal
-from fedsweep.errors import InputError, about
+from fedsweep.data.partition import Scenario, Split, build_clients
+from fedsweep.errors import InputError, errors_about
 from fedsweep.federation.settings import RunSpec, Scoring, Strategy, Training, ValuationSettings
 from fedsweep.results.axes import PLAN_SCHEMA
 from fedsweep.runner.study import Executor, Run, Study
@@ -253,7 +253,7 @@ class HorizontalStudy(Study):
         names = self._source(group).dataset.clients
         if self._origin(group) == "drawn":  # They differ from seed to seed, so they go by number.
             names = tuple(map(str, range(len(names))))
-        with about(f"datasets.{group[0]}"):
+        with errors_about(f"datasets.{group[0]}"):
             self.points[group[1]].config.check_clients(dataset, names)
         return names
 
@@ -455,9 +455,9 @@ class HorizontalStudy(Study):
         """Partition a run's dataset once, to refuse a split that its classes cannot serve."""
         spec = run.spec
         dataset = self._source(run.group).dataset
-        with about(f"datasets.{spec.dataset}"):
+        with errors_about(f"datasets.{spec.dataset}"):
             dataset = dataset.subset(spec.train_size, spec.test_size)
-            deal(dataset, spec.clients, spec.alpha, spec.split, Scenario(), generator())
+            build_clients(dataset, spec.clients, spec.alpha, spec.split, Scenario(), generator())
 
     def _check_imported_strategies(self) -> None:
         """Try a round of each Flower strategy, with the fewest clients that any dataset has."""

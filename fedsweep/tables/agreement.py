@@ -52,7 +52,7 @@ def shuffled(rows: int) -> np.ndarray:
     return generator("neighbours").permutation(rows)
 
 
-def one_of_each(units: np.ndarray) -> np.ndarray:
+def one_row_per_unit(units: np.ndarray) -> np.ndarray:
     """Return the position of one random row from each unit, in a random but repeatable order.
 
     ``units`` has a number for each row, which is equal for rows that belong together.

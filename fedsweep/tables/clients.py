@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedsweep.tables.agreement import one_of_each
+from fedsweep.tables.agreement import one_row_per_unit
 from fedsweep.tables.copies import rows_in_common
 from fedsweep.tables.differences import check_contrary_labels, check_units_and_codes
 from fedsweep.tables.encoding import Column
@@ -46,7 +46,7 @@ def compare_clients(
     independent, so only one of them counts when labels are compared.
     """
     check_units_and_codes(table, columns, labels, _display_names(clients))
-    check_contrary_labels(table, columns, labels, _display_names(clients), one_of_each(units))
+    check_contrary_labels(table, columns, labels, _display_names(clients), one_row_per_unit(units))
 
 
 def _display_names(clients: Sequence[str]) -> dict[int, str]:

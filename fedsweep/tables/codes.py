@@ -44,7 +44,7 @@ def without_codes(table: Table, column: Column) -> Column:
     return replace(column, values=values, missing=column.missing + count)
 
 
-def doubt_unlisted_codes(table: Table, column: Column) -> None:
+def check_unlisted_codes(table: Table, column: Column) -> None:
     """Log a failed data check if a column has numbers that look like codes for "unknown".
 
     The column is not changed.

@@ -50,7 +50,7 @@ def check_units_and_codes(
         _check_coding(table, column.name, parts)
         if column.dtype.is_numeric():
             scales = {client: typical_size(part.to_numpy()) for client, part in parts.items()}
-            facts = other_scale({client: scale for client, scale in scales.items() if scale})
+            facts = find_other_scale({client: scale for client, scale in scales.items() if scale})
             if facts:
                 table.doubt("other scale", column.name, **facts)
 
@@ -105,7 +105,7 @@ def typical_size(values: np.ndarray) -> TypicalSize | None:
     )
 
 
-def other_scale(scales: Mapping[str, TypicalSize]) -> dict[str, str] | None:
+def find_other_scale(scales: Mapping[str, TypicalSize]) -> dict[str, str] | None:
     """Find a client whose values in a column seem to be in another unit than the others'.
 
     ``scales`` has the magnitude of the values by client. Returns None if there is no such client.

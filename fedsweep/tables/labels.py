@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from fedsweep.errors import InputError, some, unknown
+from fedsweep.errors import InputError, join_at_most, unknown_name_error
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.kinds import FEW
 from fedsweep.tables.options import Option
@@ -55,7 +55,7 @@ class Labels:
             return "amounts"
         counts = (f"{name!r:.40} × {rows:,}" for name, rows in sorted(self.classes.items()))
         sides = f", with {', '.join(self.positive)} as positive" if self.positive else ""
-        return f"{len(self.classes):,} classes ({some(counts, 12)}){sides}"
+        return f"{len(self.classes):,} classes ({join_at_most(counts, 12)}){sides}"
 
 
 def suits_regression(table: Table, name: str) -> bool:
@@ -238,7 +238,7 @@ def _match_class(given: str | bool, spelling: dict[str, str], what: str = "posit
         if not matches:
             matches = set(keys.filter(fold(keys) == fold(wanted)[0]))
     if len(matches) != 1:
-        raise unknown(what, str(given), list(spelling.values())[:20])
+        raise unknown_name_error(what, str(given), list(spelling.values())[:20])
     return matches.pop()
 
 

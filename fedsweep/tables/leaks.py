@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedsweep.tables.agreement import Agreement, neighbours, one_of_each
+from fedsweep.tables.agreement import Agreement, neighbours, one_row_per_unit
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.labels import Labels
 from fedsweep.tables.table import Table
@@ -23,14 +23,14 @@ _MULTICLASS_LEAK_AGREEMENT = 0.93
 """The agreement that marks a leak where there are more than two classes."""
 
 
-def doubt_leaks(held: Iterable[tuple[Table, Column]], labels: Labels, units: np.ndarray) -> None:
+def check_leaks(held: Iterable[tuple[Table, Column]], labels: Labels, units: np.ndarray) -> None:
     """Log a failed data check for each column that predicts the label almost perfectly by itself.
 
     ``held`` pairs each column with its table. ``units`` has a number for each row. Rows with the
     same number, such as one person's, agree whatever the columns are, so only one of them is used.
     """
     agreement = Agreement(labels)
-    rows = one_of_each(units)[:_MOST_ROWS]
+    rows = one_row_per_unit(units)[:_MOST_ROWS]
     if len(rows) < _FEWEST_ROWS or agreement.standard_error(len(rows)) > 0.4:
         return
     threshold = _LEAK_AGREEMENT.get(labels.outputs, _MULTICLASS_LEAK_AGREEMENT)

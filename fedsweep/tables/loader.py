@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from fedsweep.tables import stacking
-from fedsweep.tables.agreement import one_of_each
+from fedsweep.tables.agreement import one_row_per_unit
 from fedsweep.tables.cells import all_plain
 from fedsweep.tables.clients import compare_clients, refuse_shared_rows
 from fedsweep.tables.codes import check_label_codes
@@ -27,7 +27,7 @@ from fedsweep.tables.labels import (
     read_numeric_labels,
     suits_regression,
 )
-from fedsweep.tables.leaks import doubt_leaks
+from fedsweep.tables.leaks import check_leaks
 from fedsweep.tables.matching import check_columns, with_common_names
 from fedsweep.tables.notices import quoted
 from fedsweep.tables.options import Option, TableUse
@@ -37,7 +37,7 @@ from fedsweep.tables.people import (
     groups_by,
     suspected_groups,
 )
-from fedsweep.tables.repeats import whole_rows, without_copies, without_equal_rows
+from fedsweep.tables.repeats import rows_without_copies, whole_row_hashes, without_equal_rows
 from fedsweep.tables.table import Table
 
 
@@ -150,7 +150,9 @@ def load(
     # Drop the rows that repeat another more often than chance explains.
     if not use.keep_duplicates and not first.log.as_in_paper:
         groups = group_numbers(tables[group_file], grouped_by) if grouped_by else None
-        rows = without_copies(tables, _used_columns(tables, holders, target), labels.values, groups)
+        rows = rows_without_copies(
+            tables, _used_columns(tables, holders, target), labels.values, groups
+        )
         if len(rows) < len(labels.values):
             tables, labels = _read_labels([table.keep(rows) for table in tables], label, target)
     _check_clients_have_rows(tables[0], clients)
@@ -242,7 +244,7 @@ def _run_checks(data: Data, holders: Sequence[Features], use: TableUse) -> Data:
         held += [(tables[features.file], column) for column in party_columns]
     columns = [column for _, column in held]
 
-    row_hashes = whole_rows(tables)
+    row_hashes = whole_row_hashes(tables)
     equal_rows = len(row_hashes) - pl.Series(row_hashes).n_unique()
     if equal_rows:
         first.note("equal rows", rows=equal_rows)
@@ -252,7 +254,7 @@ def _run_checks(data: Data, holders: Sequence[Features], use: TableUse) -> Data:
         if any(named_like_person(name) for _, name in data.grouped_by):
             check_people_in_test(first, groups, columns)
     if groups is None:
-        groups = suspected_groups(tables, columns, labels, one_of_each(row_hashes))
+        groups = suspected_groups(tables, columns, labels, one_row_per_unit(row_hashes))
 
     # Rows with the same number in `units` are not independent. Copies that were kept agree on the
     # label whatever the columns are, as one person's rows do.
@@ -262,7 +264,7 @@ def _run_checks(data: Data, holders: Sequence[Features], use: TableUse) -> Data:
         units = row_hashes
     else:
         units = np.arange(len(row_hashes))
-    doubt_leaks(held, labels, units)
+    check_leaks(held, labels, units)
     if data.clients:
         compare_clients(first, data.clients, columns, labels, units)
     first.log.stop_if_in_doubt()

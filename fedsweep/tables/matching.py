@@ -65,7 +65,7 @@ def spelling_keys(values: Sequence[str], keep_spelling: bool) -> list[str]:
     return fold(canonical(text)).to_list()
 
 
-def one_spelling(held: Sequence[Sequence[str]], keep_spelling: bool = False) -> dict[str, str]:
+def common_spellings(held: Sequence[Sequence[str]], keep_spelling: bool = False) -> dict[str, str]:
     """Map every value that any client has to the first spelling that means the same.
 
     ``held`` lists each client's distinct values. Where each client has at most one word for yes and

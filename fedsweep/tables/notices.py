@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedsweep.errors import InputError, counted, some
+from fedsweep.errors import InputError, counted, join_at_most
 
 _NOTES = {
     "sheet": "read the sheet {sheet!r}, the only one that holds a table.",
@@ -137,13 +137,13 @@ class _NoticeFormatter(string.Formatter):
     def format_field(self, value: Any, spec: str) -> str:
         """Format a list of names, a count with the noun ``spec``, or any value in the usual way."""
         if spec == "list":
-            return some((name[:90] for name in value), 30)
+            return join_at_most((name[:90] for name in value), 30)
         return counted(value, spec) if spec.isalpha() else format(value, spec)
 
 
 def quoted(cells: Iterable[object], most: int = 3) -> str:
     """Quote the first ``most`` cells for a message, each cut to 40 characters, between commas."""
-    return some((f"{cell!r:.40}" for cell in cells), most)
+    return join_at_most((f"{cell!r:.40}" for cell in cells), most)
 
 
 @dataclass(frozen=True)

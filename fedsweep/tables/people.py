@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from fedsweep.tables.agreement import Agreement, neighbours, one_of_each
+from fedsweep.tables.agreement import Agreement, neighbours, one_row_per_unit
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.groups import group_numbers
 from fedsweep.tables.ids import named_like_id, named_like_person
@@ -72,7 +72,7 @@ def groups_by(
     numbered_by_client = False
     if table.owners is not None and any(map(named_like_id, names)):
         client_groups = _split_by_owner(groups, table.owners)
-        rows = one_of_each(client_groups)
+        rows = one_row_per_unit(client_groups)
         first, second = _equal_pairs(Column("", groups), rows)
         ids_recur = len(np.unique(client_groups[[*first, *second]])) > _IN_COMMON * len(rows)
         numbered_by_client = ids_recur and not _share_a_trait(first, second, traits, 0.7)
@@ -95,7 +95,7 @@ def check_people_in_test(table: Table, groups: np.ndarray | None, traits: Sequen
     if groups is None:
         return
     tested = table.owners == TEST
-    first, second = _equal_pairs(Column("", groups), one_of_each(2 * groups + tested))
+    first, second = _equal_pairs(Column("", groups), one_row_per_unit(2 * groups + tested))
     many = len(first) > NEGLIGIBLE * len(set(groups[tested]))
     if many and _share_a_trait(first, second, traits, 0.4):
         table.note("people in test set", Option("keep_duplicates"), count=len(first))

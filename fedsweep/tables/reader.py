@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from fedsweep.errors import InputError, some
+from fedsweep.errors import InputError, join_at_most
 from fedsweep.tables.body import Body
 from fedsweep.tables.delimited import SAMPLE_ROWS, Delimited
 from fedsweep.tables.layout import Row, find_layout, trimmed
@@ -179,7 +179,7 @@ def table_in(path: Path) -> Path:
     if not tables:
         raise InputError(f"the folder {path} holds no table")
     if len(tables) > 1:
-        names = some((table.name for table in tables), 5)
+        names = join_at_most((table.name for table in tables), 5)
         raise InputError(
             f"the folder {path} holds {len(tables)} tables ({names}); name one of them"
         )
@@ -267,4 +267,4 @@ def _fill_table(
 def _quote_rows(rows: list[Row]) -> str:
     """Return a phrase that quotes up to ten rows with their line numbers, as a notice's example."""
     texts = ((line, ", ".join(filter(None, trimmed(cells)))) for line, cells in rows)
-    return "found " + some((f"{text!r:.80} on line {line}" for line, text in texts), 10)
+    return "found " + join_at_most((f"{text!r:.80} on line {line}" for line, text in texts), 10)

@@ -14,18 +14,18 @@ _REPEATED = "repeating an earlier row"
 _KEEP = Option("keep_duplicates")
 
 
-def whole_rows(tables: Sequence[Table]) -> np.ndarray:
+def whole_row_hashes(tables: Sequence[Table]) -> np.ndarray:
     """Return a hash of each row over every column, used or not, of tables that lie side by side."""
     return row_keys([table.comparable(name) for table in tables for name in table.plain_columns])
 
 
 def without_equal_rows(table: Table, what: str = "dropped") -> Table:
     """Return the table without each row that equals an earlier one, and log a notice ``what``."""
-    is_repeat = ~pl.Series(whole_rows([table])).is_first_distinct()
+    is_repeat = ~pl.Series(whole_row_hashes([table])).is_first_distinct()
     return table.drop(is_repeat, _REPEATED, what, remedy=_KEEP)
 
 
-def without_copies(
+def rows_without_copies(
     tables: Sequence[Table],
     features: Sequence[pl.Series],
     labels: np.ndarray,
@@ -37,7 +37,7 @@ def without_copies(
     ``tables`` have the same rows side by side, and ``groups`` gives each row's person, if known.
     """
     owners = np.zeros(len(labels), int) if tables[0].owners is None else tables[0].owners
-    whole = row_keys([whole_rows(tables), owners])
+    whole = row_keys([whole_row_hashes(tables), owners])
     copied = copied_rows(features, pl.Series(labels).cast(pl.Float64), owners, groups, whole)
     # Rows that are equal even in an id that tells all others apart are copies, however coarse.
     first = pl.Series(whole).is_first_distinct()

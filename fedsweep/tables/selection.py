@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, unknown_name_error
 from fedsweep.tables.spelling import name_key
-from fedsweep.yamlfile import listed
+from fedsweep.yamlfile import as_list
 
 
 class UnknownColumn(InputError):
@@ -17,7 +17,7 @@ class UnknownColumn(InputError):
 
     def __init__(self, given: str, names: Sequence[str]) -> None:
         """Word a message that suggests the nearest of ``names``, and keep what was ``given``."""
-        super().__init__(str(unknown("column", given, names)))
+        super().__init__(str(unknown_name_error("column", given, names)))
         self.given = given
 
 
@@ -34,7 +34,7 @@ def split_list(text: str, whole: Collection[str] = ()) -> list[str]:
 
 def _parse_classes(given: Any) -> Any:
     """Convert a config's list or comma-separated text to a list of texts and booleans."""
-    items = split_list(given) if isinstance(given, str) else listed(given)
+    items = split_list(given) if isinstance(given, str) else as_list(given)
     return [item if isinstance(item, bool) else str(item) for item in items]
 
 

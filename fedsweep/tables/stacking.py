@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from fedsweep.errors import InputError, about, as_name
+from fedsweep.errors import InputError, checked_name, errors_about
 from fedsweep.tables.columns import note_id
 from fedsweep.tables.ids import id_kind
 from fedsweep.tables.labels import NO, YES, binary_labels, canonical, read_numeric_labels
-from fedsweep.tables.matching import as_spelt, check_classes, one_spelling
+from fedsweep.tables.matching import as_spelt, check_classes, common_spellings
 from fedsweep.tables.options import Option
 from fedsweep.tables.spelling import fold, in_natural_order
 from fedsweep.tables.table import Table
@@ -42,8 +42,8 @@ def owned_by_column(table: Table, by: str) -> tuple[list[str], Table]:
     table = table.with_values(text)
     text = text.drop_nulls().str.replace(r"^(-?\d+)\.0+$", "$1")
     clients = sorted(text.unique(), key=in_natural_order)
-    with about(f"{table.path}: the column {by!r} names the clients"):
-        clients = list(map(as_name, clients))
+    with errors_about(f"{table.path}: the column {by!r} names the clients"):
+        clients = list(map(checked_name, clients))
     owners = text.cast(pl.Enum(clients)).to_physical().to_numpy().astype(int)
     return clients, replace(table, owners=owners).keep(owners.argsort(kind="stable"))
 
@@ -130,7 +130,7 @@ def with_common_classes(
         for owner in (*range(len(clients)), TEST)
         if owner in table.owners
     }
-    spelling = one_spelling(list(held.values()), keep_spelling)
+    spelling = common_spellings(list(held.values()), keep_spelling)
     changed = {
         old: new
         for old, new in spelling.items()
@@ -154,7 +154,7 @@ def with_common_classes(
         advice = f"; or if they do differ, pass {table.spell(Option('keep_spelling'))}"
         classes_by_client = {clients[owner]: classes for owner, classes in held.items()}
         check_classes(classes_by_client, table.log, not keep_spelling, advice)
-    with about(table.path):
+    with errors_about(table.path):
         if not positive and training_labels.n_unique() == 2:
             positive = list(binary_labels(training_labels).positive)
     return replace(table, raw=table.raw.with_columns(text)), positive
@@ -188,7 +188,7 @@ def _stack_column(tables: Sequence[Table], name: str, categorical: bool) -> pl.S
     if not filled or kinds[0] != "categories":
         return pl.concat((series.cast(pl.Float64) for _, series, _ in typed), rechunk=True)
     held = [series.drop_nulls().unique(maintain_order=True).to_list() for _, series, _ in filled]
-    spelling = one_spelling(held, tables[0].format.keep_spelling)
+    spelling = common_spellings(held, tables[0].format.keep_spelling)
     return pl.concat(series.cast(pl.String) for _, series, _ in typed).replace(spelling)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from fedsweep.errors import InputError, some
+from fedsweep.errors import InputError, join_at_most
 from fedsweep.tables import cells
 from fedsweep.tables.kinds import Cells, Numbers, OddCell, missing_value_advice
 from fedsweep.tables.layout import Row
@@ -212,7 +212,9 @@ class Table:
 
     def note_spellings(self, name: str, usual: dict[str, str], warn: bool = False) -> None:
         """Log that a column's spellings, the keys of ``usual``, are read as its values."""
-        pairs = some((f"{given!r:.40} as {spelling!r:.40}" for given, spelling in usual.items()), 3)
+        pairs = join_at_most(
+            (f"{given!r:.40} as {spelling!r:.40}" for given, spelling in usual.items()), 3
+        )
         remedy = Option("keep_spelling")
         self.note(
             "respelt", remedy, column=name, count=len(usual), example=f"read {pairs}", warn=warn

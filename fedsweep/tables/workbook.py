@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, unknown_name_error
 from fedsweep.limits import most_expanded, too_expanded
 from fedsweep.tables.body import check_size
 from fedsweep.tables.layout import Row
@@ -30,7 +30,7 @@ def sheet_rows(content: bytes, format: TableFormat) -> tuple[list[Row], str | No
     if "error" in sheet:
         raise InputError(sheet["error"])
     if "known" in sheet:
-        raise unknown("sheet", str(format.sheet), sheet["known"])
+        raise unknown_name_error("sheet", str(format.sheet), sheet["known"])
     candidates = sheet.get("candidates")
     if candidates:
         options = either(Option("sheet", repr(name)) for name in candidates[:10])

@@ -37,7 +37,7 @@ def sqlite_address(path: Path) -> str:
     return f"sqlite:///{quote(path.as_posix(), safe='/: ')}"
 
 
-def resolved(uri: str, start: Path) -> str:
+def resolve_address(uri: str, start: Path) -> str:
     """Return an MLflow address in a standard form.
 
     A relative SQLite path is taken to begin at the folder ``start``. Any other address loses its
@@ -55,7 +55,7 @@ def named_address(record: Record) -> str | None:
     """
     settings = record.manifest.get("config", record.manifest)
     uri = settings.get("tracking", {}).get("uri")
-    return resolved(str(uri), record.config_folder) if uri else None
+    return resolve_address(str(uri), record.config_folder) if uri else None
 
 
 def trust_address(record: Record) -> None:

@@ -67,7 +67,7 @@ def open_database(uri: str, artifacts: str, experiment: str, kind: str) -> "Mlfl
     url = sqlalchemy.make_url(uri)
     options = {}
     if url.get_backend_name() == "sqlite":
-        create(Path(url.database or ""))
+        create_database(Path(url.database or ""))
         options["connect_args"] = {"timeout": 20}
     engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, **options)
     # Connecting first also fails at once, where MLflow would try a refused login for minutes.
@@ -87,7 +87,7 @@ def transaction(path: Path) -> Iterator[sqlite3.Connection]:
         yield connection
 
 
-def create(path: Path) -> None:
+def create_database(path: Path) -> None:
     """Create an empty MLflow database in a SQLite file, unless the file already has content."""
     if _has_content(path):
         return
@@ -110,7 +110,7 @@ def _has_content(path: Path) -> bool:
 
 def bring_up_to_date(path: Path) -> str:
     """Create or upgrade a SQLite database to the installed MLflow's schema, and return its id."""
-    create(path)
+    create_database(path)
     if _schema_of(path) != _installed_schema():
         # MLflow's migrations are not transactional, so they run on a copy that then takes the
         # database's place.

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from fedsweep.errors import InputError
 from fedsweep.tracking.entry import entries
 from fedsweep.tracking.store import Store
-from fedsweep.tracking.view import TAG, VIEW_KEY, save_view
+from fedsweep.tracking.view import VIEW_KEY, VIEW_TAG, save_view
 
 _HOST = "127.0.0.1"
 _DEFAULT_PORT = 5000
@@ -40,14 +40,14 @@ def serving(store: Store, port: int | None) -> Iterator[str]:
 def _prepare_runs_page(store: Store) -> str:
     """Save the experiment's view if it has none, and return the path of its page of runs."""
     experiment = store.experiment()
-    if experiment.tag(TAG) is None:
+    if experiment.tag(VIEW_TAG) is None:
         record = store.record
         first_finished = record.scan().runs.filter(status="done").head(1)
         for frame in record.read(first_finished):
             save_view(experiment, record, next(entries(record, frame)))
     # Without workflowType the page opens in MLflow's GenAI mode, which hides the runs.
     page = f"/#/experiments/{experiment.id}/runs?workflowType=machine_learning"
-    if experiment.tag(TAG):
+    if experiment.tag(VIEW_TAG):
         page += f"&viewStateShareKey={VIEW_KEY}"
     return page
 

@@ -19,7 +19,7 @@ from fedsweep.tracking.address import (
     checked_address,
     is_chosen,
     named_address,
-    resolved,
+    resolve_address,
     sqlite_address,
 )
 from fedsweep.tracking.database import bring_up_to_date, new_client, open_database
@@ -83,7 +83,7 @@ class Store:
         self.anonymous = False
 
         if uri is not None:
-            uri = resolved(checked_address(uri), Path.cwd())
+            uri = resolve_address(checked_address(uri), Path.cwd())
             trust(uri)
         uri = uri or named_address(record)
         if uri is not None and not is_chosen(uri):

@@ -12,7 +12,7 @@ from fedsweep.tracking.experiment import Experiment
 
 VIEW_KEY = "fedsweep"
 """The name by which a link selects the view."""
-TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
+VIEW_TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
 """The experiment's tag that holds the view."""
 _LONGEST_TAG = 5000
 _MOST_CLIENTS = 6
@@ -45,7 +45,7 @@ def save_view(experiment: Experiment, record: Record, entry: MlflowRun) -> None:
         view["orderByKey"] = _BY_RUN_NAME
     text = json.dumps(view, separators=(",", ":"), ensure_ascii=False)
     if len(text) <= _LONGEST_TAG:
-        experiment.set_tag(TAG, text)
+        experiment.set_tag(VIEW_TAG, text)
 
 
 def _equality_condition(param: str, value: str) -> str | None:

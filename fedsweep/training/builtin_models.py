@@ -19,7 +19,11 @@ class BuiltinModel:
     needs_images: bool = False
     """Whether its examples must have the shape (channels, height, width)."""
     small: bool = False
-    """Whether it trains on a CPU in less time than a GPU's worker takes to start."""
+    """Whether it trains on a CPU in less time than a GPU's worker takes to start.
+
+    ``value --method retrain`` keeps such a model on the CPU, trains it at a higher rate, and
+    searches for its weight decay.
+    """
     is_default_for: Callable[[tuple[int, ...]], bool] = lambda shape: False
     """Whether ``model: auto`` may choose it for examples of a shape. The first such entry wins."""
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsweep.errors import InputError, about
-from fedsweep.metrics import labels_are_amounts
+from fedsweep.errors import InputError, errors_about
+from fedsweep.metrics import implies_regression
 from fedsweep.tables.columns import Features
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.labels import Labels, two_sided
@@ -63,7 +63,7 @@ class _ColumnUse(NamedTuple):
 def load_data(config: PayoutConfig) -> VerticalData:
     """Read, join and check the config's files, and return the labels and each party's columns."""
     tables, parties = _open_files(config)
-    target = Target(config.label, labels_are_amounts(config.metric), config.positive)
+    target = Target(config.label, implies_regression(config.metric), config.positive)
     data = load(tables, target, config, parties)
     passive = dict(zip(config.parties, data.held[1:], strict=True))
     for name, columns in passive.items():
@@ -142,7 +142,7 @@ def _assign_columns(
     for holder, file, patterns, categorical, keep_columns in holdings:
         table = tables[file]
         is_passive = bool(assigned)
-        with about(f"{holder} holds no such column"):
+        with errors_about(f"{holder} holds no such column"):
             # In another party's file the label is not passed over: holding it is worth a refusal.
             columns = table.select(patterns, *ids[file], *group, label if file == 0 else None)
         named = _select_without_wildcards(table, patterns)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fedsweep.errors import printable, some
+from fedsweep.errors import join_at_most, printable
 from fedsweep.pages.tabular import DisplayTable
 from fedsweep.statements.statement import Statement
 
@@ -35,7 +35,7 @@ def _describe_label(statement: Statement) -> str:
         return f"Amounts: {low:,.10g} to {high:,.10g}"
     classes = sorted(statement["classes"].items())
     counts = (f"{_shorten(name)} ({count:,})" for name, count in classes)
-    return f"Classes: {some(counts, 100)}"
+    return f"Classes: {join_at_most(counts, 100)}"
 
 
 def _describe_rows(statement: Statement) -> Iterator[str]:
@@ -63,4 +63,6 @@ def _format_ranges(lines: list[int]) -> str:
             ranges[-1][1] = line
         else:
             ranges.append([line, line])
-    return some((f"{first}–{last}" if last > first else f"{first}" for first, last in ranges), 12)
+    return join_at_most(
+        (f"{first}–{last}" if last > first else f"{first}" for first, last in ranges), 12
+    )

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from fedsweep.errors import counted, some
+from fedsweep.errors import counted, join_at_most
 from fedsweep.games.division import Division, divide
-from fedsweep.games.game import Game, Scale, coalitions_of
+from fedsweep.games.game import Game, Scale, coalitions_from_masks
 from fedsweep.games.semivalues import solve as semivalue
-from fedsweep.metrics import METRICS, explained, score_text, title
+from fedsweep.metrics import METRICS, metric_definition, score_text, title
 from fedsweep.statements.evidence import RULES, Evidence
 from fedsweep.statements.valuation import (
     AMOUNT,
-    DATA_RANGE,
+    CONFIDENCE_INTERVAL,
     SHARE,
     Explanation,
     StatementColumn,
@@ -53,7 +53,7 @@ _COLUMNS = [
     ),
     SHARE,
     AMOUNT,
-    DATA_RANGE,
+    CONFIDENCE_INTERVAL,
     StatementColumn(
         "retrained_shapley", "Retrained Shapley", "{:.4f}", "that of training every coalition"
     ),
@@ -98,7 +98,7 @@ def measure(
         "notes": data.log.notes,
         "warnings": [*data.log.warnings, *cautions.payout_warnings(config, data, trials, metric)],
     }
-    coalitions = coalitions_of(masks, len(names))
+    coalitions = coalitions_from_masks(masks, len(names))
     game = Game(coalitions, {metric: scores}, {metric: Scale(lower_is_better)}, "claims")
     return Evidence(facts, {"": [game]})
 
@@ -299,8 +299,9 @@ def _summary_lines(facts: Mapping[str, Any]) -> list[str]:
     label = f"Label: {facts['label']}, in {counted(facts['rows'], 'row')}."
     if facts["positive"]:
         label += (
-            f" Positive class: {some(facts['positive'], 8)} ({facts['positive_rows']:,} rows), "
-            f"against {some(facts['negative'], 8)}."
+            f" Positive class: {join_at_most(facts['positive'], 8)} "
+            f"({facts['positive_rows']:,} rows), "
+            f"against {join_at_most(facts['negative'], 8)}."
         )
     scores = (
         f"Test {title(facts['metric'])}, mean of {counted(facts['repeats'], 'split')}: "
@@ -323,7 +324,7 @@ def _reason_paragraphs(facts: Mapping[str, Any]) -> list[str]:
         f"With its own columns, the holder of {facts['label']!r} predicts it with a test "
         f"{title(metric)} of {alone}. With every party's columns that becomes {everyone}. The "
         "shares divide this gain. Each party claims what its columns add by themselves, and "
-        f"the {facts['rule']} rule settles the claims.{explained(metric)}"
+        f"the {facts['rule']} rule settles the claims.{metric_definition(metric)}"
     ]
     if facts["surplus"] or facts["estate"] <= 0:
         paragraphs.append(

@@ -18,7 +18,7 @@ from fedsweep import InputError
 from fedsweep.results import record as record_module
 from fedsweep.results.record import Record
 from fedsweep.runner import driver
-from fedsweep.tracking.view import TAG
+from fedsweep.tracking.view import VIEW_TAG
 from tests.support import (
     FEDSWEEP,
     FRESH_FEDSWEEP,
@@ -235,6 +235,6 @@ def test_a_failure_names_its_strategy_and_seed_and_mlflow_has_sizes(tmp_path):
     assert done.data.metrics["size/client_1"] == 10
     assert done.data.metrics["size_distance/squared_euclidean"] == pytest.approx(2 * 0.25**2)
     client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
-    view = json.loads(client.get_experiment(done.info.experiment_id).tags[TAG])
+    view = json.loads(client.get_experiment(done.info.experiment_id).tags[VIEW_TAG])
     shown = client.search_runs([done.info.experiment_id], view["searchFilter"])
     assert sorted(each.data.params["strategy"] for each in shown) == ["FedAvg", "Krum"]

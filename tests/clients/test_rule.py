@@ -9,7 +9,7 @@ from statsmodels.duration.hazard_regression import PHReg
 
 from fedsweep.clients.consortium import Consortium
 from fedsweep.clients.features import Design, Variable
-from fedsweep.clients.sums import Rows, sums_of
+from fedsweep.clients.sums import Rows, compute_sums
 from fedsweep.games.money import budget_moved
 from fedsweep.partners.evidence import measure
 from fedsweep.tables.notices import Log
@@ -37,8 +37,8 @@ def part(rows, chosen):
 
 
 def consortium(kind, partners, test=None):
-    sums = {str(k): sums_of(rows, DESIGN, kind, 0) for k, rows in enumerate(partners)}
-    return Consortium("y", kind, sums, WIDTH, 0, test and sums_of(test, DESIGN, kind, 0))
+    sums = {str(k): compute_sums(rows, DESIGN, kind, 0) for k, rows in enumerate(partners)}
+    return Consortium("y", kind, sums, WIDTH, 0, test and compute_sums(test, DESIGN, kind, 0))
 
 
 def ridge(kind, partners, test=None):

@@ -10,7 +10,7 @@ import torch
 
 from fedsweep.federation.engine import Engine
 from fedsweep.federation.settings import Strategy
-from fedsweep.runner.attempts import advised
+from fedsweep.runner.attempts import add_memory_advice
 from fedsweep.runner.configs import read_study
 from fedsweep.runner.worker import Crash, Note, run_shard
 from fedsweep.sweep import executor
@@ -141,4 +141,6 @@ def test_running_out_of_memory_for_good_ends_with_advice(shard, monkeypatch, err
     monkeypatch.setattr(executor, "build_engine", fail)
     crash = shard()[-1]
     assert len(causes) == 6 and isinstance(crash, Crash)
-    assert all(advice in advised(cause).splitlines()[0] for cause in [*causes, crash.cause])
+    assert all(
+        advice in add_memory_advice(cause).splitlines()[0] for cause in [*causes, crash.cause]
+    )

@@ -71,7 +71,7 @@ def test_only_further_metrics_rename_runs():
         ({"grid": {"training.batch_size": range(1, 1002)}}, "limit is 1,000"),
         ({"metrics": ["aucc"]}, "did you mean 'auc'"),
         ({"metrics": ["r2"]}, "its labels are classes"),
-        ({"metrics": ["auc", "mae"]}, "auc scores classes, but mae amounts"),
+        ({"metrics": ["auc", "mae"]}, "auc is for classification and mae is for regression"),
         ({"report": {"utility": "f1"}}, "add that to metrics"),
         ({"metrics": "loss", "report": {"empty": "zero"}}, "perfect model"),
         ({"training": {"class_weights": {"cat": 2}}}, "unknown class 'cat'"),

@@ -78,7 +78,7 @@ def test_options_choose_categories_duplicates_and_the_test_share(wine, tmp_path)
     [
         ({"label": "grapes"}, "did you mean 'grape'"),
         ({"label": None, "ignore": None}, "needs `label`"),
-        ({"label": "proline"}, "classes, not amounts"),
+        ({"label": "proline"}, "classes, not measurements"),
         ({"label": "year"}, "only one class, '1991'"),
         ({"ignore": "*"}, "no column is left"),
         ({"ignore": ["1:cellar", "note"]}, "one value throughout"),

@@ -14,8 +14,8 @@ from mlflow import MlflowClient
 
 import fedsweep
 from fedsweep import InputError
-from fedsweep.tracking.database import create
-from fedsweep.tracking.view import TAG
+from fedsweep.tracking.database import create_database
+from fedsweep.tracking.view import VIEW_TAG
 from tests.support import FEDSWEEP, cli, free_port, mlflow_runs, store, write_config
 
 VALUES = [[0.3, 0.1]]
@@ -84,7 +84,7 @@ def test_a_sync_outlasts_another_of_the_same_sweep_at_any_moment(tmp_path, exper
     ours = store(tmp_path / "ours", [{"values": VALUES}], name="both")
     fedsweep.report(ours)
     theirs = shutil.copytree(ours, tmp_path / "theirs")
-    create(tmp_path / "all.db")
+    create_database(tmp_path / "all.db")
     client = MlflowClient(uri := f"sqlite:///{tmp_path}/all.db")
     syncs = [partial(fedsweep.sync, folder, tracking_uri=uri) for folder in (ours, theirs)]
     for turn in itertools.count():
@@ -93,7 +93,7 @@ def test_a_sync_outlasts_another_of_the_same_sweep_at_any_moment(tmp_path, exper
         if not overtaken(turn, *syncs):
             break
         found = client.get_experiment_by_name("both")
-        assert found.lifecycle_stage == "active" and TAG in found.tags
+        assert found.lifecycle_stage == "active" and VIEW_TAG in found.tags
         runs = client.search_runs([found.experiment_id])
         assert {run.info.status for run in runs} == {"FINISHED"}
         assert {"fedsweep.report" in run.data.tags for run in runs} == {True, False}

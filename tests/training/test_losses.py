@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from fedsweep.data.dataset import from_arrays
-from fedsweep.data.partition import Client, Scenario, Split, deal
+from fedsweep.data.partition import Client, Scenario, Split, build_clients
 from fedsweep.data.resident import ResidentData
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.engine import Engine
@@ -158,7 +158,7 @@ def test_a_federation_stores_the_scores_of_its_models(path, regression):
 def test_label_skew_and_noise_of_amounts():
     dataset, rng = engine("stacked", regression=True).data.dataset, np.random.default_rng(0)
     noisy = Scenario("label_noise", 0, 0.5)
-    first, second = deal(dataset, 2, 0.01, Split("label"), noisy, rng)
+    first, second = build_clients(dataset, 2, 0.01, Split("label"), noisy, rng)
     assert (first.labels != first.rows).mean() == 0.5 and (second.labels == second.rows).all()
     deciles = dataset.y_train.argsort().argsort() // 10
     assert len(set(deciles[first.rows]) & set(deciles[second.rows])) <= 1

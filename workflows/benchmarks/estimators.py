@@ -25,7 +25,7 @@ from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.engine import Engine
 from fedsweep.federation.settings import RunSpec, Training
 from fedsweep.games import estimate_shapley, shapley
-from fedsweep.games.estimators import Worth
+from fedsweep.games.estimators import UtilityFunction
 from fedsweep.training.backends.choice import choose_backend
 from fedsweep.training.hardware import Hardware
 from fedsweep.training.models import build_network
@@ -34,7 +34,7 @@ CLIENTS = 12
 BUDGETS = (64, 128, 256, 512, 1024)
 PLAIN = "shapiq permutation"
 
-Estimator = Callable[[Worth, int, int], tuple[np.ndarray, np.ndarray | None]]
+Estimator = Callable[[UtilityFunction, int, int], tuple[np.ndarray, np.ndarray | None]]
 """Maps a game, a budget and a seed to values and, if it has them, standard errors."""
 
 
@@ -53,7 +53,7 @@ def round_games(path: Path | None) -> np.ndarray:
 
 
 def ours(method: str) -> Estimator:
-    def estimate(worth: Worth, budget: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    def estimate(worth: UtilityFunction, budget: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
         result = estimate_shapley(worth, CLIENTS, budget, seed, method)
         return result.values, result.stderr
 
@@ -61,7 +61,7 @@ def ours(method: str) -> Estimator:
 
 
 def theirs(kind: Any, **options: Any) -> Estimator:
-    def estimate(worth: Worth, budget: int, seed: int) -> tuple[np.ndarray, None]:
+    def estimate(worth: UtilityFunction, budget: int, seed: int) -> tuple[np.ndarray, None]:
         result = kind(n=CLIENTS, random_state=seed, **options).approximate(budget, worth)
         return np.array([result[(client,)] for client in range(CLIENTS)]), None
 

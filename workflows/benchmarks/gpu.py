@@ -24,7 +24,11 @@ from fedsweep.folders import kernel_folder
 from fedsweep.seeds import digest
 from fedsweep.training.algorithm import Algorithm
 from fedsweep.training.backends.cuda.card import compile_for
-from fedsweep.training.backends.cuda.source import BLOCKS_PER_MULTIPROCESSOR, THREADS, describe
+from fedsweep.training.backends.cuda.source import (
+    BLOCKS_PER_MULTIPROCESSOR,
+    THREADS,
+    generate_source,
+)
 from fedsweep.training.backends.tracing import trace
 from fedsweep.training.models import build_network
 from fedsweep.training.network import Network
@@ -73,7 +77,7 @@ def _report(architecture: int, text: str) -> str:
 def resources(name: str, architecture: int) -> dict[str, Resources]:
     """By kernel, from the compiler's report."""
     (network, data), (shared, threads) = model_and_data(name), MULTIPROCESSORS[architecture]
-    source = describe(network, trace(network.module(), network.shape), data, 1024 * shared)
+    source = generate_source(network, trace(network.module(), network.shape), data, 1024 * shared)
     pattern = r"properties for (\w+)\n.*?(\d+) bytes stack frame.*?Used (\d+) registers"
     found = {}
     for kernel, stack, used in re.findall(pattern, _report(architecture, source.text), re.S):

@@ -19,7 +19,7 @@ import polars as pl
 
 from fedsweep.clients.consortium import Consortium
 from fedsweep.clients.features import Design, Variable
-from fedsweep.clients.sums import Kind, Rows, sums_of
+from fedsweep.clients.sums import Kind, Rows, compute_sums
 from fedsweep.partners.evidence import measure
 from fedsweep.tables.notices import Log
 
@@ -66,7 +66,7 @@ def simulated(rng: np.random.Generator, kind: Kind, strength: float, tested: boo
             kind, y
         )
         sums.append(
-            sums_of(
+            compute_sums(
                 Rows(list(x.T), np.asarray(labels, float).reshape(rows, -1), times), design, kind, 0
             )
         )

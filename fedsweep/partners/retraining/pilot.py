@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 import torch
 
+from fedsweep.builtin_strategies import NEUTRAL_STRATEGY
 from fedsweep.clients.sites import Sites
 from fedsweep.data.dataset import Dataset
 from fedsweep.data.resident import ResidentData
@@ -16,6 +17,7 @@ from fedsweep.federation.retraining import Retraining
 from fedsweep.federation.settings import RunSpec, Scoring, Strategy, Training, ValuationSettings
 from fedsweep.sweep.datasets import default_model
 from fedsweep.sweep.executor import build_engine
+from fedsweep.training.builtin_models import MODELS
 from fedsweep.training.hardware import Hardware
 
 _MIN_STEPS = 200
@@ -55,7 +57,7 @@ def choose_recipe(sites: Sites) -> Recipe:
     best = None
     best_improvement = 0.0
     # The steps that a small client needs would overtrain on a weak signal, unless weights decay.
-    decays = _WEIGHT_DECAYS if training.model == "mlp" else (None,)
+    decays = _WEIGHT_DECAYS if MODELS[training.model].small else (None,)
     for decay in decays:
         candidate = replace(training, weight_decay=decay)
         trials = [
@@ -79,7 +81,7 @@ def _settings_by_size(dataset: Dataset) -> tuple[Training, int, int]:
     else:
         batch_size, epochs = 256, 1
     model = default_model(dataset.shape)
-    training = Training(model, lr=0.003 if model == "mlp" else 0.001, batch_size=batch_size)
+    training = Training(model, lr=0.003 if MODELS[model].small else 0.001, batch_size=batch_size)
     rounds = math.ceil(_MIN_STEPS / epochs / math.ceil(median_rows / batch_size))
     return training, epochs, min(max(rounds, _MIN_ROUNDS), _MAX_ROUNDS)
 
@@ -129,7 +131,7 @@ def _prepare_run(
         alpha=None,
         seed=seed,
         local_epochs=epochs,
-        strategy=Strategy("FedAvg"),
+        strategy=Strategy(NEUTRAL_STRATEGY),
         training=training,
         valuation=ValuationSettings("none"),
         scoring=Scoring(("loss",)),

@@ -11,10 +11,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
+from fedsweep.builtin_strategies import NEUTRAL_STRATEGY
 from fedsweep.clients.by_rows import clients_with_random_labels
 from fedsweep.clients.sites import Sites
 from fedsweep.errors import counted, duration, printable
-from fedsweep.metrics import labels_are_amounts, title
+from fedsweep.metrics import implies_regression, title
 from fedsweep.partners.options import DATASET, MAX_REPLICATES, ValueOptions
 from fedsweep.partners.retraining.pilot import Recipe, choose_recipe, time_replicate
 from fedsweep.progress import Bars
@@ -26,8 +27,9 @@ from fedsweep.sweep.config import HorizontalConfig
 from fedsweep.sweep.dataset_config import DatasetConfig
 from fedsweep.sweep.datasets import DatasetSources
 from fedsweep.sweep.study import HorizontalStudy
-from fedsweep.sweep.valuation.stored import gather
+from fedsweep.sweep.valuation.stored import gather_evidence
 from fedsweep.tables.options import as_flag
+from fedsweep.training.builtin_models import MODELS
 from fedsweep.yamlfile import validated
 
 _FIRST_REPLICATES = 8
@@ -51,7 +53,7 @@ def value_partners(
     cluster to join. MLflow is left for ``fedsweep ui`` to fill.
     """
     dataset = dataset | {"within": not options.pooled}
-    sources = DatasetSources(Path.cwd(), labels_are_amounts(options.metric), as_flag)
+    sources = DatasetSources(Path.cwd(), implies_regression(options.metric), as_flag)
     source = sources.open(DATASET, validated(DatasetConfig, dataset | {"rounds": 1}, "value"))
     sites = cast(Sites, source.sites)
     options.left_to_divide(len(sites.clients))  # This refuses base fees that exceed the budget.
@@ -80,7 +82,7 @@ def value_partners(
                 caption = f"Training up to replicate {count:,}"
                 list(work.computed(bool(address), connect(), bars, caption))
             _check_for_failures(record)
-            return Statement(gather(record, {}, {}), options)
+            return Statement(gather_evidence(record, {}, {}), options)
 
         statement, count, noise = _replicate_until_steady(
             run_replicates, limit, options.within, bars
@@ -142,7 +144,7 @@ def _sweep_config(
         key: getattr(recipe.training, key) for key in ("model", "lr", "batch_size", "weight_decay")
     }
     resources = {"checkpoint_s": 30}
-    if recipe.training.model == "mlp":
+    if MODELS[recipe.training.model].small:
         # A GPU's worker takes longer to start than a small model takes to train.
         resources["gpus_per_task"] = 0
     metrics = [metric]
@@ -156,7 +158,7 @@ def _sweep_config(
         "name": f"predicting {printable(label):.100}" if label else DATASET,
         "datasets": {DATASET: dataset | {"rounds": recipe.rounds, "random_labels": random_labels}},
         "local_epochs": recipe.local_epochs,
-        "strategies": "FedAvg",
+        "strategies": NEUTRAL_STRATEGY,
         "metrics": metrics,
         "training": training,
         "valuation": {"rule": "retrain", "budget": coalitions},
@@ -167,7 +169,7 @@ def _sweep_config(
 def _describe_training(config: dict[str, Any], sites: Sites, recipe: Recipe) -> str:
     """Return a note on the metric, model and training settings that were chosen."""
     training = recipe.training
-    model = {"mlp": "a neural network with one hidden layer", "lenet": "LeNet"}[training.model]
+    model = MODELS[training.model].description
     decay = f", weight decay {training.weight_decay}" if training.weight_decay else ""
     budget = config["valuation"]["budget"]
     all_coalitions = 2 ** len(sites.clients) - 1

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedsweep.clients.sums import Sums
 from fedsweep.partners.summaries.summary import ExactSummary, Summary
-from fedsweep.tables.differences import contrary_client, other_scale
+from fedsweep.tables.differences import contrary_client, find_other_scale
 from fedsweep.tables.notices import Log
 from fedsweep.tables.options import Option, as_flag
 
@@ -30,7 +30,7 @@ def compare(summaries: Sequence[Summary], sums: Mapping[str, Sums], log: Log) ->
     exact = [summary for summary in summaries if isinstance(summary, ExactSummary)]
     for name in (*dictionary.names, dictionary.outcome.column):
         scales = {repr(each.name): each.scales[name] for each in exact if name in each.scales}
-        if found := other_scale(scales):
+        if found := find_other_scale(scales):
             doubt("other scale", name, **found)
     if partner := _with_reversed_labels(sums, dictionary.outcome.outputs):
         doubt("contrary labels", dictionary.outcome.column, client=repr(partner))

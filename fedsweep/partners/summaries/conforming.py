@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from fedsweep.clients.sums import Rows, parts_of_a_person
+from fedsweep.clients.sums import Rows, person_row_weights
 from fedsweep.errors import counted
 from fedsweep.partners.summaries import cell_values, table_checks
 from fedsweep.partners.summaries.cell_values import UNLISTED
@@ -20,7 +20,7 @@ from fedsweep.partners.summaries.dictionary import ColumnDescription, Dictionary
 from fedsweep.partners.summaries.options import SummaryReading
 from fedsweep.partners.summaries.people import FEWEST_PEOPLE, people_by_value, person_numbers
 from fedsweep.tables.cells import NO_NUMBER
-from fedsweep.tables.codes import doubt_unlisted_codes
+from fedsweep.tables.codes import check_unlisted_codes
 from fedsweep.tables.dates import ORDERS
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.notices import Log, quoted
@@ -151,7 +151,7 @@ def _column(table: Table, name: str, entry: ColumnDescription, persons: np.ndarr
     """Return a column as ``Rows.cells`` has it: levels by position, or numbers within the range."""
     if entry.range:
         values = _numbers(table, name, entry)
-        doubt_unlisted_codes(table, Column(name, values))
+        check_unlisted_codes(table, Column(name, values))
         _check_range(table, name, values, entry.range, persons)
         return values.clip(*entry.range)
     levels = entry.levels or ()
@@ -171,7 +171,7 @@ def _refuse_common_unlisted(
     found = people_by_value(text.filter(unlisted), persons[unlisted])
     if len(found) and (
         found["people"][0] >= FEWEST_PEOPLE
-        or np.average(unlisted, weights=parts_of_a_person(persons)) > 0.5
+        or np.average(unlisted, weights=person_row_weights(persons)) > 0.5
     ):
         raise table.error(
             f"{name!r} has {quoted(found['value'])}, where the dictionary has "
@@ -230,7 +230,7 @@ def _check_range(
     if not (count := int((beyond := excess > 0).sum())):
         return
     example = f"one is {values[beyond][0]:g}, {table.place(int(beyond.argmax()))}"
-    weights = parts_of_a_person(persons)
+    weights = person_row_weights(persons)
     known, far = weights @ np.isfinite(values), weights @ (excess > _FAR * (high - low))
     if far > max(_FEWEST_FAR, NEGLIGIBLE * known) or weights @ beyond > LARGE_LOSS * known:
         table.log.stop_if_in_doubt()  # A code for unknown is the likelier cause, if one was seen.

@@ -13,12 +13,12 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from fedsweep.clients.features import NONLINEAR, Design, Variable
+from fedsweep.clients.features import MAX_NONLINEAR_FEATURES, Design, Variable
 from fedsweep.clients.sums import MAX_CLASSES, Kind
 from fedsweep.errors import InputError
 from fedsweep.partners.summaries.privacy import DEFAULT_PRIVACY, Privacy
 from fedsweep.seeds import digest
-from fedsweep.yamlfile import Names, Section, listed, read_yaml, validated
+from fedsweep.yamlfile import Names, Section, as_list, read_yaml, validated
 
 MAX_FEATURES, MAX_INTERVALS = 500, 20
 MAX_BYTES = 2**18
@@ -99,7 +99,7 @@ class Outcome(ColumnDescription):
     column: str
     positive: Names | None = None
     time: str | None = None
-    intervals: Annotated[tuple[Number, ...], BeforeValidator(listed)] | None = None
+    intervals: Annotated[tuple[Number, ...], BeforeValidator(as_list)] | None = None
     """The times at which the intervals of follow-up end. The first interval starts at zero."""
 
     @model_validator(mode="after")
@@ -162,7 +162,7 @@ class Dictionary(Section):
     """The columns that identify a person, or ``EACH_ROW``. Earlier dictionaries have neither."""
     outcome: Outcome
     columns: dict[str, Predictor] = Field(min_length=1, max_length=MAX_FEATURES)
-    nonlinear: int = Field(0, ge=0, le=NONLINEAR)
+    nonlinear: int = Field(0, ge=0, le=MAX_NONLINEAR_FEATURES)
     """The number of random non-linear features. Only summaries of format 1 have any."""
 
     @model_validator(mode="after")

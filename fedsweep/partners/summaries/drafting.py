@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 import yaml
 
-from fedsweep.clients.sums import parts_of_a_person
+from fedsweep.clients.sums import person_row_weights
 from fedsweep.errors import InputError
 from fedsweep.partners.summaries.dictionary import EACH_ROW, Dictionary
 from fedsweep.partners.summaries.options import DraftOptions
@@ -23,13 +23,13 @@ from fedsweep.partners.summaries.people import (
     person_numbers,
 )
 from fedsweep.partners.summaries.privacy import DEFAULT_PRIVACY
-from fedsweep.tables.agreement import one_of_each
+from fedsweep.tables.agreement import one_row_per_unit
 from fedsweep.tables.codes import lies_above_zero
 from fedsweep.tables.encoding import MAX_CATEGORIES, Column
 from fedsweep.tables.labels import canonical, names_an_event, two_sided
 from fedsweep.tables.loader import Data, Target, load
 from fedsweep.tables.people import suspected_id_column
-from fedsweep.tables.repeats import whole_rows
+from fedsweep.tables.repeats import whole_row_hashes
 from fedsweep.tables.table import Table
 from fedsweep.yamlfile import validated
 
@@ -102,7 +102,7 @@ def _load(table: Table, options: DraftOptions) -> tuple[Data, Sequence[str]]:
     id_columns = table.select(options.person or options.group or likely[:1])
     data = load([table], target, options.model_copy(update={"group": id_columns}))
     if data.groups is not None and not id_columns:
-        rows = one_of_each(whole_rows(data.tables))
+        rows = one_row_per_unit(whole_row_hashes(data.tables))
         if found := suspected_id_column(data.tables, data.held[0], data.labels, rows):
             id_columns = [found[1]]
     return data, id_columns
@@ -176,7 +176,7 @@ def _numbers(column: Column, persons: np.ndarray) -> dict[str, Any]:
     if not (span := _usual_span(column.values[known], persons[known])):
         return {}
     low, high = span
-    usual, weights = column.values[known].clip(low, high), parts_of_a_person(persons[known])
+    usual, weights = column.values[known].clip(low, high), person_row_weights(persons[known])
     mean = np.average(usual, weights=weights)
     spread = np.sqrt(np.average(np.square(usual - mean), weights=weights))
     step = _leading_power_of_ten(spread)

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from fedsweep.clients.sums import Rows, parts_of_a_person
+from fedsweep.clients.sums import Rows, person_row_weights
 from fedsweep.errors import InputError
 from fedsweep.folders import state_folder
 from fedsweep.partners.summaries.dictionary import Dictionary
@@ -94,7 +94,7 @@ def _input_hash(rows: Rows, dictionary: Dictionary, period: str | None) -> str:
     The period is part of it. If an unchanged table got the same noise in the next period, the payer
     would learn for certain that nobody had been added.
     """
-    columns = [*rows.cells, *rows.labels.T, parts_of_a_person(rows.persons)]
+    columns = [*rows.cells, *rows.labels.T, person_row_weights(rows.persons)]
     if rows.times is not None:
         columns.append(rows.times)
     # NaN and zero each have several patterns of bits, of which this leaves one.

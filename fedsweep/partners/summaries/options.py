@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from fedsweep.metrics import labels_are_amounts, metric_name
+from fedsweep.metrics import implies_regression, metric_name
 from fedsweep.tables.options import TableFormat, TableUse
 from fedsweep.tables.selection import Classes
 from fedsweep.yamlfile import Names, Section, option
@@ -25,13 +25,14 @@ class Predicting(Section):
     )
     ignore: Names = option((), "COLS", "Columns to leave out.", True)
     metric: Annotated[str, BeforeValidator(metric_name)] | None = option(
-        None, "M", "r2 if the label is amounts, or auc if classes. Default: as it looks."
+        None, "M", "r2 for a numeric label, or auc for classes. Default: as it looks."
     )
 
     @property
     def regression(self) -> bool | None:
-        return labels_are_amounts(self.metric)
+        """Whether the metric says that the label is numeric. It is None if the labels decide."""
+        return implies_regression(self.metric)
 
 
 class DraftOptions(Predicting, SummaryReading):
-    pass
+    """All the options of ``fedsweep dictionary``."""

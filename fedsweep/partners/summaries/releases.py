@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsweep.clients.sums import CELLS_AT_ONCE, Rows, parts_of_a_person, rounded
+from fedsweep.clients.sums import CELLS_AT_ONCE, Rows, person_row_weights, rounded
 from fedsweep.partners.summaries import noise
 from fedsweep.partners.summaries.calibration import (
     BUDGET_FRACTIONS,
@@ -73,7 +73,7 @@ class _Block:
 
 def _blocks(rows: Rows, known: Calibration) -> Iterator[_Block]:
     """Yield the rows a few at a time, so that their features fit in memory."""
-    weights = parts_of_a_person(rows.persons)
+    weights = person_row_weights(rows.persons)
     times = np.zeros(len(weights)) if rows.times is None else rows.times
     step = max(1, CELLS_AT_ONCE // (known.features + rows.labels.shape[1]))
     for start in range(0, len(weights), step):

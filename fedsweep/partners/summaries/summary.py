@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
-from fedsweep.clients.sums import Rows, Sums, rounded, sums_of
-from fedsweep.errors import InputError, as_name
+from fedsweep.clients.sums import Rows, Sums, compute_sums, rounded
+from fedsweep.errors import InputError, checked_name
 from fedsweep.partners.summaries import plausibility
 from fedsweep.partners.summaries.calibration import Calibration, Release, StoredNumber
 from fedsweep.partners.summaries.dictionary import Dictionary
@@ -23,7 +23,7 @@ FORMAT: Literal[2] = 2
 
 _FEWEST_FOR_A_SCALE = 20
 
-_Label = Annotated[str, AfterValidator(as_name)]
+_Label = Annotated[str, AfterValidator(checked_name)]
 
 
 class _SummaryFile(Section):
@@ -152,7 +152,7 @@ def summarise(rows: Rows, dictionary: Dictionary, name: str, period: str | None)
         np.mean(cells == variable.levels - 1 if variable.levels else np.isnan(cells))
         for cells, variable in zip(rows.cells, design.variables, strict=True)
     ]
-    sums = sums_of(rows, design, dictionary.outcome.kind, float(np.mean(missing)))
+    sums = compute_sums(rows, design, dictionary.outcome.kind, float(np.mean(missing)))
     # What is only rounding error is written as zero.
     products = np.where(
         np.abs(sums.products) > 1e-11 * np.abs(sums.products).max(), sums.products, 0

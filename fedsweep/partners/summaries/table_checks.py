@@ -12,16 +12,16 @@ import polars as pl
 from fedsweep.clients.sums import Rows
 from fedsweep.partners.summaries.dictionary import Dictionary
 from fedsweep.partners.summaries.people import likely_id_columns, people_by_value
-from fedsweep.tables.agreement import one_of_each
+from fedsweep.tables.agreement import one_row_per_unit
 from fedsweep.tables.copies import row_keys
 from fedsweep.tables.differences import OTHER_UNIT, typical_size
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.labels import Labels
-from fedsweep.tables.leaks import doubt_leaks
+from fedsweep.tables.leaks import check_leaks
 from fedsweep.tables.notices import Log
 from fedsweep.tables.options import Option
 from fedsweep.tables.people import suspected_id_column
-from fedsweep.tables.repeats import whole_rows, without_copies
+from fedsweep.tables.repeats import rows_without_copies, whole_row_hashes
 from fedsweep.tables.table import Table
 
 _FAR_FROM_CENTRE = 2.5
@@ -58,8 +58,8 @@ def check_rows(
     if not keep_duplicates:
         _doubt_pasted_rows(table, rows, labels, persons)
     # Rows that are equal throughout agree on the label, whatever the columns are.
-    units = persons if persons.max() + 1 < len(persons) else whole_rows([table])
-    doubt_leaks([(table, column) for column in columns], labels, units)
+    units = persons if persons.max() + 1 < len(persons) else whole_row_hashes([table])
+    check_leaks([(table, column) for column in columns], labels, units)
     if dictionary.privacy:  # Exact sums are compared with each other's, at the payer.
         for column in (*columns, Column(outcome.column, labels.values)):
             _doubt_unit(table, column, dictionary)
@@ -83,7 +83,7 @@ def _doubt_split_people(
         if (people_by_value(table.present(name), persons)["people"] > 1).any()
     ]
     if not suspects and persons.max() + 1 == len(persons):
-        rows = one_of_each(whole_rows([table]))
+        rows = one_row_per_unit(whole_row_hashes([table]))
         if found := suspected_id_column([table], columns, labels, rows):
             suspects = [found[1]]
     for name in suspects:
@@ -101,7 +101,7 @@ def _doubt_pasted_rows(table: Table, rows: Rows, labels: Labels, persons: np.nda
     features = [pl.Series(column[own], nan_to_null=True) for column in cells]
     groups = persons[own] if persons.max() + 1 < len(own) else None
     unlogged = replace(table.keep(own), log=Log())  # It would log the copies as dropped.
-    copies = np.delete(own, without_copies([unlogged], features, labels.values[own], groups))
+    copies = np.delete(own, rows_without_copies([unlogged], features, labels.values[own], groups))
     if not len(copies):
         if equal := len(own) - len(np.unique(keys)):
             table.note("equal rows", rows=equal)

@@ -12,7 +12,7 @@ import polars as pl
 
 from fedsweep.errors import counted
 from fedsweep.games.shares import ROUNDING, to_shares
-from fedsweep.results.axes import DEALT, SIZE_IS_TRUTH
+from fedsweep.results.axes import DIFFER_ONLY_IN_SIZE, PARTITIONED
 from fedsweep.sweep.analysis.sample import Sample
 from fedsweep.sweep.valuation.conventions import Conventions
 from fedsweep.sweep.valuation.values import round_values, totals, totals_by_halting_round
@@ -45,7 +45,7 @@ class Contributions:
 
     def _runs_with_halting_rounds(self) -> pl.DataFrame:
         """Return the sample's table of runs with the columns that the class describes."""
-        can_be_fitted = DEALT & (pl.col("valuation") != "retrain")
+        can_be_fitted = PARTITIONED & (pl.col("valuation") != "retrain")
         optimal_rounds = [
             self._optimal_round(index) if fitted else None
             for index, fitted in self.sample.runs.select("index", can_be_fitted).iter_rows()
@@ -187,7 +187,7 @@ class Contributions:
         """
         if self.truth_is_retraining:
             return self.retrained
-        size_is_truth = self.runs.select(SIZE_IS_TRUTH.fill_null(False)).to_numpy()
+        size_is_truth = self.runs.select(DIFFER_ONLY_IN_SIZE.fill_null(False)).to_numpy()
         return np.where(size_is_truth, self.sample.size_shares, np.nan)
 
     @cached_property

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from fedsweep.games.shares import ROUNDING
+from fedsweep.results.axes import UNCORRUPTED
 from fedsweep.sweep.analysis.contributions import Contributions
 from fedsweep.sweep.analysis.intervals import means
 
@@ -50,7 +51,7 @@ def corrupted_clients(contributions: Contributions) -> pl.DataFrame:
     paid = contributions.paid
     sizes = contributions.sample.size_shares
     other_axes = [axis for axis in contributions.sample.axes.selectors if axis != "scenario"]
-    clean_runs = contributions.runs.filter(scenario="clean").select(*other_axes, clean="index")
+    clean_runs = contributions.runs.filter(UNCORRUPTED).select(*other_axes, clean="index")
     runs = contributions.runs.drop_nulls("planted").join(
         clean_runs, on=other_axes, how="left", nulls_equal=True, maintain_order="left"
     )

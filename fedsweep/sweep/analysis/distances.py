@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from fedsweep.results.axes import DEALT, SIZE_IS_TRUTH
+from fedsweep.results.axes import DIFFER_ONLY_IN_SIZE, PARTITIONED
 from fedsweep.sweep.analysis.contributions import Contributions
 from fedsweep.sweep.analysis.intervals import means
 
@@ -36,7 +36,7 @@ def run_distances(contributions: Contributions, shares: np.ndarray) -> pl.DataFr
     gaps = shares - contributions.sample.size_shares
     return contributions.runs.with_columns(
         squared_euclidean=np.square(gaps).sum(axis=1), chebyshev=np.abs(gaps).max(axis=1)
-    ).filter(DEALT)
+    ).filter(PARTITIONED)
 
 
 def _equal_shares(contributions: Contributions) -> np.ndarray:
@@ -59,7 +59,7 @@ def distances(contributions: Contributions) -> pl.DataFrame:
     runs = run_distances(contributions, contributions.shares)
     equal = run_distances(contributions, _equal_shares(contributions))
     gains = {f"{name}_gain": equal[name] - runs[name] for name in MEASURES}
-    runs = runs.with_columns(**gains, size_is_truth=SIZE_IS_TRUTH)
+    runs = runs.with_columns(**gains, size_is_truth=DIFFER_ONLY_IN_SIZE)
     table = means(runs, by, *MEASURES, "score", *gains).hstack(_deviations(runs, by))
     for name in MEASURES:
         table = table.with_columns(_significance_marks(name))

@@ -7,11 +7,11 @@ import polars as pl
 
 from fedsweep.games.money import budget_moved
 from fedsweep.games.shares import ROUNDING
-from fedsweep.results.axes import SEEDED
+from fedsweep.results.axes import CLIENTS_DEPEND_ON_SEED
 from fedsweep.sweep.analysis.conditions import by_condition
 from fedsweep.sweep.analysis.contributions import Contributions
 from fedsweep.sweep.analysis.intervals import means
-from fedsweep.sweep.analysis.significance import LEVEL, holm, sign_flip_p, too_few
+from fedsweep.sweep.analysis.significance import LEVEL, holm, sign_flip_p, too_few_replicates
 from fedsweep.sweep.analysis.stability import paired_shares, strategy_pairs
 
 
@@ -61,7 +61,7 @@ def _verdict(p: float | None, repeats: int | None, tests: int) -> str:
         return "not tested"
     if p <= LEVEL:
         return "differ"
-    return "too few runs" if too_few(repeats, tests) else "not shown"
+    return "too few runs" if too_few_replicates(repeats, tests) else "not shown"
 
 
 def _test_two_strategies(
@@ -99,7 +99,7 @@ def _with_seeds_as_replicates(pairs: pl.DataFrame) -> pl.DataFrame:
     Named clients stay the same under every seed, so their seeds are what repeats. Their original
     replicate moves to the column ``within``, which is 0 for all other runs.
     """
-    seeds_repeat = ~SEEDED & (pl.col("seed").n_unique().over("dataset") > 1)
+    seeds_repeat = ~CLIENTS_DEPEND_ON_SEED & (pl.col("seed").n_unique().over("dataset") > 1)
     seed_rank = pl.col("seed").rank("dense") - 1
     return pairs.with_columns(
         seed=pl.when(~seeds_repeat).then("seed"),

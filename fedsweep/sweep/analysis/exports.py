@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from fedsweep.errors import InputError
-from fedsweep.results.axes import AXES, USUAL, Axes, paid_metric
+from fedsweep.results.axes import AXES, AXIS_DEFAULTS, Axes, paid_metric
 from fedsweep.results.federations import StoredRun, final_scores, read_runs
 from fedsweep.results.record import Record, Scan
 from fedsweep.statements.evidence import games_table
@@ -112,7 +112,16 @@ def _runs_table(record: Record, scan: Scan) -> pl.DataFrame:
     runs = scan.runs.join(scores, "run_id", "left", maintain_order="left")
     main_axes = [axis.name for axis in AXES if axis.key and not axis.usual]
     first_metric, *other_metrics = scores.columns[1:]
-    columns = ["run_id", *main_axes, "rounds", "status", first_metric, "clients", *USUAL, "shard"]
+    columns = [
+        "run_id",
+        *main_axes,
+        "rounds",
+        "status",
+        first_metric,
+        "clients",
+        *AXIS_DEFAULTS,
+        "shard",
+    ]
     columns += [*axes.grid, *other_metrics]
     if "ended" in runs.columns:
         columns.append("ended")

@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from fedsweep.errors import InputError
-from fedsweep.results.axes import DEALT, SEEDED
+from fedsweep.results.axes import CLIENTS_DEPEND_ON_SEED, PARTITIONED
 from fedsweep.results.record import Record, Scan
 from fedsweep.sweep.analysis import distances, stability
 from fedsweep.sweep.analysis.conditions import means_by_condition, overall
@@ -85,7 +85,7 @@ class Measures:
     def first_set(self) -> pl.DataFrame:
         """The runs that a payout for the sweep's first set of clients would pool."""
         # A payout pays real clients by retraining, where they were retrained.
-        retrained = self.runs.filter(~DEALT, valuation="retrain")
+        retrained = self.runs.filter(~PARTITIONED, valuation="retrain")
         candidates = retrained if len(retrained) else self.runs
         return self.runs.filter(client_set=candidates["client_set"][0])
 
@@ -114,11 +114,11 @@ class Measures:
         """A phrase for what differs between repeated runs, such as "another batch order"."""
         if self.sample.recorded:
             return "the federation run again"
-        named_seeds_vary = self.runs.filter(~SEEDED)["seed"].n_unique() > 1
-        if named_seeds_vary and self.runs.filter(SEEDED).is_empty():
+        named_seeds_vary = self.runs.filter(~CLIENTS_DEPEND_ON_SEED)["seed"].n_unique() > 1
+        if named_seeds_vary and self.runs.filter(CLIENTS_DEPEND_ON_SEED).is_empty():
             return "another seed"
         config = self.record.manifest.get("config", {})
-        defaults = {"vary_model": len(self.runs.filter(~DEALT)) > 0}
+        defaults = {"vary_model": len(self.runs.filter(~PARTITIONED)) > 0}
         settings = defaults | config | config.get("grid", {})
         sources = [ORDER_CHANGE]
         if settings["vary_model"]:

@@ -8,6 +8,7 @@ import polars as pl
 
 from fedsweep.games.concepts import CONCEPTS
 from fedsweep.games.money import budget_moved
+from fedsweep.results.axes import UNCORRUPTED
 from fedsweep.results.federations import StoredRun
 from fedsweep.sweep.analysis.conditions import means_by_condition
 from fedsweep.sweep.analysis.contributions import Contributions
@@ -162,7 +163,7 @@ def _baselines(contributions: Contributions, runs: pl.DataFrame) -> Iterator[_Me
     sample = contributions.sample
     no_cost = np.zeros((1, len(COSTS)))
     # A scenario changes the clients' rows after these were valued.
-    valued = runs.filter(pl.col("dataset").is_in(list(sample.by_rows)), scenario="clean")
+    valued = runs.filter(pl.col("dataset").is_in(list(sample.by_rows)), UNCORRUPTED)
     if len(valued):
         by_rows = [np.array(sample.by_rows.get(name, [])) for name in sample.runs["dataset"]]
         yield _Method("rows", valued, sample.padded(by_rows), no_cost)

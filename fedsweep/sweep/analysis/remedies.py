@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from fedsweep.builtin_strategies import draws_other_strategies
 from fedsweep.games.money import budget_moved
 from fedsweep.seeds import generator
 from fedsweep.sweep.analysis.conditions import means_by_condition
@@ -60,7 +61,9 @@ def _judge_trial(
     """Yield a row for each remedy that can be measured on some runs of the same clients."""
     families: dict[tuple[int, bool], list[dict[str, Any]]] = defaultdict(list)
     for run in runs:
-        draws_strategies = run["algorithm"] == "FedRandom" and run["valuation"] != "retrain"
+        draws_strategies = (
+            draws_other_strategies(run["algorithm"]) and run["valuation"] != "retrain"
+        )
         rule_order = list(_REMEDY_NAMES).index(run["valuation"])
         families[rule_order, draws_strategies].append(run)
     for (_, draws_strategies), family in sorted(families.items()):

@@ -12,10 +12,10 @@ import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.metrics import is_fraction
-from fedsweep.results.axes import USUAL, Axes, as_text, paid_metric, recorded
+from fedsweep.results.axes import AXIS_DEFAULTS, Axes, as_text, has_recordings, paid_metric
 from fedsweep.results.federations import StoredRun, read_runs
 from fedsweep.results.record import Record, Scan
-from fedsweep.sweep.equivalent_strategies import twins
+from fedsweep.sweep.equivalent_strategies import find_equivalent_strategies
 from fedsweep.sweep.valuation.choice import filter_runs
 from fedsweep.sweep.valuation.conventions import Conventions
 from fedsweep.sweep.valuation.values import why_unsupported
@@ -89,7 +89,7 @@ class Sample:
     @property
     def recorded(self) -> bool:
         """Whether the runs were recorded from a real Flower federation."""
-        return recorded(self.runs)
+        return has_recordings(self.runs)
 
     @property
     def strategies(self) -> list[str]:
@@ -155,7 +155,7 @@ def _with_grouping_columns(plan: pl.DataFrame, axes: Axes) -> pl.DataFrame:
     """Add each run's ``place`` in the plan, and the columns that ``Sample`` groups runs by."""
     variant = [_variant_labels(plan[name]) for name in axes.variant]
     # Recordings are of the same clients only if their names are the same.
-    names = [pl.col("names").list.sort().list.join("\n")] if recorded(plan) else []
+    names = [pl.col("names").list.sort().list.join("\n")] if has_recordings(plan) else []
     return plan.with_row_index("place").with_columns(
         order=pl.col("place").min().over("strategy"),
         trial=pl.col("place").min().over(*axes.trial, *names),
@@ -178,7 +178,7 @@ def _with_equivalent_strategies(record: Record, runs: pl.DataFrame) -> pl.DataFr
             strategy: settings_by_run[run_id]
             for strategy, run_id in panel_runs["strategy", "run_id"].rows()
         }
-        for strategy, earlier in twins(settings_by_strategy).items():
+        for strategy, earlier in find_equivalent_strategies(settings_by_strategy).items():
             rows.append((panel, strategy, earlier))
     schema = dict.fromkeys(("panel", "strategy", "twin_of"), pl.String)
     equivalents = pl.DataFrame(rows, schema, orient="row")
@@ -192,9 +192,9 @@ def _variant_labels(axis: pl.Series) -> pl.Series:
 
 def _variant_label(axis: str, value: object) -> str | None:
     """Return one value of a setting in words, or None if it is the usual value or is missing."""
-    if value in (None, USUAL.get(axis)):
+    if value in (None, AXIS_DEFAULTS.get(axis)):
         return None
-    if axis not in USUAL:
+    if axis not in AXIS_DEFAULTS:
         return f"{axis}={as_text(value)}"
     if axis == "split" and value == "label":
         return "label skew"

@@ -15,7 +15,7 @@ LEVEL = 0.05
 """The chance of calling any pair different when none is."""
 
 
-def too_few(repeats: int, tests: int) -> bool:
+def too_few_replicates(repeats: int, tests: int) -> bool:
     """Return whether a sign-flip test has too few replicates for any outcome to be significant.
 
     ``repeats`` counts the replicates beyond each trial's first, and ``tests`` the pairs compared.

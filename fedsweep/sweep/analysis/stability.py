@@ -11,7 +11,7 @@ import polars as pl
 
 from fedsweep.games.money import budget_moved
 from fedsweep.games.shares import ROUNDING, to_shares
-from fedsweep.results.axes import SEEDED
+from fedsweep.results.axes import CLIENTS_DEPEND_ON_SEED
 from fedsweep.seeds import generator
 from fedsweep.sweep.analysis.conditions import means_by_condition
 from fedsweep.sweep.analysis.contributions import Contributions
@@ -39,7 +39,7 @@ def repeat_pairs(runs: pl.DataFrame) -> pl.DataFrame:
     same = ["client_set", "strategy", "replicate"]
     # Each seed is in one pair only, so that the pairs stay independent of each other.
     pair_number = (pl.col("seed").rank("dense").over(same) - 1) // 2
-    named = runs.filter(~SEEDED).with_columns(trial=pair_number)
+    named = runs.filter(~CLIENTS_DEPEND_ON_SEED).with_columns(trial=pair_number)
     by_seed = named.join(named.select(*same, "trial", "index"), on=[*same, "trial"], suffix="_b")
     by_seed = by_seed.filter(pl.col("index") < pl.col("index_b")).sort("index")
     other_runs = runs.join(by_seed.select("client_set"), on="client_set", how="anti")

@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from fedsweep.pages.canvas import Plot, distinct, panels
+from fedsweep.pages.canvas import Plot, panels, shorten_labels
 
 MOST_PANELS = 24
 _PANEL_KEYS = ["panel", "local_epochs", "alpha"]
@@ -57,7 +57,7 @@ class Facets:
         columns = self._column_count()
         width = {1: 6.5, 2: 4.2}.get(min(columns, count), 3.3)
         figure, axes = panels(count, columns, (width, height), sharex=True, sharey=sharey)
-        names = distinct([panel for panel, _, _ in self._parts], 90)
+        names = shorten_labels([panel for panel, _, _ in self._parts], 90)
         for ax, name, (_, epochs, alpha) in zip(axes, names, self._parts, strict=True):
             title = name
             if epochs:

@@ -11,7 +11,7 @@ from matplotlib.markers import TICKDOWN
 from matplotlib.ticker import MaxNLocator
 
 from fedsweep.metrics import is_fraction, title
-from fedsweep.pages.canvas import Plot, distinct, panels
+from fedsweep.pages.canvas import Plot, panels, shorten_labels
 from fedsweep.sweep.analysis.intervals import means
 from fedsweep.sweep.report.facets import Facets
 
@@ -55,7 +55,7 @@ def _draw_ridges(ax: Any, runs: pl.DataFrame, strategies: list[str]) -> None:
     for row, curve in curves.items():
         top = 0.85 * curve / curve.max() - row
         ax.fill_between(100 * x, -row, top, color="C0", alpha=0.45, linewidth=0)
-    ax.set_yticks(0.3 - np.arange(len(strategies)), distinct(strategies, 22))
+    ax.set_yticks(0.3 - np.arange(len(strategies)), shorten_labels(strategies, 22))
     ax.tick_params(axis="y", length=0)
     ax.set(xlim=(0, 100), ylim=(0.7 - len(strategies), 1))
 
@@ -116,7 +116,7 @@ def discrepancies_by_pair(discrepancies: pl.DataFrame, strategies: list[str]) ->
     The histograms form a triangle. All have the same height, and each has an outline for each α.
     """
     strategies = strategies[:MOST_PAIRED]
-    labels = [textwrap.fill(label, 14) for label in distinct(strategies, 24)]
+    labels = [textwrap.fill(label, 14) for label in shorten_labels(strategies, 24)]
     side = len(strategies) - 1
     bins = _bin_edges(discrepancies)
     # A column's histograms are stacked in one axes, since axes are slow to make and to draw.
@@ -178,7 +178,7 @@ def moved_by_pair(pairs: pl.DataFrame, strategies: list[str]) -> Plot:
             moved[positions[first], positions[second]] = 100 * fraction
             moved[positions[second], positions[first]] = 100 * fraction
     figure, (ax,) = panels(1, 1, (3.6 + 0.28 * count, 1.9 + 0.28 * count))
-    labels = distinct(list(positions))
+    labels = shorten_labels(list(positions))
     sns.heatmap(
         moved,
         xticklabels=labels,
@@ -213,7 +213,7 @@ def noise_beside_strategy(facets: Facets, order: list[str]) -> Plot:
             bars[change] = ax.barh(y, mean, bar_height, color=f"C{number}", linewidth=0)
             ax.hlines(y, low, high, color="0.15", linewidth=0.8)
             longest_bar = max(longest_bar, mean.max())
-        ax.set_yticks(range(len(strategies)), distinct(strategies, 22))
+        ax.set_yticks(range(len(strategies)), shorten_labels(strategies, 22))
         ax.set(ylim=(len(strategies) - 0.5, -0.5))
     # Cut the axis, or a few seeds' wide intervals would leave the bars no room.
     for ax, _ in drawn:
@@ -230,7 +230,7 @@ def learning_curves(curves: dict[str, np.ndarray], metric: str) -> Plot:
     scale = 100 if is_fraction(metric) else 1
     unit = ", %" if is_fraction(metric) else ""
     figure, (ax,) = panels(1, 1, (7.5, max(3.2, 0.19 * len(shown))))
-    labels = distinct(list(curves))
+    labels = shorten_labels(list(curves))
     for number, curve in enumerate(shown):
         ax.plot(
             np.arange(1, len(curve) + 1),
@@ -252,7 +252,7 @@ def running_shares(names: list[str], shares: np.ndarray) -> Plot:
     """
     figure, (ax,) = panels(1, 1, (7.5, 3.2))
     rounds = np.arange(1, len(shares) + 1)
-    labels = distinct(names)
+    labels = shorten_labels(names)
     for rank, client in enumerate(np.argsort(-shares[-1], kind="stable")):
         style = {"label": labels[client]} if rank < 10 else {"color": "0.8", "zorder": 0}
         ax.plot(rounds, 100 * shares[:, client], marker="o" if len(rounds) < 30 else "", **style)

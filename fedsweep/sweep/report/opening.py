@@ -7,8 +7,8 @@ from fedsweep.errors import counted
 from fedsweep.games.shares import to_shares
 from fedsweep.metrics import is_fraction, title
 from fedsweep.pages.page import Page
-from fedsweep.pages.tabular import DisplayTable, span
-from fedsweep.results.axes import SEEDED, described
+from fedsweep.pages.tabular import DisplayTable, format_interval
+from fedsweep.results.axes import CLIENTS_DEPEND_ON_SEED, describe_axes
 from fedsweep.sweep.analysis.measures import Measures
 from fedsweep.sweep.report import figures, share_figures
 from fedsweep.sweep.report.layouts import listing
@@ -30,7 +30,7 @@ def first_shares(page: Page, measures: Measures) -> None:
     )
     if measures.runs["client_set"].n_unique() > 1:
         settings = table.select(measures.sample.axes.trial).row(0, named=True)
-        introduction += f" They are those with {described(settings)}."
+        introduction += f" They are those with {describe_axes(settings)}."
     page.paragraph(introduction)
 
     prefix = "client " if table["origin"][0] == "dealt" else ""  # Such clients have only numbers.
@@ -78,7 +78,7 @@ def _range_texts(table: pl.DataFrame, name: str) -> pl.Series:
     """Return the columns ``NAME_low`` and ``NAME_high`` as text in percent, like "4.0 to 6.0"."""
     texts = []
     for low, high in table.select(f"{name}_low", f"{name}_high").rows():
-        texts.append(None if low is None else span((100 * low, 100 * high), ".1f"))
+        texts.append(None if low is None else format_interval((100 * low, 100 * high), ".1f"))
     return pl.Series(texts, dtype=pl.String)
 
 
@@ -95,7 +95,7 @@ def _shares_caption(table: pl.DataFrame) -> str:
 def other_shares(page: Page, measures: Measures) -> None:
     """Add a table of the shares in each federation of named clients, if there are a few."""
     # Named clients are few, and each set of them matters. Those that a seed made are in the CSV.
-    named = measures.shares.filter(~SEEDED)
+    named = measures.shares.filter(~CLIENTS_DEPEND_ON_SEED)
     if 1 < named["client_set"].n_unique() <= _MOST_FEDERATIONS:
         page.heading("Shares in each federation")
         labels = {"panel": "Dataset"}

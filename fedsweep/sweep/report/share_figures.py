@@ -6,7 +6,7 @@ import numpy as np
 import seaborn as sns
 from matplotlib.ticker import MaxNLocator
 
-from fedsweep.pages.canvas import Plot, distinct, panels
+from fedsweep.pages.canvas import Plot, panels, shorten_labels
 
 MOST_CLIENTS = 60
 """The most clients drawn in one figure. The tables beside it hold all of them."""
@@ -23,7 +23,7 @@ def share_bars(clients: Sequence[tuple[str, float, Sequence[float] | None]]) -> 
             ax.hlines(row, 100 * interval[0], 100 * interval[1], color="0.15")
         end = 100 * max(share, interval[1] if interval else 0, 0)
         ax.annotate(f"{share:.1%}", (end, row), (4, 0), textcoords="offset points", va="center")
-    ax.set_yticks(range(len(ranked)), distinct([name for name, _, _ in ranked], 40))
+    ax.set_yticks(range(len(ranked)), shorten_labels([name for name, _, _ in ranked], 40))
     ax.margins(x=0.1)
     label = "Share, %"
     if len(ranked) < len(clients):
@@ -49,7 +49,7 @@ def values_by_round(names: Sequence[str], values: np.ndarray, unit: str) -> Plot
         interpolation="nearest",
         extent=(0.5, len(values) + 0.5, len(order) - 0.5, -0.5),
     )
-    ax.set_yticks(range(len(order)), distinct([names[client] for client in order], 40))
+    ax.set_yticks(range(len(order)), shorten_labels([names[client] for client in order], 40))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="Round", ylabel="Client")
     ticks = [float(f"{largest * fraction:.1g}") for fraction in (-0.6, -0.15, 0, 0.15, 0.6)]

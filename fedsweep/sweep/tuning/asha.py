@@ -13,8 +13,8 @@ from fedsweep.federation.settings import RunSpec
 from fedsweep.metrics import METRICS
 from fedsweep.overrides import environment
 from fedsweep.results.record import Record
-from fedsweep.runner.attempts import advised
-from fedsweep.runner.capacity import needs
+from fedsweep.runner.attempts import add_memory_advice
+from fedsweep.runner.capacity import required_resources
 from fedsweep.seeds import digest
 from fedsweep.sweep.model_files import ModelFiles
 from fedsweep.sweep.search_config import Domain, TuneConfig
@@ -94,13 +94,13 @@ def _run_trial(point: dict[str, Any], **work: Any) -> None:
 
     from fedsweep.runner.task import (
         MOST_PRINTED,
-        hide_cards_not_given,
+        hide_unassigned_gpus,
         printing_to_file,
         take_printed,
     )
     from fedsweep.runner.worker import full_cause
 
-    hide_cards_not_given()
+    hide_unassigned_gpus()
     with printing_to_file() as log:
         printed = ""
         try:
@@ -127,7 +127,7 @@ def _train_and_report(
     diverges.
     """
     from fedsweep.data.resident import ResidentData
-    from fedsweep.runner.devices import claim_hardware, fallback_note
+    from fedsweep.sweep.devices import claim_hardware, fallback_note
     from fedsweep.sweep.executor import backend_note, build_engine, made_by
 
     hardware = claim_hardware(gpus)
@@ -167,7 +167,7 @@ def run_search(
     """
     from ray import tune
 
-    resources = needs(request)
+    resources = required_resources(request)
     bound = tune.with_parameters(
         _run_trial,
         specs=search.specs,
@@ -204,7 +204,7 @@ def _collect_results(
             log = record.append_log(search.key, f"Trial {number}:\n{printed}\n".encode())
             say(f"What trials print is kept in {log.parent}, a file for each strategy.")
         if error is not None:
-            errors[search.run_id(number)] = advised(cause)
+            errors[search.run_id(number)] = add_memory_advice(cause)
         else:
             rows.append(_trial_row(search, number, result.config, json.loads(last["history"])))
     return rows, errors

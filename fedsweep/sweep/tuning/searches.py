@@ -8,11 +8,11 @@ from typing import Any
 import polars as pl
 import yaml
 
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, unknown_name_error
 from fedsweep.federation.settings import ValuationSettings
 from fedsweep.metrics import METRICS, score_text, title
 from fedsweep.pages.tabular import DisplayTable
-from fedsweep.results.axes import AXES, paying_on
+from fedsweep.results.axes import AXES, with_paid_metric
 from fedsweep.results.outputs import write_outputs
 from fedsweep.results.record import Record
 from fedsweep.runner.study import Run
@@ -41,10 +41,10 @@ def plan_searches(study: HorizontalStudy, runs: list[Run]) -> list[Search]:
     titles = [entry.title for entry in study.config.strategies]
     unknown_labels = [label for label in config.strategies if label not in titles]
     if unknown_labels:
-        raise unknown("strategy in tune.strategies", unknown_labels[0], titles)
+        raise unknown_name_error("strategy in tune.strategies", unknown_labels[0], titles)
     unknown_keys = [key for key in config.training if key not in _TUNABLE]
     if unknown_keys:
-        raise unknown("key in tune.training", unknown_keys[0], _TUNABLE)
+        raise unknown_name_error("key in tune.training", unknown_keys[0], _TUNABLE)
     searches = []
     for entry in study.config.strategies:
         domains = _domains(config, entry, study.config.training_for(entry).optimizer)
@@ -90,7 +90,7 @@ def write_plan(study: HorizontalStudy, record: Record, searches: list[Search]) -
         for trial in range(search.trials)
     ]
     plan = pl.DataFrame(rows, ["run_id", "shard", "strategy", "trial"], orient="row")
-    plan = paying_on(plan, study.config.paid_metric)
+    plan = with_paid_metric(plan, study.config.paid_metric)
     tracking = study.config.tracking.model_dump(exclude_none=True)
     manifest = {"kind": "tuning", "name": f"{study.config.name} search", "tracking": tracking}
     record.write_plan(manifest | {"config_folder": str(study.folder)}, plan)

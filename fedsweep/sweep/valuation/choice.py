@@ -10,8 +10,8 @@ from typing import Any
 
 import polars as pl
 
-from fedsweep.errors import InputError, some, unknown
-from fedsweep.results.axes import Axes, as_text, recorded
+from fedsweep.errors import InputError, join_at_most, unknown_name_error
+from fedsweep.results.axes import Axes, as_text, has_recordings
 
 
 def choose_runs(
@@ -31,7 +31,7 @@ def choose_runs(
     matching = runs
     for axis, value in chosen.items():
         if axis not in (*axes.selectors, "run_id"):
-            raise unknown("axis", axis, axes.selectors)
+            raise unknown_name_error("axis", axis, axes.selectors)
         matching = matching.filter(_has_value(matching[axis], value))
     clients_are_named = matching["origin"].is_in(["named", "drawn"]).all()
     needs_retraining = clients_are_named and "valuation" not in chosen
@@ -53,7 +53,7 @@ def choose_runs(
     paying_ids = _finished_run_ids(matching.filter(same_clients), notes)
     finished = runs.filter(*same_clients, status="done")
     finished = finished.with_columns(pays=pl.col("run_id").is_in(paying_ids))
-    if recorded(finished):
+    if has_recordings(finished):
         finished = _recordings_with_same_names(finished)
     return finished, federation
 
@@ -90,7 +90,7 @@ def filter_runs(runs: pl.DataFrame, where: Mapping[str, Any]) -> pl.DataFrame:
     selectors = Axes(runs).selectors
     for axis, wanted in where.items():
         if axis not in selectors:
-            raise unknown("axis", axis, selectors)
+            raise unknown_name_error("axis", axis, selectors)
         values = wanted if isinstance(wanted, list | tuple | set | range) else [wanted]
         if not values:
             raise InputError(f"no value is given for {axis}")
@@ -114,7 +114,7 @@ def _has_value(axis: pl.Series, value: Any) -> pl.Expr:
     if len(matches) > 1:
         raise InputError(f"several runs' {axis.name} is {as_text(value)}; give it in full")
     if not matches:
-        listed = some(map(as_text, candidates), 12)
+        listed = join_at_most(map(as_text, candidates), 12)
         raise InputError(f"no run has {axis.name} {as_text(value)}; there is {listed}")
     return pl.col(axis.name).eq_missing(matches[0])
 
@@ -132,10 +132,10 @@ def _option_with_values(axis: str, values: pl.Series, axes: Axes) -> str:
     distinct = values.unique(maintain_order=True)
     if axis in axes.grid:
         settings = [f"{axis}={as_text(_without_folder(value))}" for value in distinct]
-        return f"--where {some(map(shlex.quote, settings), 12)}"
+        return f"--where {join_at_most(map(shlex.quote, settings), 12)}"
     # Named clients have no α. Another option selects them, so a null is not offered.
     texts = [as_text(_without_folder(value)) for value in distinct.drop_nulls()]
-    return f"--{axis.replace('_', '-')} {some(map(shlex.quote, texts), 12)}"
+    return f"--{axis.replace('_', '-')} {join_at_most(map(shlex.quote, texts), 12)}"
 
 
 def _recordings_with_same_names(runs: pl.DataFrame) -> pl.DataFrame:

@@ -7,8 +7,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from fedsweep.errors import InputError, unknown
-from fedsweep.games.concepts import CONCEPTS, Concept, Rule, import_rule, own_concept
+from fedsweep.errors import InputError, unknown_name_error
+from fedsweep.games.concepts import CONCEPTS, Concept, Rule, custom_concept, import_rule
 from fedsweep.metrics import METRICS, title
 from fedsweep.results.axes import paid_metric
 from fedsweep.results.record import Record
@@ -78,11 +78,11 @@ class Conventions:
         custom = _custom_concept_fields(given.get("concept"))
         for key, value in given.items():
             if key not in known:
-                raise unknown("option", key, known)
+                raise unknown_name_error("option", key, known)
             if key in custom:
                 continue
             if key in CHOICES and value not in CHOICES[key]:
-                raise unknown(key, str(value), CHOICES[key])
+                raise unknown_name_error(key, str(value), CHOICES[key])
         conventions = cls(**{"utility": utility, **given, **custom})
         halting = conventions.halting_round
         if halting is not None and (int(halting) != halting or halting < 1):
@@ -97,7 +97,7 @@ class Conventions:
     def of(cls, record: Record, options: Mapping[str, Any]) -> "Conventions":
         """Return the conventions of a sweep's report: ``options``, and otherwise its config's."""
         given = {key: value for key, value in options.items() if value is not None}
-        return cls.parse(configured(record) | given, paid_metric(record.plan()))
+        return cls.parse(stored_report_options(record) | given, paid_metric(record.plan()))
 
     @classmethod
     def of_payout(cls, record: Record, options: Mapping[str, Any]) -> "Conventions":
@@ -107,7 +107,7 @@ class Conventions:
     @property
     def solver(self) -> Concept:
         """The solution concept, built in or custom, that turns a game into values."""
-        return CONCEPTS.get(self.concept) or own_concept(self.concept, cast(Rule, self.rule))
+        return CONCEPTS.get(self.concept) or custom_concept(self.concept, cast(Rule, self.rule))
 
     def solve(self, utilities: np.ndarray) -> np.ndarray:
         """Return n players' values (..., n), given the utilities of all coalitions (..., 2^n)."""
@@ -165,7 +165,7 @@ def _custom_concept_fields(concept: Any) -> dict[str, Any]:
     return {}
 
 
-def without_code(options: dict[str, Any]) -> dict[str, Any]:
+def refuse_custom_concept(options: dict[str, Any]) -> dict[str, Any]:
     """Return a config's report options unchanged, unless they name a custom solution concept."""
     # A sweep's folder may be shared, and reading it must run no code.
     if ":" in str(options.get("concept")):
@@ -173,6 +173,6 @@ def without_code(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def configured(record: Record) -> dict[str, Any]:
+def stored_report_options(record: Record) -> dict[str, Any]:
     """Return the options in the ``report`` section of a stored sweep's config."""
-    return without_code(dict(record.manifest.get("config", {}).get("report", {})))
+    return refuse_custom_concept(dict(record.manifest.get("config", {}).get("report", {})))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedsweep.errors import InputError
-from fedsweep.games.rounds import why_blind
+from fedsweep.games.rounds import why_clients_look_alike
 from fedsweep.results.federations import StoredRun
 from fedsweep.sweep.valuation.conventions import Conventions
 from fedsweep.sweep.valuation.values import round_values, round_weights
@@ -22,7 +22,7 @@ def refuse_blind_rounds(run: StoredRun, first_round: int) -> None:
     number = first_round
     for game in run.games:
         for losses in game.scores.get("loss", ()):
-            cause = why_blind(game.coalitions, losses)
+            cause = why_clients_look_alike(game.coalitions, losses)
             if cause:
                 raise InputError(f"round {number} of run {run.run_id} cannot be paid for: {cause}")
             number += 1

@@ -16,7 +16,13 @@ from fedsweep.games.game import Game
 from fedsweep.games.shares import ROUNDING, to_shares
 from fedsweep.metrics import METRICS, score_text, title
 from fedsweep.statements.evidence import Evidence
-from fedsweep.statements.valuation import AMOUNT, DATA_RANGE, SHARE, StatementColumn, Valuation
+from fedsweep.statements.valuation import (
+    AMOUNT,
+    CONFIDENCE_INTERVAL,
+    SHARE,
+    StatementColumn,
+    Valuation,
+)
 from fedsweep.sweep.valuation.runs import BIT_MASK_NOTE, OVER_STRATEGIES, Run, SolvedRuns
 from fedsweep.sweep.valuation.values import exact_utilities, totals
 from fedsweep.sweep.valuation.variation import group_means, half_width, run_to_run_half_width
@@ -48,7 +54,7 @@ _COLUMNS = [
         "how far chance in training and in drawing the test rows may have moved the share, with "
         "95% confidence. More replicates shrink it",
     ),
-    DATA_RANGE,
+    CONFIDENCE_INTERVAL,
     OVER_STRATEGIES,
 ]
 _STEPS = [

@@ -14,8 +14,8 @@ import polars as pl
 from fedsweep.errors import counted
 from fedsweep.games.game import Game
 from fedsweep.games.shares import to_shares
-from fedsweep.metrics import explained
-from fedsweep.results.axes import described
+from fedsweep.metrics import metric_definition
+from fedsweep.results.axes import describe_axes
 from fedsweep.statements.evidence import Evidence
 from fedsweep.statements.valuation import Explanation, StatementColumn, Valuation
 from fedsweep.sweep.valuation.conventions import Conventions
@@ -70,7 +70,7 @@ class SolvedRuns:
         text = ""
         if len(self.paying) > 1:
             text = f" The figures are the mean of {counted(len(self.paying), 'run')}."
-        return text + explained(self.conventions.utility)
+        return text + metric_definition(self.conventions.utility)
 
     def explanation(
         self,
@@ -107,7 +107,7 @@ class SolvedRuns:
         return Explanation(
             subject=facts["sweep"],
             summary=[
-                f"{subject} of {described(settings)}, by {source} ({strategies}).",
+                f"{subject} of {describe_axes(settings)}, by {source} ({strategies}).",
                 f"Conventions: {conventions}.",
             ],
             why=why,

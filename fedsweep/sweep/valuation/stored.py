@@ -8,17 +8,17 @@ import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.games.game import between
-from fedsweep.results.axes import recorded
+from fedsweep.results.axes import has_recordings
 from fedsweep.results.federations import StoredRun, read_runs
 from fedsweep.results.record import Record
 from fedsweep.statements.evidence import RULES, Evidence
 from fedsweep.sweep.valuation.choice import choose_rounds, choose_runs
-from fedsweep.sweep.valuation.conventions import PAYOUT_OPTIONS, Conventions, configured
+from fedsweep.sweep.valuation.conventions import PAYOUT_OPTIONS, Conventions, stored_report_options
 from fedsweep.sweep.valuation.refusals import refuse_absences, refuse_blind_rounds
 from fedsweep.sweep.valuation.values import made_a_gain, totals, why_unsupported
 
 
-def gather(
+def gather_evidence(
     record: Record,
     chosen: Mapping[str, Any],
     options: Mapping[str, Any],
@@ -50,7 +50,7 @@ def gather(
     if not retrained:
         for run in paying:
             refuse_blind_rounds(run, first)
-    if recorded(plan) and rounds is None and conventions.solver.by_round:
+    if has_recordings(plan) and rounds is None and conventions.solver.by_round:
         refuse_absences(paying, conventions)
 
     evidence = evidence_of(paying, conventions)
@@ -90,7 +90,7 @@ def _notes_on_report_options(
     record: Record, options: Mapping[str, Any], conventions: Conventions
 ) -> Iterator[str]:
     """Yield a note for each convention in the report's config that the payout does not follow."""
-    for key, value in configured(record).items():
+    for key, value in stored_report_options(record).items():
         if key not in PAYOUT_OPTIONS or key in options or key == "negatives":
             continue
         if value != getattr(conventions, key):
@@ -168,7 +168,7 @@ def _solved_entry(run: StoredRun, conventions: Conventions) -> dict[str, Any]:
 
 def _recording_warnings(paying: pl.DataFrame, first: int, last: int) -> Iterator[str]:
     """Yield a warning for each recorded run that has not ended, or stops before round ``last``."""
-    if not recorded(paying):
+    if not has_recordings(paying):
         return
     for row in paying.iter_rows(named=True):
         name = f"Replicate {row['replicate']} ({row['strategy']})"

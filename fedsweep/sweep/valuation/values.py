@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsweep.errors import unknown
+from fedsweep.errors import unknown_name_error
 from fedsweep.games.game import Game
 from fedsweep.games.shares import ROUNDING, to_shares
 from fedsweep.sweep.valuation.conventions import Conventions
@@ -29,7 +29,8 @@ def why_unsupported(games: Sequence[Game], conventions: Conventions) -> str | No
     concept = conventions.solver
     scale = games[0].scales.get(utility)
     if scale is None:
-        return f"{unknown('utility', utility, games[0].scales)}. A config's `metrics` stores more"
+        unknown = unknown_name_error("utility", utility, games[0].scales)
+        return f"{unknown}. A config's `metrics` stores more"
     conflict = conventions.conflict(scale.lower_is_better)
     if conflict:
         return conflict

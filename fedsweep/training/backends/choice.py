@@ -3,7 +3,7 @@
 import torch
 
 from fedsweep.data.resident import ResidentData
-from fedsweep.errors import explain, unknown
+from fedsweep.errors import explain, unknown_name_error
 from fedsweep.training.backends.base import Backend
 from fedsweep.training.backends.cuda.backend import CudaKernels
 from fedsweep.training.backends.cuda.card import Card
@@ -39,7 +39,7 @@ def choose_backend(
         workload: The size of a round on which ``auto`` compares speeds. With None it does not.
     """
     if wanted not in BACKENDS:
-        raise unknown("back end", wanted, BACKENDS)
+        raise unknown_name_error("back end", wanted, BACKENDS)
     card = Card.of(hardware.device)
     backend = None
     verdict = None

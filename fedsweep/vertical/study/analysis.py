@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, unknown_name_error
 from fedsweep.games.bankruptcy import random_arrival
 from fedsweep.games.division import Division, divide
 from fedsweep.games.semivalues import shapley
@@ -72,7 +72,7 @@ def _choose_metric(scan: Scan, options: dict[str, Any]) -> str:
     if given:
         raise InputError(f"a vertical study has no option {next(iter(given))!r}, only 'utility'")
     if metric not in STUDY_METRICS:
-        raise unknown("utility", metric, STUDY_METRICS)
+        raise unknown_name_error("utility", metric, STUDY_METRICS)
     return metric
 
 

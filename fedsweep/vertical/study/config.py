@@ -4,11 +4,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fedsweep.errors import InputError, unknown
+from fedsweep.errors import InputError, unknown_name_error
 from fedsweep.runner.study import Seeds, SweepConfig, check_axes
 from fedsweep.vertical.config import LabelledReading, Method, Metric
 from fedsweep.vertical.trials import STUDY_METRICS
-from fedsweep.yamlfile import Name, Names, listed
+from fedsweep.yamlfile import Name, Names, as_list
 
 MAX_PARTIES = 50
 """With the noise party and the clone, a coalition then fits a 64-bit mask."""
@@ -57,7 +57,7 @@ class VerticalConfig(SweepConfig, Method):
     datasets: dict[Name, Annotated[TableConfig, BeforeValidator(_expand_dataset)]] = Field(
         min_length=1
     )
-    parties: Annotated[list[_Count], BeforeValidator(listed)] = Field([3, 4, 5], min_length=1)
+    parties: Annotated[list[_Count], BeforeValidator(as_list)] = Field([3, 4, 5], min_length=1)
     seeds: Seeds
     metric: Metric = "f1"
 
@@ -65,7 +65,7 @@ class VerticalConfig(SweepConfig, Method):
     def _check_grid(self) -> Self:
         """Refuse a metric that is not stored, a dataset without data, and an invalid grid."""
         if self.metric not in STUDY_METRICS:
-            raise unknown("metric", self.metric, STUDY_METRICS)
+            raise unknown_name_error("metric", self.metric, STUDY_METRICS)
         check_axes({"datasets": list(self.datasets), "parties": self.parties, "seeds": self.seeds})
         for name, dataset in self.datasets.items():
             if dataset.path is None and not name.startswith("synthetic"):

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from fedsweep.metrics import title
-from fedsweep.pages.canvas import Plot, panels, short
+from fedsweep.pages.canvas import Plot, panels, shorten_label
 from fedsweep.vertical.study.analysis import Solution, solve
 from fedsweep.vertical.study.stored import VerticalRun
 
@@ -78,7 +78,9 @@ def _make_panels(runs: list[VerticalRun], metric: str) -> tuple[Plot, list[tuple
         solution = solve(run, metric)
         estate = solution.division.estate
         claims = f"ΣC = {solution.claims.sum() / estate:.2f} E" if estate > 0 else "no estate"
-        axes.set_title(f"{short(run.dataset, 22)}, seed {run.seed}\nn = {run.parties}, {claims}")
+        axes.set_title(
+            f"{shorten_label(run.dataset, 22)}, seed {run.seed}\nn = {run.parties}, {claims}"
+        )
         ticks = range(0, run.parties, math.ceil(run.parties / 8))
         axes.set_xticks(ticks, [solution.names[tick] for tick in ticks])
         if run.dataset in first_panels:
@@ -104,7 +106,7 @@ def plot_share_agreement(parties: pl.DataFrame) -> Plot:
     for axes, group in zip(grid, groups, strict=True):
         axes.axline((0, 0), slope=1, color=_GREY, linewidth=1, zorder=0)
         axes.scatter(group["shapley"] / group["estate"], group["share"], 12, _ORANGE, alpha=0.6)
-        axes.set(title=short(group["dataset"][0], 22), xlabel="Shapley share")
+        axes.set(title=shorten_label(group["dataset"][0], 22), xlabel="Shapley share")
         axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
         axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     grid[0].set_ylabel("nucleolus share")

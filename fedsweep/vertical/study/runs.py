@@ -15,7 +15,7 @@ from typing import Any
 
 import polars as pl
 
-from fedsweep.errors import InputError, about
+from fedsweep.errors import InputError, errors_about
 from fedsweep.progress import Bars
 from fedsweep.results.provenance import provenance
 from fedsweep.runner.study import Executor, Run, Study
@@ -116,7 +116,7 @@ class VerticalStudy(Study):
         """Each dataset's labels and columns by its name, which are read on first use."""
         pools = {}
         for name, dataset in self.config.datasets.items():
-            with about(f"datasets.{name}"):
+            with errors_about(f"datasets.{name}"):
                 pools[name] = self._load_dataset(dataset)
         return pools
 

@@ -11,7 +11,7 @@ import fedsweep
 from fedsweep import InputError
 from fedsweep.federation.catalogue import builtin
 from fedsweep.sweep.analysis.measures import Measures
-from fedsweep.sweep.equivalent_strategies import twins
+from fedsweep.sweep.equivalent_strategies import find_equivalent_strategies
 from fedsweep.sweep.report.findings import findings
 from fedsweep.sweep.report.layouts import paper_table
 from tests.support import TINY, cli, engine, store, write_config
@@ -159,7 +159,10 @@ def test_twins_are_the_strategies_that_play_the_same_games(clients, steps):
     losses = [utilities(run)[..., 1] for run in engine().run(specs)]
     firsts = [next(k for k, a in enumerate(losses) if np.allclose(a, b, atol=1e-6)) for b in losses]
     wanted = {str(k): str(first) for k, first in enumerate(firsts) if first != k}
-    assert twins({str(k): spec.settings for k, spec in enumerate(specs)}) == wanted
+    assert (
+        find_equivalent_strategies({str(k): spec.settings for k, spec in enumerate(specs)})
+        == wanted
+    )
 
 
 def test_twins_are_announced_and_do_not_dilute_an_average(tmp_path):

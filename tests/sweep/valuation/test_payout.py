@@ -14,7 +14,7 @@ from fedsweep.statements.page import save
 from fedsweep.statements.statement import Statement
 from fedsweep.statements.terms import Terms
 from fedsweep.statements.text import as_text
-from fedsweep.sweep.valuation.stored import gather
+from fedsweep.sweep.valuation.stored import gather_evidence
 from tests.support import additive, cli, shapley_by_orders, store
 
 VALUES = [[0.3, 0.1, 0.0], [0.0, 0.2, -0.1], [0.0, 0.0, 0.03]]
@@ -77,7 +77,7 @@ def test_it_lists_the_federations_and_picks_none(tmp_path):
 
 def test_named_clients_are_paid_by_retraining_unless_rounds_are_asked_for(tmp_path):
     by_rounds = {"values": [[0.4, 0.1]], "alpha": None}
-    with pytest.raises(InputError, match=r"mostly luck.* --valuation own"):
+    with pytest.raises(InputError, match=r"mostly noise.* --valuation own"):
         fedsweep.payout(store(tmp_path / "rounds", [by_rounds]), 100)
     store(
         tmp_path / "both", [by_rounds, by_rounds | {"values": [[0.2, 0.2]], "valuation": "retrain"}]
@@ -147,7 +147,7 @@ def test_bad_input(tmp_path, flags, cause):
 
 
 def test_a_statement_is_verified_by_the_rules_that_made_it(tmp_path):
-    evidence = gather(Record.open(store(tmp_path, [{"values": [[-0.01, -0.02]]}])), {}, {})
+    evidence = gather_evidence(Record.open(store(tmp_path, [{"values": [[-0.01, -0.02]]}])), {}, {})
     facts = {key: value for key, value in evidence.facts.items() if key != "rules"}
     earlier = Statement(replace(evidence, facts=facts), Terms(budget=100))
     assert amounts(earlier) == [50, 50] and fedsweep.verify(save(earlier, tmp_path / "a"))["holds"]

@@ -178,7 +178,7 @@ def test_the_papers_datasets_load(shared):
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        ({"parties": 5}, "its 5 columns cannot go round"),
+        ({"parties": 5}, "its 5 columns cannot be partitioned"),
         ({"parties": [3, 3]}, "twice"),
         ({"parties": 13}, "limit is 12"),
         ({"datasets.heart": None}, "datasets.heart needs a path"),

@@ -15,7 +15,7 @@ from fedsweep.data.resident import ResidentData
 from fedsweep.training.algorithm import Algorithm
 from fedsweep.training.backends.base import Backend, sum_correct_and_loss
 from fedsweep.training.backends.cuda.card import Card
-from fedsweep.training.backends.cuda.source import BLOCKS_PER_MULTIPROCESSOR, describe
+from fedsweep.training.backends.cuda.source import BLOCKS_PER_MULTIPROCESSOR, generate_source
 from fedsweep.training.backends.tracing import Layer
 from fedsweep.training.hardware import Hardware
 from fedsweep.training.jobs import Job
@@ -75,7 +75,7 @@ class CudaKernels(Backend):
     ) -> None:
         """Compile the kernels for these layers and this GPU, or load them from the cache."""
         super().__init__(network, data, hardware)
-        self.source = describe(network, layers, data, card.shared_bytes)
+        self.source = generate_source(network, layers, data, card.shared_bytes)
         self.blocks_at_once = card.multiprocessors * BLOCKS_PER_MULTIPROCESSOR
         self._launch = card.load(self.source)
         # Each row is one channel's ``struct Moments`` in examples.cu.

@@ -62,7 +62,7 @@ class _Workspace:
         return offset
 
 
-def describe(
+def generate_source(
     network: Network, layers: Sequence[Layer], data: ResidentData, multiprocessor_shared: int
 ) -> KernelSource:
     """Return the CUDA source that trains and scores this network on this dataset.

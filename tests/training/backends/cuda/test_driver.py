@@ -36,7 +36,7 @@ SCRIPT = """
 import types, pytest, torch
 from fedsweep.training.algorithm import Algorithm
 from fedsweep.training.backends.cuda.card import Card
-from tests.training.cuda import test_kernels
+from tests.training.backends.cuda import test_kernels
 from tests.training.reference import job_of
 
 test_kernels.device_of = lambda card: torch.device("cpu")

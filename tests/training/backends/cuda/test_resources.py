@@ -8,7 +8,7 @@ from fedsweep.data.partition import Client
 from fedsweep.data.resident import ResidentData
 from fedsweep.training.algorithm import Algorithm
 from fedsweep.training.backends.cuda.card import compile_for
-from fedsweep.training.backends.cuda.source import describe
+from fedsweep.training.backends.cuda.source import generate_source
 from fedsweep.training.backends.tracing import Unsupported, trace
 from fedsweep.training.hardware import Hardware, usable_memory
 from fedsweep.training.jobs import Job
@@ -39,7 +39,7 @@ def test_a_model_that_does_not_fit_is_refused_with_the_reason(side, reason):
     data = ResidentData(random_dataset(network, 0), CPU.device)
     with pytest.raises(Unsupported, match=reason):
         layers = trace(network.module(), network.shape)
-        compile_for(75, describe(network, layers, data, 64 * 1024).text)
+        compile_for(75, generate_source(network, layers, data, 64 * 1024).text)
 
 
 class Recorder(Emulator):
