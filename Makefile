@@ -1,11 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The tests that start no Ray or MLflow, and compile no kernel.
-QUICK := tests/games tests/data tests/tables tests/vertical --ignore tests/vertical/study tests/test_metrics.py \
-	$(addprefix tests/sweep/test_,config.py grid.py) \
-	$(addprefix tests/sweep/analysis/test_,contributions.py intervals.py stability.py)
 
-.PHONY: install demo test quick lint
+.PHONY: install demo test test-all lint
 
 install: .venv/installed
 
@@ -18,10 +14,10 @@ demo: install
 	$(BIN)/fedsweep run configs/quickstart.yaml --out sweeps/quickstart
 
 test: install
-	$(BIN)/python -m pytest -n 3 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
 
-quick: install
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(QUICK)
+test-all: install
+	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

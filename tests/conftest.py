@@ -31,6 +31,39 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     atexit.register(_server.close)
 
 
+_shared_ray = contextlib.ExitStack()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark further slow tests, and put those that share a Ray together so that it starts once."""
+    for item in items:
+        if "loopback" in item.fixturenames or item.get_closest_marker("emulated"):
+            item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: not item.get_closest_marker("shared_ray"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_ray(request, warm_python, own_choices):
+    """Keep one Ray running for all modules marked ``shared_ray``. Their sweeps find it and use it.
+
+    Any other module starts without one, since it may need a cluster or send modules of its own.
+    """
+    if not request.node.get_closest_marker("shared_ray"):
+        _shared_ray.close()
+        return
+    import ray
+
+    from fedsweep.runner.cluster import connected
+
+    if not ray.is_initialized():
+        _shared_ray.enter_context(connected(None))
+
+
+def pytest_sessionfinish():
+    _shared_ray.close()
+
+
 def pytest_collection_finish():
     gc.freeze()
 

@@ -1,5 +1,7 @@
 """Small sweeps to run, and hand-made records to analyse."""
 
+import contextlib
+import io
 import itertools
 import math
 import os
@@ -18,6 +20,7 @@ import torch
 import yaml
 
 import fedsweep
+import fedsweep.cli
 from fedsweep.data.dataset import from_arrays
 from fedsweep.data.resident import ResidentData
 from fedsweep.federation.engine import Engine
@@ -61,6 +64,27 @@ def write_config(folder, file="sweep.yaml", **changes):
 def cli(*args, fresh=False, **options):
     command = [*(FRESH_FEDSWEEP if fresh else FEDSWEEP), *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def cli_in_process(*args, cwd="."):
+    """Run a command in this process, which is quicker, and return what ``cli`` would.
+
+    Use ``cli`` for a command that imports a user's code, reads the environment or is sent signals.
+    """
+    stdout, stderr = (io.TextIOWrapper(io.BytesIO(), "utf-8") for _ in range(2))
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        contextlib.redirect_stdout(stdout),
+        contextlib.redirect_stderr(stderr),
+        pytest.raises(SystemExit) as stop,
+    ):
+        patch.chdir(cwd)
+        patch.setattr(sys, "argv", ["fedsweep", *map(str, args)])
+        patch.setattr("fedsweep.cli.open_streams", lambda: None)  # It would undo the redirection.
+        patch.setattr("typer.rich_utils.MAX_WIDTH", 200)
+        fedsweep.cli.main()
+    printed = [stream.detach().getvalue().decode() for stream in (stdout, stderr)]
+    return subprocess.CompletedProcess(args, stop.value.code or 0, *printed)
 
 
 def unshared(flag, *tools):

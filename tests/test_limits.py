@@ -23,7 +23,7 @@ from fedsweep.pages.canvas import shorten_label, theme
 from fedsweep.runner.allowance import memory_options
 from fedsweep.sweep.report.share_figures import share_bars
 from fedsweep.tables.reader import read_table
-from tests.support import FRESH_FEDSWEEP, cli, partners, store
+from tests.support import FRESH_FEDSWEEP, cli, cli_in_process, partners, store
 
 
 def capped(*args):
@@ -87,6 +87,7 @@ def lying_header(path):
                 np.lib.format.write_array_header_1_0(file, header)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "write", "cause"),
     [
@@ -112,6 +113,7 @@ def test_a_file_is_limited_by_its_expanded_size(tmp_path, name, write, cause):
     assert status == 2 and cause in printed, printed
 
 
+@pytest.mark.slow
 def test_a_gzipped_idx_file_is_limited_too(tmp_path):
     (tmp_path / "a").mkdir()
     (tmp_path / "a" / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(2**24)) * 200)
@@ -120,6 +122,7 @@ def test_a_gzipped_idx_file_is_limited_too(tmp_path):
     assert status == 2 and "unpack train-images-idx3-ubyte.gz" in printed, printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "change", "status", "cause"),
     [
@@ -225,7 +228,9 @@ def test_a_stored_name_cannot_reverse_a_page(tmp_path):
 def test_a_message_shows_a_few_columns_as_text(tmp_path):
     names = ["site", "red\x1b[31m", *(f"c{k}" for k in range(10_000))]
     (tmp_path / "a.csv").write_text("\n".join([",".join(names), *[",".join("1" * len(names))] * 3]))
-    result = cli("value", tmp_path / "a.csv", "--by", "site", "--label", "nope", cwd=tmp_path)
+    result = cli_in_process(
+        "value", tmp_path / "a.csv", "--by", "site", "--label", "nope", cwd=tmp_path
+    )
     assert result.returncode == 2 and "red\\x1b[31m" in result.stderr and len(result.stderr) < 1000
 
 

@@ -12,7 +12,7 @@ import pytest
 import fedsweep
 from fedsweep.cli import app
 from fedsweep.runner.configs import read_study
-from tests.support import FRESH_PYTHON, ROOT, cli
+from tests.support import FRESH_PYTHON, ROOT, cli, cli_in_process
 
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 STUDY = ROOT / "docs" / "study.md"
@@ -35,9 +35,19 @@ def test_the_command_line_loads_nothing_heavy():
     assert not {"numpy", "torch", "ray", "mlflow", "polars", "pydantic", "flwr"} & set(loaded)
 
 
+def test_valuing_by_rows_loads_nothing_of_a_sweep(tmp_path):
+    clinics = str(ROOT / "configs" / "clinics.csv")
+    value = f"fedsweep.value({clinics!r}, 'ill', by='clinic')"
+    script = f"import sys, fedsweep; {value}; print(*sys.modules)"
+    loaded = python("-c", script, fresh=True, cwd=tmp_path).split()
+    packages = {name.split(".")[1] for name in loaded if name.startswith("fedsweep.")}
+    assert "partners" in packages
+    assert not packages & {"sweep", "runner", "tracking", "flower", "federation", "vertical"}
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help_a_function_and_documentation(command):
-    assert f"fedsweep {command}" in cli(command, "--help").stdout
+    assert f"fedsweep {command}" in cli_in_process(command, "--help").stdout
     assert getattr(fedsweep, command.replace("vertical", "vertical_payout")).__doc__
     assert f"`{command}" in (ROOT / "docs" / "commands.md").read_text()
 
@@ -53,6 +63,7 @@ def test_links_in_the_docs_lead_somewhere():
                 assert anchor in anchors, f"{page.name}: {name}#{anchor}"
 
 
+@pytest.mark.slow
 def test_the_tutorial_as_written(tmp_path):
     for kind, block in re.findall(r"```(\w+)\n(.*?)```", TUTORIAL.read_text(), re.DOTALL):
         if kind == "yaml":
@@ -67,6 +78,7 @@ def test_the_tutorial_as_written(tmp_path):
     assert sum(json.loads(printed)) == pytest.approx(10_000)
 
 
+@pytest.mark.slow
 def test_the_study_tutorial_as_written(tmp_path):
     printed = []
     for kind, block in re.findall(r"```(\w+)\n(.*?)```", STUDY.read_text(), re.DOTALL):
@@ -100,6 +112,7 @@ def test_init_keeps_what_the_user_has_edited(tmp_path):
     assert (tmp_path / "configs" / "paper.yaml").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_quickstart_from_an_empty_folder(tmp_path):
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT, fresh=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
@@ -119,6 +132,7 @@ def test_the_wheel_runs_the_quickstart_from_an_empty_folder(tmp_path):
     assert accuracy.min() > 0.8
 
 
+@pytest.mark.slow
 def test_the_engine_benchmark_runs_and_its_methods_agree():
     script = ROOT / "workflows" / "benchmarks" / "engine.py"
     printed = python(script, "--datasets", "mnist", "--scale", "0.01", "--seeds", "1")
@@ -130,6 +144,7 @@ def test_the_engine_benchmark_runs_and_its_methods_agree():
     assert re.search(r"project to\s+[\d,.]+ h with the kernels", printed)
 
 
+@pytest.mark.slow
 def test_the_kernel_benchmark_runs_and_its_paths_agree():
     options = "--images", "1024", "--repeats", "1", "--no-compile"
     printed = python("-m", "workflows.benchmarks.kernels", *options, cwd=ROOT)

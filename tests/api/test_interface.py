@@ -6,6 +6,7 @@ import subprocess
 from dataclasses import fields
 
 import numpy as np
+import pytest
 
 import fedsweep
 from fedsweep.api import types
@@ -13,7 +14,15 @@ from fedsweep.clients.config import TableOptions
 from fedsweep.results.axes import AXES
 from fedsweep.sweep.valuation.conventions import Conventions
 from fedsweep.vertical.config import PayoutConfig
-from tests.support import FRESH_PYTHON, ROOT, TINY, cli, partners, store, write_config
+from tests.support import (
+    FRESH_PYTHON,
+    ROOT,
+    TINY,
+    cli_in_process,
+    partners,
+    store,
+    write_config,
+)
 
 WITHOUT_TRAINING = """
 import sys
@@ -47,6 +56,7 @@ def test_dir_lists_the_commands():
     assert all(getattr(fedsweep, name) for name in dir(fedsweep))
 
 
+@pytest.mark.slow
 def test_mypy_catches_each_misspelling(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     options = "--follow-imports=silent", "--no-site-packages", f"--cache-dir={os.devnull}"
@@ -104,7 +114,7 @@ def test_every_documented_option_is_offered():
         text = (ROOT / "docs" / f"{page}.md").read_text().partition("## Bankruptcy rules")[0]
         rows = re.findall(r"(?m)^\| `(--[a-z-]+)" if command != "payout" else r"`(--[a-z-]+)", text)
         wanted = {*rows, *tables * (command != "payout")} - {"---", "--out", "--keep-duplicates"}
-        offered = cli(command, "--help", env=os.environ | {"COLUMNS": "200"}).stdout
+        offered = cli_in_process(command, "--help").stdout
         assert len(wanted) > 5 and wanted <= set(re.findall(r"--[a-z-]+", offered))
 
 

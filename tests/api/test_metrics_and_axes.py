@@ -11,7 +11,9 @@ import fedsweep
 from fedsweep import InputError
 from fedsweep.runner.cluster import connected
 from fedsweep.sweep.analysis.measures import Measures
-from tests.support import TINY, cli, mlflow_runs, shapley_by_orders
+from tests.support import TINY, cli_in_process, mlflow_runs, shapley_by_orders
+
+pytestmark = pytest.mark.shared_ray
 
 
 def sweep(folder, label, report=True, **changes):
@@ -107,7 +109,7 @@ def test_a_payout_chooses_by_an_axis(folders):
     with pytest.raises(InputError, match=r"--where training.lr=1e-05, training.lr=0.01\n"):
         fedsweep.payout(rare, 100, seed=0)
     where = "--where", "training.lr=1e-2", "--where", "training.class_weights=balanced"
-    result = cli("payout", rare, "--budget", 100, "--seed", 1, *where, "--json")
+    result = cli_in_process("payout", rare, "--budget", 100, "--seed", 1, *where, "--json")
     wanted = fedsweep.export(rare, "runs").filter(
         **{"training.lr": 0.01, "training.class_weights": "balanced", "seed": 1}
     )

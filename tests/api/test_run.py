@@ -177,6 +177,7 @@ def test_ui_serves_the_runs_and_stops(sweep):
     assert len(found["runs"]) == 3 and ui.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_local_sweep_contacts_only_loopback(tmp_path):
     script = 'ip link set lo up && strace -f --seccomp-bpf -e connect,bind,sendto -o trace "$@"'
     command = [
@@ -195,6 +196,7 @@ def test_a_local_sweep_contacts_only_loopback(tmp_path):
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_a_run_plans_once_and_checks_each_result_file_once(sweep, monkeypatch):
     next(sweep.glob("shards/*")).unlink()
     checksum, shards, hashed, planned = record_module._checksum, driver.shards, [], []
@@ -206,6 +208,7 @@ def test_a_run_plans_once_and_checks_each_result_file_once(sweep, monkeypatch):
     assert len(hashed) == len(files(sweep)) + 1  # The new file is hashed for its name, too.
 
 
+@pytest.mark.slow
 def test_a_co_author_widens_a_folder_without_its_config(tmp_path):
     (tmp_path / "theirs").mkdir()
     fedsweep.run(

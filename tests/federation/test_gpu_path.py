@@ -109,12 +109,17 @@ def test_a_real_card_passes_it():
 @pytest.mark.parametrize("name", ["Attention", "Recurrent"])
 def test_attention_and_an_rnn_train_on_a_real_card_and_repeat(name):
     model = f"tests.training.test_custom:{name}"
-    spec = replace(BASE, training=Training(model, batch_size=1 if name == "Recurrent" else 16))
+    spec = replace(BASE, training=Training(model, "sgd", 0.01, 1 if name == "Recurrent" else 16))
     first, again = (
         engine(model, hardware=Hardware(torch.device("cuda"), 2**31)).run([spec])[0] for _ in "12"
     )
     assert len(first.games) == spec.rounds
-    assert name == "Attention" or torch.equal(first.model, again.model)
+    on_cpu = engine(model).run([spec])[0].model
+    learnt = (on_cpu - engine(model).start(spec).model).norm()
+    assert (first.model.cpu() - on_cpu).norm() < 0.05 * learnt
+    # A GPU's attention kernels may add in another order each time, so they repeat only closely.
+    tolerance = 1e-3 if name == "Attention" else 0
+    assert (first.model - again.model).norm().cpu() <= tolerance * learnt
 
 
 def test_cudnn_is_deterministic_while_fedsweep_computes(monkeypatch):

@@ -20,7 +20,7 @@ from tests.flower.test_wrapper import (
     run_legacy,
     task_identity,  # noqa: F401
 )
-from tests.support import ROOT, cli, mlflow_runs, store
+from tests.support import ROOT, cli_in_process, mlflow_runs, store
 
 
 def by_name(folder, **options):
@@ -32,6 +32,7 @@ def ended(folder):
     return [each["ended"] for each in fedsweep.status(folder)["recordings"]]
 
 
+@pytest.mark.slow
 def test_replicates_are_pooled_by_name_in_whatever_order_clients_joined(tmp_path):
     late = {(1, "007"): "absent", (1, "<b>Oslo</b>"): "absent"}
     for folder, events in ("first", {}), ("second", late):
@@ -79,7 +80,7 @@ def test_node_ids_are_named_afterwards(tmp_path):
         with pytest.raises(InputError, match=cause):
             fedsweep.rename(tmp_path, names)
     for _ in range(2):
-        result = cli("rename", tmp_path, "11=Oslo", "12=Bergen", "21=Oslo", "22=Bergen")
+        result = cli_in_process("rename", tmp_path, "11=Oslo", "12=Bergen", "21=Oslo", "22=Bergen")
         assert result.stdout == "The clients are now Oslo, Bergen.\n"
     recorded(11)
     assert by_name(tmp_path) == pytest.approx({"Oslo": before["11"], "Bergen": before["12"]})
@@ -106,7 +107,7 @@ def test_it_shows_whether_a_federation_ended(tmp_path):
         run(record(new(), tmp_path, evaluate), Breaks())
     assert ended(tmp_path) == [False] and fedsweep.status(tmp_path)["runs"]["done"] == 1
     assert "has not ended" in fedsweep.payout(tmp_path, 100)["warnings"][1]
-    assert "2 rounds, not ended" in cli("status", tmp_path).stdout
+    assert "2 rounds, not ended" in cli_in_process("status", tmp_path).stdout
     run(record(new(), tmp_path, evaluate, append=True))
     run_legacy(record(old(), tmp_path, evaluate_legacy, append=True))
     assert (

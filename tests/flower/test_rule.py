@@ -179,6 +179,7 @@ def test_a_sweep_runs_flowers_classes_and_the_users_own(tmp_path, monkeypatch):
     assert values["value"].sum() > 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy",
     [
@@ -199,6 +200,7 @@ def test_clients_that_are_not_sampled_are_no_players(strategy, tmp_path):
     assert ["samples" in run.spec.settings["strategy"] for run in runs] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_hundred_clients_with_a_few_in_each_round_get_exact_games(tmp_path):
     config = TINY | {"datasets": {"digits": {"clients": 100, "rounds": 3}}, "seeds": 1}
     config |= {"strategies": ["Krum", "flwr.serverapp.strategy:FedAvg"], "participation": 0.04}

@@ -110,6 +110,7 @@ def test_pairing_solves_games_of_second_order_exactly(method, players):
     assert estimate.stderr.max() < 1e-7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("budget", [None, 100, 256, 480])
 def test_intervals_cover_in_real_round_games(round_games, method, budget):
@@ -124,6 +125,7 @@ def test_intervals_cover_in_real_round_games(round_games, method, budget):
     assert np.mean(covered) >= 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(
     ("players", "budget"), [(7, None), (7, 100), (20, None), (20, 512), (50, 1024), (200, 1024)]

@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 
 import fedsweep
 from fedsweep import InputError
-from tests.support import cli, partners, store
+from tests.support import cli_in_process, partners, store
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +38,9 @@ def test_from_files_to_a_statement_that_finance_accepts():
     )
     terms = "--budget", "999.99", "--base-fee", 100, "--currency", "eur", "--period", "2026 <Q4>"
     found = json.loads(
-        cli("value", "all.csv", "--by", "region", "--label", "ill", *terms, "--json").stdout
+        cli_in_process(
+            "value", "all.csv", "--by", "region", "--label", "ill", *terms, "--json"
+        ).stdout
     )
     assert (found["method"], found["settled"], found["currency"]) == ("rows", True, "EUR")
     assert sum(Decimal(str(party["amount"])) for party in found["clients"]) == Decimal("999.99")
@@ -63,7 +65,7 @@ def test_from_files_to_a_statement_that_finance_accepts():
         and "Of EUR 999.99" in page
         and "not picked by its outcome" in page
     )
-    assert cli("verify", folder).returncode == 0
+    assert cli_in_process("verify", folder).returncode == 0
     stated = json.loads((folder / "statement.json").read_text())
     for key, other in ("base_fee", 90), ("currency", "USD"), ("period", "2027"):
         (folder / "statement.json").write_text(json.dumps(stated | {key: other}))
@@ -141,6 +143,7 @@ def test_non_linear_features_are_used_only_where_they_help():
     assert np.abs(shares(found) - 1 / 3).max() < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", ["npz", "flat", "folders"])
 def test_images_are_paid_near_their_numbers_and_shuffled_ones_nothing(saved):
     digits, files = load_digits(), []

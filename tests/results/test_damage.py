@@ -1,6 +1,5 @@
 """Damage anywhere gives an error or the right answer, and never another answer."""
 
-import contextlib
 import json
 import random
 import shutil
@@ -16,6 +15,8 @@ from fedsweep.runner.configs import read_study
 from fedsweep.runner.shards import Shard
 from tests.support import store, write_config
 
+pytestmark = pytest.mark.shared_ray
+
 RELEASED = Path(__file__).with_name("cfb244e")
 
 
@@ -23,6 +24,7 @@ def flipped(content, place, bit=0):
     return content[:place] + bytes([content[place] ^ 1 << bit]) + content[place + 1 :]
 
 
+@pytest.mark.slow
 def test_every_byte_of_the_plan_is_checked(tmp_path):
     path = store(tmp_path, [{"values": [[0.3, 0.1]], "seed": s} for s in range(3)]) / "plan.parquet"
     content, record = path.read_bytes(), Record.open(tmp_path)
@@ -38,10 +40,16 @@ def test_the_conventions_in_sweep_json_are_checked(tmp_path):
     record.write_plan(manifest, record.plan())
     path, wanted = tmp_path / "sweep.json", fedsweep.export(tmp_path, "contributions")
     content = path.read_bytes()
+    refused = []
     for place in range(len(content)):
         path.write_bytes(flipped(content, place))
-        with contextlib.suppress(InputError):
+        try:
             assert fedsweep.export(tmp_path, "contributions").equals(wanted)
+        except InputError:
+            refused.append(place)
+    # Damage to the halting round is refused, while a label such as the folder's path may change.
+    assert content.index(b'"halting_round": 1') + len(b'"halting_round": ') in refused
+    assert len(refused) < len(content)
 
 
 def test_rerun_does_not_take_a_damaged_label_from_sweep_json(tmp_path):

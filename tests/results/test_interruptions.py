@@ -51,6 +51,7 @@ def visible(folder):
     return {path.relative_to(folder): content for path, content in files if path.name[0] != "."}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(28, "No space left on device")])
 def test_a_report_is_the_old_one_or_the_new_one(tmp_path, monkeypatch, error):
     monkeypatch.setattr(Page, "figure", lambda *args: None)  # Drawing them would take minutes.
@@ -116,6 +117,7 @@ def test_a_logger_that_dies_is_not_taken_to_have_finished(tmp_path):
     assert logger.error is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shell",
     ['"$@" 2>&1 | head -1; exit ${PIPESTATUS[0]}', '"$@" >&-', 'PYTHONIOENCODING=cp1252 "$@"'],

@@ -16,7 +16,7 @@ from fedsweep.results import outputs
 from fedsweep.results.outputs import write_outputs
 from tests.flower.test_wrapper import evaluate, new
 from tests.support import (
-    cli,
+    cli_in_process,
     contents,
     free_port,
     mlflow_runs,
@@ -25,6 +25,8 @@ from tests.support import (
     store,
     write_config,
 )
+
+pytestmark = pytest.mark.shared_ray
 
 RUNS = [{"values": [[0.3, 0.1]]}]
 
@@ -68,6 +70,7 @@ def test_no_study_starts_among_files_whose_names_it_needs(name, tmp_path):
         assert contents(out) == {out / name: b"mine"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["index.html", "figures/client_shares.pdf", "tables/shares.csv"])
 def test_a_report_is_refused_whole_if_one_name_is_taken(name, reported, tmp_path):
     mine(tmp_path / name)
@@ -90,7 +93,7 @@ def test_a_report_replaces_only_its_own_files(reported, tmp_path):
 
     mine(folder / "report" / "index.html")
     before = contents(folder)
-    result = cli("report", folder)
+    result = cli_in_process("report", folder)
     assert result.returncode == 2 and "has been changed since" in result.stderr
     assert contents(folder) == before
 

@@ -12,6 +12,8 @@ from fedsweep.results.files import write_atomically
 from fedsweep.results.record import Record
 from tests.support import additive, cli, store
 
+pytestmark = pytest.mark.slow
+
 (GAME,) = additive([[0.3, 0.1]])
 
 

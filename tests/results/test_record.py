@@ -11,7 +11,9 @@ from fedsweep import InputError
 from fedsweep.games.rounds import RoundGame
 from fedsweep.results.federations import read_runs
 from fedsweep.results.record import Record
-from tests.support import additive, cli, shapley_by_orders, store
+from tests.support import additive, cli_in_process, shapley_by_orders, store
+
+pytestmark = pytest.mark.shared_ray
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 
@@ -30,7 +32,7 @@ def test_format_1_opens_whole(tmp_path):
         1.89,
         57.81,
     ]
-    result = cli("rerun", folder, "--no-report")
+    result = cli_in_process("rerun", folder, "--no-report")
     assert result.returncode == 0 and "4 runs, 0 to do" in result.stderr
 
 

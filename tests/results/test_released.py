@@ -14,7 +14,9 @@ from polars.testing import assert_frame_equal
 
 import fedsweep
 from fedsweep.results.record import Record
-from tests.support import cli
+from tests.support import cli_in_process
+
+pytestmark = pytest.mark.shared_ray
 
 RELEASED = Path(__file__).with_name("cfb244e")
 ANSWERS = RELEASED / "answers"
@@ -54,7 +56,7 @@ def test_it_opens_with_the_same_numbers(name, tmp_path):
 def test_its_config_finds_every_run_done(name, tmp_path):
     folder = copy(name, tmp_path)
     command = ["tune"] if name == "tuned" else ["run", "--no-report"]
-    result = cli(*command, folder / "sweep.yaml", "--out", folder)
+    result = cli_in_process(*command, folder / "sweep.yaml", "--out", folder)
     assert result.returncode == 0, result.stderr
     assert ("0 of 1 strategies to do" if name == "tuned" else "runs, 0 to do") in result.stderr
     assert results(folder) == results(RELEASED / name)
@@ -81,9 +83,9 @@ def test_a_table_that_was_misread_starts_afresh_and_says_why(tmp_path, monkeypat
     with pytest.raises(fedsweep.InputError, match=r"counted starts afresh.*\n.*left out 'patient'"):
         fedsweep.rerun(folder)
     command = "run", folder / "sweep.yaml", "--out", folder, "--no-report"
-    said = cli(*command).stderr
+    said = cli_in_process(*command).stderr
     assert "2 runs, 1 to do" in said and "clean starts" not in said
     assert "counted starts afresh, because this version of fedsweep reads it differently" in said
     assert results(folder).items() > results(RELEASED / "tables").items()
     as_before = "datasets.counted.table.keep_columns=patient"
-    assert "2 runs, 0 to do" in cli(*command, "--set", as_before).stderr
+    assert "2 runs, 0 to do" in cli_in_process(*command, "--set", as_before).stderr

@@ -14,7 +14,9 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import fedsweep
-from tests.support import cli, mlflow_runs, saved_text
+from tests.support import cli_in_process, mlflow_runs, saved_text
+
+pytestmark = pytest.mark.shared_ray
 
 RELEASED = Path(__file__).with_name("1a37857")
 CHOSEN = {
@@ -58,7 +60,7 @@ def test_it_opens_with_the_same_numbers(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["named", "absent", "vertical", "value"])
 def test_every_run_is_found_done(name, tmp_path):
-    result = cli("rerun", folder := copy(name, tmp_path), "--no-report")
+    result = cli_in_process("rerun", folder := copy(name, tmp_path), "--no-report")
     assert result.returncode == 0 and "runs, 0 to do" in result.stderr, result.stderr
     assert json.loads((folder / "sweep.json").read_text())["format"] == 3
     assert not CELLS.search((folder / "sweep.json").read_text())
@@ -75,6 +77,7 @@ def test_the_partner_that_value_left_unpaid_stays_so(tmp_path):
     assert amounts(fedsweep.payout(folder, 10_000)) == amounts(by_value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["named", "vertical"])
 def test_its_quoted_cells_reach_nothing_new(name, tmp_path):
     folder = copy(name, tmp_path)

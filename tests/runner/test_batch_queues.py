@@ -14,6 +14,8 @@ import fedsweep
 from fedsweep.runner.cluster import connected, private_environment
 from tests.support import FRESH_FEDSWEEP, FRESH_PYTHON, ROOT, cli, store, wait_until, write_config
 
+pytestmark = pytest.mark.slow
+
 psutil = pytest.importorskip("psutil")  # Ray's own copy.
 STUCK = """#!/bin/sh
 echo $$ > pid

@@ -72,6 +72,7 @@ def head(tmp_path_factory):
         AuthenticationTokenLoader.instance().reset_cache()
 
 
+@pytest.mark.slow
 def test_the_head_of_cluster_yaml_knows_its_workers_before_any_starts(head):
     bootstrap = head / "ray_bootstrap_config.yaml"
     bootstrap.write_text(yaml.safe_dump(yaml.safe_load((ROOT / "cluster.yaml").read_text())))
@@ -81,6 +82,7 @@ def test_the_head_of_cluster_yaml_knows_its_workers_before_any_starts(head):
         bootstrap.write_text("{}")
 
 
+@pytest.mark.slow
 def test_the_autoscaler_refuses_one_card_and_starts_another(head):
     with pytest.raises(InputError, match=r"\(A100\), which no node has"):
         resource_request(Resources(accelerator="A100"), True, joined=True)

@@ -7,6 +7,7 @@ import sys
 import zipfile
 from unittest.mock import MagicMock, patch
 
+import pytest
 import yaml
 from ray._common.usage import usage_lib
 from ray.autoscaler._private.util import prepare_config, validate_config
@@ -68,6 +69,7 @@ def test_no_head_reports_that_usage_statistics_are_off(tmp_path):
         assert usage_lib._usage_stats_report_url() == ""
 
 
+@pytest.mark.slow
 def test_nodes_follow_the_pins_and_take_a_rebuilt_wheel(tmp_path):
     """The real commands, on toy packages."""
     offered = [("torch", "2.10.0"), ("torchvision", "0.25.0"), ("polars", "1.0"), ("polars", "2.0")]

@@ -28,6 +28,8 @@ from tests.support import (
 )
 from tests.tracking.test_sync import mlflow_server
 
+pytestmark = pytest.mark.slow
+
 ON_A_GPU = "resources.gpus_per_task=0.25", "resources.accelerator=V100"
 
 
@@ -128,7 +130,8 @@ def test_a_worker_killed(sweep, undisturbed):
     sweep.order("die once")
     result = sweep.run(*ON_A_GPU)
     assert result.returncode == 0 and "WorkerCrashedError" in result.stderr
-    assert "asked for a GPU, but PyTorch finds none" in result.stderr or torch.cuda.is_available()
+    fell_back = "asked for a GPU, but PyTorch finds none" in result.stderr
+    assert fell_back == (not torch.cuda.is_available())
     assert [log.read_text() for log in sweep.out.glob("logs/*")] == ["last words\n"]
     sweep.check(undisturbed)
 

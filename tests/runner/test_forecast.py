@@ -48,6 +48,7 @@ def test_it_tries_each_kind_of_node_and_keeps_nothing(loopback, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} <= {"slow.py", "sweep.yaml", "__pycache__"}
 
 
+@pytest.mark.slow
 def test_a_vertical_study(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "results/cfb244e/vertical", tmp_path / "v")
     result = cli("check", tmp_path / "v" / "sweep.yaml")

@@ -9,7 +9,9 @@ import pytest
 import fedsweep
 from fedsweep.results.earlier import without_cells
 from fedsweep.tables import notices
-from tests.support import cli, partners, saved_text, write_config
+from tests.support import cli_in_process, partners, saved_text, write_config
+
+pytestmark = pytest.mark.shared_ray
 
 PLANTED = re.compile(r"(?i)zebra|987654|on line \d|in row \d")
 """Every planted cell matches this, and so does the place of any row."""
@@ -54,14 +56,17 @@ def assert_clean(folder, result):
     return {path.name for path in files}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["--positive", "yes"]])
 def test_value_and_all_that_is_made_of_its_folder(more, tmp_path):
     files = [write(tmp_path / name / "data.csv", planted(name)) for name in "abc"]
     out = tmp_path / "out"
     options = "--label", "ill", "--budget", 100, "--max-replicates", 2, "--out", out
     options += ("--method", "rows" if more else "retrain")
-    assert "9.877e+07" in cli("value", *files, *options, *more).stderr and not out.exists()
-    result = cli("value", *files, *options, *more, "--keep-columns", "income,mixed")
+    assert (
+        "9.877e+07" in cli_in_process("value", *files, *options, *more).stderr and not out.exists()
+    )
+    result = cli_in_process("value", *files, *options, *more, "--keep-columns", "income,mixed")
     assert "zebra illness" in result.stderr and "b/data.csv: skipped" in result.stderr
     assert not PLANTED.search(json.dumps(fedsweep.payout(out, 50)))
     if not more:
@@ -88,7 +93,7 @@ def test_a_vertical_payout(label, tmp_path):
         {"positive": "yes"} if label == "ill" else {}
     )
     (tmp_path / "pay.yaml").write_text(json.dumps(config))
-    result = cli("vertical", tmp_path / "pay.yaml", "--out", tmp_path / "out")
+    result = cli_in_process("vertical", tmp_path / "pay.yaml", "--out", tmp_path / "out")
     assert "statement.html" in assert_clean(tmp_path / "out", result)
     saved = json.loads(next(tmp_path.glob("out/*/statement.json")).read_text())
     assert "own/data.csv" in saved["unmatched"]
@@ -102,7 +107,7 @@ def test_a_vertical_study(tmp_path):
     datasets = {"patients": {"path": "data.csv", "label": "ill"}}
     config = {"kind": "vertical", "datasets": datasets, "parties": 2, "seeds": 1, "repeats": 2}
     (tmp_path / "study.yaml").write_text(json.dumps(config))
-    result = cli("run", tmp_path / "study.yaml", "--out", tmp_path / "out")
+    result = cli_in_process("run", tmp_path / "study.yaml", "--out", tmp_path / "out")
     assert {"mlflow.db", "index.html"} <= assert_clean(tmp_path / "out", result)
 
 
@@ -115,7 +120,7 @@ def test_a_dealt_table_whose_path_is_an_axis(tmp_path):
         strategies="FedAvg",
         seeds=1,
     )
-    result = cli("run", config, "--out", tmp_path / "out", "--no-report")
+    result = cli_in_process("run", config, "--out", tmp_path / "out", "--no-report")
     with pytest.raises(fedsweep.InputError, match=r"datasets\.patients\.path=a\.csv"):
         fedsweep.payout(tmp_path / "out", 10)
     for given in ("b.csv", paths[1]):

@@ -20,7 +20,7 @@ from fedsweep.statements.statement import Statement
 from fedsweep.statements.terms import Terms
 from fedsweep.statements.text import as_text
 from fedsweep.statements.valuation import AMOUNT, SHARE, Explanation, Valuation
-from tests.support import ROOT, additive, cli, partners, store
+from tests.support import ROOT, additive, cli, cli_in_process, partners, store
 
 RELEASED = {
     f"{path.relative_to(ROOT / 'tests' / 'results').parts[0]} {path.parents[1].name}": path.parent
@@ -66,7 +66,7 @@ def statements(tmp_path_factory):
         paid[method] = fedsweep.payout(folder / method, 100)
     found = {name: Path(statement["statement"]).parent for name, statement in paid.items()}
     partners(rows=500)["a"].write_csv(folder / "table.csv")
-    result = cli(
+    result = cli_in_process(
         *("vertical", folder / "table.csv", "--label", "ill", "--active", "age", "--repeats", 4),
         *("--party", "<lab>=blood_level", "--party", "ward=ward", "--budget", 500, "--retrain"),
         *("--out", folder / "vertical", "--json"),
@@ -216,7 +216,7 @@ def test_the_opening_sentence_is_checked(statements, tmp_path):
     assert text.index("Of 1,234.56, ") < text.index("<svg") < text.index("Conventions")
     assert text.count("<svg") == len(NAMES) and "<b>007" not in text
     page.write_text(text.replace("Of 1,234.56, ", "Of 9,234.56, "))
-    result = cli("verify", folder)
+    result = cli_in_process("verify", folder)
     assert result.returncode == 1 and "says 'Of 9,234.56" in result.stdout
 
 
@@ -226,7 +226,7 @@ def test_a_lost_file_or_folder(statements, tmp_path):
     assert "utilities.csv" in differences(folder)
     (folder / "statement.json").write_text("[")
     assert "cannot be computed again" in differences(folder)
-    assert cli("verify", tmp_path / "nothing").returncode == 2
+    assert cli_in_process("verify", tmp_path / "nothing").returncode == 2
     assert len(fedsweep.verify(statements["plain"].parents[1])["statements"]) == 3
 
 

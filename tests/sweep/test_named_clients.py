@@ -11,6 +11,8 @@ from fedsweep.runner.configs import read_study
 from fedsweep.tables.encoding import Column
 from tests.support import TINY, mlflow_runs, partners
 
+pytestmark = pytest.mark.shared_ray
+
 
 def study(folder, clients=("a.csv", "b.csv", "c.csv"), more=None, **keys):
     clients = [str(folder / file) for file in clients] if isinstance(clients, tuple) else clients

@@ -64,6 +64,7 @@ def test_a_nested_strategy_reaches_the_workers(loopback, tmp_path):
     assert result.returncode == 0 and "1 of 1 runs done" in result.stdout, result.stderr
 
 
+@pytest.mark.slow
 def test_an_exception_shows_their_line_and_their_prints_are_kept(tmp_path):
     (tmp_path / "mine.py").write_text(MODEL.format(batch=17))
     training = {"model": "mine:Net", "batch_size": 17}
@@ -80,6 +81,7 @@ def test_an_exception_shows_their_line_and_their_prints_are_kept(tmp_path):
     assert checked.returncode == 1 and line in checked.stderr
 
 
+@pytest.mark.slow
 def test_so_does_one_in_a_search(tmp_path):
     (tmp_path / "mine.py").write_text(MODEL.format(batch=17))
     search = {"samples": 2, "training": {"batch_size": {"choice": [17]}}}

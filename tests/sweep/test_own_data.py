@@ -51,6 +51,7 @@ def executor_of(study, number):
     return FederationExecutor([run.spec], study.data_for(run.group), 0)
 
 
+@pytest.mark.slow
 def test_token_ids_reach_an_embedding_and_each_seed_draws_its_writers(tmp_path):
     dataset = {
         "loader": {"name": "mine:tokens", "writers": 300, "top": 4},
@@ -176,6 +177,7 @@ def test_a_table_with_no_usable_column_says_what_became_of_each(tmp_path):
         study_of(tmp_path, dataset | {"clients": 2, "ignore": "site"}).identified()
 
 
+@pytest.mark.slow
 def test_the_manuals_hugging_face_example(tmp_path):
     datasets = pytest.importorskip("datasets")
     from PIL import Image

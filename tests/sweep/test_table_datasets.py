@@ -10,6 +10,8 @@ from fedsweep.data.holdout import hold_out
 from fedsweep.sweep.dataset_config import DatasetConfig
 from fedsweep.sweep.datasets import DatasetSources
 
+pytestmark = pytest.mark.shared_ray
+
 
 @pytest.fixture
 def wine():

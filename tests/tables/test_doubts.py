@@ -67,6 +67,7 @@ def notes(data):
     return " ".join(notice.text for notice in data.tables[0].log.notices)
 
 
+@pytest.mark.slow
 def test_honest_tables_of_every_kind_keep_their_rows(tmp_path):
     for seed in range(500, 532):
         frame = honest_table(seed)
@@ -153,6 +154,7 @@ def test_a_household_keeps_its_members_together_and_a_group_may_be_several_colum
     assert read(**split, use={"group": "x,y"}).groups.max() + 1 == 120
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("column", "code"),
     [

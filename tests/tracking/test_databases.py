@@ -47,6 +47,7 @@ def postgres():
             subprocess.run([*control, "-m", "immediate", "stop"], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 def test_four_processes_sync_into_one_new_database(tmp_path, request, monkeypatch, kind):
     monkeypatch.setenv("PGPASSWORD", "secret")
@@ -79,6 +80,7 @@ def overtaken(turn, ours, theirs):
     return next(turns) > turn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", ["new", "deleted"])
 def test_a_sync_outlasts_another_of_the_same_sweep_at_any_moment(tmp_path, experiment):
     ours = store(tmp_path / "ours", [{"values": VALUES}], name="both")
@@ -101,6 +103,7 @@ def test_a_sync_outlasts_another_of_the_same_sweep_at_any_moment(tmp_path, exper
     assert turn > 10
 
 
+@pytest.mark.slow
 def test_the_advice_for_a_postgres_password_works(postgres, tmp_path):
     for uri in (postgres.replace("me@", "me:secret@"), postgres + "?password=secret"):
         with pytest.raises(InputError, match=r"set PGPASSWORD, or put it in ~/\.pgpass") as error:

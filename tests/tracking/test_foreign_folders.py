@@ -79,6 +79,7 @@ def listener():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_python_files_in_it_are_not_run(copy, tmp_path):
     for module in ("mlflow", "uvicorn", "polars", "typer"):
         (copy / f"{module}.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
@@ -86,6 +87,7 @@ def test_python_files_in_it_are_not_run(copy, tmp_path):
     assert link.startswith("http://127.0.0.1:") and not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_an_address_in_it_is_not_called(copy, capsys):
     (copy / "mlflow.db").unlink()
     with listener() as (uri, logins):
@@ -121,6 +123,7 @@ def test_sync_logs_in_only_where_the_user_has_chosen(copy, tmp_path, monkeypatch
     assert [bool(each) for each in logins] == [False, True, True]
 
 
+@pytest.mark.slow
 def test_a_server_that_was_not_chosen_gets_the_runs_but_no_say_in_local_paths(copy, tmp_path):
     uri = f"http://127.0.0.1:{(port := free_port())}"
     name_address(copy, uri)
@@ -198,6 +201,7 @@ def test_a_report_elsewhere_deletes_nothing_and_leaves_the_folder_alone(copy, tm
     assert contents(copy) == before
 
 
+@pytest.mark.slow
 def test_a_read_only_folder(copy, tmp_path):
     script = 'mount --bind -o ro "$0" "$0" && exec "$@"'
     there = [*unshared("-m"), script, copy, *FRESH_FEDSWEEP]
@@ -214,6 +218,7 @@ def test_a_read_only_folder(copy, tmp_path):
     assert "/experiments/1/" in link and "read-only" in said and "behind" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config_folder", ["project", "project/out/inputs"])
 def test_rerun_finds_a_config_that_moved_with_the_sweep(tmp_path, config_folder):
     (home := tmp_path / config_folder).mkdir(parents=True)

@@ -105,6 +105,7 @@ def test_an_earlier_schema_is_upgraded_with_what_the_user_added(tmp_path):
     ).fetchone() == (4,)
 
 
+@pytest.mark.slow
 def test_a_server_gets_calls_in_parallel_and_its_rate_limit_is_honoured(tmp_path):
     port, lock, seen = free_port(), threading.Lock(), {"open": 0, "most": 0, "refused": []}
 
@@ -155,6 +156,7 @@ def test_a_server_gets_calls_in_parallel_and_its_rate_limit_is_honoured(tmp_path
     assert all(later - earlier >= 1 for earlier, later in pairwise(times))
 
 
+@pytest.mark.slow
 def test_one_ctrl_c_ends_the_ui_while_a_browser_is_connected(tmp_path):
     terminal, own = pty.openpty()
     command = [

@@ -211,6 +211,7 @@ def test_an_ordinary_table_raises_no_alarm(pay):
     assert not said(pay(), ALARMS)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not TABULAR.exists(), reason="the UCI tables are not beside the project")
 def test_the_uci_tables_raise_no_alarm():
     paths = [*TABULAR.rglob("*.csv"), *TABULAR.glob("*.data")]

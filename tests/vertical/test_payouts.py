@@ -126,6 +126,7 @@ def test_columns_that_give_the_label_away_together_stop_the_payout(pay, customer
     assert pay(table, keep_columns="dice", **settings).parties["spy"].share == 1
 
 
+@pytest.mark.slow
 def test_noise_alone_is_hardly_ever_paid(pay):
     statements = []
     for seed in range(40):

@@ -18,7 +18,9 @@ import fedsweep
 from fedsweep import InputError
 from fedsweep.games.money import budget_moved
 from fedsweep.runner.cluster import connected
-from tests.support import FEDSWEEP, cli, partners, shapley_by_orders, wait_until
+from tests.support import FEDSWEEP, cli, cli_in_process, partners, shapley_by_orders, wait_until
+
+pytestmark = pytest.mark.shared_ray
 
 
 def files(folder, frames):
@@ -40,7 +42,7 @@ def test_from_files_to_a_statement_that_holds(tmp_path):
     frames = partners()
     frames["c"] = frames["c"].with_columns(pl.col("blood_level").shuffle(0))
     options = "--label", "ill", "--budget", "999.99", "--within", 0.02, "--json", "--metric", "auc"
-    result = cli("value", *files(tmp_path, frames), *options, cwd=tmp_path)
+    result = cli_in_process("value", *files(tmp_path, frames), *options, cwd=tmp_path)
     found = json.loads(result.stdout)
     assert "Only retraining can pay on AUC" in result.stderr and "take about" in result.stderr
     assert "Chose to score by AUC" in result.stderr and "After 8 replicates" in result.stderr
@@ -57,18 +59,19 @@ def test_from_files_to_a_statement_that_holds(tmp_path):
     assert mean[0] == 0.5 and len(games) == 8 * found["replicates"]
     assert shares(found) == pytest.approx(shapley_by_orders(mean) / (mean[7] - 0.5))
     assert (parties["a"]["alone"], parties["a"]["without"]) == pytest.approx((mean[1], mean[6]))
-    assert cli("verify", found["statement"]).returncode == 0
+    assert cli_in_process("verify", found["statement"]).returncode == 0
 
     # Its folder is a sweep's, and the order of the files decides nothing.
     paid = fedsweep.payout(found["folder"], "999.99")["clients"]
     assert [client["amount"] for client in paid] == [p["amount"] for p in parties.values()]
-    again = cli("value", *files(tmp_path, frames)[::-1], *options, cwd=tmp_path)
+    again = cli_in_process("value", *files(tmp_path, frames)[::-1], *options, cwd=tmp_path)
     assert json.loads(again.stdout) == found and "Training" not in again.stderr
     assert (
         "has the largest share" in fedsweep.report(found["folder"], out=tmp_path / "r")["summary"]
     )
 
 
+@pytest.mark.slow
 def test_an_interrupted_valuation_resumes_to_the_same_answer(tmp_path):
     given = [*map(str, files(tmp_path, partners())), "--label", "ill", "--json"]
     given += ["--within", "0.0001", "--max-replicates", "60", "--method", "retrain"]
@@ -84,6 +87,7 @@ def test_an_interrupted_valuation_resumes_to_the_same_answer(tmp_path):
     assert not whole["settled"] and said(whole, "Could not bring every share's luck within ±0.01%")
 
 
+@pytest.mark.slow
 def test_what_it_warns_of(tmp_path):
     def value(name, frames, replicates=4, **options):
         given = files(tmp_path / name, frames)
@@ -189,10 +193,11 @@ def test_bad_input_is_refused_before_anything_is_written(options, cause, tmp_pat
 
 
 def test_one_file_needs_a_column_of_partners(tmp_path):
-    result = cli("value", *files(tmp_path, partners("a")), "--label", "ill")
+    result = cli_in_process("value", *files(tmp_path, partners("a")), "--label", "ill")
     assert result.returncode == 2 and "--by COL" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_hospitals_agree_with_logistic_regression_and_between_seeds(shared, tmp_path):
     paths = sorted((shared / "data" / "tabular" / "hospitals").glob("*.csv"))
     options = {

@@ -74,6 +74,7 @@ def test_guessing_membership_from_exact_sums_always_succeeds():
     assert membership_accuracy("none", distance, 20) == 1
 
 
+@pytest.mark.slow
 def test_the_best_guess_of_membership_does_no_better_than_the_sheet_says():
     """This is the likelihood-ratio test, which no attack beats. The sheet's limit is 69%."""
 

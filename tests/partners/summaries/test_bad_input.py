@@ -108,6 +108,7 @@ def test_an_impossible_summary_is_refused_by_name_and_field(frames, privacy, cha
         fedsweep.value(files)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_honest_summaries_of_tiny_tables_are_never_refused(kind):
     frames, options = tables_with(kind)
@@ -185,6 +186,7 @@ def refusal(action, *files):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_fuzzed_dictionaries(kind):
     rng, (frames, options) = random.Random(kind), tables_with(kind, rows=100, names="a")
@@ -205,6 +207,7 @@ def test_fuzzed_dictionaries(kind):
     assert refused > ROUNDS / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("privacy", [{}, "none"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_fuzzed_summaries(kind, privacy):

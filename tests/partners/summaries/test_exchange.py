@@ -24,7 +24,7 @@ from tests.partners.summaries.support import (
     summarised,
     tables_with,
 )
-from tests.support import FRESH_PYTHON, ROOT, cli, saved_text
+from tests.support import FRESH_PYTHON, ROOT, cli, cli_in_process, saved_text
 
 pytestmark = pytest.mark.usefixtures("own_folder_and_ledger")
 HOSPITAL_LABEL = {"label": "target", "positive": "1,2,3,4", "ignore": "slope,ca,thal"}
@@ -54,6 +54,7 @@ def test_summaries_pay_as_the_files_do(kind, privacy):
     assert fedsweep.verify(found["statement"], summaries=files)["holds"]
 
 
+@pytest.mark.slow
 def test_the_hospitals_by_the_manuals_steps_for_two_quarters(hospitals, tmp_path, monkeypatch):
     manual = (ROOT / "docs" / "summaries.md").read_text()
     commands = re.findall(r"(?m)^fedsweep (.*?)(?: +#.*)?$", manual)
@@ -92,6 +93,7 @@ def test_the_hospitals_by_the_manuals_steps_for_two_quarters(hospitals, tmp_path
     assert len(list(Path("payer/sweeps/value/payouts").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_little_of_the_hospitals_budget_moves(hospitals, seeded_noise):
     pooled = shares(fedsweep.value(hospitals, **HOSPITAL_LABEL))
     # Per-row Shapley values of a logistic regression, from 55,000 retrainings or more.
@@ -159,7 +161,10 @@ def test_the_statement_holds_no_sums_and_the_summaries_check_its_values(
     text = " ".join(saved_text(folder.parents[1]).values())
     numbers = [n for file in files for r in read_summary(file).releases.values() for n in r.values]
     assert len(numbers) > 30 and not [n for n in numbers if len(str(n)) > 6 and str(n) in text]
-    assert fedsweep.verify(folder)["holds"] and cli("verify", folder, *files).returncode == 0
+    assert (
+        fedsweep.verify(folder)["holds"]
+        and cli_in_process("verify", folder, *files).returncode == 0
+    )
     summarised("c", frames["c"][:200])
     (found,) = fedsweep.verify(folder, summaries=files)["statements"]
     assert "the summary of 'c' is not the one" in found["differences"][0]
@@ -175,7 +180,7 @@ def test_a_partner_checks_that_its_own_summary_was_used(files, frames):
     ]
     (found,) = fedsweep.verify(folder, summaries=files[2:])["statements"]
     assert found["differences"] == ["it was made without a summary of 'c'"]
-    result = cli("verify", folder, summarised("a", frames["a"][1:]))
+    result = cli_in_process("verify", folder, summarised("a", frames["a"][1:]))
     assert result.returncode == 1 and "the summary of 'a' is not the one" in result.stdout
 
 

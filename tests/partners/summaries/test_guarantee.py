@@ -24,7 +24,7 @@ from tests.partners.summaries.support import (
     summarised,
     tables_with,
 )
-from tests.support import cli
+from tests.support import cli_in_process
 
 pytestmark = pytest.mark.usefixtures("own_folder_and_ledger")
 
@@ -50,6 +50,7 @@ def test_the_releases_together_meet_the_default_guarantee(kind):
     assert exact_delta(np.sqrt(2 * rho), 5) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delta", [1e-15, 1e-6, 0.1])
 @pytest.mark.parametrize("epsilon", [0.01, 1, 8, 1000])
 def test_every_allowed_guarantee_is_met(epsilon, delta, frames):
@@ -69,7 +70,9 @@ def test_the_noise_is_gaussian_and_cannot_be_seeded():
         draws.append(add_gaussian_noise(np.full(2000, 100.0), 3.0))
     assert not np.isin(*draws).any()
     assert kstest(np.concatenate(draws), norm(100, 3).cdf).pvalue > 1e-9
-    assert "seed" not in cli("summary", "--help").stdout + str(inspect.signature(fedsweep.summary))
+    assert "seed" not in cli_in_process("summary", "--help").stdout + str(
+        inspect.signature(fedsweep.summary)
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,7 +84,7 @@ def test_weaker_privacy_needs_the_partners_consent(frames, privacy):
         summarised("a", frames["a"])
     assert not list(Path().glob("a.[jh]*"))
     command = "summary", "a.csv", "--dictionary", STUDY, "--name", "a", "--accept-weaker-privacy"
-    assert cli(*command).returncode == 0
+    assert cli_in_process(*command).returncode == 0
     sheet = sheet_text("a")
     if isinstance(privacy, str):
         assert sheet.startswith("This summary holds exact sums, and such sums can reveal patients")

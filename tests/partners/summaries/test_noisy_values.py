@@ -57,6 +57,7 @@ def rng():
     return np.random.default_rng(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("sizes", "epsilon"), [((40, 60, 100), 5), ((300, 300, 900), 1)])
 def test_pure_noise_is_not_paid(kind, sizes, epsilon, rng):
@@ -64,6 +65,7 @@ def test_pure_noise_is_not_paid(kind, sizes, epsilon, rng):
     assert sum(model.values.sum() > Z * model.gain_error for model in models) <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_intervals_cover_the_shares_of_partners_from_one_population(kind, rng):
     sizes = np.array([1000, 400, 150])

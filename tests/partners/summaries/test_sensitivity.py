@@ -74,7 +74,7 @@ def summarise(table, monkeypatch, sampler):
     return json.loads(Path(made["summary"]).read_text()), sums
 
 
-@pytest.mark.parametrize("people", [60, 2000])
+@pytest.mark.parametrize("people", [60, pytest.param(2000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_person_moves_each_release_within_its_bound(kind, people, monkeypatch):
     rng = np.random.default_rng([KINDS.index(kind), people])

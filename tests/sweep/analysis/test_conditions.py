@@ -1,6 +1,7 @@
 """A report says what holds in each condition, and claims no more than its numbers show."""
 
 import io
+import re
 from itertools import product
 
 import numpy as np
@@ -14,8 +15,10 @@ from fedsweep.sweep.analysis.measures import Measures
 from fedsweep.sweep.equivalent_strategies import find_equivalent_strategies
 from fedsweep.sweep.report.findings import findings
 from fedsweep.sweep.report.layouts import paper_table
-from tests.support import TINY, cli, engine, store, write_config
+from tests.support import TINY, cli_in_process, engine, store, write_config
 from tests.sweep.report.test_report import report
+
+pytestmark = pytest.mark.shared_ray
 
 
 def two_clients(share, **axes):
@@ -46,7 +49,19 @@ def test_findings_name_the_axis_that_changes_them(uneven):
     assert "By split: 0 of 1 at size, 1 of 1 at label" in summary
     assert "16.0%" not in summary  # Luck's mean describes neither α.
     assert page.index("depend on the aggregation") < page.index("<nav>") < page.index("<img")
-    assert "instead of 5.0%" in summary or "No remedy" in summary
+    assert "No remedy that was tried lowers the budget that a change of strategy moves" in summary
+
+
+def test_the_steadiest_remedy_is_named_with_what_it_saves(tmp_path):
+    moved_by_strategy = {"own": 0.1, "neutral": 0.02}
+    runs = [
+        two_clients(0.3 + moved * (strategy == "B"), seed=seed, strategy=strategy, valuation=rule)
+        for (rule, moved), seed, strategy in product(moved_by_strategy.items(), range(5), "AB")
+    ]
+    summary = report(store(tmp_path, runs))[1]
+    assert re.search(
+        r"neutral valuation.*a change of strategy moves 2\.0%.*instead of 10\.0%", summary
+    )
 
 
 def test_where_chooses_a_part(uneven, tmp_path):
@@ -55,7 +70,7 @@ def test_where_chooses_a_part(uneven, tmp_path):
         "moves 30.0% of" in " ".join(part.split()) and "where alpha is 10; split is label" in part
     )
     seeds = ["--where", "seed=1", "--where", "seed=3", "--where", "strategy=B"]
-    runs = pl.read_csv(io.StringIO(cli("export", uneven, "runs", *seeds).stdout))
+    runs = pl.read_csv(io.StringIO(cli_in_process("export", uneven, "runs", *seeds).stdout))
     assert len(runs) == 16 and set(runs["seed"]) == {1, 3}
     for where, cause in (({"alfa": 1}, "did you mean 'alpha'"), ({"alpha": 5}, "there is 1, 10")):
         with pytest.raises(InputError, match=cause):
@@ -74,7 +89,7 @@ def test_where_chooses_a_part(uneven, tmp_path):
     ],
 )
 def test_a_repeated_option_is_refused(uneven, words, cause):
-    result = cli(words[0], uneven, *words[1:])
+    result = cli_in_process(words[0], uneven, *words[1:])
     assert result.returncode == 2 and cause in result.stderr
 
 
@@ -167,9 +182,9 @@ def test_twins_are_the_strategies_that_play_the_same_games(clients, steps):
 
 def test_twins_are_announced_and_do_not_dilute_an_average(tmp_path):
     config = write_config(tmp_path, strategies=["FedAvg", "FedAvgM", "FedYogi"])
-    printed = " ".join(cli("plan", config).stdout.split())
+    printed = " ".join(cli_in_process("plan", config).stdout.split())
     assert "FedAvgM is the same rule as FedAvg" in printed and "Nothing is repeated" in printed
-    assert cli("run", config, "--out", tmp_path / "out", "--no-report").returncode == 0
+    assert cli_in_process("run", config, "--out", tmp_path / "out", "--no-report").returncode == 0
     whole, part = (
         Measures.of(tmp_path / "out", where=where)
         for where in ({}, {"strategy": ["FedAvg", "FedYogi"]})

@@ -55,6 +55,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [3, 5, 10])
 @pytest.mark.parametrize("kind", KINDS)
 def test_coverage_over_seeds(kind, seeds):
@@ -70,6 +71,7 @@ def test_coverage_over_seeds(kind, seeds):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicates", [3, 8])
 def test_coverage_of_luck(replicates, tmp_path):
     rng, worth, sweeps = np.random.default_rng(0), np.array([0.15, 0.1, 0.05]), 400

@@ -92,6 +92,7 @@ def test_a_bad_measure_is_refused_before_training(body, cause, tmp_path):
     assert result.returncode == 2 and cause in result.stderr and not (tmp_path / "sweeps").exists()
 
 
+@pytest.mark.slow
 def test_the_worked_example_as_written(tmp_path):
     (_, code), (_, config), (_, commands), (_, notebook) = re.findall(
         r"```(\w+)\n(.*?)```", (ROOT / "docs" / "comparing.md").read_text(), re.DOTALL

@@ -11,7 +11,9 @@ from fedsweep.games.coalitions import all_coalitions
 from fedsweep.games.rounds import RoundGame, play
 from fedsweep.runner.configs import read_study
 from fedsweep.sweep.analysis.measures import Measures
-from tests.support import cli, shapley_by_orders, store, write_config
+from tests.support import cli_in_process, shapley_by_orders, store, write_config
+
+pytestmark = pytest.mark.shared_ray
 
 
 def game(accuracy, participants=None):
@@ -38,7 +40,9 @@ def test_by_hand(tmp_path):
     assert values(tmp_path, utility="loss") == pytest.approx([0.3, 0.1])
     assert values(tmp_path, concept="banzhaf") == pytest.approx([0.3 / 2, 0.1 / 2])
     assert values(tmp_path, concept="leave-one-out") == pytest.approx([0.3, 0.1])
-    paid = json.loads(cli("payout", tmp_path, "--budget", 100, "--empty", "omit", "--json").stdout)
+    paid = json.loads(
+        cli_in_process("payout", tmp_path, "--budget", 100, "--empty", "omit", "--json").stdout
+    )
     assert [client["amount"] for client in paid["clients"]] == [75, 25]
     moved = dict(Measures.of(tmp_path).sensitivity["choice", "budget_moved"].rows())
     assert moved["omit"] == pytest.approx(0.75 - 0.7)
@@ -72,6 +76,7 @@ def test_sampled_games_estimate_it_with_honest_errors(tmp_path, method):
     assert (np.abs(errors).ravel() < 1.96 * table["stderr"].to_numpy()).mean() > 0.88
 
 
+@pytest.mark.slow
 def test_a_config_sets_its_reports_conventions_and_no_payouts(tmp_path):
     config, out = write_config(tmp_path, seeds=1), tmp_path / "out"
     plain = fedsweep.run(config, out)

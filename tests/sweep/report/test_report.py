@@ -106,6 +106,7 @@ def test_latex_compiles_alone_and_inside_a_paper(full, tmp_path):
     assert len(tables) >= 8 and b"the end" in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("axes", "options"),
     [
@@ -140,6 +141,7 @@ def test_analysis_scripts(full, script, tmp_path):
     assert len(header) == len(first) > 3
 
 
+@pytest.mark.slow
 def test_any_part_of_a_sweep_can_be_reported(tmp_path):
     rng = np.random.default_rng(0)
     grid = list(product((0, 1), (0, 1), ("A", "B", "FedRandom"), ("own", "neutral")))

@@ -15,7 +15,7 @@ from fedsweep.statements.statement import Statement
 from fedsweep.statements.terms import Terms
 from fedsweep.statements.text import as_text
 from fedsweep.sweep.valuation.stored import gather_evidence
-from tests.support import additive, cli, shapley_by_orders, store
+from tests.support import additive, cli_in_process, shapley_by_orders, store
 
 VALUES = [[0.3, 0.1, 0.0], [0.0, 0.2, -0.1], [0.0, 0.0, 0.03]]
 
@@ -67,7 +67,7 @@ def test_a_studys_equal_shares_leave_out_whoever_took_no_part(tmp_path):
 def test_it_lists_the_federations_and_picks_none(tmp_path):
     axes = [{"dataset": "pilot study"}, {"dataset": "real"}, {"dataset": "real", "seed": 1}]
     store(tmp_path, [{"values": VALUES} | own for own in axes])
-    result = cli("payout", tmp_path, "--budget", 100)
+    result = cli_in_process("payout", tmp_path, "--budget", 100)
     assert result.returncode == 2 and "--dataset 'pilot study', real" in result.stderr
     with pytest.raises(InputError, match=r"with:\n  --seed 0, 1$"):
         fedsweep.payout(tmp_path, 100, dataset="real")
@@ -117,7 +117,9 @@ def test_a_runs_amounts_stay_when_the_sweep_grows(tmp_path):
 def test_a_partner_can_recompute_the_statement(tmp_path):
     rng = np.random.default_rng(0)
     store(tmp_path, [{"values": rng.normal(0.02, 0.03, (5, 3)), "replicate": r} for r in range(2)])
-    printed = cli("payout", tmp_path, "--budget", "12345.67", "--rounds", "2:4", "--json")
+    printed = cli_in_process(
+        "payout", tmp_path, "--budget", "12345.67", "--rounds", "2:4", "--json"
+    )
     folder = Path(json.loads(printed.stdout)["statement"]).parent
     weights = json.loads((folder / "statement.json").read_text())["round_weights"]
     shares = []
@@ -142,7 +144,9 @@ def test_a_partner_can_recompute_the_statement(tmp_path):
     ],
 )
 def test_bad_input(tmp_path, flags, cause):
-    result = cli("payout", store(tmp_path, [{"values": VALUES}]), "--budget", 5, *flags.split())
+    result = cli_in_process(
+        "payout", store(tmp_path, [{"values": VALUES}]), "--budget", 5, *flags.split()
+    )
     assert result.returncode == 2 and cause in result.stderr
 
 

@@ -125,6 +125,7 @@ def test_other_devices_and_bf16_use_the_operators():
         assert backend.name == "plain" and reason in backend.reason
 
 
+@pytest.mark.slow
 def test_a_run_says_its_path_once_and_keeps_its_ids(tmp_path):
     (tmp_path / "image" / "numba").mkdir(parents=True)
     (tmp_path / "image" / "numba" / "__init__.py").write_text("raise ImportError('no numba here')")

@@ -12,6 +12,8 @@ from fedsweep.results.record import Record
 from fedsweep.runner.configs import read_study
 from fedsweep.tracking.store import Store
 
+pytestmark = pytest.mark.shared_ray
+
 ROOT = Path(__file__).parents[3]
 HOSTILE = "=<b>$x_&"
 CONFIG = f"""
@@ -99,6 +101,7 @@ def test_the_report_has_the_papers_figures_and_keeps_names_as_text(sweep):
     assert summary["estate"][0] == pytest.approx(runs["estate"].mean())
 
 
+@pytest.mark.slow
 def test_the_papers_third_figure_times_each_rule(tmp_path, monkeypatch):
     from workflows.benchmarks import rule_times
 

@@ -38,6 +38,7 @@ def compilations(cache, processes=1, **variables):
     return "".join(printed).count("compiled")
 
 
+@pytest.mark.slow
 def test_each_kind_of_cpu_compiles_once(tmp_path):
     assert compilations(tmp_path / "new", processes=3) == 1
     assert compilations(tmp_path / "new", NUMBA_CPU_NAME="generic") == 1

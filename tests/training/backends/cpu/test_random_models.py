@@ -29,6 +29,7 @@ def test_like_pytorch(check, seed):
     check(kernels(seed), seed)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="lowers an x86 target")
 @pytest.mark.parametrize(
     ("cpu", "needs", "name"),

@@ -3,10 +3,14 @@
 import os
 import subprocess
 
+import pytest
+
 from tests.support import FRESH_PYTHON, ROOT
 from tests.training.backends.cuda.test_kernels import emulated
 from tests.training.backends.cuda.test_resources import NVRTC
 from workflows.emulator.card import COMPILER
+
+pytestmark = pytest.mark.slow
 
 DRIVER = r"""
 #include <cstdio>

@@ -28,6 +28,8 @@ from tests.training.reference import (
 )
 from workflows.emulator.card import COMPILER, Emulator
 
+pytestmark = pytest.mark.slow
+
 EMULATED = [pytest.mark.emulated, pytest.mark.skipif(not COMPILER, reason="needs g++")]
 CIFAR = ("lenet", (3, 32, 32), 10)
 

@@ -20,6 +20,8 @@ from workflows.benchmarks.gpu import SHAPES, model_and_data, resources
 from workflows.benchmarks.traffic import fused_bytes
 from workflows.emulator.card import Emulator
 
+pytestmark = pytest.mark.slow
+
 NVRTC = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch, for NVRTC")
 
 

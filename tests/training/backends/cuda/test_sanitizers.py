@@ -12,7 +12,7 @@ from tests.training.backends.cuda.test_kernels import CIFAR, EMULATED, built_in,
 from tests.training.reference import drawn
 from workflows.emulator.card import Emulator
 
-pytestmark = EMULATED
+pytestmark = [pytest.mark.slow, *EMULATED]
 BARRIERS = [
     (path.name, number)
     for path in sorted(FOLDER.glob("*.cu"))

@@ -24,6 +24,8 @@ from tests.training.reference import GPU
 from tests.training.test_training import CUDA
 from workflows.emulator.card import Emulator
 
+pytestmark = pytest.mark.slow
+
 
 @dataclass(frozen=True)
 class Faulty(Emulator):
