@@ -52,7 +52,10 @@ def _checked_argument(subject: str, argument: Argument, value: Any) -> Any:
 
 
 def _checked_number(subject: str, allowed: NumberRange, value: Any) -> Any:
-    """Return a number, which may be given as text, or refuse it if it is out of range."""
+    """Return ``value``, which may be text, as a number, or raise if it is not ``allowed``.
+
+    ``subject`` names the setting in the error's message.
+    """
     if isinstance(value, str | float):
         with contextlib.suppress(ValueError):
             value = float(value)
@@ -62,7 +65,12 @@ def _checked_number(subject: str, allowed: NumberRange, value: Any) -> Any:
 
 
 def _checked_pool(subject: str, entries: Any) -> list[dict[str, Any]]:
-    """Return a list of strategies, sorted, each as a dict of its name and all of its arguments."""
+    """Check a user's list of built-in strategies, and return it sorted and with defaults.
+
+    Each of ``entries`` is a strategy's name, or a dict of its ``name`` and some arguments. Each
+    item of the result is a dict of the name and all arguments. ``subject`` names the list in
+    errors.
+    """
     if not isinstance(entries, list) or not entries:
         raise InputError(f"{subject} must be a list of built-in strategies")
     pool = []

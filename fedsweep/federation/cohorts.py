@@ -73,7 +73,11 @@ class Cohort:
         return dict(zip(self.coalition, rows, strict=True))
 
     def _data_used(self, client: Client) -> Client:
-        """Return the client itself or, if this cohort is halved, a random half of its rows."""
+        """Return the client with the training rows that it uses in this round.
+
+        That is all of them, unless ``halved`` is set. The result is then a copy of the client with
+        a random half of its rows.
+        """
         if not self.halved:
             return client
         order = np.random.default_rng(self.spec.seed_for("half")).permutation(len(client.rows))
@@ -107,7 +111,11 @@ class Cohort:
         )
 
     def _new_controls(self, done: dict[int, tuple[Job, Tensor]], backend: Backend) -> Tensor:
-        """Return the control variates (clients, weights), renewed for the clients that trained."""
+        """Return SCAFFOLD's control variates (clients, weights) after this round's training.
+
+        ``done`` maps the number of each client that trained to its job and its trained model. Those
+        clients get a new row, and the others keep theirs.
+        """
         shape = len(self.coalition), len(self.model)
         controls = self.model.new_zeros(shape) if self.server is None else self.server.clone()
         for k, (job, model) in done.items():
@@ -125,9 +133,14 @@ def cohort_of(
     coalition: tuple[int, ...] | None = None,
     halved: bool = False,
 ) -> Cohort:
-    """Return the clients who train in round ``number``, from ``model`` and the state ``server``.
+    """Return the clients who train in round ``number``, and how each of them trains.
 
-    They are drawn from all of the run's clients, or from ``coalition`` if that is being retrained.
+    ``spec`` holds the run's settings. ``model`` is the global model and ``server`` the strategy's
+    state before the round. ``rule`` is the aggregation rule, which also samples the clients if it
+    is a Flower strategy.
+
+    Clients are drawn from all of the run's, or from ``coalition`` if that subset is being trained
+    as a federation of its own. With ``halved``, each uses only half of its rows.
     """
     draws = _round_draws(spec, number)
     work = dict.fromkeys(draws.participants, spec.local_training(number))
@@ -146,7 +159,10 @@ def cohort_of(
 
 
 def _keeps_lone_model(spec: RunSpec) -> bool:
-    """Return whether a run's strategy is known to return a lone client's model unchanged."""
+    """Return whether aggregating a single client's model is known to leave it unchanged.
+
+    This is true of FedAvg, for example. The strategy is the one in the run's settings ``spec``.
+    """
     entry = spec.strategy.simplest().table_entry
     return entry is not None and entry.keeps_lone_model
 
@@ -175,7 +191,10 @@ class _RoundDraws(NamedTuple):
 
 
 def _round_draws(spec: RunSpec, number: int) -> _RoundDraws:
-    """Return the random choices of a run's round ``number``."""
+    """Return who takes part in round ``number``, how ties break, and a seed for aggregation.
+
+    These random choices are derived from the run's settings ``spec``.
+    """
     return _cached_round_draws(spec.draws, spec.replicate, spec.clients, spec.participation, number)
 
 
@@ -183,7 +202,12 @@ def _round_draws(spec: RunSpec, number: int) -> _RoundDraws:
 def _cached_round_draws(
     draws: tuple[Any, ...], replicate: int, clients: int, participation: int | None, number: int
 ) -> _RoundDraws:
-    """Draw a round's random choices from the few settings that they depend on."""
+    """Draw who takes part in round ``number``, how ties break, and a seed for aggregation.
+
+    ``draws`` (the dataset's name, the Dirichlet α and the seed) and ``replicate`` (which repetition
+    of the run this is) seed the choices. ``participation`` of the ``clients`` take part, or all if
+    it is None.
+    """
     tie_order = generator("ties", *draws, number).permutation(clients)
     shuffled = generator("participants", *draws, replicate, number).permutation(clients)
     return _RoundDraws(

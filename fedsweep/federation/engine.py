@@ -174,17 +174,21 @@ class Engine:
             return [cast(S, finish()) for finish in finishers]
 
     def _cohorts(self, state: State) -> list[Cohort]:
-        """Return the clients that train in a run's next round, as a cohort for each federation."""
+        """Return the groups of clients that train in a run's next round, one per federation.
+
+        An ordinary run has one federation. A run that values coalitions by retraining has one for
+        each coalition that it is now training.
+        """
         rule = self.rules(state.spec)
         if isinstance(state, Retraining):
             return state.cohorts(rule)
         return [cohort_of(state.spec, state.round, state.model, state.server, rule)]
 
     def _train(self, cohorts: Sequence[Cohort]) -> list[Updates]:
-        """Train the clients of all cohorts, and return each cohort's updates.
+        """Train each cohort's clients, and return the updates that each cohort's server gets.
 
-        Jobs with the same first model, batches and settings are trained once, as happens across
-        strategies in round 1.
+        A cohort is the clients of one federation in one round. Jobs with the same first model,
+        batches and settings are trained once, as happens across strategies in round 1.
         """
         jobs_by_cohort = self._plan_jobs(cohorts)
         distinct: dict[LocalTraining, dict[Hashable, Job]] = defaultdict(dict)
@@ -207,7 +211,10 @@ class Engine:
         return updates
 
     def _plan_jobs(self, cohorts: Sequence[Cohort]) -> list[dict[int, Job]]:
-        """Return each cohort's training jobs by client number."""
+        """Return, for each cohort, a dict from client number to that client's local training.
+
+        A cohort is the clients of one federation who train in one round. Nothing is trained yet.
+        """
         # The cohorts of one retrained run share their clients' seeds, so each is derived once.
         seeds: dict[tuple[int, int], Callable[[int], int]] = {}
         jobs = []
@@ -229,6 +236,10 @@ class Engine:
         """Start aggregating a round and scoring its coalitions on the device.
 
         Return a function that waits for the results and gives the federation after the round.
+
+        ``federation`` is the state before the round, ``cohort`` the clients that trained, and
+        ``updates`` their models. ``training_seconds`` is added to the run's timings. ``shared``
+        caches results that other runs need in the same round.
         """
         spec = federation.spec
         rule = self.rules(spec)
@@ -267,7 +278,11 @@ class Engine:
 
 
 def _examples_trained(state: State, cohorts: list[Cohort]) -> int:
-    """Return about how many examples the clients of a run's cohorts train on in this round."""
+    """Return about how many examples, with repeats, a run's clients train on this round.
+
+    ``state`` gives the clients' sizes. ``cohorts`` has the training clients of each of the run's
+    federations.
+    """
     return sum(
         work.examples(state.sizes[client])
         for cohort in cohorts
@@ -287,6 +302,12 @@ def _finish_round(
     """Copy a round's results from the device, and return the federation after that round.
 
     If any weight or score is NaN or infinite, the round is dropped and the run is marked diverged.
+
+    ``step`` holds the new global model, server state and test scores. ``coalitions`` is a boolean
+    matrix (coalitions, clients) that the sampling ``method`` chose, and ``scores`` has their test
+    scores. ``measures`` has an array of per-client numbers for each direct measure of the updates,
+    such as cosine similarity. ``seconds`` is the time spent on training, on scoring coalitions and
+    on each measure.
     """
     spec = federation.spec
     members = step.cohort.members

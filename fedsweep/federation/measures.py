@@ -28,7 +28,10 @@ def cosine(updates: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 @cache
 def _measure_function(name: str) -> tuple[Callable[..., Any], set[str]]:
-    """Return the function that a measure's name stands for, and the names of its parameters."""
+    """Return the function that scores clients' updates, and its parameters' names.
+
+    ``name`` is ``cosine``, or the import path of a user's function.
+    """
     function = cosine if name == "cosine" else pkgutil.resolve_name(name)
     return function, set(inspect.signature(function).parameters)
 
@@ -36,10 +39,12 @@ def _measure_function(name: str) -> tuple[Callable[..., Any], set[str]]:
 def measure_clients(
     name: str, updates: Updates, score: Callable[[Tensor], Tensor], metrics: Sequence[str]
 ) -> np.ndarray:
-    """Apply the measure ``name`` to a round's updates, and return a number for each client.
+    """Score each client from its update alone, and return a number for each client.
 
-    ``score`` gives the test scores (models, metrics) of a stack of models, for a measure that wants
-    to try updates out. The measure is passed copies, so it cannot disturb the run.
+    ``name`` is the measure to apply: ``cosine``, or the import path of a user's function. ``score``
+    gives the test scores (models, metrics) of a stack of models, for a measure that wants to try
+    updates out, and ``metrics`` names its columns. The measure is passed copies, so it cannot
+    disturb the run.
     """
     count = updates.trainable
     before = updates.model
@@ -68,7 +73,12 @@ def measure_clients(
 
 
 def check_measure(name: str, network: Network, clients: int, metrics: Sequence[str]) -> None:
-    """Try a user's measure on random updates, so that a faulty one fails before any training."""
+    """Try a user's function for scoring clients' updates, so that a faulty one fails early.
+
+    ``name`` is its import path. It is called before any training, on random updates of ``network``
+    from this many ``clients``, with made-up test scores for ``metrics``. A failure raises
+    ``InputError``.
+    """
     models = torch.stack([network.initial(seed) for seed in range(clients + 1)])
     order = np.arange(clients)
     updates = Updates(models[0], models[1:], 10 + order, 1, order, network.trainable)

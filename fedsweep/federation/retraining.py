@@ -81,11 +81,18 @@ class Retraining:
 
     @property
     def round(self) -> int:
-        """The number of the next round of the current group of coalitions."""
+        """The number of the next round, from 1, of the coalitions that are now being trained.
+
+        Coalitions are trained in groups, and the count starts again for each group.
+        """
         return self.steps_done % self.spec.rounds + 1
 
     def cohorts(self, rule: Rule) -> list[Cohort]:
-        """Return the next round's training clients, for each federation of the current group."""
+        """Return the clients that train next round, for each coalition now being trained.
+
+        Each coalition is a federation of its own, and a group of them trains at a time. ``rule`` is
+        the aggregation rule, which may also sample the clients.
+        """
         group = self.branches[len(self.scores) :][: self.spec.side_by_side]
         models = self.models or [self.initial] * len(group)
         servers = self.servers or [None] * len(group)
@@ -97,9 +104,11 @@ class Retraining:
     def finish_round(
         self, backend: Backend, rule: Rule, updates: list[Updates], training_seconds: float
     ) -> Self:
-        """Aggregate each federation's updates, and return the run's state after the round.
+        """Aggregate each federation's updates with ``rule``, and return the state after the round.
 
-        After a group's last round, its models are scored. If any federation diverges, so does the
+        Each coalition is a federation of its own, and ``updates`` has an entry for each in the
+        group that is now being trained. After a group's last round, ``backend`` scores its models.
+        ``training_seconds`` is added to the run's timings. If any federation diverges, so does the
         whole run.
         """
         began = time.perf_counter()
@@ -124,7 +133,11 @@ class Retraining:
         return replace(state, seconds=tuple(np.add(self.seconds, spent).tolist()))
 
     def _finish_group(self, backend: Backend, models: Tensor) -> Self:
-        """Score the current group's final models, and return the state before the next group."""
+        """Score the final ``models`` of the coalitions just trained, and return the new state.
+
+        That state has their test scores appended, and is ready to train the next group of
+        coalitions.
+        """
         scores = self.scores + _as_tuples(score_models(backend, self.spec, models))
         resampled = self.resampled
         if self.spec.named:
@@ -138,12 +151,15 @@ class Retraining:
         return dataset.resample(self.spec.seed_for("resample", self.spec.replicate))
 
     def game(self, dataset: Dataset) -> tuple[list[RoundGame], dict[str, np.ndarray]]:
-        """Return a list that holds the finished run's one game, and further scores by name.
+        """Return the finished run's coalitions with their test scores, and further scores.
 
-        The further scores have a column for each metric. They are the ``curve`` and, for named
-        clients, the coalitions' ``resampled`` scores and those of the clients' ``halves``. The
-        empty coalition scores as a model that knows only the base rate. A diverged run has no game
-        and no scores.
+        The first result is a list of one cooperative game. The empty coalition scores as a model
+        that knows only the base rate.
+
+        The second maps names to arrays with a column for each metric. ``curve`` has the scores of
+        all clients' federation after each round. If the dataset names its clients, ``resampled``
+        has the coalitions' scores on a bootstrap sample of the test set, and ``halves`` those of
+        each client trained alone on half its rows. For a diverged run, both results are empty.
         """
         if self.diverged:
             return [], {}

@@ -67,7 +67,11 @@ def _toy_images() -> Dataset:
 def _play_one_round(
     spec: RunSpec, dataset: Dataset, hardware: Hardware, backend: str
 ) -> tuple[np.ndarray, np.ndarray | float]:
-    """Return the change in the weights and the coalitions' losses, which are NaN if it diverged."""
+    """Run one federated round, and return the change in the weights and the test losses.
+
+    ``spec`` holds the run's settings, and ``backend`` names the back end to use. There is a loss
+    for each coalition of clients, or a single NaN if training diverged.
+    """
     network = build_network(spec.training.model, dataset.shape, dataset.classes)
     data = ResidentData(dataset, hardware.device, True)
     engine = Engine(choose_backend(network, data, hardware, backend))

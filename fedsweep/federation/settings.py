@@ -161,7 +161,10 @@ class RunSpec:
 
     @property
     def named(self) -> bool:
-        """Whether the dataset names its clients, so that it is not partitioned at random."""
+        """Whether the dataset itself says which client holds each row.
+
+        If not, the rows are partitioned among the clients at random.
+        """
         return self.alpha is None
 
     @property
@@ -171,13 +174,16 @@ class RunSpec:
 
     @property
     def coalitions(self) -> int:
-        """The largest number of coalitions that one of the run's games can have."""
+        """The largest number of client coalitions that the run scores in one valuation.
+
+        A valuation is one round's, or the whole run's if each coalition is retrained.
+        """
         players = self.clients if self.retrains else self.participation or self.clients
         return self.valuation.budget or int(2**players)
 
     @property
     def side_by_side(self) -> int:
-        """How many coalitions are retrained at a time."""
+        """How many coalitions train at once, when each is retrained as its own federation."""
         return max(1, _RETRAINED_CLIENTS // self.clients)
 
     @property
@@ -191,7 +197,10 @@ class RunSpec:
 
     @property
     def steps(self) -> int:
-        """The largest number of times that the engine must advance the run to finish it."""
+        """The largest number of calls of ``Engine.advance`` that it takes to finish the run.
+
+        That is the number of rounds, times the number of groups in which coalitions are retrained.
+        """
         return self.rounds * math.ceil(self.federations / self.side_by_side)
 
     @property
@@ -246,7 +255,10 @@ class RunSpec:
 
     @property
     def draws(self) -> tuple[str, float, int]:
-        """The dataset's name, α and the seed, from which the run's random seeds are derived."""
+        """The dataset's name, the Dirichlet α (or 0) and the seed, as a tuple.
+
+        All of the run's random seeds are derived from these three.
+        """
         return self.dataset, float(self.alpha or 0), self.seed
 
     def seed_for(self, purpose: str, *more: object) -> int:

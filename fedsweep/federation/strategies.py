@@ -105,13 +105,21 @@ clients), in which no coalition is empty.
 
 
 def fed_avg(state: Any, updates: Updates, members: np.ndarray) -> Aggregate:
-    """Average each coalition's models, weighted by examples (McMahan et al., 2017)."""
+    """Average each coalition's models, weighted by examples (McMahan et al., 2017).
+
+    ``members`` is a boolean matrix (coalitions, clients) that selects among the clients in
+    ``updates``, and the result has a model for each row. The server's ``state`` is not used.
+    """
     weights = members * updates.sizes
     return Aggregate(_weighted_sums(updates.send(weights / weights.sum(1, keepdims=True)), updates))
 
 
 def fed_prox(state: Any, updates: Updates, members: np.ndarray, *, proximal_mu: float) -> Aggregate:
-    """Average as FedAvg does. FedProx's ``proximal_mu`` changes only how the clients train."""
+    """Average as FedAvg does. FedProx's ``proximal_mu`` changes only how the clients train.
+
+    ``members`` is a boolean matrix (coalitions, clients) that selects among the clients in
+    ``updates``, and the result has a model for each row. The server's ``state`` is not used.
+    """
     return fed_avg(state, updates, members)
 
 
@@ -145,7 +153,11 @@ def fed_avg_m(
     server_learning_rate: float,
     server_momentum: float,
 ) -> Aggregate:
-    """Apply the clients' mean update with momentum on the server (Hsu et al., 2019)."""
+    """Apply the clients' mean update with momentum on the server (Hsu et al., 2019).
+
+    The result has a model for each row of ``members``, a boolean matrix (coalitions, clients), and
+    the new velocity. ``state`` is the previous velocity, or None in the first round.
+    """
 
     def optimiser(delta: Tensor) -> tuple[Tensor, Tensor]:
         velocity = delta if state is None else server_momentum * state + delta
@@ -166,6 +178,9 @@ def scaffold(
 
     The mean is weighted by examples if ``weighted`` is set. The new state is the clients' control
     variates.
+
+    The result has a model for each row of ``members``, a boolean matrix (coalitions, clients).
+    ``state`` is not used.
     """
     sizes = updates.sizes if weighted else np.ones_like(updates.sizes)
     return _server_step(
@@ -176,7 +191,11 @@ def scaffold(
 
 
 def fed_nova(state: Any, updates: Updates, members: np.ndarray) -> Aggregate:
-    """Apply the mean update per local step, times the mean number of steps (Wang et al., 2020)."""
+    """Apply the mean update per local step, times the mean number of steps (Wang et al., 2020).
+
+    ``members`` is a boolean matrix (coalitions, clients) that selects among the clients in
+    ``updates``, and the result has a model for each row. The server's ``state`` is not used.
+    """
     steps = np.array(updates.steps)
     shares = members * updates.sizes
     shares = shares / shares.sum(1, keepdims=True)
@@ -188,7 +207,12 @@ def fed_nova(state: Any, updates: Updates, members: np.ndarray) -> Aggregate:
 def fed_adagrad(
     state: Any, updates: Updates, members: np.ndarray, *, eta: float, tau: float
 ) -> Aggregate:
-    """Apply the clients' mean update with Adagrad on the server (Reddi et al., 2021)."""
+    """Apply the clients' mean update with Adagrad on the server (Reddi et al., 2021).
+
+    The result has a model for each row of ``members``, a boolean matrix (coalitions, clients).
+    ``state`` holds the optimiser's moments, or None at first. ``eta`` is the server's learning
+    rate, and ``tau`` is added to the step's denominator.
+    """
 
     def second_moment(previous: Any, square: Tensor) -> Tensor:
         return previous + square
@@ -207,7 +231,13 @@ def fed_adam(
     beta_2: float,
     bias_correction: bool,
 ) -> Aggregate:
-    """Apply the clients' mean update with Adam on the server (Reddi et al., 2021)."""
+    """Apply the clients' mean update with Adam on the server (Reddi et al., 2021).
+
+    The result has a model for each row of ``members``, a boolean matrix (coalitions, clients).
+    ``state`` holds the optimiser's moments, or None at first, and ``beta_1`` and ``beta_2`` are
+    their decay rates. ``eta`` is the server's learning rate, and ``tau`` is added to the step's
+    denominator.
+    """
     if bias_correction:
         steps = state[2] if state else 0
         # Flower's exponent is the round plus one.
@@ -229,7 +259,13 @@ def fed_yogi(
     beta_1: float,
     beta_2: float,
 ) -> Aggregate:
-    """Apply the clients' mean update with Yogi on the server (Reddi et al., 2021)."""
+    """Apply the clients' mean update with Yogi on the server (Reddi et al., 2021).
+
+    The result has a model for each row of ``members``, a boolean matrix (coalitions, clients).
+    ``state`` holds the optimiser's moments, or None at first, and ``beta_1`` and ``beta_2`` are
+    their decay rates. ``eta`` is the server's learning rate, and ``tau`` is added to the step's
+    denominator.
+    """
 
     def second_moment(previous: Any, square: Tensor) -> Tensor:
         return previous - (1 - beta_2) * square * (previous - square).sign()
@@ -268,6 +304,9 @@ def trimmed_mean(
     """Take the unweighted, coordinate-wise trimmed mean of each coalition's models (Yin, 2018).
 
     The fraction ``beta`` of the values is cut from each end. Without ``beta``, this is the median.
+
+    The result has a model for each row of ``members``, a boolean matrix (coalitions, clients).
+    ``state`` is not used.
     """
     clients = updates.clients.unbind()
     models = []
@@ -302,6 +341,9 @@ def krum(
     """Pick the member of each coalition that is nearest its neighbours (Blanchard et al., 2017).
 
     With ``num_nodes_to_select`` above 1, average that many such members, weighted by examples.
+
+    ``members`` is a boolean matrix (coalitions, clients). In a coalition of n, the n −
+    ``num_malicious_nodes`` − 2 nearest neighbours count, but at least one. ``state`` is not used.
     """
     count = members.sum(1)
     clients = np.arange(members.shape[1])
@@ -326,6 +368,9 @@ def fed_random(
     """Aggregate with a strategy that is drawn from ``pool`` each round (Geimer et al., 2026).
 
     Every strategy keeps a state of its own, which advances only in the rounds that draw it.
+
+    Each entry of ``pool`` is a dict of a strategy's name and arguments. The result has a model for
+    each row of ``members``, a boolean matrix (coalitions, clients).
     """
     states = state or {}
     index = updates.draw % len(pool)
@@ -335,7 +380,11 @@ def fed_random(
 
 
 def rule_name(strategy: Strategy, updates: Updates) -> str:
-    """Return the name of the strategy that aggregates this round: its own, or the one it draws."""
+    """Return the name of the strategy that aggregates this round's ``updates``.
+
+    That is the name of ``strategy``, unless it draws another strategy at random in each round, as
+    FedRandom does. It is then the name of the one drawn.
+    """
     entry = strategy.table_entry
     if entry and entry.drawn_strategy:
         return entry.drawn_strategy(strategy.args, updates.draw)

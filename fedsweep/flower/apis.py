@@ -49,7 +49,10 @@ class Api(ABC):
             return None
 
     def use_plain_metrics(self, strategy: Any) -> None:
-        """Make a strategy, and any that it wraps, use Flower's default for the clients' metrics."""
+        """Reset a strategy's function for aggregating clients' metrics to Flower's default.
+
+        The strategy is changed in place, and so is any that it wraps.
+        """
         for layer in strategy_layers(strategy):
             for name, function in _PLAIN_METRICS.items():
                 if name in vars(layer):

@@ -59,7 +59,10 @@ class _PlaceSearch:
         self.places: dict[object, Place] = {}
 
     def run(self) -> list[Place]:
-        """Search until a pass finds no new name and no new owner, and return the places found."""
+        """Return the variables outside the strategy object that its training code can reach.
+
+        The search repeats until a pass finds no new name, and no new class, module or function.
+        """
         while True:
             before = len(self.names), len(self.owners)
             for layer in self.layers:
@@ -72,7 +75,11 @@ class _PlaceSearch:
                 return list(self.places.values())
 
     def _search(self, owner: Any) -> None:
-        """Collect the names that a function uses, and the places in an owner that hold data."""
+        """Note the variables that hold data in ``owner``, a class, a module or a function.
+
+        They are added to ``places``. For a function, the attributes and globals that its code names
+        are also added to the names to search for.
+        """
         if isinstance(owner, FunctionType):
             for instruction in _naming_instructions(owner.__code__):
                 self.names.add(instruction.argval)
@@ -83,7 +90,11 @@ class _PlaceSearch:
                 self.places[key] = place
 
     def _visit(self, value: Any) -> bool:
-        """Queue a value's code, or its class, to be searched. Return whether the value is data."""
+        """Queue a value to be searched for outside state, and return whether it is data.
+
+        A class, module or function is queued itself and is not data. For any other value, its class
+        is queued.
+        """
         # A method or a property stands for its function.
         value = getattr(value, "__func__", getattr(value, "fget", value))
         owner = value if isinstance(value, type | ModuleType | FunctionType) else type(value)
@@ -108,10 +119,11 @@ def _naming_instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _places_of(owner: Any, names: set[str], assigned: set[str]) -> Iterator[tuple[object, Place]]:
-    """Yield the variables that a function, class or module holds under these names.
+    """Yield (key, variable) for each of ``names`` that a function, class or module holds.
 
-    A function also holds its closure and its default arguments. Names in ``assigned`` count even if
-    they are not set yet. Each place comes with a key that is the same however the place is reached.
+    Each variable is a ``Place``, a pair of functions that read and write it. A function also holds
+    its closure and its default arguments. Names in ``assigned`` count even if they are not set yet.
+    The key is the same however the variable is reached.
     """
     if isinstance(owner, FunctionType):
         holders = [(cell, "cell_contents") for cell in owner.__closure__ or ()]
@@ -149,11 +161,14 @@ def _assign(home: type | dict[str, Any], name: str, value: Any) -> None:
 
 @contextlib.contextmanager
 def isolated_copy(strategy: Any, places: list[Place], shared: Mapping[int, Any]) -> Iterator[Any]:
-    """Yield a deep copy of a strategy, while each of ``places`` holds a copy of its own value.
+    """Yield a deep copy of a Flower strategy, whose use cannot disturb the original.
 
-    The copy's open files write nowhere. Objects in ``shared``, which is keyed by their ids, are not
-    copied. If the strategy itself holds something that cannot be copied, this raises
-    ``Uncopyable``. In one of the places, such a thing is a lock or a connection, and is left there.
+    ``places`` are variables outside the strategy that it uses, such as globals. Each holds a copy
+    of its value until the block ends. The copy's open files write nowhere. Objects in ``shared``,
+    which is keyed by their ids, are not copied.
+
+    If the strategy itself holds something that cannot be copied, this raises ``Uncopyable``. In one
+    of the places, such a thing is a lock or a connection, and is left there.
     """
     values = [place.read() for place in places]
     attributes = [value for layer in strategy_layers(strategy) for value in vars(layer).values()]

@@ -56,14 +56,18 @@ class Recorder:
         self._scores_before = self.scores.row(returned)
 
     def share(self, connections: list[Any]) -> None:
-        """Mark Flower's own objects as shared, since they cannot be copied with a strategy."""
+        """Note Flower objects, such as its client manager, that copies of the strategy share.
+
+        The strategy is deep-copied for each coalition, and these ``connections`` cannot be copied.
+        """
         self._shared |= {id(connection): connection for connection in connections}
 
     def value(self, replies: list[Any], failures: list[Any]) -> RoundGame:
-        """Score the coalitions of the clients that replied, and return the round's game.
+        """Score coalitions of the clients that replied, and return them with their scores.
 
-        The aggregated model has not been scored yet, so the game's outcome is still that of the
-        model before the round.
+        ``replies`` and ``failures`` are Flower's results of the round's training. The real
+        aggregated model has not been scored yet, so the result's ``outcome`` still holds the scores
+        of the model before the round.
         """
         named = self._replies_by_name(replies)
         if self.recording.diverged:
@@ -91,9 +95,11 @@ class Recorder:
     def _finite_game(
         self, numbers: dict[str, int], replies: dict[str, Any], failures: list[Any]
     ) -> RoundGame:
-        """Return the round's game, without the clients whose models score NaN or infinity.
+        """Score the round's coalitions, leaving out clients whose models score NaN or infinity.
 
-        If the remaining clients' game is still not finite, the game has no players.
+        ``numbers`` and ``replies`` map each client's name to its number and to its Flower reply.
+        ``failures`` are passed on to the strategy. If the remaining clients' coalitions still do
+        not all score finitely, the result has no clients.
         """
         game = self._score_coalitions(numbers, replies, failures)
         if not self._all_finite(game.utilities):
@@ -105,7 +111,12 @@ class Recorder:
         return game
 
     def _log_problems(self, game: RoundGame, numbers: dict[str, int]) -> None:
-        """Log the clients that a game leaves out and, once, that a game cannot be paid for."""
+        """Log the clients that are missing from ``game``, a round's scored coalitions.
+
+        ``numbers`` maps the names of all clients that replied to their numbers. The first time that
+        the scores cannot tell the clients apart, so that no payout can be based on them, that is
+        logged too.
+        """
         left_out = [name for name, k in numbers.items() if k not in game.participants]
         if left_out:
             _log.warning(
@@ -122,9 +133,11 @@ class Recorder:
             _log.error("fedsweep: round %d cannot be paid for: %s", self._round, cause)
 
     def _prepare_copies(self) -> None:
-        """Find the state outside the strategy, and check that the strategy can still be copied.
+        """Get ready to aggregate each coalition on a copy of the Flower strategy.
 
-        One that has taken on a connection is valued neutrally from now on, and training goes on.
+        This finds the strategy's state in outside variables, such as globals, and checks that it
+        can still be copied. If it cannot, as when it has taken on a connection, FedAvg builds the
+        coalitions' models from now on, and training goes on.
         """
         self._places = outside_places(self.strategy)
         try:
@@ -141,7 +154,11 @@ class Recorder:
             )
 
     def close(self, game: RoundGame, model: Any) -> None:
-        """Score the model that the strategy really made, if it made one, and store the round."""
+        """Finish a round by scoring the new global ``model`` and storing the round's results.
+
+        ``game`` holds the round's scored coalitions, from ``value``. If the strategy made no model,
+        the scores from before the round stand.
+        """
         if self.recording.diverged:
             return
         with isolated():
@@ -155,7 +172,11 @@ class Recorder:
     def _score_coalitions(
         self, numbers: dict[str, int], replies: dict[str, Any], failures: list[Any]
     ) -> RoundGame:
-        """Return the game of the clients in ``numbers``, which maps names to client numbers."""
+        """Choose coalitions of this round's clients, and return them with their models' scores.
+
+        ``numbers`` maps the names of the clients to include to their numbers, and ``replies`` maps
+        names to Flower's replies. ``failures`` are passed on to the strategy when it aggregates.
+        """
         names = list(numbers)
         # Krum gives ties to the earlier reply, so neither arrival nor the alphabet may decide.
         order = sorted(range(len(names)), key=lambda i: derive("ties", self._round, names[i]))
@@ -190,7 +211,11 @@ class Recorder:
         return self._score(model) if model else self._scores_before
 
     def _aggregate_on_copy(self, replies: list[Any], failures: list[Any]) -> Any:
-        """Return the model that a copy of the strategy, or FedAvg, makes of replies, or None."""
+        """Aggregate one coalition's replies without changing the real strategy's state.
+
+        A copy of the strategy does it, or plain FedAvg if the valuation's rule is not ``own``.
+        Return the model, or None if none could be made.
+        """
         if self.valuation.rule != "own":
             return self.api.try_aggregate(
                 self.api.fed_avg(self.strategy), self._round, replies, failures
@@ -208,11 +233,17 @@ class Recorder:
             return self._aggregate_on_copy(replies, failures)
 
     def _all_finite(self, rows: Any) -> bool:
-        """Return whether the main score and the loss are finite in every row of scores."""
+        """Return whether the main metric (such as accuracy) and the loss are finite throughout.
+
+        ``rows`` is a matrix of scores, (models, metrics). Other metrics are ignored.
+        """
         return bool(np.isfinite(np.asarray(rows)[:, self.scores.decisive]).all())
 
     def _score(self, model: Any) -> tuple[float, ...]:
-        """Return a model's scores, in the order of the game's columns."""
+        """Evaluate a model with the user's function, and return one number for each metric.
+
+        The numbers are in the order of ``scores.keys``.
+        """
         return self.scores.row(self._evaluate(model))
 
     def _evaluate(self, model: Any) -> Any:

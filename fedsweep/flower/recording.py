@@ -40,9 +40,11 @@ class Recording:
         paid: str = "accuracy",
         append: bool = False,
     ) -> None:
-        """Check that the folder can take this recording.
+        """Prepare to store a live Flower run in ``folder``, or raise if that is not possible.
 
-        ``paid`` is the metric that payouts use.
+        ``manifest`` holds the folder's name and tracking address, if given, and ``settings`` the
+        run's strategy and valuation options. ``paid`` is the metric that payouts use. With
+        ``append``, the folder may already hold other recorded runs.
         """
         self.folder = Record(folder).folder
         self.settings = settings
@@ -65,16 +67,21 @@ class Recording:
             pass
 
     def _lock(self) -> contextlib.AbstractContextManager[None]:
-        """Return a lock on the folder, which waits only where other recordings may hold it.
+        """Return a context manager that locks the results folder against other writers.
 
-        Other recordings and ``rename`` hold the lock for a moment, but a sweep would hold it for
-        long.
+        It waits for the lock only if this run is being appended or has already written, since other
+        recorded runs and ``rename`` hold the lock for just a moment. Otherwise it fails if the lock
+        is held, since a sweep of simulations would hold it for long.
         """
         record = Record(self.folder)
         return record.exclusive(".lock") if self.append or self._file else record.lock()
 
     def _refuse_if_taken(self, record: Record) -> None:
-        """Refuse a folder with results in it, unless this recording may be appended to them."""
+        """Raise ``InputError`` if the folder has results to which this run may not be added.
+
+        ``record`` reads the folder. Adding needs ``append``, and results that are recorded Flower
+        runs whose payouts use the same metric.
+        """
         folder = self.folder
         if not record.exists():
             # Another replicate may have written its first round, and not yet its plan.
@@ -97,15 +104,19 @@ class Recording:
                 )
 
     def enrol(self, sizes: dict[str, int]) -> dict[str, int]:
-        """Note the sizes of a round's clients, and return their numbers by name, in rising order.
+        """Register a round's clients, and return a dict from their names to their numbers.
 
-        New clients are numbered in the order of their names.
+        ``sizes`` maps each client's name to its number of examples. New clients are numbered in the
+        order of their names, and the result is in rising order of number.
         """
         self.sizes |= {name: sizes[name] for name in sorted(sizes, key=in_natural_order)}
         return {name: number for number, name in enumerate(self.sizes) if name in sizes}
 
     def add(self, game: RoundGame | None) -> None:
-        """Store the next round or, given None, that the global model has diverged."""
+        """Append one round's scored coalitions, ``game``, and write the run's results to disk.
+
+        None records instead that the global model has diverged.
+        """
         self.diverged = game is None
         if game is not None:
             self.games.append(game)
@@ -137,14 +148,17 @@ class Recording:
                 trust_address(record)
 
     def end(self) -> None:
-        """Note in the plan that the federation has run all its rounds."""
+        """Mark the federation as having run all its rounds, in the folder's table of runs."""
         self.ended = True
         if self._file is not None:
             with self._lock():
                 self._write_plan(Record(self.folder))
 
     def _write_plan(self, record: Record) -> None:
-        """Write the folder's manifest and plan, adding or updating this recording's row."""
+        """Write the folder's description and its table of runs, with this run's row up to date.
+
+        These are called the manifest and the plan. ``record`` reads and writes the results folder.
+        """
         manifest: dict[str, Any] = {"kind": "horizontal", "name": self.folder.name}
         rows = []
         if record.exists():
@@ -166,9 +180,11 @@ class Recording:
         record.write_plan(manifest, with_paid_metric(pl.DataFrame(columns, schema), self.paid))
 
     def _new_plan_row(self, rows: list[dict[str, Any]], manifest: dict[str, Any]) -> dict[str, Any]:
-        """Return this recording's first row of the plan, given the ``rows`` of earlier recordings.
+        """Return a new row that describes this Flower run, for the folder's table of runs.
 
-        A replicate is numbered among those of its strategy. The first recording names the dataset.
+        ``rows`` are those of earlier runs. This run's ``replicate`` is the number of them with the
+        same strategy. Its dataset is that of the first row or, with no rows, the name in
+        ``manifest``, the folder's description.
         """
         strategy = self.settings["strategy"]["name"]
         return {

@@ -50,10 +50,12 @@ class FlowerRule:
     def asks(
         self, state: bytes | None, model: Tensor, number: int, draw: int, clients: int
     ) -> dict[int, Sent]:
-        """Return the clients that the strategy samples for a round, with the settings it sends.
+        """Return the training settings that the strategy sends each client that it samples.
 
-        ``number`` is the round's. ``draw`` seeds the sampling, so the strategy samples the same
-        clients again when it aggregates.
+        The result is keyed by client number, out of ``clients`` in all. ``state`` is the pickled
+        strategy, or None at first, and ``model`` is the flat global model of round ``number``.
+        ``draw`` seeds the sampling, so the strategy samples the same clients again when it
+        aggregates.
         """
         with isolated():
             return self._configure_round(state, model, number, draw, clients)[2]
@@ -65,6 +67,9 @@ class FlowerRule:
 
         Return the strategy, the stand-in clients, and the settings that each sampled client is
         sent.
+
+        ``state`` is the pickled strategy, or None to build one. ``model`` is the flat global model
+        of round ``number``, and ``draw`` seeds the sampling.
         """
         reseed(draw)
         before = _parameters_by_name(self.network, model)
@@ -74,7 +79,12 @@ class FlowerRule:
         return server, clients, clients.configure(server, number, before)
 
     def __call__(self, state: bytes | None, updates: Updates, members: np.ndarray) -> Aggregate:
-        """Return each coalition's model, and the pickled strategy after the last coalition."""
+        """Aggregate each coalition's updates with a fresh copy of the Flower strategy.
+
+        ``state`` is the pickled strategy, or None at first. ``members`` is a boolean matrix
+        (coalitions, clients). Return a model for each coalition and, as the new state, the pickled
+        copy that aggregated the last one.
+        """
         names = list(_parameters_by_name(self.network, updates.model))
         took_part = updates.present
         if took_part is None:
@@ -144,7 +154,11 @@ def _parameters_by_name(network: Network, model: Tensor) -> Weights:
 
 
 def _flat_model(arrays: list[np.ndarray], updates: Updates, present: list[int]) -> Tensor:
-    """Join a strategy's arrays and the ``present`` clients' mean buffers into a flat model."""
+    """Return one flat model vector, from the parameter ``arrays`` that a strategy aggregated.
+
+    The strategy never sees buffers, such as batch normalisation's. So they are averaged by examples
+    over the clients in ``updates`` whose indices are in ``present``, and appended.
+    """
     parameters = updates.send(np.concatenate(arrays, axis=None, dtype=np.float32))
     if len(parameters) != updates.trainable:
         raise InputError(
@@ -189,10 +203,12 @@ def _accepted_arguments(strategy_class: type) -> tuple[list[str], bool]:
 
 
 def with_behaviour(strategy: Strategy, clients: int, rounds: int, lr: float) -> Strategy:
-    """Return a Flower strategy, marked if it leaves clients out or changes how they train.
+    """Return a copy of a Flower strategy's description with two flags filled in.
 
-    That is found by letting it configure rounds for a toy model that never moves. A strategy that
-    sends a setting that clients cannot follow is refused.
+    ``samples`` is set if it leaves some of the ``clients`` out of a round, and ``instructs`` if it
+    sends them settings that change their training, such as another learning rate than ``lr``. That
+    is found by letting it configure up to ``rounds`` rounds for a toy model that never moves. A
+    strategy that sends a setting that clients cannot follow is refused.
     """
     network = MLP((2,), 2)
     rule = FlowerRule(strategy, network, lr)

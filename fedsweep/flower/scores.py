@@ -43,11 +43,19 @@ class Scores:
 
     @property
     def decisive(self) -> slice:
-        """The columns of the main score and the loss, which must be finite."""
+        """The slice of a row of scores that holds the main metric and the loss.
+
+        The main metric is accuracy by default. These two must be finite, and other metrics need not
+        be.
+        """
         return slice(len(set(self.required)))
 
     def learn(self, returned: Any) -> dict[str, StoredMetric]:
-        """Add a column for each new number in an evaluation, and describe all columns by name."""
+        """Add any new numeric metrics to ``keys``, and return a description of every metric.
+
+        ``returned`` is the dict that the user's evaluation function returned. The result maps each
+        metric's stored name to its aliases and to whether lower is better.
+        """
         self.row(returned)  # This refuses an evaluation that lacks a required metric.
         numbers = [key for key, value in dict(returned).items() if _is_number(value)]
         self.keys = list(dict.fromkeys([*self.required, *self.keys, *numbers]))[:MOST_METRICS]
@@ -59,7 +67,11 @@ class Scores:
         }
 
     def _aliases(self, key: str) -> list[str]:
-        """Return those of the names ``accuracy`` and ``loss`` that are aliases of this metric."""
+        """Return which of the names ``accuracy`` and ``loss`` should also refer to metric ``key``.
+
+        The user's main metric gets the first and the user's loss the second, unless a metric
+        already has that name.
+        """
         return [
             alias
             for alias, required in zip(("accuracy", "loss"), self.required, strict=True)

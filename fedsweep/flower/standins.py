@@ -106,7 +106,10 @@ class MessageClients:
     lr: float
 
     def configure(self, strategy: Any, number: int, model: Weights) -> dict[int, Sent]:
-        """Let a strategy open round ``number``, and return the settings sent, by sampled client."""
+        """Let a Flower strategy sample its clients for round ``number``, from the global model.
+
+        Return a dict from each sampled client's number to the training settings that it is sent.
+        """
         # Flower passes one record to every round, and its tutorial lowers the rate in place.
         config = vars(strategy).setdefault("_fedsweep_config", ConfigRecord({"lr": self.lr}))
         with _task_identity():
@@ -119,7 +122,11 @@ class MessageClients:
         return {message.metadata.dst_node_id - 1: told[id(message.content)] for message in sent}
 
     def _instructions(self, content: RecordDict, model: Weights) -> Sent:
-        """Check a message's arrays, and return its settings except the usual learning rate."""
+        """Return the training settings in the ``content`` of a strategy's message to a client.
+
+        A learning rate that equals the clients' own is left out. This raises if the message's
+        arrays are not the global ``model``.
+        """
         records = content.array_records
         if len(records) > 1:
             raise Unfollowable(
@@ -162,7 +169,10 @@ class LegacyClients:
     count: int
 
     def configure(self, strategy: Any, number: int, model: Weights) -> dict[int, Sent]:
-        """Let a strategy open round ``number``, and return the settings sent, by sampled client."""
+        """Let a Flower strategy sample its clients for round ``number``, from the global model.
+
+        Return a dict from each sampled client's number to the training settings that it is sent.
+        """
         manager = _Manager(self.count)
         if number == 1:
             strategy.initialize_parameters(manager)

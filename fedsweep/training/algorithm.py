@@ -65,5 +65,9 @@ class LocalTraining(NamedTuple):
         return self.epochs * size
 
     def effective_steps(self, examples: int) -> float:
-        """Return the steps of a client with this many examples, counting momentum's repeats."""
+        """Return FedNova's effective number of local steps, for a client with so many examples.
+
+        Without momentum that is the number of optimiser steps. With it the number is larger, since
+        each gradient is applied again in later steps.
+        """
         return self.algorithm.effective_steps(self.steps or self.epochs * self.batches(examples))

@@ -89,7 +89,11 @@ class _Pool(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, candidates: Tensor, biases: Tensor) -> Tensor:
-        """Pool candidates (models, 2, 2, outputs, positions) to (models, outputs, positions)."""
+        """Max-pool a convolution's outputs, add the ``biases``, and apply ReLU.
+
+        ``candidates`` holds the four pixels of each 2×2 window, as (models, 2, 2, outputs,
+        positions). The result is (models, outputs, positions).
+        """
         upper, lower = candidates.unbind(1)
         columns = torch.maximum(upper, lower)
         left, right = columns.unbind(1)
@@ -102,7 +106,10 @@ class _Pool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the gradients of the candidates and the biases. Only winners get a gradient."""
+        """Return the gradients of the pooling's input and of the biases, from the output's.
+
+        Only the largest pixel of each 2×2 window gets a gradient.
+        """
         upper_won, left_won, pooled = ctx.saved_tensors
         grad = torch.ops.aten.threshold_backward(grad.contiguous(), pooled, 0)
         candidates = grad.new_empty(len(grad), 2, 2, *grad.shape[1:])

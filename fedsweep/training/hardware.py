@@ -113,10 +113,12 @@ def activations(precision: str) -> torch.dtype:
 
 @contextlib.contextmanager
 def arithmetic(precision: str) -> Iterator[None]:
-    """Set PyTorch up for repeatable results at this precision, and restore it after the block.
+    """Set PyTorch up for repeatable results within a ``with`` block, and then restore it.
 
-    With a second thread, a CPU's rounding would depend on how many models are stacked. By default
-    cuDNN may sum in any order, and may choose its algorithms by timing them.
+    A GPU may use TF32 unless ``precision`` is ``float32``. The CPU uses one thread, since with a
+    second its rounding would depend on how many models are computed together. cuDNN is made
+    deterministic, since by default it may sum in any order, and may choose its algorithms by timing
+    them.
     """
     # Reading the older ``allow_tf32`` raises once a program has used these.
     switches: Any = torch.backends

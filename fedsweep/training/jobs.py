@@ -39,7 +39,11 @@ class Job:
         seed: int,
         correction: Tensor | None,
     ) -> "Job":
-        """Return the job that does ``work``, with enough epochs for any fixed number of steps."""
+        """Return a job in which ``client`` trains from the flat weights ``start``.
+
+        ``work`` gives the number of epochs, or a number of steps, for which enough epochs are then
+        allowed. ``seed`` decides the batches, and any ``correction`` is added to every gradient.
+        """
         epochs = work.epochs
         if work.steps:
             epochs = math.ceil(work.steps / work.batches(len(client.rows)))
@@ -47,7 +51,10 @@ class Job:
 
     @property
     def batch_key(self) -> Hashable:
-        """A key that is equal for jobs that train on the same batches, as paired strategies do."""
+        """A key that is equal for jobs that train on exactly the same batches.
+
+        That happens when several strategies are compared on the same client and seed.
+        """
         return id(self.client), self.epochs, self.most_steps, self.seed
 
     def steps_each_epoch(self, batch_size: int) -> int:
@@ -59,7 +66,11 @@ class Job:
         return self.most_steps or self.epochs * self.steps_each_epoch(batch_size)
 
     def draws(self, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the order of the examples (epochs, examples), and each step's augmentation key."""
+        """Return the job's random choices: the shuffled orders and the augmentation seeds.
+
+        The first array, (epochs, examples), has a permutation of the client's examples for each
+        epoch. The second has an integer for each training step, which seeds its data augmentation.
+        """
         rng = np.random.default_rng(self.seed)
         orders = np.empty((self.epochs, len(self.client.rows)), np.int32)
         for order in orders:

@@ -90,13 +90,21 @@ class LeNet(Network):
         return patches(images.contiguous())
 
     def logits(self, weights: list[Tensor], inputs: Tensor) -> Tensor:
-        """Return the logits (models, batch, classes) of a stack of LeNets, from patches."""
+        """Return the logits (models, batch, classes) of several LeNets at once.
+
+        Each tensor of ``weights`` has the models along its first dimension. ``inputs`` are the
+        image patches that ``prepare`` returns.
+        """
         hidden = convolve_pool(inputs, *weights[0:2])
         hidden = convolve_pool(patches(hidden), *weights[2:4])
         return _dense_layers(hidden.flatten(1, 3).mT, weights[4:])
 
     def shared_logits(self, stacks: list[list[Tensor]], examples: Tensor) -> Tensor:
-        """Return the logits (models, batch, classes) of several stacks on one batch of images."""
+        """Return many LeNets' logits (models, batch, classes) on one batch of images.
+
+        Each of ``stacks`` is a group of models, as a list of weight tensors with the models along
+        their first dimension. The groups' results are concatenated.
+        """
         if examples.device.type != "cpu":
             return super().shared_logits(stacks, examples)
         # With no backward pass, a CPU's own grouped convolution beats the patches by a third.

@@ -53,7 +53,10 @@ class Network(ABC):
         """
 
     def stacks_on(self, device: torch.device, dtype: torch.dtype) -> bool:
-        """Return whether a stack of models can train on this device. If not, each trains alone."""
+        """Return whether several models can train in one batched pass on this device and dtype.
+
+        If not, each trains alone.
+        """
         return True
 
     def prepare(self, examples: Tensor) -> Tensor:
@@ -61,7 +64,11 @@ class Network(ABC):
         return examples
 
     def shared_logits(self, stacks: list[list[Tensor]], examples: Tensor) -> Tensor:
-        """Return the logits (models, batch, classes) of several stacks on one test batch."""
+        """Return many models' logits (models, batch, classes) on one batch of test examples.
+
+        Each of ``stacks`` is a group of models, as a list of weight tensors with the models along
+        their first dimension. The groups' results are concatenated.
+        """
         inputs = self.prepare(examples[None])
         return torch.cat([self.logits(weights, inputs) for weights in stacks])
 

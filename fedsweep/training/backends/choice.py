@@ -99,9 +99,10 @@ def _try_cpu_kernels(
 
 
 def _try_cuda_kernels(trial: Trial, data: ResidentData) -> tuple[Backend | None, str, str]:
-    """Test the CUDA kernels on the GPU, and return a back end, a reason and the test's outcome.
+    """Test the CUDA kernels, and return (back end, reason for the user, test's outcome).
 
-    The back end is None unless the outcome is ``passed``.
+    ``trial`` describes the model and the GPU on which the kernels are compared with PyTorch's own
+    operators. The back end works on ``data``, and is None unless the outcome is ``passed``.
     """
     try:
         outcome, detail = verdict_on(trial)

@@ -96,7 +96,7 @@ class _Tracer(TorchFunctionMode):
     """
 
     def __init__(self, module: nn.Module, examples: Tensor) -> None:
-        """Start a chain at ``examples``, the batch that the module will be called on."""
+        """Prepare to record the layers of ``module`` while it runs on the batch ``examples``."""
         super().__init__()
         self.latest = examples
         self.padding: tuple[int, ...] = _NO_PADDING

@@ -74,7 +74,12 @@ class _DensePasses(_LayerPasses):
         return dense.forward(self.layer).on(self.weights, self.x.lanes, self.y.lanes)
 
     def backward(self, block: Block, previous: _LayerPasses | None) -> list[KernelCall]:
-        """Return the calls that add to the weights' gradient and pass one on to ``previous``."""
+        """Return the kernel calls that backpropagate through this layer, without running them.
+
+        They add to the gradient of its weights, and compute that of its input for the layer
+        ``previous``, which is None for the first layer. ``block`` describes the 16 examples in
+        hand.
+        """
         x = self.x
         dy = self.y.gradient_lanes
         calls = [dense.weight_gradient(self.layer).on(x.rows, self.y.lanes, dy, self.gradient)]
@@ -102,13 +107,21 @@ class _ConvolutionPasses(_LayerPasses):
         return [convolution.mix_filters(self.layer).on(self.weights, self.mixed_filters)]
 
     def forward(self, training: bool) -> KernelCall:
-        """Return the call that computes the layer's output and, in training, its pools' winners."""
+        """Return the kernel call that computes the convolution's output, without running it.
+
+        With ``training``, the call also records which pixel of each max-pool was the largest.
+        """
         return convolution.forward(self.layer, training).on(
             self.weights, self.mixed_filters, self.x.lanes, self.y.lanes, self.winners, self.scratch
         )
 
     def backward(self, block: Block, previous: _LayerPasses | None) -> list[KernelCall]:
-        """Return the call that adds to the weights' gradient and passes one on to ``previous``."""
+        """Return the kernel calls that backpropagate through this layer, without running them.
+
+        They add to the gradient of its weights, and compute that of its input for the layer
+        ``previous``, which is None for the first layer. ``block`` describes the 16 examples in
+        hand.
+        """
         live_values = allocate(live_list_size(self.layer), np.float32)
         live_offsets = allocate(live_list_size(self.layer), np.int32)
         call = backward(self.layer, previous is None).on(
@@ -249,7 +262,10 @@ class CpuKernels(Backend):
         )
 
     def _loss_calls(self, algorithm: Algorithm) -> list[KernelCall]:
-        """Return the calls that compute the loss's gradient with respect to a block's outputs."""
+        """Return the kernel calls that compute the loss's gradient for the model's outputs.
+
+        They work on 16 examples at a time. ``algorithm`` supplies any class weights.
+        """
         outputs = self.output.lanes
         gradient = self.output.gradient_lanes
         labels = self.block.labels
@@ -297,7 +313,10 @@ class CpuKernels(Backend):
         return self._input_calls(self.data.dataset.x_test, augment=False) + forward
 
     def _test_set_call(self, use_outputs: KernelCall) -> KernelCall:
-        """Return a call that runs the model on the test set, and ``use_outputs`` on each block."""
+        """Return a kernel call that runs the loaded model over the whole test set.
+
+        After every 16 examples it makes the call ``use_outputs``, which reads the model's outputs.
+        """
         dataset = self.data.dataset
         rows = np.arange(len(dataset.y_test), dtype=np.int32)
         labels = rows if dataset.regression else dataset.y_test.astype(np.int32)
@@ -316,7 +335,10 @@ class CpuKernels(Backend):
 
     @cached_property
     def _totals_and_call(self) -> tuple[np.ndarray, KernelCall]:
-        """Two totals, and the call that adds a model's correct predictions and its loss to them."""
+        """An array [correct predictions, summed loss], and the kernel call that adds to it.
+
+        The call runs the loaded model over the whole test set.
+        """
         totals = np.zeros(2)
         scratch = allocate(3 * LANES)
         add_block = losses.add_correct_and_loss(self.classes).on(
@@ -325,7 +347,10 @@ class CpuKernels(Backend):
         return totals, self._test_set_call(add_block)
 
     def _input_calls(self, examples: np.ndarray, augment: bool) -> list[KernelCall]:
-        """Return the calls that turn a block of these examples into the first layer's input."""
+        """Return the kernel calls that fetch 16 rows of ``examples`` as the first layer's input.
+
+        The calls standardise the rows. With ``augment`` they first crop, flip and jitter them.
+        """
         scale = self.data.scale
         examples = np.ascontiguousarray(examples, np.uint8 if scale < 1 else np.float32)
         shape = examples.shape[1:]

@@ -34,7 +34,10 @@ DEAD = -1
 
 
 def _mixture_count(layer: Convolution) -> int:
-    """Return how many combinations of input rows Winograd's method needs for one output strip."""
+    """Return how many linear combinations of input rows Winograd's convolution needs.
+
+    That is h + m − 1, for a filter of height h and m output rows computed at a time.
+    """
     return layer.height + layer.strip - 1
 
 
@@ -95,7 +98,11 @@ def mixed_filters_size(layer: Convolution) -> int:
 
 
 def scratch_size(layer: Convolution) -> int:
-    """Return the floats needed for one strip's transformed input and four columns of products."""
+    """Return how many floats of scratch memory a convolution's forward kernel needs.
+
+    They hold the Winograd-transformed input for the few output rows that are computed at a time,
+    and four columns of its products with the filters.
+    """
     columns = layer.source.row_stride // layer.source.column_stride
     return _mixture_count(layer) * (columns * layer.source.channels + 4 * layer.rows) * LANES
 
@@ -202,7 +209,11 @@ def forward(layer: Convolution, training: bool) -> Any:
 
 
 def _output_writer(layer: Convolution, training: bool) -> Any:
-    """Return an inlined function that applies any ReLU to one output and stores the result."""
+    """Return an inlined function that applies any ReLU to one output and stores the result.
+
+    A convolution's forward kernel calls it. With ``training``, it also stores which pixel of the
+    max-pool was the largest, or that ReLU zeroed the output.
+    """
     target = layer.target
 
     @inlined
@@ -224,7 +235,11 @@ def _output_writer(layer: Convolution, training: bool) -> Any:
 
 
 def _pooling_finisher(layer: Convolution, write_output: Any) -> Any:
-    """Return an inlined function that max-pools two columns of a strip, and writes the outputs."""
+    """Return an inlined function that max-pools part of a convolution's result and stores it.
+
+    The part is two adjacent columns of the few rows that are computed at a time. The bias is added,
+    and each pooled value is passed to ``write_output``, which applies any ReLU and stores it.
+    """
 
     @inlined
     def pool_and_write(
@@ -244,7 +259,11 @@ def _pooling_finisher(layer: Convolution, write_output: Any) -> Any:
 
 
 def _plain_finisher(layer: Convolution, write_output: Any) -> Any:
-    """Return an inlined function that writes two columns of a strip as outputs, with no pooling."""
+    """Return an inlined function that stores part of a convolution's result, without pooling.
+
+    The part is two adjacent columns of the few rows that are computed at a time. The bias is added,
+    and each value is passed to ``write_output``, which applies any ReLU and stores it.
+    """
 
     @inlined
     def write_all(

@@ -115,9 +115,12 @@ def _live_output_lister(layer: Convolution) -> Any:
 
 
 def _piece_backpropagator(layer: Convolution, positions: np.ndarray, is_first_layer: bool) -> Any:
-    """Return an inlined function that backpropagates one example through a piece of one filter.
+    """Return an inlined function that backpropagates one example through part of a filter.
 
-    ``positions`` has a row for each vector of the piece: its line, and its offset in that line.
+    A filter is split into parts that fit in the CPU's registers. ``positions`` has a row for each
+    SIMD vector of this part: the filter's row, and the offset in that row. The function adds to the
+    gradient of those weights and, unless ``is_first_layer``, to that of the input. It returns the
+    gradient of the bias.
     """
     filter_grid = grid_at(positions @ (layer.line_size, 1), NARROW_LANES)
     patch_grid = grid_at(positions @ (layer.source.row_stride, 1), NARROW_LANES)

@@ -87,7 +87,11 @@ def _zero_outside(position: Any, side: int, x: Any) -> Any:
 
 @kernel
 def crop_and_flip(shape: tuple[int, ...]) -> Any:
-    """Return a kernel that completes the random crop of 16 shifted images, and mirrors some."""
+    """Return a kernel that finishes randomly cropping 16 images, and mirrors some of them.
+
+    ``shape`` is (channels, height, width). ``gather`` has already shifted each image by its crop's
+    offset, and this kernel blackens the pixels that came from outside the image.
+    """
     channels, height, width = shape
 
     def run(
@@ -147,9 +151,10 @@ def _rotate_hue(red: Any, green: Any, blue: Any, turn: Any) -> Any:
 
 @inlined
 def _fading(sixths: Any) -> Any:
-    """Return how far a colour channel has faded at a hue so many sixths of a circle from its own.
+    """Return the share of the chroma that an RGB channel loses, in converting HSV to RGB.
 
-    The result rises from 0 at a distance of one sixth to 1 at a distance of two.
+    ``sixths`` is the distance from the pixel's hue to the channel's own, in sixths of the colour
+    circle. The result rises from 0 at a distance of one sixth to 1 at a distance of two.
     """
     distance = sixths - 6.0 * rounded(sixths * (1 / 6))
     return _clamp_to_unit(at_least(distance, 0.0 - distance) - 1.0)
@@ -210,6 +215,9 @@ def standardise(plane: Plane, scale: float) -> Any:
     """Return a kernel that standardises 16 examples, and writes them as the first layer's input.
 
     The kernel reads numbers in PyTorch's order, and writes them in the layout ``plane``.
+
+    It multiplies each by ``scale``, subtracts its channel's mean, and divides by its channel's
+    standard deviation.
     """
 
     def run(

@@ -185,9 +185,10 @@ def _strip_height(layer: Layer) -> int:
 
 
 def _lay_out_plane(shape: tuple[int, ...], column_stride: int, reader: Layer | None) -> Plane:
-    """Return the layout of an activation, with room for all that the layer ``reader`` will touch.
+    """Return the memory layout of one example's input to a layer, which has this ``shape``.
 
-    ``reader`` is None for the model's output.
+    ``column_stride`` is the distance between neighbouring pixels. The layout is padded to cover all
+    that the layer ``reader`` will touch. ``reader`` is None for the model's output.
     """
     channels, height, width = (*shape, 1, 1)[:3]  # A flat activation has channels of one pixel.
     if reader is None or reader.kernel is None:

@@ -59,7 +59,11 @@ class Program:
         per_block: Sequence[KernelCall],
         after_batch: Sequence[KernelCall] = (),
     ) -> None:
-        """Write the calls' addresses into a table. The calls find their examples in ``block``."""
+        """Store the addresses of compiled kernel calls in a table that a compiled loop can run.
+
+        ``before_batch`` and ``after_batch`` run once for each batch, and ``per_block`` for every 16
+        of its examples. The calls find those examples' indices and labels in ``block``.
+        """
         self.block = block
         self.calls = [*before_batch, *per_block, *after_batch]
         self._call_counts = [len(before_batch), len(per_block), len(after_batch)]
@@ -98,7 +102,10 @@ class Program:
 
 @intrinsic
 def _call_entry(_: Any, entry: Any) -> Any:
-    """Call the kernel that an entry of a program's table names, on that entry's arguments."""
+    """Emit code that calls a compiled kernel through a pointer, as a Numba intrinsic.
+
+    ``entry`` points to int64 addresses: that of the kernel, and then those of its arguments.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         """Emit the LLVM instructions that load the entry's addresses and make the call."""
@@ -117,14 +124,20 @@ def _call_entry(_: Any, entry: Any) -> Any:
 
 @inlined
 def _call_entries(table: Any, first: int, count: int) -> None:
-    """Make ``count`` consecutive calls of a program's table, starting with entry ``first``."""
+    """Call ``count`` compiled kernels in turn, starting with row ``first`` of ``table``.
+
+    Each row holds the address of a kernel, and then those of its arguments.
+    """
     for number in range(first, first + count):
         _call_entry(table + number * _ENTRY_SIZE)  # type: ignore[call-arg]
 
 
 @kernel
 def _batch_loop() -> Any:
-    """Return the kernel that makes a program's calls for every batch and every block in it."""
+    """Return the compiled loop that runs a table of kernel calls over a series of batches.
+
+    It makes some calls before each batch, some for every 16 of its examples, and some after it.
+    """
 
     def run(
         sizes: Annotated[Longs, 5],

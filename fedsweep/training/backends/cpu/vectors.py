@@ -53,7 +53,10 @@ class _Constant(types.Dummy):
     """
 
     def __init__(self, values: list[Any], width: int = LANES) -> None:
-        """Make the type that carries ``values``, for vectors with ``width`` lanes."""
+        """Make a Numba type that carries ``values`` to the compiler as constants.
+
+        They are memory offsets or a matrix's rows, for use with SIMD vectors of ``width`` floats.
+        """
         self.values = values
         self.width = width
         self.tile = types.UniTuple(_Vector(width), len(values))
@@ -72,16 +75,21 @@ def room(width: int = LANES) -> int:
 
 
 def grid_at(offsets: Any, width: int = LANES) -> Any:
-    """Return a constant that locates a vector of ``width`` floats at each of these offsets."""
+    """Return memory ``offsets`` as a compile-time constant, for loading or storing vectors.
+
+    A SIMD vector of ``width`` floats lies at each offset. ``load_tile`` and ``store_tile`` take the
+    result.
+    """
     return _Constant([int(offset) for offset in offsets], width)
 
 
 def grid(
     rows: int, row_stride: int, columns: int = 1, column_stride: int = 0, width: int = LANES
 ) -> Any:
-    """Return a constant that locates rows × columns vectors of ``width`` floats, row by row.
+    """Return the memory offsets of rows × columns SIMD vectors, as a compile-time constant.
 
-    The strides are the distances in memory between neighbouring vectors, counted in numbers.
+    The offsets are listed row by row, and each vector has ``width`` floats. The strides are the
+    distances in memory between neighbouring vectors, counted in numbers.
     """
     offsets = [
         row * row_stride + column * column_stride
@@ -92,7 +100,10 @@ def grid(
 
 
 def constant_matrix(values: np.ndarray) -> Any:
-    """Return a matrix as a compile-time constant, by which ``transform`` can multiply a tile."""
+    """Return a matrix as a compile-time constant, for use inside a compiled kernel.
+
+    ``transform`` multiplies a tuple of SIMD vectors by it.
+    """
     return _Constant(values.astype(np.float32).tolist())
 
 
@@ -145,14 +156,20 @@ def _operation(
 
 
 def _returning(result_type: Any, *operators: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Return the ``_operation`` decorator for a function whose result always has one type."""
+    """Return a decorator that lets kernels call a function that emits LLVM instructions.
+
+    It is ``_operation`` for a function whose result always has the Numba type ``result_type``.
+    ``operators`` are any Python operators that the function implements for SIMD vectors.
+    """
     return _operation(lambda *_: result_type, *operators)
 
 
 def _unwrap_argument(context: Any, builder: Any, kind: Any, value: Any) -> Any:
-    """Return an argument of Numba type ``kind`` in the form that an emitting function takes.
+    """Convert a kernel's argument to the form that this module's LLVM emitters take.
 
-    A number becomes a vector, a tile a list of vectors, and a constant its ``_Constant``.
+    ``value`` is its LLVM value and ``kind`` its Numba type. A number becomes a SIMD vector, a tuple
+    of vectors a list, and a compile-time constant its ``_Constant``. ``context`` and ``builder``
+    are Numba's code generation context and LLVM's instruction builder.
     """
     if isinstance(kind, types.Number):
         return _emit_splat(builder, context.cast(builder, value, kind, types.float32))
@@ -222,7 +239,11 @@ def _register_arithmetic(instruction: Callable[..., Any], *operators: Any) -> No
 
 
 def _register_comparison(symbol: str, comparison: Any) -> None:
-    """Compile a Python comparison on vectors to a mask, which is false where a lane is NaN."""
+    """Make kernels compile the operator ``comparison`` on SIMD vectors, lane by lane.
+
+    ``symbol`` is its spelling, such as ``<``. The comparison gives a vector of booleans, which is
+    false where a lane is NaN.
+    """
     _returning(_MASK, comparison)(lambda builder, a, b: builder.fcmp_ordered(symbol, a, b))
 
 
@@ -240,43 +261,64 @@ _register_comparison("==", operator.eq)
 
 @_returning(_VECTOR)
 def splat(builder: Any, number: Any) -> Any:
-    """Return a vector that has the number in every lane."""
+    """Return a vector that has the number in every lane.
+
+    This is a SIMD operation for compiled kernels, which call it without LLVM's ``builder``.
+    """
     return number  # Every number that is passed to an operation has already become a vector.
 
 
 @_returning(_VECTOR)
 def load(builder: Any, pointer: Any) -> Any:
-    """Return the 16 numbers at the pointer as a vector of floats."""
+    """Return the 16 numbers at the pointer as a vector of floats.
+
+    This is a SIMD operation for compiled kernels, which call it without LLVM's ``builder``.
+    """
     return _emit_load(builder, pointer)
 
 
 @_returning(types.none)
 def store(builder: Any, pointer: Any, x: Any) -> None:
-    """Write the 16 lanes of a vector to memory at the pointer."""
+    """Write the 16 lanes of a vector to memory at the pointer.
+
+    This is a SIMD operation for compiled kernels, which call it without LLVM's ``builder``.
+    """
     _emit_store(builder, pointer, x)
 
 
 @_returning(_VECTOR)
 def where(builder: Any, mask: Any, x: Any, otherwise: Any) -> Any:
-    """Return ``x`` in the lanes where the mask is true, and ``otherwise`` in the rest."""
+    """Return ``x`` in the lanes where the mask is true, and ``otherwise`` in the rest.
+
+    This is a SIMD operation for compiled kernels, which call it without LLVM's ``builder``.
+    """
     return builder.select(mask, x, otherwise)
 
 
 @_returning(_VECTOR)
 def sqrt(builder: Any, x: Any) -> Any:
-    """Return the square root of each lane."""
+    """Return the square root of each lane.
+
+    This is a SIMD operation for compiled kernels, which call it without LLVM's ``builder``.
+    """
     return _emit_intrinsic("sqrt", builder, x)
 
 
 @_returning(_VECTOR)
 def rounded(builder: Any, x: Any) -> Any:
-    """Return each lane rounded to the nearest whole number."""
+    """Return each lane rounded to the nearest whole number.
+
+    This is a SIMD operation for compiled kernels, which call it without LLVM's ``builder``.
+    """
     return _emit_intrinsic("rint", builder, x)
 
 
 @_returning(_VECTOR)
 def _power_of_two(builder: Any, exponent: Any) -> Any:
-    """Return two to the power of each lane, which must hold a whole number."""
+    """Return two to the power of each lane, which must hold a whole number.
+
+    This is a SIMD operation for compiled kernels, which call it without LLVM's ``builder``.
+    """
     integers = ir.VectorType(_INT, LANES)
     # Adding 2²³ leaves a whole number in a float's low bits, and 127 is the exponent's bias. The
     # shift then moves that number to where a float keeps its exponent.
@@ -286,7 +328,10 @@ def _power_of_two(builder: Any, exponent: Any) -> Any:
 
 @_returning(types.float32)
 def sum_lanes(builder: Any, x: Any) -> Any:
-    """Return the sum of a vector's lanes as one number."""
+    """Return the sum of a vector's lanes as one number.
+
+    This is a SIMD operation for compiled kernels, which call it without LLVM's ``builder``.
+    """
     for half in (8, 4, 2, 1):
         order = ir.VectorType(_INT, LANES)([lane ^ half for lane in range(LANES)])
         x = builder.fadd(x, builder.shuffle_vector(x, x, order))
@@ -323,19 +368,28 @@ def exp(x: Any) -> Any:
 
 @_operation(lambda offsets: offsets.tile)
 def zeros(builder: Any, offsets: _Constant) -> Any:
-    """Return a tile with a vector of zeros for each of a grid's offsets."""
+    """Return a tuple of SIMD vectors of zeros, one for each of the constant ``offsets``.
+
+    Compiled kernels call this without LLVM's ``builder``.
+    """
     return [offsets.tile.dtype.llvm(None)] * len(offsets.values)
 
 
 @_operation(lambda pointer, offsets: offsets.tile)
 def load_tile(builder: Any, pointer: Any, offsets: _Constant) -> Any:
-    """Return a tile of the vectors that lie at a grid's offsets from the pointer."""
+    """Load a SIMD vector from ``pointer + offset`` for each offset, and return the tuple.
+
+    ``offsets`` is a constant from ``grid``. Compiled kernels call this without LLVM's ``builder``.
+    """
     return [_emit_load(builder, pointer, offset, offsets.width) for offset in offsets.values]
 
 
 @_returning(types.none)
 def store_tile(builder: Any, pointer: Any, offsets: _Constant, tile: Any) -> None:
-    """Write a tile's vectors to memory, at a grid's offsets from the pointer."""
+    """Write each SIMD vector of the tuple ``tile`` to ``pointer`` plus its own offset.
+
+    ``offsets`` is a constant from ``grid``. Compiled kernels call this without LLVM's ``builder``.
+    """
     for offset, vector in zip(offsets.values, tile, strict=True):
         _emit_store(builder, pointer, vector, offset)
 
@@ -346,6 +400,8 @@ def add_products(builder: Any, sums: Any, pointer: Any, offsets: _Constant, tile
 
     One number lies at each of the offsets from the pointer. ``sums`` has a vector for each pair of
     a number and a vector of ``tile``, ordered by number.
+
+    A tile is a tuple of SIMD vectors. Compiled kernels call this without LLVM's ``builder``.
     """
     # These are generators so that each number is loaded just before the products that use it.
     numbers = (builder.load(builder.gep(pointer, [_INT(offset)])) for offset in offsets.values)
@@ -359,9 +415,10 @@ def add_products(builder: Any, sums: Any, pointer: Any, offsets: _Constant, tile
 
 @_returning(types.none)
 def add_scaled_tile(builder: Any, pointer: Any, offsets: _Constant, factor: Any, tile: Any) -> None:
-    """Add a tile, times the number that ``factor`` points to, to the vectors in memory.
+    """Add each SIMD vector of the tuple ``tile``, times one number, to a vector in memory.
 
-    Those vectors lie at a grid's offsets from ``pointer``.
+    ``factor`` points to that number, and the vectors in memory lie at ``offsets`` from ``pointer``.
+    Compiled kernels call this without LLVM's ``builder``.
     """
     factor = _emit_splat(builder, builder.load(factor), offsets.width)
     for offset, vector in zip(offsets.values, tile, strict=True):
@@ -371,9 +428,10 @@ def add_scaled_tile(builder: Any, pointer: Any, offsets: _Constant, factor: Any,
 
 @_operation(lambda matrix, tile: types.UniTuple(tile.dtype, len(matrix.values)))
 def transform(builder: Any, matrix: _Constant, tile: Any) -> Any:
-    """Return a constant matrix times a tile, as a tile with a vector for each row of the matrix.
+    """Return ``matrix @ tile``, where ``tile`` is a tuple of SIMD vectors taken as rows.
 
-    The matrix's zeros and ones cost no multiplication.
+    The result has a vector for each row of the constant matrix, whose zeros and ones cost no
+    multiplication. Compiled kernels call this without LLVM's ``builder``.
     """
 
     def linear_combination(coefficients: list[float]) -> Any:
@@ -392,7 +450,10 @@ def transform(builder: Any, matrix: _Constant, tile: Any) -> Any:
 
 @_operation(lambda tile: tile)
 def transposed(builder: Any, tile: Any) -> Any:
-    """Return the transpose of a tile of 16 vectors, seen as a 16×16 matrix."""
+    """Return the transpose of ``tile``, a tuple of 16 SIMD vectors seen as a 16×16 matrix.
+
+    Compiled kernels call this without LLVM's ``builder``.
+    """
     shuffle_order = ir.VectorType(_INT, LANES)
     lanes = range(LANES)
     # Each pass swaps the off-diagonal blocks of one size.

@@ -150,14 +150,19 @@ class CudaKernels(Backend):
 
     @property
     def _byte_allowance(self) -> int:
-        """The bytes that a launch may use for its batch orders, and again for its workspaces.
+        """The bytes of GPU memory that one kernel launch may use for each of two purposes.
 
-        Each gets at most a quarter of the memory. The rest is for the dataset and the models.
+        One is the shuffled indices of the training examples, and the other is scratch space. Each
+        gets at most a quarter of the memory. The rest is for the dataset and the models.
         """
         return min(_MAX_BYTES, (self.hardware.memory or 4 * _MAX_BYTES) // 4)
 
     def _corrections(self, jobs: Sequence[Job]) -> Tensor | None:
-        """Return each job's gradient correction as a padded row, or None if no job has one."""
+        """Return the vectors that the jobs add to their gradients, as in SCAFFOLD, one per row.
+
+        Rows are padded with zeros to the length that the kernels expect, and a job without a vector
+        gets zeros. The result is None if no job has one.
+        """
         if all(job.correction is None for job in jobs):
             return None
         zero = torch.zeros_like(jobs[0].start)
@@ -165,9 +170,10 @@ class CudaKernels(Backend):
         return self._pad_models(torch.stack(corrections))
 
     def _split_into_launches(self, jobs: Sequence[Job]) -> list[list[int]]:
-        """Return the indices of the jobs for each kernel launch, longest job first.
+        """Split clients' training jobs among kernel launches, and return each launch's indices.
 
-        There are as few launches as have room in memory for their jobs' batch orders.
+        Within a launch the longest job is first. There are as few launches as have room in memory
+        for their jobs' shuffled example indices.
         """
         # Each example takes a 4-byte integer for its row, for its label, and for each epoch.
         job_bytes = [4 * (job.epochs + 2) * len(job.client.rows) for job in jobs]

@@ -103,7 +103,11 @@ def generate_source(
 
 
 def _layer_structs(network: Network, layers: Sequence[Layer], workspace: _Workspace) -> list[str]:
-    """Return a C++ struct ``Layer<N>`` of constants for each layer, and reserve its arrays."""
+    """Return C++ source for a struct ``Layer<N>`` of each layer's sizes and memory offsets.
+
+    Room for each layer's outputs, gradients and pooling choices is reserved in ``workspace``, which
+    lays out the kernels' scratch memory for one example.
+    """
     parameter_offsets = dict(zip(network.names, accumulate([0, *network.lengths]), strict=False))
     structs = ["template <int N> struct Layer;"]
     input_shape = network.shape

@@ -103,7 +103,11 @@ class Trial:
     workload: Workload | None
 
     def run(self) -> Verdict:
-        """Compare the two back ends' results and then their speed, and return the verdict."""
+        """Test that the CUDA kernels agree with PyTorch's own operators, and are no slower.
+
+        The result's outcome is ``passed``, ``wrong`` or ``slower``. Speed is compared only if there
+        is a ``workload``.
+        """
         kernels, operators = self._backends_on_random_data(
             _DISTINCT_JOBS * _EXAMPLES_PER_JOB, _TEST_EXAMPLES
         )
@@ -115,7 +119,10 @@ class Trial:
         return self._compare_speed(self.workload)
 
     def _compare_speed(self, workload: Workload) -> Verdict:
-        """Time both back ends on the workload, and return ``passed`` or ``slower``."""
+        """Time the CUDA kernels and PyTorch's own operators on a training round of this size.
+
+        The result's outcome is ``slower`` if the kernels take longer, and otherwise ``passed``.
+        """
         kernels, operators = self._backends_on_random_data(
             workload.examples, -(-workload.examples // 2)
         )
@@ -189,7 +196,11 @@ def _find_disagreement(kernels: CudaKernels, operators: Operators) -> str | None
 def _compare_training(
     kernels: CudaKernels, operators: Operators, jobs: list[Job], algorithm: Algorithm, copies: int
 ) -> str | None:
-    """Train the jobs on both back ends, and return what is wrong with the kernels, or None."""
+    """Train the jobs with the CUDA kernels and with PyTorch, and describe any mismatch.
+
+    The kernels run each job ``copies`` times, and all copies must be identical. The result is None
+    if nothing is wrong.
+    """
     network = kernels.network
     actual = kernels.train(jobs * copies, algorithm).unflatten(0, (copies, -1))
     expected = operators.train(jobs, algorithm)
@@ -210,7 +221,11 @@ def _compare_training(
 def _compare_outputs(
     kernels: CudaKernels, operators: Operators, models: Tensor, copies: int
 ) -> str | None:
-    """Run the models on both back ends, and return what is wrong with the kernels, or None."""
+    """Compute the models' test outputs with CUDA kernels and PyTorch; describe any mismatch.
+
+    The kernels run each model ``copies`` times, and all copies must be identical. The result is
+    None if nothing is wrong.
+    """
     actual = kernels.outputs(models.repeat(copies, 1)).unflatten(0, (copies, -1))
     error = _relative_errors(actual[0], operators.outputs(models)).max()
     if not error <= TOLERANCE:  # Written this way, a NaN fails too.
@@ -252,9 +267,10 @@ def _client_with_rows(backend: Backend, rows: np.ndarray) -> Client:
 
 
 def main(verdict_path: str, time_limit: str) -> None:
-    """Run the pickled ``Trial`` on standard input, and write its verdict to a file as JSON.
+    """Run the test of the CUDA kernels that is pickled on standard input, as a ``Trial``.
 
-    The process is ended after ``time_limit`` seconds.
+    Its outcome and explanation are written to ``verdict_path`` as JSON. The process is ended after
+    ``time_limit`` seconds.
     """
     signal.alarm(int(time_limit))  # The alarm ends this process even if its parent has died.
     try:

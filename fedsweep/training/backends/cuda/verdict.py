@@ -45,7 +45,11 @@ def verdict_on(trial: Trial) -> Verdict:
 
 
 def _verdict_to_cache(trial: Trial) -> bytes:
-    """Run the trial and return its verdict as JSON, or raise it if the GPU was out of memory."""
+    """Run this test of the CUDA kernels, and return its result as JSON for the cache.
+
+    If the GPU was out of memory, the result is raised in a ``_TemporaryVerdict``, so that it is not
+    cached.
+    """
     verdict = _run_in_subprocess(trial)
     if verdict.outcome == "out of memory":
         raise _TemporaryVerdict(verdict)
@@ -53,7 +57,10 @@ def _verdict_to_cache(trial: Trial) -> bytes:
 
 
 def _run_in_subprocess(trial: Trial) -> Verdict:
-    """Run the trial in a new Python process, and return a verdict even if that hangs or crashes."""
+    """Run this test of the CUDA kernels in a new Python process, and return its result.
+
+    If the process hangs or crashes, the result's outcome says so, and nothing is raised.
+    """
     with tempfile.TemporaryDirectory() as folder:
         verdict_path = Path(folder, "verdict.json")
         result = subprocess.run(

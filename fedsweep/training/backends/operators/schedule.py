@@ -29,7 +29,11 @@ class Schedule:
     """
 
     def __init__(self, jobs: Sequence[Job], batch_size: int, max_lanes: int) -> None:
-        """Pack the jobs into at most ``max_lanes`` lanes, and draw their batches."""
+        """Plan which client's job trains where in each step, and draw the jobs' batches.
+
+        Up to ``max_lanes`` models train side by side. A lane is one such place, and runs its jobs
+        one after another.
+        """
         lengths = [job.steps(batch_size) for job in jobs]
         # More lanes than this would only wait for the longest job.
         self.lanes = max(1, min(max_lanes, round(sum(lengths) / max(lengths))))

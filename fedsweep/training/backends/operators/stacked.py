@@ -64,7 +64,13 @@ class _ModelStack:
         dtype: torch.dtype,
         has_corrections: bool,
     ) -> None:
-        """Copy the schedule's batches to the device, and allocate the state of all its lanes."""
+        """Allocate the weights and optimiser state of several models that train side by side.
+
+        ``schedule`` says how many models there are and which batch each takes in every step. Its
+        batches are copied to the device. ``dtype`` is the type of the activations.
+        ``has_corrections`` makes room for a vector to add to each model's gradients, as in
+        SCAFFOLD.
+        """
         self.network = network
         self.data = data
         self.algorithm = algorithm
@@ -94,11 +100,11 @@ class _ModelStack:
         self.parameter_gradients = network.split(self.gradient)
 
     def rewind(self) -> None:
-        """Go back to the schedule's first step."""
+        """Reset the step counter, so that the next training step takes the first batches again."""
         self.step_counter.zero_()
 
     def start_job(self, lane: int, job: Job) -> None:
-        """Load a job's starting model into a lane, and reset that lane's optimiser."""
+        """Load a job's starting model into row ``lane`` of the stack, and reset its optimiser."""
         self.state[:2, lane, : len(job.start)] = job.start  # The weights and the anchor.
         self.state[2:4, lane].zero_()  # Both moments.
         if self.correction is not None:
@@ -106,7 +112,7 @@ class _ModelStack:
             self.correction[lane, : len(job.start)] = correction
 
     def step(self) -> None:
-        """Take one optimiser step in every lane, on the schedule's next batches."""
+        """Take one optimiser step for every model in the stack, each on its own next batch."""
         rows, labels, keys, adam_factors = (
             table.index_select(0, self.step_counter)[0] for table in self.inputs_by_step
         )
@@ -126,7 +132,10 @@ class _ModelStack:
         self._update_weights(adam_factors)
 
     def _regularise(self) -> None:
-        """Add the correction and FedProx's term to the gradient, and apply weight decay."""
+        """Add SCAFFOLD's correction and FedProx's term to the gradient, and apply weight decay.
+
+        Each is skipped if it is not in use.
+        """
         algorithm = self.algorithm
         if self.correction is not None:
             self.gradient.add_(self.correction)
@@ -139,7 +148,11 @@ class _ModelStack:
             self.weights.mul_(1 - algorithm.shrinkage)
 
     def _update_weights(self, adam_factors: Tensor) -> None:
-        """Apply SGD or Adam in place, given Adam's negative step size and epsilon, (lanes, 2)."""
+        """Apply a step of SGD or Adam to all models' weights in place, from the stored gradient.
+
+        ``adam_factors``, (models, 2), has each model's negative step size and epsilon. SGD ignores
+        it.
+        """
         algorithm = self.algorithm
         gradient = self.gradient
         if algorithm.optimizer == "sgd":
