@@ -23,7 +23,11 @@ def cautions(runs: list[Run]) -> list[str]:
 
 
 def _settings_by_strategy(runs: list[Run]) -> list[dict[str, dict[str, Any]]]:
-    """Return, for each dataset and point of the grid, one run's settings by strategy label."""
+    """Return, for each dataset and point of the grid, one run's settings by strategy label.
+
+    The grid is the config's section that lists values to try for any further settings, and a point
+    is one combination of them.
+    """
     settings: dict[Any, dict[str, dict[str, Any]]] = defaultdict(dict)
     for run in runs:
         dataset_and_point = cast(tuple[Any, ...], run.group)[:2]

@@ -231,7 +231,11 @@ class ReportConfig(Section):
 
     @model_validator(mode="after")
     def _check_conventions(self) -> Self:
-        """Refuse unknown conventions, without importing any code that they name."""
+        """Refuse unknown conventions, without importing any code that they name.
+
+        The conventions are the choices that turn coalitions' scores into shares, such as the
+        metric, the rounds' weights and the solution concept.
+        """
         Conventions.parse(refuse_custom_concept(self.model_dump()))
         return self
 
@@ -321,6 +325,10 @@ class HorizontalConfig(SweepConfig):
         """Return the valuation settings for each rule, on a dataset with this many clients.
 
         A game is exact if all of its coalitions fit in the budget, and is sampled otherwise.
+
+        A valuation rule says how a coalition's model is made: by the run's own strategy, by plain
+        averaging ("neutral"), or by retraining. The budget is the most coalitions that may be
+        scored in a round, or in a retrained run.
         """
         method = self.valuation.method
         budget = self.valuation.budget
@@ -337,7 +345,11 @@ class HorizontalConfig(SweepConfig):
         return valuations
 
     def _players(self, rule: str, clients: int) -> int:
-        """Return the number of a game's players: all clients if retrained, else one round's."""
+        """Return how many of the ``clients`` are players in one cooperative game.
+
+        All are if the valuation ``rule`` is "retrain", which trains a model for each coalition.
+        Otherwise each round is a game, among the clients that take part in it.
+        """
         if rule == "retrain":
             return clients
         return self.taking_part(clients) or clients
@@ -345,7 +357,11 @@ class HorizontalConfig(SweepConfig):
     @field_validator("grid")
     @classmethod
     def _check_grid(cls, grid: dict[str, list[Any]] | None) -> Any:
-        """Refuse a grid that is too large, or has a key that is an axis already or no setting."""
+        """Return the config's ``grid`` of further settings and their values, if it is valid.
+
+        It is refused if it has too many combinations, or if a key is no setting of a run or is one
+        that the config varies elsewhere, such as ``seeds``.
+        """
         for key in grid or {}:
             if key in {axis.key for axis in AXES}:
                 raise InputError(f"{key} is an axis already, so give its values outside the grid")
@@ -360,7 +376,11 @@ class HorizontalConfig(SweepConfig):
         return grid
 
     def _axis_values(self, key: str) -> list[Any]:
-        """Return the values of the axis with this config key, giving sections by their titles."""
+        """Return the values that the sweep tries for the setting with this config key.
+
+        A count, such as that of ``replicates``, becomes the numbers below it. An entry with keys of
+        its own, such as a strategy, is given by its title.
+        """
         given = attrgetter(key)(self) or [None]
         values = range(given) if isinstance(given, int) else given
         return [value.title if isinstance(value, Section) else value for value in values]  # type: ignore[attr-defined]
@@ -379,7 +399,10 @@ class HorizontalConfig(SweepConfig):
         return self
 
     def _check_axes(self) -> None:
-        """Refuse a sweep that has too many runs, or that lists a value of an axis twice."""
+        """Refuse a sweep that has too many runs, or that lists a value of an axis twice.
+
+        An axis is a setting that the sweep can vary, such as the seed or the strategy.
+        """
         axes = {axis.key: self._axis_values(axis.key) for axis in AXES if axis.key}
         for key, values in (self.grid or {}).items():
             axes[f"grid.{key}"] = [repr(v) if isinstance(v, dict | list) else v for v in values]
@@ -397,7 +420,11 @@ class HorizontalConfig(SweepConfig):
             raise InputError("the metrics are for regression, which has no class_weights")
 
     def check_alphas_given(self) -> None:
-        """Refuse a config without ``alphas``. Call this if any dataset must be partitioned."""
+        """Refuse a config without ``alphas``. Call this if any dataset must be partitioned.
+
+        The alphas are the Dirichlet concentrations by which a dataset is partitioned among the
+        clients.
+        """
         if self.alphas is None:
             raise InputError(
                 "the key 'alphas' is required, to partition a dataset among its clients"
@@ -437,6 +464,9 @@ class HorizontalConfig(SweepConfig):
         """Refuse games, splits and scenarios that do not suit clients with these ``names``.
 
         Where a column names the clients, this can be called only once the file has been read.
+
+        For example, there may be too many coalitions to store, a partition may list another number
+        of sizes, or the client to corrupt may not exist.
         """
         rounds = dataset.rounds_at(min(self.epochs))
         for valuation in self.valuations(len(names)):
@@ -455,7 +485,12 @@ class HorizontalConfig(SweepConfig):
         check_axes({"scenarios": [scenario.scenario(names) for scenario in self.scenarios]})
 
     def _check_games(self, valuation: ValuationSettings, players: int, clients: int) -> None:
-        """Refuse a budget or a solution concept that cannot serve games of so many players."""
+        """Refuse a budget or a solution concept that cannot serve games of so many players.
+
+        The budget is how many coalitions ``valuation`` samples, and a solution concept is a rule
+        such as the Shapley value. ``players`` counts the clients in one game, and ``clients`` those
+        in the whole federation.
+        """
         chosen = (self.report and self.report.concept) or "shapley"
         concept = CONCEPTS[chosen]
         if valuation.budget:

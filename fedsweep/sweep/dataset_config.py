@@ -29,7 +29,11 @@ class DatasetConfig(ClientsConfig):
     @model_validator(mode="before")
     @classmethod
     def _default_to_loaders_clients(cls, given: Any) -> Any:
-        """Take all of the clients that a loader names, if the entry has no ``clients`` key."""
+        """Take all of the clients that a loader names, if the entry has no ``clients`` key.
+
+        ``given`` is a dataset's raw entry in the config, which is returned with that default added.
+        A loader is a user's function that returns the data, and may name each example's client.
+        """
         if isinstance(given, dict) and given.get("loader"):
             return {"clients": {"by": "client"}, **given}
         return given
@@ -58,7 +62,10 @@ class DatasetConfig(ClientsConfig):
 
     @model_validator(mode="after")
     def _check_training(self) -> Self:
-        """Refuse an unstandardised table, and require exactly one of the two training lengths."""
+        """Refuse ``standardize: false`` for a table, and require ``rounds`` or ``total_epochs``.
+
+        Exactly one of those two must be given.
+        """
         if self.standardize is False and self.label:
             raise InputError("a table's columns are always standardised as they are encoded")
         if (self.rounds is None) == (self.total_epochs is None):
@@ -123,14 +130,22 @@ class ScenarioConfig(Section):
 
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
-        """Refuse a key that this kind of scenario does not take."""
+        """Refuse a key that this kind of scenario does not take.
+
+        A scenario corrupts one client on purpose, as by adding label noise or making it a copy of
+        another.
+        """
         for key in self.model_dump(exclude_none=True, exclude={"kind"}):
             if key not in SCENARIOS[self.kind].keys:
                 raise InputError(f"{key} does not apply to {self.kind}")
         return self
 
     def scenario(self, names: Sequence[str]) -> Scenario:
-        """Return the scenario for clients of these names, with numbers and defaults filled in."""
+        """Return the scenario for clients of these names, with numbers and defaults filled in.
+
+        A scenario corrupts one client on purpose, as by adding label noise or making it a copy of
+        another. In the result, clients are given by their positions in ``names``.
+        """
         kind = SCENARIOS[self.kind]
         if kind.corrupt is None:
             return Scenario(self.kind)

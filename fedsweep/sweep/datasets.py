@@ -65,6 +65,8 @@ class DatasetSource:
         """The shares that ``fedsweep value`` would pay the named clients, or None if it cannot.
 
         It cannot if the clients are not named, are drawn anew for each seed, or are too large.
+
+        That command values clients from their rows of data, without training a federation.
         """
         return shares_by_rows(self.sites) if self.sites and not self.sites.draw else None
 
@@ -120,7 +122,13 @@ class DatasetSources:
         spell: Spelling = AS_DATASET_KEY,
         modules: Path | None = None,
     ) -> None:
-        """Start with no dataset read."""
+        """Start with no dataset read.
+
+        Relative paths start at ``folder``. Users' loader functions are looked for in ``modules``,
+        by default ``folder``. ``regression`` says whether labels are numbers to predict; with None,
+        the labels of clients that the dataset names decide. ``spell`` words an option's name for
+        messages.
+        """
         self.folder = folder
         self.regression = regression
         self.spell = spell
@@ -145,7 +153,11 @@ class DatasetSources:
         return config
 
     def _call_loader(self, name: str, config: DatasetConfig) -> Dataset | Sites:
-        """Return what a dataset's loader gives, calling it only once for the same arguments."""
+        """Return what a dataset's loader gives, calling it only once for the same arguments.
+
+        A loader is a user's function that returns the data. The result is ``Sites``, which holds
+        examples with the client that owns each, if the loader names clients.
+        """
         loader = UserFunction.of(config.loader or "")
         key = repr(loader)
         if key not in self._loaded:

@@ -98,7 +98,11 @@ def build_engine(
 
 
 def backend_note(spec: RunSpec, backend: Backend) -> str:
-    """Return a sentence that tells the user which back end runs the model."""
+    """Return a sentence that tells the user which back end runs the model.
+
+    The back end is the implementation that trains and scores the models. ``spec`` holds the run's
+    settings, which name the model.
+    """
     return f"The model {spec.training.model} runs on {backend}."
 
 
@@ -117,7 +121,10 @@ def _aggregation_rule(network: Network, spec: RunSpec) -> Rule:
 
 
 class FederationExecutor(Executor):
-    """Trains and values the federations of one shard, a round at a time."""
+    """Trains and values the federations of one shard, a round at a time.
+
+    A shard is the batch of runs that one Ray task executes.
+    """
 
     def __init__(
         self,
@@ -127,7 +134,12 @@ class FederationExecutor(Executor):
         backend: str = "auto",
         files: ModelFiles | None = None,
     ) -> None:
-        """Claim a device, put the shard's dataset on it, and build the engine."""
+        """Claim a device, put the dataset on it, and build the engine that trains a batch of runs.
+
+        ``specs`` has each run's settings, and ``gpu_fraction`` is the part of a GPU to use, or 0
+        for the CPU. ``backend`` chooses the implementation that trains the models, and ``files``
+        are those that a user's model reads.
+        """
         self.specs = specs
         spec = specs[0]
         hardware = claim_hardware(gpu_fraction)
@@ -138,7 +150,11 @@ class FederationExecutor(Executor):
         self.notes = fallback_note(gpu_fraction, hardware), backend_note(spec, self.backend)
 
     def _put_on_device(self, data: Dataset | Sites, device: torch.device) -> ResidentData:
-        """Return the shard's dataset on the device, reusing the last shard's if it is the same."""
+        """Return the shard's dataset on the device, reusing the last shard's if it is the same.
+
+        A shard is the batch of runs that one Ray task executes. ``Sites`` holds examples together
+        with the named client that owns each.
+        """
         spec = self.specs[0]
         # The seed matters only where it draws the test set or the clients.
         seed = spec.seed if isinstance(data, Sites) and (data.drawn or data.draw) else None

@@ -25,7 +25,11 @@ class Point:
     config: HorizontalConfig
 
     def title(self, strategy: str) -> str:
-        """Return a strategy's label, followed by those of its own settings that the grid varies."""
+        """Return a strategy's label, followed by those of its own settings that the grid varies.
+
+        The grid is the config's section that lists values to try for further settings. An example
+        is "FedAdam eta=0.1".
+        """
         prefix = f"strategies.{strategy}."
         varied = [
             f"{key.removeprefix(prefix)}={as_text(value)}"
@@ -36,7 +40,10 @@ class Point:
 
 
 def column(values: list[Any]) -> pl.Series:
-    """Return an axis's values as a column of the plan: numbers or booleans if all are, or text."""
+    """Return the values of one varied setting as a column for the table of planned runs.
+
+    The column holds numbers or booleans if all of the values are such, and otherwise text.
+    """
     kinds = set(map(type, values))
     if kinds in ({bool}, {int}, {float}, {int, float}):
         return pl.Series(values, strict=False)
@@ -47,6 +54,8 @@ def points(config: HorizontalConfig) -> list[Point]:
     """Return a validated config for each combination of the grid's values.
 
     A config without a grid has one point.
+
+    The grid is the config's section that maps further settings to lists of values to try.
     """
     if not config.grid:
         return [Point({}, config)]
@@ -87,11 +96,11 @@ def _key_path(key: str, content: dict[str, Any]) -> list[str]:
 
 
 def distinct(runs: list[tuple[Any, Run]], keys: list[str]) -> list[Run]:
-    """Return one run for each identity, from pairs of an identity and a run.
+    """Return the runs without duplicates, given pairs of an identity and a run.
 
-    If runs that differ on one of the grid's ``keys`` have the same identity, that key makes no
-    difference to them, and the run that is kept has None for it. A key that changes no run at all
-    is refused.
+    Runs with equal identities would compute the same, so only the first is kept. ``keys`` are the
+    settings that the config's ``grid`` varies. If duplicates differ on one, it makes no difference
+    to them, and the run that is kept has None for it. A key that changes no run at all is refused.
     """
     kept: dict[Any, Run] = {}
     for identity, run in runs:

@@ -21,7 +21,12 @@ CLIENT = "client"
 
 
 def load(loader: UserFunction, folder: Path, regression: bool) -> Dataset | Sites:
-    """Call a user's loader in ``folder``. Return a dataset, or ``Sites`` if it names clients."""
+    """Call a user's loader in ``folder``. Return a dataset, or ``Sites`` if it names clients.
+
+    A loader is a function that returns a dict of training and test arrays. ``Sites`` holds examples
+    together with the named client that owns each. ``regression`` says that the labels are numbers
+    to predict, and not classes.
+    """
     code = locate(loader.name, folder)
     with errors_about(f"cannot use the loader {loader.name}"):
         try:

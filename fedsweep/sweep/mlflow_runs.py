@@ -35,7 +35,11 @@ def entries(frame: pl.DataFrame) -> Iterator[MlflowRun]:
 
 
 def _params(row: dict[str, Any], axes: list[str]) -> dict[str, str]:
-    """Return a stored run's settings, and its values on these axes, as MLflow parameters."""
+    """Return a stored run's settings, and its values on these axes, as MLflow parameters.
+
+    ``row`` is the run's stored row, and ``axes`` names its columns for the settings that a sweep
+    can vary.
+    """
     settings = json.loads(row["settings"])
     settings["strategy"] = settings.get("strategy", {}).get("args")
     settings.pop("local_epochs", None)  # An axis, which has no value beside local steps.
@@ -60,6 +64,9 @@ def _client_keys(run: StoredRun, origin: str) -> list[tuple[int, str]]:
     """Return pairs of a client's number and the text that stands for it in the metrics' keys.
 
     Named clients go by name and other simulated clients by number. Recorded clients go by both.
+
+    The keys are MLflow's. ``origin`` is "named" if the dataset names the clients, and "recorded" if
+    they come from a real Flower federation.
     """
     keys: list[tuple[int, str]] = []
     if origin in ("named", "recorded"):
@@ -84,6 +91,9 @@ def _metrics(
     """Return a run's MLflow metrics as (key, value, step): curves by round, and final shares.
 
     Shares are taken over all rounds, so that they depend on no other run.
+
+    ``conventions`` says how scores become shares, which are given only if the run has ``finished``.
+    ``keys`` pairs each client's number with the text that stands for it in a metric's key.
     """
     curves = {conventions.utility: run.curves[conventions.utility]} | run.curves
     values_by_method = {"shapley": round_values(run.games, conventions).values, **run.measures}

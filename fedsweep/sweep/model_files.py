@@ -33,7 +33,11 @@ _watchers: list[list[Path]] = []
 
 
 def network_of(training: Training, dataset: Dataset, standardize: bool) -> "Network":
-    """Build the network that a run's training settings name, sized for the dataset."""
+    """Build the network that a run's training settings name, sized for the dataset.
+
+    ``standardize`` says whether the inputs are standardised. If they are not, integer inputs such
+    as token ids reach the network as integers.
+    """
     from fedsweep.training.models import build_network
 
     integers = dataset.integers and not standardize
@@ -104,6 +108,9 @@ class ModelFiles:
 
         The files are kept for the workers. ``named`` are those that the config lists. ``code`` is
         None for a built-in model, which has no fingerprint unless files are named.
+
+        The model that ``training`` names is built once for ``dataset``, to see which files it
+        opens. ``standardize`` says whether its inputs are standardised.
         """
         if code is None:
             return digest(self.add(named))[:16] if named else None
@@ -122,6 +129,9 @@ class ModelFiles:
         """Build a user's model, and return the files it opens and the parameters it loads.
 
         A file is looked for beside the config, and then in the current folder.
+
+        ``training`` names the model, ``code`` locates its source, and ``dataset`` sizes it.
+        ``standardize`` says whether its inputs are standardised.
         """
         start = self.starts.get(training.model, self.folder)
         try:

@@ -51,7 +51,11 @@ class TuneConfig(Section):
 
 
 def default_domains(strategy: str) -> dict[str, Domain]:
-    """Return what is searched, by argument, for a strategy that ``tune.strategies`` leaves out."""
+    """Return the default hyperparameter search space of a strategy, by its arguments' names.
+
+    It applies where the config's ``tune.strategies`` leaves the strategy out. Each value is a range
+    or a list of choices. A strategy that is not built in has none.
+    """
     if strategy not in STRATEGIES:
         return {}
     arguments = STRATEGIES[strategy].arguments

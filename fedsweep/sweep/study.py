@@ -36,7 +36,11 @@ _Methods = dict[str, tuple[Strategy, Training]]
 
 @dataclass(frozen=True)
 class _DatasetRuns:
-    """What all runs on one dataset have in common, at one point of the grid."""
+    """What all runs on one dataset have in common, at one point of the grid.
+
+    The grid is the config's section that lists values to try for any further settings, and a point
+    is one combination of them.
+    """
 
     name: str
     point_number: int
@@ -59,7 +63,11 @@ class _DatasetRuns:
         return self.point.config.datasets[self.name]
 
     def runs(self) -> Iterator[Run]:
-        """Yield the runs seed by seed, so that adding seeds leaves the earlier shards alone."""
+        """Yield every planned run on this dataset, seed by seed.
+
+        Runs are batched into Ray tasks in this order, so adding seeds leaves the earlier batches
+        alone.
+        """
         config = self.point.config
         alphas: Sequence[float | None] = [None]
         splits: list[tuple[str | None, Split]] = [(None, Split())]
@@ -74,7 +82,12 @@ class _DatasetRuns:
                 yield self._run(trial, title, valuation)
 
     def _run(self, trial: tuple[Any, ...], title: str, valuation: ValuationSettings) -> Run:
-        """Return the planned run of one strategy and valuation, for a trial made by ``runs``."""
+        """Return one planned run, with its settings, its id and its row in the table of runs.
+
+        ``trial`` is (local epochs, seed, Dirichlet α, (title, partition), (title, corruption
+        scenario), replicate). ``title`` is the strategy's label, and ``valuation`` says how
+        coalitions are scored.
+        """
         config = self.point.config
         epochs, seed, alpha, (split_title, _), (scenario_title, scenario), replicate = trial
         spec = self._spec(trial, title, valuation)
@@ -119,7 +132,12 @@ class _DatasetRuns:
         )
 
     def _spec(self, trial: tuple[Any, ...], title: str, valuation: ValuationSettings) -> RunSpec:
-        """Return the settings of one strategy and valuation, for a trial made by ``runs``."""
+        """Return the complete settings from which one run is trained and valued.
+
+        ``trial`` is (local epochs, seed, Dirichlet α, (title, partition), (title, corruption
+        scenario), replicate). ``title`` is the strategy's label, and ``valuation`` says how
+        coalitions are scored.
+        """
         config = self.point.config
         dataset = self.dataset
         epochs, seed, alpha, (_, split), (_, scenario), replicate = trial
@@ -151,7 +169,10 @@ class _DatasetRuns:
 
     @cached_property
     def _seed_draws_data(self) -> bool:
-        """Whether the seed draws the clients or the test set, so that a shard can hold only one."""
+        """Whether the seed decides which clients or which test rows a run has.
+
+        If so, runs with different seeds have different data, and cannot be batched in one Ray task.
+        """
         dataset = self.dataset
         return self.origin == "drawn" or (dataset.named and not (dataset.test or dataset.loader))
 
@@ -172,9 +193,9 @@ class HorizontalStudy(Study):
     def __init__(
         self, config: HorizontalConfig, folder: Path, sources: DatasetSources | None = None
     ) -> None:
-        """Expand the config's grid, and call any loaders.
+        """Make a config for each combination of values in its ``grid``, and call any data loaders.
 
-        ``sources`` may hold datasets already read.
+        Relative paths start at ``folder``. ``sources`` may hold datasets already read.
         """
         super().__init__(config, folder)
         self.sources = sources or DatasetSources(
@@ -185,7 +206,12 @@ class HorizontalStudy(Study):
         self.points = [self._resolve_loaders(point) for point in grid.points(config)]
 
     def _resolve_loaders(self, point: grid.Point) -> grid.Point:
-        """Return a point of the grid, adjusted for whether its loaders name the clients."""
+        """Return a point of the grid, adjusted for whether its loaders name the clients.
+
+        A point is the config at one combination of the varied settings, and a loader is a user's
+        function that returns a dataset. If it names each example's client, a number of ``clients``
+        becomes how many of those to draw.
+        """
         datasets = {n: self.sources.resolved(n, d) for n, d in point.config.datasets.items()}
         if not all(dataset.named for dataset in datasets.values()):
             point.config.check_alphas_given()
@@ -193,7 +219,11 @@ class HorizontalStudy(Study):
 
     @property
     def plan_schema(self) -> dict[str, Any]:
-        """The plan's columns and their types, including one for each key of the grid."""
+        """The plan's columns and their types, including one for each key of the grid.
+
+        The plan is the table that has a row for each of the sweep's runs. The grid is the config's
+        section that varies further settings.
+        """
         settings = {key: grid.column(v).dtype for key, v in (self.config.grid or {}).items()}
         metric = {} if self.config.paid_metric == "accuracy" else {"metric": pl.String}
         return PLAN_SCHEMA | metric | settings
@@ -238,15 +268,27 @@ class HorizontalStudy(Study):
         return grid.distinct(list(zip(identities, runs, strict=True)), varied)
 
     def _dataset_config(self, group: Any) -> DatasetConfig:
-        """Return the config of a group's dataset, at the group's point of the grid."""
+        """Return the config of a group's dataset, at the group's point of the grid.
+
+        ``group`` is a tuple that starts with the dataset's name and the index of a combination of
+        the values in the config's ``grid``.
+        """
         return self.points[group[1]].config.datasets[group[0]]
 
     def _source(self, group: Any) -> DatasetSource:
-        """Return a group's dataset, reading it on first use."""
+        """Return a group's dataset, reading it on first use.
+
+        ``group`` is a tuple that starts with the dataset's name and the index of a combination of
+        the values in the config's ``grid``.
+        """
         return self.sources.open(group[0], self._dataset_config(group))
 
     def _client_names(self, group: Any) -> Sequence[str]:
-        """Return the names of a group's clients. Where a column names them, this reads the file."""
+        """Return the names of a group's clients. Where a column names them, this reads the file.
+
+        ``group`` is a tuple that starts with the dataset's name and the index of a combination of
+        the values in the config's ``grid``.
+        """
         dataset = self._dataset_config(group)
         if not dataset.by:
             return dataset.names
@@ -262,6 +304,9 @@ class HorizontalStudy(Study):
 
         They are ``named`` by the dataset, ``drawn`` from the named ones for each seed, or ``dealt``
         by a random partition.
+
+        ``group`` is a tuple that starts with the dataset's name and the index of a combination of
+        the values in the config's ``grid``.
         """
         entry = self._dataset_config(group)
         if entry.draw and cast(Sites, self._source(group).sites).draw:
@@ -274,6 +319,10 @@ class HorizontalStudy(Study):
         """Return each rule's valuation settings, with the measures added unless the rule retrains.
 
         With ``read``, a user's measure carries the fingerprint of its code.
+
+        A valuation rule says how a coalition's model is made: by the run's own strategy, by plain
+        averaging ("neutral"), or by retraining. The measures are further per-round scores of
+        contribution, such as cosine similarity. ``clients`` is the number of clients.
         """
         measures = tuple(
             (name, self.code[name].fingerprint if read and ":" in name else "")
@@ -288,6 +337,10 @@ class HorizontalStudy(Study):
         """Work out what the runs on a dataset share at point ``number`` of the grid.
 
         ``source`` is None if the data is not to be read.
+
+        The grid is the config's section that lists values to try for any further settings, and a
+        point is one combination of them. The result holds the clients' names, the strategies and
+        the valuation settings for the dataset ``name``.
         """
         point = self.points[number]
         config = point.config
@@ -340,6 +393,9 @@ class HorizontalStudy(Study):
 
         Given a ``source``, what depends on the data and on the user's code is filled in: the model,
         the class weights and the fingerprints.
+
+        ``source`` is the ``dataset`` once it has been read. The numbers of ``clients`` and
+        ``rounds`` are used to find how an imported Flower strategy treats its clients.
         """
         strategy = entry.strategy()
         given = config.training_for(entry)
@@ -363,7 +419,11 @@ class HorizontalStudy(Study):
     def _inspect_imported(
         self, strategy: Strategy, clients: int, rounds: int, lr: float
     ) -> Strategy:
-        """Return a Flower strategy, marked with its code's hash and how it treats its clients."""
+        """Return a Flower strategy, marked with its code's hash and how it treats its clients.
+
+        The strategy is tried out with this many ``clients`` and ``rounds``, and with ``lr`` as the
+        clients' learning rate.
+        """
         from fedsweep.flower.rule import with_behaviour
 
         classes = [self.code[path] for path in _import_paths(strategy)]
@@ -392,6 +452,9 @@ class HorizontalStudy(Study):
         """Count the runs' rounds and utilities, and the examples that they train on and score.
 
         Examples are counted only if every dataset's size is known without reading any data.
+
+        A utility is the score of one coalition's model. The keys are "rounds", "utilities",
+        "examples_trained" and "examples_scored".
         """
         work = {"rounds": 0, "utilities": 0}
         examples = {"examples_trained": 0, "examples_scored": 0}
@@ -436,7 +499,11 @@ class HorizontalStudy(Study):
         self._check_imported_strategies()
 
     def _check_scoring(self, run: Run) -> None:
-        """Refuse a test set that cannot give a run's metrics, and a user's measure that fails."""
+        """Refuse a test set that cannot give a run's metrics, and a user's measure that fails.
+
+        A measure is a function that scores each client's contribution in a round. It is tried once
+        here.
+        """
         spec = run.spec
         dataset = self._source(run.group).dataset
         if spec.scoring:
@@ -486,11 +553,19 @@ class HorizontalStudy(Study):
         return descriptions
 
     def reading_changes(self, dataset: str, format: int) -> list[str]:
-        """Return why a dataset's file may now read otherwise than for runs stored in ``format``."""
+        """Return notes on why a dataset's file may be parsed differently now than for earlier runs.
+
+        ``dataset`` is its name, and ``format`` is the version number of the format in which those
+        runs were stored.
+        """
         return self.sources.logs.get(dataset, Log()).changes(format)
 
     def remarks(self) -> dict[str, Any]:
-        """Return the notes, warnings and shares by rows of each dataset that names its clients."""
+        """Return facts about each dataset that names its own clients, by the dataset's name.
+
+        Each is a dict of the "notes" and "warnings" from reading it, and "by_rows": the shares that
+        ``fedsweep value`` gives the clients from their rows without training, or None.
+        """
         remarks = {}
         varied = any(key.startswith("datasets.") for key in self.config.grid or ())
         for name, dataset in self.points[0].config.datasets.items():
@@ -501,11 +576,19 @@ class HorizontalStudy(Study):
         return remarks
 
     def cost_key(self, run: Run) -> Hashable:
-        """Return a key that is equal for runs that are timed together, whatever their seeds."""
+        """Return a key that is equal for runs that are timed together, whatever their seeds.
+
+        Such runs have the same dataset, model and amount of local training, so timing one estimates
+        the cost of all.
+        """
         return (*cast(tuple[Any, ...], run.group)[:5], run.spec.retrains)
 
     def _sizes(self, group: Any) -> tuple[int, int]:
-        """Return the numbers of training and test rows that a group's runs use."""
+        """Return the numbers of training and test rows that a group's runs use.
+
+        ``group`` is a tuple that starts with the dataset's name and the index of a combination of
+        the values in the config's ``grid``.
+        """
         config = self._dataset_config(group)
         dataset = self._source(group).dataset
         return config.train_size or len(dataset.y_train), config.test_size or len(dataset.y_test)
@@ -560,7 +643,12 @@ class HorizontalStudy(Study):
         return {self.module_folder / path.name: path for path in shipped}
 
     def data_for(self, group: Any) -> Dataset | Sites:
-        """Return the data that a group's executors need: its named clients, or else its dataset."""
+        """Return the data that workers need for a group of runs on one dataset.
+
+        ``group`` is a tuple that starts with the dataset's name and the index of a combination of
+        the values in the config's ``grid``. If the dataset names its clients, the result is
+        ``Sites``, which holds examples with the client that owns each.
+        """
         return self._source(group).sites or self._source(group).dataset
 
     def dataset(self, run: Run) -> Dataset:
@@ -570,7 +658,10 @@ class HorizontalStudy(Study):
 
     @classmethod
     def executor(cls) -> type[Executor]:
-        """Return the class that runs a shard. Importing it loads PyTorch."""
+        """Return the class that runs a shard. Importing it loads PyTorch.
+
+        A shard is the batch of runs that one Ray task executes.
+        """
         from fedsweep.sweep.executor import FederationExecutor
 
         return FederationExecutor

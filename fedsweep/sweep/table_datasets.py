@@ -27,6 +27,9 @@ def load_table(path: Path, target: Target, options: TableOptions, log: Log) -> D
     """Read, check and encode a table as a dataset, and add notes on the reading to ``log``.
 
     If ``target`` names positive classes, a task of many classes becomes binary.
+
+    ``target`` says which column is the label and which to ignore. ``options`` says how to parse the
+    file, and what fraction of the rows to hold out for testing.
     """
     try:
         table = open_table(path, options, log, AS_DATASET_KEY)

@@ -19,9 +19,12 @@ def by_condition(
 ) -> pl.DataFrame:
     """Apply ``summary`` to all of a frame, and then to its rows at each value of each setting.
 
-    The results are stacked. The added columns ``axis`` and ``value`` name the setting and its
-    value, and are null for the whole frame. Valuation rules are never pooled: except under the axis
-    "valuation" itself, only the rows of the sample's main rule are summarised.
+    ``frame`` has results of the finished runs in ``sample``, and the settings are those in which
+    these runs differ. The summaries are stacked. The added columns ``axis`` and ``value`` name the
+    setting and its value, and are null for the whole frame. A valuation rule says how a coalition's
+    model is made: by the run's own strategy, by plain averaging ("neutral"), or by retraining.
+    Rules are never pooled: except under the axis "valuation" itself, only the rows of the sample's
+    main rule are summarised.
     """
     main_rows = frame.filter(valuation=sample.valuation) if "valuation" in frame else frame
     parts: list[tuple[str | None, str | None, pl.DataFrame]] = [(None, None, main_rows)]
@@ -42,12 +45,21 @@ def by_condition(
 def means_by_condition(
     sample: Sample, frame: pl.DataFrame, by: Sequence[str], *values: str
 ) -> pl.DataFrame:
-    """Return group means with 95% intervals, for the whole sweep and at each setting's values."""
+    """Return group means with 95% intervals, for the whole sweep and at each setting's values.
+
+    ``frame`` has results of the finished runs in ``sample``. Its rows are grouped by the columns
+    ``by``, and the columns ``values`` are averaged. The added columns ``axis`` and ``value`` name a
+    varied setting and its value, and are null for the whole sweep.
+    """
     return by_condition(sample, frame, lambda part: means(part, by, *values))
 
 
 def overall(table: pl.DataFrame) -> pl.DataFrame:
-    """Return the rows of a ``by_condition`` table that describe the whole sweep."""
+    """Return the rows of a table of results that describe the whole sweep.
+
+    ``table`` has a row for the whole sweep and for each value of each varied setting, which its
+    columns ``axis`` and ``value`` name. Those two columns are dropped.
+    """
     return table.filter(pl.col("axis").is_null()).drop("axis", "value")
 
 

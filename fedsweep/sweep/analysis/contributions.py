@@ -37,14 +37,23 @@ class Contributions:
     def __init__(
         self, sample: Sample, conventions: Conventions, paying: Conventions | None = None
     ) -> None:
-        """Fit the halting rounds. ``paying`` holds a payout's conventions, if they differ."""
+        """Find each run's and each strategy's halting round, the last round whose values count.
+
+        ``sample`` holds the sweep's finished runs. The conventions are the choices that turn
+        coalitions' scores into shares, such as the metric, the rounds' weights and the solution
+        concept. ``paying`` holds a payout's conventions, if they differ.
+        """
         self.sample = sample
         self.conventions = conventions
         self.paying = replace(paying or conventions, negatives="clip")
         self.runs = self._runs_with_halting_rounds()
 
     def _runs_with_halting_rounds(self) -> pl.DataFrame:
-        """Return the sample's table of runs with the columns that the class describes."""
+        """Return the table of finished runs, with columns for the last round whose values count.
+
+        The added columns give the round that is best for the run, the round fitted to its strategy
+        with and without its seed, and the round that a payout would use.
+        """
         can_be_fitted = PARTITIONED & (pl.col("valuation") != "retrain")
         optimal_rounds = [
             self._optimal_round(index) if fitted else None
@@ -77,7 +86,12 @@ class Contributions:
         return self.runs.filter(pl.col("twin_of").is_null())
 
     def _optimal_round(self, index: int) -> int:
-        """Return the earliest halting round at which a run's shares are nearest its size shares."""
+        """Return the earliest halting round at which a run's shares are nearest its size shares.
+
+        ``index`` is the run's position among the finished runs. A halting round is the last round
+        whose values count towards the shares. A size share is a client's fraction of all the
+        training examples.
+        """
         run = self.sample.stored[index]
         conventions = self.conventions
         if not conventions.solver.by_round:  # One linear programme per round would take days.
@@ -111,6 +125,9 @@ class Contributions:
         """Return totals (runs × most clients) as shares that sum to 1 in each run.
 
         ``negatives`` is "clip" or "raw", and by default follows the conventions.
+
+        A client's total is the weighted sum of its values, such as Shapley values, over the rounds.
+        With "clip" a negative total counts as zero, and with "raw" it stays negative.
         """
         shares = np.zeros_like(totals)
         clients = self.runs["clients"].to_numpy()
@@ -123,17 +140,29 @@ class Contributions:
 
     @cached_property
     def totals(self) -> np.ndarray:
-        """The clients' total values in each run, up to its strategy's halting round."""
+        """The clients' total values in each run, up to its strategy's halting round.
+
+        The shape is runs × most clients. A client's total is the weighted sum of its values, such
+        as Shapley values, over the rounds. The halting round is the last that counts.
+        """
         return self.totals_at("halting_round")
 
     @cached_property
     def shares(self) -> np.ndarray:
-        """The clients' shares in each run, at its strategy's halting round as in the paper."""
+        """The clients' shares in each run, at its strategy's halting round as in the paper.
+
+        The shares are fractions of the budget (runs × most clients). A halting round is the last
+        round whose values count towards the shares. The paper is arXiv 2405.08044.
+        """
         return self.shares_from_totals(self.totals)
 
     @cached_property
     def paid_totals(self) -> np.ndarray:
-        """The clients' total values in each run, under the conventions of a payout."""
+        """The clients' total values (runs × most clients), computed as a payout would.
+
+        A client's total is the weighted sum of its values, such as Shapley values, over the rounds.
+        A payout may use another metric, other weights or another last round than the report does.
+        """
         same_rounds = self.runs["paid_round"].equals(self.runs["halting_round"])
         if same_rounds and self.paying == replace(self.conventions, negatives="clip"):
             return self.totals
@@ -149,6 +178,9 @@ class Contributions:
         """For each run, the Shapley shares that retraining gave the same clients, or NaN.
 
         They solve the mean retrained game under the run's strategy, or failing that under any.
+
+        The shape is runs × most clients. Retraining trains a separate model for each coalition, and
+        the game is those models' scores.
         """
         shares = np.full_like(self.sample.size_shares, np.nan)
         if "retrain" not in self.runs["valuation"]:
@@ -176,7 +208,11 @@ class Contributions:
 
     @property
     def truth_is_retraining(self) -> bool:
-        """Whether some runs were retrained, which gives a better ground truth than size does."""
+        """Whether some runs trained a separate model for each coalition of clients.
+
+        Their shares are then the ground truth, which is a better one than the clients' fractions of
+        the training examples.
+        """
         return "retrain" in self.runs["valuation"]
 
     @cached_property
@@ -196,7 +232,11 @@ class Contributions:
         return np.abs(self.shares).sum(axis=1) > _CANCELLING
 
     def cancellation_warning(self) -> str | None:
-        """Return a warning if some run's positive and negative totals nearly cancel, or None."""
+        """Return a warning if some run's positive and negative totals nearly cancel, or None.
+
+        A client's total is the weighted sum of its values, such as Shapley values, over the rounds.
+        Shares are totals divided by their sum, so a sum near zero makes them meaningless.
+        """
         count = int(self.nearly_cancels.sum())
         if not count:
             return None
@@ -224,7 +264,11 @@ class Contributions:
 
 
 def _fixed_round(conventions: Conventions) -> pl.Expr:
-    """Return the conventions' halting round, or a run's last if that is earlier or none is set."""
+    """Return a polars expression for the last round of each run whose values count.
+
+    That is ``conventions.halting_round``, or the run's last round if that is earlier or none is
+    set.
+    """
     return pl.min_horizontal("rounds", pl.lit(conventions.halting_round, pl.Int64))
 
 

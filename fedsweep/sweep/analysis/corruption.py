@@ -47,6 +47,10 @@ def corrupted_clients(contributions: Contributions) -> pl.DataFrame:
 
     There is a row for each dataset with its scenario, α and strategy. ``clean_share`` is the same
     client's share without corruption, if that was run too.
+
+    A scenario corrupts one client on purpose, as by adding label noise or making it a copy of
+    another. A payout singles it out by paying it the least for its size or, for a copy, by paying
+    it and its original more alike than any other two clients.
     """
     paid = contributions.paid
     sizes = contributions.sample.size_shares

@@ -24,14 +24,20 @@ PAPER_SETUP = {
 
 
 def lemma_1(clients: int, alpha: float) -> float:
-    """Return the expected squared distance between equal shares and Dirichlet(α) size shares."""
+    """Return the expected squared distance between equal shares and Dirichlet(α) size shares.
+
+    The size shares are the clients' fractions of the examples, drawn from a symmetric Dirichlet
+    distribution with concentration ``alpha``. This is Lemma 1 of arXiv 2405.08044.
+    """
     return (clients - 1) / (clients**2 * alpha + clients)
 
 
 def run_distances(contributions: Contributions, shares: np.ndarray) -> pl.DataFrame:
     """Return the runs on a partitioned dataset, with the distances of ``shares`` from size shares.
 
-    ``shares`` is runs × most clients. The added columns are named in ``MEASURES``.
+    ``shares`` is runs × most clients, with a row for each run in ``contributions``. A size share is
+    a client's fraction of all the training examples. The added columns are ``squared_euclidean``
+    and ``chebyshev``.
     """
     gaps = shares - contributions.sample.size_shares
     return contributions.runs.with_columns(
@@ -52,6 +58,9 @@ def distances(contributions: Contributions) -> pl.DataFrame:
     Where size is the ground truth, ``MEASURE_beats_equal`` says that the 95% interval of the gain
     over an equal payout lies above zero, and ``MEASURE_best`` that a strategy's interval lies below
     that of every other strategy in the same setting.
+
+    A size share is a client's fraction of all the training examples. ``MEASURE`` stands for
+    ``squared_euclidean`` or ``chebyshev``.
     """
     sample = contributions.sample
     by = [*sample.axes.table_row, "clients", "rounds", "halting_round", "size_is_truth"]
@@ -68,14 +77,25 @@ def distances(contributions: Contributions) -> pl.DataFrame:
 
 
 def _deviations(runs: pl.DataFrame, by: list[str]) -> pl.DataFrame:
-    """Return the standard deviation of each group's per-seed mean distances, in group order."""
+    """Return the standard deviation of each group's per-seed mean distances, in group order.
+
+    Rows are grouped by the columns ``by``. The distances, between the clients' shares and their
+    fractions of the examples, are the columns ``squared_euclidean`` and ``chebyshev``. The result
+    names them with the suffix ``_sd``.
+    """
     seeds = runs.group_by(*by, "seed", maintain_order=True).agg(pl.col(MEASURES).mean())
     spread = pl.col(MEASURES).std().name.suffix("_sd")
     return seeds.group_by(by, maintain_order=True).agg(spread).drop(by)
 
 
 def _significance_marks(name: str) -> list[pl.Expr]:
-    """Return the boolean columns ``NAME_beats_equal`` and ``NAME_best`` for one distance."""
+    """Return the boolean columns ``NAME_beats_equal`` and ``NAME_best`` for one distance.
+
+    ``name`` is the column of a distance between a strategy's shares and the clients' fractions of
+    the examples. Judged by 95% intervals, the first says that the strategy is nearer than an equal
+    payout, and the second that it is nearer than every other strategy. Both are false where those
+    fractions are not the ground truth.
+    """
     setting = ["panel", "alpha", "local_epochs"]
     # A strategy that is equivalent to an earlier one competes with nobody.
     competes = pl.col("twin_of").is_null()
@@ -98,6 +118,10 @@ def equal_payout(contributions: Contributions) -> pl.DataFrame:
 
     The distances are those on the sweep's seeds. ``expected`` is the mean squared distance over all
     possible seeds, by the paper's Lemma 1.
+
+    A size share is a client's fraction of all the training examples. A variant is an unusual
+    setting, such as label skew or a corrupted client. α is the Dirichlet concentration by which the
+    data is partitioned.
     """
     runs = run_distances(contributions, _equal_shares(contributions))
     trials = runs.unique("trial", maintain_order=True)
@@ -114,7 +138,12 @@ def equal_payout(contributions: Contributions) -> pl.DataFrame:
 
 
 def optimal_rounds(contributions: Contributions) -> pl.DataFrame:
-    """Return each run's optimal halting round, beside the halting round of its strategy."""
+    """Return each run's optimal halting round, beside the halting round of its strategy.
+
+    A run's optimal halting round is the round at which to stop counting values so that the clients'
+    shares lie nearest their fractions of the training examples. A strategy's comes from the mean
+    over its runs.
+    """
     rounds = ("rounds", "optimal_round", "optimal_fraction", "halting_round")
     runs = contributions.runs.drop_nulls("optimal_round")
     return runs.select("run_id", *contributions.sample.axes.selectors, *rounds, "panel")
@@ -125,6 +154,10 @@ def held_out_distances(contributions: Contributions) -> pl.DataFrame:
 
     ``in_sample`` uses the halting round that was fitted to all runs. ``held_out`` uses, for each
     run, the round that was fitted to the other seeds.
+
+    A run's optimal halting round is the round at which to stop counting values so that the clients'
+    shares lie nearest their fractions of the training examples. The fraction is that round over the
+    run's number of rounds, and the distances are between those two kinds of share.
     """
     in_sample = run_distances(contributions, contributions.shares)
     shares = contributions.shares_from_totals(contributions.totals_at("held_out_round"))
@@ -139,7 +172,12 @@ def held_out_distances(contributions: Contributions) -> pl.DataFrame:
 
 
 def published() -> pl.DataFrame:
-    """Return the distances in the paper's Tables II and III, not multiplied by 100."""
+    """Return the distances in the paper's Tables II and III, not multiplied by 100.
+
+    The paper is arXiv 2405.08044. The distances are between the clients' shares and their fractions
+    of the examples. There is a row for each dataset, Dirichlet α, number of local epochs and
+    strategy.
+    """
     wide = pl.read_csv(Path(__file__).with_name("published.csv"), comment_prefix="#")
     dataset_and_alpha = pl.col("variable").str.split("/")
     return (
@@ -157,9 +195,11 @@ def published() -> pl.DataFrame:
 
 
 def beside_published(table: pl.DataFrame) -> pl.DataFrame:
-    """Return the rows of a ``distances`` table that the paper also has, beside its figures.
+    """Join a table of measured distances with the published ones, keeping the rows in both.
 
-    The paper does not say which rule built its coalitions, so the neutral game is compared too.
+    The distances are between the clients' shares and their fractions of the examples. The paper is
+    arXiv 2405.08044. It does not say how its coalitions' models were built, so runs that build them
+    by plain averaging ("neutral") are compared too.
     """
     clients = {dataset: setup[0] for dataset, setup in PAPER_SETUP.items()}
     comparable = table.filter(
@@ -171,6 +211,10 @@ def beside_published(table: pl.DataFrame) -> pl.DataFrame:
 
 
 def typical_miss(table: pl.DataFrame) -> float:
-    """Return the geometric mean factor by which squared distances miss the published ones."""
+    """Return the geometric mean factor by which squared distances miss the published ones.
+
+    ``table`` has the measured ``squared_euclidean`` beside the paper's
+    ``published_squared_euclidean``. Too high and too low count alike, so the result is at least 1.
+    """
     ratios = (table["squared_euclidean"] / table["published_squared_euclidean"]).to_numpy()
     return float(np.exp(np.abs(np.log(ratios.clip(min=1e-12))).mean()))

@@ -21,6 +21,10 @@ def effects(contributions: Contributions) -> pl.DataFrame:
     Each row has a ``verdict``, and a p-value ``p`` that is corrected for the other pairs at the
     same setting. ``own_round`` is the mean budget moved with each strategy at its own halting
     round, and ``same_round`` with both at a payout's.
+
+    The test is of whether the two pay the same clients differently. The budget moved is the
+    fraction of the money that must change hands to turn one payout into another. A halting round is
+    the last round whose values count towards the shares.
     """
     pairs = strategy_pairs(contributions.distinct_runs)
     pairs = pairs.sort("order", "order_b", maintain_order=True)
@@ -35,7 +39,12 @@ def effects(contributions: Contributions) -> pl.DataFrame:
 
 
 def _test_all_strategies(pairs: pl.DataFrame, shares: np.ndarray) -> pl.DataFrame:
-    """Return a row for each two strategies among pairs of runs, with its p-value and verdict."""
+    """Return a row for each two strategies among pairs of runs, with its p-value and verdict.
+
+    Each row of ``pairs`` is two runs that differ only in strategy, and ``shares`` is runs ×
+    clients. The test is of whether the two strategies pay differently, and the p-values have Holm's
+    correction.
+    """
     by = ["valuation", "strategy", "strategy_b"]
     groups = pairs.partition_by(by, maintain_order=True)
     flips = max(100 * len(groups), 9999 if len(pairs) < 10_000 else 1999)
@@ -54,7 +63,12 @@ def _test_all_strategies(pairs: pl.DataFrame, shares: np.ndarray) -> pl.DataFram
 
 
 def _verdict(p: float | None, repeats: int | None, tests: int) -> str:
-    """Return a test's outcome in words. ``repeats`` is None if the shares were all identical."""
+    """Return in words the outcome of a test of whether two strategies pay differently.
+
+    It is "identical", "not tested", "differ", "too few runs" or "not shown". ``p`` is the corrected
+    p-value, or None without a test. ``repeats`` counts the repeated runs behind it, and is None if
+    the shares were all identical. ``tests`` is how many pairs of strategies were tested.
+    """
     if repeats is None:
         return "identical"
     if p is None:
@@ -71,6 +85,9 @@ def _test_two_strategies(
 
     A repeat is a replicate beyond the first. Without repeats the p-value is None, and if no share
     differs then both results are None.
+
+    Each row of ``pairs`` is a run of each strategy on the same clients, and ``shares`` is runs ×
+    clients. ``flips`` is how many random sign flips the test draws.
     """
     first, second = paired_shares(pairs, shares)
     if np.abs(first - second).max() <= ROUNDING:
@@ -98,6 +115,9 @@ def _with_seeds_as_replicates(pairs: pl.DataFrame) -> pl.DataFrame:
 
     Named clients stay the same under every seed, so their seeds are what repeats. Their original
     replicate moves to the column ``within``, which is 0 for all other runs.
+
+    Named clients are those that the dataset itself defines, and not a random partition. A replicate
+    is a repeat of a run on the same clients with other randomness, such as the batch order.
     """
     seeds_repeat = ~CLIENTS_DEPEND_ON_SEED & (pl.col("seed").n_unique().over("dataset") > 1)
     seed_rank = pl.col("seed").rank("dense") - 1

@@ -71,6 +71,9 @@ def export(
     """Yield the rows of the table named ``table``, in one or more pieces.
 
     The tables that are made one run at a time include a diverged run's finite rounds.
+
+    ``record`` is the sweep's folder of stored results, and ``scan`` lists its planned runs with the
+    status of each. ``options`` may select runs with ``where``, and say how scores become shares.
     """
     scan, options = apply_where(scan, options)
     conventions = Conventions.of(record, options)
@@ -104,7 +107,11 @@ def _table_across_runs(contributions: Contributions, table: str) -> pl.DataFrame
 
 
 def _runs_table(record: Record, scan: Scan) -> pl.DataFrame:
-    """Return a row for each planned run, with its settings, its status and its final scores."""
+    """Return a row for each planned run, with its settings, its status and its final scores.
+
+    ``record`` is the sweep's folder of stored results, and ``scan`` lists its planned runs with the
+    status of each.
+    """
     axes = Axes(scan.runs)
     stored_scores = list(final_scores(record, scan.runs))
     no_scores = pl.DataFrame(schema={"run_id": pl.String, paid_metric(scan.runs): pl.Float64})
@@ -131,7 +138,13 @@ def _runs_table(record: Record, scan: Scan) -> pl.DataFrame:
 def _per_run_pieces(
     record: Record, scan: Scan, table: str, conventions: Conventions
 ) -> Iterator[pl.DataFrame]:
-    """Yield each stored run's rows of a table, or one empty frame if no run is stored."""
+    """Yield each stored run's rows of a table, or one empty frame if no run is stored.
+
+    ``table`` is "clients", "utilities", "measures" or "shapley". ``record`` is the sweep's folder
+    of stored results, and ``scan`` lists its planned runs with the status of each. The conventions
+    are the choices that turn coalitions' scores into shares, such as the metric, the rounds'
+    weights and the solution concept.
+    """
     masks_fit_an_integer = table == "utilities" and (scan.runs["clients"] < 64).all()
     casts = {"coalition": pl.Int64} if masks_fit_an_integer else {}
     pieces = (_rows_of_run(run, table, conventions) for run in read_runs(record, scan.runs))
@@ -142,7 +155,12 @@ def _per_run_pieces(
 
 
 def _rows_of_run(run: StoredRun, table: str, conventions: Conventions) -> pl.DataFrame:
-    """Return one run's rows of the table "clients", "utilities", "measures" or "shapley"."""
+    """Return one run's rows of the table "clients", "utilities", "measures" or "shapley".
+
+    These hold the clients' sizes, the coalitions' scores, the custom contribution measures, and the
+    clients' values by round. Only the last uses ``conventions``, the choices by which scores become
+    values.
+    """
     if table == "clients":
         return _client_rows(run)
     if table == "utilities":
@@ -179,7 +197,11 @@ def _measure_rows(run: StoredRun) -> pl.DataFrame:
 
 
 def _value_rows(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
-    """Return each client's value in each round of a run, and refuse conventions that give none."""
+    """Return a row with each client's value, such as its Shapley value, in each round.
+
+    ``conventions`` holds the choices by which the run's scores of coalitions become values. An
+    ``InputError`` is raised if they do not suit the run, or give no values by round.
+    """
     if not conventions.solver.by_round:
         raise InputError(
             f"the {conventions.concept} solves a run's weighted game, so no round has values"

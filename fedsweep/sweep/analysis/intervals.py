@@ -70,7 +70,11 @@ def means(frame: pl.DataFrame, by: Sequence[str], *values: str) -> pl.DataFrame:
 
 
 def _sums_by_seed(frame: pl.DataFrame, by: Sequence[str], values: Sequence[str]) -> pl.DataFrame:
-    """Return a row per group, with lists of each seed's sum (``VALUE``) and count (``VALUE_n``)."""
+    """Return a row per group, with lists of each seed's sum (``VALUE``) and count (``VALUE_n``).
+
+    Rows are grouped by the columns ``by``, and ``VALUE`` stands for each of the columns ``values``.
+    The result also counts each group's rows and seeds, and has each value's upper bound.
+    """
     keys = list(by) or ["everything"]
     bounds = [_upper_bound(frame, value).alias(f"most_of_{value}") for value in values]
     largest_bounds = [pl.col(f"most_of_{value}").max() for value in values]
@@ -87,7 +91,11 @@ def _sums_by_seed(frame: pl.DataFrame, by: Sequence[str], values: Sequence[str])
 
 
 def _upper_bound(frame: pl.DataFrame, value: str) -> pl.Expr:
-    """Return the most that each row's value could be, or infinity for a row that exceeds that."""
+    """Return the most that each row's value could be, or infinity for a row that exceeds that.
+
+    ``value`` names a column. Its bound comes from the column ``most_of_VALUE`` if the frame has
+    one, and otherwise from a table of known bounds.
+    """
     name = f"most_of_{value}"
     bound = pl.col(name) if name in frame else pl.lit(_UPPER_BOUNDS.get(value, np.inf), pl.Float64)
     return pl.when(pl.col(value).cast(pl.Float64) > bound + 1e-9).then(np.inf).otherwise(bound)
@@ -113,7 +121,12 @@ def _mean_and_interval(
     least_spread: float,
     upper_bound: float,
 ) -> tuple[float | None, ...]:
-    """Return one group's (mean, low, high) from each seed's sum and count. Unknowns are None."""
+    """Return one group's (mean, low, high) from each seed's sum and count. Unknowns are None.
+
+    Low and high are the ends of a 95% confidence interval, which needs two seeds. ``rule`` computes
+    them from the mean and Student's half width. ``least_spread`` is the least standard deviation to
+    assume of a row, and ``upper_bound`` caps the high end.
+    """
     seed_sums, seed_counts = np.array([sums, counts])[:, np.array(counts) > 0]
     seeds = len(seed_counts)
     if seeds == 0:
@@ -132,7 +145,12 @@ def _mean_and_interval(
 def _skewed_t_interval(
     mean: float, margin: float, residuals: np.ndarray, rows_per_seed: float, lower_bound: float
 ) -> tuple[float, float]:
-    """Return ``mean`` ± ``margin``, with the long side widened by 1 + 2 × |skewness| / √seeds."""
+    """Return ``mean`` ± ``margin``, with the long side widened by 1 + 2 × |skewness| / √seeds.
+
+    ``residuals`` has each seed's deviation from the mean, and gives the skewness. The low end stops
+    at ``lower_bound``. If that is 0, the high end may be widened further, as on a log scale.
+    ``rows_per_seed`` is not used.
+    """
     spread = residuals.std()
     skew = 0
     if spread:
@@ -152,6 +170,9 @@ def _wilson_interval(
     """Return Wilson's interval for a proportion, at the sample size that the seeds' spread implies.
 
     That size is the number of independent outcomes that would give the half width ``margin``.
+
+    ``mean`` is the proportion. ``residuals`` has an entry for each seed, and only its length is
+    used. ``rows_per_seed`` is the mean number of outcomes in a seed, which bounds the size.
     """
     seeds = len(residuals)
     z = 1.96

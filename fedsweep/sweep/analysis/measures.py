@@ -45,6 +45,10 @@ class Measures:
 
         Results about money follow the conventions in ``paying``, if given, and others follow
         ``conventions``.
+
+        ``record`` is the sweep's folder of stored results, and ``scan`` lists its planned runs with
+        the status of each. The conventions are the choices that turn coalitions' scores into
+        shares, such as the metric, the rounds' weights and the solution concept.
         """
         self.record = record
         self.scan = scan
@@ -58,7 +62,11 @@ class Measures:
 
     @classmethod
     def of(cls, folder: str | Path, **options: Any) -> "Measures":
-        """Return the results of the sweep in ``folder``, under the options of a report."""
+        """Return the results of the sweep in ``folder``, under the options of a report.
+
+        ``options`` may select runs with ``where``, and say how scores become shares, as with
+        ``utility`` for the metric and ``concept`` for the solution concept.
+        """
         record = Record.open(folder)
         if record.kind != "horizontal":
             raise InputError(f"{folder} holds a {record.kind} study")
@@ -66,7 +74,12 @@ class Measures:
 
     @classmethod
     def from_record(cls, record: Record, scan: Scan, options: Mapping[str, Any]) -> "Measures":
-        """Return the results of a sweep that is already open, under the options of a report."""
+        """Return the results of a sweep that is already open, under the options of a report.
+
+        ``record`` is the sweep's folder of stored results, and ``scan`` lists its planned runs with
+        the status of each. ``options`` may select runs with ``where``, and say how scores become
+        shares.
+        """
         scan, options = apply_where(scan, options)
         conventions = Conventions.of(record, options)
         return cls(record, scan, conventions, paying=Conventions.of_payout(record, options))
@@ -78,7 +91,11 @@ class Measures:
 
     @property
     def federations(self) -> int:
-        """How many sets of clients and settings there are, however each is valued."""
+        """The number of distinct federations in the sweep, each with its clients and settings.
+
+        Runs that differ only in strategy, in being repeats, or in how clients are valued count as
+        one.
+        """
         return self.runs.filter(valuation=self.sample.valuation)["client_set"].n_unique()
 
     @cached_property
@@ -91,12 +108,20 @@ class Measures:
 
     @cached_property
     def first_shares(self) -> pl.DataFrame:
-        """Each client's share and its ranges, for the sweep's first set of clients."""
+        """Each client's share and its ranges, for the sweep's first set of clients.
+
+        There is a row for each client. The ranges are the 95% interval over repeated runs, and the
+        least and the most that one strategy would pay.
+        """
         return client_shares(self.contributions, self.first_set)
 
     @cached_property
     def shares(self) -> pl.DataFrame:
-        """Each client's share and its ranges, for every set of clients in the sweep."""
+        """Each client's share and its ranges, for every set of clients in the sweep.
+
+        There is a row for each client of each set. The ranges are the 95% interval over repeated
+        runs, and the least and the most that one strategy would pay.
+        """
         return client_shares(self.contributions)
 
     @cached_property
@@ -132,27 +157,49 @@ class Measures:
 
     @property
     def noise_label(self) -> str:
-        """The label in the column ``change`` for two runs that differ only by noise."""
+        """The label for two runs that differ only by chance: "another batch order" or "luck".
+
+        It marks such pairs in the column ``change`` of the tables that compare payouts.
+        """
         return ORDER_CHANGE if self.noise_sources == ORDER_CHANGE else "luck"
 
     @cached_property
     def distances(self) -> pl.DataFrame:
-        """Each strategy's mean distances to the size shares in each setting (Tables II and III)."""
+        """Each strategy's mean distances to the size shares in each setting (Tables II and III).
+
+        A size share is a client's fraction of all the training examples. The tables are those of
+        arXiv 2405.08044.
+        """
         return distances.distances(self.contributions)
 
     @cached_property
     def equal_payout(self) -> pl.DataFrame:
-        """An equal payout's mean distances to the size shares, per dataset, variant and α."""
+        """An equal payout's mean distances to the size shares, per dataset, variant and α.
+
+        A size share is a client's fraction of all the training examples. A variant is an unusual
+        setting, such as label skew or a corrupted client. α is the Dirichlet concentration by which
+        the data is partitioned.
+        """
         return distances.equal_payout(self.contributions)
 
     @cached_property
     def halting(self) -> pl.DataFrame:
-        """Each strategy's mean optimal halting round, and its distances in and out of sample."""
+        """Each strategy's mean optimal halting round, and its distances in and out of sample.
+
+        A run's optimal halting round is the round at which to stop counting values so that the
+        clients' shares lie nearest their fractions of the training examples. The distances are the
+        squared ones that remain, with the round fitted to all seeds and to the other seeds only.
+        """
         return distances.held_out_distances(self.contributions)
 
     @cached_property
     def optimal_rounds(self) -> pl.DataFrame:
-        """Each run's optimal halting round, beside the halting round of its strategy."""
+        """Each run's optimal halting round, beside the halting round of its strategy.
+
+        A run's optimal halting round is the round at which to stop counting values so that the
+        clients' shares lie nearest their fractions of the training examples. A strategy's comes
+        from the mean over its runs.
+        """
         return distances.optimal_rounds(self.contributions)
 
     @cached_property
@@ -182,17 +229,29 @@ class Measures:
 
     @cached_property
     def moves_by_condition(self) -> pl.DataFrame:
-        """How far another strategy and noise move payouts on average, overall and by setting."""
+        """How far another strategy and noise move payouts on average, overall and by setting.
+
+        The budget moved is the fraction of the money that must change hands to turn one payout into
+        another. Noise is the variation between repeated runs with the same clients and strategy.
+        """
         return means_by_condition(self.sample, self.moves, ["change"], *stability.MOVES)
 
     @property
     def moves_overall(self) -> pl.DataFrame:
-        """How far another strategy and noise move payouts on average, over the whole sweep."""
+        """How far another strategy and noise move payouts on average, over the whole sweep.
+
+        The budget moved is the fraction of the money that must change hands to turn one payout into
+        another. Noise is the variation between repeated runs with the same clients and strategy.
+        """
         return overall(self.moves_by_condition)
 
     @cached_property
     def moves_by_setting(self) -> pl.DataFrame:
-        """How far another strategy and noise move payouts, in each combination of settings."""
+        """How far another strategy and noise move payouts, in each combination of settings.
+
+        The budget moved is the fraction of the money that must change hands to turn one payout into
+        another. Noise is the variation between repeated runs with the same clients and strategy.
+        """
         axes = self.sample.axes
         table = means(self.moves, ["panel", *axes.cell, *axes.variant, "change"], *stability.MOVES)
         panels = pl.col("panel").cast(pl.Enum(self.runs["panel"].unique(maintain_order=True)))
@@ -200,7 +259,11 @@ class Measures:
 
     @cached_property
     def moves_by_strategy(self) -> pl.DataFrame:
-        """The table ``moves``, with each pair of strategies listed once under each of the two."""
+        """How far payouts move between pairs of runs, in a form to group by ``strategy``.
+
+        Each row is two runs that differ only in strategy, or only by chance. A pair with two
+        strategies is listed once under each of them.
+        """
         other_side = self.moves.drop_nulls("strategy_b").with_columns(strategy="strategy_b")
         return pl.concat([self.moves, other_side])
 
@@ -216,17 +279,32 @@ class Measures:
 
     @cached_property
     def sensitivity_by_condition(self) -> pl.DataFrame:
-        """The budget that moves when one convention changes, overall and by setting."""
+        """The budget that moves when one convention changes, overall and by setting.
+
+        The conventions are the choices that turn coalitions' scores into shares, such as the
+        metric, the rounds' weights and the solution concept. The budget moved is the fraction of
+        the money that must change hands to turn one payout into another.
+        """
         return stability.sensitivity(self.contributions)
 
     @property
     def sensitivity(self) -> pl.DataFrame:
-        """The budget that moves when one convention changes, over the whole sweep."""
+        """The budget that moves when one convention changes, over the whole sweep.
+
+        The conventions are the choices that turn coalitions' scores into shares, such as the
+        metric, the rounds' weights and the solution concept. The budget moved is the fraction of
+        the money that must change hands to turn one payout into another.
+        """
         return overall(self.sensitivity_by_condition)
 
     @cached_property
     def sampling(self) -> pl.DataFrame:
-        """The budget moved by sampling coalitions and by noise, per dataset and strategy."""
+        """The budget moved by sampling coalitions and by noise, per dataset and strategy.
+
+        The budget moved is the fraction of the money that must change hands to turn one payout into
+        another. Here the two payouts come from two samples of coalitions, or from two repeats of a
+        run.
+        """
         by = ["panel", "strategy"]
         sampled = stability.sampling_noise(self.contributions).rename({"budget_moved": "sampling"})
         floor = means(self.moves.filter(change=self.noise_label), by, "budget_moved")
@@ -236,7 +314,12 @@ class Measures:
 
     @cached_property
     def planted(self) -> pl.DataFrame:
-        """The share of the client that a scenario corrupted, and how often it is singled out."""
+        """The share of the client that a scenario corrupted, and how often it is singled out.
+
+        A scenario corrupts one client on purpose, as by adding label noise or making it a copy of
+        another. A payout singles it out by paying it the least for its size or, for a copy, most
+        like its original.
+        """
         return corrupted_clients(self.contributions)
 
     @cached_property

@@ -63,7 +63,12 @@ def _judge_method(
     across_strategies: pl.DataFrame,
     across_repeats: pl.DataFrame,
 ) -> pl.DataFrame:
-    """Return one method's rows, given its pairs of runs that differ in strategy or by noise."""
+    """Return a table of one valuation method's error, stability and cost, overall and by setting.
+
+    The error is against the ground truth in ``contributions``. Stability is the fraction of the
+    budget that changes hands within pairs of runs: ``across_strategies`` has those that differ only
+    in strategy, and ``across_repeats`` those that differ only by chance.
+    """
     sample = contributions.sample
     runs = method.runs
     index = runs["index"].to_numpy()
@@ -121,7 +126,11 @@ def _centred_ranks(rows: np.ndarray) -> np.ndarray:
 
 
 def _all_methods(contributions: Contributions) -> Iterator[_Method]:
-    """Yield the sweep's solution concepts, then its custom measures, then the free baselines."""
+    """Yield every way of valuing clients that the sweep allows, with its shares and its cost.
+
+    First come solution concepts such as the Shapley value, then custom contribution measures, and
+    then baselines that need no training, such as paying by size.
+    """
     runs_by_rule = contributions.distinct_runs.partition_by("valuation", as_dict=True)
     for (rule,), runs in runs_by_rule.items():
         yield from _solution_concepts(contributions, rule, runs)
@@ -137,6 +146,10 @@ def _solution_concepts(
     """Yield a method for each solution concept that can solve the runs of one valuation rule.
 
     Besides the payout's concept, retrained runs get the Shapley value and others all linear ones.
+
+    A solution concept, such as the Shapley value, turns coalitions' scores into clients' values,
+    and a method holds the resulting shares and their cost. A valuation rule says how a coalition's
+    model is made: by the run's own strategy, by plain averaging ("neutral"), or by retraining.
     """
     paying = contributions.paying
     stored = [contributions.sample.stored[index] for index in runs["index"]]

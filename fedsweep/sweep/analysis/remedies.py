@@ -34,8 +34,10 @@ _REPLICATE_AXIS = 1
 def remedies(contributions: Contributions) -> pl.DataFrame:
     """Return the stability, error and cost of each way to steady payouts, overall and by setting.
 
-    ``federations`` is how many must be trained for one payout. Where a remedy was run for only some
-    trials, all remedies are compared on those.
+    The remedies are averaging over strategies and repeats, drawing a strategy each round
+    (FedRandom), valuing by plain averaging, and retraining. ``federations`` is how many must be
+    trained for one payout. Where a remedy was run for only some sets of clients, all remedies are
+    compared on those.
     """
     sample = contributions.sample
     keys = [axis for axis in sample.axes.trial if axis != "valuation"]
@@ -58,7 +60,12 @@ def remedies(contributions: Contributions) -> pl.DataFrame:
 def _judge_trial(
     runs: list[dict[str, Any]], contributions: Contributions
 ) -> Iterator[dict[str, Any]]:
-    """Yield a row for each remedy that can be measured on some runs of the same clients."""
+    """Yield a row for each remedy that can be measured on some runs of the same clients.
+
+    A remedy is a way to make payouts steadier, such as averaging over strategies or retraining.
+    Each row is a dict of its name, stability, error and cost. ``contributions`` holds the shares in
+    all runs.
+    """
     families: dict[tuple[int, bool], list[dict[str, Any]]] = defaultdict(list)
     for run in runs:
         draws_strategies = (
@@ -138,6 +145,9 @@ def _mean_budget_moved(shares: np.ndarray, axis: int, averaged: tuple[int, ...])
 
     ``shares`` is strategies × replicates × clients. If a payout averages over ``axis`` itself, the
     two payouts are the means of two halves of that axis.
+
+    The budget moved is the fraction of the money that must change hands to turn one payout into
+    another. ``averaged`` lists the axes of ``shares`` over which one payout averages.
     """
     other_axis = 1 - axis
     if other_axis in averaged:

@@ -72,7 +72,10 @@ class Sample:
 
     @property
     def has_partitioned_clients(self) -> bool:
-        """Whether some runs partitioned one dataset, so that sizes stand in for a ground truth."""
+        """Whether some runs made their clients by partitioning one dataset at random.
+
+        Such clients' fractions of the examples can stand in for their true shares.
+        """
         return "dealt" in self.runs["origin"]
 
     @cached_property
@@ -83,7 +86,11 @@ class Sample:
 
     @property
     def valuation(self) -> str:
-        """The valuation rule that results use unless they name another: "own", if it was run."""
+        """The valuation rule that results use unless they name another: "own", if it was run.
+
+        A valuation rule says how a coalition's model is made: by the run's own strategy, by plain
+        averaging ("neutral"), or by retraining.
+        """
         return "own" if "own" in self.runs["valuation"] else str(self.runs["valuation"][0])
 
     @property
@@ -98,14 +105,23 @@ class Sample:
 
 
 def apply_where(scan: Scan, options: Mapping[str, Any]) -> tuple[Scan, dict[str, Any]]:
-    """Return the part of a sweep that the option ``where`` selects, and the remaining options."""
+    """Return the part of a sweep that the option ``where`` selects, and the remaining options.
+
+    ``scan`` lists the sweep's planned runs with the status of each. ``options["where"]`` maps a
+    setting's name to the value or values to keep.
+    """
     other_options = dict(options)
     where = other_options.pop("where", None) or {}
     return replace(scan, runs=filter_runs(scan.runs, where)), other_options
 
 
 def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
-    """Read the finished runs of a sweep that can be valued under the conventions."""
+    """Read the finished runs of a sweep that can be valued under the conventions.
+
+    ``record`` is the sweep's folder of stored results, and ``scan`` lists its planned runs with the
+    status of each. The conventions are the choices that turn coalitions' scores into shares, such
+    as the metric, the rounds' weights and the solution concept.
+    """
     usable, left_out = _read_usable_runs(record, scan, conventions)
     axes = Axes(scan.runs)
     metric = paid_metric(scan.runs)
@@ -128,7 +144,10 @@ def _read_usable_runs(
 ) -> tuple[dict[str, StoredRun], dict[str, int]]:
     """Return the runs that can be valued by id, and how many were left out for each reason.
 
-    If some runs have finished but none can be valued, the conventions are refused.
+    ``record`` is the sweep's folder of stored results, and ``scan`` lists its planned runs with the
+    status of each. The conventions are the choices that turn coalitions' scores into shares, such
+    as the metric, the rounds' weights and the solution concept. An ``InputError`` is raised if some
+    runs have finished but none can be valued under them.
     """
     left_out = Counter(
         {
@@ -152,7 +171,13 @@ def _read_usable_runs(
 
 
 def _with_grouping_columns(plan: pl.DataFrame, axes: Axes) -> pl.DataFrame:
-    """Add each run's ``place`` in the plan, and the columns that ``Sample`` groups runs by."""
+    """Return the table of planned runs, with added columns by which to group and sort them.
+
+    ``place`` is the row's number, and ``order`` sorts the strategies. ``trial`` is equal for runs
+    with the same clients and initial model, and ``client_set`` for runs that a payout would pool.
+    ``variant`` and ``panel`` name unusual settings, without and with the dataset. ``axes`` says
+    which columns are settings.
+    """
     variant = [_variant_labels(plan[name]) for name in axes.variant]
     # Recordings are of the same clients only if their names are the same.
     names = [pl.col("names").list.sort().list.join("\n")] if has_recordings(plan) else []

@@ -46,7 +46,12 @@ def client_shares(contributions: Contributions, runs: pl.DataFrame | None = None
 def _columns_for_client_set(
     contributions: Contributions, indices: list[int], strategies: list[str]
 ) -> dict[str, Any]:
-    """Return columns with an entry per client, given the index and strategy of each of its runs."""
+    """Return a table's columns, by name, with an entry for each client of one federation.
+
+    ``indices`` are the positions of its runs in ``contributions``, and ``strategies`` has each
+    run's strategy. The columns give a client's name, size and share, the share's 95% interval, and
+    its range over the strategies.
+    """
     sample = contributions.sample
     first = sample.stored[indices[0]]
     if first.retrained:
@@ -75,7 +80,12 @@ def _columns_for_client_set(
 def _pool_retrained_runs(
     contributions: Contributions, indices: list[int], strategies: list[str]
 ) -> _PooledShares:
-    """Return the shares that solve the mean game of some retrained runs on the same clients."""
+    """Return the shares that solve the mean game of some retrained runs on the same clients.
+
+    Such runs train a model for each coalition, and the mean game is the mean of those models'
+    scores. ``indices`` are the runs' positions in ``contributions``, and ``strategies`` has each
+    one's strategy. The result also has the shares' 95% margins, and the shares by strategy.
+    """
     stored = [contributions.sample.stored[index] for index in indices]
     solved = Retrained(evidence_of(stored, contributions.paying))
     by_strategy = solved.shares_from_totals(group_means(strategies, solved.totals))
@@ -85,7 +95,12 @@ def _pool_retrained_runs(
 def _pool_runs_by_round(
     contributions: Contributions, indices: list[int], strategies: list[str]
 ) -> _PooledShares:
-    """Return the mean shares of some runs on the same clients that were valued round by round."""
+    """Return the mean shares of some runs on the same clients that were valued round by round.
+
+    ``indices`` are the runs' positions in ``contributions``, and ``strategies`` has each one's
+    strategy. Runs whose model did not improve are left out. The result also has the shares' 95%
+    margins, and the shares by strategy.
+    """
     stored = [contributions.sample.stored[index] for index in indices]
     shares = contributions.paid[indices, : stored[0].clients]
     metric = contributions.paying.utility

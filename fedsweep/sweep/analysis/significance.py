@@ -18,7 +18,8 @@ LEVEL = 0.05
 def too_few_replicates(repeats: int, tests: int) -> bool:
     """Return whether a sign-flip test has too few replicates for any outcome to be significant.
 
-    ``repeats`` counts the replicates beyond each trial's first, and ``tests`` the pairs compared.
+    ``repeats`` counts the runs that repeat an earlier one on the same clients, and ``tests`` the
+    pairs of strategies compared. The level is 5%, corrected for that many tests.
     """
     return 0.5**repeats * tests > LEVEL
 

@@ -25,17 +25,28 @@ _SECOND_RUN_COLUMNS = ["index", "trial", "replicate", "strategy", "order"]
 
 
 def strategy_pairs(runs: pl.DataFrame) -> pl.DataFrame:
-    """Return a row for each two runs that differ only in strategy. ``_b`` marks the second's."""
+    """Return a row for each pair of runs that differ only in strategy.
+
+    It has the first run's columns, and some of the second's with names that end in ``_b``.
+    """
     return _pairs(runs, same="replicate", differs="order")
 
 
 def replicate_pairs(runs: pl.DataFrame) -> pl.DataFrame:
-    """Return a row for each two runs that differ only in their replicate, as in batch order."""
+    """Return a row for each pair of runs that are replicates of each other.
+
+    A replicate is a repeat of a run on the same clients with other randomness, such as the batch
+    order. The second run's columns end in ``_b``.
+    """
     return _pairs(runs, same="strategy", differs="replicate")
 
 
 def repeat_pairs(runs: pl.DataFrame) -> pl.DataFrame:
-    """Return pairs of runs that differ only by noise: in replicate, or named clients' seed."""
+    """Return a row for each pair of runs that have the same clients and differ only by chance.
+
+    They are either replicates, which differ in randomness such as the batch order, or runs under
+    two seeds on clients that the dataset itself defines. The second run's columns end in ``_b``.
+    """
     same = ["client_set", "strategy", "replicate"]
     # Each seed is in one pair only, so that the pairs stay independent of each other.
     pair_number = (pl.col("seed").rank("dense").over(same) - 1) // 2
@@ -47,7 +58,11 @@ def repeat_pairs(runs: pl.DataFrame) -> pl.DataFrame:
 
 
 def _pairs(runs: pl.DataFrame, same: str, differs: str) -> pl.DataFrame:
-    """Return each two runs of a trial that agree in column ``same`` but not in ``differs``."""
+    """Return each two runs of a trial that agree in column ``same`` but not in ``differs``.
+
+    A trial is the runs that have the same clients and initial model. Each pair is one row, in which
+    the second run's columns end in ``_b``.
+    """
     return (
         runs.join(runs.select(_SECOND_RUN_COLUMNS), on=["trial", same], suffix="_b")
         .filter(pl.col(differs) < pl.col(f"{differs}_b"))
@@ -92,7 +107,9 @@ def movement(pairs: pl.DataFrame, shares: np.ndarray) -> pl.DataFrame:
 def noise(contributions: Contributions) -> pl.DataFrame:
     """Return the mean budget moved between repeated runs, for each setting and strategy.
 
-    ``budget_moved`` is measured at the strategy's halting round, and ``by_luck`` as in a payout.
+    The budget moved is the fraction of the money that must change hands to turn one payout into
+    another. ``budget_moved`` counts values up to the round that was fitted to the strategy, and
+    ``by_luck`` counts them as a payout does.
     """
     moves = movement(repeat_pairs(contributions.runs), contributions.shares)
     moves = moves.with_columns(by_luck=budget_moved(*paired_shares(moves, contributions.paid)))
@@ -132,7 +149,12 @@ def discrepancies(contributions: Contributions) -> pl.DataFrame:
 
 
 def sensitivity(contributions: Contributions) -> pl.DataFrame:
-    """Return the mean budget that moves when one convention changes, overall and by setting."""
+    """Return the mean budget that moves when one convention changes, overall and by setting.
+
+    The conventions are the choices that turn coalitions' scores into shares, such as the metric,
+    the rounds' weights and the solution concept. The budget moved is the fraction of the money that
+    must change hands to turn one payout into another.
+    """
     sample = contributions.sample
     keys = list(dict.fromkeys(["seed", "twin_of", "valuation", *sample.conditions]))
     moves = pl.concat(
@@ -151,7 +173,12 @@ def sensitivity(contributions: Contributions) -> pl.DataFrame:
 def _shares_under_other_conventions(
     contributions: Contributions,
 ) -> dict[tuple[str, str], np.ndarray]:
-    """Return all runs' shares by (option, choice), for each single change that all runs support."""
+    """Return the shares (runs × most clients) that follow from changing one convention at a time.
+
+    The conventions are the choices that turn coalitions' scores into shares, such as the metric,
+    the rounds' weights and the solution concept. The keys are (option, choice), such as ("weights",
+    "uniform"). A change that some run does not support is left out.
+    """
     base = contributions.conventions
     stored = contributions.sample.stored
     shares = {}
@@ -180,6 +207,9 @@ def sampling_noise(contributions: Contributions) -> pl.DataFrame:
     """Return the runs that sampled coalitions, with the budget that another sample would move.
 
     The expectation comes from redrawing the clients' totals by their standard errors.
+
+    The budget moved is the fraction of the money that must change hands to turn one payout into
+    another. It is the added column ``budget_moved``.
     """
     conventions = contributions.paying
     runs = contributions.runs

@@ -19,7 +19,11 @@ _MOST_VALUES = 6
 
 
 def percent_with_interval(row: Row, column: str, label_interval: bool = True) -> str:
-    """Return a mean as text such as "5.0% (95% interval 4.0% to 6.0%)"."""
+    """Return a mean as text such as "5.0% (95% interval 4.0% to 6.0%)".
+
+    ``row`` holds the mean in ``column``, and the interval's ends in ``COLUMN_low`` and
+    ``COLUMN_high``. Without ``label_interval``, the words "95% interval" are left out.
+    """
     low = f"{row[f'{column}_low'] or 0:.1%}"
     high = f"{row[f'{column}_high'] or 0:.1%}"
     mean = f"{row[column]:.1%}"
@@ -36,6 +40,10 @@ def result_at_each_value(
 
     ``describe`` turns a row into text, and by default gives a percentage with its interval. For a
     setting with many values, only the least and the greatest result are given.
+
+    ``table`` has a row for the whole sweep and for each value of each varied setting, which its
+    columns ``axis`` and ``value`` name. ``axis`` is the setting to describe, and ``column`` holds
+    the result.
     """
     rows = table.filter(axis=axis).drop_nulls(column)
     if len(rows) > _MOST_VALUES:
@@ -53,7 +61,12 @@ def result_at_each_value(
 def describe_dependence(
     table: pl.DataFrame, column: str, describe: Callable[[Row], str] | None = None
 ) -> str:
-    """Return sentences, each led by a space, on the settings that change the result in a column."""
+    """Return sentences that give a result at each value of the settings that change it notably.
+
+    ``table`` has a row for the whole sweep and for each value of each varied setting, which its
+    columns ``axis`` and ``value`` name. The result is in ``column``, and ``describe`` turns a row
+    into text, by default a percentage. Each sentence starts with a space, for appending.
+    """
     axes = influential_axes(table, column)
     text = ""
     for axis in axes[:_MOST_AXES]:
@@ -64,7 +77,12 @@ def describe_dependence(
 
 
 def describe_independence(table: pl.DataFrame, column: str) -> str:
-    """Return a sentence, led by a space, on any varied settings that barely change a result."""
+    """Return a sentence, led by a space, on any varied settings that barely change a result.
+
+    ``table`` has a row for the whole sweep and for each value of each varied setting, which its
+    columns ``axis`` and ``value`` name. The result is in ``column``. The text is empty if there are
+    no such settings.
+    """
     compared = table.drop_nulls(["axis", column]).filter(pl.len().over("axis") > 1)["axis"]
     excluded = (*influential_axes(table, column), "valuation")
     axes = [axis for axis in compared.unique(maintain_order=True) if axis not in excluded]

@@ -22,7 +22,11 @@ class Facets:
     """
 
     def __init__(self, rows: pl.DataFrame) -> None:
-        """Divide rows that have the columns ``panel``, ``local_epochs`` and ``alpha``."""
+        """Divide a table's rows among the panels of a figure, by dataset, local epochs and α.
+
+        ``rows`` needs the columns ``panel`` (the dataset's name with any unusual settings),
+        ``local_epochs`` and ``alpha`` (the Dirichlet concentration of the partition).
+        """
         self.caption = ""
         epochs_vary = rows["local_epochs"].n_unique() > 1
         pools_epochs = epochs_vary and rows.n_unique(_PANEL_KEYS) > MOST_PANELS

@@ -24,7 +24,10 @@ MOST_PAIRED = 8
 def halting_density(facets: Facets, strategies: list[str]) -> Plot:
     """Draw the density of each strategy's optimal halting rounds, as in the paper's Figure 1.
 
-    ``facets`` holds the table of ``optimal_rounds``. Each panel has a ridge for each strategy.
+    A run's optimal halting round is the round at which to stop counting values so that the clients'
+    shares lie nearest their fractions of the training examples. ``facets`` holds a row for each
+    run, divided among the figure's panels. Each panel has a ridge for each strategy. The paper is
+    arXiv 2405.08044.
     """
     strategies = strategies[:MOST_STRATEGIES]
     figure, drawn = facets.draw(0.9 + 0.27 * len(strategies))
@@ -40,7 +43,12 @@ def halting_density(facets: Facets, strategies: list[str]) -> Plot:
 
 
 def _draw_ridges(ax: Any, runs: pl.DataFrame, strategies: list[str]) -> None:
-    """Draw each strategy's density of optimal rounds, with its mean and its halting round."""
+    """Draw each strategy's density of optimal rounds, with its mean and its halting round.
+
+    A run's optimal halting round is the round at which to stop counting values so that the clients'
+    shares lie nearest their fractions of the training examples. A dot marks the mean, and a line
+    marks the round that the report uses for the strategy. ``ax`` is the matplotlib axes.
+    """
     x = np.linspace(0, 1, 201)
     curves = {}
     for row, strategy in enumerate(strategies):
@@ -149,7 +157,12 @@ def discrepancies_by_pair(discrepancies: pl.DataFrame, strategies: list[str]) ->
 def _draw_histograms(
     ax: Any, discrepancies: pl.DataFrame, row: int, bins: np.ndarray, alphas: list[Any]
 ) -> dict[Any, Line2D]:
-    """Outline a histogram for each α on the baseline y = −``row``, and return the lines by α."""
+    """Outline a histogram for each α on the baseline y = −``row``, and return the lines by α.
+
+    ``discrepancies`` has the differences in clients' shares between two strategies, and ``bins``
+    the edges in percentage points. α is the Dirichlet concentration by which the data is
+    partitioned. ``alphas`` lists all its values, which fixes their colours.
+    """
     densities = {
         alpha: np.histogram(_in_points(part), bins, density=True)[0]
         for (alpha,), part in discrepancies.partition_by("alpha", as_dict=True).items()
@@ -194,7 +207,10 @@ def moved_by_pair(pairs: pl.DataFrame, strategies: list[str]) -> Plot:
 def noise_beside_strategy(facets: Facets, order: list[str]) -> Plot:
     """Draw, for each strategy, bars of the budget that noise moves and that another strategy does.
 
-    ``facets`` holds the table ``moves_by_strategy``, and ``order`` lists the strategies.
+    The budget moved is the fraction of the money that must change hands to turn one payout into
+    another. Noise is the variation between repeated runs with the same clients and strategy.
+    ``facets`` holds a row for each pair of runs, divided among the figure's panels, and ``order``
+    lists the strategies.
     """
     strategies = [name for name in order if name in facets.rows["strategy"]][:MOST_STRATEGIES]
     changes = facets.rows["change"].unique(maintain_order=True).to_list()

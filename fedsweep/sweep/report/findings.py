@@ -150,6 +150,9 @@ def _describe_budget_moved(measures: Measures, change: str) -> tuple[str, str] |
 
     ``change`` is the label for another strategy or for noise. If no two runs differ in that way,
     the result is None.
+
+    The budget moved is the fraction of the money that must change hands to turn one payout into
+    another.
     """
     table = measures.moves_by_condition.filter(change=change)
     whole = overall(table)
@@ -182,7 +185,10 @@ def _over_all_settings(measures: Measures) -> str:
 
 
 def _effect_of_strategy(measures: Measures) -> Iterator[str]:
-    """Yield how much budget another strategy moves, and how often it changes who is paid most."""
+    """Yield sentences on how a change of aggregation strategy changes the payout.
+
+    They say what fraction of the budget changes hands, and how often another client is paid most.
+    """
     described = _describe_budget_moved(measures, STRATEGY_CHANGE)
     if described is None:
         if not measures.sample.recorded:
@@ -268,7 +274,12 @@ def _equivalent_strategies(measures: Measures) -> Iterator[str]:
 
 
 def _steadiest_remedy(measures: Measures) -> Iterator[str]:
-    """Yield which remedy most lowers the budget that a change of strategy moves, if any was run."""
+    """Yield which remedy most lowers the budget that a change of strategy moves, if any was run.
+
+    A remedy is a way to make payouts steadier, such as averaging over strategies or retraining. The
+    budget moved is the fraction of the money that must change hands to turn one payout into
+    another. The finding is a sentence or a few for the report.
+    """
     column = "between_strategies"
     table = measures.remedies_by_condition
     measured = overall(table).drop_nulls(column)
@@ -322,7 +333,12 @@ def _distance_to_truth(measures: Measures) -> Iterator[str]:
 
 
 def _distance_to_retraining(measures: Measures) -> Iterator[str]:
-    """Yield how much budget paying by size, or by rounds, misplaces compared with retraining."""
+    """Yield sentences on how far cheaper payouts lie from the one that retraining gives.
+
+    Retraining trains a model for each coalition, and is the ground truth. The cheaper ways pay by
+    the clients' numbers of examples, or by their values in each round. Each sentence gives the
+    fraction of the budget that goes to the wrong clients.
+    """
     concept = measures.contributions.paying.concept
     phrases = {
         "size": "by size",
@@ -341,7 +357,11 @@ def _distance_to_retraining(measures: Measures) -> Iterator[str]:
 
 
 def _distance_to_sizes(measures: Measures) -> Iterator[str]:
-    """Yield how often a strategy's shares lie nearer the size shares than an equal payout does."""
+    """Yield how often a strategy's shares lie nearer the size shares than an equal payout does.
+
+    A size share is a client's fraction of all the training examples. The finding is a sentence or a
+    few for the report.
+    """
     # Each row is a cell of Table II, which is one strategy in one setting.
     cells = measures.distances.filter("size_is_truth", pl.col("twin_of").is_null())
     cells = cells.join(
@@ -370,7 +390,12 @@ def _distance_to_sizes(measures: Measures) -> Iterator[str]:
 
 
 def _corrupted_client(measures: Measures) -> Iterator[str]:
-    """Yield how often payouts expose the client that a scenario corrupted, if there is one."""
+    """Yield how often payouts expose the client that a scenario corrupted, if there is one.
+
+    A scenario corrupts one client on purpose, as by adding label noise or making it a copy of
+    another. The finding is a sentence that counts the combinations of settings in which that
+    client's share stands out.
+    """
     table = measures.planted
     if len(table):
         yield (
@@ -401,7 +426,12 @@ def _weak_strategy(measures: Measures) -> Iterator[str]:
 
 
 def _most_influential_convention(measures: Measures) -> Iterator[str]:
-    """Yield which single change of convention moves the most budget."""
+    """Yield which single change of convention moves the most budget.
+
+    The conventions are the choices that turn coalitions' scores into shares, such as the metric,
+    the rounds' weights and the solution concept. The budget moved is the fraction of the money that
+    must change hands to turn one payout into another.
+    """
     # Unclipped shares are no payout, so they are passed over.
     table = measures.sensitivity_by_condition.filter(pl.col("choice") != "raw")
     largest = overall(table).sort("budget_moved", descending=True).row(0, named=True)
@@ -420,7 +450,12 @@ def _most_influential_convention(measures: Measures) -> Iterator[str]:
 
 
 def _negative_totals(measures: Measures) -> Iterator[str]:
-    """Yield in how many runs some client's total is negative, and what retraining gives those."""
+    """Yield in how many runs some client's total is negative, and what retraining gives those.
+
+    A client's total is the weighted sum of its values, such as Shapley values, over the rounds.
+    Retraining values clients by training a model for each coalition. The finding is text for the
+    report.
+    """
     contributions = measures.contributions
     valued_by_round = (contributions.runs["valuation"] != "retrain").to_numpy()
     negative = (contributions.paid_totals < -ROUNDING) & valued_by_round[:, None]

@@ -29,7 +29,11 @@ def mean_cell(row: Mapping[str, Any], name: str, digits: int = 1, **style: Any) 
 
 
 def _number_text(value: float, column: str, digits: int) -> str:
-    """Return a number times 100, unless it is a correlation or a score in units of its own."""
+    """Return a number times 100, unless it is a correlation or a score in units of its own.
+
+    ``column`` is the name of the number's column, which tells its kind. A number that is multiplied
+    by 100 gets ``digits`` decimals.
+    """
     if column == "rank_correlation":
         return f"{value:.2f}"
     if column in METRICS and not is_fraction(column):
@@ -44,7 +48,11 @@ def score_heading(metric: str) -> str:
 
 
 def variant_headings(frame: pl.DataFrame, axes: Axes) -> dict[str, str]:
-    """Return a heading for each variant, such as split or scenario, in which the rows differ."""
+    """Return table headings, by column, for the further settings in which the rows differ.
+
+    ``axes.variant`` lists those settings, such as how the data is partitioned and which client is
+    corrupted.
+    """
     headings = {}
     for name in axes.variant:
         if name in frame and frame[name].n_unique() > 1:
@@ -156,7 +164,11 @@ def paper_table(
 
 
 def _paper_header(alphas_by_dataset: Mapping[str, list[float]]) -> list[Row]:
-    """Return two header rows: the datasets, and under each one R and its values of α."""
+    """Return two header rows: the datasets, and under each one R and its values of α.
+
+    The header is for a table of distances with a group of columns for each dataset. R is the last
+    round whose values count. α is the Dirichlet concentration by which the data is partitioned.
+    """
     datasets: list[Cell | str] = ["", "", ""]
     columns = ["Variant", "e", "Strategy"]
     for dataset, alphas in alphas_by_dataset.items():
@@ -169,7 +181,13 @@ def _paper_header(alphas_by_dataset: Mapping[str, list[float]]) -> list[Row]:
 def _distance_cells(
     results: pl.DataFrame, column: str, alphas_by_dataset: Mapping[str, list[float]], sd: bool
 ) -> list[Cell | str]:
-    """Return one row's cells: for each dataset its halting round, then the distance at each α."""
+    """Return one row's cells: for each dataset its halting round, then the distance at each α.
+
+    ``results`` has the mean distances, in ``column``, between the clients' shares and their
+    fractions of the examples. A halting round is the last round whose values count towards the
+    shares. α is the Dirichlet concentration by which the data is partitioned. With ``sd``, cells
+    show the standard deviation instead of the 95% interval.
+    """
     cells: list[Cell | str] = []
     for dataset, alphas in alphas_by_dataset.items():
         by_alpha = {row["alpha"]: row for row in results.filter(dataset=dataset).to_dicts()}
@@ -180,7 +198,12 @@ def _distance_cells(
 
 
 def _distance_cell(row: Mapping[str, Any], column: str, sd: bool) -> Cell:
-    """Return a mean distance, bold if it is the best and underlined if it beats an equal payout."""
+    """Return a mean distance, bold if it is the best and underlined if it beats an equal payout.
+
+    The result is a table's cell for ``row[column]``, a distance between the clients' shares and
+    their fractions of the examples. Its small print is the 95% interval or, with ``sd``, the
+    standard deviation between seeds.
+    """
     cell = mean_cell(
         row,
         column,

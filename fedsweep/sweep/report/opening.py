@@ -48,7 +48,7 @@ def first_shares(page: Page, measures: Measures) -> None:
 
 
 def shares_table(table: pl.DataFrame, labels: dict[str, str]) -> DisplayTable:
-    """Return the rows of ``client_shares`` as a table to read, without any empty columns.
+    """Return a frame with a row for each client's share as a table to read, without empty columns.
 
     ``labels`` maps further columns, which come before the client's name, to their headings.
     """

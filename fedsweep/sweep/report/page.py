@@ -19,7 +19,11 @@ from fedsweep.sweep.report.paper import PAPER
 
 
 def compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple[Page, str]:
-    """Return the report's page, and its findings and main table as plain text."""
+    """Return the report's page, and its findings and main table as plain text.
+
+    ``record`` is the sweep's folder of stored results, and ``scan`` lists its planned runs with the
+    status of each. ``options`` may select runs with ``where``, and say how scores become shares.
+    """
     measures = Measures.from_record(record, scan, options)
     several = measures.has_several_federations
     subject = "how contributions vary" if several else "who contributed how much"
@@ -55,7 +59,11 @@ def _describe_selection(measures: Measures, where: Mapping[str, Any]) -> str:
 
 
 def _add_data_warnings(page: Page, record: Record, scan: Scan) -> None:
-    """Add warnings about damaged files of results, and those that reading the datasets gave."""
+    """Add warnings about damaged files of results, and those that reading the datasets gave.
+
+    ``page`` is the report. ``record`` is the sweep's folder of stored results, and ``scan`` lists
+    its planned runs with the status of each.
+    """
     for path in scan.damaged:
         page.warning(f"{path.name} is damaged and left out; “fedsweep rerun” runs it again.")
     for dataset in record.manifest.get("read", {}).values():

@@ -18,7 +18,11 @@ PAPER = "On the Volatility of Shapley-Based Contribution Metrics in Federated Le
 
 
 def distances(page: Page, measures: Measures) -> None:
-    """Add Tables II and III: how far each strategy's shares lie from the shares of examples."""
+    """Add Tables II and III: how far each strategy's shares lie from the shares of examples.
+
+    These are tables of arXiv 2405.08044, made from this sweep's results in ``measures`` and added
+    to the report's ``page``.
+    """
     if not measures.sample.has_partitioned_clients:
         return
     page.heading("Distance to the size shares")
@@ -51,7 +55,12 @@ def distances(page: Page, measures: Measures) -> None:
 def _add_distance_table(
     page: Page, measures: Measures, measure: str, number: str, caption: str
 ) -> None:
-    """Add one distance's table with 95% intervals, and again with deviations if there are any."""
+    """Add one distance's table with 95% intervals, and again with deviations if there are any.
+
+    ``measure`` is "squared_euclidean" or "chebyshev", between the clients' shares and their
+    fractions of the examples. ``number`` is the table's number in the paper (arXiv 2405.08044). The
+    deviations are standard deviations between seeds.
+    """
     table = measures.distances
     equal = measures.equal_payout
     order = measures.sample.strategies
@@ -66,7 +75,12 @@ def _add_distance_table(
 
 
 def _wide_frame(table: pl.DataFrame, equal: pl.DataFrame, measure: str) -> pl.DataFrame:
-    """Return one distance times 100, with strategies down and each dataset and α across."""
+    """Return one distance times 100, with strategies down and each dataset and α across.
+
+    ``table`` has the strategies' mean distances between the clients' shares and their fractions of
+    the examples, and ``equal`` has those of an equal payout. ``measure`` names the distance's
+    column. α is the Dirichlet concentration by which the data is partitioned.
+    """
     rows = pl.concat([table, equal.with_columns(strategy=pl.lit("Equal payout"))], how="diagonal")
     if measure == "squared_euclidean":
         expected = equal.with_columns(
@@ -82,7 +96,11 @@ def _wide_frame(table: pl.DataFrame, equal: pl.DataFrame, measure: str) -> pl.Da
 
 
 def published(page: Page, measures: Measures) -> None:
-    """Add the sweep's distances beside the paper's, for any settings that both have."""
+    """Add the sweep's distances beside the paper's, for any settings that both have.
+
+    The paper is arXiv 2405.08044. The distances are between the clients' shares and their fractions
+    of the examples. ``page`` is the report, and ``measures`` holds the sweep's results.
+    """
     table = beside_published(measures.distances)
     if table.is_empty():
         return
@@ -188,7 +206,12 @@ def discrepancies(page: Page, measures: Measures) -> None:
 
 
 def _add_triangles(page: Page, table: pl.DataFrame, strategies: list[str]) -> None:
-    """Add Figure 3, which compares strategies in pairs, for the first few datasets and variants."""
+    """Add Figure 3, which compares strategies in pairs, for the first few datasets and variants.
+
+    The figure, numbered as in arXiv 2405.08044, is a triangle of histograms. They show ``table``,
+    the differences in a client's share between two strategies. A variant is an unusual setting,
+    such as label skew or a corrupted client.
+    """
     panels = table.partition_by("panel")
     for number, rows in enumerate(panels[:_MOST_TRIANGLES], start=1):
         present = {*rows["strategy"].unique(), *rows["strategy_b"].unique()}

@@ -53,7 +53,11 @@ def _add_table_by_condition(
 
 
 def _setting_headings(table: pl.DataFrame, panel_heading: str = "Dataset") -> dict[str, str]:
-    """Return the columns that tell a table's settings apart, each with its heading."""
+    """Return the columns that tell a table's settings apart, each with its heading.
+
+    The result maps a column's name to its heading. ``panel_heading`` heads the column ``panel``,
+    which holds the dataset's name with any unusual settings.
+    """
     headings = {"panel": panel_heading}
     if table["alpha"].count():
         headings["alpha"] = "α"
@@ -81,7 +85,11 @@ section(opening.round_by_round)
 
 @section
 def noise_floor(page: Page, measures: Measures) -> None:
-    """Add the section that compares the budget moved by another strategy with that by noise."""
+    """Add the section that compares the budget moved by another strategy with that by noise.
+
+    The budget moved is the fraction of the money that must change hands to turn one payout into
+    another. Noise is the variation between repeated runs with the same clients and strategy.
+    """
     if measures.moves.is_empty() and not measures.sample.has_partitioned_clients:
         return
     page.heading("Strategy, or just luck?")
@@ -107,7 +115,11 @@ def noise_floor(page: Page, measures: Measures) -> None:
 
 
 def _add_movement_tables(page: Page, measures: Measures) -> None:
-    """Add tables of how payouts move, at each setting's values and in each combination of them."""
+    """Add tables of how far payouts differ between strategies, and between repeated runs.
+
+    They give results at each value of each varied setting, and in each combination of settings.
+    ``page`` is the report, and ``measures`` holds the sweep's results.
+    """
     labels = {"change": "What changes"}
     _add_table_by_condition(
         page, measures.moves_by_condition, labels, "budget_moved", "Budget moved", "movement"
@@ -152,7 +164,12 @@ def pairs(page: Page, measures: Measures) -> None:
 
 
 def _verdict_cell(row: Mapping[str, Any]) -> Cell:
-    """Return the budget moved between two strategies, with the verdict and p-value below it."""
+    """Return the budget moved between two strategies, with the verdict and p-value below it.
+
+    The result is a table's cell. The budget moved is the fraction of the money that must change
+    hands to turn one payout into another. The verdict says in words whether the two were shown to
+    differ.
+    """
     note = row["verdict"]
     if row["p"] is not None:
         note += f", p = {row['p']:.3f}".replace("= 0.000", "< 0.001")
@@ -257,7 +274,11 @@ def learning(page: Page, measures: Measures) -> None:
 
 @section
 def corrupted_client(page: Page, measures: Measures) -> None:
-    """Add the section on whether payouts expose the client that a scenario corrupted."""
+    """Add the section on whether payouts expose the client that a scenario corrupted.
+
+    A scenario corrupts one client on purpose, as by adding label noise or making it a copy of
+    another. A payout exposes it if its share stands out from the others'.
+    """
     if measures.planted.is_empty():
         return
     page.heading("Is the planted client exposed?")
@@ -329,7 +350,10 @@ def remedies(page: Page, measures: Measures) -> None:
 
 
 def _suggest_remedies(page: Page, tried: pl.Series) -> None:
-    """Add a line on how to configure each remedy that is not among those ``tried``."""
+    """Add a line on how to configure each remedy that is not among those ``tried``.
+
+    A remedy is a way to make payouts steadier, such as averaging over strategies or retraining.
+    """
     instructions = {
         "neutral valuation": "set “valuation: {rule: [own, neutral]}”",
         "retraining": "add retrain to “valuation.rule”",
@@ -342,7 +366,12 @@ def _suggest_remedies(page: Page, tried: pl.Series) -> None:
 
 @section
 def conventions(page: Page, measures: Measures) -> None:
-    """Add the section that lists the conventions, and the budget that changing each would move."""
+    """Add the section that lists the conventions, and the budget that changing each would move.
+
+    The conventions are the choices that turn coalitions' scores into shares, such as the metric,
+    the rounds' weights and the solution concept. The budget moved is the fraction of the money that
+    must change hands to turn one payout into another.
+    """
     page.heading("Conventions")
     page.paragraph(
         "These choices lie between the stored scores and a share. A coalition is a group of "

@@ -42,7 +42,10 @@ class Search:
 
     @property
     def key(self) -> str:
-        """A hash of everything that decides the search's results, which names its shard."""
+        """A hash of everything that decides this hyperparameter search's results.
+
+        It is the name under which the search's trials are stored.
+        """
         domains = {name: domain.model_dump() for name, domain in self.domains.items()}
         options = self.config.model_dump(exclude={"training", "strategies"})
         if self.metric != "accuracy":
@@ -164,6 +167,9 @@ def run_search(
 
     ``request`` has the resources that one trial needs, ``options`` has the back end and the models'
     files, and ``say`` shows the user a line.
+
+    The search tunes one strategy's hyperparameters on ``dataset`` with Ray Tune. ``record`` is the
+    folder of results, which keeps its progress and logs.
     """
     from ray import tune
 
@@ -187,7 +193,11 @@ def run_search(
 def _collect_results(
     search: Search, results: Any, record: Record, say: Callable[[str], None]
 ) -> tuple[list[dict[str, Any]], dict[str, str]]:
-    """Return the rows and the failures' causes in Tune's results, and log what trials printed."""
+    """Return a row for each trial in Ray Tune's ``results``, and the failures' causes by run id.
+
+    A failed trial has no row. What trials printed is appended to a log in ``record``, the folder of
+    results, and ``say`` shows the user a line.
+    """
     rows = []
     errors = {}
     for result in results:
@@ -213,7 +223,12 @@ def _collect_results(
 def _trial_row(
     search: Search, number: int, point: dict[str, Any], history: dict[str, Any]
 ) -> dict[str, Any]:
-    """Return the row that stores a trial, from its settings and its last report's history."""
+    """Return the row that stores a trial, from its settings and its last report's history.
+
+    ``number`` is the trial's position in the hyperparameter ``search``, and ``point`` has its
+    settings. ``history`` has its validation scores by round, whether it diverged, and what computed
+    it.
+    """
     row = {
         "run_id": search.run_id(number),
         "status": "diverged" if history["diverged"] else "done",

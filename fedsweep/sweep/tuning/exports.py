@@ -13,7 +13,11 @@ TABLES = ("runs",)
 
 
 def final_scores(record: Record, scan: Scan) -> pl.DataFrame:
-    """Return a row for each stored trial, with its settings and its last validation scores."""
+    """Return a row for each stored trial, with its settings and its last validation scores.
+
+    A trial is one setting of hyperparameters that a search tried. ``record`` is the search's folder
+    of results, and ``scan`` lists its trials with the status of each.
+    """
     frames = list(record.read(scan.runs))
     if not frames:  # An empty table still needs its columns.
         metrics = stored_metrics([paid_metric(scan.runs)])
@@ -32,5 +36,9 @@ def final_scores(record: Record, scan: Scan) -> pl.DataFrame:
 
 
 def export(record: Record, scan: Scan, table: str, options: object) -> Iterator[pl.DataFrame]:
-    """Yield a search's only table, that of its trials. ``table`` and ``options`` are not used."""
+    """Yield one table, with each hyperparameter trial's settings and last validation scores.
+
+    ``record`` is the search's folder of results, and ``scan`` lists its trials with the status of
+    each. ``table`` and ``options`` are not used.
+    """
     yield final_scores(record, scan)

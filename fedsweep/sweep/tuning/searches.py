@@ -29,14 +29,22 @@ _TUNABLE = ("lr", "momentum", "batch_size", "weight_decay")
 
 
 def first_federations(study: HorizontalStudy) -> list[Run]:
-    """Return the runs to tune on: each strategy and α, at every other axis's first value."""
+    """Return the runs to tune on: each strategy and α, at every other axis's first value.
+
+    α is the Dirichlet concentration by which the data is partitioned. An axis is a setting that the
+    sweep can vary, such as the seed or the strategy.
+    """
     runs = study.identified()
     fixed = [axis.name for axis in AXES if axis.key and axis.name not in ("alpha", "strategy")]
     return [run for run in runs if all(run.axes[axis] == runs[0].axes[axis] for axis in fixed)]
 
 
 def plan_searches(study: HorizontalStudy, runs: list[Run]) -> list[Search]:
-    """Return a search for each strategy, whose trials train that strategy's share of ``runs``."""
+    """Return a hyperparameter search for each strategy of the sweep.
+
+    Each trial of a search trains those of ``runs`` that use its strategy, without valuing the
+    clients.
+    """
     config = study.config.tune or TuneConfig()
     titles = [entry.title for entry in study.config.strategies]
     unknown_labels = [label for label in config.strategies if label not in titles]
@@ -58,7 +66,11 @@ def plan_searches(study: HorizontalStudy, runs: list[Run]) -> list[Search]:
 
 
 def _domains(config: TuneConfig, entry: StrategyConfig, optimizer: str | None) -> dict[str, Domain]:
-    """Return what is searched for one strategy, or refuse a domain that holds invalid values."""
+    """Return one strategy's hyperparameter search space, as a range or choices for each name.
+
+    ``entry`` is the strategy's part of the config. Momentum is searched only if the clients'
+    ``optimizer`` is "sgd". A range or choice that holds invalid values is refused.
+    """
     domains = {f"training.{key}": domain for key, domain in config.training.items()}
     domains |= config.strategies.get(entry.title, default_domains(entry.strategy().name))
     if optimizer != "sgd":
@@ -83,7 +95,11 @@ def _entry_with_settings(entry: StrategyConfig, point: dict[str, Any]) -> dict[s
 
 
 def write_plan(study: HorizontalStudy, record: Record, searches: list[Search]) -> None:
-    """Write the manifest and the plan of a search's folder, with a row for each trial."""
+    """Write the files that describe some hyperparameter searches to ``record``, their folder.
+
+    These are the manifest, with the name and the tracking settings, and the plan, which is a table
+    with a row for each trial.
+    """
     rows = [
         (search.run_id(trial), search.key, search.title, trial)
         for search in searches
@@ -100,6 +116,10 @@ def conclude(study: HorizontalStudy, record: Record) -> dict[str, Any]:
     """Pick each strategy's best trial, write the tuned config, and return a summary of the search.
 
     Only a trial that ran every round can win. Without one, a strategy keeps its settings.
+
+    ``record`` is the folder of the hyperparameter search's results. The dict holds the ``winners``
+    (settings by strategy), the tuned ``config``'s path, a ``summary`` to print, the ``folder``, and
+    the number of trials that ``failed``.
     """
     scan = record.scan()
     metric = study.config.paid_metric

@@ -59,7 +59,11 @@ def choose_runs(
 
 
 def _only_federation(runs: pl.DataFrame, axes: Axes) -> dict[str, Any]:
-    """Return the settings that define the runs' clients, and refuse runs that differ in them."""
+    """Return the settings that define the runs' clients, and refuse runs that differ in them.
+
+    ``axes`` says which columns of ``runs`` are such settings, like the dataset and the partition.
+    The result maps each to the one value that all of the runs share.
+    """
     federations = runs.select(axes.clients)
     undecided = [axis for axis in axes.trial if federations[axis].n_unique() > 1]
     if undecided:
@@ -128,7 +132,11 @@ def _without_folder(value: Any) -> Any:
 
 
 def _option_with_values(axis: str, values: pl.Series, axes: Axes) -> str:
-    """Return the command-line option that selects by an axis, followed by the values it takes."""
+    """Return the command-line option that selects by an axis, followed by the values it takes.
+
+    An axis is a setting that the sweep can vary, such as the seed or the strategy. ``axes`` tells
+    which have an option of their own and which need ``--where``. The text is for an error message.
+    """
     distinct = values.unique(maintain_order=True)
     if axis in axes.grid:
         settings = [f"{axis}={as_text(_without_folder(value))}" for value in distinct]
@@ -142,6 +150,9 @@ def _recordings_with_same_names(runs: pl.DataFrame) -> pl.DataFrame:
     """Return the recorded runs whose clients have the same names as those of the paying runs.
 
     Recordings are pooled by their clients' names, so paying runs whose names differ are refused.
+
+    A recorded run comes from a real Flower federation. The paying runs are those that decide the
+    payout, which the column ``pays`` marks.
     """
     first, *others = runs.filter("pays").iter_rows(named=True)
     if any(len(set(run["names"])) < len(run["names"]) for run in (first, *others)):

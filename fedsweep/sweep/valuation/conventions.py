@@ -72,6 +72,9 @@ class Conventions:
 
         An option that is None keeps its default, and ``utility`` is the default metric. A concept
         that is given as "module:function" is imported.
+
+        The conventions are the choices that turn coalitions' scores into shares, such as the
+        metric, the rounds' weights and the solution concept.
         """
         given = {key: value for key, value in options.items() if value is not None}
         known = ["utility", *CHOICES, "halting_round"]
@@ -95,13 +98,23 @@ class Conventions:
 
     @classmethod
     def of(cls, record: Record, options: Mapping[str, Any]) -> "Conventions":
-        """Return the conventions of a sweep's report: ``options``, and otherwise its config's."""
+        """Return the conventions of a sweep's report: ``options``, and otherwise its config's.
+
+        The conventions are the choices that turn coalitions' scores into shares, such as the
+        metric, the rounds' weights and the solution concept. ``record`` is the sweep's folder of
+        stored results, which holds its config.
+        """
         given = {key: value for key, value in options.items() if value is not None}
         return cls.parse(stored_report_options(record) | given, paid_metric(record.plan()))
 
     @classmethod
     def of_payout(cls, record: Record, options: Mapping[str, Any]) -> "Conventions":
-        """Return the conventions of a payout, which ignore the config's ``report`` section."""
+        """Return the conventions of a payout, which ignore the config's ``report`` section.
+
+        The conventions are the choices that turn coalitions' scores into shares, such as the
+        metric, the rounds' weights and the solution concept. They come from ``options``.
+        ``record``, the sweep's folder of stored results, gives only the default metric.
+        """
         return replace(cls.parse(options, paid_metric(record.plan())), round_scale="none")
 
     @property
@@ -115,7 +128,11 @@ class Conventions:
 
     @property
     def solution_key(self) -> object:
-        """A cache key, which is equal for conventions that solve each round's game alike."""
+        """A cache key, which is equal for conventions that solve each round's game alike.
+
+        It holds the metric, the treatment of the empty coalition and the solution concept, which
+        are the choices that decide a round's values.
+        """
         return self.utility, self.empty, self.concept, self.rule
 
     def with_concept(self, concept: str) -> "Conventions":
@@ -123,7 +140,11 @@ class Conventions:
         return replace(self, concept=concept)
 
     def conflict(self, lower_is_better: bool) -> str | None:
-        """Return why the choices cannot be combined, given the metric's direction, or None."""
+        """Return why the choices cannot be combined, given the metric's direction, or None.
+
+        The choices are this object's fields, which say how scores become shares. For example, the
+        empty coalition cannot score zero under a metric where lower is better.
+        """
         if lower_is_better and self.empty == "zero":
             name = self.utility
             return f"a {title(name)} of zero is a perfect model; with {name}, use empty chance"
@@ -137,6 +158,10 @@ class Conventions:
         """Return a line for each convention in use, with its value and what that means.
 
         With ``retrained``, the lines describe one game of retrained models instead of rounds.
+
+        The conventions are the choices that turn coalitions' scores into shares, such as the
+        metric, the rounds' weights and the solution concept. ``lower_is_better`` is the metric's
+        direction.
         """
         utility = f"its model's test {title(self.utility)}"
         if lower_is_better:
@@ -156,7 +181,12 @@ class Conventions:
 
 
 def _custom_concept_fields(concept: Any) -> dict[str, Any]:
-    """Return the ``concept`` and ``rule`` for a function or a "module:function", or else {}."""
+    """Return the fields that describe a user's own solution concept, or {} for a built-in one.
+
+    A solution concept turns coalitions' scores into clients' values. The user's is a function, or a
+    "module:function" that is imported here. The dict has its name as ``concept`` and the function
+    as ``rule``.
+    """
     if callable(concept):
         name = getattr(concept, "__name__", type(concept).__name__)
         return {"concept": f"{getattr(concept, '__module__', '')}:{name}", "rule": concept}
@@ -174,5 +204,8 @@ def refuse_custom_concept(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def stored_report_options(record: Record) -> dict[str, Any]:
-    """Return the options in the ``report`` section of a stored sweep's config."""
+    """Return the options in the ``report`` section of a stored sweep's config.
+
+    ``record`` is the sweep's folder of results. Options that name a user's own code are refused.
+    """
     return refuse_custom_concept(dict(record.manifest.get("config", {}).get("report", {})))

@@ -54,7 +54,10 @@ def earlier_evidence(
 
 
 def _upgraded_facts(stated: dict[str, Any]) -> dict[str, Any]:
-    """Return an earlier statement.json with the keys that the present format has added."""
+    """Return an earlier statement.json with the keys that the present format has added.
+
+    That file is the saved account of a payout, and ``stated`` is its parsed content.
+    """
     metric = stated["conventions"]["utility"]
     defaults = {"kind": "horizontal", "lower_is_better": metric == "loss", "warnings": []}
     derived = {
@@ -67,9 +70,11 @@ def _upgraded_facts(stated: dict[str, Any]) -> dict[str, Any]:
 
 
 def _use_stated_values(evidence: Evidence, values: pl.DataFrame) -> None:
-    """Store the rows of tables/values.csv as each game's solution, so that it is not solved.
+    """Cache a saved payout's per-round values in its games, so that they are not solved again.
 
-    Values that should add up to their round's gain, and do not, are refused.
+    ``evidence`` holds each run's games, which are the scores of its coalitions, and is changed in
+    place. ``values`` is the payout's tables/values.csv. Values that should add up to their round's
+    gain, and do not, are refused.
     """
     conventions = conventions_of(evidence)
     for run_id, games in evidence.games.items():
@@ -87,10 +92,12 @@ def _use_stated_values(evidence: Evidence, values: pl.DataFrame) -> None:
 
 
 def _infer_chance_score(evidence: Evidence) -> Evidence:
-    """Return the evidence with the score of guessing, which format 1 does not store.
+    """Return a saved payout's evidence with the score of random guessing filled in.
 
-    The sum of a run's totals is linear in that score, so the stated totals show what it was. It is
-    then rounded to the score for a whole number of classes.
+    The evidence is all that a payout is computed from: the scores of each run's coalitions, and
+    facts about the clients and the runs. Format 1 of the saved files does not store that score. The
+    sum of the clients' total values in a run is linear in it, so the saved totals show what it was.
+    It is then rounded to the score for a whole number of classes.
     """
     sum_at_zero = SolvedRuns(_with_chance_score(evidence, 0.0)).totals[0].sum()
     sum_at_one = SolvedRuns(_with_chance_score(evidence, 1.0)).totals[0].sum()
@@ -106,7 +113,11 @@ def _infer_chance_score(evidence: Evidence) -> Evidence:
 
 
 def _with_chance_score(evidence: Evidence, chance: float) -> Evidence:
-    """Return a copy of the evidence in whose games guessing scores ``chance``."""
+    """Return a copy of the evidence in which random guessing has the score ``chance``.
+
+    The evidence is all that a payout is computed from: the scores of each run's coalitions, and
+    facts about the clients and the runs.
+    """
     scales = {evidence.facts["metric"]: Scale(evidence.facts["lower_is_better"], chance)}
     games_by_run = {}
     for run_id, games in evidence.games.items():

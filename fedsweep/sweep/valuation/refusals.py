@@ -32,6 +32,10 @@ def refuse_absences(runs: Sequence[StoredRun], conventions: Conventions) -> None
     """Refuse runs whose clients missed so much of the gain that pay would follow attendance.
 
     The first rounds make most of the gain, so missing one costs a client most of its pay.
+
+    The gain is the model's improvement, and a client misses a round's gain by sitting it out. An
+    ``InputError`` is raised if clients missed 2% or more of it on average. ``conventions`` gives
+    the metric and the rounds' weights.
     """
     attendance = [_attendance(run) for run in runs]
     missed = []  # For each run, the fraction of the weighted gain that each client missed.
@@ -53,7 +57,11 @@ def refuse_absences(runs: Sequence[StoredRun], conventions: Conventions) -> None
 
 
 def _suggest_rounds(attendance: Sequence[np.ndarray], round_count: int) -> str:
-    """Return a sentence on the longest stretch of rounds that no client missed in any run."""
+    """Return a sentence on the longest stretch of rounds that no client missed in any run.
+
+    ``attendance`` has a boolean array (rounds × clients) for each run, and ``round_count`` is the
+    longest run's number of rounds.
+    """
     nobody_absent = [
         all(present[index].all() for present in attendance if index < len(present))
         for index in range(round_count)

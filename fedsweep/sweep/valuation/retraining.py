@@ -71,7 +71,13 @@ _UNPAID_STEP = (
 
 
 def solve(evidence: Evidence) -> Valuation:
-    """Return the clients' shares from retrained games. Without a clear gain, nobody is paid."""
+    """Return the clients' shares, from runs that trained a separate model for each coalition.
+
+    The evidence is all that a payout is computed from: the scores of each run's coalitions, and
+    facts about the clients and the runs. The result also has intervals, warnings and an
+    explanation. Nobody is paid unless the joint model clearly beats a guess from how common each
+    label is.
+    """
     runs = Retrained(evidence)
     metric = runs.metric
     scores = {
@@ -140,7 +146,11 @@ class Retrained(SolvedRuns):
     """
 
     def __init__(self, evidence: Evidence) -> None:
-        """Solve the mean of the runs' games, and decide who is paid."""
+        """Value the clients by each coalition's mean score over the runs, and decide who is paid.
+
+        The evidence is all that a payout is computed from: the scores of each run's coalitions, and
+        facts about the clients and the runs.
+        """
         super().__init__(evidence)
         self.metric = self.conventions.utility
         self.sign = self.games[0][0].scales[self.metric].sign
@@ -166,7 +176,11 @@ class Retrained(SolvedRuns):
         return random_labels & (gains_alone < _WELL_ALONE * np.nanmax(gains_alone))
 
     def _solve_mean_game(self) -> np.ndarray:
-        """Return each client's value in the mean of the runs' games."""
+        """Return each client's value in the mean of the runs' games.
+
+        The mean game gives each coalition the mean of its retrained models' scores. A value, such
+        as the Shapley value, is in units of the metric.
+        """
         # Games are averaged first and solved once, since clipping each replicate would be biased.
         if self.conventions.solver.linear:
             return self.totals.mean(axis=0)
@@ -178,6 +192,8 @@ class Retrained(SolvedRuns):
         """The 95% confidence interval [low, high] of all clients' joint gain over the base rate.
 
         It has no width if the test rows were not resampled, as for a partitioned dataset.
+
+        The base rate is the score of a guess from how common each label is.
         """
         scores = self.key_scores
         gain = self.sign * float((scores.everyone - scores.base_rate).mean())
@@ -194,21 +210,35 @@ class Retrained(SolvedRuns):
         return [gain - margin, gain + margin]
 
     def shares_from_totals(self, totals: np.ndarray) -> np.ndarray:
-        """Return totals (..., clients) as shares, of which the unpaid clients get none."""
+        """Return totals (..., clients) as shares, of which the unpaid clients get none.
+
+        A total is a client's value, and counts as zero if negative. Unpaid clients are those whose
+        labels look random or are all equal. All shares are zero if the federation made no clear
+        gain.
+        """
         return to_shares(totals * ~self.unpaid, "clip") * self.pays
 
     def shares_of_runs(self, runs: Sequence[Run]) -> np.ndarray:
-        """Return the shares that the mean totals of some runs would give."""
+        """Return the shares that the mean totals of some runs would give.
+
+        Each run is a dict whose "totals" has each client's value. The shares are fractions of the
+        budget, one for each client.
+        """
         return self.shares_from_totals(np.mean([run["totals"] for run in runs], axis=0))
 
     def _run_to_run_half_width(self, values: np.ndarray) -> np.ndarray | None:
-        """Return half the 95% interval of the mean of a row per run, or None without repeats."""
+        """Return half the width of the 95% interval for the mean of ``values`` over runs.
+
+        ``values`` has a row for each run. The result is None unless the runs have at least two
+        seeds or replicates.
+        """
         return run_to_run_half_width(self.seeds_and_replicates, values)
 
     def _bootstrap_half_width(self, changes: np.ndarray) -> np.ndarray | None:
-        """Return half a 95% interval, from how each run's row changed on resampled test rows.
+        """Return the half width of each client's 95% bootstrap confidence interval.
 
-        Without at least two seeds or replicates, the result is None.
+        ``changes`` (runs × clients) is how far each client's figure moved when the run's test rows
+        were resampled. Without at least two seeds or replicates, the result is None.
         """
         by_repeat = group_means(self.seeds_and_replicates, changes)
         if len(by_repeat) < 2:
@@ -279,7 +309,11 @@ class Retrained(SolvedRuns):
 
     @cached_property
     def key_scores(self) -> _KeyScores:
-        """Each run's scores of nobody, of everyone, of each client alone, and of all but each."""
+        """Each run's test scores for the smallest and the largest coalitions of clients.
+
+        These are the empty coalition, all clients together, each client alone, and all clients but
+        one.
+        """
         by_size = self._scores_by_size
         return _KeyScores(
             base_rate=by_size[:, 0, 0, 0],
@@ -356,7 +390,11 @@ class Retrained(SolvedRuns):
             )
 
     def _warn_of_harm(self, client: int, gain: float) -> Iterator[str]:
-        """Yield a warning if a client worsens the joint model, or that of the average coalition."""
+        """Yield a warning if a client worsens the joint model, or that of the average coalition.
+
+        ``client`` is its number. ``gain`` is how far the joint model beats guessing, and harm to
+        that model counts only above 1% of it and above the run-to-run variation.
+        """
         name = self.names[client]
         without = self.key_scores.without[:, client]
         harm = self.sign * (without - self.key_scores.everyone)
@@ -411,7 +449,10 @@ class Retrained(SolvedRuns):
         yield warning + " Agree on who counts as one client before paying."
 
     def _noise_margin(self, values: np.ndarray) -> float:
-        """Return half the 95% interval of the mean of a value per run, or zero without repeats."""
+        """Return half the width of the 95% interval for the mean of ``values`` over runs.
+
+        ``values`` has one number for each run. The result is zero if no run was repeated.
+        """
         margin = self._run_to_run_half_width(values)
         return 0.0 if margin is None else float(margin)
 

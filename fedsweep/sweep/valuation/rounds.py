@@ -50,7 +50,12 @@ _STEPS = [
 
 
 def solve(evidence: Evidence) -> Valuation:
-    """Return the clients' shares from per-round games. Without a gain, nobody is paid."""
+    """Return the clients' shares, from the scores of coalitions in each round of training.
+
+    The evidence is all that a payout is computed from: the scores of each run's coalitions, and
+    facts about the clients and the runs. The result also has standard errors, notes and an
+    explanation. Nobody is paid if the model did not improve.
+    """
     runs = SolvedRuns(evidence)
     metric = runs.conventions.utility
     first, last = evidence.facts["rounds"]
@@ -108,7 +113,11 @@ def _reason_to_withhold(runs: SolvedRuns) -> str | None:
 
 
 def _noise_warnings(runs: SolvedRuns) -> list[str]:
-    """Return a warning that amounts vary from run to run, if there are several real clients."""
+    """Return a warning that amounts vary from run to run, if there are several real clients.
+
+    The amounts are the clients' payments. The list is empty for a single client, and for clients
+    that were made by partitioning one dataset.
+    """
     if runs.facts.get("origin", "dealt") == "dealt" or len(runs.names) < 2:
         return []
     # The figures are those of docs/flower.md.
@@ -134,7 +143,11 @@ def _sampling_stderr(runs: SolvedRuns) -> np.ndarray | None:
 
 
 def _notes(runs: SolvedRuns) -> Iterator[str]:
-    """Yield notes that count the runs with a negative total, and the runs without a gain."""
+    """Yield notes that count the runs with a negative total, and the runs without a gain.
+
+    A client's total is the weighted sum of its values, such as Shapley values, over the rounds. A
+    run has no gain if its model did not improve. The notes are shown with the payout.
+    """
     count = len(runs.totals)
     clipped = int((runs.totals < -ROUNDING).any(axis=1).sum())
     if clipped:

@@ -45,7 +45,12 @@ class SolvedRuns:
     """
 
     def __init__(self, evidence: Evidence) -> None:
-        """Solve every run's games under the conventions that the evidence names."""
+        """Compute each client's total value in every run, as a weighted sum over the rounds.
+
+        The evidence is all that a payout is computed from: the scores of each run's coalitions, and
+        facts about the clients and the runs. It also names the metric, the weights and the solution
+        concept to use.
+        """
         self.facts = evidence.facts
         self.games = list(evidence.games.values())
         self.conventions = conventions_of(evidence)
@@ -66,7 +71,10 @@ class SolvedRuns:
 
     @property
     def scope(self) -> str:
-        """Sentences, each led by a space, on how many runs are averaged and what the metric is."""
+        """Text for a payout's explanation, on how many runs are averaged and on the metric.
+
+        Each sentence starts with a space, so that the text can be appended to a paragraph.
+        """
         text = ""
         if len(self.paying) > 1:
             text = f" The figures are the mean of {counted(len(self.paying), 'run')}."
@@ -127,6 +135,9 @@ class SolvedRuns:
 
         The alternatives are the shares that each single run, replicate and strategy would give.
         ``pool`` returns the shares that a list of runs gives together.
+
+        ``valuation`` holds a payout's shares and their explanation. The figures are each run's
+        total values and shares, and the rounds' weights.
         """
         runs = [run | {"shares": run_shares(run).tolist()} for run in self.paying]
         all_runs = [*runs, *self.facts.get("other_runs", ())]
@@ -152,7 +163,11 @@ class SolvedRuns:
         )
 
     def _tables(self, runs: Sequence[Run]) -> dict[str, pl.DataFrame]:
-        """Return the table "runs" of totals and shares, and "values" if each round has values."""
+        """Return the tables that are saved with a payout, by name.
+
+        "runs" has each client's total value and share in each run. "values" has its value in each
+        round, and is left out if the solution concept gives none by round.
+        """
         rows = []
         for run in runs:
             labels = {key: run[key] for key in ("run_id", "strategy", "replicate", "file", "seed")}
@@ -176,7 +191,11 @@ def _group_comparable(
     varied: Callable[[Run], Any],
     fixed: Callable[[Run], Any],
 ) -> list[list[Run]]:
-    """Group runs by the key ``varied``, keeping those whose key ``fixed`` some paying run has."""
+    """Group runs by ``varied(run)``, leaving out those that cannot be compared with ``paying``.
+
+    ``paying`` has the runs that decide the payout. A run is kept only if ``fixed(run)`` equals that
+    of one of them. For example, runs are grouped by strategy, on the paying runs' seeds only.
+    """
     allowed = {fixed(run) for run in paying}
     groups: dict[Any, list[Run]] = {}
     for run in runs:
@@ -186,7 +205,12 @@ def _group_comparable(
 
 
 def conventions_of(evidence: Evidence) -> Conventions:
-    """Return the conventions that some evidence names, without importing any code."""
+    """Return the conventions that some evidence names, without importing any code.
+
+    The conventions are the choices that turn coalitions' scores into shares, such as the metric,
+    the rounds' weights and the solution concept. The evidence is all that a payout is computed
+    from: the scores of each run's coalitions, and facts about the clients and the runs.
+    """
     stated = evidence.facts["conventions"]
     # The concept is set after parsing, which would import one that a statement names.
     parsed = Conventions.parse(stated | {"concept": None})
@@ -194,7 +218,11 @@ def conventions_of(evidence: Evidence) -> Conventions:
 
 
 def run_shares(run: Run) -> np.ndarray:
-    """Return the clients' shares by one run's totals, or all zeros if the run made no gain."""
+    """Return the clients' shares by one run's totals, or all zeros if the run made no gain.
+
+    ``run["totals"]`` has each client's value summed over the rounds, and a negative one counts as
+    zero. A run made no gain if its model did not improve.
+    """
     took_part = np.array(run.get("took_part", True))
     return to_shares(np.array(run["totals"]), "clip", took_part) * run.get("gained", True)
 
@@ -202,7 +230,12 @@ def run_shares(run: Run) -> np.ndarray:
 def values_table(
     run_id: str, names: Sequence[str], games: Sequence[Game], conventions: Conventions
 ) -> pl.DataFrame:
-    """Return a table of a run's value and its standard error, for each round and client."""
+    """Return a table of a run's value and its standard error, for each round and client.
+
+    A value is a client's contribution, such as its Shapley value. ``names`` are the clients' names,
+    ``games`` hold the coalitions' scores in each round, and ``conventions`` says how scores become
+    values.
+    """
     values, stderr = round_values(games, conventions)
     methods = [game.method for game in games for _ in range(game.rounds)]
     round_index, client = np.divmod(np.arange(values.size), len(names))

@@ -77,7 +77,12 @@ def gather_evidence(
 
 
 def _payout_conventions(record: Record, options: Mapping[str, Any]) -> Conventions:
-    """Return the conventions that ``options`` ask for, and refuse those that no payout can use."""
+    """Return the conventions that ``options`` ask for, and refuse those that no payout can use.
+
+    The conventions are the choices that turn coalitions' scores into shares, such as the metric,
+    the rounds' weights and the solution concept. ``record``, the sweep's folder of results, gives
+    the default metric. A payout cannot keep negative totals or rescale rounds.
+    """
     conventions = Conventions.of_payout(record, options)
     if conventions.negatives != "clip":
         raise InputError("an amount is never negative, so a payout always clips negative totals")
@@ -89,7 +94,13 @@ def _payout_conventions(record: Record, options: Mapping[str, Any]) -> Conventio
 def _notes_on_report_options(
     record: Record, options: Mapping[str, Any], conventions: Conventions
 ) -> Iterator[str]:
-    """Yield a note for each convention in the report's config that the payout does not follow."""
+    """Yield a note for each convention in the report's config that the payout does not follow.
+
+    The conventions are the choices that turn coalitions' scores into shares, such as the metric,
+    the rounds' weights and the solution concept. ``record`` is the sweep's folder of results, which
+    holds the config. ``conventions`` are the payout's, and those that the user set in ``options``
+    get no note.
+    """
     for key, value in stored_report_options(record).items():
         if key not in PAYOUT_OPTIONS or key in options or key == "negatives":
             continue
@@ -106,6 +117,9 @@ def _cut_to_rounds(
     """Return the runs with only rounds ``first`` to ``last``, and refuse any that is unsolvable.
 
     A run that ended before round ``first`` is left out.
+
+    A run is unsolvable if its coalitions' scores cannot be turned into values by ``conventions``,
+    which name the metric and the solution concept.
     """
     runs = [
         replace(run, games=between(run.games, first, last)) for run in stored if run.rounds >= first
@@ -118,7 +132,11 @@ def _cut_to_rounds(
 
 
 def evidence_of(runs: Sequence[StoredRun], conventions: Conventions) -> Evidence:
-    """Return the games and facts that decide the shares, for stored runs on the same clients."""
+    """Return the games and facts that decide the shares, for stored runs on the same clients.
+
+    The games are the scores of each run's coalitions. The facts describe the clients, the runs and
+    the ``conventions``, which are the choices by which scores become shares.
+    """
     first = runs[0]
     scale = first.games[0].scales[conventions.utility]
     facts = {
@@ -135,7 +153,11 @@ def evidence_of(runs: Sequence[StoredRun], conventions: Conventions) -> Evidence
 
 
 def _party_entry(run: StoredRun, client: int) -> dict[str, Any]:
-    """Return a client's facts for statement.json: its number, its size, and any flawed labels."""
+    """Return a client's facts for statement.json: its number, its size, and any flawed labels.
+
+    That file is the saved account of a payout. ``client`` is the client's number, and its labels
+    are flawed if they look random or are all equal.
+    """
     entry: dict[str, Any] = {"client": client, "size": int(run.sizes[client])}
     if run.rows is not None:
         entry["rows"] = int(run.rows[client])
@@ -147,7 +169,11 @@ def _party_entry(run: StoredRun, client: int) -> dict[str, Any]:
 
 
 def _run_entry(run: StoredRun, conventions: Conventions) -> dict[str, Any]:
-    """Return a run's facts for statement.json, such as its id, seed and replicate."""
+    """Return a run's facts for statement.json, such as its id, seed and replicate.
+
+    That file is the saved account of a payout. ``conventions`` gives the metric whose scores of
+    half of each client's data are included, if the run has them.
+    """
     entry: dict[str, Any] = {"run_id": run.run_id, "seed": run.seed, "replicate": run.replicate}
     if conventions.utility in run.halves:
         entry["halves"] = run.halves[conventions.utility].tolist()
@@ -157,7 +183,12 @@ def _run_entry(run: StoredRun, conventions: Conventions) -> dict[str, Any]:
 
 
 def _solved_entry(run: StoredRun, conventions: Conventions) -> dict[str, Any]:
-    """Return a run's facts with its clients' totals, for a run whose games a statement omits."""
+    """Return a dict of a run's id, seed and replicate, with each client's total value.
+
+    It is for a run that a payout is only compared with, so that its coalitions' scores are not
+    saved. A client's total is the weighted sum of its values, such as Shapley values, over the
+    rounds. ``conventions`` says how it is computed.
+    """
     run_totals = totals(run.games, conventions)
     entry = _run_entry(run, conventions)
     entry["totals"] = run_totals.tolist()
@@ -167,7 +198,11 @@ def _solved_entry(run: StoredRun, conventions: Conventions) -> dict[str, Any]:
 
 
 def _recording_warnings(paying: pl.DataFrame, first: int, last: int) -> Iterator[str]:
-    """Yield a warning for each recorded run that has not ended, or stops before round ``last``."""
+    """Yield a warning for each recorded run that has not ended, or stops before round ``last``.
+
+    A recorded run comes from a real Flower federation. ``paying`` has a row for each run that
+    decides the payout, which is for the rounds ``first`` to ``last``.
+    """
     if not has_recordings(paying):
         return
     for row in paying.iter_rows(named=True):

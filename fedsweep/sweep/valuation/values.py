@@ -23,7 +23,12 @@ class RoundValues(NamedTuple):
 
 
 def why_unsupported(games: Sequence[Game], conventions: Conventions) -> str | None:
-    """Return why a run's games cannot be solved under the conventions, or None if they can."""
+    """Return why a run's games cannot be solved under the conventions, or None if they can.
+
+    A game holds the scores of coalitions of clients, and solving it gives each client's value. The
+    conventions are the choices that turn coalitions' scores into shares, such as the metric, the
+    rounds' weights and the solution concept.
+    """
     utility = conventions.utility
     name = conventions.concept
     concept = conventions.solver
@@ -53,7 +58,11 @@ def _is_one_complete_game(games: Sequence[Game]) -> bool:
 
 
 def _empty_utility(game: Game, conventions: Conventions) -> float | None:
-    """Return the utility to give the empty coalition, or None if it keeps the measured one."""
+    """Return the utility to give the empty coalition, or None if it keeps the measured one.
+
+    ``conventions.empty`` decides: "zero" gives 0, and "chance" gives the score of guessing in
+    ``game``, signed so that higher is better.
+    """
     if conventions.empty == "zero":
         return 0.0
     if conventions.empty == "chance":
@@ -75,7 +84,11 @@ def exact_utilities(game: Game, conventions: Conventions) -> np.ndarray:
 
 
 def _solve_game(game: Game, conventions: Conventions) -> RoundValues:
-    """Return the values in each round of one game. A costly solution is cached in the game."""
+    """Return each client's value and its standard error (rounds × clients) in one game.
+
+    The game holds the coalitions' scores in some rounds. ``conventions`` names the metric and the
+    solution concept, such as the Shapley value. A costly solution is cached in the game.
+    """
     key = conventions.solution_key
     if key in game.solved:
         return RoundValues(*game.solved[key])
@@ -112,7 +125,11 @@ def _rescale_rounds(solution: RoundValues, game: Game) -> RoundValues:
 
 
 def round_values(games: Sequence[Game], conventions: Conventions) -> RoundValues:
-    """Return each client's value in each round of a run, and its standard error."""
+    """Return each client's value in each round of a run, and its standard error.
+
+    Both are rounds × clients. ``games`` hold the coalitions' scores, and ``conventions`` names the
+    metric and the solution concept, such as the Shapley value.
+    """
     solutions = [_solve_game(game, conventions) for game in games]
     if conventions.round_scale == "unit":
         solutions = [
@@ -137,6 +154,9 @@ def totals(games: Sequence[Game], conventions: Conventions, last: int | None = N
     """Return each client's weighted sum of values over a run's rounds, up to round ``last``.
 
     The result has shape (clients,). Without ``last``, all rounds count.
+
+    ``games`` hold the coalitions' scores in each round. ``conventions`` names the metric, the
+    rounds' weights and the solution concept, such as the Shapley value.
     """
     concept = conventions.solver
     linear = concept.linear and conventions.round_scale == "none"
@@ -156,7 +176,12 @@ def first_and_last_scores(games: Sequence[Game], metric: str) -> tuple[float, fl
 
 
 def made_a_gain(games: Sequence[Game], metric: str, totals: np.ndarray) -> bool:
-    """Return whether a run's final model beats its first and guessing, with some total positive."""
+    """Return whether a run's model improved, so that there is something to pay for.
+
+    By ``metric``, the final model must beat both the initial model and random guessing. Some entry
+    of ``totals``, the clients' values summed over the rounds, must also be positive. ``games`` hold
+    the scores in each round.
+    """
     scale = games[0].scales[metric]
     before, after = first_and_last_scores(games, metric)
     baselines = [before] if scale.chance is None else [before, scale.chance]
@@ -167,7 +192,12 @@ def made_a_gain(games: Sequence[Game], metric: str, totals: np.ndarray) -> bool:
 def total_stderr(
     games: Sequence[Game], conventions: Conventions, last: int | None = None
 ) -> np.ndarray:
-    """Return the standard error, from sampling coalitions, of each client's total to ``last``."""
+    """Return the standard error, from sampling coalitions, of each client's total to ``last``.
+
+    A client's total is the weighted sum of its values, such as Shapley values, over the rounds.
+    ``last`` is the last round that counts, or None for all. ``games`` hold the coalitions' scores,
+    and ``conventions`` says how they become values.
+    """
     stderr = round_values(games, conventions).stderr[:last]
     return np.sqrt(round_weights(len(stderr), conventions.weights) ** 2 @ stderr**2)
 
