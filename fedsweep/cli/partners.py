@@ -19,18 +19,18 @@ _MAX_DIFFERENCES_LISTED = 30
 
 
 def _value_options() -> Iterator[Any]:
-    """Yield the options of ``value`` for the valuation, and for reading the partners' tables."""
+    """Yield the command-line options of ``fedsweep value``: for valuing, and for reading tables."""
     yield from options_of("partners.options:ValueOptions")
     yield from options_of("clients.config:TableOptions", TABLES_PANEL)
 
 
 def _summary_options() -> Iterator[Any]:
-    """Yield the options for reading the table that a partner summarises."""
+    """Yield the command-line options of ``fedsweep summary`` that say how to read a table."""
     yield from options_of("partners.summaries.options:SummaryReading", TABLES_PANEL)
 
 
 def _dictionary_options() -> Iterator[Any]:
-    """Yield the options of ``dictionary`` for what to predict, and for reading the table."""
+    """Yield the command-line options of ``fedsweep dictionary``: the label, and table reading."""
     yield from options_of("partners.summaries.options:Predicting")
     yield from _summary_options()
 
@@ -50,7 +50,8 @@ def value(
 ) -> None:
     """Say what each real partner's data is worth, from their files or summaries. Needs no config.
 
-    It pays for what each partner's rows add to a model of them all, and saves a statement.
+    It pays for what each partner's rows add to a model of them all, and saves a statement, which
+    reports each partner's share. A summary is the file that `fedsweep summary` makes from a table.
 
     \b
     Example:
@@ -67,7 +68,10 @@ def dictionary(
     out: Annotated[Path, typer.Option(metavar="FILE")] = Path("study.yaml"),
     **options: Any,
 ) -> None:
-    """Draft the dictionary of columns that partners agree on before they summarise.
+    """Draft a data dictionary: a YAML file that describes the label and columns of a table.
+
+    Partners agree on this file first. Each then uses it with `fedsweep summary` to compute
+    statistics that it can share in place of its rows.
 
     \b
     Example:
@@ -110,6 +114,10 @@ def summary(
     **options: Any,
 ) -> None:
     """Write a private summary of your table to send out, and a sheet that says what is in it.
+
+    The summary is a JSON file of sums over your rows, from which `fedsweep value` values your data.
+    The dictionary is the file that all partners agreed on. It lists the columns, and says whether
+    noise is added for differential privacy.
 
     \b
     Example:
@@ -161,7 +169,11 @@ def verify(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compute a statement again from its evidence. Exits 1, naming each figure, if any differs."""
+    """Recompute a saved payout statement from the results stored with it, and compare the two.
+
+    A statement reports each partner's share or payment. The command exits with 1, naming each
+    figure, if any differs.
+    """
     result = fedsweep.verify(folder, concept=concept, summaries=files or ())
     if as_json:
         print(json.dumps(result, indent=2))
@@ -173,7 +185,12 @@ def verify(
 
 
 def _verdict_lines(statement: Mapping[str, Any]) -> Iterator[str]:
-    """Yield lines that say whether a verified statement holds, and list what differs in it."""
+    """Yield lines that say whether a saved payout report matched its recomputation.
+
+    ``statement`` is the result of checking one report. It has the report's ``folder``, the
+    ``differences`` that were found, and ``notes``. The verdict comes first, then the first few
+    differences, and then the notes.
+    """
     differences = statement["differences"]
     verdict = "does NOT hold" if differences else "holds: its figures follow from its evidence"
     yield f"{statement['folder']} {verdict}."
@@ -190,7 +207,11 @@ def rename(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A recording's folder.")],
     names: Annotated[list[str], typer.Argument(metavar="OLD=NEW...")],
 ) -> None:
-    """Name the clients of a recorded federation, which Flower knows only by node id."""
+    """Name the clients of a recorded Flower federation, which Flower knows only by node id.
+
+    DIR is the folder in which fedsweep recorded the training. Each OLD=NEW gives a client's present
+    name and its new one.
+    """
     renames: dict[str, str] = {}
     for pair in names:
         # The split is at the last "=", because a name that a client has stated may hold one.

@@ -58,14 +58,21 @@ def _report_options() -> Iterator[Any]:
 
 
 def _parse_where(options: dict[str, Any]) -> dict[str, Any]:
-    """Return the options with any ``--where AXIS=VALUE`` parsed into lists of values by axis."""
+    """Return a command's options with any ``--where AXIS=VALUE`` filters parsed into a dict.
+
+    An axis is a setting that varies between a sweep's runs, such as alpha. The ``where`` entry
+    becomes a list of the accepted values for each axis.
+    """
     if "where" not in options:
         return options
     return options | {"where": parse_key_values(options["where"], "--where")}
 
 
 def _payout_options() -> Iterator[Any]:
-    """Yield the options of ``payout`` for the terms, the valuation and the choice of runs."""
+    """Yield the command-line options of ``fedsweep payout``, which divides money among clients.
+
+    They set the terms of payment, how clients' values are computed, and which stored runs are used.
+    """
     from fedsweep.results.axes import AXES
 
     yield from options_of("statements.terms:Terms", without=["budget"])
@@ -98,7 +105,8 @@ def report(
 ) -> None:
     """Write a sweep's report to DIR/report/: index.html, figures, and CSV and LaTeX tables.
 
-    Here and in export, the config's `report` section takes the place of the defaults.
+    Here and in export, an option that is not given takes its value from the `report` section of the
+    sweep's config, if that sets it, in place of the default shown.
     """
     written = fedsweep.report(folder, out=out, tracking_uri=tracking_uri, **_parse_where(options))
     print(f"{written['summary']}\n\nReport:  {Path(written['report']).as_uri()}")
@@ -137,16 +145,22 @@ def payout(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Divide a budget among one federation's clients, and save a statement.
+    """Divide a budget of money among one federation's clients, by their values in a sweep.
 
-    Where several strategies or replicates are chosen, the amounts follow their mean shares.
+    It prints and saves a statement, which reports what each client is paid. Where several
+    aggregation strategies or replicates (repeats with another seed) are chosen, the amounts follow
+    their mean shares.
     """
     options |= {"where": parse_assignments(where, "--where"), "rounds": _parse_rounds(rounds)}
     print_statement(fedsweep.payout(folder, budget, out=out, **options), as_json)
 
 
 def print_statement(statement: Any, as_json: bool, with_notes: bool = True) -> None:
-    """Print a statement as JSON or as text. The text ends with where it was saved, if it was."""
+    """Print a statement, the report of each client's share or payment, as JSON or as text.
+
+    The text includes the statement's notes if ``with_notes`` is true. If the statement was saved,
+    the text ends with its location and the command that verifies it.
+    """
     from fedsweep.statements.text import as_text
 
     print(json.dumps(statement, indent=2) if as_json else as_text(statement, with_notes))

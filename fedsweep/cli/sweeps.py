@@ -96,7 +96,10 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
 
 
 def plan(config: Config, settings: Settings = None, as_json: AsJson = False) -> None:
-    """Count a sweep's runs and work without running it, and warn of what it cannot show."""
+    """Count the training runs and the work that a sweep's config asks for, without running it.
+
+    It also warns of questions that the sweep's results will not be able to answer.
+    """
     counts = fedsweep.plan(config, parse_assignments(settings))
     if as_json:
         print(json.dumps(counts, indent=2))
@@ -109,7 +112,7 @@ def plan(config: Config, settings: Settings = None, as_json: AsJson = False) -> 
 
 
 def _print_cautions(cautions: list[str]) -> None:
-    """Print each caution as a note, wrapped to 100 columns."""
+    """Print each warning about a sweep's setup after "Note:", wrapped to 100 columns."""
     for caution in cautions:
         print(textwrap.fill(f"Note: {caution}", 100, subsequent_indent="  "))
 
@@ -117,7 +120,7 @@ def _print_cautions(cautions: list[str]) -> None:
 def check(
     config: Config, address: Address = None, settings: Settings = None, as_json: AsJson = False
 ) -> None:
-    """Read the data, try the work on each kind of node, and say how long `run` will take."""
+    """Read a sweep's data, time a trial on each kind of node, and say how long `run` will take."""
     overrides = parse_assignments(settings)
     with contextlib.redirect_stdout(sys.stderr):  # A user's model may print.
         estimate = fedsweep.check(config, address=address, overrides=overrides)
@@ -180,9 +183,10 @@ def rerun(
     no_report: NoReport = False,
     tracking_uri: TrackingUri = None,
 ) -> None:
-    """Run failed and missing shards again, or widen the sweep with --set.
+    """Compute a sweep's failed and missing runs again, or add runs to the sweep with --set.
 
-    This runs the folder's code, so you must trust it.
+    A shard is a batch of runs that one worker computes together. This runs the folder's code, so
+    you must trust it.
     """
     overrides = parse_assignments(settings)
     with explain_how_to_resume():
@@ -198,7 +202,11 @@ def rerun(
 
 
 def _print_outcome(state: Mapping[str, Any], address: str | None) -> None:
-    """Print a sweep's summary, its status and what to do next. Exit with 1 if any run failed."""
+    """Print a sweep's summary, its status and what to do next. Exit with 1 if any run failed.
+
+    ``state`` is what ``fedsweep.run`` or ``fedsweep.rerun`` returns. ``address`` is that of the Ray
+    cluster, if one was given, and is repeated in the suggested command to retry.
+    """
     folder = relative_to_cwd(Path(state["folder"]))
     if "summary" in state:
         print(state["summary"], end="\n\n")
@@ -213,7 +221,11 @@ def _print_outcome(state: Mapping[str, Any], address: str | None) -> None:
 
 
 def _print_status(state: Mapping[str, Any]) -> None:
-    """Print the counts of a sweep's runs, and any recordings, damaged files and failures."""
+    """Print how many of a sweep's runs are done, failed and pending, and any problems.
+
+    ``state`` is what ``fedsweep.status`` returns. Any training that was recorded from Flower is
+    listed with its rounds, and so are damaged files and the cause of each failure.
+    """
     runs = state["runs"]
     diverged = f" ({state['diverged']:,} diverged)" if state["diverged"] else ""
     print(
@@ -239,7 +251,11 @@ def _print_status(state: Mapping[str, Any]) -> None:
 
 
 def _print_failure(failure: Mapping[str, Any]) -> None:
-    """Print a failed shard's error, and the first few of the runs that it stopped."""
+    """Print the error that stopped a shard, which is a batch of runs computed together.
+
+    ``failure`` has the ``shard``'s id, the ``error``, and the failed ``runs`` with their
+    ``titles``, of which the first few are listed.
+    """
     print(
         f"shard {failure['shard']}, {len(failure['runs'])} failed: "
         f"{printable_lines(headline(failure['error']))}"

@@ -33,7 +33,7 @@ def divide(
     ] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Divide an estate among claims by a bankruptcy rule.
+    """Divide a sum (the estate) among claims that may exceed it, by a bankruptcy rule.
 
     Example: fedsweep divide --estate 147 --claims 106,52,99 --budget 10000
     """
@@ -110,7 +110,11 @@ def _parse_number(text: str) -> float | None:
 
 
 def _refuse_ambiguous_comma(before: str, after: str, text: str) -> None:
-    """Refuse two neighbouring items of the list of claims ``text`` if they might be one number."""
+    """Raise InputError if a comma in a list of claims might be part of a number, as in a=1,500.
+
+    ``text`` is the whole comma-separated list, and ``before`` and ``after`` are the items on either
+    side of the comma.
+    """
     # Bare digits after a comma may go on from the number before, as thousands or as decimals.
     digits = after.strip()
     if not digits.isdigit() or after[0].isspace():
@@ -126,7 +130,7 @@ def _refuse_ambiguous_comma(before: str, after: str, text: str) -> None:
 
 
 def _vertical_options() -> Iterator[Any]:
-    """Yield the options of ``vertical`` for the payout, and for reading tables."""
+    """Yield the command-line options of ``fedsweep vertical``: the payout, and table reading."""
     yield from options_of("vertical.config:PayoutConfig")
     yield from options_of("tables.options:TableFormat", TABLES_PANEL)
 

@@ -38,9 +38,11 @@ def random_bits(key: Any, counter: Any) -> Any:
 
 
 def draws(keys: Tensor, batch: int) -> Tensor:
-    """Return uniform numbers in [0, 1) for augmenting some batches, (batches × batch, DRAWS).
+    """Return the uniform random numbers in [0, 1) that decide how each image is augmented.
 
-    ``keys`` holds a 32-bit random key for each batch, and ``batch`` is the batch size.
+    The result has a row of ``DRAWS`` numbers for each image, (batches × batch, DRAWS). ``keys``
+    holds a 32-bit random key for each batch, and ``batch`` is the batch size. Equal keys give equal
+    numbers.
     """
     counters = torch.arange(batch * DRAWS, device=keys.device)
     return (random_bits(keys[:, None], counters) / 2**24).view(-1, DRAWS)

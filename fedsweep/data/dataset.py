@@ -115,7 +115,12 @@ class Dataset:
         return np.average(scores, axis=0, weights=weights)
 
     def _outputs_to_score(self, outputs: np.ndarray | None) -> np.ndarray:
-        """Return the outputs, in the labels' units for regression, or for None the base rate's."""
+        """Return models' test outputs, (models, examples, outputs), in the form that metrics take.
+
+        For regression, standardised outputs are converted back to the labels' units. If ``outputs``
+        is None, the result is that of one baseline model, which always predicts the training set's
+        class frequencies or mean label.
+        """
         if self.regression:
             mean, deviation = self.label_moments
             if outputs is None:
@@ -126,9 +131,10 @@ class Dataset:
         return outputs
 
     def _split_by_client(self, rows: np.ndarray) -> list[np.ndarray]:
-        """Split test rows into a group for each client whose labels among them are not all equal.
+        """Split the indices of test rows into an array for each client, to be scored separately.
 
-        All the rows are one group if no client qualifies, or if scoring is not within clients.
+        A client whose labels among ``rows`` are all equal is left out. All the rows form one array
+        if no client is left, or if the dataset does not say which client each test row belongs to.
         """
         if self.test_owners is None:
             return [rows]
@@ -140,7 +146,10 @@ class Dataset:
         return groups or [rows]
 
     def can_be_scored(self) -> bool:
-        """Return whether the test labels vary (for some client, if scoring is within clients)."""
+        """Return whether the test set has at least two different labels, as metrics need.
+
+        If models are scored within each client's test rows, some one client must have two.
+        """
         owners = np.zeros(len(self.y_test)) if self.test_owners is None else self.test_owners
         return any(_varies(self.y_test[owners == owner]) for owner in set(owners) - {-1})
 

@@ -64,10 +64,11 @@ def build_clients(
     scenario: Scenario,
     rng: np.random.Generator,
 ) -> list[Client]:
-    """Return a federation's ``count`` clients, with the scenario's corruption applied.
+    """Return ``count`` clients, each with its training rows and labels, one perhaps corrupted.
 
-    The training set is partitioned with the Dirichlet concentration ``alpha``. If that is None, the
-    clients are those that the dataset itself names.
+    The training set is partitioned by the method ``split``, with the Dirichlet concentration
+    ``alpha``. If ``alpha`` is None, the clients are those that the dataset itself names.
+    ``scenario`` says which client is corrupted and how, such as by wrong labels or free riding.
     """
     if dataset.regression:
         targets = dataset.y_train
@@ -179,9 +180,10 @@ def _partition_with_label_skew(
 def apply_scenario(
     clients: list[Client], scenario: Scenario, classes: int, rng: np.random.Generator
 ) -> list[Client]:
-    """Return the clients with one of them corrupted, as the scenario says.
+    """Return the clients with one of them corrupted, such as by wrong labels or free riding.
 
-    ``classes`` is the number of different labels. The clients that are passed in are not changed.
+    ``scenario`` says which client, if any, and how. ``classes`` is the number of different labels.
+    The clients that are passed in are not changed.
     """
     corrupt = SCENARIOS[scenario.kind].corrupt
     if corrupt is None or scenario.client is None:
@@ -197,7 +199,7 @@ Corruption = Callable[[Client, list[Client], Scenario, int, np.random.Generator]
 
 @dataclass(frozen=True)
 class ScenarioKind:
-    """Everything that fedsweep knows about one kind of scenario."""
+    """One way to corrupt a client, such as label noise: its function and its settings."""
 
     corrupt: Corruption | None
     """The function that returns the corrupted client, or None if no client is corrupted."""
@@ -208,7 +210,11 @@ class ScenarioKind:
 
     @property
     def keys(self) -> list[str]:
-        """The keys, other than ``kind``, that a config may give this scenario."""
+        """The names of the config settings that this way of corrupting a client accepts.
+
+        They are those of ``client``, ``rate`` and ``of`` (the client to copy) that apply. ``kind``
+        is not listed.
+        """
         applies = {
             "client": self.corrupt is not None,
             "rate": self.default_rate is not None,
@@ -224,7 +230,11 @@ def _with_wrong_labels(
     classes: int,
     rng: np.random.Generator,
 ) -> Client:
-    """Return the client with the fraction ``scenario.rate`` of its labels changed at random."""
+    """Return the client with the fraction ``scenario.rate`` of its labels changed at random.
+
+    ``classes`` is the number of different labels. ``clients`` is unused, and is there because all
+    the functions that corrupt a client share one signature.
+    """
     assert scenario.rate is not None
     labels = client.labels.copy()
     wrong = rng.permutation(len(labels))[: round(scenario.rate * len(labels))]
@@ -239,7 +249,10 @@ def _without_training(
     classes: int,
     rng: np.random.Generator,
 ) -> Client:
-    """Return the client as a free rider, which sends back the global model untrained."""
+    """Return the client as a free rider, which sends back the global model untrained.
+
+    The other arguments are unused. All the functions that corrupt a client share one signature.
+    """
     return replace(client, trains=False)
 
 
@@ -250,7 +263,10 @@ def _copy_of_another(
     classes: int,
     rng: np.random.Generator,
 ) -> Client:
-    """Return the client numbered ``scenario.of``, so that two clients hold the same data."""
+    """Return ``clients[scenario.of]`` to replace ``client``, so that two hold the same data.
+
+    The other arguments are unused. All the functions that corrupt a client share one signature.
+    """
     assert scenario.of is not None
     return clients[scenario.of]
 

@@ -118,7 +118,12 @@ def divide(
 
 
 def _notes_on_unusual_input(estate: float, claims: np.ndarray, surplus: float) -> list[str]:
-    """Return sentences on how negative claims, an empty estate or a surplus were treated."""
+    """Return sentences that tell the user how unusual input to a bankruptcy rule was treated.
+
+    They cover negative claims, an ``estate`` (the sum to divide) that is not positive, and a
+    ``surplus``, which is what remains once every claim is paid in full. The list is empty if none
+    applies.
+    """
     notes = []
     if (claims < 0).any():
         notes.append("A negative claim counts as zero.")

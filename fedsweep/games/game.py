@@ -96,10 +96,11 @@ def coalitions_from_masks(masks: Sequence[int], players: int) -> np.ndarray:
 
 
 def between(games: Sequence[Game], first: int, last: int) -> list[Game]:
-    """Return a run's games, cut down to the rounds from ``first`` to ``last`` inclusive.
+    """Return a training run's coalition scores for the rounds ``first`` to ``last`` inclusive.
 
-    Rounds count from 1 and run on from one game to the next. A game with no round in the range is
-    left out.
+    Each of ``games`` holds the scores of one or more consecutive rounds. Rounds count from 1 and
+    run on from one game to the next. Each game is cut down to the range, and one with no round in
+    it is left out.
     """
     starts = np.cumsum([0, *(game.rounds for game in games)])
     selected = []

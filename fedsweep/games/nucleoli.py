@@ -93,7 +93,8 @@ def _solve(values: ArrayLike, rational: bool) -> np.ndarray:
 def _minimise_excesses(game: np.ndarray, players: int, rational: bool) -> np.ndarray:
     """Return the payoffs that minimise the largest excess, then the next largest, and so on.
 
-    If ``rational`` is true, no payoff is negative.
+    ``game`` holds the 2^players utilities, and a coalition's excess is its utility less its
+    members' payoffs. If ``rational`` is true, no payoff is negative.
     """
     payoffs = np.full(players, game[-1] / players)
     # Each row is a coalition whose total payoff is fixed. The grand coalition's always is.
@@ -136,7 +137,11 @@ def _movable_coalitions(settled: np.ndarray) -> np.ndarray:
 
 
 def _most_violated(violations: np.ndarray) -> np.ndarray:
-    """Return the indices of up to ``_BATCH`` of the largest violations above the tolerance."""
+    """Return the indices of the most violated constraints, to add to a linear program.
+
+    ``violations`` says by how much each constraint is broken. Only those above the numerical
+    tolerance count, and at most ``_BATCH`` of the largest are returned, in no particular order.
+    """
     violated = np.flatnonzero(violations > _TOLERANCE)
     if violated.size > _BATCH:
         return violated[np.argpartition(violations[violated], -_BATCH)[-_BATCH:]]

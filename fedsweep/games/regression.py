@@ -20,10 +20,10 @@ images, where errors hardly change from 2 to 6.
 
 
 def least_budget(players: int) -> int:
-    """Return the fewest coalitions that the regression estimator needs.
+    """Return the fewest coalitions from which regression can estimate Shapley values.
 
-    That covers the empty and grand coalitions, each player alone and left out, a further
-    complementary pair for every slope, and a few pairs to spare.
+    That covers the empty and grand coalitions, each player alone and left out, one more coalition
+    and its complement for each player's coefficient, and a few such pairs to spare.
     """
     return 2 + 2 * (2 * players + 6)
 
@@ -31,10 +31,11 @@ def least_budget(players: int) -> int:
 def draw(
     utility: Callable[[np.ndarray], np.ndarray], players: int, budget: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Return a sample of at most ``budget`` coalitions, as a boolean matrix (coalitions × players).
+    """Sample at most ``budget`` coalitions from which to estimate Shapley values by regression.
 
-    The even rows are the empty coalition and then distinct coalitions of up to half the players.
-    Each is followed by its complement. ``utility`` is not called, since the draw does not adapt.
+    The result is a boolean matrix (coalitions × players). The even rows are the empty coalition and
+    then distinct coalitions of up to half the players. Each is followed by its complement.
+    ``utility`` is not called, since the draw does not depend on the utilities.
     """
     counts = _allocate_pairs(players, budget // 2 - 1)
     drawn = [_draw_distinct(players, size, count, rng) for size, count in counts.items()]
@@ -48,11 +49,13 @@ def _count_pairs(players: int, size: int) -> int:
 
 
 def _allocate_pairs(players: int, pairs: int) -> dict[int, int]:
-    """Divide a number of complementary pairs among coalition sizes, and return the count by size.
+    """Decide how many coalitions of each size to sample, and return the count by size.
 
-    Every single player is included, since a round's game varies most there. The other sizes get
-    equally many, and a size that has too few pairs passes the rest on. The middle size is its own
-    complement, so it gets half as many.
+    Each coalition is evaluated with its complement, so sizes go up to half the players, and
+    ``pairs`` is the total to divide. Every coalition of one player is included, since utilities in
+    a round of training vary most there. The other sizes get equally many, and a size that has too
+    few coalitions passes the rest on. The middle size is its own complement, so it gets half as
+    many.
     """
     counts = {1: players}
     left = pairs - players
@@ -138,7 +141,11 @@ def _regress(
     mass: float,
     guess: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return what the partly sampled coalition sizes add to each value, and its standard error.
+    """Estimate the part of each Shapley value that comes from coalition sizes that were sampled.
+
+    Returns that part and its standard error, each (players,). A pair is a coalition and its
+    complement. The difference of their utilities is regressed on membership, with a slope for each
+    player.
 
     With barely more pairs than players, least squares would amplify noise. So the slopes shrink
     towards a multiple of ``guess``, and the residuals' own slopes are added back, which removes
@@ -177,10 +184,12 @@ def _regress(
 
 
 def _size_columns(sizes: np.ndarray, players: int) -> np.ndarray:
-    """Return regression columns (pairs × knots) for the effect of a coalition's size alone.
+    """Return columns of a design matrix that model the effect of a coalition's size on utility.
 
-    There is an indicator for each size, or a piecewise linear basis where the pairs are few.
-    Coalitions of exactly half the players get zeros.
+    ``sizes`` has the size of the smaller side of each sampled pair of a coalition and its
+    complement, and the result has a row for each pair. There is an indicator column for each size,
+    or a piecewise linear basis where the pairs are few. Coalitions of exactly half the players get
+    zeros.
     """
     knots = np.unique(sizes[2 * sizes < players])
     max_knots = max(2, len(sizes) // 8)

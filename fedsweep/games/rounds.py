@@ -61,12 +61,15 @@ def why_clients_look_alike(coalitions: np.ndarray, losses: np.ndarray) -> str | 
 def play(
     evaluate: Evaluate, players: int, method: str, budget: int, seed: int, guide: int = 0
 ) -> tuple[np.ndarray, np.ndarray, str]:
-    """Evaluate every coalition if ``budget`` allows it, or else the sample that ``method`` draws.
+    """Score every coalition of a round's clients, or a sample if there are more than ``budget``.
 
-    Returns the coalitions (a boolean matrix, coalitions × players), their scores (coalitions ×
-    metrics) and the method really used. Scores that are not finite are passed on, for the caller to
-    see that the run has diverged. An estimator that looks at the scores as it draws sees the
-    metric in column ``guide``.
+    ``evaluate`` maps a boolean matrix (coalitions × players) to scores (coalitions × metrics).
+    ``method`` names the Shapley estimator that draws the sample. One that looks at the scores as it
+    draws sees the metric in column ``guide``.
+
+    Returns the coalitions, their scores, and the method really used, which is ``exact`` if all were
+    scored. Scores that are not finite are passed on, for the caller to see that the run has
+    diverged.
     """
     if 2**players <= budget:
         return all_coalitions(players), evaluate(all_coalitions(players)), "exact"

@@ -32,9 +32,11 @@ def banzhaf(values: ArrayLike) -> np.ndarray:
 
 
 def solve(games: np.ndarray, concept: Semivalue, omit_empty: bool = False) -> np.ndarray:
-    """Return the players' values (..., n) for a batch of games of utilities (..., 2^n).
+    """Return the players' exact values (..., n) for a batch of games of utilities (..., 2^n).
 
-    ``omit_empty`` leaves out what each player adds to the empty coalition.
+    Utilities are indexed by the coalition's bit mask, and ``concept`` is "shapley", "banzhaf" or
+    "leave-one-out". With ``omit_empty``, a player's marginal contribution to the empty coalition is
+    not counted in its value.
     """
     players = games.shape[-1].bit_length() - 1
     without, joined, weights = _marginal_pairs(players, concept)

@@ -177,10 +177,12 @@ def _walk_marginals(
 
 
 def _standard_errors(samples: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return each player's standard error for the weighted mean of samples (count × players).
+    """Return the standard error of each player's Shapley estimate, of shape (players,).
 
-    Most of a round's gain goes to whoever comes first, and in few walks a player may never be
-    seen there. So a variance that looks small is raised towards the mean over all players.
+    The estimate is the mean, with these ``weights``, of marginal contributions from random orders
+    of arrival, ``samples`` (count × players). Most of a training round's gain goes to whoever comes
+    first, and with few orders a player may never be seen there. So a variance that looks small is
+    raised towards the mean over all players.
     """
     from scipy.special import stdtrit
 

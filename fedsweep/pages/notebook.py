@@ -50,9 +50,10 @@ def _as_text(value: Any) -> str:
 
 
 def division(result: Mapping[str, Any]) -> str:
-    """Return HTML for the division of an estate among claims: a row for each claim, then notes.
+    """Return HTML that shows how a bankruptcy rule divided a sum among claimants.
 
-    ``result`` has lists under the keys claims, awards, shares, amounts and notes.
+    It has a table with a row for each claimant, and then notes. ``result`` has lists under the keys
+    claims, awards, shares, amounts (of money) and notes. An empty list gets no column.
     """
     columns = {}
     for key, number_format in _DIVISION_FORMATS.items():

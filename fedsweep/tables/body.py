@@ -57,8 +57,9 @@ class Body:
     def totals(self, raw: pl.DataFrame, lines: pl.Series) -> list[int]:
         """Return the positions of the rows of ``raw`` that hold totals, and not data.
 
-        Such a row is the last of an export, and its first filled cell is a word such as "Total"
-        that no ordinary row has in that column. ``lines`` has each row's line number.
+        A file may be several exported tables pasted end to end. A row of totals is the last of one
+        of them, and its first filled cell is a word such as "Total" that no ordinary row has in
+        that column. ``raw`` holds the data rows as text, and ``lines`` has each row's line number.
         """
         last_rows = {len(raw) - 1, *(int(lines.search_sorted(end)) for end in self.ends)}
         total_rows = []
@@ -111,10 +112,13 @@ class Body:
         yield from (self._aligned(earlier, order) for earlier in pending)
 
     def _end_export(self, pending: list[Row], order: list[int] | None, last_line: int) -> list[Row]:
-        """Record the end of an export, and return the ``pending`` rows that turn out to be data.
+        """Record where one of a file's pasted tables ends, and return its last rows of data.
 
-        The other pending rows are skipped, as titles of the next export. ``order`` is the finished
-        export's column order, and ``last_line`` is its last line of data before those rows.
+        A file may be several exported tables pasted end to end, and this is called at each repeated
+        header. ``pending`` holds the nearly empty rows just above that header. Those that are
+        titles of the next table are skipped, and the others are returned as data. ``order`` gives
+        each column's position in the finished table, or is None if no column has moved.
+        ``last_line`` is that table's last line of data before the pending rows.
         """
         titles = [row for row in pending if self._surely_title(row[1])]
         data = [self._aligned(row, order) for row in pending if row not in titles]
@@ -128,7 +132,11 @@ class Body:
         return len(row) < self.layout.width or " " in row[0].strip() or bool(self.layout.titles)
 
     def _aligned(self, numbered_row: Row, order: list[int] | None) -> Row:
-        """Return a row with its cells rearranged by ``order``, or refuse one of the wrong width."""
+        """Return a (line number, cells) pair with the cells in the order of the first header.
+
+        ``order`` gives each column's position in this row, or is None if no column has moved.
+        Raises TableError if the row has too few cells, or filled cells beyond the table's width.
+        """
         line, row = numbered_row
         layout = self.layout
         if len(row) < layout.width or "".join(row[layout.width :]).strip():
@@ -162,9 +170,11 @@ class _HeaderMatcher:
         self.initials = {key[:1] for key in self.keys} - {""}
 
     def order_in(self, line: int, row: list[str]) -> list[int] | None:
-        """Return each of the table's columns' position in ``row``, or None if it is no header.
+        """Return the position of each column in a repeated header, or None if ``row`` is not one.
 
-        Raises InputError for a header whose columns cannot be matched with the first header's.
+        Item k of the list says where the first header's column k stands in ``row``. Raises
+        InputError, naming the ``line``, for a header whose columns cannot be matched with the first
+        header's.
         """
         if len(row) < len(self.keys) or self._surely_data(row):
             return None
@@ -187,10 +197,12 @@ class _HeaderMatcher:
         return order
 
     def _surely_data(self, row: list[str]) -> bool:
-        """Return whether a single cell shows that a row is data, as it does for nearly every row.
+        """Return whether one cell is enough to show that a row is data and not a repeated header.
 
-        The cell is a number that begins no column's name. In a table without numeric columns that
-        are named by words, it is a first cell that is no column's name.
+        This is a quick test that settles nearly every row. If the table has a numeric column whose
+        name is a word, the row is data when its cell there starts with a digit that starts no
+        column's name. Otherwise it is data when its first cell is filled and is not the name of a
+        column.
         """
         if self.named_numeric:
             cell = row[self.named_numeric[0]].lstrip("-")[:1]

@@ -18,11 +18,12 @@ _MOST_CODES = 3
 
 
 def without_codes(table: Table, column: Column) -> Column:
-    """Return a numeric column with its impossible zeros, and negative codes, read as missing.
+    """Return a numeric column in which zeros and negative codes for "unknown" are set to NaN.
 
-    If it has a code such as 999 far outside its other values, a failed data check is logged
-    instead, and the column is returned unchanged. So is one of categories, or one that the user
-    keeps as it is.
+    This is done only where the real values lie far above zero, as with a blood pressure of 0 or −1.
+    If the column has a code such as 999 far outside its other values, a failed data check is logged
+    instead, and the column is returned unchanged. A categorical column, and one that the user has
+    asked to keep as it is, are also returned unchanged.
     """
     if column.categories or column.name in table.log.vouched:
         return column
@@ -102,7 +103,11 @@ def _check_class_label(table: Table, labels: Labels) -> None:
 
 
 def _report_codes(table: Table, name: str, codes: list[float] | list[str], cells: int) -> None:
-    """Log a failed data check for ``codes`` in the column ``name``, which fill ``cells`` cells."""
+    """Log a failed data check for a column with values that seem to stand for "unknown".
+
+    ``codes`` lists those values, such as 999, and ``cells`` counts the cells of the column ``name``
+    that hold one.
+    """
     texts = [code if isinstance(code, str) else f"{code:.12g}" for code in codes]
     options = " ".join(table.spell(Option("missing", repr(f"{name}={text}"))) for text in texts)
     table.doubt("code", name, cells=int(cells), example=f"to read it as missing, pass {options}")
@@ -140,9 +145,10 @@ def _looks_like_code(value: float) -> bool:
 
 
 def _impossible_cells(values: np.ndarray, floor: float) -> np.ndarray:
-    """Return a mask of the cells that are 0 or a negative code, where no real value could be.
+    """Return a mask of the zeros and negative numbers that must stand for "unknown".
 
-    The mask is all false unless the positive values hardly go below ``floor`` times their median.
+    An example is 0 or −1 in a column of blood pressures. The mask is all false unless the positive
+    values lie well above zero, with a 5th percentile of at least ``floor`` times their median.
     """
     none = np.zeros(len(values), bool)
     non_positive = values <= 0
@@ -164,7 +170,8 @@ def lies_above_zero(values: np.ndarray, floor: float) -> bool:
     """Return whether positive measurements lie so far above zero that 0 could not be one of them.
 
     They must have many distinct values, with a 5th percentile of at least ``floor`` times the
-    median. The smallest must also be more than three of their steps away from zero.
+    median. The smallest must also be more than three times the least gap between the lowest
+    distinct values.
     """
     distinct = np.unique(values)
     if len(distinct) <= FEW:

@@ -42,8 +42,9 @@ class Features:
         Args:
             categorical: Columns that the user wants read as categories. They are never ids.
             keep: Columns that the user wants used as they are. They are never ids either.
-            named: If a party is paid for these columns, those that it listed one by one. An
-                apparent id that could be data then fails a data check, and is not just noted.
+            named: The columns that a party of a vertical federation listed one by one, or None if
+                no party is paid for these columns. If it is given, a column that looks like an id
+                but could be real data fails a data check, and is not just noted.
         """
         forced = table.select(categorical)
         table.log.vouched.update(table.select(keep))
@@ -59,10 +60,11 @@ class Features:
         return cls([name for name in names if name not in ids], forced, ids)
 
     def without(self, file: int, name: str) -> "Features":
-        """Return these features without the column ``name`` of table number ``file``.
+        """Return a copy of this set of feature columns without the column ``name``.
 
-        This removes a column that has turned out to be an id. Another table's features are
-        unchanged.
+        This removes a column that has turned out to be an id. ``file`` is the position of that
+        column's table among the input tables. If these features come from another table, they are
+        returned unchanged.
         """
         if file != self.file or name not in self.names:
             return self
@@ -97,10 +99,12 @@ class Features:
 
 
 def _may_be_data(table: Table, name: str, kind: str, named: bool) -> bool:
-    """Return whether a column that looks like this ``kind`` of id could be real data.
+    """Return whether the column ``name``, which looks like an id, could be a real feature.
 
     A rank looks like a row counter, and 120/80 or a date in an unknown style looks like an id.
-    ``named`` says whether a party listed the column by itself.
+    ``kind`` is the phrase for the sort of id that it resembles, such as "a row counter". ``named``
+    says whether a party of a vertical federation listed the column by itself, and not through a
+    range or pattern.
     """
     if named_like_counter(name):
         return False
@@ -120,7 +124,10 @@ def _example_cell(table: Table, name: str) -> str:
 
 
 def note_id(table: Table, name: str, kind: str) -> None:
-    """Log that the column ``name`` is left out because it looks like this ``kind`` of id."""
+    """Log that the column ``name`` is left out of the features because it looks like an id.
+
+    ``kind`` is the phrase for the sort of id, such as "a row counter".
+    """
     what = "unread" if kind == UNIQUE_TEXT and _starts_with_digit(table, name) else "id"
     remedy = Option("keep_columns", repr(name))
     table.note(what, remedy, column=name, kind=kind, example=_example_cell(table, name))

@@ -93,9 +93,10 @@ def _features_recur_naturally(
     distinct: np.ndarray,
     suspect_counts: np.ndarray,
 ) -> bool:
-    """Return whether equal features recur with different labels, so that repeats are no copies.
+    """Return whether repeated rows seem to be genuine observations, and not pasted copies.
 
-    A product's specifications recur in this way, whereas a copy has its original's label.
+    The sign is that equal features also recur with different labels. A product's specifications
+    recur in this way, whereas a copy has its original's label. ``owners`` gives each row's client,
     ``distinct`` has the position of each distinct row, and ``suspect_counts`` says how often each
     suspected copy occurs.
     """
@@ -114,10 +115,11 @@ def _features_recur_naturally(
 def _beyond_chance(
     columns: Sequence[pl.Series], owners: np.ndarray, first: np.ndarray, counts: np.ndarray
 ) -> np.ndarray:
-    """Return whether each distinct row occurs more often than chance explains.
+    """Return whether each distinct row of ``columns`` occurs more often than chance explains.
 
-    ``first`` has the position of each distinct row, and ``counts`` says how often it occurs. The
-    test is Benjamini and Hochberg's.
+    ``owners`` gives each row's client, ``first`` has the position of each distinct row, and
+    ``counts`` says how often it occurs. The false discovery rate is controlled by Benjamini and
+    Hochberg's procedure.
     """
     repeated = np.flatnonzero(counts > 1)
     chance = _match_probabilities(
@@ -154,9 +156,10 @@ def _match_probabilities(
 ) -> np.ndarray:
     """Return the probability that a new row would equal each of the rows at positions ``rows``.
 
-    It is estimated from the other rows of ``columns``, which are all distinct. A cell is as likely
-    as the earlier column that predicts it best makes it, so that a column which follows from
-    another, or from the client in ``owners``, counts for nothing.
+    The rows of ``columns`` are all distinct, and each probability is estimated from the other rows
+    as a product over the cells. A cell's factor is its highest frequency given any one earlier
+    column, or given the row's client in ``owners``. So a column that is determined by another, or
+    by the client, does not make a match less likely.
     """
     columns = sorted(columns, key=lambda column: -column.n_unique())[:_MOST_COLUMNS]
     chance = np.ones(len(rows))
@@ -180,17 +183,21 @@ def _match_probabilities(
 
 
 def _count_others_with_code(codes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return, for each of the positions ``rows``, how many other rows have the same code."""
+    """Return, for each of the positions ``rows``, how many other entries of ``codes`` equal it.
+
+    ``codes`` has a non-negative integer for each row of a table, which stands for the row's value.
+    """
     if codes.max() > 4 * len(codes):
         codes = np.unique(codes, return_inverse=True)[1]
     return np.bincount(codes)[codes[rows]] - 1
 
 
 def _ordinary_cells(columns: list[pl.Series], rows: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield a mask for each column of the cells in ``rows`` that different people often share.
+    """Yield, for each column, a mask over ``rows`` of the cells that often match by chance.
 
-    Such a cell is missing, or is 0 in a column of many values, or is an answer that its row gives
-    nearly throughout.
+    Two rows that share such a cell need not be copies. The cell is missing, or is 0 in a column of
+    many values, or holds the value that its row has in at least 80% of the columns, as when someone
+    gives one answer throughout a survey. ``rows`` holds row positions.
     """
     numbers = (column if column.dtype.is_numeric() else column.hash() % 2**40 for column in columns)
     cells = np.array([column.gather(rows).fill_null(0).to_numpy() for column in numbers], float)

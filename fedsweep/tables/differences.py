@@ -58,7 +58,12 @@ def check_units_and_codes(
 def _columns_to_compare(
     table: Table, columns: Sequence[Column], labels: Labels
 ) -> Iterator[pl.Series]:
-    """Yield the numeric features, the categorical features as text, and usually the label."""
+    """Yield each column whose units or codes are to be compared between clients.
+
+    The numeric features come first, then the categorical features as text, and last the label. The
+    label is left out if its classes have been sorted into positive and negative, since their names
+    then do not matter.
+    """
     for column in columns:
         if not column.categories:
             yield pl.Series(column.name, column.values, nan_to_null=True)
@@ -108,9 +113,10 @@ def typical_size(values: np.ndarray) -> TypicalSize | None:
 def find_other_scale(scales: Mapping[str, TypicalSize]) -> dict[str, str] | None:
     """Find a client whose values in a column seem to be in another unit than the others'.
 
-    ``scales`` has the magnitude of the values by client. Returns None if there is no such client.
-    Otherwise the dict has that ``client``, an ``other`` to compare it with, and an ``example``
-    phrase.
+    ``scales`` maps each client's name to the median and spread of its values. Returns None if there
+    is no such client. Otherwise the dict has that client's name under ``client``, the name of a
+    client with the usual unit under ``other``, and a phrase that compares their medians or spreads
+    under ``example``.
     """
     statistic = "median"
     least_gap = np.log(OTHER_UNIT)

@@ -56,9 +56,10 @@ def named_like_counter(name: str) -> bool:
 
 
 def id_kind(table: Table, name: str) -> str | None:
-    """Return a phrase for the kind of id that a column is, or None if it looks like data.
+    """Return a phrase for the kind of id that the column ``name`` is, or None if it is data.
 
-    The phrase is "an id", ``COUNTER`` or ``UNIQUE_TEXT``. All of the table's rows are considered.
+    The phrase is "an id", "a row counter" (``COUNTER``) or "text that differs in every row"
+    (``UNIQUE_TEXT``). All of the table's rows are considered.
     """
     values = table.comparable(name).drop_nulls()
     if values.dtype == pl.Float64 and (values.head(99).to_numpy() % 1).any():

@@ -103,9 +103,10 @@ def _check_enough_matches(
 def _keep_shared_rows(
     table: Table, keys: pl.Series, written: pl.Series, shared: pl.Series
 ) -> Table:
-    """Return the rows whose key is in ``shared``, in that order, and log the others as dropped.
+    """Return the rows whose id is in ``shared``, in that order, and log the rest as dropped.
 
-    ``keys`` has each row's id as it is compared, and ``written`` as messages show it.
+    ``shared`` holds the ids that every joined table has. ``keys`` has each row's id in the form
+    that is compared, and ``written`` has the same ids in the form that messages show.
     """
     lost = ~keys.is_in(shared.implode())
     table.drop(

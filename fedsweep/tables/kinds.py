@@ -95,10 +95,10 @@ class Cells:
         )
 
     def mixture(self) -> tuple[str, str] | None:
-        """Return a number or date and some other text from a column that mixes them, or else None.
+        """Return two example cells if the column mixes numbers or dates with text, or else None.
 
-        This applies to a column of many distinct values, of whose cells at least a fifth, but not
-        all, are numbers or dates.
+        The first example is a number or a date, and the second is not. This applies to a column of
+        many distinct values, of whose cells at least a fifth, but not all, are numbers or dates.
         """
         if len(self.values) <= FEW:
             return None
@@ -114,24 +114,32 @@ class Cells:
         return None
 
     def _is_majority(self, fits: np.ndarray) -> bool:
-        """Return whether the distinct values that ``fits`` marks are enough to decide the kind.
+        """Return whether enough of the column parses as one type, such as dates, to be read as it.
 
-        They must make up most of the cells or most of the distinct values, or all cells but one.
+        ``fits`` is a mask over the column's distinct values, of those that parse. They must make up
+        most of the cells or most of the distinct values, or all cells but one.
         """
         good, odd = self.counts[fits].sum(), self.counts[~fits].sum()
         return bool(good >= _MAJORITY * (good + odd) or fits.mean() >= _MAJORITY or odd == 1 < good)
 
     def _refuse(self, where: np.ndarray, before: str, *after: str | Option) -> None:
-        """Raise OddCell for the first distinct value that ``where`` marks, if there is one."""
+        """Raise OddCell, the error for a cell that does not fit its column, if any value is marked.
+
+        ``where`` is a mask over the column's distinct values. The message quotes the first marked
+        value between the text ``before`` and the parts ``after``, which are texts and advised
+        options.
+        """
         if where.any():
             raise OddCell(self.values[int(where.argmax())], before, *after)
 
     def _refuse_mistake(
         self, where: np.ndarray, kind: str, fault: str, *more: str | Option
     ) -> None:
-        """Refuse the first value that ``where`` marks, if any, as a mistake in a ``kind`` column.
+        """Raise OddCell for the first value that does not fit the column's type, if there is one.
 
-        The message says ``fault`` of the value, and then gives the usual advice and ``more``.
+        ``where`` is a mask over the column's distinct values, of those that do not fit. The message
+        reads "holds <kind>, but <value><fault>". It goes on to advise correcting the cell or
+        declaring it missing, and ends with the texts and options in ``more``.
         """
         remedy = missing_value_advice(self.values[int(where.argmax())])
         self._refuse(where, f"holds {kind}, but", fault, *remedy, *more)
@@ -160,10 +168,11 @@ class Cells:
         return Numbers(self._map_to_cells(readings[order]), kind, detail)
 
     def _date_order(self, readings: dict[str, np.ndarray], fits: dict[str, np.ndarray]) -> str:
-        """Return the order of day, month and year under which the most cells are dates.
+        """Return the order, "dmy", "mdy" or "ymd", under which the most cells are valid dates.
 
-        ``readings`` has each order's parsed values, and ``fits`` marks the valid ones. If orders
-        tie and give different dates, the user must choose, and OddCell is raised unless they have.
+        For each order, ``readings`` has the column's distinct values parsed as dates, and ``fits``
+        has a mask of the valid ones. If orders tie and give different dates, OddCell is raised
+        unless the user has chosen an order.
         """
         spans = {
             order_name: np.ptp(readings[order_name][fits[order_name]])
@@ -206,7 +215,11 @@ class Cells:
         return Numbers(self._parse_numbers(bare) * factors, "numbers")
 
     def _refuse_limits(self, limits: np.ndarray) -> None:
-        """Refuse the first of the values such as <2.0 that ``limits`` marks, if there is one."""
+        """Raise OddCell if the column has a detection limit, such as <2.0, in place of a number.
+
+        ``limits`` is a mask over the column's distinct values, of those that are such limits. The
+        message quotes the first, and names the options that would let it be read.
+        """
         _, declare_missing = missing_value_advice(self.values[int(limits.argmax())])
         self._refuse(
             limits,

@@ -136,9 +136,11 @@ def read_classes(
 
 
 def two_sided(labels: Labels, positive: Sequence[str | bool] = ()) -> Labels:
-    """Return labels as positive against negative, if there are two classes or ``positive`` ones.
+    """Convert class labels to binary labels, with a positive and a negative side, where possible.
 
-    Other labels, and those that have a positive side already, are returned unchanged.
+    ``positive`` lists the classes that count as positive. Without it, only labels with exactly two
+    classes are converted, and the positive one is the "yes" or else the rarer. Other labels, and
+    those that have a positive side already, are returned unchanged.
     """
     if (labels.outputs != 2 and not positive) or labels.positive:
         return labels
@@ -159,9 +161,10 @@ def class_names(labels: Labels) -> tuple[str, ...]:
 
 
 def names_an_event(labels: Labels) -> bool:
-    """Return whether a label's two classes are a yes and a no, so that the event is clear.
+    """Return whether a label's two classes are a yes and a no, such as 1 and 0 or true and false.
 
-    With classes such as 1 and 2, either could be the event.
+    In a time-to-event task, it is then clear which class means that the event happened. With
+    classes such as 1 and 2, either could mean that.
     """
     keys = set(canonical(pl.Series(list(labels.classes))))
     return len(keys) == 2 and bool(keys & YES and keys & NO)
@@ -243,7 +246,10 @@ def _match_class(given: str | bool, spelling: dict[str, str], what: str = "posit
 
 
 def _default_positive(counts: dict[str, int]) -> str:
-    """Return the "yes" of a yes and a no, or else the rarest class, given each class's count."""
+    """Return the class to treat as positive when the user names none, given each class's count.
+
+    If the classes are a yes and a no, such as 1 and 0, it is the yes. Otherwise it is the rarest.
+    """
     yes = counts.keys() & YES
     if yes and counts.keys() & NO:
         return yes.pop()

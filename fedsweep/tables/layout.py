@@ -132,7 +132,12 @@ def find_layout(sample: list[Row], given: TableFormat) -> Layout:
 def _layout_with_header(
     header: Row, units: Row | None, body: list[list[str]], titles: list[Row], numeric: list[int]
 ) -> Layout:
-    """Return the layout of a table that has this ``header``, given a sample of its ``body``."""
+    """Return the column names and first line of data, as a Layout, of a table with this header.
+
+    A row is a line number and its cells. ``units`` is any second row of headings, ``body`` is a
+    sample of the data rows, and ``titles`` has the rows of text above the header. ``numeric`` has
+    the positions of the columns that hold mostly numbers.
+    """
     line, cells = header
     names = trimmed(cells)
     # An empty name at the end is a column if most rows fill it, and else a stray delimiter.
@@ -145,9 +150,10 @@ def _layout_with_header(
 
 
 def _without_repeated_headers(first: list[str], rows: list[list[str]]) -> list[list[str]]:
-    """Return the rows without any that may repeat the header ``first``, as a second export does.
+    """Return the rows without any that may repeat the file's first row, ``first``, as a header.
 
-    Such repeats would make ``first`` look like an ordinary row of data.
+    A header recurs where several exported tables were pasted end to end. Such repeats would make
+    ``first`` look like an ordinary row of data.
     """
     has_number = [any(map(_MAY_BE_NUMBER.match, map(str.strip, row))) for row in rows]
     mostly_numbers = sum(has_number) > len(rows) / 2

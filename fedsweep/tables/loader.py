@@ -103,7 +103,10 @@ class Data:
     times: np.ndarray | None = None
 
     def note_summary(self) -> None:
-        """Log how much was read, for a command that does not list every column."""
+        """Log a note with the number of rows that were read, the label, and the feature columns.
+
+        This is for a command whose output does not list every column.
+        """
         columns = self.held[0]
         self.tables[0].note(
             "table",
@@ -121,8 +124,10 @@ def load(
 ) -> Data:
     """Return the labels and features of the tables, after cleaning and checking them.
 
-    ``among`` says how the rows are divided among clients, or the columns among parties. What can be
-    inferred is applied and logged. If a data check fails, InputError is raised.
+    ``target`` names the label to predict, and ``use`` has the user's options for columns, groups
+    and duplicate rows. ``among`` says how the rows are divided among clients, or the columns among
+    the parties of a vertical federation. What can be inferred is applied and logged. If a data
+    check fails, such as that for a column which leaks the label, InputError is raised.
     """
     first = tables[0]
     label, group = label_and_group(first, target.label, use.group)
@@ -177,9 +182,12 @@ def load(
 def _read_outcomes(
     tables: Sequence[Table], label: str, target: Target, positive_was_given: bool
 ) -> tuple[list[Table], Labels]:
-    """Return the tables' rows that have a label, and a time if one is needed, and their labels.
+    """Return the tables cut down to the rows that have a label, and those rows' labels.
 
-    With a time, the label must show which value is the event, unless the user has said so.
+    If ``target.time`` names a column of times until an event, rows without a time are dropped too.
+    It must then be clear which label means that the event happened, so InputError is raised unless
+    the classes are a yes and a no, or the user has named the positive ones
+    (``positive_was_given``).
     """
     if not target.time:
         return _read_labels(tables, label, target)
@@ -194,7 +202,11 @@ def _read_outcomes(
 def _used_columns(
     tables: Sequence[Table], holders: Sequence[Features], target: Target
 ) -> list[pl.Series]:
-    """Return every feature, and the time if there is one, in a form for comparing rows."""
+    """Return the feature columns, normalised so that duplicate rows can be found by equality.
+
+    ``holders`` names each party's features and their table, or has one item if there are no
+    parties. If ``target`` has a column of times until an event, that column comes last.
+    """
     columns = []
     for features in holders:
         columns += [tables[features.file].comparable(name) for name in features.names]
@@ -204,7 +216,7 @@ def _used_columns(
 
 
 def _check_clients_have_rows(table: Table, clients: Sequence[str]) -> None:
-    """Refuse a stacked table in which one of the clients has no rows left."""
+    """Raise InputError if a client has no rows left in the table that holds all clients' rows."""
     for number, client in enumerate(clients):
         if number not in table.owners:
             raise table.error(f"no row of the client {client!r} has a label")
@@ -233,9 +245,11 @@ def _read_labels(tables: Sequence[Table], label: str, target: Target) -> tuple[l
 
 
 def _run_checks(data: Data, holders: Sequence[Features], use: TableUse) -> Data:
-    """Run the data checks, and raise InputError if any has failed, here or earlier.
+    """Check loaded data for leaked labels, codes for "unknown" and clients that do not match.
 
-    Returns the data, with any groups of rows that the labels reveal.
+    Raises InputError if any data check has failed, here or earlier. Otherwise returns the data,
+    with groups added if the labels reveal that several rows belong to one person. ``holders`` names
+    each party's features and their table, and ``use`` says whether duplicate rows were kept.
     """
     tables, labels, groups = data.tables, data.labels, data.groups
     first = tables[0]
@@ -372,7 +386,13 @@ def _choose_features(table: Table, target: Target, use: TableUse) -> Features:
 def _align_rows(
     tables: Sequence[Table], label: str, use: TableUse, parties: Parties | None
 ) -> list[Table]:
-    """Return the tables with the same people in the same order, joining parties' files by id."""
+    """Return the tables with the same people in the same order, joining parties' files by id.
+
+    ``parties`` names the id columns of a vertical federation. Without it, or if it joins by row
+    order, the tables need only have equally many rows. Before a join by id, repeated rows are
+    dropped, and so are rows with no value in the column ``label``. ``use`` has the user's option to
+    keep duplicates, which matters here only when tables are read as in the vertical study's paper.
+    """
     if tables[0].log.as_in_paper and not use.keep_duplicates:
         return [without_equal_rows(tables[0], "duplicates")]
     if parties is None or len(tables) == 1 or parties.join == "row-order":

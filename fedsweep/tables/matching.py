@@ -58,7 +58,11 @@ def check_columns(tables: Sequence[Table], names: Sequence[str]) -> None:
 
 
 def spelling_keys(values: Sequence[str], keep_spelling: bool) -> list[str]:
-    """Return a key for each value, which is equal for two spellings of one category."""
+    """Return a key for each value, which is equal for two spellings of one category.
+
+    The keys ignore case, accents and spacing. With ``keep_spelling``, only whole numbers such as 1
+    and 1.0 get the same key.
+    """
     text = pl.Series(values, dtype=pl.String)
     if keep_spelling:
         return text.str.replace(r"^(-?\d+)[.,]0*$", "$1").to_list()

@@ -235,9 +235,10 @@ class Log:
         return [notice.text for notice in self.notices if notice.warning]
 
     def changes(self, format: int) -> list[str]:
-        """Return the notices that explain why a table may read differently than in older runs.
+        """Return the logged messages about reading rules that have changed since some stored runs.
 
-        ``format`` is the version of the format in which those runs were stored.
+        They explain why the same table may now give different data. ``format`` is the version of
+        the storage format in which those runs were saved.
         """
         kinds: list[str] = []
         for last_format, changed in _READ_OTHERWISE.items():
@@ -246,7 +247,11 @@ class Log:
         return [notice.with_example for notice in self.notices if notice.kind in kinds]
 
     def stop_if_in_doubt(self) -> None:
-        """Raise InputError if any data check has failed, unless ``as_in_paper`` is set."""
+        """Raise one InputError that lists the failed data checks in the log, if there are any.
+
+        Nothing is raised if ``as_in_paper`` is set. That mode reproduces the vertical study's
+        paper, and treats a failed check as a warning.
+        """
         failures = [notice.with_example for notice in self.notices if notice.kind in _DOUBTS]
         if not failures or self.as_in_paper:
             return

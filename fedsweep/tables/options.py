@@ -40,7 +40,7 @@ class TableFormat(Section):
 
 
 class TableUse(Section):
-    """How a table's rows and columns are used."""
+    """The user's options for categorical columns, columns to trust, duplicate rows and groups."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 

@@ -50,7 +50,8 @@ def _in_a_known_zone(column: pl.Series) -> pl.Series:
 def _text_bytes(column: pl.Series) -> int:
     """Return the number of bytes that a column's text takes once every cell has its own copy.
 
-    Cells share the texts of the file's dictionary until they are worked on.
+    Parquet's dictionary encoding stores a repeated text once, and cells share it until they are
+    worked on. A column that holds neither text nor bytes gives 0.
     """
     if column.dtype == pl.Binary:
         return int(column.bin.size().cast(pl.Int64).sum())

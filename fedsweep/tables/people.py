@@ -29,8 +29,9 @@ _MOST_ROWS = 50_000
 def find_repeating_id(tables: Sequence[Table], label: str) -> tuple[int, str] | None:
     """Find a column of people's ids in which some people have several rows.
 
-    Returns the position of its table and its name, or None. Of several such columns, it is the
-    coarsest that keeps the finest's rows together, such as a household.
+    Returns the position of its table and its name, or None. The column ``label`` is never chosen.
+    Of several such columns, the one with the largest groups is chosen, provided that it splits none
+    of the smallest groups. So a household's id is preferred to a person's.
     """
     candidates = {}
     for place, table in enumerate(tables):
@@ -53,7 +54,10 @@ def find_repeating_id(tables: Sequence[Table], label: str) -> tuple[int, str] | 
 
 
 def _split_by_owner(ids: np.ndarray, owners: np.ndarray | None) -> np.ndarray:
-    """Renumber the ids so that rows get the same number only if both id and owner are the same."""
+    """Renumber the ids so that rows get the same number only if both id and client are the same.
+
+    ``owners`` gives each row's client by number. If it is None, the ids are returned unchanged.
+    """
     if owners is None:
         return ids
     return Column.of(pl.Series(ids * (owners.max() + 2) + owners).cast(pl.String)).values
@@ -62,11 +66,12 @@ def _split_by_owner(ids: np.ndarray, owners: np.ndarray | None) -> np.ndarray:
 def groups_by(
     table: Table, names: Sequence[str], traits: Sequence[Column], asked: bool
 ) -> np.ndarray | None:
-    """Return each row's group, where a group is the rows that agree in the columns ``names``.
+    """Return a group number for each row, equal for rows that agree in the columns ``names``.
 
-    Where ids recur at several clients in rows that are unalike in the features ``traits``, each
-    client is taken to number its own people. Returns None if the user has not ``asked`` for groups
-    and no group has two rows.
+    The same ids may occur at several clients. If those rows are not alike in any of the feature
+    columns ``traits``, each client is taken to number its own people, and its rows get separate
+    groups. ``asked`` says whether the user named these columns. If not, and no group has two rows,
+    the result is None.
     """
     groups = group_numbers(table, names)
     numbered_by_client = False
@@ -111,9 +116,11 @@ def _equal_pairs(column: Column, rows: np.ndarray) -> tuple[np.ndarray, np.ndarr
 def _share_a_trait(
     first: np.ndarray, second: np.ndarray, traits: Sequence[Column], least: float
 ) -> bool:
-    """Return whether the pairs of rows are alike in some feature, as one person's rows would be.
+    """Return whether pairs of rows are alike in some feature, as one person's rows would be.
 
-    The agreement must be at least ``least``, and well beyond chance.
+    Pair i is the rows at positions ``first[i]`` and ``second[i]``, and ``traits`` holds the feature
+    columns. Agreement in a column is 0 for random pairs and 1 for equal ones. It must be at least
+    ``least``, and well beyond chance.
     """
     for trait in traits[:_MOST_TRAITS]:
         agreement = Agreement(trait)
@@ -125,10 +132,12 @@ def _share_a_trait(
 def suspected_groups(
     tables: Sequence[Table], traits: Sequence[Column], labels: Labels, rows: np.ndarray
 ) -> np.ndarray | None:
-    """Return each row's group by a column that seems to identify people, or None if none does.
+    """Return a group number for each row, from a column that seems to identify people, or None.
 
-    The evidence comes from the positions ``rows``, the labels and the features ``traits``. A column
-    that is named like an id and is no feature is simply used. Any other fails a data check.
+    A column is suspected if rows with equal values in it agree on the labels and on some of the
+    feature columns ``traits``. Only the rows at positions ``rows`` are examined. A column that is
+    named like an id and is not a feature is simply used. For any other, a failed data check is
+    logged as well.
     """
     suspect = suspected_id_column(tables, traits, labels, rows)
     if not suspect:
@@ -173,10 +182,13 @@ def suspected_id_column(
 def _agreement_within_groups(
     values: pl.Series, is_id: bool, agreement: Agreement, traits: Sequence[Column], rows: np.ndarray
 ) -> float:
-    """Return how well rows with equal ``values`` agree on the label, or 0 if they are no groups.
+    """Return how well rows with equal ``values`` agree on the label, as one person's rows would.
 
-    They must agree clearly better than rows with neighbouring values. Unless the column ``is_id``,
-    the bar is higher, and the rows must also be alike in one of the features ``traits``.
+    ``agreement`` scores pairs of rows by their labels, with 0 for random pairs and 1 for equal
+    ones. Only the rows at positions ``rows`` are used. The result is 0 unless they agree clearly
+    better than rows with neighbouring values. ``is_id`` says whether the column is named like an id
+    and is not a feature. If not, the bar is higher, and the rows must also be alike in one of the
+    feature columns ``traits``.
     """
     distinct = values.gather(rows).n_unique()
     if not _FEWEST_GROUPS <= distinct <= len(rows) - 10:

@@ -131,7 +131,12 @@ def open_table(
 
 
 def _read_file(empty: Table, suffix: str, narrow: bool, as_written: bool) -> Table:
-    """Fill an empty table with its file's cells, using the reader for the file's ``suffix``."""
+    """Return the table ``empty``, which has a path but no cells yet, filled from its file.
+
+    The file name's ``suffix`` chooses the reader. With ``narrow``, delimited text may have just one
+    column. With ``as_written``, the numeric codes in a Stata, SPSS or SAS file are not replaced by
+    their text labels. Raises InputError for an unsupported or oversized file.
+    """
     if suffix in _NOT_TEXT:
         raise InputError(f"{suffix} files cannot be read as a table")
     if suffix in _BINARY:
@@ -187,7 +192,12 @@ def table_in(path: Path) -> Path:
 
 
 def _read_typed_file(table: Table, content: bytes, suffix: str, as_written: bool) -> Table:
-    """Fill a table from a Parquet, Stata, SPSS or SAS file, whose columns have names and types."""
+    """Return the table filled from a Parquet, Stata, SPSS or SAS file's bytes, ``content``.
+
+    These files give their columns' names and types, and ``suffix`` says which format it is. Numeric
+    codes are replaced by the text labels that the file defines for them, unless ``as_written`` is
+    true.
+    """
     if suffix in PARQUET:
         from fedsweep.tables.parquet import read_parquet
 
@@ -239,6 +249,8 @@ def _fill_table(
     """Return the table with the cells ``raw``, less any rows of totals, and log what was skipped.
 
     ``sample`` has the file's first rows, and ``lines`` has the line number of each row of ``raw``.
+    ``body`` is the reader of the data rows, which knows the header and the titles and footers that
+    it skipped.
     """
     layout = body.layout
     table = replace(table, raw=raw, lines=lines, header=bool(layout.header), top=sample[:20])

@@ -20,7 +20,10 @@ def whole_row_hashes(tables: Sequence[Table]) -> np.ndarray:
 
 
 def without_equal_rows(table: Table, what: str = "dropped") -> Table:
-    """Return the table without each row that equals an earlier one, and log a notice ``what``."""
+    """Return the table without each row that equals an earlier one, and log the dropped rows.
+
+    ``what`` is the kind of log message, which chooses its wording.
+    """
     is_repeat = ~pl.Series(whole_row_hashes([table])).is_first_distinct()
     return table.drop(is_repeat, _REPEATED, what, remedy=_KEEP)
 

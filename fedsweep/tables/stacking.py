@@ -78,8 +78,9 @@ def stacked(
 ) -> Table:
     """Stack the tables' labelled rows into one table, with the label and the features ``names``.
 
-    The features are typed, and those in ``categorical`` are read as categories. All other columns
-    are kept as text, in which to look for groups.
+    Each feature is parsed as numbers or as categories, and those in ``categorical`` always as
+    categories. The label is read as numbers if ``regression`` is true, and otherwise as text. All
+    other columns are kept as text, since one may show which rows belong to the same person.
     """
     tables, labels = zip(
         *(_labelled_rows(table, label, regression) for table in tables), strict=True
@@ -161,7 +162,10 @@ def with_common_classes(
 
 
 def _as_text(table: Table, name: str) -> pl.Series:
-    """Return a column as normalised text, or as all nulls if the table has no such plain column."""
+    """Return the column ``name`` as text, normalised so that cells that mean the same are equal.
+
+    The result is all nulls if the table lacks the column, or if it holds lists, bytes or the like.
+    """
     if name not in table.plain_columns:
         return pl.Series(name, [None] * len(table.raw), pl.String)
     return table.comparable(name).cast(pl.String)
@@ -198,7 +202,12 @@ def _is_flag(series: pl.Series) -> bool:
 
 
 def _check_kinds(name: str, filled: Sequence[_TypedPart]) -> None:
-    """Refuse a column whose kind or unit differs between files. Bare numbers match any unit."""
+    """Raise InputError if the column ``name`` has different types or units in different files.
+
+    Examples are dates against numbers, and kg against lb. Numbers without a unit match any unit.
+    For each file with values in the column, ``filled`` has its table, those values, and their type
+    in words, such as "numbers in kg".
+    """
 
     @cache
     def family_and_unit(kind: str) -> tuple[str, str]:

@@ -54,20 +54,23 @@ class Table:
 
     @property
     def name(self) -> str:
-        """The file's name, as notices and statements give it."""
+        """The file's name for messages and reports, with only enough folders to make it unique."""
         return self.log.name_of(self.path)
 
     def note(self, what: str, remedy: Option | None = None, **facts: Any) -> None:
-        """Log a notice of the kind ``what`` about this file, with the option that would change it.
+        """Log a message to the user about how this file was read.
 
-        The keywords are those of ``Log.add``: ``example``, ``warn``, and the facts for the wording.
+        ``what`` is the kind of message, which chooses its template, and ``remedy`` is an option
+        that would change the reading. The keywords are those of ``Log.add``: ``example`` quotes
+        cells, ``warn`` makes it a warning, and the others fill in the template.
         """
         self.log.add(what, self.name, remedy=remedy and self.spell(remedy), **facts)
 
     def doubt(self, what: str, column: str, **facts: Any) -> None:
-        """Log that the data check ``what`` failed for a column, which will later stop the command.
+        """Log that a data check failed for a column, which will later stop the command.
 
-        If the user has asked to keep the column as it is, only a note is logged.
+        ``what`` names the check and chooses the message's template, which ``facts`` fill in. If the
+        user has asked to keep the column as it is, only a note is logged.
         """
         if column in self.log.vouched:
             self.note("vouched", column=column)
@@ -88,9 +91,9 @@ class Table:
     def drop(self, where: pl.Series, reason: str, what: str = "dropped", **facts: Any) -> "Table":
         """Return the table without the rows that the mask ``where`` marks, and log them.
 
-        The notice is of the kind ``what``, and is a warning if the rows are many. ``reason``
-        completes the phrase "dropped 3 rows …", and ``facts`` add to or replace the notice's usual
-        keywords.
+        ``what`` chooses the message's template, and ``reason`` completes the phrase "dropped 3 rows
+        …". ``facts`` add to or replace the values that fill in the template. The message is a
+        warning if the rows are many.
         """
         rows = int(where.sum())
         if rows:
@@ -211,7 +214,11 @@ class Table:
         return text.replace(usual)
 
     def note_spellings(self, name: str, usual: dict[str, str], warn: bool = False) -> None:
-        """Log that a column's spellings, the keys of ``usual``, are read as its values."""
+        """Log that variant spellings of categories in the column ``name`` have been merged.
+
+        ``usual`` maps each variant to the spelling that replaces it. With ``warn``, the message is
+        a warning and not a note.
+        """
         pairs = join_at_most(
             (f"{given!r:.40} as {spelling!r:.40}" for given, spelling in usual.items()), 3
         )
@@ -324,9 +331,10 @@ class Table:
         return self.raw.cast({pl.String: pl.Float64}, strict=False)
 
     def _decimal_mark(self, written: pl.Series) -> str | None:
-        """Return the decimal mark to assume for numbers such as 1.234, which fit either mark.
+        """Return the decimal mark, "." or ",", to assume for numbers such as 1.234 that fit either.
 
-        Returns None if neither the file's other columns nor its delimiter settle it.
+        ``written`` holds those numbers as text. Returns None if neither the file's other columns
+        nor its delimiter settle it.
         """
         if len(self._marks_seen) == 1:
             return next(iter(self._marks_seen))
@@ -335,7 +343,10 @@ class Table:
 
     @cached_property
     def _marks_seen(self) -> set[str]:
-        """The decimal marks that some column of the file can only be read with."""
+        """The decimal marks, of "." and ",", that the file clearly uses.
+
+        A mark counts if some column parses as numbers with that mark and not with the other.
+        """
         marks = set()
         for name, kind in self.raw.schema.items():
             if kind == pl.String:

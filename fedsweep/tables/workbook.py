@@ -47,7 +47,12 @@ def sheet_rows(content: bytes, format: TableFormat) -> tuple[list[Row], str | No
 
 
 def _read_in_subprocess(content: bytes, format: TableFormat) -> Any:
-    """Run ``sheets.py`` on a workbook under a memory limit, and return the dict that it writes."""
+    """Parse a workbook's bytes in a child process with a memory limit, and return its result.
+
+    The child runs ``sheets.py``, with the sheet and decimal mark that ``format`` gives. The result
+    is the dict from ``sheets.read``, which has the sheet's ``rows`` as text, or else says why no
+    sheet could be read. Raises InputError if the child fails or runs out of memory.
+    """
     arguments = [str(most_expanded(len(content))), format.decimal or "."]
     if format.sheet is not None:
         arguments.append(format.sheet)
@@ -68,7 +73,11 @@ def _column_letters(column: int) -> str:
 
 
 def _refuse_stray(column: str, row: int, above: int) -> None:
-    """Refuse a sheet's last filled cell if its row lies far below the filled row ``above``."""
+    """Raise InputError if a sheet's last filled cell lies far below the rest of the table.
+
+    ``column`` and ``row`` are that cell's letters and number, and ``above`` is the number of the
+    nearest filled row above it.
+    """
     if row - above > _FAR:
         raise InputError(
             f"the cell {column}{row} lies far below the table, which ends in row {above:,}; "
