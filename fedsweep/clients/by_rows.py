@@ -29,8 +29,9 @@ _SIGNIFICANT_Z_SCORE = 2.5
 def consortium_of(sites: Sites, label: str | None) -> Consortium:
     """Return the means and sums of products of each client's rows, and of any test set.
 
-    Columns are scaled by all the clients' rows together, as a dictionary that they had agreed on
-    would scale them. ``label`` is the name of the predicted column, if the data are tables.
+    ``sites`` holds the clients' examples. Columns are scaled by all the clients' rows together, as
+    if the clients had agreed on one scale for each. ``label`` is the name of the predicted column,
+    if the data are tables.
     """
     kind = _outcome_kind(sites)
     columns = _as_columns(sites)
@@ -71,7 +72,11 @@ def _outcome_kind(sites: Sites) -> Kind:
 
 
 def _as_columns(sites: Sites) -> list[Column]:
-    """Return the examples as a table's columns. Images first become random filters' responses."""
+    """Return all clients' examples as a list of columns, with one for each feature.
+
+    A table's columns are returned as they are, and an array's are named x1, x2 and so on. Images
+    are first turned into the responses of random convolutional filters.
+    """
     if not isinstance(sites.examples, np.ndarray):
         return sites.examples
     x = image_features(sites.examples) if sites.images else sites.examples
@@ -79,10 +84,11 @@ def _as_columns(sites: Sites) -> list[Column]:
 
 
 def _fit_variable(column: Column, client_rows: slice) -> tuple[Variable, np.ndarray]:
-    """Return how to turn a column into features, judged by ``client_rows``, and all of its cells.
+    """Return how to turn a column into features, and the column's values in all rows.
 
-    A numeric column gets its mean and standard deviation. The categories of any other column are
-    numbered again, with the most frequent first.
+    The encoding is fitted on ``client_rows``, the rows that belong to clients and not to a test
+    set. A numeric column gets its mean and standard deviation. The categories of any other column
+    are numbered again, with the most frequent first.
     """
     if column.categories:
         counts = np.bincount(column.values[client_rows], minlength=column.categories)
@@ -105,7 +111,11 @@ def _fit_variable(column: Column, client_rows: slice) -> tuple[Variable, np.ndar
 
 
 def _choose_design(sites: Sites, variables: tuple[Variable, ...]) -> Design:
-    """Return the variables' features, with as many random non-linear ones as the rows allow."""
+    """Choose a ridge model's features: the encoded columns, and some random ReLU features.
+
+    ``variables`` say how each column is encoded. The more rows the clients in ``sites`` have, the
+    more random features are added, up to a limit. Images and small tables get none.
+    """
     linear = Design(variables).linear
     nonlinear = min(MAX_NONLINEAR_FEATURES, sites.rows.sum() // _MIN_ROWS_PER_FEATURE - linear)
     if nonlinear < _MIN_NONLINEAR_FEATURES or sites.images:
@@ -114,7 +124,10 @@ def _choose_design(sites: Sites, variables: tuple[Variable, ...]) -> Design:
 
 
 def _check_size(sites: Sites, design: Design) -> None:
-    """Refuse more classes, features or partners than can be valued by rows."""
+    """Refuse data with too many classes, features or partners to value them with a ridge model.
+
+    ``sites`` holds the partners' examples, and ``design`` says which features they become.
+    """
     width = design.width + len(sites.classes)
     if (
         len(sites.classes) > MAX_CLASSES

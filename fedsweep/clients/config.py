@@ -160,12 +160,18 @@ class ClientsConfig(Section):
         return bool(self.path)
 
     def _check_source(self) -> None:
-        """Check that named clients have either a file each, or one source and a column."""
+        """Check that named clients have either a file each, or one dataset and a client column.
+
+        The column is the one in ``{by: COLUMN}``, which names each row's client.
+        """
         if self.named and not self.by and len(self.files) < 2:
             raise InputError("clients needs two or more files, or {by: COLUMN} beside a path")
         if self.named and bool(self.by) != self._has_one_source():
             raise InputError("give a file for each of the clients, or a path with {by: COLUMN}")
 
     def target(self, regression: bool | None) -> Target:
-        """Return what to predict in a table. With ``regression`` None, the labels decide that."""
+        """Return what to predict in a table: its label, positive classes and ignored columns.
+
+        ``regression`` says whether the label is numeric. With None, the labels decide that.
+        """
         return Target(str(self.label), regression, self.positives, self.ignore or ())

@@ -61,7 +61,12 @@ class Consortium:
         return linear_model, False
 
     def _check_variation(self, varies: np.ndarray, pooled: bool) -> None:
-        """Refuse a constant label or constant features. ``varies`` has a flag for each column."""
+        """Raise an ``InputError`` if the label is constant, or if all the features are.
+
+        ``varies`` has a flag for each feature and then for each column of the label. ``pooled``
+        says whether differences between partners already count; if not, the message suggests
+        counting them.
+        """
         features_vary = varies[: self.linear].any()
         label_varies = varies[self.linear + self.nonlinear :].any()
         if features_vary and label_varies:
@@ -89,7 +94,9 @@ class Consortium:
     def _noise_variances(self, sums: Sums, centre: np.ndarray | None) -> tuple[float, float, float]:
         """Return the variances of the privacy noise in a partner's sums about ``centre``.
 
-        The three numbers are the partner's entries of ``PrivacyNoise``, in the order of its fields.
+        With None, the sums are about the partner's own means. The three numbers are in the order of
+        the fields of ``PrivacyNoise``: the variance in an entry of Xᵀy, that in an entry of XᵀX off
+        its diagonal, and that of a factor of about 1 by which the whole of XᵀX is off.
         """
         noise = sums.noise
         # The partner centred its rows on noisy means, and the product of the two errors remains.

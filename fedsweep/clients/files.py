@@ -73,7 +73,10 @@ def _locate_files(config: ClientsConfig, folder: Path) -> tuple[dict[str, Path],
 
 
 def _check_paths(paths: list[Path], config: ClientsConfig, spell: Spelling) -> None:
-    """Refuse a path that does not exist or is given twice, and a table without a label column."""
+    """Refuse a path that does not exist or is given twice, and a table without a label column.
+
+    ``spell`` writes an option in the error's message, as a command's flag or as a config's key.
+    """
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist")
@@ -88,6 +91,8 @@ def with_draw(sites: Sites, config: ClientsConfig) -> Sites:
     """Return ``sites``, set so that each seed samples as many clients as ``config.draw`` asks.
 
     A federation of fewer than two clients, or of more than the limit, is refused.
+
+    ``sites`` holds all the clients' examples.
     """
     count = len(sites.clients)
     available = f"{config.by!r} names {counted(count, 'client')}"
@@ -111,7 +116,11 @@ def _read_tables(
     log: Log,
     spell: Spelling,
 ) -> Sites:
-    """Read, check and stack the clients' tables and any test table."""
+    """Read, check and stack the clients' tables and any test table.
+
+    ``files`` has each client's path by name, and ``target`` says what to predict. Notes go to
+    ``log``. ``spell`` writes an option in a message, as a command's flag or as a config's key.
+    """
     options = config.table or TableOptions()
     tables = [open_table(path, options, log, spell) for path in files.values()]
     test_table = open_table(test, options, log, spell) if test else None

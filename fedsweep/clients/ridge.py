@@ -136,7 +136,12 @@ class Ridge:
 
     @cached_property
     def _quadrature(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The nodes t of the integral from 0 to 1, their weights, and H⁻¹'s diagonal at each."""
+        """The nodes t and weights for integrating from 0 to 1, and H⁻¹'s diagonal at each node.
+
+        The Aumann–Shapley value is an integral over t, the weight that everyone's rows get. H is t
+        XᵀX + penalty × I, in the basis in which it is diagonal, so the last array is (nodes,
+        features).
+        """
         # The model changes where t = λ / eigenvalue, so the nodes are spread on a log scale.
         log_lowest = np.log(1e-7 * min(1, self.penalty / max(self.eigenvalues[-1], 1e-300)))
         t = np.exp(log_lowest * (1 - _QUADRATURE_NODES) / 2)
@@ -145,10 +150,12 @@ class Ridge:
         return t, steps, inverse
 
     def _uncorrected_values(self, moment: np.ndarray, scoring_moment: np.ndarray) -> np.ndarray:
-        """Return each partner's part of 2θᵀb − θᵀGθ, the gain before Mallows' correction.
+        """Return each partner's part of the fall in squared error, uncorrected for overfitting.
 
-        The arguments take the place of the attributes of the same names, so that labels can be
-        simulated. The result is in units of squared error.
+        The fall is 2θᵀb − θᵀGθ, for the coefficients θ and the b = Xᵀy and G = XᵀX of the rows that
+        are scored on. Mallows' correction is not applied. ``moment`` is each partner's Xᵀy and
+        ``scoring_moment`` is b. They take the place of the attributes of the same names, so that
+        labels can be simulated.
         """
         t, steps, inverse = self._quadrature
         thetas = (t[:, None] * inverse)[:, :, None] * moment.sum(axis=0)
@@ -171,7 +178,11 @@ class Ridge:
         return 2 * (noise_added - np.tensordot(self.gram, damping, 2))
 
     def _privacy_noise_correction(self) -> np.ndarray:
-        """Return each partner's part of the correction for fitting the privacy noise."""
+        """Return each partner's part of the correction for fitting the privacy noise.
+
+        A model that is fitted to sums with differential-privacy noise seems to gain from that
+        noise. The correction removes this expected false gain from the partners' values.
+        """
         t, steps, inverse = self._quadrature
         noise_added = self.moment_noise * (steps @ inverse).sum()
         noise_damped = self.moment_noise.sum() * self.gram_diagonals @ (steps * t @ inverse**2)
@@ -188,7 +199,10 @@ class Ridge:
 
     @cached_property
     def _gram_noise_variances(self) -> np.ndarray:
-        """By partner, the variance that privacy noise gives θᵀGₖθ, which its value subtracts."""
+        """By partner, the variance that privacy noise gives θᵀGₖθ, which its value subtracts.
+
+        θ is the model's coefficients, and Gₖ is partner k's XᵀX.
+        """
         theta = self.coefficients
         fitted = (self.gram @ theta * theta).sum(axis=(1, 2))
         from_entries = 2 * self.privacy.gram * np.square(theta.T @ theta).sum()
@@ -241,7 +255,12 @@ class Ridge:
     def _simulate_labels(
         self, draws: int, rng: np.random.Generator, privacy_rng: np.random.Generator
     ) -> np.ndarray:
-        """Return uncorrected values (draws, partners) with new label and privacy noise in Xᵀy."""
+        """Return uncorrected values (draws, partners) with new label and privacy noise in Xᵀy.
+
+        The values are the partners' parts of the model's gain, before the correction for
+        overfitting. ``rng`` draws the noise in the labels, and ``privacy_rng`` the
+        differential-privacy noise.
+        """
         roots = self._square_root(self.gram)
         test_root = self._square_root(self.scoring_gram)
         label_deviations = np.sqrt(self.residual_variances)[:, None]

@@ -56,9 +56,10 @@ class Sites:
     """How many of the clients a seed draws, if not all."""
 
     def of_seed(self, seed: int) -> "Sites":
-        """Return only the clients that this seed samples, and any test set.
+        """Return a copy with only the clients that this seed samples, and any test set.
 
-        Without ``draw``, every seed has all the clients.
+        ``draw`` is the number of clients to sample. If it is not set, every seed has all the
+        clients.
         """
         if self.draw is None:
             return self

@@ -17,10 +17,12 @@ _MULTIPLICATIONS = 3e10
 
 
 def measure(consortium: Consortium, pooled: bool, log: Log) -> Evidence:
-    """Return each partner's value and its interval, with the facts that a statement shows.
+    """Return each partner's value and its interval, with the facts that a payout report shows.
 
-    With ``pooled``, differences between the partners count as well as patterns within each. The
-    notes and warnings in ``log`` are copied into the result.
+    ``consortium`` holds each partner's means and sums of products. A value is the partner's part of
+    the R² of a ridge model that is fitted to them all. With ``pooled``, differences between the
+    partners count as well as patterns within each. The notes and warnings in ``log`` are copied
+    into the result.
     """
     if pooled and consortium.kind == "time":
         raise InputError("times are compared within each partner, so --pooled does not apply")
@@ -53,7 +55,10 @@ def measure(consortium: Consortium, pooled: bool, log: Log) -> Evidence:
 
 
 def _describe_partners(consortium: Consortium, ridge: Ridge) -> dict[str, dict[str, Any]]:
-    """Return each partner's size, value and other figures, by name and ready to save as JSON."""
+    """Return each partner's size, value and other figures, by name and ready to save as JSON.
+
+    ``consortium`` holds each partner's counts and sums, and ``ridge`` is the model fitted to them.
+    """
     figures = {
         "value": ridge.values,
         "share_interval": _share_intervals(ridge),
@@ -75,7 +80,11 @@ def _describe_partners(consortium: Consortium, ridge: Ridge) -> dict[str, dict[s
 
 
 def _share_intervals(ridge: Ridge) -> np.ndarray:
-    """Return each share's simulated 95% interval, (partners, 2), widened to contain the share."""
+    """Return each share's simulated 95% interval, (partners, 2), widened to contain the share.
+
+    A share is a partner's fraction of the payout. ``ridge`` is the model of all partners' rows,
+    whose values are simulated again with new noise.
+    """
     partners = len(ridge.counts)
     width, outputs = ridge.coefficients.shape
     affordable = _MULTIPLICATIONS / width**2 / (2 * partners + 200 * outputs)

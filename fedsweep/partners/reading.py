@@ -45,6 +45,8 @@ def find_summaries(files: Any) -> list[Path]:
 
     A mixture is refused. If ``files`` is a mapping, its keys are ignored, because each summary
     holds its partner's name.
+
+    A summary is the file of sums that a partner sends in place of its rows.
     """
     paths = [Path(file).expanduser() for file in list_files(files)]
     summaries = [path for path in paths if path.suffix.lower() == ".json"]
@@ -63,6 +65,8 @@ def evidence_from_summaries(
     """Read and compare the partners' summaries, and return what each one's rows are worth.
 
     ``reading`` holds the options for reading tables, of which only ``keep_columns`` is allowed.
+
+    A summary is the JSON file of sums that a partner sends in place of its rows.
     """
     summaries = read_summaries(paths[: MAX_CLIENTS + 1])
     if not 2 <= len(paths) <= MAX_CLIENTS:
@@ -80,7 +84,11 @@ def evidence_from_summaries(
 def _check_options_for_summaries(
     options: ValueOptions, reading: Mapping[str, Any], period: str | None
 ) -> None:
-    """Refuse options that need the partners' rows, or that contradict the summaries' ``period``."""
+    """Refuse options that need the partners' rows, or that contradict the summaries' ``period``.
+
+    Summaries are files of sums that partners send in place of their rows. ``period`` is the one
+    that they cover, such as "2026 Q3", and ``reading`` holds the options for reading tables.
+    """
     if options.retrains:
         raise InputError("retraining needs the rows; summaries are valued by rows, on R²")
     inapplicable = [key for key in _SETTLED_BY_DICTIONARY if getattr(options, key)]

@@ -14,6 +14,9 @@ def read_values(folder: Path) -> dict[str, Any] | None:
     """Return the facts of the valuation that is stored in a folder, or None if there is none.
 
     A file that fails its checksum is refused, since it is damaged or is the user's own.
+
+    The facts are a dict of the partners' values and of how they were computed, as ``write_values``
+    stored it.
     """
     path = folder / VALUES_FILE
     if not path.exists():
@@ -30,6 +33,9 @@ def write_values(folder: Path, facts: Mapping[str, Any] | None) -> None:
     """Store the facts of a valuation in a folder, or with None delete those that are stored.
 
     They are deleted after retraining, so that the folder always pays as its latest valuation did.
+
+    The facts are a dict of the partners' values and of how they were computed, from which a budget
+    can be paid out later.
     """
     earlier = read_values(folder)  # This refuses to replace a file of the user's.
     if facts is not None:

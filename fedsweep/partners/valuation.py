@@ -93,7 +93,8 @@ _STEPS = (
 def solve(evidence: Evidence) -> Valuation:
     """Return the partners' shares, which are in proportion to the positive values of their rows.
 
-    Nobody is paid unless the 95% interval of everyone's gain lies above zero.
+    ``evidence`` holds the values that were measured. Nobody is paid unless the 95% interval of the
+    gain, which is the R² of a model of everyone's rows, lies above zero.
     """
     facts = evidence.facts
     values = _party_figures(facts, "value")
@@ -128,19 +129,29 @@ def solve(evidence: Evidence) -> Valuation:
 
 
 def _party_figures(facts: Mapping[str, Any], key: str, default: Any = np.nan) -> np.ndarray:
-    """Return one figure of every partner as an array of floats, with ``default`` for None."""
+    """Return the entry ``key`` of every partner in ``facts["parties"]``, as an array of floats.
+
+    ``default`` takes the place of an entry that is None.
+    """
     figures = [party[key] for party in facts["parties"].values()]
     return np.array([default if figure is None else figure for figure in figures], float)
 
 
 def _values_table(facts: Mapping[str, Any]) -> pl.DataFrame:
-    """Return the content of tables/values.csv, which has a row for each partner."""
+    """Return the content of tables/values.csv, which has a row for each partner.
+
+    ``facts`` is the dict of measured results, with each partner's value under "parties".
+    """
     columns = {key: _party_figures(facts, key) for key in ("value", "alone", "without", "shapley")}
     return pl.DataFrame({"name": list(facts["parties"]), **columns}).fill_nan(None)
 
 
 def _empty_retraining_figures() -> dict[str, Any]:
-    """Return the keys that a retrained statement has, left empty since nothing is trained here."""
+    """Return placeholders for the keys of a payout's JSON that only retraining fills in.
+
+    These are keys such as ``replicates`` and ``runs``. A valuation by a ridge model trains no
+    federation, so it leaves them empty.
+    """
     return {
         "replicates": 0,
         "settled": True,
@@ -156,7 +167,10 @@ def _empty_retraining_figures() -> dict[str, Any]:
 
 
 def _unpaid_partner_warnings(facts: Mapping[str, Any]) -> Iterator[str]:
-    """Yield warnings that say why some partners earn nothing."""
+    """Yield warnings that say why some partners earn nothing.
+
+    ``facts`` is the dict of measured results, with each partner's value under "parties".
+    """
     for name, party in facts["parties"].items():
         if facts.get("privacy"):
             if party["value"] <= ROUNDING:
@@ -175,7 +189,11 @@ def _unpaid_partner_warnings(facts: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _describe_source(facts: Mapping[str, Any]) -> Iterator[str]:
-    """Yield sentences on what the values were computed from."""
+    """Yield sentences on whether the values came from partners' rows, or from sums that they sent.
+
+    For sums, the sentences also give any period and privacy guarantee. ``facts`` is the dict of
+    measured results and settings.
+    """
     if not facts["summaries"]:
         yield "It was computed from the partners' files."
         return
@@ -196,7 +214,10 @@ def _describe_source(facts: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _explain(facts: Mapping[str, Any]) -> Explanation:
-    """Return a statement's text and table columns, which say how the shares came about."""
+    """Return the text and table columns with which a payout report explains the partners' shares.
+
+    ``facts`` is the dict of measured results and settings.
+    """
     gain = facts["scores"]["everyone"]
     low, high = facts["gain_interval"]
     if facts["test_rows"]:
@@ -237,7 +258,11 @@ def _explain(facts: Mapping[str, Any]) -> Explanation:
 
 
 def _describe_method(facts: Mapping[str, Any]) -> Iterator[str]:
-    """Yield sentences on the rule, the model, the centring of the rows and the score."""
+    """Yield sentences for a payout report on how the partners' values were computed.
+
+    They cover the Aumann–Shapley rule, the regression model, how rows were centred and how the
+    model was scored. ``facts`` is the dict of measured results and settings.
+    """
     rule = (
         "A value is the Aumann–Shapley value: what a little more of the partner's rows adds to "
         "the gain, summed as everyone's rows grow from none to all."

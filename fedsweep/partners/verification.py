@@ -18,7 +18,11 @@ from fedsweep.tables.notices import Log, quoted
 
 
 def is_for_period(folder: Path, period: str | None) -> bool:
-    """Return whether the statement in a folder was made from summaries of this period."""
+    """Return whether the payout saved in a folder was computed from summaries of this period.
+
+    Summaries are the files of sums that partners send in place of their rows, and a period is a
+    name such as "2026 Q3". The result is False if the folder's statement.json cannot be read.
+    """
     try:
         stated = read_statement(folder)
         stated_period = period_key(stated.get("summaries_period"))
@@ -35,6 +39,9 @@ def compare_with_summaries(
     Each summary must be one that the statement was made from. Given every partner's summary, the
     values are computed again too. ``stated`` is the content of statement.json in ``folder``.
     Remarks on what was and was not checked are appended to ``notes``.
+
+    A statement is the saved report of who is paid what, and a summary is the file of sums that a
+    partner sent in place of its rows.
     """
     if not summaries:
         if stated.get("method") == "rows":
@@ -65,7 +72,11 @@ def compare_with_summaries(
 
 
 def _compare_values(summaries: list[Summary], stated: dict[str, Any]) -> Iterator[str]:
-    """Value all partners' summaries again, and yield a sentence for each figure that differs."""
+    """Compute the partners' values again, and yield a sentence for each saved figure that differs.
+
+    ``summaries`` are the files of sums that all the partners sent, and ``stated`` is the content of
+    the payout's statement.json. The shares' simulated intervals are not compared.
+    """
     evidence = measure_summaries(summaries, consortium_from(summaries), stated["pooled"], Log())
     facts = json.loads(json.dumps(evidence.facts))
     for party in facts["parties"].values():

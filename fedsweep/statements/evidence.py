@@ -43,7 +43,11 @@ class Evidence:
 
     @property
     def first_rules(self) -> bool:
-        """Whether the evidence is to be solved by the first edition of the payout rules."""
+        """Whether these measurements become shares by the first edition of the payout rules.
+
+        That is so if their facts have no ``rules`` key, as in payouts that were saved before the
+        rules were revised.
+        """
         return "rules" not in self.facts
 
     def table(self) -> pl.DataFrame:
@@ -88,6 +92,8 @@ def games_table(
     """Return one run's games as a table of scores, with a row for each round and coalition.
 
     Rounds are numbered from ``first_round``. A ``run_id``, if given, becomes the first column.
+
+    A game holds the scores of one list of client coalitions, in one or more rounds.
     """
     parts = []
     next_round = first_round
@@ -112,6 +118,10 @@ def _read_games(facts: Mapping[str, Any], table: pl.DataFrame, first_round: int)
     """Yield the games in one run's table of scores, keeping only the metric that is paid on.
 
     Consecutive rounds that list the same coalitions become one game.
+
+    A game holds the scores of one list of coalitions. ``facts`` is the content of the saved
+    payout's statement.json, and ``first_round`` is the number that the table's first round should
+    have.
     """
     rounds = table.partition_by("round")
     metric = facts["metric"]
@@ -136,14 +146,20 @@ def _read_games(facts: Mapping[str, Any], table: pl.DataFrame, first_round: int)
 
 
 def _method_and_masks(rows: pl.DataFrame) -> tuple[str, list[int]]:
-    """Return how one round's coalitions were chosen, and each coalition's bit mask."""
+    """Return how one round's coalitions were chosen, and each coalition's bit mask.
+
+    ``rows`` are that round's rows of a table of scores, with the columns "method" and "coalition".
+    """
     return rows["method"][0], [int(mask) for mask in rows["coalition"]]
 
 
 def _read_scores(
     rows: pl.DataFrame, column: str, metric: str, coalitions: int
 ) -> dict[str, np.ndarray]:
-    """Return a column as ``{metric: scores (rounds × coalitions)}``, or {} if it is missing."""
+    """Return a column as ``{metric: scores (rounds × coalitions)}``, or {} if it is missing.
+
+    ``rows`` lists the same number of ``coalitions`` for each round, one round after another.
+    """
     if column not in rows:
         return {}
     return {metric: rows[column].cast(pl.Float64).to_numpy().reshape(-1, coalitions)}

@@ -26,7 +26,7 @@ _LAST_STEPS = (
 
 
 def compose(statement: Statement) -> Page:
-    """Return a statement's page: who is paid what and why, the figures, and how to check them."""
+    """Return a payout's web page: who is paid what and why, the figures, and how to check them."""
     explanation = statement.valuation.explanation
     title = f"Payout statement: {explanation.subject}"
     if statement["period"]:
@@ -127,7 +127,11 @@ def _draw_shares(page: Page, statement: Statement) -> None:
 
 
 def derived_tables(statement: Statement) -> dict[str, pl.DataFrame]:
-    """Return, by name, the tables that are computed from a statement's evidence and saved."""
+    """Return, by name, the tables of results that are saved with a payout report.
+
+    They are "amounts", with each party's figures and pay, and any that the payout method adds. All
+    can be computed again from the report's measurements.
+    """
     parties = statement["parties"].values()
     keys = statement.valuation.explanation.csv_keys
     amounts = pl.DataFrame({key: [party[key] for party in parties] for key in keys})

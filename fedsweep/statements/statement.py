@@ -56,7 +56,11 @@ class Statement(Fields):
     """Who is paid what, by any method. It has the keys of statement.json; see docs/payouts.md."""
 
     def __init__(self, evidence: Evidence, terms: Terms) -> None:
-        """Solve the evidence by the method that it names, and divide the budget in ``terms``."""
+        """Compute the parties' shares from measurements, and divide a budget by those shares.
+
+        ``evidence`` holds the measurements, and names the payout method that turns them into
+        shares. ``terms`` holds the budget, base fee, currency and period.
+        """
         facts = evidence.facts
         period = terms.period or facts.get("summaries_period")
         self.evidence = evidence
@@ -100,7 +104,7 @@ class Statement(Fields):
 
     @property
     def shown_columns(self) -> list[StatementColumn]:
-        """The columns of the statement's table for which at least one party has a figure."""
+        """The columns of the table of payouts for which at least one party has a figure."""
         parties = self["parties"].values()
         return [
             column
@@ -110,7 +114,7 @@ class Statement(Fields):
 
     @property
     def further_warnings(self) -> list[str]:
-        """The statement's warnings, without those that its headline already shows."""
+        """The payout's warnings, without those that are already shown at the top of its report."""
         return [warning for warning in self["warnings"] if warning not in self.headline]
 
     def sum_text(self, amount: Decimal) -> str:
@@ -171,7 +175,11 @@ class Statement(Fields):
 
 
 def _headline(valuation: Valuation, terms: Terms) -> list[str]:
-    """Return the warnings that open a statement. If payment is withheld, that is the only one."""
+    """Return the warnings to show at the top of a payout report.
+
+    If the ``valuation`` withholds payment, the only warning says so and why. It mentions any base
+    fee in ``terms``, which is paid anyway.
+    """
     reason = valuation.withheld_because
     if not reason:
         return list(valuation.headline)
@@ -198,6 +206,10 @@ def _divide_budget(valuation: Valuation, terms: Terms) -> tuple[dict[str, Any], 
     """Return the parties' shares, amounts and ranges by key, and the amount that is retained.
 
     Each figure is an array with a row for each party, or None if it is unknown.
+
+    ``valuation`` has the parties' values, and ``terms`` the budget and base fee. The retained
+    amount is the money that no party gets. Without a budget, it and all other sums of money are
+    None.
     """
     budget = terms.left_to_divide(len(valuation.values))
     fee = float(terms.base_fee or 0)
@@ -231,6 +243,9 @@ def _amount_range(terms: Terms, alternatives: Sequence[np.ndarray]) -> np.ndarra
     """Return the least and most (parties × 2) that several vectors of shares would pay.
 
     With fewer than two vectors there is no range, and the result is None.
+
+    Each of the ``alternatives`` has a share for each party, and ``terms`` has the budget and base
+    fee.
     """
     payouts = []
     for shares in alternatives:

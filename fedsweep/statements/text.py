@@ -5,7 +5,10 @@ from fedsweep.statements.statement import Statement
 
 
 def as_text(statement: Statement, with_notes: bool = True) -> str:
-    """Return a statement's headline, summary, table, notes and warnings as plain text."""
+    """Return a payout report as plain text: its headline, summary, table, notes and warnings.
+
+    Without ``with_notes``, the notes are left out.
+    """
     lines = []
     for warning in statement.headline:
         lines += [printable(warning), ""]

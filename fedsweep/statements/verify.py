@@ -79,7 +79,13 @@ def differences(
 def _compare(
     folder: Path, concept: str | Rule | None, check_source: SourceCheck, notes: list[str]
 ) -> Iterator[str]:
-    """Solve a saved statement again, and yield each difference in its JSON, tables and page."""
+    """Solve a saved statement again, and yield each difference in its JSON, tables and page.
+
+    A statement is the report of who is paid what, saved in ``folder`` with the measurements behind
+    it. ``concept`` is the user's own function for dividing the gain, if one was used.
+    ``check_source`` compares the statement with the files that it was made from. Remarks on the
+    limits of the check are appended to ``notes``.
+    """
     stated = read_statement(folder)
     version = stated.get("format", 1)
     if version > FORMAT or stated.get("rules", 1) > RULES:
@@ -115,7 +121,11 @@ def _compare(
 def _read_evidence(
     stated: dict[str, Any], read_table: Callable[[str], pl.DataFrame], rule: Rule | None
 ) -> Evidence:
-    """Return the evidence in a statement of the present format."""
+    """Return the measurements from which a saved payout was computed, if it has the present format.
+
+    ``stated`` is the content of its statement.json, and ``read_table`` gives one of its tables by
+    name. ``rule`` is the user's own function for dividing the gain, if one was used.
+    """
     # A program that saved the JSON again may have sorted the parties by name.
     parties = sorted(stated["parties"].items(), key=lambda party: party[1].get("client", 0))
     facts = stated | {"parties": dict(parties)}
@@ -130,7 +140,12 @@ def _read_earlier_evidence(
     rule: Rule | None,
     notes: list[str],
 ) -> Evidence:
-    """Return the evidence in a statement of format 1 or 2, and append any remarks to ``notes``."""
+    """Return the measurements from which a payout was computed, if it was saved in format 1 or 2.
+
+    ``stated`` is the content of its statement.json, and ``read_table`` gives one of its tables by
+    name. ``rule`` is the user's own function for dividing the gain, if one was used. Any remarks
+    for the user are appended to ``notes``.
+    """
     if _quotes_cells(stated):
         notes.append(
             "An earlier version wrote it, and it quotes cells or line numbers of your tables. "
@@ -141,7 +156,10 @@ def _read_earlier_evidence(
 
 
 def _json_differences(stated: dict[str, Any], recomputed: Statement) -> Iterator[str]:
-    """Yield a message for each wrong figure in statement.json, the sums of money first."""
+    """Yield a message for each wrong figure in statement.json, the sums of money first.
+
+    ``stated`` is that file's content, and ``recomputed`` is the same payout, computed again.
+    """
     figures = list(differing_figures(stated, recomputed, ()))
     figures.sort(key=lambda figure: figure[0][-1] not in MONEY_KEYS)
     for path, expected_value, stated_value in figures:
@@ -152,7 +170,11 @@ def _json_differences(stated: dict[str, Any], recomputed: Statement) -> Iterator
 
 
 def _folder_name_differences(folder: Path, stated: dict[str, Any]) -> Iterator[str]:
-    """Yield a message if a format 1 statement's folder is named by the hash of other content."""
+    """Yield a message if a saved payout's folder name does not match the hash of its content.
+
+    ``stated`` is the content of its statement.json. This applies to payouts in format 1, whose
+    folders are named by that hash.
+    """
     name = folder.resolve().name
     is_named_by_content = re.fullmatch("[0-9a-f]{12}", name)
     if is_named_by_content and digest(stated)[:12] != name:
@@ -167,7 +189,11 @@ def _changed_scores(utilities: pl.DataFrame, checksums: Mapping[str, Any]) -> It
 
 
 def _changed_files(stated: dict[str, Any], page: str, expected_page: str) -> Iterator[str]:
-    """If the JSON or the page fails its checksum, yield the page's wrong text and name the file."""
+    """Yield a message for statement.json and for statement.html if it fails its saved checksum.
+
+    If either does, first yield messages on the passages in which the saved HTML ``page`` differs
+    from the ``expected_page``. ``stated`` is the content of statement.json, with both checksums.
+    """
     changed = []
     if content_checksum(stated) != stated["checksums"]["content"]:
         changed.append("statement.json")
@@ -185,7 +211,10 @@ def read_statement(folder: Path) -> Any:
 
 
 def _quotes_cells(stated: dict[str, Any]) -> bool:
-    """Return whether a statement quotes cells or line numbers of the user's tables."""
+    """Return whether a saved payout report quotes cells or line numbers of the user's tables.
+
+    ``stated`` is the content of its statement.json.
+    """
     notes = [*stated["notes"], *stated.get("warnings", ())]
     return bool(without_cells(notes) != notes or stated.get("dropped") or stated.get("label_range"))
 
@@ -216,6 +245,9 @@ def _custom_rule(stated: dict[str, Any], folder: Path, concept: str | Rule | Non
     """Return the function of a statement's solution concept, or None if that is built in.
 
     Only the ``concept`` that the user names is imported, and never the one that the statement does.
+
+    A solution concept divides a game's gain among its players, as the Shapley value does.
+    ``stated`` is the content of the statement.json of the payout that is saved in ``folder``.
     """
     name = stated.get("conventions", {}).get("concept")
     if name in (None, *CONCEPTS):
@@ -240,6 +272,9 @@ def _take_as_given(
     """Copy into a recomputed statement the parts of the saved one that solving cannot check.
 
     These are the wording of notes and warnings, how ties were broken, and each party's ``keys``.
+
+    A statement is the report of who is paid what. ``stated`` is the saved one's JSON, and
+    ``stated_parties`` has its figures by party.
     """
     recomputed.update({key: stated.get(key, []) for key in ("notes", "warnings")})
     shares = [party["share"] for party in stated_parties.values()]

@@ -35,6 +35,9 @@ def refuse_perfect_parties(data: VerticalData, trials: Trials) -> None:
     """Refuse a party whose columns predict the label perfectly, unless the user vouches for one.
 
     Several columns can give the label away together, though none does alone.
+
+    ``trials`` holds the test scores of the coalitions' models. The user vouches for a column by
+    naming it in ``--keep-columns``.
     """
     scores = trials.scores[reference_metric(data)].mean(axis=0)
     for party, (name, columns) in enumerate(data.parties.items()):
@@ -48,7 +51,11 @@ def refuse_perfect_parties(data: VerticalData, trials: Trials) -> None:
 def payout_warnings(
     config: PayoutConfig, data: VerticalData, trials: Trials, metric: str
 ) -> Iterator[str]:
-    """Yield warnings if the decision threshold decides the payout, or if claims are unreliable."""
+    """Yield warnings if the decision threshold decides the payout, or if claims are unreliable.
+
+    A party's claim is how much its columns alone improve the label holder's score. ``trials`` holds
+    the coalitions' test scores, and ``metric`` is the one that is paid on.
+    """
     gains = trials.gains(metric)
     yield from _threshold_warnings(config, data, trials, metric)
     yield from _claim_warnings(data, gains)
@@ -58,7 +65,11 @@ def payout_warnings(
 def _threshold_warnings(
     config: PayoutConfig, data: VerticalData, trials: Trials, metric: str
 ) -> Iterator[str]:
-    """Yield a warning, with the payout by AUC, if some models hardly ever predict one class."""
+    """Yield a warning, with the payout by AUC, if some models hardly ever predict one class.
+
+    The payout by ``metric`` then depends more on the decision threshold than on the data.
+    ``trials`` holds the test scores of the coalitions' models.
+    """
     names = list(data.parties)
     paid = _divide_budget(config, trials.gains(metric))
     by_auc = _divide_budget(config, trials.gains(reference_metric(data)))
@@ -78,7 +89,10 @@ def _threshold_warnings(
 
 
 def _claim_warnings(data: VerticalData, gains: Gains) -> Iterator[str]:
-    """Yield a warning for each party whose claim is not significantly above zero."""
+    """Yield a warning for each party whose claim is not significantly above zero.
+
+    A party's claim is how much its columns alone improve the label holder's test score.
+    """
     upper_bounds = gains.interval(gains.claims)[:, 1]
     for name, like_noise, upper in zip(data.parties, gains.like_noise, upper_bounds, strict=True):
         if like_noise and upper < 0:
@@ -100,7 +114,12 @@ def _test_size_warnings(data: VerticalData, gains: Gains) -> Iterator[str]:
 
 
 def _divide_budget(config: PayoutConfig, gains: Gains) -> Division:
-    """Divide the mean gain and the budget among the claims, by the config's bankruptcy rule."""
+    """Divide the mean gain and the budget among the claims, by the config's bankruptcy rule.
+
+    The gain is what all passive parties together add to the score, and a claim is what one adds
+    alone. A bankruptcy rule, such as the Talmud rule, divides a total among claims that may exceed
+    it.
+    """
     return divide(gains.estate, gains.mean_claims, config.rule, config.budget)
 
 

@@ -42,6 +42,9 @@ class Gains:
 
         ``scores`` is (splits, coalitions), and higher is better. Coalitions and claimants are bit
         masks of passive parties, and no two claimants have a party in common.
+
+        A claimant is one party, or several that are paid as one. ``test_ratio`` is the size of a
+        split's test set relative to its training set, which is used for confidence intervals.
         """
         gains = scores - scores[:, [coalitions.index(0)]]
         estates = gains[:, coalitions.index(sum(claimants))]
@@ -50,17 +53,27 @@ class Gains:
 
     @property
     def estate(self) -> float:
-        """The gain from all the claimants together, averaged over the splits."""
+        """The gain in score from all the passive parties together, averaged over train/test splits.
+
+        This is the total that is divided among them, which a bankruptcy problem calls the estate.
+        """
         return float(self.estates.mean())
 
     @property
     def mean_claims(self) -> np.ndarray:
-        """The gain from each claimant by itself, averaged over the splits."""
+        """The gain in score from each claimant by itself, averaged over the train/test splits.
+
+        A claimant is a passive party, or several that are copies of each other and are paid as one.
+        """
         return self.claims.mean(axis=0)
 
     @property
     def like_noise(self) -> np.ndarray:
-        """By claimant, whether its claim's 95% interval reaches zero. With one split, none does."""
+        """For each claimant, whether the 95% interval of the gain that it gives alone reaches zero.
+
+        A claimant is a passive party, or several that are paid as one. With only one train/test
+        split there is no interval, and all are False.
+        """
         return self.interval(self.claims)[:, 0] <= 0
 
     def interval(self, samples: np.ndarray) -> np.ndarray:
@@ -80,6 +93,10 @@ class Gains:
         """Return 95% intervals for the awards under a bankruptcy rule, and for the shares.
 
         Both are (claimants, 2), and are NaN with only one split. A share is award / estate.
+
+        The estate is the passive parties' joint gain in score. ``rule``, such as "talmud", divides
+        it into awards according to what each claimant (a party, or several paid as one) gains
+        alone.
         """
         splits, parties = self.claims.shape
         if splits < 2:
@@ -103,6 +120,9 @@ class Gains:
         """Return random bankruptcy problems, each as a row with the estate and then the claims.
 
         They follow the multivariate t whose margins give the intervals of estate and claims.
+
+        The estate is the passive parties' joint gain in score, and a claim is the gain from one
+        alone. The rows show how those means might vary on other train/test splits.
         """
         splits = len(self.claims)
         observed = np.column_stack([self.estates, self.claims])

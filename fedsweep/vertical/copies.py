@@ -25,7 +25,11 @@ def find_copies(correlations: np.ndarray, names: Sequence[str]) -> dict[str, lis
 
 
 def claimant_masks(copies: Mapping[str, Sequence[str]]) -> list[int]:
-    """Return for each party the bit mask of itself and its copies, who make one claim together."""
+    """Return for each party a bit mask of itself and its copies, which are paid as one group.
+
+    ``copies`` maps each party's name to the parties whose columns give nearly the same predictions.
+    Bit i stands for its i-th key.
+    """
     names = list(copies)
     masks = []
     for name in names:

@@ -17,6 +17,9 @@ def earlier_evidence(
 
     ``stated`` is the content of its statement.json, and ``read`` gives one of its tables by name.
     ``rule`` and ``notes`` are used only by the readers of other kinds of statement.
+
+    A statement is the saved report of who is paid what, and its evidence is the scores and other
+    facts from which the payments are computed.
     """
     parties = stated["parties"].values()
     facts = stated | {

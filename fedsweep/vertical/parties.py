@@ -136,6 +136,9 @@ def _assign_columns(
     """Find each party's columns in its table. Refuse the label, an id, or a column given twice.
 
     The first of the ``holdings`` is the active party's. ``ids`` has each table's join columns.
+
+    A holding has the column names or patterns that the config gives to one party. ``group`` names
+    the columns that keep related rows on one side of a split.
     """
     assigned: list[Features] = []
     holder_of: dict[tuple[int, str], str] = {}
@@ -198,7 +201,11 @@ def _describe_columns(
 def _column_uses(
     data: Data, parties: Parties, config: PayoutConfig
 ) -> dict[tuple[int, str], _ColumnUse]:
-    """Return what each column with a role is used for, by its table's index and its name."""
+    """Return what each column with a role is used for, by its table's index and its name.
+
+    A role is the label, an id, a grouping of rows, or a party's feature. Each result has the
+    column's holder, its kind, and its number of missing cells if that is known.
+    """
     labels = data.labels
     holders = ["active party", *config.parties]
     # Where a column has two roles, the later one below is the one that is shown.

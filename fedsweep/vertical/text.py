@@ -8,7 +8,7 @@ from fedsweep.statements.statement import Statement
 
 
 def describe_data(statement: Statement) -> str:
-    """Return text that lists the columns, classes and rows that a vertical statement rests on."""
+    """Return text that lists the columns, classes and rows behind a vertical payout."""
     lines = [*_column_table(statement), "", _describe_label(statement), *_describe_rows(statement)]
     indented = [f"  {line}".rstrip() for line in lines]
     return "\n".join(["What was read", *indented, ""])

@@ -45,11 +45,18 @@ class Party:
         self._weights = np.zeros(len(matrix))
 
     def gradient_scores(self, residuals: np.ndarray) -> np.ndarray:
-        """Return X Xᵀ r, the training rows' scores if this party's gradient were its weights."""
+        """Return X Xᵀ r, the training rows' scores if this party's gradient were its weights.
+
+        X is this party's training features and r is ``residuals``, the predictions minus the
+        labels. So Xᵀr is the loss's gradient in this party's weights, which it does not disclose.
+        """
         return (self._train @ residuals.T).T @ self._train
 
     def set_weights(self, residuals: np.ndarray) -> None:
-        """Set this party's final weights to Xᵀa, given a weighted sum a of earlier residuals."""
+        """Set this party's final weights to Xᵀa, given a weighted sum a of earlier residuals.
+
+        X is this party's training features, and a is passed as ``residuals``.
+        """
         self._weights = (self._train @ residuals.T).T
 
     def test_scores(self) -> np.ndarray:
@@ -121,6 +128,9 @@ def _gather_gradient(
     """Send the residuals to every party, and return the penalised loss's gradient in the weights.
 
     Like ``weights``, the result is a sum of residuals stacked on the partial scores that it gives.
+
+    A weight vector w = Xᵀa is thus held as the pair (a, Xw), so that no party reveals its own
+    weights. ``penalty`` is the strength of the L2 penalty.
     """
     gradient = penalty * weights
     gradient[_RESIDUALS] += residuals
@@ -130,7 +140,11 @@ def _gather_gradient(
 
 
 def _inner(one: np.ndarray, other: np.ndarray) -> float:
-    """Return the inner product of two weight vectors that are held as residuals and scores."""
+    """Return the inner product of two weight vectors that are held as residuals and scores.
+
+    For the features X, a vector w = Xᵀa is held as a stack of the residuals a and the scores Xw.
+    The inner product is then one's residuals times the other's scores.
+    """
     return np.vdot(one[_RESIDUALS], other[_SCORES])
 
 

@@ -68,6 +68,8 @@ def split(labels: np.ndarray, test_size: float, seed: int, repeat: int) -> list[
     """Return the row numbers of a random training set and test set, stratified by label.
 
     About ``test_size`` of each class is tested on. A class with two or more rows is on both sides.
+
+    ``seed`` and ``repeat``, which is the number of the split, decide the random draw.
     """
     order = generator("vertical split", seed, repeat).permutation(len(labels))
     is_test = np.zeros(len(labels), dtype=bool)

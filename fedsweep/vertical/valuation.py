@@ -113,6 +113,10 @@ def _add_joint_claimants(
     """Train each set of parties that are copies together, unless ``trials`` has done so already.
 
     Return all coalitions' bit masks and their scores (splits, coalitions), with everybody's last.
+
+    ``copies`` maps each party to those whose columns give nearly the same predictions. Such parties
+    are paid as one, so the ``metric`` of their coalition is needed. ``trials`` holds the scores so
+    far.
     """
     masks = trials.coalitions
     scores = trials.scores[metric]
@@ -124,7 +128,10 @@ def _add_joint_claimants(
 
 
 def _data_facts(data: VerticalData, copies: Mapping[str, list[str]]) -> dict[str, Any]:
-    """Return what a statement records about the label, the rows and each party's columns."""
+    """Return a dict on the label, the rows and each party's columns, to save with a payout.
+
+    ``copies`` maps each party to those whose columns give nearly the same predictions.
+    """
     labels = data.labels
     dropped = data.log.dropped
     return {
@@ -159,7 +166,11 @@ class _Claims:
     """
 
     def __init__(self, evidence: Evidence) -> None:
-        """Read the claims from the evidence, by the rules in force when it was measured."""
+        """Compute each party's gain, and each group's, from the test scores in ``evidence``.
+
+        A group is parties that are copies of each other. The payout rules are those that were in
+        force when the scores were measured: under the first ones, every party stands by itself.
+        """
         facts = evidence.facts
         (game,) = evidence.games[""]
         self.utilities = game.worths(facts["metric"])
@@ -182,7 +193,11 @@ class _Claims:
         self._fractions = weights / np.bincount(self._claimant_of, weights)[self._claimant_of]
 
     def split_among_parties(self, figures: np.ndarray) -> np.ndarray:
-        """Divide each claimant's figures among its parties: (claimants, ...) to (parties, ...)."""
+        """Divide each claimant's figures among its parties: (claimants, ...) to (parties, ...).
+
+        A claimant is a party, or several copies that are paid as one. Those divide its figures in
+        proportion to the gain that each gives alone.
+        """
         return (figures[self._claimant_of].T * self._fractions).T
 
 
@@ -190,6 +205,9 @@ def solve(evidence: Evidence) -> Valuation:
     """Return each party's award: its part of the joint gain, under the chosen bankruptcy rule.
 
     Nobody is paid unless the 95% interval of the joint gain lies above zero.
+
+    ``evidence`` holds the coalitions' test scores. A bankruptcy rule, such as the Talmud rule,
+    divides the joint gain according to the gain that each party gives alone.
     """
     facts = evidence.facts
     (game,) = evidence.games[""]
@@ -223,7 +241,12 @@ def solve(evidence: Evidence) -> Valuation:
 
 
 def _overall_figures(game: Game, metric: str, gains: Gains, paid: Division) -> dict[str, Any]:
-    """Return a statement's figures on the whole federation, such as its scores and the estate."""
+    """Return a payout report's figures on the whole federation, as a dict for JSON.
+
+    They include the numbers of splits and trainings, the mean ``metric`` of the active party alone
+    and with everyone, and the estate (the joint gain) with its interval. ``game`` holds the
+    coalitions' scores, and ``paid`` is the division of the estate.
+    """
     scores = game.scores[metric]
     return {
         "repeats": game.rounds,
@@ -244,6 +267,10 @@ def _party_figures(
 
     ``paid``, ``shapley`` and ``award_intervals`` are by claimant. With ``retrain``, every coalition
     was trained, so the Shapley value of the real scores is given too.
+
+    The statement is the report of who is paid what. A claimant is a party, or several copies that
+    are paid as one. ``claims`` has the gain that each gives alone, and ``paid`` and ``shapley``
+    divide the joint gain by the chosen rule and by the Shapley value.
     """
     by_party = claims.split_among_parties
     singly = claims.of_parties
@@ -263,7 +290,11 @@ def _party_figures(
 
 
 def _copy_notes(names: list[str], claimants: list[int]) -> Iterator[str]:
-    """Yield a note for each claimant whose bit mask holds several parties, which are copies."""
+    """Yield a note for each group of parties that are paid as one because they are copies.
+
+    ``claimants`` has a bit mask over the parties' ``names`` for each group. A group of one gets no
+    note.
+    """
     for mask in claimants:
         if mask.bit_count() > 1:
             members = " and ".join(repr(name) for bit, name in enumerate(names) if mask >> bit & 1)
@@ -281,7 +312,10 @@ def _widen_to_include(intervals: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 def _explain(facts: Mapping[str, Any]) -> Explanation:
-    """Return a statement's text and table columns, which say how the shares came about."""
+    """Return the text and table columns with which a payout report explains the parties' shares.
+
+    ``facts`` is the dict of measured results and settings.
+    """
     return Explanation(
         subject=facts["label"],
         summary=_summary_lines(facts),
@@ -295,7 +329,10 @@ def _explain(facts: Mapping[str, Any]) -> Explanation:
 
 
 def _summary_lines(facts: Mapping[str, Any]) -> list[str]:
-    """Return a line each on the label, the test scores and the estate."""
+    """Return a line each on the label, the test scores and the joint gain, for a payout report.
+
+    ``facts`` is the dict of measured results and settings.
+    """
     label = f"Label: {facts['label']}, in {counted(facts['rows'], 'row')}."
     if facts["positive"]:
         label += (
@@ -334,7 +371,11 @@ def _reason_paragraphs(facts: Mapping[str, Any]) -> list[str]:
 
 
 def _convention_lines(facts: Mapping[str, Any]) -> list[str]:
-    """Return lines on each party's columns, and on the metric, rule, splits and model."""
+    """Return a payout report's lines on each party's columns, and on how the parties were valued.
+
+    The latter name the metric, the rule that divides the gain, the train/test splits and the model.
+    ``facts`` is the dict of measured results and settings.
+    """
     metric = facts["metric"]
     rule = facts["rule"]
     sign = "minus " if facts["lower_is_better"] else ""

@@ -87,7 +87,12 @@ def _settings_by_size(dataset: Dataset) -> tuple[Training, int, int]:
 
 
 def _choose_rounds(trials: list["_TrialRun"], min_rounds: int) -> tuple[int, float]:
-    """Train until the validation loss stops falling. Return enough rounds, and the fall by then."""
+    """Train trial federations until their mean validation loss stops falling, to choose a length.
+
+    Return the number of rounds that achieves nearly all of the best improvement, but at least
+    ``min_rounds``. Also return the improvement at that round: how far the loss lies below that of a
+    model that ignores the features.
+    """
     improvements = [0.0]  # The mean over the trial runs, after each number of rounds.
     for number in range(1, _MAX_ROUNDS + 1):
         if number > max(min_rounds, int(np.argmax(improvements)) + _PATIENCE):
@@ -102,6 +107,8 @@ def time_replicate(sites: Sites, recipe: Recipe, coalitions: int) -> float:
     """Estimate the seconds that one core needs to train a federation for each coalition.
 
     At most ``coalitions`` are trained. The estimate comes from timing one round of the first few.
+
+    ``sites`` holds the clients' data, and ``recipe`` the model and training settings.
     """
     engine, spec = _prepare_run(
         sites.dataset(0), 0, recipe.training, recipe.local_epochs, recipe.rounds
@@ -122,7 +129,11 @@ def time_replicate(sites: Sites, recipe: Recipe, coalitions: int) -> float:
 def _prepare_run(
     dataset: Dataset, seed: int, training: Training, epochs: int, rounds: int
 ) -> tuple[Engine, RunSpec]:
-    """Return an engine on this machine's CPU, and a FedAvg run of all clients that values none."""
+    """Return a training engine on this machine's CPU, and the settings of a FedAvg run for it.
+
+    The run trains all of the dataset's clients for ``rounds`` rounds of ``epochs`` local epochs. It
+    scores only the loss, and computes no client's value.
+    """
     cpu = Hardware(torch.device("cpu"))
     spec = RunSpec(
         dataset="pilot",
@@ -150,6 +161,9 @@ class _TrialRun:
         self.base_rate_loss = float(dataset.scores(None, ("loss",), None)[0, 0])
 
     def train_round(self) -> float:
-        """Train one more round, and return how far the loss lies below that of the base rate."""
+        """Train one more round, and return how far the validation loss lies below a baseline's.
+
+        The baseline ignores the features, and predicts from the labels' base rate alone.
+        """
         (self.federation,) = self.engine.advance([self.federation])
         return self.base_rate_loss - float(self.federation.scores[0])

@@ -51,6 +51,9 @@ def value_partners(
     Replicates are added until run-to-run variation moves no share by more than ``options.within``.
     ``dataset`` names the partners' files, ``record`` stores the runs, and ``address`` is a Ray
     cluster to join. MLflow is left for ``fedsweep ui`` to fill.
+
+    A replicate repeats all the training with another seed. The statement is the report of who is
+    paid what.
     """
     dataset = dataset | {"within": not options.pooled}
     sources = DatasetSources(Path.cwd(), implies_regression(options.metric), as_flag)
@@ -99,6 +102,9 @@ def _replicate_until_steady(
 
     Return the last statement, its number of replicates, and the largest noise in any share, as the
     half-width of a 95% confidence interval. That noise is 0 if nobody is paid.
+
+    A replicate repeats the valuation with another seed. ``run_replicates(n)`` returns the
+    statement, or payout report, from n of them. ``bars`` shows the progress.
     """
     count = min(_FIRST_REPLICATES, limit)
     enough_to_find_a_gain = min(_REPLICATES_TO_FIND_A_GAIN, limit)
@@ -123,14 +129,17 @@ def _replicate_until_steady(
 
 
 def _check_for_failures(record: Record) -> None:
-    """Raise an ``OSError`` with the cause of the first failed run, if there is one."""
+    """Raise an ``OSError`` with the cause of the first failed run in a sweep's folder, if any."""
     errors = record.scan().runs["error"].drop_nulls()
     if len(errors):
         raise OSError(f"a replicate failed: {errors[0].splitlines()[0]}")
 
 
 def _default_metric(sites: Sites) -> str:
-    """Return the metric to pay on when the user has named none."""
+    """Return the metric to pay on if the user names none, given the clients' data in ``sites``.
+
+    It is "r2" for regression, "auc" for two classes, and otherwise "balanced_accuracy".
+    """
     if sites.regression:
         return "r2"
     return "auc" if len(sites.classes) == 2 else "balanced_accuracy"
@@ -139,7 +148,11 @@ def _default_metric(sites: Sites) -> str:
 def _sweep_config(
     dataset: dict[str, Any], sites: Sites, recipe: Recipe, metric: str
 ) -> dict[str, Any]:
-    """Return the config of a sweep that retrains the partners' coalitions, without its seeds."""
+    """Return the config of a sweep that retrains the partners' coalitions, without its seeds.
+
+    ``dataset`` is the config's entry that names the partners' files, and ``sites`` holds their
+    data. ``recipe`` has the model and training settings, and ``metric`` is the one to pay on.
+    """
     training = {
         key: getattr(recipe.training, key) for key in ("model", "lr", "batch_size", "weight_decay")
     }
@@ -186,7 +199,11 @@ def _describe_training(config: dict[str, Any], sites: Sites, recipe: Recipe) -> 
 
 
 def _describe_duration(config: dict[str, Any], sites: Sites, recipe: Recipe, limit: int) -> str:
-    """Time some training, and return a note on how long up to ``limit`` replicates will take."""
+    """Time some training, and return a note on how long up to ``limit`` replicates will take.
+
+    A replicate trains the partners' coalitions with one seed. ``config`` is the sweep's config,
+    ``sites`` holds the partners' data, and ``recipe`` has the training settings.
+    """
     cores = os.cpu_count() or 1
     seconds = time_replicate(sites, recipe, config["valuation"]["budget"]) / cores
     first = min(_FIRST_REPLICATES, limit)
@@ -201,7 +218,12 @@ def _describe_duration(config: dict[str, Any], sites: Sites, recipe: Recipe, lim
 
 
 def _affordable_replicates(config: dict[str, Any], sites: Sites, recipe: Recipe) -> int:
-    """Return how many replicates the default limit on work allows."""
+    """Return with how many seeds the coalitions can be retrained, within the default work limit.
+
+    Work is the number of examples trained on, times the model's number of weights. It follows from
+    the number of coalitions in ``config``, the partners' rows in ``sites``, and the training
+    settings in ``recipe``. The result is kept between a fixed minimum and maximum.
+    """
     coalitions = min(2 ** len(sites.clients), config["valuation"]["budget"])
     examples = coalitions / 2 * int(sites.rows.sum()) * recipe.rounds * recipe.local_epochs
     affordable = _DEFAULT_WORK / examples / recipe.weights
@@ -209,7 +231,12 @@ def _affordable_replicates(config: dict[str, Any], sites: Sites, recipe: Recipe)
 
 
 def _note_steadiness(statement: Statement, count: int, noise: float, within: float) -> None:
-    """Say in the statement whether the shares' ``noise`` came down to the target ``within``."""
+    """Record in a payout report whether run-to-run variation came down to the target ``within``.
+
+    ``noise`` is the largest 95% half-width of any partner's share after ``count`` seeds. The
+    ``statement`` is changed in place. If the target was missed, it gets a warning that says how
+    many seeds may reach it.
+    """
     statement.update(replicates=len(statement["runs"]), settled=noise <= within)
     outcome = f"After {counted(count, 'replicate')}, luck moves no share by more than ±{noise:.2%}"
     if statement["settled"]:

@@ -63,7 +63,10 @@ class Release(Section):
 
     @property
     def rho(self) -> float:
-        """The privacy that this release spends, in zCDP."""
+        """The privacy cost ρ of these noisy sums, in zero-concentrated differential privacy.
+
+        It is (sensitivity / the noise's standard deviation)² / 2, and adds up over noisy vectors.
+        """
         return (self.bound / self.noise) ** 2 / 2
 
 
@@ -75,25 +78,25 @@ class Calibration:
     releases: Mapping[str, Release]
 
     def values(self, release: str) -> np.ndarray:
-        """Return a release's noisy sums."""
+        """Return the vector of noisy sums that has the name ``release``, such as "counts"."""
         return np.array(self.releases[release].values)
 
     @cached_property
     def features(self) -> int:
-        """The number of features."""
+        """The number of numeric features into which the partners' agreed columns are encoded."""
         return len(feature_ranges(self.dictionary))
 
     @cached_property
     def people(self) -> float:
-        """The noisy number of people, and at least two."""
+        """The partner's number of people, estimated from its noisy counts, and at least two."""
         return max(2.0, float(self.values("counts").sum()))
 
     @cached_property
     def widening(self) -> float:
-        """The factor on all clipping bounds.
+        """The factor, from 0.7 to 4, on the bounds to which each person's data are clipped.
 
-        Wider bounds distort the sums less, and need more noise. A partner with many people can
-        bear that noise, so the factor grows slowly with their number.
+        Wider bounds distort the sums less, and need more privacy noise. A partner with many people
+        can bear that noise, so the factor grows slowly with their number.
         """
         fraction = BUDGET_FRACTIONS[self.dictionary.outcome.kind]["counts"]
         rho = self.releases["counts"].rho / fraction
@@ -104,7 +107,7 @@ class Calibration:
 
     @cached_property
     def radius(self) -> float:
-        """The length to which a row's features are shortened, if they are longer."""
+        """The Euclidean norm to which a row's feature vector is clipped before it is summed."""
         return self.widening * float(np.sqrt(typical_squared_norm(self.dictionary) + 2))
 
     @cached_property
@@ -114,7 +117,11 @@ class Calibration:
 
     @cached_property
     def feature_means(self) -> np.ndarray:
-        """The features' means, shrunk toward the dictionary's centres as far as noise explains."""
+        """The features' means, estimated from their noisy sums and shrunk toward zero.
+
+        Zero stands for a column's agreed typical value. The more of the sums the privacy noise
+        could explain, the more they are shrunk. The vector's norm is then clipped as a row's is.
+        """
         sums = self.values("feature_sums")
         from_noise = len(sums) * self.releases["feature_sums"].noise ** 2
         kept = 1 - from_noise / max(sums @ sums, from_noise)
@@ -122,7 +129,12 @@ class Calibration:
 
     @cached_property
     def outcome_means(self) -> np.ndarray:
-        """The mean of each output: the rate of cases or events, of each class, or the number."""
+        """The mean of the label, estimated from the partner's noisy sums.
+
+        For a multi-class label, the array has each class's proportion. Otherwise it has one entry:
+        the mean of a standardised numeric label, or the fraction of people who are positive or had
+        the event.
+        """
         counts, kind = self.values("counts"), self.dictionary.outcome.kind
         if kind == "amounts":
             limit = self.outcome_limit
@@ -136,12 +148,18 @@ class Calibration:
 
     @cached_property
     def interval_edges(self) -> np.ndarray:
-        """The times at which the intervals of follow-up meet, from zero to the end of the last."""
+        """Zero, and then the agreed time at which each interval of a survival analysis ends.
+
+        If the label is not a time to an event, the array holds only the zero.
+        """
         return np.array([0.0, *(self.dictionary.outcome.intervals or ())])
 
     @cached_property
     def cumulative_hazards(self) -> np.ndarray:
-        """The cumulative hazard at each of the ``interval_edges``."""
+        """The cumulative hazard at time zero and at the end of each agreed time interval.
+
+        An interval's hazard is its noisy number of events over its noisy number of people at risk.
+        """
         events = self.values("counts")[1:].clip(min=0)
         # Whoever is counted at an edge was at risk throughout all the intervals before it.
         at_risk = self.values("follow_up")[::-1].cumsum()[::-1]
@@ -149,7 +167,11 @@ class Calibration:
         return np.r_[0, np.cumsum(hazards + 1e-9)]
 
     def bound(self, release: str) -> float:
-        """Return the length to which one person's contribution to a release is clipped."""
+        """Return the L2 norm to which one person's contribution to a vector of sums is clipped.
+
+        ``release`` names the vector, such as "counts" or "gram". The result is its sensitivity, to
+        which its privacy noise is scaled.
+        """
         if release in ("counts", "follow_up"):
             return 1.0
         if release == "outcome_sum":
@@ -163,7 +185,7 @@ class Calibration:
         return self.radius**2 * self._gram_weight()
 
     def size(self, release: str) -> int:
-        """Return the number of entries in a release."""
+        """Return the length of the vector of noisy sums named ``release``, such as "gram"."""
         outcome, intervals = self.dictionary.outcome, len(self.interval_edges) - 1
         counts = {"two classes": 2, "time": 1 + intervals}.get(outcome.kind, outcome.outputs)
         sizes = {
@@ -178,7 +200,10 @@ class Calibration:
         return sizes[release]
 
     def _residual_size(self) -> float:
-        """Return the size of label residual that the moment's bound allows for."""
+        """Return the size of centred label that the clipping bound on Xᵀy allows for.
+
+        One person's contribution to Xᵀy is clipped to this times the bound on the features' norm.
+        """
         kind = self.dictionary.outcome.kind
         if kind == "amounts":
             return _NUMERIC_RESIDUAL * self._label_widening()
@@ -190,14 +215,23 @@ class Calibration:
         return float(np.linalg.norm(np.eye(len(means)) - means, axis=1).max())
 
     def _gram_weight(self) -> float:
-        """Return the row weight that the Gram matrix's bound allows for."""
+        """Return the row weight that the clipping bound on the Gram matrix XᵀX allows for.
+
+        It is 1 unless the label is a time to an event, where rows are weighted by their cumulative
+        hazard. It is then the last cumulative hazard, kept within limits.
+        """
         if self.dictionary.outcome.kind == "time":
             most = _HAZARD_WEIGHT * self._label_widening()
             return float(np.clip(self.cumulative_hazards[-1], 1e-3, most))
         return 1.0
 
     def _label_widening(self) -> float:
-        """Return the label's own factor in the bound of a product, whose features widen as well."""
+        """Return the factor by which the label's part of a clipping bound grows for large partners.
+
+        It is the square root of ``widening``, the factor on the features' bound, and at least 1.
+        The label gets only the root because it is multiplied by features, whose bound grows as
+        well.
+        """
         return float(np.sqrt(max(1.0, self.widening)))
 
 

@@ -24,7 +24,11 @@ UNLISTED = -1
 
 
 def read_levels(table: Table, name: str, levels: Sequence[str]) -> np.ndarray:
-    """Return each cell's position among ``levels``: ``len(levels)`` if missing, or ``UNLISTED``."""
+    """Return the index of each cell of the column ``name`` among the categories ``levels``.
+
+    A missing cell gets ``len(levels)``, and a value that is not listed gets ``UNLISTED``, which is
+    −1.
+    """
     text = table.text(name)
     values = text.drop_nulls().unique().to_list()
     positions = level_positions(values, levels, table.markers(name), table.format)
@@ -35,10 +39,12 @@ def read_levels(table: Table, name: str, levels: Sequence[str]) -> np.ndarray:
 def level_positions(
     values: Sequence[str], levels: Sequence[str], markers: Sequence[str], format: TableFormat
 ) -> list[int]:
-    """Return the position among ``levels`` of each value, as ``read_levels`` does for cells.
+    """Return the index of each value among the categories ``levels``.
 
-    Case, accents and spacing do not matter. If the levels are a yes and a no, any usual word for
-    those will do, such as true or 1. ``markers`` are further codes for a missing value.
+    A missing value gets ``len(levels)``, and one that is not listed gets −1. ``markers`` are
+    further codes for a missing value. Unless ``format.keep_spelling`` is set, case, accents and
+    spacing do not matter, and if the levels are a yes and a no, any usual word for those will do,
+    such as true or 1.
     """
     keys = spelling_keys(levels, format.keep_spelling)
     by_key = dict.fromkeys(spelling_keys(cells.MISSING, False), len(levels))
@@ -62,7 +68,8 @@ def level_positions(
 def read_numbers(table: Table, name: str, entry: ColumnDescription | None) -> np.ndarray:
     """Return a column's numbers, with NaN for a cell that is missing or cannot be read by itself.
 
-    Dates become days since 1970. ``entry`` is None for a column of times to an event.
+    Dates become days since 1970. ``entry`` has the column's agreed range and typical value, which
+    settle an ambiguous decimal mark or century. It is None for a column of times to an event.
     """
     if table.raw[name].dtype.is_numeric():
         numbers = table.raw[name].cast(pl.Float64)
@@ -75,7 +82,12 @@ def read_numbers(table: Table, name: str, entry: ColumnDescription | None) -> np
 def parse_numbers(
     text: pl.Series, entry: ColumnDescription | None, format: TableFormat
 ) -> pl.Series:
-    """Return the number that each text stands for, or null."""
+    """Parse each text by itself as a number, a date or a time of day, or else return null for it.
+
+    Dates become days since 1970. ``format`` has any decimal mark and order of dates that the user
+    named. ``entry``, if given, has the column's agreed range and typical value, which settle an
+    ambiguous decimal mark or century.
+    """
     low, high = entry.range if entry and entry.range else (0.0, np.inf)
     # Nearly every cell is a plain number within the range, and needs none of the slow parsing.
     plain = text.cast(pl.Float64, strict=False)
@@ -95,8 +107,9 @@ def parse_numbers(
 def _written_numbers(values: pl.Series, format: TableFormat, low: float, high: float) -> np.ndarray:
     """Parse numbers that have thousands marks, a decimal comma, a unit or a detection limit.
 
-    A value such as 1.234 fits both decimal marks. Unless the partner has named one, it is read with
-    a point, or with a comma if only that puts it within the dictionary's range.
+    A value such as 1.234 fits both decimal marks. Unless ``format`` names one, it is read with a
+    point, or with a comma if only that puts it within the column's agreed range, ``low`` to
+    ``high``. A value that cannot be parsed is NaN.
     """
     bare, factors = values, np.ones(len(values))
     if format.detection_limits:
@@ -115,7 +128,11 @@ def _written_numbers(values: pl.Series, format: TableFormat, low: float, high: f
 
 
 def _dates(values: pl.Series, format: TableFormat, near_year: float) -> np.ndarray:
-    """Parse dates. Unless the partner has named an order, one that two orders fit is NaN."""
+    """Parse dates as days since 1970, with NaN for a value that cannot be read.
+
+    Unless ``format`` names the order of day, month and year, an ambiguous date such as 03/04/2026
+    is NaN too. A year of two digits is put in the century that brings it near ``near_year``.
+    """
     readings = dates.date_readings(dates.with_days(values), float(np.clip(near_year, 1000, 3000)))
     if format.date_order:
         return readings[format.date_order]
@@ -125,10 +142,11 @@ def _dates(values: pl.Series, format: TableFormat, near_year: float) -> np.ndarr
 
 
 def decode_value_labels(table: Table, name: str, entry: ColumnDescription | None) -> pl.Series:
-    """Return a column of a Stata, SPSS or SAS file, with labels where the dictionary expects them.
+    """Return a Stata, SPSS or SAS column as text, with codes replaced by their value labels.
 
-    A code stands for its label if that is a listed level, or a number in a column of numbers.
-    Otherwise it is missing if its label says unknown, and else it stays as it is.
+    ``entry`` is the partners' agreed description of the column ``name``. A code is replaced if its
+    label is one of the categories listed there, or is a number in a column of numbers. Otherwise it
+    becomes null if its label says unknown, and else it stays as it is.
     """
     column, labels = table.raw[name], table.value_labels[name]
     codes = [code for code in column.drop_nulls().unique() if code in labels]

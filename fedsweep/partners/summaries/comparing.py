@@ -13,10 +13,14 @@ from fedsweep.tables.options import Option, as_flag
 
 
 def compare(summaries: Sequence[Summary], sums: Mapping[str, Sums], log: Log) -> None:
-    """Stop at a partner with another unit or with reversed labels. ``sums`` has each one's by name.
+    """Raise an error if a partner seems to use another unit or to have reversed its labels.
 
-    Private summaries hold no medians. Their units were compared with the dictionary's by each
-    partner, before it spent any privacy.
+    ``summaries`` are the files of sums that partners send in place of their rows, and ``sums`` has
+    each partner's means and sums of products by name. Findings go to ``log``. A column that the
+    user has confirmed with ``--keep-columns`` is only noted.
+
+    Units are compared by medians, which only exact summaries hold. A partner that sends noisy sums
+    has compared its units with the agreed column definitions itself, before it spent any privacy.
     """
     dictionary = summaries[0].dictionary
 
@@ -38,7 +42,11 @@ def compare(summaries: Sequence[Summary], sums: Mapping[str, Sums], log: Log) ->
 
 
 def _with_reversed_labels(sums: Mapping[str, Sums], outputs: int) -> str | None:
-    """Return a partner whose labels run against the others' by more than chance and noise would."""
+    """Return a partner whose labels run against the others' by more than chance and noise would.
+
+    ``sums`` has each partner's sums of products by name, in which the last ``outputs`` columns
+    encode the label. The result is the partner's name, or None if there is no such partner.
+    """
 
     def lengths(partner: str, direction: np.ndarray) -> float:
         own = sums[partner]

@@ -38,7 +38,12 @@ _FEWEST_FAR = 2.5
 def read_rows(
     path: Path, dictionary: Dictionary, options: SummaryReading, log: Log
 ) -> tuple[Rows, list[str]]:
-    """Return the rows of a table that have an outcome, and the columns that identified people."""
+    """Read and check a partner's table. Return its labelled rows, and its id columns' names.
+
+    The table is read as ``dictionary``, the partners' agreed column definitions, describes it. The
+    id columns are those that identified people. Notes go to ``log``, and a failed data check raises
+    an error.
+    """
     outcome = dictionary.outcome
     table = _open(path, dictionary, options, log)
     id_columns = _id_columns(table, dictionary, options)
@@ -56,7 +61,12 @@ def read_rows(
 
 
 def _open(path: Path, dictionary: Dictionary, options: SummaryReading, log: Log) -> Table:
-    """Open the table, with the dictionary's names for its columns and codes for unknown."""
+    """Open a partner's table, and rename its columns to the spellings that were agreed.
+
+    ``dictionary`` has the partners' agreed columns and their codes for unknown, which are added to
+    those in ``options``. A table that lacks one of the columns is refused. The value labels of a
+    Stata, SPSS or SAS file are decoded.
+    """
     outcome = dictionary.outcome
     entries: dict[str, ColumnDescription | None] = {**dictionary.columns, outcome.column: outcome}
     codes = [f"{name}={code}" for name, own in entries.items() if own for code in own.missing]
@@ -92,7 +102,12 @@ def _open(path: Path, dictionary: Dictionary, options: SummaryReading, log: Log)
 
 
 def _id_columns(table: Table, dictionary: Dictionary, options: SummaryReading) -> list[str]:
-    """Return the columns that identify a person: the partner's own choice, or the dictionary's."""
+    """Return the names of the table's columns that identify a person.
+
+    They are the partner's own choice in ``options.group``, or else those in ``dictionary``, the
+    agreed column definitions. A table that lacks them is refused. The list is empty if each row is
+    a different person.
+    """
     if options.group:
         return table.select(options.group)
     if lacking := [name for name in dictionary.person_columns if name not in table.raw.columns]:
@@ -105,7 +120,12 @@ def _id_columns(table: Table, dictionary: Dictionary, options: SummaryReading) -
 
 
 def _rows_with_an_outcome(table: Table, dictionary: Dictionary, id_columns: Sequence[str]) -> Table:
-    """Drop the rows whose outcome, or time to the event, is missing or not listed."""
+    """Return the table without the rows whose label, or time to the event, is missing.
+
+    Rows are also dropped if their class is not listed in ``dictionary``, the partners' agreed
+    column definitions. If many people have such a class, an error is raised instead. ``id_columns``
+    identify the people.
+    """
     outcome = dictionary.outcome
     _refuse_left_out_people(table, dictionary)
     if outcome.levels:
@@ -127,9 +147,11 @@ def _rows_with_an_outcome(table: Table, dictionary: Dictionary, id_columns: Sequ
 
 
 def _refuse_left_out_people(table: Table, dictionary: Dictionary) -> None:
-    """Stop if a line that was taken for a title, units or a total has an outcome.
+    """Raise an error if a line that was skipped as a title, units or a total has a valid label.
 
-    The other rows decide what such a line is taken for. That must not decide whether it is summed.
+    ``dictionary``, the partners' agreed column definitions, says which labels are valid. The other
+    rows decide what such a line is taken for. For differential privacy, they must not decide
+    whether it is summed.
     """
     outcome, place = dictionary.outcome, table.raw.columns.index(dictionary.outcome.column)
     for line, row in table.left_out:
@@ -148,7 +170,12 @@ def _refuse_left_out_people(table: Table, dictionary: Dictionary) -> None:
 
 
 def _column(table: Table, name: str, entry: ColumnDescription, persons: np.ndarray) -> np.ndarray:
-    """Return a column as ``Rows.cells`` has it: levels by position, or numbers within the range."""
+    """Parse and check the column ``name``, and return its clipped numbers or category indices.
+
+    ``entry`` has the column's agreed range or categories. Numbers are clipped to the range, and are
+    NaN if missing. A missing or unlisted category gets the index after the last. If many people's
+    values do not fit, an error is raised; ``persons`` has each row's person as a number.
+    """
     if entry.range:
         values = _numbers(table, name, entry)
         check_unlisted_codes(table, Column(name, values))
@@ -166,7 +193,13 @@ def _column(table: Table, name: str, entry: ColumnDescription, persons: np.ndarr
 def _refuse_common_unlisted(
     table: Table, name: str, levels: Sequence[str], positions: np.ndarray, persons: np.ndarray
 ) -> None:
-    """Stop at values that the dictionary does not list, if they are too common to be slips."""
+    """Raise an error if a column's values outside the agreed categories are too common for slips.
+
+    That is so if ten people share one such value, or over half of the people have any. A column in
+    which both 0 and -1 were read as "no" is refused too. ``positions`` has each cell's index among
+    the categories ``levels``, or −1 if it is not listed, and ``persons`` has each row's person as a
+    number.
+    """
     text, unlisted = table.text(name), positions == UNLISTED
     found = people_by_value(text.filter(unlisted), persons[unlisted])
     if len(found) and (
@@ -190,7 +223,12 @@ def _refuse_common_unlisted(
 
 
 def _numbers(table: Table, name: str, entry: ColumnDescription | None) -> np.ndarray:
-    """Return a column's numbers. Stop if its other cells suggest another reading of any."""
+    """Return the column ``name`` as floats, with each cell parsed by itself and NaN if missing.
+
+    Raise an error if the column holds text, is in another unit than was agreed, or has a cell that
+    would be read differently in the light of the others. ``entry`` has the column's agreed unit and
+    range, and is None for times to an event.
+    """
     inferred, kind = table.typed(name)
     values = cell_values.read_numbers(table, name, entry)
     if kind == "categories":
@@ -224,7 +262,11 @@ def _numbers(table: Table, name: str, entry: ColumnDescription | None) -> np.nda
 def _check_range(
     table: Table, name: str, values: np.ndarray, ends: tuple[float, float], persons: np.ndarray
 ) -> None:
-    """Note values beyond the dictionary's range, and stop if many people have such values."""
+    """Log a column's values outside its agreed range, or raise an error if many people have them.
+
+    ``ends`` is the range as (lowest, highest). ``persons`` has each row's person as a number, so
+    that each person counts once.
+    """
     low, high = ends
     excess = abs(values - values.clip(low, high))
     if not (count := int((beyond := excess > 0).sum())):
@@ -242,6 +284,7 @@ def _check_range(
 
 
 def _times(table: Table, name: str) -> np.ndarray:
+    """Return the column ``name`` as times to an event, and refuse negative ones."""
     times = _numbers(table, name, None)
     if (times < 0).any():
         raise table.error(f"the time {name!r} must hold durations, and it has negative numbers")

@@ -10,9 +10,11 @@ from fedsweep.partners.summaries.releases import unpack_symmetric
 
 
 def estimated_sums(partners: Sequence[Calibration]) -> list[Sums]:
-    """Return each partner's sums as its releases give them, with the variances of their noise.
+    """Estimate each partner's means and sums of products from the noisy sums that it sent.
 
-    The Gram matrices are estimated together, so each partner's depends a little on the others'.
+    Each of the ``partners`` holds one partner's differentially private sums. The results are in the
+    same order, and include the variances of the noise. The Gram matrices are estimated together, so
+    each partner's depends a little on the others'.
     """
     grams = denoised_grams(
         np.array([unpack_symmetric(each.values("gram"), each.features) for each in partners]),
@@ -23,7 +25,10 @@ def estimated_sums(partners: Sequence[Calibration]) -> list[Sums]:
 
 
 def noise_variances(partner: Calibration) -> NoiseVariances:
-    """Return how much noise a partner's sums hold."""
+    """Return the variance of the privacy noise in one entry of each of a partner's sums.
+
+    The sums are Xᵀy, XᵀX (off its diagonal), the features' totals and the label's total.
+    """
     releases = partner.releases
     outcome_noise = releases["outcome_sum" if "outcome_sum" in releases else "counts"].noise
     return NoiseVariances(
@@ -35,6 +40,11 @@ def noise_variances(partner: Calibration) -> NoiseVariances:
 
 
 def _sums(partner: Calibration, gram: np.ndarray) -> Sums:
+    """Assemble a partner's estimated counts, means and sums of products from its noisy sums.
+
+    ``gram`` is its XᵀX after denoising, (features, features), which is used in place of the noisy
+    one.
+    """
     moment = partner.values("moment").reshape(partner.features, -1)
     return Sums(
         rows=round(partner.people),
@@ -48,14 +58,22 @@ def _sums(partner: Calibration, gram: np.ndarray) -> Sums:
 
 
 def noisy_cases(partner: Calibration) -> int | None:
-    """Return the noisy number of people who are cases or had the event, if the label has those."""
+    """Return a partner's noisy number of people with a positive label, or who had the event.
+
+    It comes from the differentially private counts, and is kept between zero and the number of
+    people. The result is None if the label has no positive class, as with a numeric or multi-class
+    label.
+    """
     if not partner.dictionary.outcome.positive:
         return None
     return round(float(np.clip(partner.values("counts")[1:].sum(), 0, partner.people)))
 
 
 def _outcome_squares(partner: Calibration) -> np.ndarray:
-    """Return each output's sum of squared distances from its mean."""
+    """Estimate the label's sum of squared distances from its mean, from a partner's noisy sums.
+
+    The result has an entry for each class of a multi-class label, and otherwise one entry.
+    """
     kind = partner.dictionary.outcome.kind
     if kind == "amounts":
         return partner.values("outcome_squares").clip(partner.releases["outcome_squares"].noise)
@@ -71,6 +89,8 @@ def denoised_grams(grams: np.ndarray, variances: np.ndarray, people: np.ndarray)
     matrix is shrunk toward its share of the pooled one, and the pooled one toward its diagonal.
     Eigenvalues of the pooled matrix that lie within the noise are raised, so that it is positive
     definite and no direction looks informative only because noise has cancelled its variance.
+
+    ``people`` has each partner's number of people, in proportion to which that raise is shared out.
     """
     features = grams.shape[1]
     traces = np.trace(grams, axis1=1, axis2=2).clip(min=1e-9)
@@ -97,5 +117,9 @@ def denoised_grams(grams: np.ndarray, variances: np.ndarray, people: np.ndarray)
 
 
 def _part_beyond_noise(squares: np.ndarray, from_noise: np.ndarray) -> np.ndarray:
-    """Return the part of a sum of squares that noise does not explain (James–Stein shrinkage)."""
+    """Return the part of a sum of squares that noise does not explain (James–Stein shrinkage).
+
+    The result is 1 − ``from_noise`` / ``squares`` and at least 0, where ``from_noise`` is the sum
+    of squares that noise alone is expected to give.
+    """
     return np.maximum(0, 1 - from_noise / np.maximum(squares, 1e-300))

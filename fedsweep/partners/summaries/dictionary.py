@@ -32,6 +32,7 @@ _TEXT_CONFIG = ConfigDict(coerce_numbers_to_str=True, str_max_length=MAX_BYTES)
 
 
 def _of_usable_size(number: float) -> float:
+    """Return a number unchanged, but refuse one that is not 0 or of a size from 1e-100 to 1e100."""
     if number and not 1e-100 <= abs(number) <= 1e100:
         raise InputError(f"{number:g} is too large or too small; numbers may have 100 digits")
     return number
@@ -55,6 +56,7 @@ class ColumnDescription(Section):
 
     @model_validator(mode="after")
     def _check_levels_or_numbers(self) -> Self:
+        """Require either distinct categories (``levels``), or a valid range, centre and scale."""
         numeric = [key is not None for key in (self.range, self.centre, self.scale)]
         if not (all(numeric) if self.levels is None else not any(numeric)):
             raise InputError("give either levels, or range, centre and scale")
@@ -71,7 +73,7 @@ class ColumnDescription(Section):
         return (values - (self.centre or 0.0)) / (self.scale or 1.0)
 
     def in_own_unit(self, standardised: np.ndarray) -> np.ndarray:
-        """Undo ``standardised``."""
+        """Convert standardised numbers back to the column's own unit: value × scale + centre."""
         return standardised * (self.scale or 1.0) + (self.centre or 0.0)
 
 
@@ -83,11 +85,15 @@ class Predictor(ColumnDescription):
 
     @property
     def can_vary(self) -> bool:
-        """Whether the column's values can differ, which those of a single level cannot."""
+        """Whether the column's values can differ: it is numeric, or has several categories."""
         return self.levels is None or len(self.levels) > 1
 
     def variable(self, name: str) -> Variable:
-        """Return the column as exact sums encode it. A missing category is the last level."""
+        """Return how this column, called ``name``, becomes features for sums without noise.
+
+        Categories are one-hot encoded, with a further last one for a missing value. A number is
+        standardised, and gets a flag that says whether it is missing.
+        """
         if self.levels:
             return Variable(name, levels=len(self.levels) + 1)
         return Variable(name, self.centre or 0.0, self.scale or 1.0, flagged=True)
@@ -104,6 +110,7 @@ class Outcome(ColumnDescription):
 
     @model_validator(mode="after")
     def _check_classes_and_time(self) -> Self:
+        """Refuse a label whose classes, positive classes, time column and intervals do not fit."""
         if self.positive is not None and not set() < set(self.positive) < set(self.levels or ()):
             raise InputError("positive must name some of the levels, and not all")
         if self.time and not self.positive:
@@ -121,18 +128,29 @@ class Outcome(ColumnDescription):
 
     @property
     def kind(self) -> Kind:
-        """The kind of label, as statements name it."""
+        """The kind of label: "two classes", "classes", "amounts" or "time".
+
+        "classes" means that each class is predicted separately, "amounts" is a numeric label, and
+        "time" is a time to an event.
+        """
         if self.positive:
             return "time" if self.time else "two classes"
         return "classes" if self.levels else "amounts"
 
     @property
     def outputs(self) -> int:
-        """The number of columns that ``labels`` returns."""
+        """The number of columns of the encoded label: one for each class, or else 1.
+
+        It is 1 for a numeric label, and for one with positive classes set against the rest.
+        """
         return len(self.levels) if self.levels and not self.positive else 1
 
     def labels(self, cells: np.ndarray) -> np.ndarray:
-        """Encode numbers, or the positions of levels, as a matrix of rows × outputs."""
+        """Encode a label column of numbers or class indices as a matrix of rows × outputs.
+
+        Numbers become one standardised column. If some classes are positive, the result is one
+        column of 0 and 1. Otherwise the classes are one-hot encoded.
+        """
         if not self.levels:
             return self.standardised(cells)[:, None]
         if self.positive:
@@ -141,7 +159,11 @@ class Outcome(ColumnDescription):
 
 
 def _privacy_or_none(given: Any) -> Any:
-    """Only the word none gives up the guarantee. A key that is left empty must not."""
+    """Return the ``privacy`` setting of a YAML file as it is, or None if it is the word "none".
+
+    Only that word gives up differential privacy. Anything else that is not a mapping or a
+    ``Privacy`` is refused, so that a key which is left empty cannot do so.
+    """
     if isinstance(given, str) and given.strip().lower() == "none":
         return None
     if not isinstance(given, dict | Privacy):
@@ -167,6 +189,7 @@ class Dictionary(Section):
 
     @model_validator(mode="after")
     def _check_names_and_size(self) -> Self:
+        """Refuse a column with two roles, such as label and id, and too many features in all."""
         roles = [(name, "among the columns") for name in self.columns]
         roles.append((self.outcome.column, "the outcome"))
         if self.outcome.time:
@@ -185,7 +208,7 @@ class Dictionary(Section):
 
     @property
     def names(self) -> Sequence[str]:
-        """The columns in the order of a summary's features, whatever their order in the file."""
+        """The predictor columns' names, sorted, which is the order of their encoded features."""
         return sorted(self.columns)
 
     @property
@@ -195,7 +218,11 @@ class Dictionary(Section):
 
     @cached_property
     def design(self) -> Design:
-        """The features of a summary of exact sums."""
+        """How the agreed columns are encoded as features when partners send sums without noise.
+
+        Numbers are standardised and get a flag for a missing value, and categories are one-hot
+        encoded. Any random non-linear features follow.
+        """
         return Design([self.columns[name].variable(name) for name in self.names], self.nonlinear)
 
     def as_json(self) -> dict[str, Any]:
@@ -207,11 +234,15 @@ class Dictionary(Section):
 
     @property
     def fingerprint(self) -> str:
-        """A short hash by which partners can tell that they hold the same dictionary."""
+        """A short hash by which partners can tell that they hold the same column definitions."""
         return digest(self.as_json())[:12]
 
     def needed_changes(self) -> list[str]:
-        """List what must be edited in an earlier dictionary before it can make new summaries."""
+        """List the edits that this file of column definitions needs before partners can use it.
+
+        Each is an instruction to the user. A file in an earlier form can still be read, but may not
+        serve to summarise new tables. The list is empty if nothing must change.
+        """
         changes = []
         if self.person is None:
             changes.append(
@@ -231,7 +262,11 @@ class Dictionary(Section):
 
 
 def read_dictionary(path: Path) -> Dictionary:
-    """Read a dictionary with which summaries can be made, or refuse it and name the key."""
+    """Read a data dictionary: the YAML file of columns, label and privacy that partners agree on.
+
+    If it is invalid, or must be edited before tables can be summarised with it, raise an
+    ``InputError`` that names the key.
+    """
     content = read_yaml(path, MAX_BYTES)
     if "dictionary" not in content:
         raise InputError(

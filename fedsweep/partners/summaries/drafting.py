@@ -57,7 +57,13 @@ _GUIDE = f"""\
 
 
 def draft(table: Table, options: DraftOptions) -> str:
-    """Return the text of a dictionary that describes this table."""
+    """Return the YAML text of a data dictionary that describes this table.
+
+    A data dictionary is the file on which partners agree before they summarise their tables. It
+    gives the label, each column's categories or rounded range, the column that identifies people,
+    and the privacy guarantee. Values that under ten people have are left out, and an ``InputError``
+    is raised if that leaves no label or no column.
+    """
     data, id_columns = _load(table, options)
     used = data.tables[0]
     persons = person_numbers(used, id_columns)
@@ -91,7 +97,11 @@ def draft(table: Table, options: DraftOptions) -> str:
 
 
 def _load(table: Table, options: DraftOptions) -> tuple[Data, Sequence[str]]:
-    """Read the table as ``value`` would. Also return the columns that identify people, if any."""
+    """Load a table as ``fedsweep value`` would, and find the columns that identify people.
+
+    Return the parsed features and labels, and the names of those id columns. The ids are the ones
+    that ``options`` name, or else are guessed. There are none if each row is a different person.
+    """
     target = Target(
         options.label, options.regression, options.positive, options.ignore, options.time
     )
@@ -109,7 +119,13 @@ def _load(table: Table, options: DraftOptions) -> tuple[Data, Sequence[str]]:
 
 
 def _outcome(data: Data, options: DraftOptions, persons: np.ndarray) -> dict[str, Any]:
-    """Describe the label. The result is empty if too few people have its values."""
+    """Return the label's entry for a data dictionary, the file that defines partners' columns.
+
+    The entry has the label's ``column``. A numeric label adds ``unit``, ``range``, ``centre`` and
+    ``scale``. Classes add their ``levels`` and any ``positive`` ones, and a time to an event adds
+    ``time`` and ``intervals`` too. ``persons`` has each row's person as a number. The result is
+    empty if too few people have the label's values for them to be disclosed.
+    """
     table, labels = data.tables[0], two_sided(data.labels)
     outcome: dict[str, Any] = {"column": labels.name}
     if labels.regression:
@@ -138,6 +154,11 @@ def _outcome(data: Data, options: DraftOptions, persons: np.ndarray) -> dict[str
 
 
 def _with_missing(entry: dict[str, Any], markers: list[str]) -> dict[str, Any]:
+    """Return a column's description with ``markers`` added to its list under ``missing``.
+
+    ``markers`` are codes that stand for an unknown value, such as "-99". If there are no codes at
+    all, ``entry`` is returned unchanged.
+    """
     missing = [*entry.get("missing", ()), *markers]
     return entry | {"missing": missing} if missing else entry
 
@@ -151,14 +172,22 @@ def _plain(names: list[str]) -> list[str]:
 
 
 def _levels(text: pl.Series, persons: np.ndarray) -> dict[str, Any]:
-    """Describe a column of categories. The result is empty if none is common enough to name."""
+    """Return ``{"levels": [...]}`` with a column's categories that at least ten people have.
+
+    ``persons`` has each row's person as a number. At most ``MAX_CATEGORIES`` of the commonest are
+    kept, in sorted order. The result is empty if none is common enough to name.
+    """
     counts = people_by_value(text, persons)
     common = counts.filter(pl.col("people") >= FEWEST_PEOPLE)["value"].head(MAX_CATEGORIES)
     return {"levels": sorted(common)} if len(common) else {}
 
 
 def _usual_span(values: np.ndarray, persons: np.ndarray) -> tuple[float, float] | None:
-    """Return the tenth lowest and tenth highest person's value, or None if those do not differ."""
+    """Return the tenth lowest and tenth highest person's value, or None if those do not differ.
+
+    ``persons`` has the number of the person to whom each value belongs. The result is also None
+    with fewer than twenty people.
+    """
     frame = pl.DataFrame({"value": values, "person": persons})
     ends = frame.group_by("person").agg(low=pl.min("value"), high=pl.max("value"))
     if len(ends) < 2 * FEWEST_PEOPLE:
@@ -168,9 +197,12 @@ def _usual_span(values: np.ndarray, persons: np.ndarray) -> tuple[float, float] 
 
 
 def _numbers(column: Column, persons: np.ndarray) -> dict[str, Any]:
-    """Describe a column of numbers, without regard to the nine most extreme people at either end.
+    """Return a numeric column's ``unit`` and its rounded ``range``, ``centre`` and ``scale``.
 
-    The result is empty if too few people have a value, or differ in it.
+    The values of the nine most extreme people at either end are clipped first, so that the result
+    does not reveal them. ``persons`` has each row's person as a number. If zero looks like a code
+    for unknown, the dict also has ``missing: [0]``. It is empty if too few people have a value, or
+    differ in it.
     """
     known = ~np.isnan(column.values)
     if not (span := _usual_span(column.values[known], persons[known])):
@@ -196,7 +228,12 @@ def _numbers(column: Column, persons: np.ndarray) -> dict[str, Any]:
 
 
 def _intervals(times: np.ndarray, events: np.ndarray, persons: np.ndarray) -> list[float]:
-    """Return round times that divide the follow-up into intervals with about as many events."""
+    """Return round times that divide the follow-up into intervals with about as many events.
+
+    For each row, ``times`` has how long it was observed, ``events`` whether that ended in the
+    event, and ``persons`` its person's number. The result has the ends of up to five intervals in
+    ascending order, and is empty if too few people differ in their times.
+    """
     span = _usual_span(times, persons)
     if span is None:
         return []
@@ -209,9 +246,11 @@ def _intervals(times: np.ndarray, events: np.ndarray, persons: np.ndarray) -> li
 
 
 def _leading_power_of_ten(number: float) -> float:
+    """Return the largest power of ten that is at most a positive number: 100 for 345."""
     return 10.0 ** math.floor(math.log10(number))
 
 
 def _short(number: float) -> float:
+    """Round a number to ten significant digits, and return it as an int if it is whole."""
     rounded = float(f"{number:.10g}")
     return int(rounded) if rounded.is_integer() else rounded

@@ -14,7 +14,10 @@ from fedsweep.partners.summaries.dictionary import Dictionary, Predictor
 def encode(dictionary: Dictionary, cells: Sequence[np.ndarray]) -> np.ndarray:
     """Return the features (rows × features) of some rows, with NaN where a value is missing.
 
-    ``cells`` has an array for each column, as ``Rows.cells`` does.
+    ``cells`` has an array of numbers or category indices for each column of ``dictionary``, the
+    partners' agreed column definitions, in the order of their names. Numbers are standardised, and
+    categories become Helmert contrasts. A column may add a feature of ±1 that says whether it is
+    missing.
     """
     blocks = []
     for name, column in zip(dictionary.names, cells, strict=True):
@@ -45,7 +48,11 @@ def level_contrasts(levels: int) -> np.ndarray:
 
 
 def feature_ranges(dictionary: Dictionary) -> list[tuple[str, float, float]]:
-    """Return each feature's column, and the least and the most that the feature can be."""
+    """Return (column name, least value, greatest value) for each encoded feature.
+
+    ``dictionary`` has the partners' agreed column definitions. A numeric column's range is
+    standardised. The features for categories and for missing values lie between −1 and 1.
+    """
     ranges = []
     for name in dictionary.names:
         entry = dictionary.columns[name]
@@ -57,11 +64,18 @@ def feature_ranges(dictionary: Dictionary) -> list[tuple[str, float, float]]:
 
 
 def _features_of_unit_size(entry: Predictor) -> int:
+    """Return how many of a column's encoded features lie between −1 and 1 by construction.
+
+    These are L − 1 contrasts for L categories, and any indicator of a missing value.
+    """
     contrasts = len(entry.levels) - 1 if entry.levels else 0
     return contrasts + int(entry.missing_indicator)
 
 
 def typical_squared_norm(dictionary: Dictionary) -> int:
-    """Return the usual squared length of a row's features: 1 for each column and indicator."""
+    """Return the usual squared norm of a row's feature vector, given the agreed columns.
+
+    Each column that can vary adds 1, and so does each indicator of a missing value.
+    """
     entries = dictionary.columns.values()
     return sum(int(entry.can_vary) + int(entry.missing_indicator) for entry in entries)

@@ -13,7 +13,11 @@ from fedsweep.tables.spelling import in_natural_order
 
 
 def consortium_from(summaries: Sequence[Summary]) -> Consortium:
-    """Return the partners' sums, in the order of their names. The summaries share a dictionary."""
+    """Collect the partners' means and sums of products, in the order of their names.
+
+    Each summary is the file of sums that one partner sent in place of its rows, and all must use
+    the same column definitions. Sums with privacy noise are denoised first.
+    """
     ordered = sorted(summaries, key=lambda summary: in_natural_order(summary.name))
     dictionary = ordered[0].dictionary
     if private := [each.calibration for each in ordered if isinstance(each, PrivateSummary)]:
@@ -29,7 +33,12 @@ def consortium_from(summaries: Sequence[Summary]) -> Consortium:
 def measure_summaries(
     summaries: Sequence[Summary], consortium: Consortium, pooled: bool, log: Log
 ) -> Evidence:
-    """Value the ``consortium`` of these summaries, and record which summaries they were."""
+    """Return each partner's value, computed from the files of sums that the partners sent.
+
+    ``consortium`` holds the sums in those ``summaries``. With ``pooled``, differences between the
+    partners count as well as patterns within each. The result also records the notes in ``log``,
+    and the summaries' checksums, period and privacy guarantee.
+    """
     evidence = measure(consortium, pooled, log)
     ordered = sorted(summaries, key=lambda summary: summary.name)
     privacy = ordered[0].privacy

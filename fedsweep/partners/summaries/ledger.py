@@ -41,7 +41,13 @@ class LedgerResult:
 def summarise_once(
     rows: Rows, dictionary: Dictionary, name: str, period: str | None
 ) -> LedgerResult:
-    """Return the ledger's summary of this input. If there is none yet, make it and store it."""
+    """Return the sums that a partner will send for its rows, drawing privacy noise only once.
+
+    Every summary (a file of such sums) is kept in the ledger, a folder on the partner's computer.
+    The same ``rows``, agreed column definitions (``dictionary``) and ``period`` get the stored
+    noisy sums again, under the partner's ``name``. Otherwise a summary is made and stored. The
+    result also lists the ledger's other summaries, from which the privacy spent follows.
+    """
     folder = state_folder() / "ledger"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     key = _input_hash(rows, dictionary, period)
@@ -66,9 +72,10 @@ def summarise_once(
 
 
 def epsilon_spent(summaries: list[Summary], delta: float) -> float | None:
-    """Return the ε that summaries have together for a person in all of them, at this δ.
+    """Return the total differential-privacy ε of several files of noisy sums, at this δ.
 
-    It is None if any of them holds exact sums, since there is then no guarantee at all.
+    The total applies to a person who is in all of the ``summaries``. It is None if any of them
+    holds exact sums, since there is then no guarantee at all.
     """
     rho = 0.0
     for summary in summaries:
@@ -79,6 +86,10 @@ def epsilon_spent(summaries: list[Summary], delta: float) -> float | None:
 
 
 def _read_entry(path: Path) -> Summary:
+    """Read a partner's stored copy of a summary, which is a file of sums that it has made.
+
+    If it cannot be read, raise an ``InputError`` which says that the privacy spent is not known.
+    """
     try:
         return read_summary(path)
     except InputError as error:
@@ -89,7 +100,10 @@ def _read_entry(path: Path) -> Summary:
 
 
 def _input_hash(rows: Rows, dictionary: Dictionary, period: str | None) -> str:
-    """Hash all that the sums depend on, whatever the table's format, ids and order of rows.
+    """Return a hash of a partner's rows, the agreed column definitions and the period.
+
+    It finds the noisy sums that were made earlier from the same input, whatever the table's format,
+    ids and order of rows.
 
     The period is part of it. If an unchanged table got the same noise in the next period, the payer
     would learn for certain that nobody had been added.

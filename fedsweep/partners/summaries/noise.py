@@ -24,10 +24,10 @@ def add_gaussian_noise(values: np.ndarray, standard_deviation: float) -> np.ndar
 
 
 def epsilon_of(noise_multipliers: Iterable[float], delta: float) -> float:
-    """Return the ε that some Gaussian releases have together, at this δ.
+    """Return the total differential-privacy ε of several Gaussian mechanisms, at this δ.
 
-    A release's noise multiplier is the standard deviation of its noise, divided by the most that
-    one person can move it in the Euclidean norm.
+    A mechanism's noise multiplier is the standard deviation of its noise, divided by the most that
+    one person can move its result in the Euclidean norm.
     """
     from opendp.combinators import make_composition, make_fix_delta, make_zCDP_to_approxDP
 
@@ -38,9 +38,10 @@ def epsilon_of(noise_multipliers: Iterable[float], delta: float) -> float:
 
 @cache
 def noise_multiplier(privacy: Privacy) -> float:
-    """Return the smallest noise multiplier with which a single release meets this guarantee.
+    """Return the smallest noise multiplier with which one Gaussian mechanism meets an (ε, δ).
 
-    A release that may spend only a fraction f of the guarantee needs 1 / √f times as much.
+    The multiplier is the noise's standard deviation over the L2 sensitivity. A mechanism that may
+    spend only a fraction f of the privacy budget needs 1 / √f times as much.
     """
     from opendp.mod import binary_search
 

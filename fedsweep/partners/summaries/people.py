@@ -36,6 +36,11 @@ def person_numbers(table: Table, id_columns: Sequence[str]) -> np.ndarray:
 
 
 def _checked_ids(table: Table, name: str) -> pl.Series:
+    """Return the person ids in the column ``name`` as text, and refuse blank ones.
+
+    Ids that differ only in spelling, such as in case or leading zeros, are refused too, unless the
+    user has passed ``--keep-spelling``.
+    """
     ids = cells.without_missing(table.text(name), [*table.markers(name), *cells.NO_NUMBER])
     if blank := ids.null_count():
         raise table.error(
@@ -70,6 +75,9 @@ def likely_id_columns(table: Table) -> list[str]:
 
 
 def people_by_value(values: pl.Series, persons: np.ndarray) -> pl.DataFrame:
-    """Return each ``value`` with the number of ``people`` who have it, the commonest first."""
+    """Return each ``value`` with the number of ``people`` who have it, the commonest first.
+
+    ``values`` is a column, and ``persons`` has each row's person as a number. Nulls are left out.
+    """
     pairs = pl.DataFrame({"value": values, "person": persons}).drop_nulls().unique()
     return pairs.group_by("value").len("people").sort("people", "value", descending=True)

@@ -20,7 +20,12 @@ _NEVER_NEGATIVE = ("counts", "follow_up", "outcome_squares")
 
 
 def check_releases(known: Calibration, privacy: Privacy) -> None:
-    """Refuse a private summary's releases, naming the field, unless noise can explain them."""
+    """Raise an ``InputError`` if no table plus privacy noise could give a partner's noisy sums.
+
+    ``known`` holds the named vectors of sums that the partner sent, and ``privacy`` is the agreed
+    (ε, δ). The vectors' names, lengths, clipping bounds, noise and values are checked, and the
+    error names the field at fault.
+    """
     names = list(BUDGET_FRACTIONS[known.dictionary.outcome.kind])
     if known.releases.keys() != set(names):
         raise InputError(f"releases: its kind of outcome needs {', '.join(names)}, and no others")
@@ -33,7 +38,11 @@ def check_releases(known: Calibration, privacy: Privacy) -> None:
 
 
 def _check_form(name: str, known: Calibration, privacy: Privacy) -> None:
-    """Check that a release has the length, the bound and the noise that its dictionary gives it."""
+    """Refuse a vector of noisy sums that has the wrong length, clipping bound or amount of noise.
+
+    ``name`` picks the vector among a partner's sums in ``known``. The right figures follow from the
+    agreed columns, the partner's earlier vectors and the (ε, δ) in ``privacy``.
+    """
     release = known.releases[name]
     if len(release.values) != known.size(name):
         raise InputError(
@@ -48,12 +57,17 @@ def _check_form(name: str, known: Calibration, privacy: Privacy) -> None:
 
 
 def _most_people(known: Calibration) -> float:
+    """Return an upper limit on a partner's people: its noisy count plus six standard deviations."""
     counts = known.releases["counts"]
     return known.people + _DEVIATIONS * counts.noise * float(np.sqrt(len(counts.values)))
 
 
 def _check_size(name: str, known: Calibration) -> None:
-    """Check that the people who were counted could have contributed so much."""
+    """Refuse a vector of noisy sums that is too large for the partner's number of people.
+
+    ``name`` picks the vector among the partner's sums in ``known``. Counts and sums of squares are
+    also refused if they lie further below zero than the privacy noise explains.
+    """
     release, values = known.releases[name], known.values(name)
     if name in _NEVER_NEGATIVE and values.min() < -_DEVIATIONS * release.noise:
         raise _impossible(f"releases.{name}", "a value is far below zero")
@@ -64,6 +78,11 @@ def _check_size(name: str, known: Calibration) -> None:
 
 
 def _check_feature_means(known: Calibration) -> None:
+    """Refuse noisy sums that put the mean of a feature or a numeric label outside its range.
+
+    ``known`` holds one partner's sums and the columns' agreed ranges. A sum may miss by six
+    standard deviations of its privacy noise.
+    """
     people, slack = _most_people(known), _DEVIATIONS * known.releases["feature_sums"].noise
     sums = known.values("feature_sums")
     for total, (column, low, high) in zip(sums, feature_ranges(known.dictionary), strict=True):
@@ -82,6 +101,10 @@ def _check_feature_means(known: Calibration) -> None:
 
 
 def _check_gram_and_moment(known: Calibration) -> None:
+    """Refuse a partner's noisy XᵀX if an eigenvalue is more negative than its noise explains.
+
+    ``known`` holds the partner's differentially private sums. Only the Gram matrix is examined.
+    """
     gram_noise, features = known.releases["gram"].noise, known.features
     eigenvalues = np.linalg.eigvalsh(unpack_symmetric(known.values("gram"), features))
     # The largest eigenvalue of the noise alone is about √(2 × features) standard deviations.
@@ -91,7 +114,12 @@ def _check_gram_and_moment(known: Calibration) -> None:
 
 
 def check_exact_sums(sums: Sums, dictionary: Dictionary) -> None:
-    """Refuse exact sums that no table could give, and name the field."""
+    """Raise an ``InputError``, naming the field, if no table could give these noise-free sums.
+
+    The counts must agree with each other, and the matrix of products must be positive
+    semi-definite. Means and variances must fit the ranges in ``dictionary``, the partners' agreed
+    column definitions.
+    """
     if sums.count > sums.rows:
         raise _impossible("count", "it counts more than its rows")
     if (sums.cases is None) == bool(dictionary.outcome.positive):
@@ -113,7 +141,12 @@ def check_exact_sums(sums: Sums, dictionary: Dictionary) -> None:
 
 
 def _exact_ranges(dictionary: Dictionary) -> list[tuple[str, float, float]]:
-    """Return the column, the least and the most of each feature and output of exact sums."""
+    """Return (column name, least value, greatest value) for each feature, then for the label.
+
+    ``dictionary`` has the partners' agreed column definitions. The features are those of sums that
+    are sent without noise, with numbers standardised. A multi-class label has an entry for each
+    class.
+    """
     ranges, outcome = [], dictionary.outcome
     for variable in dictionary.design.variables:
         entry = dictionary.columns[variable.name]
@@ -126,4 +159,5 @@ def _exact_ranges(dictionary: Dictionary) -> list[tuple[str, float, float]]:
 
 
 def _impossible(field: str, reason: str) -> InputError:
+    """Return the error to raise when no table could give a ``field`` of a partner's sums."""
     return InputError(f"{field}: no table could give this, since {reason}")

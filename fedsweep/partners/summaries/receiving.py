@@ -21,7 +21,11 @@ MAX_BYTES = 2**23
 
 
 def read_summary(path: Path) -> Summary:
-    """Read one summary, or refuse it with a message that names the file and the field."""
+    """Read a summary: the JSON file of noisy or exact sums that a partner sends for its rows.
+
+    A file that is damaged, edited, too large or impossible raises an ``InputError`` that names the
+    file and the field.
+    """
     try:
         content = json.loads(read_at_most(path, MAX_BYTES))
     except OSError as error:
@@ -49,7 +53,11 @@ def read_summary(path: Path) -> Summary:
 
 
 def read_summaries(paths: Sequence[Path]) -> list[Summary]:
-    """Read the summaries of different partners, which must share a dictionary and a period."""
+    """Read the files of sums that different partners have sent, and check that they fit together.
+
+    They must share their column definitions, privacy guarantee and period. Two files with the same
+    partner's name or the same sums raise an ``InputError`` too.
+    """
     summaries = [read_summary(path) for path in paths]
     if odd_and_usual := _odd_one_out([(s.dictionary.fingerprint, s.privacy) for s in summaries]):
         odd, usual = odd_and_usual
@@ -80,7 +88,10 @@ def _odd_one_out(values: list[Any]) -> tuple[int, int] | None:
 
 
 def _first_difference(one: Dictionary, other: Dictionary) -> str:
-    """Return a key or a column in which two dictionaries differ."""
+    """Return the name of a column, or else a setting, in which two data dictionaries differ.
+
+    A data dictionary is the file of column definitions and settings on which partners agree.
+    """
     for name in one.columns | other.columns:
         if one.columns.get(name) != other.columns.get(name):
             return name
@@ -89,4 +100,5 @@ def _first_difference(one: Dictionary, other: Dictionary) -> str:
 
 
 def _period_text(summary: Summary) -> str:
+    """Return "is for the period '2026 Q3'" or "names no period", about a partner's file of sums."""
     return f"is for the period {summary.period!r}" if summary.period else "names no period"

@@ -32,7 +32,12 @@ _ROUNDING_MARGIN = 1.001
 
 
 def private_releases(rows: Rows, dictionary: Dictionary, privacy: Privacy) -> dict[str, Release]:
-    """Return a partner's noisy sums by name. Each call draws new noise, and spends ``privacy``."""
+    """Return a partner's differentially private vectors of sums, by names such as "counts".
+
+    ``dictionary`` has the agreed columns, which say how ``rows`` become features. Each vector is
+    clipped per person and gets Gaussian noise. Each call draws new noise, and so spends the (ε, δ)
+    in ``privacy`` again.
+    """
     releases: dict[str, Release] = {}
     for name in BUDGET_FRACTIONS[dictionary.outcome.kind]:
         known = Calibration(dictionary, dict(releases))
@@ -43,14 +48,23 @@ def private_releases(rows: Rows, dictionary: Dictionary, privacy: Privacy) -> di
 
 
 def noise_deviation(release: str, known: Calibration, privacy: Privacy) -> float:
-    """Return the standard deviation of the noise that a release needs."""
+    """Return the standard deviation of the Gaussian noise for one vector of a partner's sums.
+
+    ``release`` names the vector, such as "gram", and decides its part of the budget ``privacy``.
+    Its clipping bound follows from ``known``, which holds the noisy vectors that were made before
+    it.
+    """
     fraction = BUDGET_FRACTIONS[known.dictionary.outcome.kind][release]
     multiplier = noise.noise_multiplier(privacy) / np.sqrt(fraction)
     return float(_ROUNDING_MARGIN * multiplier * known.bound(release))
 
 
 def clipped_sums(release: str, rows: Rows, known: Calibration) -> np.ndarray:
-    """Return a release before its noise. These sums must never leave the partner."""
+    """Return one vector of sums over a partner's rows, clipped per person but without noise.
+
+    ``release`` names the vector, such as "counts" or "gram". ``known`` has the clipping bounds and
+    the means that follow from earlier noisy sums. The result must never leave the partner.
+    """
     total = np.zeros(known.size(release))
     for block in _blocks(rows, known):
         total += _SUMS[release](block, known)
@@ -72,7 +86,11 @@ class _Block:
 
 
 def _blocks(rows: Rows, known: Calibration) -> Iterator[_Block]:
-    """Yield the rows a few at a time, so that their features fit in memory."""
+    """Yield the rows a few at a time, so that their features fit in memory.
+
+    In each block, a row has the weight 1 / m if its person has m rows. ``known`` gives the number
+    of features, which decides the size of a block.
+    """
     weights = person_row_weights(rows.persons)
     times = np.zeros(len(weights)) if rows.times is None else rows.times
     step = max(1, CELLS_AT_ONCE // (known.features + rows.labels.shape[1]))
@@ -83,7 +101,12 @@ def _blocks(rows: Rows, known: Calibration) -> Iterator[_Block]:
 
 
 def _counts(block: _Block, known: Calibration) -> np.ndarray:
-    """Count the people by outcome. Those with an event are counted by its interval."""
+    """Count the people in a block of rows by their label, with each person's rows counting as one.
+
+    Classes get a count each, and a numeric label gets only the total. For a time to an event, entry
+    0 counts those with no event by the last interval's end, and entry i those with an event in
+    interval i. ``known`` gives the kind of label and the intervals.
+    """
     kind = known.dictionary.outcome.kind
     if kind == "amounts":
         return np.array([block.weights.sum()])
@@ -98,10 +121,11 @@ def _counts(block: _Block, known: Calibration) -> np.ndarray:
 
 
 def _follow_up(block: _Block, known: Calibration) -> np.ndarray:
-    """Count the people by the interval's end at which their follow-up stopped.
+    """Count the people in a block of rows by when their observation stopped, for survival data.
 
-    Someone who left a quarter of the way through an interval counts as a quarter at its end, and
-    as three quarters at its start. The time at risk in each interval follows from these counts.
+    The result has a count for the end of each of the time intervals in ``known``. Someone who left
+    a quarter of the way through an interval counts as a quarter at its end, and as three quarters
+    at its start. The time at risk in each interval follows from these counts.
     """
     edges = np.arange(len(known.interval_edges))
     position = np.interp(block.times, known.interval_edges, edges)
@@ -110,24 +134,39 @@ def _follow_up(block: _Block, known: Calibration) -> np.ndarray:
 
 
 def _outcome_sum(block: _Block, known: Calibration) -> np.ndarray:
-    """Sum a numeric label."""
+    """Sum a standardised numeric label over a block of rows, as an array of one entry.
+
+    Each label is clipped to the bound in ``known``, and each person's rows are averaged.
+    """
     return block.clipped_sum(block.labels, known.bound("outcome_sum"))
 
 
 def _outcome_squares(block: _Block, known: Calibration) -> np.ndarray:
-    """Sum the squared distances of a numeric label from its mean."""
+    """Sum the squared distances of a numeric label from its mean, over a block of rows.
+
+    ``known`` gives the noisy mean, and the bound to which each square is clipped. Each person's
+    rows are averaged. The result has one entry.
+    """
     residuals, _ = _residuals_and_row_weights(block, known)
     return block.clipped_sum(residuals**2, known.bound("outcome_squares"))
 
 
 def _feature_sums(block: _Block, known: Calibration) -> np.ndarray:
-    """Sum the features, with a missing value at the dictionary's centre."""
+    """Sum the feature vectors of a block of rows, each clipped to the norm bound in ``known``.
+
+    Each person's rows are averaged. A missing value counts as zero, the column's agreed centre.
+    """
     features = np.nan_to_num(encode(known.dictionary, block.cells))
     return block.clipped_sum(features, known.bound("feature_sums"))
 
 
 def _moment(block: _Block, known: Calibration) -> np.ndarray:
-    """Sum each centred feature times each residual of the label (features × outputs, flattened)."""
+    """Return Xᵀy for a block of rows, as features × label columns, flattened.
+
+    X is the centred features, and y is the label less its expected value. ``known`` gives the noisy
+    means, and the bound to which each row's contribution is clipped. Each person's rows are
+    averaged.
+    """
     features = _centred_features(block, known)
     residuals, _ = _residuals_and_row_weights(block, known)
     norms = np.linalg.norm(features, axis=1) * np.linalg.norm(residuals, axis=1)
@@ -136,7 +175,12 @@ def _moment(block: _Block, known: Calibration) -> np.ndarray:
 
 
 def _gram(block: _Block, known: Calibration) -> np.ndarray:
-    """Sum the products of each pair of centred features, packed as ``pack_symmetric`` does."""
+    """Return XᵀX for the centred features of a block of rows, as its flattened lower triangle.
+
+    Entries off the diagonal are multiplied by √2, as in ``pack_symmetric``. ``known`` gives the
+    noisy means, and the bound to which each row's contribution is clipped. Each person's rows are
+    averaged. For a time to an event, each row is weighted by its cumulative hazard.
+    """
     features = _centred_features(block, known)
     _, row_weights = _residuals_and_row_weights(block, known)
     norms = row_weights * np.square(features).sum(axis=1)
@@ -156,20 +200,23 @@ _SUMS: dict[str, Callable[[_Block, Calibration], np.ndarray]] = {
 
 
 def _centred_features(block: _Block, known: Calibration) -> np.ndarray:
-    """Return the features less their noisy means, with a missing value at the mean, and clipped.
+    """Return a block of rows' features less their noisy means, clipped, as (rows, features).
 
-    The moment and the Gram matrix use the same clipped features. They are then the sums of a true
-    regression on slightly shortened rows, and the two errors of clipping nearly cancel in a value.
+    ``known`` gives the means and the bound on a row's norm. A missing value is put at the mean.
+
+    Xᵀy and XᵀX use the same clipped features. They are then the sums of a true regression on
+    slightly shortened rows, and the two errors of clipping nearly cancel in a partner's value.
     """
     centred = encode(known.dictionary, block.cells) - known.feature_means
     return clip_norms(np.nan_to_num(centred), known.radius)
 
 
 def _residuals_and_row_weights(block: _Block, known: Calibration) -> tuple[np.ndarray, np.ndarray]:
-    """Return each label less its expected value (rows × outputs), and each row's Gram weight.
+    """Return each label less its expected value (rows × label columns), and each row's weight.
 
-    For a time to an event, both the expected number of events and the weight are the cumulative
-    hazard at the row's time. Follow-up is cut off where that reaches its limit.
+    The weights are for XᵀX. The expected value is the noisy mean in ``known``, and the weights are
+    1, except for a time to an event. There, both the expected number of events and the weight are
+    the cumulative hazard at the row's time, and follow-up is cut off where that reaches its limit.
     """
     kind = known.dictionary.outcome.kind
     if kind == "time":
@@ -194,7 +241,10 @@ def pack_symmetric(matrix: np.ndarray) -> np.ndarray:
 
 
 def unpack_symmetric(packed: np.ndarray, size: int) -> np.ndarray:
-    """Undo ``pack_symmetric``."""
+    """Rebuild a symmetric ``size`` × ``size`` matrix from its flattened lower triangle.
+
+    This undoes ``pack_symmetric``, so entries off the diagonal are divided by √2.
+    """
     rows, columns = np.tril_indices(size)
     matrix = np.zeros((size, size))
     entries = packed / np.where(rows == columns, 1, np.sqrt(2))

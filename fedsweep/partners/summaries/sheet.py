@@ -42,7 +42,12 @@ _GROUPS_ARE_NOT_PROTECTED = (
 
 
 def sheet(recorded: LedgerResult, file: str, id_columns: list[str]) -> str:
-    """Return the HTML sheet on the summary in ``file``, whose people ``id_columns`` identify."""
+    """Return an HTML page that tells a data-protection officer what a partner is about to send.
+
+    ``recorded`` has the summary, which is the partner's file of sums, and the earlier ones that it
+    made. ``file`` is the summary's file name, and ``id_columns`` are the columns that identified
+    people.
+    """
     summary = recorded.summary
     page = Page(f"What {file} holds")
     if isinstance(summary, PrivateSummary):
@@ -54,6 +59,11 @@ def sheet(recorded: LedgerResult, file: str, id_columns: list[str]) -> str:
 
 
 def _describe_private(page: Page, summary: PrivateSummary, file: str, ids: list[str]) -> None:
+    """Add to a page what a partner's file of noisy sums holds, protects and does not protect.
+
+    The last section says how far the noise may move the partner's share. ``file`` is the name under
+    which ``summary`` is saved, and ``ids`` are the columns that identified people.
+    """
     page.lead(
         f"The file {file} {MARK} {summary.name}. It holds totals over about "
         f"{summary.calibration.people:,.0f} people, each with random noise added so that it says "
@@ -101,6 +111,10 @@ def _describe_private(page: Page, summary: PrivateSummary, file: str, ids: list[
 
 
 def _describe_guarantee(page: Page, summary: PrivateSummary, id_columns: list[str]) -> None:
+    """Add a section that explains the (ε, δ) of a partner's noisy sums in ordinary words.
+
+    It also says who counts as one person: all rows that agree in ``id_columns``, or else each row.
+    """
     privacy = summary.privacy
     page.heading("What the guarantee means")
     if id_columns:
@@ -133,6 +147,10 @@ def _describe_guarantee(page: Page, summary: PrivateSummary, id_columns: list[st
 
 
 def _describe_exact(page: Page, summary: ExactSummary, file: str) -> None:
+    """Add to a page what a partner's file of exact sums holds, and warn that it can reveal people.
+
+    ``file`` is the name under which ``summary`` is saved.
+    """
     page.lead(
         "This summary holds exact sums, and such sums can reveal patients: whether a person is in "
         "the table, and that person's values. No noise is added, and there is no privacy guarantee."
@@ -171,6 +189,7 @@ def _describe_exact(page: Page, summary: ExactSummary, file: str) -> None:
 
 
 def _describe_purpose(page: Page, summary: Summary) -> None:
+    """Add a paragraph on what a partner's file of sums is used for, and what other partners see."""
     page.paragraph(
         "It is used to work out what these rows add to a model that predicts "
         f"{summary.dictionary.outcome.column!r}, and so this partner's part of a payment. It is "
@@ -180,7 +199,11 @@ def _describe_purpose(page: Page, summary: Summary) -> None:
 
 
 def _describe_heading(page: Page, summary: Summary) -> None:
-    """Describe the keys of a summary that do not come from the table."""
+    """Add paragraphs on the parts of a partner's file of sums that do not come from its rows.
+
+    These are the columns' names, the partner's name, the period, the agreed column definitions, the
+    format's version and the checksum.
+    """
     dictionary = summary.dictionary
     columns = [*dictionary.names, dictionary.outcome.column, dictionary.outcome.time]
     period = f"the period {summary.period}, " if summary.period else ""
@@ -193,6 +216,10 @@ def _describe_heading(page: Page, summary: Summary) -> None:
 
 
 def _describe_ledger(page: Page, recorded: LedgerResult) -> None:
+    """Add a section that lists the files of sums a partner has made, and the privacy they spent.
+
+    ``recorded`` has the present file and the earlier ones that are stored on this computer.
+    """
     page.heading("The total so far")
     page.paragraph(spending_text(recorded))
     rows = [
@@ -209,7 +236,11 @@ def _describe_ledger(page: Page, recorded: LedgerResult) -> None:
 
 
 def spending_text(recorded: LedgerResult) -> str:
-    """Say how much privacy the ledger's summaries have spent together."""
+    """Return sentences on the total privacy (ε, δ) that a partner's files of sums have spent.
+
+    ``recorded`` has all such files that are stored on this computer. If some were made under other
+    partners' names, a second total includes those.
+    """
     delta = (recorded.summary.privacy or DEFAULT_PRIVACY).delta
 
     def total(summaries: list[Summary]) -> str:

@@ -36,7 +36,7 @@ class _SummaryFile(Section):
     dictionary: Dictionary
 
     def as_json(self) -> dict[str, Any]:
-        """Return the content as JSON, without the checksum."""
+        """Return the content of this file of sums as a dict for JSON, without the checksum."""
         content = self.model_dump(mode="json", exclude_defaults=True)
         return content | {"dictionary": self.dictionary.as_json()}
 
@@ -52,7 +52,10 @@ class _SummaryFile(Section):
         return digest([content[key] for key in content if key not in _SummaryFile.model_fields])
 
     def text(self) -> str:
-        """Return the file's text: JSON with a line for each key, release and row of a matrix."""
+        """Return the JSON text of a partner's file of sums, with its checksum.
+
+        Each key, each vector of noisy sums and each row of a matrix is on a line of its own.
+        """
         lines = []
         content: dict[str, Any] = {"checksum": self.checksum, **self.as_json()}
         for key, value in content.items():
@@ -75,6 +78,7 @@ class PrivateSummary(_SummaryFile):
 
     @model_validator(mode="after")
     def _check_possible(self) -> Self:
+        """Refuse noisy sums that no table could give, or whose column definitions are unusable."""
         if changes := self.dictionary.needed_changes():
             raise InputError(f"dictionary: it cannot make summaries; {changes[0]}")
         plausibility.check_releases(self.calibration, self.privacy)
@@ -82,14 +86,17 @@ class PrivateSummary(_SummaryFile):
 
     @property
     def privacy(self) -> Privacy:
-        """The guarantee with which the summary was made."""
+        """The (ε, δ) of differential privacy with which these noisy sums were made.
+
+        An ``InputError`` is raised if the file's agreed settings ask for exact sums instead.
+        """
         if self.dictionary.privacy is None:
             raise InputError("releases: it has noisy sums, but its dictionary asks for exact ones")
         return self.dictionary.privacy
 
     @cached_property
     def calibration(self) -> Calibration:
-        """The estimates that follow from the releases."""
+        """The estimates that follow from the noisy sums: people, means and clipping bounds."""
         return Calibration(self.dictionary, self.releases)
 
 
@@ -108,6 +115,10 @@ class ExactSummary(_SummaryFile):
 
     @model_validator(mode="after")
     def _check_possible(self) -> Self:
+        """Refuse exact sums that have the wrong size for the agreed columns, or are impossible.
+
+        They are also refused if the partners agreed on sums with privacy noise.
+        """
         dictionary = self.dictionary
         if self.summary > 1 and dictionary.privacy:
             raise InputError("products: it has exact sums, but its dictionary asks for noisy ones")
@@ -121,12 +132,15 @@ class ExactSummary(_SummaryFile):
 
     @property
     def privacy(self) -> None:
-        """Exact sums have no guarantee."""
+        """The differential-privacy guarantee, which is always None since the sums have no noise."""
         return None
 
     @cached_property
     def sums(self) -> Sums:
-        """The sums as the rule by rows takes them."""
+        """The partner's counts, means and sums of products, with the full symmetric matrix.
+
+        The file holds only the matrix's lower triangle.
+        """
         matrix = np.zeros((len(self.means),) * 2)
         matrix[np.tril_indices(len(matrix))] = np.concatenate(self.products)
         products = matrix + np.tril(matrix, -1).T
@@ -137,7 +151,12 @@ Summary = PrivateSummary | ExactSummary
 
 
 def summarise(rows: Rows, dictionary: Dictionary, name: str, period: str | None) -> Summary:
-    """Return a summary of a partner's rows. If it is private, each call draws new noise."""
+    """Return a summary: the sums over a partner's rows that it sends in place of the rows.
+
+    ``dictionary`` has the agreed columns and privacy guarantee. With a guarantee, each call draws
+    new noise, and without one the sums are exact. The result is marked with the partner's ``name``
+    and the ``period`` that is paid for, such as "2026 Q3".
+    """
     heading: dict[str, Any] = {
         "summary": FORMAT,
         "name": name,
@@ -170,7 +189,11 @@ def summarise(rows: Rows, dictionary: Dictionary, name: str, period: str | None)
 
 
 def _scales(rows: Rows, dictionary: Dictionary) -> dict[str, TypicalSize]:
-    """Return the size of each column that has many different numbers, to two digits."""
+    """Return by name the median and spread, to two digits, of each column with many numbers.
+
+    A numeric label is included. The payer compares these between partners to find differing units.
+    ``dictionary`` has the agreed columns, which name the arrays in ``rows``.
+    """
     outcome, scales = dictionary.outcome, {}
     columns = dict(zip(dictionary.names, rows.cells, strict=True))
     if outcome.kind == "amounts":

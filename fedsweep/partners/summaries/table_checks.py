@@ -37,9 +37,13 @@ def check_rows(
     id_columns: Sequence[str],
     keep_duplicates: bool,
 ) -> None:
-    """Log a doubt about whatever would weaken the guarantee or move money.
+    """Check a partner's rows for whatever would weaken their privacy or distort the payout.
 
-    ``id_columns`` are the columns by which the rows' people were identified.
+    The checks look for one person listed as several, copied rows (unless ``keep_duplicates``),
+    columns that give the label away, and units unlike those of the ``dictionary``, the agreed
+    column definitions. Failures go to the table's log, so that the caller can stop. ``rows`` are
+    the parsed rows of ``table``, and ``id_columns`` are the columns by which their people were
+    identified.
     """
     outcome = dictionary.outcome
     persons = rows.persons
@@ -73,9 +77,12 @@ def _doubt_split_people(
     labels: Labels,
     persons: np.ndarray,
 ) -> None:
-    """Doubt any column which shows that one person's rows would count as several people's.
+    """Log a failed check for any column which shows that one person would count as several.
 
-    ``other_ids`` are columns that may identify people, but were not used for that.
+    ``persons`` has each row's person as a number. ``other_ids`` are columns that may identify
+    people, but were not used for that: one fails if a value of it is shared by several people. If
+    each row is its own person, the feature ``columns`` and ``labels`` are also searched for an
+    unnoticed id.
     """
     suspects = [
         name
@@ -91,9 +98,11 @@ def _doubt_split_people(
 
 
 def _doubt_pasted_rows(table: Table, rows: Rows, labels: Labels, persons: np.ndarray) -> None:
-    """Doubt rows that repeat another person's more often than chance explains.
+    """Log a failed check if rows repeat another person's more often than chance explains.
 
-    A person's repeats of their own row do no harm, since all their rows count as one.
+    ``rows`` and ``labels`` are parsed from ``table``, and ``persons`` has each row's person as a
+    number. A few equal pairs get only a note in the table's log. A person's repeats of their own
+    row do no harm, since all their rows count as one.
     """
     cells = [*rows.cells] if rows.times is None else [*rows.cells, rows.times]
     keys = row_keys([*cells, labels.values])
@@ -117,7 +126,11 @@ def _doubt_pasted_rows(table: Table, rows: Rows, labels: Labels, persons: np.nda
 
 
 def _doubt_unit(table: Table, column: Column, dictionary: Dictionary) -> None:
-    """Doubt a measurement whose typical size is a multiple or a fraction of the dictionary's."""
+    """Log a failed check if a numeric column seems to be in another unit than was agreed.
+
+    That is so if its median is a multiple or a fraction of the typical value in ``dictionary``, the
+    partners' agreed column definitions, and lies at least 2.5 agreed spreads from it.
+    """
     entry = dictionary.columns.get(column.name, dictionary.outcome)
     if not (entry.centre and entry.scale and entry.centre > 0):
         return
@@ -131,7 +144,11 @@ def _doubt_unit(table: Table, column: Column, dictionary: Dictionary) -> None:
 
 
 def _doubt_unit_of_time(table: Table, rows: Rows, dictionary: Dictionary) -> None:
-    """Doubt times that lie mostly beyond the last interval, or all within the first of several."""
+    """Log a failed check if the times to an event seem to be in another unit than was agreed.
+
+    ``dictionary`` holds the intervals into which the partners agreed to divide time. The check
+    fails if the times lie mostly beyond the last interval, or all within the first of several.
+    """
     time, ends = dictionary.outcome.time, dictionary.outcome.intervals
     if rows.times is None or not (time and ends):
         return

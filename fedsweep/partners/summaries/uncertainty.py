@@ -33,7 +33,10 @@ def relative_uncertainty(partner: Calibration) -> float:
 
 
 def uncertainty_text(partner: Calibration) -> str:
-    """Say in words how far the noise may move this partner's share."""
+    """Return sentences on how far privacy noise may move this partner's share of the payout.
+
+    ``partner`` holds the noisy sums that the partner is about to send.
+    """
     relative = relative_uncertainty(partner)
     low, high = (
         value / (value + 1 - _EXAMPLE_SHARE)

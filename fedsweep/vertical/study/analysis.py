@@ -42,7 +42,10 @@ class Solution:
 
     @property
     def budget_moved(self) -> float | None:
-        """The fraction of a budget that paying the Shapley value would move, if there is a gain."""
+        """The fraction of a budget that would move if Shapley values replaced the Talmud rule.
+
+        It is None if the parties together give no gain.
+        """
         estate = self.division.estate
         moved = float(np.abs(self.division.awards - self.shapley).sum())
         return moved / 2 / estate if estate > 0 else None
@@ -66,7 +69,11 @@ def solve(run: VerticalRun, metric: str, axiom: str = "efficiency") -> Solution:
 
 
 def _choose_metric(scan: Scan, options: dict[str, Any]) -> str:
-    """Return the metric in the option ``utility``, or else the config's. Refuse other options."""
+    """Return the metric to pay on: ``options["utility"]`` if given, or else the sweep's own.
+
+    ``scan`` lists the sweep's runs, with the metric of its config. Any other option, or a metric
+    that is not stored, raises an ``InputError``.
+    """
     given = {key: value for key, value in options.items() if value is not None}
     metric = str(given.pop("utility", scan.runs["metric"][0])).lower()
     if given:
@@ -85,7 +92,10 @@ class Outcomes:
     """A vertical sweep's ``finished`` runs in plan order, and the tables computed from them."""
 
     def __init__(self, record: Record, scan: Scan, options: dict[str, Any]) -> None:
-        """Read the stored runs. ``options`` may override the config's metric, as ``utility``."""
+        """Read a sweep's finished runs from its folder, ``record``, whose runs ``scan`` lists.
+
+        ``options`` may override the config's metric, under the key ``utility``.
+        """
         self.scan = scan
         self.metric = _choose_metric(scan, options)
         stored = {run.run_id: run for part in record.read(scan.runs) for run in stored_runs(part)}
@@ -93,7 +103,11 @@ class Outcomes:
 
     @cached_property
     def runs(self) -> pl.DataFrame:
-        """A table with a row for each planned run: its status, scores, estate and total claims."""
+        """A table with a row for each planned run: its status, scores, estate and total claims.
+
+        The estate is the passive parties' joint gain in score, and a claim is the gain from one
+        alone.
+        """
         schema = {
             "run_id": pl.String,
             **_float_columns("active_score", "federated_score", "estate"),
@@ -105,12 +119,21 @@ class Outcomes:
 
     @cached_property
     def parties(self) -> pl.DataFrame:
-        """A table with a row for each run and passive party: its claim, award and share."""
+        """A table with a row for each run and passive party: its claim, award and share.
+
+        A claim is the gain in score from the party alone. Its award is its part of all parties'
+        joint gain, and its share is that part as a fraction.
+        """
         return self._party_table(["efficiency"]).drop("axiom")
 
     @cached_property
     def axioms(self) -> pl.DataFrame:
-        """A table of parties' claims and awards: as they are, with a noise party, with a clone."""
+        """A table that tests the payout's fairness, with a row for each run, test and party.
+
+        Each run is solved with its real parties, then with an added party that holds noise, and
+        then with a clone of one party. A row has the party's claim, which is its gain in score by
+        itself, and its award, which is its part of the joint gain.
+        """
         return self._party_table(list(axiom_members(1))).drop("retrained_shapley")
 
     @cached_property
@@ -143,7 +166,12 @@ class Outcomes:
         )
 
     def _party_table(self, axioms: list[str]) -> pl.DataFrame:
-        """Return a row for each finished run, each of these axioms, and each party taking part."""
+        """Return a row for each finished run, each of these axioms, and each party taking part.
+
+        An axiom names a set of parties: "efficiency" is the real ones, "null player" adds one that
+        holds noise, and "symmetry" adds a clone. A row has the party's own gain, its part of the
+        joint gain, and its Shapley value.
+        """
         schema = {
             **_RUN_KEYS,
             "axiom": pl.String,
@@ -161,7 +189,11 @@ class Outcomes:
         return pl.DataFrame(rows, schema, orient="row").fill_nan(None)
 
     def _party_rows(self, run: VerticalRun, axiom: str) -> Iterator[tuple[Any, ...]]:
-        """Yield a row of ``_party_table`` for each party that takes part in one axiom's problem."""
+        """Yield a table row for each party of a run, with its own gain, award and Shapley value.
+
+        ``axiom`` chooses the parties: "efficiency" is the real ones, "null player" adds one that
+        holds noise, and "symmetry" adds a clone. The rows have the columns of ``_party_table``.
+        """
         solution = solve(run, self.metric, axiom)
         gains = solution.gains
         division = solution.division
@@ -205,5 +237,10 @@ class Outcomes:
 def export(
     record: Record, scan: Scan, table: str, options: dict[str, Any]
 ) -> Iterator[pl.DataFrame]:
-    """Yield the table of a vertical sweep that has this name in ``TABLES``, in a single piece."""
+    """Yield one of a vertical sweep's tables of results, as a single data frame.
+
+    ``table`` is "runs", "parties", "axioms" or "scores". ``record`` is the sweep's folder, and
+    ``scan`` lists its runs. ``options`` may override the config's metric, under the key
+    ``utility``.
+    """
     yield getattr(Outcomes(record, scan, options), table)

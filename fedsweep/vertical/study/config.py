@@ -63,7 +63,11 @@ class VerticalConfig(SweepConfig, Method):
 
     @model_validator(mode="after")
     def _check_grid(self) -> Self:
-        """Refuse a metric that is not stored, a dataset without data, and an invalid grid."""
+        """Refuse a metric that runs do not store, a dataset without data, and an invalid grid.
+
+        The grid is the lists of datasets, numbers of parties and seeds, whose combinations are the
+        runs.
+        """
         if self.metric not in STUDY_METRICS:
             raise unknown_name_error("metric", self.metric, STUDY_METRICS)
         check_axes({"datasets": list(self.datasets), "parties": self.parties, "seeds": self.seeds})

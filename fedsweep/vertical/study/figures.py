@@ -21,6 +21,9 @@ def plot_payoffs(runs: list[VerticalRun], metric: str) -> Plot:
     """Draw each party's claim and payoff as bars against the estate, in a panel for each run.
 
     This is the paper's Figure 1.
+
+    A claim is the gain in ``metric`` from one party alone. The estate is all parties' joint gain,
+    and a payoff is a party's part of it.
     """
     figure, solved_panels = _make_panels(runs, metric)
     for axes, solution in solved_panels:
@@ -51,6 +54,9 @@ def plot_nucleolus_and_shapley(runs: list[VerticalRun], metric: str) -> Plot:
     """Draw each party's claim, nucleolus and Shapley value as bars, in a panel for each run.
 
     This is the paper's Figure 2.
+
+    A claim is the gain in ``metric`` from one party alone. The other two divide the parties' joint
+    gain.
     """
     figure, solved_panels = _make_panels(runs, metric)
     for axes, solution in solved_panels:
@@ -69,6 +75,8 @@ def _make_panels(runs: list[VerticalRun], metric: str) -> tuple[Plot, list[tuple
     """Return a figure with a titled, empty panel for each run, and each panel's solved problem.
 
     If every dataset has the same runs, each row of panels is one dataset's.
+
+    A solved problem is the run's joint gain in ``metric``, divided among its parties.
     """
     columns = min(len({run.parties for run in runs}), 4)
     figure, grid = panels(len(runs), columns, (3.4, 2.4))

@@ -29,7 +29,11 @@ def entries(frame: pl.DataFrame) -> Iterator[MlflowRun]:
 
 
 def _mlflow_metrics(run: VerticalRun) -> Iterator[tuple[str, float, int]]:
-    """Yield a run's scores, estate, claims and awards, each as (name, value, step)."""
+    """Yield a run's scores, estate, claims and awards, each as (name, value, step).
+
+    The estate is the passive parties' joint gain in score, a claim is the gain from one alone, and
+    an award is a party's part of the estate.
+    """
     # A run does not depend on which metric the config reports, so every metric's payout is logged.
     for metric in STUDY_METRICS:
         solution = solve(run, metric)

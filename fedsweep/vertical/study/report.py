@@ -17,7 +17,11 @@ _MAX_PANELS = 24
 
 
 def compose(record: Record, scan: Scan, options: dict[str, Any]) -> tuple[Page, str]:
-    """Return the report's page on a vertical study's finished runs, and a summary to print."""
+    """Return the report's page on a vertical study's finished runs, and a summary to print.
+
+    ``record`` is the sweep's folder, and ``scan`` lists its runs. ``options`` may override the
+    config's metric, under the key ``utility``.
+    """
     outcomes = Outcomes(record, scan, options)
     if not outcomes.finished:
         raise InputError(f"no run in {record.folder} has finished, so there is nothing to report")

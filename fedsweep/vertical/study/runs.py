@@ -176,11 +176,17 @@ class VerticalStudy(Study):
         }
 
     def reading_changes(self, dataset: str, format: int) -> list[str]:
-        """Return why a dataset may be read differently now than for runs stored in ``format``."""
+        """Return why a dataset's file may be parsed differently now than for older stored runs.
+
+        ``format`` is the version of the storage format that those runs have.
+        """
         return self.pools[dataset].log.changes(format)
 
     def shrunk(self, run: Run, fraction: float, steps: int) -> tuple[Run, float]:
-        """Return a run with about ``fraction`` of its splits, for timing, and the true fraction."""
+        """Return a shorter copy of a run for timing it, and the fraction of the work that it keeps.
+
+        The copy has about ``fraction`` of the train/test splits, rounded up. ``steps`` is not used.
+        """
         method = run.spec.method
         fewer = method.model_copy(update={"repeats": math.ceil(fraction * method.repeats)})
         return replace(run, spec=replace(run.spec, method=fewer)), fewer.repeats / method.repeats

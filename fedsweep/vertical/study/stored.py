@@ -47,7 +47,10 @@ class VerticalRun:
 def to_frame(
     run_id: str, settings: str, provenance: str, data: VerticalData, trials: Trials
 ) -> pl.DataFrame:
-    """Return the row to store for a finished run. ``settings`` and ``provenance`` are JSON."""
+    """Return the row to store for a finished run. ``settings`` and ``provenance`` are JSON.
+
+    ``data`` has the parties' columns, and ``trials`` the coalitions' test scores.
+    """
     holdings = [data.active, *data.parties.values()]
     row = {
         "run_id": run_id,

@@ -82,6 +82,10 @@ def axiom_table(runs: list[VerticalRun], metric: str) -> DisplayTable:
     """Return each run's claims, nucleolus and Shapley values, in a row for each fairness axiom.
 
     This is the paper's Table 1. The runs must have the same number of parties.
+
+    A claim is the gain in ``metric`` from one party alone. The axioms are efficiency, null player
+    and symmetry, which are tested with the real parties, an added party of noise, and an added
+    clone.
     """
     width = runs[0].parties + 1
     groups = [Cell(title, span=width) for title in ("claims", "nucleolus", "Shapley value")]
