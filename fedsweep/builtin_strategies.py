@@ -79,7 +79,7 @@ class BuiltinStrategy:
 
 
 def paper_strategies() -> list[str]:
-    """Return the names of the strategies that the reproduced paper compares."""
+    """Return the names of the eight strategies compared in the paper that fedsweep reproduces."""
     return [name for name, entry in STRATEGIES.items() if entry.in_paper]
 
 
@@ -89,16 +89,23 @@ def draws_other_strategies(name: str) -> bool:
 
 
 def reduces_to_neutral(name: str, args: Arguments) -> bool:
-    """Return whether these arguments turn another strategy into exactly the neutral one."""
+    """Return whether the strategy ``name`` is exactly FedAvg when it has the arguments ``args``.
+
+    An example is FedProx with ``proximal_mu`` 0. FedAvg, which is called the neutral strategy,
+    itself gives False.
+    """
     return name in STRATEGIES and STRATEGIES[name].neutral_arguments == args
 
 
 def rule_key(name: str, args: Arguments, players: int, equal_steps: bool) -> RuleKey:
-    """Return a key that is equal for strategies that make the same model of every coalition.
+    """Return a key that is equal for strategies which aggregate every coalition alike.
 
-    Coalitions have up to ``players`` clients. ``equal_steps`` says whether all clients take the
-    same number of local steps. An entry's own ``rule_key`` is passed the last three parameters. If
-    there is none, or it returns None, the key is the strategy's name and arguments.
+    ``name`` and ``args`` are the strategy and its arguments. Coalitions have up to ``players``
+    clients. ``equal_steps`` says whether all clients take the same number of local steps.
+
+    A built-in strategy may have its own key function in ``STRATEGIES``, which is passed the last
+    three parameters. If it has none, or that returns None, the key is the strategy's name and
+    arguments.
     """
     if reduces_to_neutral(name, args):
         return (NEUTRAL_STRATEGY,)
@@ -108,17 +115,29 @@ def rule_key(name: str, args: Arguments, players: int, equal_steps: bool) -> Rul
 
 
 def _median_key(args: Arguments, players: int, equal_steps: bool) -> RuleKey:
-    """Describe the median by how many values it trims from each end, at each coalition size."""
+    """Return FedMedian's key: how many values it trims from each end, at each coalition size.
+
+    Strategies with equal keys aggregate alike, so this matches a trimmed mean that trims as many.
+    The sizes go from 1 to ``players``. The other parameters are unused.
+    """
     return "trimmed", *((size - 1) // 2 for size in range(1, players + 1))
 
 
 def _trimmed_mean_key(args: Arguments, players: int, equal_steps: bool) -> RuleKey:
-    """Describe a trimmed mean by how many values it trims from each end, at each coalition size."""
+    """Return a trimmed mean's key: how many values it trims from each end, by coalition size.
+
+    Strategies with equal keys aggregate alike. ``args["beta"]`` is the fraction trimmed, and the
+    sizes go from 1 to ``players``. ``equal_steps`` is unused.
+    """
     return "trimmed", *(int(args["beta"] * size) for size in range(1, players + 1))
 
 
 def _krum_key(args: Arguments, players: int, equal_steps: bool) -> RuleKey:
-    """Describe Krum by the clients that it selects and the neighbours that it counts."""
+    """Return Krum's key: how many clients it selects, and how many neighbours it scores each by.
+
+    Strategies with equal keys aggregate alike, so a Krum that selects all ``players`` clients gets
+    FedAvg's key. ``args`` are Krum's arguments. ``equal_steps`` is unused.
+    """
     selected = args.get("num_nodes_to_select", 1)
     if selected >= players:
         return (NEUTRAL_STRATEGY,)
@@ -126,12 +145,22 @@ def _krum_key(args: Arguments, players: int, equal_steps: bool) -> RuleKey:
 
 
 def _normalised_mean_key(args: Arguments, players: int, equal_steps: bool) -> RuleKey | None:
-    """Describe FedNova as the plain mean if all clients take the same number of steps."""
+    """Return FedAvg's key for FedNova if the two aggregate alike, and otherwise None.
+
+    They do if ``equal_steps`` is true, which means that all clients take the same number of local
+    steps. The other parameters are unused.
+    """
     return (NEUTRAL_STRATEGY,) if equal_steps else None
 
 
 def _pool_key(args: Arguments, players: int, equal_steps: bool) -> RuleKey:
-    """Describe a pool of strategies by its members' keys. A pool of one is that member."""
+    """Return the key of FedRandom, which draws each round's strategy from ``args["pool"]``.
+
+    The key is made of the members' keys, and a pool of one has that member's key. Strategies with
+    equal keys aggregate alike. ``args`` are the strategy's arguments, ``players`` is the most
+    clients in a coalition, and ``equal_steps`` says whether all clients take the same number of
+    local steps.
+    """
     keys = []
     for member in args["pool"]:
         member_args = dict(member)
@@ -141,7 +170,11 @@ def _pool_key(args: Arguments, players: int, equal_steps: bool) -> RuleKey:
 
 
 def _drawn_from_pool(args: Arguments, draw: int) -> str:
-    """Return the name of the member of a pool that the random integer ``draw`` selects."""
+    """Return the name of the strategy that FedRandom uses in a round.
+
+    ``args["pool"]`` lists the strategies to draw from. The random integer ``draw``, modulo their
+    number, is the index of the chosen one.
+    """
     pool = args["pool"]
     return str(pool[draw % len(pool)]["name"])
 

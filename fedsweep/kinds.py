@@ -74,15 +74,20 @@ METHODS_WITHOUT_GAMES = {"rows"}
 
 
 def solver_of(method: str) -> Any:
-    """Import and return the function that turns a payout method's evidence into a valuation."""
+    """Import and return the function that computes each party's value for a payout method.
+
+    ``method`` is "rounds", "retrain", "vertical" or "rows". The function takes the evidence, which
+    is the measurements saved with a payout, such as coalitions' scores.
+    """
     return pkgutil.resolve_name(METHODS[method])
 
 
 def part_of(kind: str, part: str) -> Any:
-    """Import and return the class, module or function that a kind of study registered as ``part``.
+    """Import and return the class, module or function that does one job for a kind of study.
 
-    ``part`` is a field of ``Kind``, such as "report". An ``InputError`` is raised if the kind is
-    unknown or has no such part.
+    ``kind`` is "horizontal", "vertical" or "tuning". ``part`` names the job by a field of ``Kind``,
+    such as "report" for the function that composes the report. An ``InputError`` is raised if the
+    kind is unknown or has no such part.
     """
     paths = {
         name: getattr(declared, part) for name, declared in KINDS.items() if getattr(declared, part)

@@ -297,7 +297,10 @@ def title(name: str) -> str:
 
 
 def metric_definition(name: str) -> str:
-    """Return a space and then a sentence that defines a metric, or "" for an unknown metric."""
+    """Return a sentence that defines the named metric, or "" for an unknown metric.
+
+    The sentence starts with a space, so that it can be appended to other text.
+    """
     if name not in METRICS:
         return ""
     metric = METRICS[name]

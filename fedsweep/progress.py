@@ -28,6 +28,7 @@ class Bars:
     """
 
     def __init__(self) -> None:
+        """Prepare a display of progress on standard error, which draws bars only on a terminal."""
         self._console = _Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),

@@ -94,6 +94,10 @@ class Section(BaseModel):
         """Return a field's value with any choice in its standard spelling.
 
         Refuse a value that pydantic would wrongly take for a number: true, false or 10.000.
+
+        ``given`` is the value in the config, and pydantic's ``info`` names the field. A choice is
+        one of the field's ``Literal`` strings, in any letter case and with hyphens or underscores.
+        10.000 is refused for an integer because it could mean ten or ten thousand.
         """
         allowed = set(annotation_leaves(cls.model_fields[info.field_name].annotation))
         items = given if isinstance(given, list) else [given]
@@ -213,7 +217,11 @@ def _check_expanded_size(text: str) -> None:
 
 
 def _check_limits(line: int, depth: int, repeated: int) -> None:
-    """Refuse a line of YAML if its depth, or the characters repeated so far, are past the limit."""
+    """Raise ``InputError`` if YAML is nested too deeply, or its aliases expand to too much text.
+
+    ``line`` is the line number for the message, and ``depth`` is the nesting depth there.
+    ``repeated`` is the number of characters that aliases (``*name``) have stood for so far.
+    """
     if depth > MAX_DEPTH:
         raise InputError(
             f"line {line} is nested past the limit of {MAX_DEPTH} levels, or its alias refers "

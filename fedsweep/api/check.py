@@ -81,7 +81,12 @@ def check(
 
 
 def _describe_nodes(study: Study, runs: list[Run], kind: TimedNodes) -> NodeKind:
-    """Return how many nodes of one kind there are, and how long one would take over all runs."""
+    """Return a dict that describes one kind of node in the cluster, from its timings in ``kind``.
+
+    It has the node's resources in words (``kind``), the number of such nodes (``count``), the tasks
+    that each runs at once (``slots``), and the seconds that one would need for all ``runs``
+    (``node_seconds``). ``study`` is the runs' parsed config.
+    """
     return {
         "kind": kind.name,
         "count": kind.count,
@@ -96,6 +101,9 @@ def _time_outputs(
     """Estimate the seconds to open MLflow, to log every run to it, and to write the report.
 
     They are timed in a temporary folder, on copies of the sample results that ``costs`` holds.
+
+    ``study`` is the parsed config of the ``runs``. ``costs`` has the timing and result rows of a
+    short sample for each group of similar runs.
     """
     first_seeds = list(dict.fromkeys(run.axes["seed"] for run in runs))[:3]
     sampled = [run for run in runs if run.axes["seed"] in first_seeds][:_RUNS_TO_TIME_REPORT]
@@ -121,7 +129,8 @@ def _time_outputs(
 def _time_logging(record: Record, repeats: int) -> tuple[float, float]:
     """Return the seconds to open a folder's MLflow store, and the seconds to log one run to it.
 
-    The stored runs are cut short, so their curves are logged ``repeats`` times over.
+    ``record`` is a sweep folder of sample runs that were cut to two rounds. Their metrics by round
+    are logged ``repeats`` times over, to imitate runs of full length.
     """
     began = time.perf_counter()
     mirror = Mirror(Store(record))

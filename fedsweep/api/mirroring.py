@@ -25,7 +25,11 @@ def _attach_latest_report(store: Store) -> None:
 
 
 def try_to_attach_report(store: Store, bars: Bars) -> None:
-    """Attach the folder's report to MLflow. If that fails, print why instead of raising."""
+    """Attach the folder's report to MLflow. If that fails, print why instead of raising.
+
+    ``store`` is the MLflow server or database that the sweep is logged to. ``bars`` is the progress
+    display, which prints the message.
+    """
     try:
         _attach_latest_report(store)
     except Exception as error:  # MLflow's own errors, its database's or the network's.
@@ -55,7 +59,11 @@ def sync(folder: str | Path, *, tracking_uri: str | None = None) -> int:
 
 
 def _log_missing_runs(store: Store, bars: Bars) -> int:
-    """Log the stored runs that MLflow lacks, and return how many runs are no longer pending."""
+    """Log the sweep's runs that MLflow lacks, and return how many have finished or failed in all.
+
+    ``store`` is the MLflow server or database that the sweep is logged to. ``bars`` shows the
+    progress.
+    """
     scan = store.record.scan()
     total = len(scan.runs) - scan.count("pending")
     bar = bars.add("Runs in MLflow", total)
@@ -83,9 +91,10 @@ def sync_if_behind(store: Store, bars: Bars) -> bool:
 
 
 def conclude_background_logging(store: Store, error: Exception | None, bars: Bars) -> bool:
-    """Mark MLflow as up to date, or print the ``error`` that stopped the logging thread.
+    """Record how the thread that logged runs to MLflow ended, and return whether it logged all.
 
-    Return whether MLflow is up to date.
+    If ``error`` is None, a marker file notes that the MLflow ``store`` is up to date. Otherwise the
+    error that stopped the thread is printed on ``bars``, the progress display.
     """
     if error is None:
         store.mark("runs", store.record.scan().stamp())

@@ -35,15 +35,19 @@ def payout(
 ) -> Payout:
     """Divide a budget among one federation's clients, save a statement, and return it.
 
-    ``folder`` holds the results of a sweep, a recorded federation or ``value``. Where it holds
-    several federations, choose one by ``dataset``, ``alpha``, ``seed``, ``local_epochs``,
-    ``split``, ``scenario`` and ``valuation``, or with ``where`` by any axis, as in
+    A statement is the document that gives each party's share and payment. ``currency`` and
+    ``period`` are labels for it.
+
+    ``folder`` holds the results of a sweep, of a recorded Flower app or of ``value``. Where it
+    holds several federations, choose one by ``dataset``, ``alpha``, ``seed``, ``local_epochs``,
+    ``split``, ``scenario`` and ``valuation``, or with ``where`` by any varied setting, as in
     ``{"training.lr": 0.01}``. ``strategy``, ``replicate`` and a ``run``'s id narrow the choice.
 
     Amounts follow the chosen runs' mean shares, or if they were retrained, their coalitions' mean
     scores. ``rounds`` is the first and last round to pay for, which are weighted as if they were
-    the whole run. ``utility``, ``empty``, ``weights`` and ``concept`` are as in ``report``. Each
-    client first gets any ``base_fee``. A folder of ``value`` pays as its last valuation did.
+    the whole run. ``halting_round``, ``utility``, ``empty``, ``weights`` and ``concept`` say how
+    scores become shares, as in ``report``. Each client first gets any ``base_fee``. A folder of
+    ``value`` pays as its last valuation did.
 
     The statement gets a folder of its own in ``out``, which defaults to ``folder/payouts``.
     """
@@ -77,7 +81,12 @@ def payout(
 def _split_options(
     options: Mapping[str, Any], where: Mapping[str, Any], run: str | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the values that select runs, by axis, and the other options, which say how to pay."""
+    """Split ``payout``'s options into two dicts: which runs to pay by, and how to value clients.
+
+    The first has the ``options`` that name a run's setting, such as ``dataset``, with the further
+    settings in ``where`` and any ``run`` id. The second has the other options. A setting in both
+    ``options`` and ``where`` raises ``InputError``.
+    """
     selection = {axis.name: options[axis.name] for axis in AXES if axis.name in options}
     conventions = {key: value for key, value in options.items() if key not in selection}
     chosen_twice = selection.keys() & where.keys()
@@ -90,6 +99,10 @@ def _split_options(
 
 
 def _save_statement(statement: Statement, payouts: Path) -> Payout:
-    """Save a statement in a folder of its own under ``payouts``. Return it with its page's path."""
+    """Save a statement in a folder of its own under ``payouts``. Return it with its page's path.
+
+    A statement is the document that gives each party's share and payment. The path of its HTML page
+    is added under the key "statement".
+    """
     statement["statement"] = str(save(statement, payouts) / "statement.html")
     return cast(Payout, statement)

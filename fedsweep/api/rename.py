@@ -10,10 +10,11 @@ from fedsweep.results.record import Record
 
 
 def rename(folder: str | Path, names: Mapping[Any, str]) -> list[str]:
-    """Rename a recorded federation's clients, and return all clients' names as they now are.
+    """Rename the clients recorded from a Flower app in ``folder``, and return all clients' names.
 
-    ``names`` maps present names to new ones. These hold for every replicate in the folder, also for
-    one that is still running or comes later.
+    ``names`` maps present names to new ones, and the result has the names as they now are. They
+    hold for every replicate (repeated run of the app) in the folder, also for one that is still
+    running or comes later.
     """
     record = Record.open(folder)
     if not has_recordings(record.plan()):
@@ -41,7 +42,7 @@ def rename(folder: str | Path, names: Mapping[Any, str]) -> list[str]:
 
 
 def _check_distinct(names: list[str]) -> None:
-    """Refuse the new names of one replicate's clients if two of them are the same."""
+    """Raise ``InputError`` if renaming would give two clients of one run the same name."""
     for name in names:
         if names.count(name) > 1:
             raise InputError(f"two clients of one replicate would both be called {name!r}")

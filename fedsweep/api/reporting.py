@@ -62,7 +62,11 @@ def figures(folder: str | Path, **options: Unpack[ReportOptions]) -> dict[str, "
 
 
 def _compose_page(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple["Page", str]:
-    """Return the report's page and its summary, as composed by the folder's kind of study."""
+    """Build a sweep's report in memory, and return its page and its findings as plain text.
+
+    ``record`` is the sweep's folder of results. Its kind of study decides what the report holds.
+    ``scan`` has each run's status, and ``options`` are the keywords of ``report``.
+    """
     if record.kind in KINDS and not KINDS[record.kind].report:
         raise InputError(f"{record.folder} holds a search; run its tuned.yaml to get a report")
     compose = part_of(record.kind, "report")
@@ -70,7 +74,12 @@ def _compose_page(record: Record, scan: Scan, options: Mapping[str, Any]) -> tup
 
 
 def write_report(record: Record, scan: Scan, options: Mapping[str, Any], folder: Path) -> Report:
-    """Write a report on the finished runs into ``folder``, and return its path and summary."""
+    """Write a report on the finished runs into ``folder``, and return its path and summary.
+
+    ``record`` is the sweep's folder of results. ``scan`` has each run's status, and ``options`` are
+    the keywords of ``report``. The result has the HTML page's path as ``report``, and a few lines
+    of findings as ``summary``.
+    """
     page, summary = _compose_page(record, scan, options)
     write_outputs(folder, page.files(PAGE))
     return {"report": str(folder / PAGE), "summary": summary}
@@ -91,7 +100,11 @@ def refresh_report(record: Record) -> Report | None:
 
 
 def _write_own_report(record: Record, scan: Scan, options: Mapping[str, Any]) -> Report:
-    """Write the report into the sweep's own folder, and note which results it covers."""
+    """Write the report into the sweep's own folder ``record``, and return its path and summary.
+
+    ``scan`` has each run's status, and ``options`` are the keywords of ``report``. A hash of both
+    is saved too, to tell later whether the report is out of date.
+    """
     with record.exclusive(REPORT_LOCK):
         written = write_report(record, scan, options, record.folder / "report")
         note_report(
@@ -101,7 +114,12 @@ def _write_own_report(record: Record, scan: Scan, options: Mapping[str, Any]) ->
 
 
 def _report_stamp(record: Record, scan: Scan, options: Mapping[str, Any], summary: str) -> str:
-    """Return a hash of everything that a report depends on, to tell when it is out of date."""
+    """Return a hash of everything that a report depends on, to tell when it is out of date.
+
+    That is the runs' status in ``scan``, the name and report settings of the sweep folder
+    ``record``, the ``options`` that override those, the report's ``summary`` text, and fedsweep's
+    version.
+    """
     conventions = {
         key: str(value) for key, value in {**stored_report_options(record), **options}.items()
     }

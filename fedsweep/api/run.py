@@ -113,7 +113,11 @@ def rerun(
 
 
 def _stored_study(record: Record, overrides: Mapping[str, Any]) -> Study:
-    """Parse the config that a sweep's folder holds, with ``overrides`` applied by dotted key."""
+    """Parse the config that a sweep's folder holds, with ``overrides`` applied by dotted key.
+
+    ``record`` is the sweep's folder of results. The result is a ``Study``, which holds the parsed
+    config and lists its runs.
+    """
     content = {"kind": record.kind, **record.manifest["config"]}
     study = parse_study(content, record.config_folder, record.folder / "sweep.json", overrides)
     record.check_usable(study.kind)
@@ -121,7 +125,11 @@ def _stored_study(record: Record, overrides: Mapping[str, Any]) -> Study:
 
 
 def _check_unchanged(study: Study, runs: list[Run], record: Record) -> None:
-    """Refuse to go on unless ``runs`` are exactly those in the plan that the folder holds."""
+    """Raise ``InputError`` unless ``runs`` are exactly those that the sweep folder has planned.
+
+    ``runs`` were just listed from ``study``, the config in the folder ``record``. They differ from
+    the stored table of runs if the data or code has changed, or if a file is damaged.
+    """
     plan = record.plan()
     if {run.run_id for run in runs} != set(plan["run_id"]):
         notes = "".join(f"\n{note}" for note in _explain_changed_datasets(study, runs, record))
@@ -138,7 +146,12 @@ def _check_unchanged(study: Study, runs: list[Run], record: Record) -> None:
 
 
 def _explain_changed_datasets(study: Study, runs: list[Run], record: Record) -> Iterator[str]:
-    """Yield a note for each dataset whose content is not what the stored runs were trained on."""
+    """Yield a note for each dataset whose content is not what the stored runs were trained on.
+
+    ``runs`` are the runs of the parsed config ``study``, with hashes of the present data. The
+    stored runs are in the sweep folder ``record``. A note tells the user why that dataset's runs
+    start afresh.
+    """
     try:
         stored = record.scan().runs.drop_nulls("file")
     except InputError:  # The plan is damaged, and is about to be replaced.
@@ -176,8 +189,10 @@ def _run_missing(
 ) -> RunResult:
     """Compute and store the runs that a folder lacks, log them, and return the sweep's status.
 
-    ``open_store`` is called once the plan is written, and returns the MLflow store. ``only`` limits
-    the work to the runs with these ids. With ``report``, the report is brought up to date too.
+    ``runs`` are all the runs of the parsed config ``study``, and ``record`` is the sweep's folder.
+    ``address`` is the Ray cluster to join, or None to start Ray here. ``open_store`` is called once
+    the table of planned runs is written, and returns the MLflow store. ``only`` limits the work to
+    the runs with these ids. With ``report``, the report is brought up to date too.
     """
     if report:
         check_outputs(record.folder / "report", [PAGE])
@@ -209,9 +224,14 @@ def _lock_and_plan(
     only: set[str] | None,
     stack: contextlib.ExitStack,
 ) -> tuple[Work, Bars]:
-    """Lock the folder, check the missing runs, write the plan, and say what there is to do.
+    """Lock a sweep's folder, check the runs that it lacks, and write the table of planned runs.
 
-    Return the work, and the progress display. The lock and the display last as long as ``stack``.
+    ``runs`` are all the runs of the parsed config ``study``, and ``record`` is the folder.
+    ``only``, if given, limits the work to these run ids. The user is told how many runs there are
+    to do.
+
+    Return the object that computes those runs, and the progress display. The lock and the display
+    last until ``stack`` closes.
     """
     # Locking creates the folder, and a new one must appear only once the input has been checked.
     folder_existed = record.exists()

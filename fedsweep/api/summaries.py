@@ -36,12 +36,18 @@ def dictionary(
     metric: str | None = None,
     **reading: Unpack[ReadingKeys],
 ) -> Drafted:
-    """Draft the dictionary that partners agree on before they summarise their tables.
+    """Draft the data dictionary that partners agree on before they summarise their tables.
 
-    The YAML file ``out`` gets the table's columns, ranges, levels and outcome, and no value that
-    fewer than ten people have. ``person`` is the column that identifies people, or "row".
-    ``metric`` only says whether the task is classification or regression. Further keywords say how
-    the table is read. Returns the file's path, its columns, and notes on reading the table.
+    A data dictionary describes the columns that all partners' tables share. It is drafted from the
+    file ``table``, in which ``label`` is the column to predict. The YAML file ``out`` gets the
+    table's columns, ranges, levels and outcome, and no value that fewer than ten people have.
+
+    ``time`` is the column of follow-up times if the label is an event. ``positive`` names the
+    label's values that count as the positive class, and ``ignore`` the columns to leave out.
+    ``person`` is the column that identifies people, or "row". ``metric`` only says whether the task
+    is classification or regression. Further keywords say how the table is read.
+
+    Returns the file's path, its columns, and notes on reading the table.
     """
     given = {
         "label": label,
@@ -83,11 +89,17 @@ def summary(
 ) -> Summarised:
     """Summarise a partner's table in one file to send out, with an HTML sheet on what it holds.
 
+    The summary holds sums over the rows, from which the data can be valued without sharing it.
+    ``dictionary`` is the YAML file in which the partners agreed on the columns, and ``name`` is
+    this partner's name.
+
     The summary is differentially private, as the dictionary's ``privacy`` says. A dictionary that
     protects less than the default needs ``accept_weaker_privacy``. The same rows, dictionary and
-    ``period`` give the same summary again, from the partner's ledger. ``out`` defaults to
-    ``NAME.json``. Further keywords say how the table is read. Returns both files' paths, with
-    counts and notes that are for the partner alone.
+    ``period`` (a label for the time covered) give the same summary again, from the partner's ledger
+    of earlier summaries.
+
+    ``out`` defaults to ``NAME.json``. Further keywords say how the table is read. Returns both
+    files' paths, with counts and notes that are for the partner alone.
     """
     options = validated(SummaryReading, _without_none(reading), "summary")
     agreed = read_dictionary(Path(dictionary).expanduser())
@@ -128,7 +140,11 @@ def summary(
 
 
 def _weaker_privacy_error(dictionary: str | Path, privacy: Privacy | None) -> InputError:
-    """Return the error for a dictionary that asks for less privacy than the default."""
+    """Return the error for a data dictionary that asks for less privacy than the default.
+
+    ``dictionary`` is the path of the file in which partners agreed how to summarise their tables.
+    ``privacy`` is its differential privacy settings, or None if it asks for exact sums.
+    """
     if privacy is None:
         asked = "exact sums (privacy: none), which can reveal patients"
     else:
@@ -145,9 +161,11 @@ def _without_none(options: Any) -> dict[str, Any]:
 
 
 def _check_destination(out: str | Path) -> Path:
-    """Return the absolute path for a summary, after checking that it can safely be written.
+    """Return the absolute path ``out`` for a partner's data summary, if it is safe to write there.
 
-    Only an earlier summary and its sheet may be replaced.
+    The summary is a JSON file, and an HTML sheet that explains it goes beside it. ``InputError`` is
+    raised if the name does not end in .json, the folder is not writable, or anything but an earlier
+    summary and its sheet would be replaced.
     """
     path = Path(out).expanduser().absolute()
     if path.suffix.lower() != ".json":

@@ -114,7 +114,12 @@ def _run_searches(
     address: str | None,
     bars: Bars,
 ) -> None:
-    """Run each search on Ray, and store its trials' results and failures in ``record``."""
+    """Run each strategy's hyperparameter search on Ray, and store its trials' results and failures.
+
+    They go into the folder ``record``. ``study`` is the parsed config, ``first_run`` says which
+    metrics are stored, and ``dataset`` has validation rows in place of its test set. ``address`` is
+    the Ray cluster to join, or None to start Ray here. ``bars`` shows the progress.
+    """
     bar = bars.add("Trials", sum(search.trials for search in searches))
     with connected(address, study.modules()):
         request = resource_request(study.config.resources, True, bool(address), bars.say)

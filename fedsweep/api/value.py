@@ -77,7 +77,11 @@ def value(
 
 
 def _open_output_folder(out: str | Path) -> tuple[Record, Path]:
-    """Return the results in ``out`` and the folder for statements. Refuse a folder in other use."""
+    """Return the folder ``out`` as a ``Record`` of results, and its subfolder for saved payouts.
+
+    ``InputError`` is raised if the folder is not writable, or holds results that are not from
+    ``value``.
+    """
     record = Record(out)
     record.check_usable("horizontal")
     if record.exists():

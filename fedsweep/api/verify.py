@@ -17,15 +17,18 @@ from fedsweep.statements.verify import differences
 def verify(
     folder: str | Path, *, concept: str | Rule | None = None, summaries: Sequence[str | Path] = ()
 ) -> Verification:
-    """Compute saved statements again from their evidence, and name every figure that differs.
+    """Compute saved payout statements again, and name every figure that differs.
 
-    ``folder`` is a statement's, a file in it, or a folder that holds statements. A statement that
-    was solved by a user's own function needs that ``concept`` named again, because no code is
-    imported otherwise.
+    A statement is the document that gives each party's share and payment. It is computed from its
+    evidence, which is the measurements saved with it, such as coalitions' scores.
 
-    Each of the ``summaries`` must be one that the statement was made from. Given all partners'
-    summaries, the values are computed again too. Of several statements, only those of the
-    summaries' period are compared with them.
+    ``folder`` is a statement's, a file in it, or a folder that holds statements. A statement whose
+    shares came from a user's own function, in place of the Shapley value for example, needs that
+    ``concept`` named again, because no code is imported otherwise.
+
+    ``summaries`` are the files of sums that partners sent in place of their rows. Each must be one
+    that the statement was made from. Given all partners' summaries, the values are computed again
+    too. Of several statements, only those of the summaries' period are compared with them.
 
     Returns whether everything ``holds``, and the differences and notes for each of ``statements``.
     """
@@ -43,7 +46,11 @@ def verify(
 
 
 def _find_statements(folder: str | Path) -> list[Path]:
-    """Return the folder of the statement at a path, or the folders of the statements below it."""
+    """Return the folders of the saved payout statements at or below a path, in sorted order.
+
+    Such a folder has a file ``statement.*``. The path may be that folder, a file in it, its parent,
+    or a sweep's folder with payouts/. ``InputError`` is raised if there is none.
+    """
     given = Path(folder).expanduser().absolute()
     root = given.parent if given.is_file() else given
     for pattern in ("statement.*", "*/statement.*", "payouts/*/statement.*"):
@@ -56,7 +63,14 @@ def _find_statements(folder: str | Path) -> list[Path]:
 def _verify_statement(
     folder: Path, concept: str | Rule | None, summaries: list[Summary]
 ) -> Verified:
-    """Check one statement against its own evidence, and against any partners' ``summaries``."""
+    """Recompute the payout statement in ``folder`` from the measurements that were saved with it.
+
+    ``concept`` is the user's own rule for computing shares, if the statement used one. The
+    statement is also compared with any ``summaries``, which are the sums that partners sent in
+    place of their rows.
+
+    Return a dict of the ``folder``, the ``differences`` found, and ``notes`` on the check.
+    """
     notes: list[str] = []
     check_source = partial(compare_with_summaries, summaries, folder, notes)
     wrong = differences(folder, concept, check_source, notes)

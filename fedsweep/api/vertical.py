@@ -46,7 +46,12 @@ def vertical_payout(
 
 
 def _add_private_details(statement: Statement, data: VerticalData) -> None:
-    """Add a numeric label's range, dropped rows' line numbers and notes' example cells."""
+    """Add details of the raw ``data`` to a payout statement in place, for the caller's eyes only.
+
+    They are a numeric label's range, the line numbers of dropped rows, and example values for the
+    notes about the table. They could reveal data, so this is called after the statement has been
+    saved.
+    """
     labels = data.labels
     label_range = (float(labels.values.min()), float(labels.values.max()))
     statement["label_range"] = label_range if labels.regression else None

@@ -95,7 +95,12 @@ def grid_columns(frame: pl.DataFrame) -> list[str]:
 
 
 def _grid_axis(key: str, dtype: Any) -> Axis:
-    """Return the axis for a key of the config's ``grid``."""
+    """Describe a setting that the config's ``grid`` varies as a column of the table of runs.
+
+    ``key`` is the setting's dotted name, such as "training.lr", and ``dtype`` the column's polars
+    type. Runs that differ in a strategy's setting are compared on the same clients. Runs that
+    differ in any other setting are reported separately.
+    """
     # Varying a strategy's own setting makes further strategies, to compare on the same clients.
     return Axis(key, dtype, "within" if key.startswith("strategies.") else "variant")
 
@@ -115,6 +120,7 @@ class Axes:
     """
 
     def __init__(self, plan: pl.DataFrame) -> None:
+        """Sort the columns of ``plan``, a sweep's table of runs, by their role in the analysis."""
         self.grid = grid_columns(plan)
         self.all = [*AXES, *(_grid_axis(name, plan[name].dtype) for name in self.grid)]
         self.cell = self._names_with_role("cell")
@@ -127,12 +133,19 @@ class Axes:
         self.table_row = [*self.cell, "strategy", *AXIS_DEFAULTS, *self.grid]
 
     def _names_with_role(self, role: str) -> list[str]:
-        """Return the names of the axes that have this role."""
+        """Return the names of the settings (axes) that the analysis treats in the way ``role``.
+
+        For example, runs that differ in an axis with the role "seed" are averaged. ``Axis`` lists
+        the roles.
+        """
         return [axis.name for axis in self.all if axis.role == role]
 
 
 def has_recordings(plan: pl.DataFrame) -> bool:
-    """Return whether a plan, of any kind of study, lists runs recorded from a real Flower app."""
+    """Return whether a table of runs lists any that were recorded from a real Flower app.
+
+    ``plan`` has a row per run, and may come from any kind of study. Other runs are simulated.
+    """
     return "origin" in plan.columns and "recorded" in plan["origin"]
 
 
@@ -140,19 +153,25 @@ def paid_metric(plan: pl.DataFrame) -> str:
     """Return the metric that a sweep's payouts use by default, which is its config's first.
 
     The plan has a ``metric`` column for it, unless it is accuracy.
+
+    The plan is the sweep's table of runs, with a row per run and a column per setting.
     """
     return str(plan["metric"][0]) if "metric" in plan.columns else "accuracy"
 
 
 def with_paid_metric(plan: pl.DataFrame, metric: str) -> pl.DataFrame:
-    """Return the plan with a ``metric`` column for the payouts' metric, unless that is accuracy."""
+    """Return a table of runs with a ``metric`` column that names the metric used for payouts.
+
+    Accuracy is the default and needs no column, so for it ``plan`` is returned unchanged.
+    """
     return plan if metric == "accuracy" else plan.with_columns(metric=pl.lit(metric))
 
 
 def describe_axes(axes: Mapping[str, object]) -> str:
-    """Return axes and their values as text, such as "dataset mnist, alpha 1".
+    """Return a run's settings and their values as text, such as "dataset mnist, alpha 1".
 
-    An axis is left out if its value is None or its default.
+    ``axes`` gives each setting's value by its name. One is left out if its value is None or its
+    default.
     """
     return ", ".join(
         f"{axis} {as_text(value)}"
@@ -162,7 +181,10 @@ def describe_axes(axes: Mapping[str, object]) -> str:
 
 
 def run_title(run: Mapping[str, Any]) -> str:
-    """Return a short title for a row of any plan, such as ``Krum mnist α=1 seed=0 e=2 rep=0``."""
+    """Return a short title for a run, such as ``Krum mnist α=1 seed=0 e=2 rep=0``.
+
+    ``run`` is its row in the table of planned runs, of any kind of study.
+    """
     words = [run.get("strategy"), run.get("dataset")]
     for column, label in _title_labels(run).items():
         if run.get(column) is not None:

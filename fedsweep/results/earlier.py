@@ -19,15 +19,20 @@ _QUOTATION = re.compile(
 
 
 def without_cells(notes: list[str]) -> list[str]:
-    """Return stored notes about a table, each cut short where it starts to quote the table."""
+    """Return messages about a user's data table, with any values quoted from it cut off.
+
+    ``notes`` are the messages that an older fedsweep stored when it read the table. Each is cut
+    where it starts to quote a cell or a line, and then ends in "[…]".
+    """
     return [_QUOTATION.sub(" […]", note) for note in notes]
 
 
 def upgraded_manifest(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Upgrade the content of an older folder's sweep.json in place, and return it.
 
-    Notes lose any table cells that they quote, and the partners whose labels look random are added
-    to the config.
+    ``manifest`` is that content, which describes the sweep in ``folder``. The stored messages about
+    reading the user's tables lose any values that they quote. The partners (data owners) whose
+    labels were found to look random are added to the config.
     """
     for messages in manifest.get("read", {}).values():
         messages.update({key: without_cells(notes) for key, notes in messages.items()})
@@ -40,9 +45,11 @@ def upgraded_manifest(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _partners_with_random_labels(folder: Path) -> list[str]:
-    """Return the partners that a payout statement for this folder's runs marks as random.
+    """Return the names of the data partners whose labels were earlier found to look random.
 
-    Before format 3, ``fedsweep value`` stored that mark only in its statements.
+    They are read from a statement (a saved payout document) for this folder's runs, because before
+    version 3 of the folder's format, ``fedsweep value`` stored that finding nowhere else. The list
+    is empty if no statement names any.
     """
     for path in sorted(folder.glob("payouts/*/statement.json")):
         with contextlib.suppress(OSError, ValueError, LookupError, pl.exceptions.PolarsError):
@@ -55,9 +62,11 @@ def _partners_with_random_labels(folder: Path) -> list[str]:
 
 
 def upgraded_plan(plan: pl.DataFrame) -> pl.DataFrame:
-    """Add the ``origin`` column to an older horizontal plan, and return any other plan as it is.
+    """Add the ``origin`` column to a horizontal sweep's table of runs from an older format.
 
-    Older formats only implied where a run's clients came from.
+    The column says where a run's clients came from, which older formats only implied: "dealt" for a
+    partition of one dataset, "named" for clients with their own data, or "recorded" for a real
+    Flower app. Any other table is returned as it is.
     """
     if "origin" in plan.columns or "copy_of" not in plan.columns:
         return plan

@@ -130,7 +130,12 @@ def to_row(
 
 
 def _score_columns(games: Sequence[RoundGame], metrics: list[str]) -> dict[str, list[float]]:
-    """Return a row's ``round_NAME`` and ``coalition_NAME`` lists for each of the metrics."""
+    """Return one run's scores as flat lists, by the name of the column that stores each.
+
+    ``games`` has the scored coalitions of each round. For each NAME in ``metrics``, ``round_NAME``
+    lists the global model's score after each round, and ``coalition_NAME`` lists every coalition's
+    score, round after round. A missing score is NaN.
+    """
     tables = {
         "round": _stack_padded([np.array([game.outcome]) for game in games], len(metrics)),
         "coalition": _stack_padded([game.utilities for game in games], len(metrics)),
@@ -154,7 +159,10 @@ def _stack_padded(tables: list[np.ndarray], width: int) -> np.ndarray:
 
 
 def to_frame(rows: list[dict[str, Any]]) -> pl.DataFrame:
-    """Return rows from ``to_row`` as one typed frame. The runs must have the same metrics."""
+    """Combine runs' results, each a dict from ``to_row``, into one typed frame with a row each.
+
+    The runs must have the same metrics.
+    """
     schema = {name: _SCHEMA.get(name, pl.List(pl.Float64)) for row in rows for name in row}
     return pl.DataFrame({name: [row.get(name) for row in rows] for name in schema}, schema)
 
@@ -163,6 +171,9 @@ def _bit_masks(coalitions: np.ndarray, game: RoundGame, clients: int) -> list[by
     """Return each coalition as little-endian bytes, in which bit i stands for the run's client i.
 
     ``coalitions`` is a boolean matrix, (coalitions, the round's participants).
+
+    ``game`` is that round, and says which clients took part. ``clients`` is the number of clients
+    in the whole run.
     """
     members = np.zeros((len(coalitions), clients), dtype=bool)
     members[:, list(game.participants)] = coalitions
@@ -172,7 +183,10 @@ def _bit_masks(coalitions: np.ndarray, game: RoundGame, clients: int) -> list[by
 
 
 def _participants_mask(game: RoundGame, clients: int) -> bytes:
-    """Return the bit mask of the clients that took part in a round."""
+    """Return little-endian bytes in which bit i is set if client i took part in a round.
+
+    ``game`` is the round, and ``clients`` is the number of clients in the whole run.
+    """
     everyone = np.ones((1, len(game.participants)), dtype=bool)
     return _bit_masks(everyone, game, clients)[0]
 
@@ -233,8 +247,9 @@ class StoredRun:
         return sum(game.rounds * (len(game.coalitions) - 1) for game in self.games)
 
     def with_client_order(self, names: Sequence[str]) -> "StoredRun":
-        """Return the run with its names, sizes and games in the clients' order in ``names``.
+        """Return a copy of the run whose clients are in the order of ``names``.
 
+        The clients' names, their numbers of examples and the coalitions' members are all reordered.
         The run is returned unchanged if ``names`` are not exactly its clients.
         """
         if self.names == names or sorted(self.names) != sorted(names):
@@ -255,7 +270,11 @@ def _stored_names(metrics: Mapping[str, StoredMetric]) -> dict[str, str]:
 
 @lru_cache(maxsize=64)
 def _parse_metrics(metrics_json: str | None) -> Mapping[str, StoredMetric]:
-    """Parse a row's ``metrics`` column. Format 1 has none, and stores accuracy and loss."""
+    """Parse the JSON in a stored run's ``metrics`` column into each metric's facts, by name.
+
+    The facts include whether lower is better. Runs stored in version 1 of the format have no such
+    column, and get the entries for accuracy and loss, which is what they store.
+    """
     if not metrics_json:
         return DEFAULT_METRICS
     return {name: StoredMetric(**fields) for name, fields in json.loads(metrics_json).items()}
@@ -263,9 +282,11 @@ def _parse_metrics(metrics_json: str | None) -> Mapping[str, StoredMetric]:
 
 @lru_cache(maxsize=64)
 def _metric_scales(metrics_json: str | None, classes: int | None) -> dict[str, Scale]:
-    """Return each metric's direction and the score of guessing, by its name and its aliases.
+    """Return whether lower is better and what guessing scores, by each metric's name and alias.
 
-    For accuracy and loss, a guess is uniform over the classes. Otherwise it is the base rate.
+    ``metrics_json`` is a stored run's description of its metrics. For accuracy and loss, a guess is
+    uniform over the ``classes``, which is their number. Otherwise the guess is that of a model
+    which knows only the labels' base rate.
     """
     metrics = _parse_metrics(metrics_json)
     uniform_scores = {}
@@ -284,7 +305,9 @@ def _metric_scales(metrics_json: str | None, classes: int | None) -> dict[str, S
 def final_scores(record: Record, runs: pl.DataFrame) -> Iterator[pl.DataFrame]:
     """Yield frames of ``run_id`` and each metric's score after the last round, one per file.
 
-    ``runs`` are rows of ``record.scan().runs``. Only those whose status is ``done`` are read.
+    ``record`` is the sweep's folder of results. ``runs`` are the runs to read from it, as rows of
+    ``record.scan().runs``, the table of planned runs with their status. Only those whose status is
+    ``done`` are read.
     """
 
     def is_needed(column: str) -> bool:
@@ -301,7 +324,9 @@ def final_scores(record: Record, runs: pl.DataFrame) -> Iterator[pl.DataFrame]:
 
 
 def read_runs(record: Record, runs: pl.DataFrame) -> Iterator[StoredRun]:
-    """Yield the stored results of ``runs``, which are rows of ``record.scan().runs``.
+    """Read the stored results of ``runs`` from the sweep folder ``record``, and yield each.
+
+    ``runs`` are rows of ``record.scan().runs``, the table of planned runs with their status.
 
     Runs recorded from a Flower app number their clients in order of arrival. So such runs with the
     same clients are all renumbered to match the first of them.
@@ -322,7 +347,10 @@ def read_runs(record: Record, runs: pl.DataFrame) -> Iterator[StoredRun]:
 
 
 def stored_runs(frame: pl.DataFrame) -> Iterator[StoredRun]:
-    """Yield a ``StoredRun`` for each row of a frame of stored results joined with the plan."""
+    """Yield each row of a frame of results as a ``StoredRun``, with its clients and scores.
+
+    ``frame`` comes from ``Record.read``, so a row has both a run's settings and its stored results.
+    """
     arrays_by_column = _list_columns_as_arrays(frame)
     for index, row in enumerate(frame.select(_SMALL_COLUMNS).iter_rows(named=True)):
         arrays = {column: by_row[index] for column, by_row in arrays_by_column.items()}
@@ -333,7 +361,11 @@ def stored_runs(frame: pl.DataFrame) -> Iterator[StoredRun]:
 
 
 def _list_columns_as_arrays(frame: pl.DataFrame) -> dict[str, list[np.ndarray]]:
-    """Return ``sizes`` and each column of float lists as an array per row, empty for a null."""
+    """Convert a frame's columns of number lists into a NumPy array per row, by column name.
+
+    These are ``sizes`` (the clients' numbers of examples) and every column of float lists. A null
+    becomes an empty array.
+    """
     # Converting a whole column at once and splitting it is faster than converting each row.
     numeric = frame.select("sizes", pl.col(pl.List(pl.Float64)))
     row_ends = numeric.select(pl.all().list.len().fill_null(0).cum_sum())
@@ -382,9 +414,13 @@ def _stored_run(row: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Stored
 def _stored_games(
     row: dict[str, Any], arrays: Mapping[str, np.ndarray], stored_as: Mapping[str, str]
 ) -> list[Game]:
-    """Return one game for all of a run's rounds if every round is complete, or else one per round.
+    """Rebuild a stored run's cooperative games, which are its coalitions with their scores.
 
-    ``stored_as`` maps each metric's names to the name that it is stored under.
+    If every round scored all coalitions of all clients, one game holds all the rounds. Otherwise
+    there is a game per round.
+
+    ``row`` is the run's stored row, and ``arrays`` holds that row's lists of numbers, by column.
+    ``stored_as`` maps each metric's name and aliases to the name that it is stored under.
     """
     clients = len(row["names"])
     scales = _metric_scales(row.get("metrics"), row["classes"])
@@ -418,6 +454,9 @@ def _split_into_rounds(
 
     The coalitions are a boolean matrix, (coalitions, clients). The scores are (1, coalitions) for
     each metric.
+
+    ``row`` is a run's stored row, ``scores`` has each metric's scores for all rounds end to end,
+    and ``clients`` is the number of clients.
     """
     mask_bytes = math.ceil(clients / 8)
     packed = np.frombuffer(b"".join(row["coalition"]), np.uint8).reshape(-1, mask_bytes)

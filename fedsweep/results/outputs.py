@@ -67,7 +67,11 @@ def check_outputs(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 
 def _holds_old_report(folder: Path) -> bool:
-    """Return whether a folder holds a report from before format 3, which has no list of files."""
+    """Return whether a folder holds a report that an older version of fedsweep wrote.
+
+    Before version 3 of the format, a report came with no list of the files that fedsweep had
+    written.
+    """
     if (folder / _FILE_LIST).exists():
         return False
     page = folder / "index.html"

@@ -68,7 +68,11 @@ def _checksum(content: bytes) -> str:
 
 
 def _manifest_checksum(manifest: dict[str, Any]) -> str:
-    """Return a checksum of the parts of sweep.json that can change a report or a payout."""
+    """Return a checksum of the parts of sweep.json that can change a report or a payout.
+
+    ``manifest`` is the content of that file, which describes a sweep. The parts are the kind of
+    study, the config's ``report`` section, and the clients that are marked as having random labels.
+    """
     # The plan holds the other settings, and `fedsweep rerun` compares the config with the plan.
     config = manifest.get("config", {})
     random_labels = [
@@ -110,7 +114,11 @@ class Scan:
         return int(self.runs["status"].is_in(statuses).sum())
 
     def stamp(self, *more: object) -> str:
-        """Return a hash of the runs' state and of ``more``, to tell if an output is out of date."""
+        """Return a hash of the runs' state and of ``more``, to tell if an output is out of date.
+
+        ``more`` is anything else that the output, such as a report, depends on. It must be writable
+        as JSON.
+        """
         return digest(self.runs.drop("shard").write_json(), self.superseded, *more)
 
 
@@ -121,6 +129,7 @@ class Record:
     """
 
     def __init__(self, folder: str | Path) -> None:
+        """Point at a sweep's folder by its absolute path, without reading or creating anything."""
         self.folder = Path(folder).expanduser().absolute()
         # The answers of _runs_in, by a file's name, size and time of change.
         self._checked_files: dict[tuple[str, int, int], pl.DataFrame | None] = {}
@@ -173,7 +182,7 @@ class Record:
 
     @property
     def kind(self) -> str:
-        """The kind of study that the folder holds, which is a key of ``kinds.KINDS``."""
+        """The kind of study that the folder holds: "horizontal", "vertical" or "tuning"."""
         return str(self.manifest["kind"])
 
     @cached_property
@@ -229,9 +238,10 @@ class Record:
         return None
 
     def destination(self, name: str, out: str | Path | None) -> Path:
-        """Return the folder for a report or statements: ``out``, or else the subfolder ``name``.
+        """Return the folder to write an output in: ``out``, or else the sweep's subfolder ``name``.
 
-        Without ``out``, an ``InputError`` is raised if the sweep's folder is not safe to write in.
+        ``name`` is "report" or "payouts". Without ``out``, an ``InputError`` is raised if the
+        sweep's folder is not safe to write in.
         """
         if out is not None:
             return Path(out).expanduser().absolute()
@@ -269,7 +279,9 @@ class Record:
     def write_plan(self, manifest: dict[str, Any], plan: pl.DataFrame) -> None:
         """Write ``plan`` to plan.parquet and ``manifest`` to sweep.json, each with a checksum.
 
-        ``plan`` has a row per run, with its ``run_id``, its ``shard`` and the grid's axes.
+        ``manifest`` describes the sweep, with its name, kind and config. ``plan`` has a row per
+        run, with its ``run_id``, its ``shard`` (the batch that it is computed in) and the settings
+        that can differ between runs.
         """
         self.manifest = {"format": FORMAT_VERSION, **manifest, "folder": str(self.folder)}
         self.manifest["checksum"] = _manifest_checksum(manifest)
@@ -295,6 +307,9 @@ class Record:
         """Store a shard's finished runs in a new result file, and return the file's path.
 
         ``rows`` has at least the columns ``run_id``, ``status``, ``settings`` and ``provenance``.
+
+        ``shard`` is the name of the batch in which the runs were computed, and starts the file's
+        name.
         """
         content = _to_parquet(rows)
         path = self.folder / "shards" / f"{shard}.{_checksum(content)}.parquet"
@@ -310,7 +325,10 @@ class Record:
         return self.write_results(f"{_RECORDING_PREFIX}{rounds:06}", row)
 
     def write_names(self, names: dict[str, str]) -> None:
-        """Store new names for recorded clients, keyed by the names they were recorded under."""
+        """Save the user's new names for a recorded Flower app's clients in the folder's names.json.
+
+        ``names`` maps the name that each client was recorded under to its new name.
+        """
         content = json.dumps({"names": names, "checksum": BLANK_CHECKSUM.decode()}, indent=2)
         write_atomically(self.folder / "names.json", with_checksum(content.encode()))
 
@@ -325,7 +343,11 @@ class Record:
         return dict(json.loads(content)["names"])
 
     def write_failures(self, shard: str, errors: dict[str, str]) -> None:
-        """Replace a shard's stored failures with ``errors``, which gives the causes by run id."""
+        """Replace a shard's stored failures with ``errors``, which gives the causes by run id.
+
+        ``shard`` names a batch of runs that were computed together. If ``errors`` is empty, its
+        file of failures is deleted.
+        """
         path = self.folder / "failures" / f"{shard}.json"
         if errors:
             write_atomically(path, json.dumps(errors, indent=2).encode())
@@ -342,11 +364,18 @@ class Record:
         return errors
 
     def checkpoint(self, shard: str) -> Path:
-        """Return the path of a shard's checkpoint file, which may not exist."""
+        """Return the path of the checkpoint file for the batch of runs that is named ``shard``.
+
+        The file may not exist.
+        """
         return self.folder / "checkpoints" / f"{shard}.pt"
 
     def append_log(self, shard: str, text: bytes) -> Path:
-        """Append workers' output to a shard's log, keep its last megabyte, and return its path."""
+        """Append workers' output to a shard's log, keep its last megabyte, and return its path.
+
+        ``shard`` names the batch of runs that the workers were computing, and ``text`` is what they
+        printed.
+        """
         path = self.folder / "logs" / f"{shard}.log"
         earlier = path.read_bytes() if path.exists() else b""
         write_atomically(path, (earlier + text)[-_MOST_LOG_BYTES:])
@@ -355,7 +384,9 @@ class Record:
     def scan(self, plan: pl.DataFrame | None = None) -> Scan:
         """Return the status of every planned run, after checking each result file's checksum.
 
-        ``plan`` defaults to the folder's stored plan.
+        ``plan`` is the table of planned runs, and defaults to the folder's stored one. The result's
+        ``runs`` is that table with each run's ``status``, result ``file`` and ``error``. It also
+        lists the ``damaged`` files, and counts the stored runs that are no longer planned.
         """
         if plan is None:
             plan = self.plan()
@@ -381,9 +412,11 @@ class Record:
         return Scan(runs, damaged, superseded=len(results) - runs["file"].count())
 
     def _update_from_recordings(self, plan: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
-        """Return the plan with each recorded run's ``names``, ``rounds`` and ``clients`` filled in.
+        """Return the table of runs ``plan``, updated for runs recorded from a real Flower app.
 
-        They are taken from the run's result file, since a recording may be ahead of its plan.
+        Each such run's client ``names`` and its numbers of ``rounds`` and ``clients`` are taken
+        from its result file, since the app may have gone further than the table says. ``results``
+        names each stored run's ``file``.
         """
         if has_recordings(plan):
             plan = plan.with_columns(names=pl.lit(None, pl.List(pl.String)))
@@ -416,9 +449,10 @@ class Record:
                 return intact, damaged
 
     def _runs_in(self, path: Path, checksum: str) -> pl.DataFrame | None:
-        """Return a result file's ``run_id``, ``status`` and ``file``, or None if it is damaged.
+        """Return a frame of ``run_id``, ``status`` and ``file`` for the runs in one result file.
 
-        The answer is cached until the file changes.
+        Return None if the file is damaged, which means that it does not match ``checksum``. The
+        answer is cached until the file changes.
         """
         stat = path.stat()
         key = (path.name, stat.st_size, stat.st_ctime_ns)
@@ -440,7 +474,8 @@ class Record:
         """Yield ``runs`` joined with their stored results, in one frame for each result file.
 
         Args:
-            runs: Rows of ``scan().runs``. Those that have no result are skipped.
+            runs: Rows of ``scan().runs``, the table of planned runs with their status. Those that
+                have no result are skipped.
             wanted: Says by its name whether a stored column is needed. Others may be left out.
         """
         for (name,), planned in runs.drop_nulls("file").group_by("file", maintain_order=True):

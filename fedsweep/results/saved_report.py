@@ -26,9 +26,11 @@ class SavedReport(NamedTuple):
 
 
 def note_report(record: Record, summary: str, stamp: str) -> None:
-    """Save the summary of a report that has just been written whole into the sweep's folder.
+    """Remember that a complete report was just written, so that it can be reused later.
 
-    ``stamp`` is a hash of the state of the results that the report was made from.
+    A hidden file in the sweep's folder ``record`` gets the report's ``summary`` (its findings as
+    text), a hash of its HTML page, and ``stamp``, which is a hash of the state of the results that
+    the report was made from.
     """
     page_hash = own_files(record.folder / "report")[PAGE]
     content = json.dumps({"stamp": stamp, "summary": summary, "page": page_hash})
@@ -36,7 +38,11 @@ def note_report(record: Record, summary: str, stamp: str) -> None:
 
 
 def last_report(record: Record) -> SavedReport | None:
-    """Return the folder's report, or None unless its page is the one that ``note_report`` saw."""
+    """Return the path, summary and results hash of the last report in a sweep's folder.
+
+    Return None if there is no report, or if its HTML page has changed since ``note_report`` saved
+    those facts.
+    """
     page = record.folder / "report" / PAGE
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         note = json.loads((record.folder / _NOTE_FILE).read_bytes())

@@ -30,28 +30,40 @@ class Attempt:
 
     @property
     def suspect(self) -> bool:
-        """Whether the shard has lost so many nodes that it may be the cause.
+        """Whether so many nodes died under this shard (batch of runs) that it may be the cause.
 
-        Suspects run one at a time, so that a shard is not blamed for what its neighbour does.
+        Such suspects run one at a time, so that a shard is not blamed for what another on its node
+        does.
         """
         return self.losses >= _SUSPECT_LOSSES
 
     def after_failure(self) -> list["Attempt"]:
-        """Return what to try after a crash or a hang: a retry, the shard in parts, or nothing."""
+        """Return the attempts to make next, after this batch of runs has crashed or hung.
+
+        That is one retry if any are left, or else an attempt for each part of the split batch. The
+        list is empty if it cannot be split, and its runs have then failed.
+        """
         if self.retries:
             return [replace(self, retries=self.retries - 1)]
         return self._split(self.losses)
 
     def after_loss(self) -> list["Attempt"]:
-        """Return what to try after the node was lost: a retry, the shard in parts, or nothing."""
+        """Return the attempts to make next, after the node that ran this batch of runs has died.
+
+        That is one retry until five nodes have died since the last checkpoint, and then an attempt
+        for each part of the split batch. The list is empty if it cannot be split, and its runs have
+        then failed.
+        """
         if self.losses + 1 < MOST_LOSSES:
             return [replace(self, losses=self.losses + 1)]
         return self._split(_SUSPECT_LOSSES)
 
     def _split(self, losses: int) -> list["Attempt"]:
-        """Return an attempt for each part of the shard, or none if it cannot be split.
+        """Split this shard (batch of runs) into smaller ones, and return an attempt for each.
 
-        A run that kills its worker then fails only its own part. Each part starts with ``losses``.
+        A run that kills its worker then fails only its own part. The list is empty if the shard has
+        one run or is already a part. ``losses`` is the count of dead nodes that each part starts
+        with.
         """
         runs = self.shard.runs
         if not self.whole or len(runs) == 1:

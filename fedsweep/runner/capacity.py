@@ -25,6 +25,9 @@ def resource_request(
 ) -> dict[str, Any]:
     """Return the ``ray.remote`` options for a shard's task, or refuse what no node can provide.
 
+    A shard is a batch of runs that one Ray task computes. The options are ``num_cpus``,
+    ``num_gpus`` and perhaps ``accelerator_type``.
+
     Args:
         resources: The config's ``resources`` section.
         uses_gpu: Whether this kind of study can use a GPU.
@@ -52,7 +55,12 @@ def resource_request(
 def _gpus_per_task(
     resources: Resources, nodes: list[dict[str, float]], say: Callable[[str], None]
 ) -> float:
-    """Return the fraction of a GPU to ask for: the config's, or a default if GPUs are on offer."""
+    """Return the fraction of a GPU that each Ray task should ask for.
+
+    It is the config's ``resources.gpus_per_task`` if that is set. Otherwise it is 0.25 if the
+    config names a model of GPU or any of the ``nodes`` (each a dict of its resources) has a GPU,
+    and 0 if not. Apple's chips always give 0, and ``say`` tells the user so.
+    """
     configured = resources.gpus_per_task
     gpu_nodes = [node for node in nodes if node.get("GPU")]
     if configured != 0 and gpu_nodes and all(map(_has_apple_chip, gpu_nodes)):
@@ -94,6 +102,8 @@ def suitable_nodes(
     """Return the resources, by node id, of the running nodes that can take a task's ``request``.
 
     If there is no such node, have the cluster start one and wait for it.
+
+    ``request`` is the task's ``ray.remote`` options, and ``say`` shows a message to the user.
     """
     import ray
 
@@ -115,7 +125,10 @@ def _live_nodes() -> dict[str, dict[str, float]]:
 
 
 def _startable_nodes() -> list[dict[str, float]]:
-    """Return the resources of each worker type in the config that ``ray up`` left on the head."""
+    """Return the resources (CPUs, GPUs) of each type of node that Ray's autoscaler could start.
+
+    They are read from the cluster config that ``ray up`` left on the head node.
+    """
     path = Path("~/ray_bootstrap_config.yaml").expanduser()
     if not path.is_file():
         return []

@@ -17,12 +17,16 @@ class Checkpoints:
     """The checkpoint files in a sweep's folder. ``say`` tells the user when one is ignored."""
 
     def __init__(self, record: Record, say: Callable[[str], None]) -> None:
+        """Keep checkpoints in the sweep folder ``record``. ``say`` shows a message to the user."""
         self.record = record
         self.say = say
         self._written_here: set[str] = set()
 
     def write(self, shard: Shard, states: bytes) -> None:
-        """Save the serialised states of a shard's runs, followed by a checksum."""
+        """Save ``states`` and a checksum as the checkpoint file of a shard (a batch of runs).
+
+        ``states`` is the serialised state of each of those runs.
+        """
         write_atomically(self.record.checkpoint(shard.name), with_checksum(states + BLANK_CHECKSUM))
         self._written_here.add(shard.name)
 
@@ -30,6 +34,9 @@ class Checkpoints:
         """Return the serialised states of a shard's runs, or None if it must start afresh.
 
         That is so if its checkpoint is missing or damaged, or could run someone else's code.
+
+        A shard is a batch of runs that one Ray task computes. Its checkpoint could run code if it
+        holds pickled Flower strategies and is in a folder that the user does not trust.
         """
         path = self.record.checkpoint(shard.name)
         if not path.exists():
@@ -54,7 +61,10 @@ class Checkpoints:
 
 
 def _is_intact_zip(content: bytes) -> bool:
-    """Return whether bytes are a zip file that passes its CRC checks, which PyTorch never makes."""
+    """Return whether the bytes are a zip file, such as a PyTorch checkpoint, with no damage.
+
+    Every entry must pass its CRC check, which PyTorch itself skips when it loads a checkpoint.
+    """
     try:
         archive = zipfile.ZipFile(io.BytesIO(content))
         if archive.testzip() is not None:

@@ -159,7 +159,10 @@ def _start_private_ray(
 
 
 def _make_temporary_home(stack: contextlib.ExitStack) -> Path:
-    """Return a new folder with a short path for Ray's files, which is deleted with ``stack``."""
+    """Create and return a temporary folder with a short path, for Ray's files.
+
+    The folder is deleted when ``stack`` closes.
+    """
     scratch = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     if len(os.fsencode(scratch)) > _LONGEST_SCRATCH_PATH:
         scratch = "/tmp"

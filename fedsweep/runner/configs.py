@@ -20,6 +20,8 @@ def parse_study(
 ) -> Study:
     """Validate a config's keys and values, and return the study that they describe.
 
+    A study holds the parsed config, and has the methods that list its runs and supply their data.
+
     Args:
         content: The config. The ``overrides`` are applied to it in place.
         folder: The folder that the config's relative paths start from.

@@ -28,8 +28,9 @@ _OUTCOME_SCHEMA = dict.fromkeys(("run_id", "status", "file", "error"), pl.String
 def write_plan(
     study: Study, record: Record, plan: pl.DataFrame, without: set[str] | None = None
 ) -> None:
-    """Write a study's table of planned runs, and its config, into the sweep's folder.
+    """Write the table of planned runs ``plan``, and their config, into the sweep folder ``record``.
 
+    ``study`` holds the parsed config, and any notes from reading its data are saved too.
     ``without`` names sections of the config to leave out.
     """
     manifest = {
@@ -62,6 +63,11 @@ class Work:
     def __init__(
         self, study: Study, runs: list[Run], record: Record, only: set[str] | None = None
     ) -> None:
+        """Divide ``runs`` into batches, and find those with no result in the folder ``record``.
+
+        ``study`` is the parsed config that the runs come from. If ``only`` is given, just the runs
+        with those ids will be computed.
+        """
         self.study = study
         self.runs = runs
         self.record = record
@@ -72,12 +78,18 @@ class Work:
         self.missing = without_result if only is None else without_result & only
 
     def _divide_into_shards(self, on_gpu: bool) -> None:
-        """Set ``layout`` and ``plan``, with shards of a size that suits GPUs or CPUs."""
+        """Divide the runs into shards (batches for one Ray task) of a size for GPUs or for CPUs.
+
+        This sets ``layout`` to the list of shards, and ``plan`` to the table with a row per run.
+        """
         self.layout = shards(self.study, self.runs, on_gpu)
         self.plan = plan_frame(self.study, self.runs, self.layout)
 
     def write_plan(self) -> None:
-        """Write the plan and the config into the folder, and set damaged result files aside."""
+        """Write the table of planned runs and the config into the sweep's folder.
+
+        Result files that fail their checksum are first moved to damaged/.
+        """
         self.record.tidy(self.damaged)
         self.damaged = []
         write_plan(self.study, self.record, self.plan)
@@ -119,7 +131,8 @@ class Work:
     ) -> Generator[pl.DataFrame, None, None]:
         """Compute and store the missing runs on the connected Ray, and yield them as they finish.
 
-        Each frame has the columns of ``Record.scan().runs``. The first holds the runs that were not
+        The missing runs are those with no stored result. Each frame has a row per run, with its
+        settings and status, as in ``Record.scan().runs``. The first holds the runs that were not
         missing, and comes as soon as the work has been handed out.
 
         Args:
@@ -149,7 +162,10 @@ class Work:
             yield from _store_outcomes(self.record, scanned, to_do, outcomes)
 
     def _missing_shards(self) -> list[Shard]:
-        """Return the shards that have missing runs, each reduced to those runs."""
+        """Return the shards (batches of runs), each with only the runs still to be computed.
+
+        A shard that has no such run is left out.
+        """
         reduced = [
             Shard(shard.name, [run for run in shard.runs if run.run_id in self.missing])
             for shard in self.layout
@@ -160,10 +176,14 @@ class Work:
 def _store_outcomes(
     record: Record, scanned: pl.DataFrame, to_do: list[Shard], outcomes: Iterator[Any]
 ) -> Iterator[pl.DataFrame]:
-    """Write each shard's results and failures, and yield its runs as a new scan would show them.
+    """Save results and failures as they arrive, and yield each batch of runs with its new status.
 
-    ``outcomes`` are pairs of a shard, or part of one, and its ``ShardResult``. A shard's checkpoint
-    is deleted once all its runs in ``to_do`` have an outcome.
+    ``outcomes`` are pairs of a shard (a batch of runs), or part of one, and its ``ShardResult``.
+    They are written to the sweep folder ``record``.
+
+    ``scanned`` is the table of all planned runs, and each frame yielded has a shard's rows of it
+    with new ``status``, ``file`` and ``error`` columns. ``to_do`` lists the shards being computed.
+    A shard's checkpoint is deleted once all its runs there have an outcome.
     """
     plan_by_shard = scanned.drop("status", "file", "error").partition_by("shard", as_dict=True)
     runs_left = Counter({shard.name: len(shard.runs) for shard in to_do})

@@ -38,10 +38,10 @@ class TimedNodes:
 def time_nodes(
     study: Study, layout: list[Shard], request: dict[str, Any], say: Callable[[str], None]
 ) -> list[TimedNodes]:
-    """Time samples of a study's runs on one node of each kind, and return the measurements.
+    """Time samples of a sweep's runs on one node of each kind, and return each kind's speed.
 
-    ``layout`` is the study's shards, ``request`` the Ray options of a shard's task, and ``say``
-    shows a message to the user.
+    ``study`` is the parsed config, and ``layout`` its runs, divided into shards (batches for one
+    Ray task). ``request`` is such a task's Ray options, and ``say`` shows a message to the user.
     """
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -65,7 +65,11 @@ def time_nodes(
 
 
 def _group_by_cost(study: Study, layout: list[Shard]) -> dict[Hashable, list[Shard]]:
-    """Return, for each value of ``Study.cost_key``, the shards reduced to their runs with it."""
+    """Group runs that take about the same time, so that each group needs timing only once.
+
+    ``layout`` is all the shards (batches of runs), and ``study.cost_key`` gives a run's group. The
+    result maps each such key to the shards that have runs in that group, cut down to those runs.
+    """
     shards_by_cost: dict[Hashable, list[Shard]] = defaultdict(list)
     for shard in layout:
         runs_by_cost: dict[Hashable, list[Run]] = defaultdict(list)
@@ -86,18 +90,25 @@ def _slots_on_node(node: dict[str, float], request: dict[str, Any]) -> int:
 
 
 def slot_seconds(study: Study, runs: list[Run], kind: TimedNodes) -> float:
-    """Return the estimated seconds that one worker on this kind of node needs for all the runs."""
+    """Return the estimated seconds that one worker on this kind of node needs for all the runs.
+
+    ``kind`` holds the measured seconds per run for each group of similar runs, and ``study``, the
+    parsed config, says which group a run is in.
+    """
     return sum(kind.costs[study.cost_key(run)].seconds for run in runs)
 
 
 def shard_ends(
     study: Study, layout: list[Shard], kinds: list[TimedNodes], new_workers: bool
 ) -> list[float]:
-    """Return the estimated times at which the shards finish, in seconds from the start, sorted.
+    """Return the estimated seconds until each shard (batch of runs) finishes, sorted.
 
-    Each shard is taken to go to the slot that is free first, among all the nodes of these
-    ``kinds``. With ``new_workers``, every shard waits for a worker to start. Otherwise only each
-    slot's first shard does.
+    ``layout`` lists the shards of ``study``, the parsed config. ``kinds`` gives the number and
+    measured speed of each kind of node. A node has a slot for each shard that it can run at once,
+    and each shard is taken to go to the slot that is free first.
+
+    With ``new_workers``, every shard waits for a worker to start. Otherwise only each slot's first
+    shard does.
     """
     # The heap has an item for each slot: when it is next free, and the index of its kind of node.
     slots = [

@@ -74,6 +74,13 @@ class Scheduler:
         bars: Bars,
         private: bool = False,
     ) -> None:
+        """Prepare to run the shards (batches of runs) of the parsed config ``study`` as Ray tasks.
+
+        ``record`` is the sweep's folder, for checkpoints and logs, and ``request`` is each task's
+        Ray options. ``advance`` is called with each change in the number of steps done, and
+        ``bars`` shows messages. ``private`` says that this Ray runs nothing else, so a long wait
+        for a worker is an error.
+        """
         self.study = study
         self.record = record
         self.advance = advance
@@ -96,7 +103,10 @@ class Scheduler:
         self.shared_by_id: dict[int, tuple[Any, Any]] = {}
 
     def start(self, shards: list[Shard]) -> None:
-        """Queue shards, and submit the first of them to Ray without waiting for results."""
+        """Queue shards, and submit the first of them to Ray without waiting for results.
+
+        A shard is a batch of runs that one Ray task computes.
+        """
         self.waiting.extend(Attempt(shard, self.resources.retries) for shard in shards)
         self._submit_waiting()
 
@@ -104,6 +114,10 @@ class Scheduler:
         """Yield each shard with its result as it finishes, in several parts if it had to be split.
 
         Closing the generator cancels the tasks that are still running.
+
+        A shard is a batch of runs that one Ray task computes. Its result holds the finished runs'
+        rows and the failed runs' errors. A shard that keeps crashing is split, to isolate the run
+        at fault.
         """
         last_busy = time.monotonic()
         try:
@@ -125,7 +139,11 @@ class Scheduler:
                 ray.cancel(handle, force=True)
 
     def _submit_waiting(self) -> None:
-        """Top up Ray's queue with waiting attempts, and with one suspect if none is under way."""
+        """Submit waiting batches of runs to Ray, until 64 tasks are queued or none is left.
+
+        Batches that are suspected of killing their nodes wait apart, and one of them is submitted
+        only if no other suspect is under way.
+        """
         if self.suspects and not any(
             task.attempt.suspect for task in self.tasks_by_handle.values()
         ):
@@ -135,7 +153,7 @@ class Scheduler:
             self._submit(self.waiting.popleft())
 
     def _submit(self, attempt: Attempt) -> None:
-        """Submit an attempt to Ray, with its data and its latest checkpoint."""
+        """Start a Ray task that tries a batch of runs, with their data and latest checkpoint."""
         shard = attempt.shard
         data = self._shared_reference(self.study.data_for(shard.runs[0].group))
         checkpoint = self.checkpoints.read(shard)
@@ -155,14 +173,24 @@ class Scheduler:
         self.tasks_by_handle[stream] = _Task(attempt)
 
     def _shared_reference(self, value: Any) -> Any:
-        """Return a value's one reference in Ray's object store, so that each node gets it once."""
+        """Put a value in Ray's object store unless it is there already, and return its reference.
+
+        All tasks then share that reference, so the value is sent to each node only once.
+        """
         if id(value) not in self.shared_by_id:
             self.shared_by_id[id(value)] = (value, ray.put(value))
         _, reference = self.shared_by_id[id(value)]
         return reference
 
     def _receive(self, handle: Any) -> _Outcomes:
-        """Act on a ready task's next event or a probe's answer, and yield any final outcome."""
+        """Read and act on the next message from a Ray task that ``ray.wait`` found ready.
+
+        ``handle`` is either a worker's stream of events, or the reference of a probe, which is a
+        small task that tests whether a dead worker's node is alive. Nothing is yielded unless the
+        task's runs have now finished or failed for good. Each item yielded is a pair of a shard
+        (the batch of runs in one Ray task) and its ``ShardResult``, which holds the finished runs'
+        rows and the failed runs' errors.
+        """
         task = self.tasks_by_handle[handle]
         if task.cause_of_death is not None:
             yield from self._handle_probe_answer(handle, task.cause_of_death)
@@ -182,7 +210,15 @@ class Scheduler:
         yield from self._handle_event(handle, event)
 
     def _handle_event(self, stream: Any, event: Any) -> _Outcomes:
-        """Act on one event from a shard's task, and yield the shard's outcome if this ends it."""
+        """Act on one ``event`` from the Ray task whose generator is ``stream``.
+
+        An event reports the task's start, its progress and checkpoint, a message, printed output, a
+        crash or its result. One that says that the sweep cannot run at all raises ``InputError``.
+
+        Nothing is yielded unless the task's runs have now finished or failed for good. Each item
+        yielded is a pair of a shard (the batch of runs in one Ray task) and its ``ShardResult``,
+        which holds the finished runs' rows and the failed runs' errors.
+        """
         task = self.tasks_by_handle[stream]
         shard = task.attempt.shard
         match event:
@@ -208,7 +244,12 @@ class Scheduler:
                 yield shard, ShardResult(rows, with_advice)
 
     def _stop_hung_tasks(self) -> _Outcomes:
-        """Treat tasks that have been silent for too long as dead, and yield any final outcomes."""
+        """Cancel the Ray tasks that have been silent for too long, and handle them as crashes.
+
+        Nothing is yielded unless a task's runs have now failed for good. Each item yielded is a
+        pair of a shard (the batch of runs in one Ray task) and its ``ShardResult``, which holds the
+        finished runs' rows and the failed runs' errors.
+        """
         for handle, task in list(self.tasks_by_handle.items()):
             limit = _PATIENCE_SECONDS if task.cause_of_death else self.resources.timeout_s
             if task.started is None or time.monotonic() - task.last_heard <= limit:
@@ -222,10 +263,15 @@ class Scheduler:
     def _handle_dead_worker(
         self, handle: Any, cause: str, delay: float = _SHUTDOWN_SECONDS
     ) -> _Outcomes:
-        """Cancel a crashed or hung task, and probe whether its node survives ``delay`` seconds.
+        """Cancel a crashed or hung task, and test whether its node survives ``delay`` more seconds.
 
-        Preemption kills workers before their node, so the shard is not blamed just yet. It fails at
-        once only if it never started, or if the probe itself is what hung.
+        ``handle`` identifies the task, and ``cause`` is the error's text. The test is a probe: a
+        small task that is pinned to that node. Preemption kills workers before their node, so the
+        task's shard (its batch of runs) is not blamed just yet.
+
+        It counts as a failure at once only if the task never started, or if the probe itself is
+        what hung. If no retry is left then, the shard is yielded with a result that marks its runs
+        as failed.
         """
         task = self._cancel(handle)
         if task.started is None or task.cause_of_death:
@@ -241,7 +287,12 @@ class Scheduler:
         self.tasks_by_handle[probe] = _Task(task.attempt, task.started, cause_of_death=cause)
 
     def _handle_probe_answer(self, probe: Any, cause: str) -> _Outcomes:
-        """Blame a worker's death on its shard if its node answered, or else on the lost node."""
+        """Decide whether a worker died alone or with its node, and retry its runs accordingly.
+
+        ``probe`` is the reference of a small task that was sent to that node. If it answered, the
+        worker's shard (its batch of runs) failed with the error ``cause``. Otherwise the node was
+        lost. If no retry is left, the shard is yielded with a result that marks its runs as failed.
+        """
         task = self.tasks_by_handle.pop(probe)
         try:
             self._save_output(task.attempt.shard, ray.get(probe))
@@ -253,14 +304,22 @@ class Scheduler:
         yield from self._handle_failure(task, cause)
 
     def _handle_failure(self, task: _Task, cause: str) -> _Outcomes:
-        """Tell the user why a shard failed, and retry it or yield it as failed."""
+        """Show the error ``cause`` that stopped a task's shard (batch of runs), and queue a retry.
+
+        If the shard can be neither retried nor split, yield it with a result that marks all its
+        runs as failed.
+        """
         self.say(f"Shard {task.attempt.shard.name}: {headline(cause)}")
         yield from self._retry_or_give_up(
             task, task.attempt.after_failure(), add_memory_advice(cause)
         )
 
     def _handle_lost_node(self, task: _Task) -> _Outcomes:
-        """Tell the user that a shard lost its node, and resume it or yield it as failed."""
+        """Tell the user that a task's node has died, and queue its shard (batch of runs) to resume.
+
+        If too many nodes have died under the shard and it cannot be split, yield it with a result
+        that marks all its runs as failed.
+        """
         next_attempts = task.attempt.after_loss()
         resumes = " and resumes" if next_attempts else ""
         self.say(f"Shard {task.attempt.shard.name} lost its node{resumes}.")
@@ -271,7 +330,11 @@ class Scheduler:
         yield from self._retry_or_give_up(task, next_attempts, cause)
 
     def _retry_or_give_up(self, task: _Task, next_attempts: list[Attempt], cause: str) -> _Outcomes:
-        """Queue the next attempts first in line, or with none, yield the shard's runs as failed."""
+        """Put the ``next_attempts`` at a failed task's runs at the front of the queue.
+
+        If there are none, give up: yield the task's shard (its batch of runs) with a result in
+        which every run has failed with the error ``cause``.
+        """
         for attempt in next_attempts:
             queue = self.suspects if attempt.suspect else self.waiting
             queue.appendleft(attempt)
@@ -293,7 +356,11 @@ class Scheduler:
         task.steps = steps
 
     def _save_output(self, shard: Shard, text: bytes) -> None:
-        """Append what a worker printed to its shard's log, and tell the user once where that is."""
+        """Append what a worker printed to its shard's log, and tell the user once where that is.
+
+        A shard is a batch of runs that one Ray task computes. Each has its own log file in the
+        sweep's folder.
+        """
         if text:
             path = self.record.append_log(shard.name, text)
             self.say_once(f"What workers print is kept in {path.parent}, a file for each shard.")

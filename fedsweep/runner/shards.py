@@ -25,12 +25,15 @@ class Shard:
 
     @property
     def steps(self) -> int:
-        """The total number of steps, such as training rounds, in all of the shard's runs."""
+        """The total number of steps, such as training rounds, in all the runs of this batch."""
         return sum(run.steps for run in self.runs)
 
 
 def asks_for_gpus(study: Study) -> bool:
-    """Return whether a study can use GPUs, and its config asks for some or names a model of GPU."""
+    """Return whether a config asks for GPUs or names a model of GPU, and its runs can use one.
+
+    ``study`` holds the parsed config.
+    """
     resources = study.config.resources
     if resources.gpus_per_task is None:
         return study.uses_gpu and resources.accelerator is not None
@@ -38,7 +41,10 @@ def asks_for_gpus(study: Study) -> bool:
 
 
 def shards(study: Study, runs: list[Run], on_gpu: bool) -> list[Shard]:
-    """Divide runs into shards, each with runs of one ``Run.group`` and a size to suit the device.
+    """Divide runs into shards, which are the named batches that one Ray task computes together.
+
+    All runs of a shard have the same ``Run.group``, and so use the same data. A shard's size is set
+    by the config in ``study``, or else suits a GPU or a CPU, as ``on_gpu`` says.
 
     The same runs always give the same shards and names, so a resumed shard finds its checkpoint.
     """
@@ -56,9 +62,11 @@ def shards(study: Study, runs: list[Run], on_gpu: bool) -> list[Shard]:
 
 
 def _shard_size(group: list[Run], total_runs: int, on_gpu: bool) -> int:
-    """Return how many of a group's runs go into each shard, in a study of ``total_runs``.
+    """Return how many runs to put in each shard, which is the batch that one Ray task computes.
 
-    Where it can, the size keeps the runs of one trial together, since they share work.
+    ``group`` is the runs to divide, which all use the same data, and ``total_runs`` counts the
+    whole sweep's runs. Shards are larger ``on_gpu``. Where it can, the size keeps together the runs
+    of one trial, which are those that share work.
     """
     runs_per_trial = max(Counter(run.trial for run in group).values())
     most_runs = min(
@@ -82,7 +90,11 @@ def _shard_size(group: list[Run], total_runs: int, on_gpu: bool) -> int:
 
 
 def plan_frame(study: Study, runs: list[Run], layout: list[Shard]) -> pl.DataFrame:
-    """Return the plan to store: a row for each run in order, with its id, shard and axes."""
+    """Return the table of planned runs, with each run's id, shard and settings, in their order.
+
+    ``layout`` is the shards, which are the named batches that the runs are computed in. ``study``,
+    the parsed config, says which settings get a column.
+    """
     shard_of = {run.run_id: shard.name for shard in layout for run in shard.runs}
     run_ids = [run.run_id for run in runs]
     ids = pl.DataFrame({"run_id": run_ids, "shard": [shard_of[run_id] for run_id in run_ids]})

@@ -120,15 +120,19 @@ class Executor(ABC):
 
     @abstractmethod
     def __init__(self, specs: list[Any], data: Any, gpu_fraction: float) -> None:
-        """Prepare to compute the runs with these ``specs``, on ``data`` from ``Study.data_for``.
+        """Prepare to compute a batch of runs in a Ray worker.
 
+        ``specs`` holds each run's settings, and ``data`` is their data from ``Study.data_for``.
         ``gpu_fraction`` is the part of a GPU that the task asked for, or 0. An ``InputError`` from
-        here stops the whole sweep, since no other shard could do better.
+        here stops the whole sweep, since no other batch could do better.
         """
 
     @abstractmethod
     def start(self, spec: Any) -> Any:
-        """Return a run's state before its first step."""
+        """Return the state, before its first step, of the run whose settings are ``spec``.
+
+        A step is one unit of a run, such as a training round.
+        """
 
     @abstractmethod
     def advance(self, states: list[Any]) -> list[Any]:
@@ -146,7 +150,11 @@ class Executor(ABC):
         """
 
     def stacks_trials(self) -> bool:
-        """Return whether to advance all of a shard's runs in one call, not a trial at a time."""
+        """Return whether ``advance`` should be given all of this worker's runs in a single call.
+
+        If not, it is given one trial at a time. A trial is a set of runs that share work, such as
+        those that differ only in strategy.
+        """
         return False
 
     def recover(self, error: Exception) -> bool:
@@ -185,17 +193,24 @@ class Study(ABC):
     uses_gpu: ClassVar[bool] = False
 
     def __init__(self, config: Any, folder: Path) -> None:
+        """Keep a parsed ``config``, and the ``folder`` that its relative paths start from."""
         self.config = config
         self.folder = folder
 
     @property
     @abstractmethod
     def plan_schema(self) -> dict[str, Any]:
-        """The plan's columns with their polars types. Each run's ``axes`` has a value for each."""
+        """The polars type of each setting's column in the table of planned runs, by column name.
+
+        Each run's ``axes`` dict has a value for each of these columns.
+        """
 
     @abstractmethod
     def grid(self) -> list[Run]:
-        """Return every run of the study without its id, which would need a hash of the data."""
+        """Return a run for every combination of the config's settings, with its id left empty.
+
+        An id includes a hash of the data, so ``identified`` supplies it.
+        """
 
     @abstractmethod
     def identified(self) -> list[Run]:
@@ -203,9 +218,10 @@ class Study(ABC):
 
     @abstractmethod
     def data_for(self, group: Any) -> Any:
-        """Return the data that an executor needs for the runs with this ``Run.group``.
+        """Return the data to send to the worker that computes the runs of a ``group``.
 
-        If the same object is returned each time, Ray sends it to each node only once.
+        ``group`` is a run's ``Run.group``, a key that is equal for runs which use the same data. If
+        the same object is returned each time, Ray sends it to each node only once.
         """
 
     @classmethod
@@ -235,7 +251,11 @@ class Study(ABC):
         return []
 
     def remarks(self) -> dict[str, Any]:
-        """Return the ``notes`` and ``warnings`` from reading each dataset, for payouts to show."""
+        """Return the messages from reading each dataset, by its name, to store for payouts to show.
+
+        Each dataset's dict has its ``notes`` and ``warnings``. This base class returns an empty
+        dict.
+        """
         return {}
 
     def cost_key(self, run: Run) -> Hashable:
@@ -243,11 +263,18 @@ class Study(ABC):
         return run.group
 
     def executor_options(self) -> dict[str, Any]:
-        """Return further keyword arguments for the executor's constructor."""
+        """Return further constructor keywords for the object that computes runs in a worker.
+
+        This base class has none.
+        """
         return {}
 
     def work(self, runs: list[Run]) -> dict[str, int]:
-        """Return named counts of the work in these runs, for ``fedsweep plan`` to print."""
+        """Return counts of the work in these runs, for ``fedsweep plan`` to print.
+
+        The keys say what is counted, such as "rounds" or "trainings". This base class counts
+        nothing.
+        """
         return {}
 
     def cautions(self, runs: list[Run]) -> list[str]:
@@ -265,7 +292,11 @@ class Study(ABC):
         return [dataset.path for dataset in self.config.datasets.values() if dataset.path]
 
     def code_files(self) -> dict[Path, Path]:
-        """Return the user's modules and packages, by the place where the config looks for each."""
+        """Return the paths of the user's own Python modules and packages that the config names.
+
+        Each key is the path at which the config looks for one, and its value is the path at which
+        it was found. This base class has none.
+        """
         return {}
 
     def modules(self) -> list[Path]:

@@ -34,9 +34,11 @@ class Printed:
 
 
 def shard_task(*args: Any, **options: Any) -> Iterator[Any]:
-    """Call ``run_shard`` with these arguments in a Ray worker, and yield its events.
+    """Compute a shard (a batch of runs) in a Ray worker, and yield events for the scheduler.
 
-    A ``Started`` event comes first, and any output is sent as ``Printed`` events in between.
+    The arguments go to ``run_shard``, whose events report the progress and at last the result. A
+    ``Started`` event with the node's id comes first, and whatever the worker prints is sent as
+    ``Printed`` events in between.
     """
     hide_unassigned_gpus()
     with printing_to_file() as log:

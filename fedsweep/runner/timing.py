@@ -68,9 +68,13 @@ class Stopwatch:
     def load(
         self, study: type[Study], shard: list[Run], data: Any, gpus: float, options: dict[str, Any]
     ) -> tuple[bool, tuple[str, ...]]:
-        """Build the executor for a shard's runs, as a worker does before its first step.
+        """Build the executor (the object that computes runs), as a worker does at its start.
 
-        Return whether it advances the whole shard in one call, and its notes for the user.
+        ``study`` is the class that supplies the executor, ``shard`` is a batch of runs, and
+        ``data`` is their data. ``gpus`` is the fraction of a GPU to use, and ``options`` are
+        further keywords for the executor.
+
+        Return whether it advances all the runs in one call, and its messages for the user.
         """
         hide_unassigned_gpus()
 
@@ -121,6 +125,11 @@ class NodeTimer:
     def __init__(
         self, study: Study, options: dict[str, Any], slots: int, say: Callable[[str], None]
     ) -> None:
+        """Start ``slots`` Ray actors that will time the runs of the parsed config ``study``.
+
+        ``options`` are each actor's Ray options, which must pin it to the node. ``say`` shows a
+        message to the user.
+        """
         self.study = study
         self.gpus = options["num_gpus"]
         self.say = say
@@ -133,7 +142,11 @@ class NodeTimer:
             ray.kill(actor)
 
     def cost(self, shards: list[Shard]) -> Cost:
-        """Return the estimated cost of one run, given shards whose runs all cost about the same."""
+        """Time shortened runs on this node, and return the estimated seconds for one full run.
+
+        ``shards`` are batches of runs that all take about the same time. The result also holds the
+        result rows of a small sample.
+        """
         stacks_trials = self._load_actors(shards[0])
         samples = list(_choose_samples(shards, stacks_trials, len(self.actors)))
         # This first sample's time is not used, because it also compiles kernels and checks the GPU.
@@ -141,7 +154,11 @@ class NodeTimer:
         return Cost(self._estimate_seconds(shards[0].runs[0], samples), warm_up.rows)
 
     def _load_actors(self, shard: Shard) -> bool:
-        """Prepare every actor for a shard, and return whether all its runs advance in one call."""
+        """Have every timing actor load the data and prepare to compute ``shard``, a batch of runs.
+
+        Return whether they advance all of the batch's runs in a single call, and not a few at a
+        time. The first call also measures how long a worker takes to start.
+        """
         began = time.perf_counter()
         data = ray.put(self.study.data_for(shard.runs[0].group))
         options = self.study.executor_options()
@@ -157,7 +174,11 @@ class NodeTimer:
         return stacks_trials
 
     def _estimate_seconds(self, run: Run, samples: list[_Sample]) -> float:
-        """Return the estimated seconds for all of ``run``, from timing ever larger samples."""
+        """Return the estimated seconds that ``run`` takes at full size.
+
+        ``samples`` has the batches of similar runs that each actor is timed on. They are timed with
+        ever more of the work in each step, until the full time is measured or can be extrapolated.
+        """
         # Several fractions may round to the same size, which is then timed only once.
         fraction_by_size = {}
         for fraction in _FRACTIONS:
@@ -184,9 +205,11 @@ class NodeTimer:
         return timing.seconds_for(run.steps)
 
     def _time_samples(self, samples: list[_Sample], fraction: float, steps: int) -> Timing:
-        """Time a sample on each actor at once, and return the mean times and the first's results.
+        """Time shortened runs on all actors at once, and return the mean seconds per step of a run.
 
-        Every run is cut to at most ``steps`` steps, each with about this ``fraction`` of the work.
+        ``samples`` has the batches of runs for each actor. Every run is cut to at most ``steps``
+        steps, each with about this ``fraction`` of the work. The result has the times for a first
+        step and for a later one, and the first actor's result rows.
         """
         calls = []
         for actor, sample in zip(self.actors, samples, strict=True):
@@ -221,16 +244,24 @@ class NodeTimer:
 
 
 def _extrapolate_to_full_size(smaller: _Measurement, larger: _Measurement) -> float:
-    """Return a run's seconds at size 1, on the straight line through two measurements."""
+    """Estimate a full run's seconds by linear extrapolation from two timings of reduced runs.
+
+    Each timing has a ``size``, the fraction of the full work that it did, and the run's seconds at
+    that size. The line through both is read at size 1.
+    """
     growth = larger.run_seconds - smaller.run_seconds
     return larger.run_seconds + growth * (1 - larger.size) / (larger.size - smaller.size)
 
 
 def _choose_samples(shards: list[Shard], stacks_trials: bool, count: int) -> Iterator[_Sample]:
-    """Yield ``count`` samples, each built around one trial, with the trials spaced evenly.
+    """Yield a sample of runs to time for each of ``count`` workers, as a list of batches.
 
-    A sample has a batch for each shard that holds runs of its trial. The batch is the whole shard
-    if ``stacks_trials`` is set, and otherwise only that trial's runs.
+    Each sample is built around one trial, and the trials are spaced evenly. A trial is a set of
+    runs that share work, such as those that differ only in strategy.
+
+    A sample has a batch for each of the ``shards`` (the sweep's real batches) that holds runs of
+    its trial. The batch is the whole shard if ``stacks_trials`` says that a shard's runs are
+    computed all at once, and otherwise only that trial's runs.
     """
     trials = list(dict.fromkeys(run.trial for shard in shards for run in shard.runs))
     for slot in range(count):

@@ -67,8 +67,11 @@ def run_shard(
 ) -> Iterator[Progress | Note | ShardResult | Refusal | Crash]:
     """Compute a shard's runs, and yield events that end in a result, a refusal or a crash.
 
+    A shard is the batch of runs that one Ray task computes. A refusal says that the sweep cannot
+    run at all, and a crash that this process cannot go on.
+
     Args:
-        study: The class of study, which supplies the executor.
+        study: The class of study, which supplies the executor, the object that computes runs.
         runs: The shard's runs.
         data: What ``Study.data_for`` returned for the runs' group.
         checkpoint: The saved states to resume from, or None to start afresh.
@@ -92,10 +95,11 @@ def run_shard(
 
 @contextlib.contextmanager
 def _pausing_gc_for_first_shard() -> Iterator[None]:
-    """On a process's first shard, pause garbage collection in the block and then freeze the heap.
+    """Pause garbage collection inside the block and then call ``gc.freeze``, once per process.
 
-    A worker's first executor imports PyTorch and Numba. Searching their objects for cycles would
-    take a third of that time, and more at every later collection.
+    The block prepares a shard (a batch of runs), and for a worker's first shard that imports
+    PyTorch and Numba. Searching their objects for cycles would take a third of that time, and more
+    at every later collection.
     """
     is_first = next(_SHARDS_BEGUN) == 0
     if is_first:
@@ -122,6 +126,11 @@ class ShardWork:
     """
 
     def __init__(self, executor: Executor, runs: list[Run], checkpoint: bytes | None) -> None:
+        """Prepare to compute ``runs`` with ``executor``, which advances them step by step.
+
+        The runs resume from the states saved in ``checkpoint``. If that is None or unreadable, they
+        start afresh.
+        """
         self.executor = executor
         self.runs = runs
         self.states: dict[str, Any] = {}
@@ -150,7 +159,7 @@ class ShardWork:
         yield ShardResult(rows, self.errors)
 
     def steps_done(self) -> int:
-        """Return the total number of steps that the shard's runs have completed."""
+        """Return how many steps, such as training rounds, this batch's runs have done in all."""
         started = (run for run in self.runs if run.run_id in self.states)
         return sum(run.steps - self.executor.remaining(self.states[run.run_id]) for run in started)
 

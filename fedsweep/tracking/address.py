@@ -49,9 +49,11 @@ def resolve_address(uri: str, start: Path) -> str:
 
 
 def named_address(record: Record) -> str | None:
-    """Return the MLflow address in a sweep folder's ``tracking.uri``, or None if it has none.
+    """Return the MLflow address that a sweep's stored config gives, or None if it has none.
 
-    Anyone may have written that address, so check it with ``is_chosen`` before calling it.
+    ``record`` is the sweep's folder of results. The address is the config's ``tracking.uri``.
+    Anyone may have written it, so check with ``is_chosen`` that the user trusts it before
+    connecting.
     """
     settings = record.manifest.get("config", record.manifest)
     uri = settings.get("tracking", {}).get("uri")

@@ -57,10 +57,14 @@ def new_client(uri: str) -> "MlflowClient":
 
 
 def open_database(uri: str, artifacts: str, experiment: str, kind: str) -> "MlflowClient":
-    """Return an MLflow client for a SQL database, and create its tables if it has none.
+    """Return an MLflow client for the SQL database at ``uri``, and create any missing tables.
 
-    In case the sweep's folder has moved, the named experiment's artifact paths are pointed at
-    ``artifacts``. ``kind`` is a key of ``ARTIFACT_PATH_UPDATES``, and says which paths may change.
+    In case the sweep's folder has moved, the named experiment's artifact paths are pointed at the
+    address ``artifacts``.
+
+    ``kind`` says which stored paths may change. It is "shared" for a database that the user named,
+    "own" for the sweep folder's mlflow.db, or "copy" for a temporary copy of that. Paths that the
+    user set are replaced only in a copy.
     """
     import sqlalchemy
 

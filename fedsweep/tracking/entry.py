@@ -41,7 +41,11 @@ class MlflowRun:
 
 
 def entries(record: Record, frame: pl.DataFrame) -> Iterator[MlflowRun]:
-    """Convert a frame of stored results from ``record.read`` into runs to log to MLflow."""
+    """Convert a frame of stored results into each run's MLflow parameters, tags and metrics.
+
+    ``record`` is the sweep's folder of results. ``frame`` comes from ``record.read``, and has a row
+    per run. The conversion depends on the folder's kind of study.
+    """
     return part_of(record.kind, "entries")(frame)
 
 

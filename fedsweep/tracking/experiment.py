@@ -91,6 +91,12 @@ class ClientExperiment(Experiment):
         artifacts: str | None,
         may_write_to: Callable[[str, str], bool],
     ) -> None:
+        """Open the MLflow experiment ``name`` through ``client``, and create it if it is missing.
+
+        ``artifacts`` is the address for a new experiment's files, or None to let a server choose.
+        ``may_write_to`` takes a run's artifact address and MLflow id, and returns whether files may
+        be written there.
+        """
         self.client: Any = _RetryingClient(client)
         self.threads = 1 if artifacts else _SERVER_THREADS
         self.may_write_to = may_write_to
@@ -144,7 +150,11 @@ class ClientExperiment(Experiment):
     def _log_run(
         self, entry: MlflowRun, before_closing: Callable[[Any], None] = lambda run: None
     ) -> None:
-        """Create, fill and close one run. ``before_closing`` gets MLflow's ``RunInfo``."""
+        """Create an MLflow run, log the parameters, tags and metrics of ``entry``, and end the run.
+
+        ``before_closing`` is called with MLflow's ``RunInfo`` just before the run ends, for example
+        to upload files.
+        """
         from mlflow.entities import Metric, Param
 
         start, end = start_and_end(entry)
@@ -215,6 +225,7 @@ class _RetryingClient:
     """
 
     def __init__(self, client: "MlflowClient") -> None:
+        """Wrap an MLflow client, so that calls which a server's rate limit refuses are retried."""
         self._client = client
         self.stopped = False
 

@@ -23,8 +23,12 @@ _NOT_PARAMS = ("shard", "status", "file", "error")
 def catch_up(store: Store, mirror: Mirror, runs: pl.DataFrame) -> Iterator[int]:
     """Log the finished and failed runs that MLflow lacks, or has in an outdated version.
 
-    ``runs`` are rows of ``Record.scan().runs``. The work is done as the generator is consumed. It
-    first yields the number of runs that were already up to date, and then each logged batch's size.
+    ``store`` is the MLflow server or database that the sweep is logged to. ``mirror`` writes to it,
+    and knows which runs it has. ``runs`` are rows of ``Record.scan().runs``, the table of planned
+    runs with their status.
+
+    The work is done as the generator is consumed. It first yields the number of runs that were
+    already up to date, and then each logged batch's size.
     """
     runs = runs.filter(pl.col("status") != "pending")
     versions = {row["run_id"]: version_of(row) for row in runs.iter_rows(named=True)}
@@ -45,7 +49,10 @@ def catch_up(store: Store, mirror: Mirror, runs: pl.DataFrame) -> Iterator[int]:
 
 
 def _failed_run_entry(row: dict[str, object]) -> MlflowRun:
-    """Return the MLflow run that shows a failed run's settings and error, from its scanned row."""
+    """Return what to log to MLflow for a failed run: its settings, and its error as a tag.
+
+    ``row`` is the run's row in the table of planned runs, with its ``status`` and ``error``.
+    """
     settings = {column: value for column, value in row.items() if column not in _NOT_PARAMS}
     return MlflowRun(
         run_id=str(row["run_id"]),
@@ -66,6 +73,10 @@ class BackgroundLogger:
     """
 
     def __init__(self, store: Store, progress: Callable[[int], None]) -> None:
+        """Start the thread that logs queued runs to the MLflow server or database ``store``.
+
+        The thread calls ``progress`` with the number of runs that are up to date so far.
+        """
         self.store = store
         self.progress = progress
         self.error: Exception | None = RuntimeError("logging stopped before its end")
@@ -76,7 +87,10 @@ class BackgroundLogger:
         self._thread.start()
 
     def add(self, runs: pl.DataFrame) -> None:
-        """Queue rows of ``Record.scan().runs`` to be logged, and return at once."""
+        """Queue runs to be logged to MLflow on the background thread, and return at once.
+
+        ``runs`` are rows of ``Record.scan().runs``, the table of planned runs with their status.
+        """
         self._queue.put(runs)
 
     def finish(self) -> None:

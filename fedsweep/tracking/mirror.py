@@ -31,6 +31,10 @@ class Mirror:
     """
 
     def __init__(self, store: Store) -> None:
+        """Open the sweep's MLflow experiment in ``store``, and note which runs it has already.
+
+        If a run was logged more than once, the further copies are deleted.
+        """
         self.experiment = store.experiment()
         self.has_view = False
         # Open runs are sorted last, so that of two duplicates the complete one is kept.
@@ -47,14 +51,20 @@ class Mirror:
                 self._already_logged[run_id] = run
 
     def has(self, run_id: str, version: str) -> bool:
-        """Return whether MLflow had this version of a run, complete, when the mirror was opened."""
+        """Return whether a run was fully logged and up to date when this object opened MLflow.
+
+        ``version`` is the hash of the run's present settings and status, from ``version_of``. The
+        logged run must be tagged with the same hash.
+        """
         run = self._already_logged.get(run_id)
         return run is not None and run.status != "RUNNING" and run.tags.get(_VERSION_TAG) == version
 
     def log(self, entries: Iterable[MlflowRun], versions: Mapping[str, str]) -> Iterator[int]:
-        """Log runs in batches in place of any earlier copies, and yield each batch's size.
+        """Log runs to MLflow in batches, replacing earlier copies, and yield each batch's size.
 
-        ``versions`` gives each run's version by its id. No run may be passed to one mirror twice.
+        ``versions`` gives, by run id, the hash of settings and status that the run is tagged with,
+        so that an outdated copy can be recognised later. No run may be passed to the same object
+        twice.
         """
         entries = iter(entries)
         while batch := list(islice(entries, _BATCH_SIZE)):
@@ -66,12 +76,20 @@ class Mirror:
 
 
 def _tagged(entry: MlflowRun, version: str) -> MlflowRun:
-    """Return a copy of a run that has its id and its version among its tags."""
+    """Return a copy of a run that has its id and its version among its tags.
+
+    ``version`` is a hash of the run's settings and status, by which an outdated copy in MLflow is
+    recognised.
+    """
     return replace(entry, tags={**entry.tags, _ID_TAG: entry.run_id, _VERSION_TAG: version})
 
 
 def version_of(row: dict[str, object]) -> str:
-    """Return a short hash of a run's scanned row, which changes if its MLflow run would change."""
+    """Return a short hash of a run's settings and status, to tell if MLflow's copy is outdated.
+
+    ``row`` is the run's row in ``Record.scan().runs``, the table of planned runs with their status.
+    The hash changes if what MLflow shows of the run would change.
+    """
     # What MLflow shows of a run follows from these columns, so its results need not be read.
     shown = {key: value for key, value in row.items() if key not in ("shard", "file", "origin")}
     return digest(shown)[:16]

@@ -38,7 +38,11 @@ def serving(store: Store, port: int | None) -> Iterator[str]:
 
 
 def _prepare_runs_page(store: Store) -> str:
-    """Save the experiment's view if it has none, and return the path of its page of runs."""
+    """Return the URL path of the page in MLflow's web interface that lists the sweep's runs.
+
+    If the experiment in ``store`` has no saved view (a layout of columns and charts), one is saved
+    first.
+    """
     experiment = store.experiment()
     if experiment.tag(VIEW_TAG) is None:
         record = store.record

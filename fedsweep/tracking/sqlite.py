@@ -56,6 +56,12 @@ class SqliteExperiment(Experiment):
     """
 
     def __init__(self, path: Path, name: str, artifacts: str, kind: str) -> None:
+        """Open the experiment ``name`` in the SQLite file ``path``, creating or undeleting it.
+
+        Stored artifact paths are pointed at the address ``artifacts``, in case the folder has
+        moved. ``kind`` says which may change: it is "own" for the sweep's mlflow.db, or "copy" for
+        a temporary copy, in which even paths that the user set are replaced.
+        """
         self.path = path
         self.artifacts = artifacts
         with transaction(path) as connection:
@@ -187,6 +193,7 @@ def _restore_experiment(connection: sqlite3.Connection, experiment_id: str) -> N
 
 
 def _now_in_milliseconds() -> int:
+    """Return the present time in whole milliseconds since the Unix epoch, as MLflow stores it."""
     return round(1000 * time.time())
 
 

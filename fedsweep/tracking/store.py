@@ -75,6 +75,13 @@ class Store:
         allow_untrusted_server: bool = False,
         scratch: Path | None = None,
     ) -> None:
+        """Choose the MLflow server or database for the sweep in the folder ``record``.
+
+        It is ``uri``, which is trusted from now on, or else the address in the folder's config if
+        the user trusts that, or else the folder's mlflow.db. With ``allow_untrusted_server``, an
+        untrusted HTTP server in the config is used too, but gets no login. ``scratch`` is a
+        temporary folder to write in, in place of the sweep's.
+        """
         self.record = record
         self._writable_record = record if scratch is None else Record(scratch)
         self.database = self._writable_record.folder / "mlflow.db"
@@ -132,7 +139,11 @@ class Store:
         return ClientExperiment(client, name, self.artifacts, self._may_write_to)
 
     def _database_kind(self) -> str:
-        """Return "own" for the folder's database, "copy" for a copy of it, or else "shared"."""
+        """Return which database is logged to, since that decides which paths in it may be changed.
+
+        It is "own" for the sweep folder's mlflow.db, "copy" for a temporary copy of that, and
+        "shared" for a database that the user named.
+        """
         if not self.own:
             return "shared"
         return "own" if self._writable_record is self.record else "copy"
@@ -145,14 +156,23 @@ class Store:
         return not self.anonymous or artifact_uri.startswith("mlflow-artifacts:")
 
     def has(self, part: str, stamp: str) -> bool:
-        """Return whether ``mark`` last noted this ``stamp`` for the sweep's "runs" or "report"."""
+        """Return whether MLflow already has the present state of the sweep's runs or report.
+
+        ``part`` is "runs" or "report", and ``stamp`` is a hash of its present state. This is
+        compared with the hash that ``mark`` last saved in the folder, so MLflow itself is not
+        asked.
+        """
         if self.own and not self.database.exists():
             return False
         marker = self._marker_path(part)
         return marker.is_file() and marker.read_bytes() == self._marker_content(stamp)
 
     def mark(self, part: str, stamp: str) -> None:
-        """Note that the sweep's "runs" or "report" are fully logged, in the state ``stamp``."""
+        """Save a marker file which says that the sweep's runs or its report are fully in MLflow.
+
+        ``part`` is "runs" or "report", and ``stamp`` is a hash of the state that was logged.
+        ``has`` checks the marker later, to avoid logging the same again.
+        """
         write_atomically(self._marker_path(part), self._marker_content(stamp))
 
     def _marker_path(self, part: str) -> Path:
@@ -160,7 +180,11 @@ class Store:
         return self._writable_record.folder / _MARKER_FILES[part]
 
     def _marker_content(self, stamp: str) -> bytes:
-        """Return a hash of a state of the results, together with the store and the experiment."""
+        """Return the bytes for the marker file that remembers what was last logged to MLflow.
+
+        They are a hash of ``stamp`` (itself a hash of the state of the results), the MLflow address
+        and the experiment's name. So the marker stops matching if any of these changes.
+        """
         location = None if self.own else (self.uri, self.artifacts)
         return digest(stamp, location, self.record.manifest["name"]).encode()
 
@@ -171,7 +195,11 @@ def _is_server(uri: str) -> bool:
 
 
 def _untrusted_address_note(uri: str, anonymous: bool) -> str:
-    """Return the message that says what is done about an untrusted address, and how to allow it."""
+    """Return the message that says what is done about an untrusted address, and how to allow it.
+
+    ``uri`` is an MLflow address that a sweep's folder names. With ``anonymous``, it is used but
+    gets no login. Otherwise the folder's own database is used instead.
+    """
     consequence = "it gets no login" if anonymous else "its own mlflow.db is used instead"
     escaped = repr(uri)[1:-1]
     return (

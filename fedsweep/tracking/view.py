@@ -70,7 +70,11 @@ class _ShownMetrics(NamedTuple):
 
 
 def _choose_metrics(entry: MlflowRun) -> _ShownMetrics:
-    """Return the few of a run's metrics that the view shows."""
+    """Pick the few of a run's metrics to show in MLflow's table and charts, grouped by purpose.
+
+    The result lists the keys of up to three model scores, up to six clients' shares and Shapley
+    values, a distance between the shares and the clients' sizes, and the running time.
+    """
     keys = list(dict.fromkeys(mlflow_key(name) for name, _, _ in entry.metrics))
     scores = [key for key in keys if "/" not in key and key != "seconds"]
     return _ShownMetrics(
@@ -83,7 +87,11 @@ def _choose_metrics(entry: MlflowRun) -> _ShownMetrics:
 
 
 def _layout(entry: MlflowRun, params: Sequence[str]) -> dict[str, Any]:
-    """Return MLflow's description of a view of runs like ``entry``, with columns for ``params``."""
+    """Return the dict that MLflow's web interface saves as a view: its columns, order and charts.
+
+    The metrics to show are picked from the example run ``entry``. ``params`` names the parameters
+    that get a column.
+    """
     shown = _choose_metrics(entry)
     param_columns = [f"params.`{mlflow_key(name)}`" for name in params]
     table_scores = shown.scores[:1] if shown.shares else shown.scores
@@ -118,7 +126,10 @@ def _layout(entry: MlflowRun, params: Sequence[str]) -> dict[str, Any]:
 
 
 def _chart(chart_type: str, metric: str, section: str) -> dict[str, Any]:
-    """Return MLflow's description of a "LINE" or "BAR" chart of one metric."""
+    """Return the dict that configures one chart of a metric in MLflow's web interface.
+
+    ``chart_type`` is "LINE" or "BAR", and ``section`` is the heading under which the chart appears.
+    """
     chart: dict[str, Any] = {
         "uuid": metric,
         "type": chart_type,
