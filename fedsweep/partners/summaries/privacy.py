@@ -15,6 +15,7 @@ class Privacy(Section):
     delta: float = Field(default=1e-6, ge=1e-15, le=0.1)
 
     def __str__(self) -> str:
+        """Return the privacy guarantee as text, such as "ε = 5, δ = 1e-06"."""
         return f"ε = {self.epsilon:g}, δ = {self.delta:g}"
 
 
