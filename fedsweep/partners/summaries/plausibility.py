@@ -34,7 +34,7 @@ def check_releases(known: Calibration, privacy: Privacy) -> None:
         _check_form(name, known, privacy)
         _check_size(name, known)
     _check_feature_means(known)
-    _check_gram_and_moment(known)
+    _check_gram(known)
 
 
 def _check_form(name: str, known: Calibration, privacy: Privacy) -> None:
@@ -100,7 +100,7 @@ def _check_feature_means(known: Calibration) -> None:
             raise _impossible("releases.outcome_sum", "the outcome's mean is out of range")
 
 
-def _check_gram_and_moment(known: Calibration) -> None:
+def _check_gram(known: Calibration) -> None:
     """Refuse a partner's noisy XᵀX if an eigenvalue is more negative than its noise explains.
 
     ``known`` holds the partner's differentially private sums. Only the Gram matrix is examined.
