@@ -71,7 +71,7 @@ class BuiltinStrategy:
 
     @property
     def defaults(self) -> dict[str, Any]:
-        """The default value of each argument."""
+        """The default value of each of this aggregation strategy's hyperparameters, by name."""
         return {
             name: argument.default() if callable(argument.default) else argument.default
             for name, argument in self.arguments.items()

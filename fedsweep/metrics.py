@@ -71,7 +71,12 @@ class Predictions:
 
     @cached_property
     def counts(self) -> _ClassCounts:
-        """For each class, the numbers of correct predictions, of predictions and of examples."""
+        """The counts by class from which several models' accuracy and F1 are computed.
+
+        A model predicts the class with its largest logit. The result has three arrays: ``correct``
+        and ``predicted``, both (models, classes), count each model's right predictions and all its
+        predictions of each class. ``examples``, (classes,), counts the true labels.
+        """
         chosen = self.outputs.argmax(axis=2)
         correct = [np.bincount(row[row == self.labels], minlength=self.classes) for row in chosen]
         predicted = [np.bincount(row, minlength=self.classes) for row in chosen]
@@ -80,7 +85,12 @@ class Predictions:
 
     @cached_property
     def rankings(self) -> _Rankings:
-        """Each model's ranking of the examples, by falling score for a class.
+        """Each model's examples sorted by falling score for a class, for AUC and average precision.
+
+        The result has three arrays of shape (models, ranked classes, examples), in that sorted
+        order. ``in_class`` says whether the example belongs to the class. ``higher`` counts the
+        examples that score higher, and ``at_least_as_high`` also counts ties and the example
+        itself.
 
         With two classes only the positive class is ranked. With more, each class that occurs is.
         """
@@ -274,7 +284,11 @@ def implies_regression(metric: str | None) -> bool | None:
 
 
 def check_positive(metric: str | None, positive: Sequence[object] | None) -> None:
-    """Refuse a choice of ``positive`` classes if the metric is for regression."""
+    """Raise ``InputError`` if the user named a positive class but chose a regression metric.
+
+    ``positive`` lists the label's values that count as the positive class, and ``metric`` is a name
+    such as "r2". Either is None if it was not given.
+    """
     if positive and implies_regression(metric):
         raise InputError(f"{metric} is for regression, which has no positive class")
 

@@ -289,7 +289,11 @@ def read_yaml(path: Path, most_bytes: int | None = None) -> dict[str, Any]:
 
 
 def set_key(content: dict[str, Any], path: list[str], value: Any) -> None:
-    """Set a nested key in place, such as ``["training", "lr"]``, and create any missing parents."""
+    """Store ``value`` in the nested dict ``content``, under the sequence of keys ``path``.
+
+    For example, ``["training", "lr"]`` sets ``content["training"]["lr"]``. Missing parents are
+    created, and an ``InputError`` is raised if a parent holds something other than a dict.
+    """
     *parents, last = path
     for parent in parents:
         section = content.get(parent) or {}

@@ -35,10 +35,16 @@ _RUNS_TO_TIME_LOGGING = 12
 def check(
     config: Config, *, address: str | None = None, overrides: Mapping[str, Any] | None = None
 ) -> Check:
-    """Read a config's data, try its work on each kind of node, and estimate how long ``run`` takes.
+    """Estimate how long a sweep will take, by timing short samples of its runs on Ray.
 
-    Returns ``seconds`` for the whole sweep on the nodes that are running, its ``parts``, and what
-    was found of the ``datasets`` and ``nodes``. Nothing is kept but downloads and compiled kernels.
+    ``config`` is a YAML file or a dict, and ``overrides`` replace its values by dotted key.
+    ``address`` is the Ray cluster to join. Without it, Ray starts on this machine. The config's
+    data is read, and its work is tried on each kind of node.
+
+    Returns a dict with the ``seconds`` for the whole sweep on the nodes that are running, and their
+    ``parts``: start, training, mlflow and report. It also has facts about the ``datasets``, the
+    number and speed of each kind of node in ``nodes``, and any ``cautions``. Nothing is kept but
+    downloads and compiled kernels.
     """
     began = time.perf_counter()
     study = read_study(config, overrides)

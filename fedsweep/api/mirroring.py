@@ -77,9 +77,10 @@ def _log_missing_runs(store: Store, bars: Bars) -> int:
 
 
 def sync_if_behind(store: Store, bars: Bars) -> bool:
-    """Log stored runs to MLflow if any have changed, and return whether it is now up to date.
+    """Log a sweep's stored runs to MLflow if any have changed since they were last logged.
 
-    A failure is printed, and not raised.
+    ``store`` is the MLflow server or database, and knows the sweep's folder. Return whether MLflow
+    is now up to date. A failure is not raised, but printed on ``bars``, the progress display.
     """
     try:
         if not store.has("runs", store.record.scan().stamp()):
@@ -119,9 +120,12 @@ def _describe_failure(store: Store, error: Exception) -> str:
 def ui(
     folder: str | Path, port: int | None = None, *, tracking_uri: str | None = None
 ) -> Iterator[str]:
-    """Serve MLflow on a sweep for the length of a ``with`` block, which gets the link to its runs.
+    """Serve MLflow's web interface for the sweep in ``folder`` during a ``with`` block.
 
-    The port is 5000 if that is free. A sweep that logs to a server gets that server's link.
+    The block gets the URL of the sweep's table of runs. Any runs that MLflow lacks are logged
+    first. ``port`` defaults to 5000, or any free port if that is taken. ``tracking_uri`` is an
+    MLflow address to use in place of the sweep's. A sweep that logs to a server gets that server's
+    link.
     """
     from fedsweep.tracking.server import serving
 

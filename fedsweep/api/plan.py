@@ -12,9 +12,13 @@ from fedsweep.runner.shards import asks_for_gpus, shards
 def plan(config: Config, overrides: Mapping[str, Any] | None = None) -> Plan:
     """Count a sweep's runs and work without running it, and warn of what its results cannot show.
 
-    Returns the numbers of ``runs`` and of ``shards`` (groups of runs that are scheduled together),
-    counts of work, and the ``cautions``. Data is read only where it names the clients. Shards are
-    counted for GPUs only if the config asks for them.
+    ``config`` is a YAML file or a dict, and ``overrides`` replace its values by dotted key, as in
+    ``{"training.lr": 0.01}``.
+
+    Returns a dict with the numbers of ``runs`` and of ``shards`` (groups of runs that are scheduled
+    together), counts of work such as training ``rounds``, and the warnings as ``cautions``. Data is
+    read only if it is needed to learn who the clients are. Shards are counted for GPUs only if the
+    config asks for them.
     """
     study = read_study(config, overrides)
     runs = study.grid()

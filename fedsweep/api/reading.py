@@ -16,17 +16,28 @@ from fedsweep.results.record import Record
 
 
 def status(folder: str | Path) -> Status:
-    """Count a sweep's runs and give each failure's cause. Safe while the sweep runs.
+    """Return a dict on the progress of the sweep in ``folder``. It is safe while the sweep runs.
 
-    ``runs`` holds ``total``, ``done``, ``failed`` and ``pending``. Diverged runs count as done,
-    and again under ``diverged``. ``damaged`` names result files that fail their checksum. Each of
-    a folder's ``recordings`` says whether it has ``ended``, or None where Flower does not tell.
+    ``runs`` holds the counts ``total``, ``done``, ``failed`` and ``pending``. Diverged runs count
+    as done, and again under ``diverged``. ``failures`` lists each error with the runs that it
+    stopped. ``damaged`` names result files that fail their checksum.
+
+    If the folder holds training that was recorded from a Flower app, ``recordings`` lists each such
+    run with its number of ``rounds`` and whether it has ``ended``, which is None where Flower does
+    not tell.
     """
     return with_notebook_display(status_of(Record.open(folder)))
 
 
 def status_of(record: Record) -> Status:
-    """Return the counts of a sweep's runs by state, with its failures and damaged files."""
+    """Return a dict on the progress of the sweep whose folder of results is ``record``.
+
+    It has the sweep's ``name`` and ``folder``, and under ``runs`` the counts ``total``, ``done``,
+    ``failed`` and ``pending``. ``diverged`` counts the done runs that diverged, and ``superseded``
+    the stored runs that are no longer planned. ``failures`` lists each error with its runs, and
+    ``damaged`` the corrupt result files. Runs recorded from a Flower app are listed in
+    ``recordings``.
+    """
     scan = record.scan()
     failed = scan.runs.filter(status="failed")
     failures = (
@@ -57,9 +68,11 @@ def status_of(record: Record) -> Status:
 
 
 def export(folder: str | Path, table: str, **options: Unpack[ReportOptions]) -> pl.DataFrame:
-    """Return one of a sweep's tables by its name, such as "runs" or "shares".
+    """Return a table of the results of the sweep in ``folder``, as a polars frame.
 
-    docs/commands.md lists the tables. ``options`` are those of ``report``.
+    ``table`` is its name, such as "runs" for the runs' settings or "shares" for the clients' shares
+    of the contribution. docs/commands.md lists the tables. ``options`` are those of ``report``,
+    which say how clients are valued, such as ``utility`` for the metric.
     """
     return pl.concat(export_pieces(folder, table, **options), how="diagonal")
 
@@ -67,9 +80,11 @@ def export(folder: str | Path, table: str, **options: Unpack[ReportOptions]) -> 
 def export_pieces(
     folder: str | Path, table: str, **options: Unpack[ReportOptions]
 ) -> Iterator[pl.DataFrame]:
-    """Return an iterator over a sweep's table in pieces, so that it need not fit in memory.
+    """Return an iterator over a table of a sweep's results, in frames of some rows each.
 
-    Damaged result files are left out, and are named on standard error.
+    In this way the whole table need not fit in memory. ``folder`` holds the sweep, ``table`` is a
+    name such as "runs" or "shares", and ``options`` are those of ``report``, which say how clients
+    are valued. Damaged result files are left out, and are named on standard error.
     """
     record = Record.open(folder)
     scan = record.scan()

@@ -31,13 +31,16 @@ def report(
     tracking_uri: str | None = None,
     **options: Unpack[ReportOptions],
 ) -> Report:
-    """Write a sweep's HTML report to ``folder/report/``, and attach it to MLflow.
+    """Write an HTML report on the sweep stored in ``folder`` to ``folder/report/``.
 
-    Returns the page's path as ``report``, and a few lines of results as ``summary``.
+    Returns a dict with the page's path as ``report``, and a few lines of results as ``summary``.
+    The report is also attached to MLflow, at ``tracking_uri`` if that is given. With ``out`` the
+    report goes there, and neither the folder nor MLflow is touched.
 
-    A horizontal sweep's ``options`` are ``utility``, ``empty``, ``weights``, ``halting_round``,
-    ``negatives`` and ``concept``. They override its config's ``report``; see docs/report.md. With
-    ``out`` the report goes there, and neither the folder nor MLflow is touched.
+    A horizontal sweep's ``options`` say how clients are valued: ``utility`` (the metric), ``empty``
+    (the empty coalition's score), ``weights`` (of the rounds), ``halting_round`` (the last round
+    that counts), ``negatives`` (whether negative totals are clipped) and ``concept`` (such as
+    "shapley" or "banzhaf"). They override its config's ``report`` section; see docs/report.md.
     """
     record = Record.open(folder)
     destination = record.destination("report", out)
@@ -55,7 +58,11 @@ def report(
 
 
 def figures(folder: str | Path, **options: Unpack[ReportOptions]) -> dict[str, "Figure"]:
-    """Return the figures of a sweep's report by name, as matplotlib objects to show or change."""
+    """Return the figures of a sweep's report by name, as matplotlib objects to show or change.
+
+    ``folder`` holds the sweep's results. ``options`` are those of ``report``, such as ``utility``,
+    the metric by which clients are valued. No report is written.
+    """
     record = Record.open(folder)
     page, _ = _compose_page(record, record.scan(), options)
     return dict(page.figures)
@@ -86,9 +93,10 @@ def write_report(record: Record, scan: Scan, options: Mapping[str, Any], folder:
 
 
 def refresh_report(record: Record) -> Report | None:
-    """Return the path and summary of a sweep's default report, or None if no run has finished.
+    """Write the HTML report in the sweep folder ``record``, unless it is up to date already.
 
-    The report is written again only if it is out of date.
+    The report uses the config's own options. Return a dict with the page's path as ``report`` and a
+    few lines of findings as ``summary``, or None if no run has finished.
     """
     scan = record.scan()
     last = last_report(record)

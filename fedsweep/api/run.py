@@ -62,7 +62,12 @@ def _open_trusted_store(record: Record) -> Store:
 
 
 def default_folder(config: Config, study: Study, suffix: str = "") -> Path:
-    """Return ``sweeps/NAME`` plus ``suffix``, named after the config's file or a dict's name."""
+    """Return the folder for a sweep's results when the user names none: ``sweeps/NAME``.
+
+    If ``config`` is a file's path, NAME is the file's name without its extension. If it is a dict,
+    NAME is the sweep's name in ``study``, the parsed config, with hyphens for unsafe characters.
+    ``suffix``, such as "-search", is appended.
+    """
     if isinstance(config, Mapping):
         stem = re.sub(r"[^\w-]+", "-", study.config.name)
     else:
@@ -79,11 +84,16 @@ def rerun(
     report: bool = True,
     tracking_uri: str | None = None,
 ) -> RunResult:
-    """Run a sweep's failed and missing runs again, or only those of one shard.
+    """Compute the failed and missing runs of the sweep in ``folder``, and return its status.
 
-    ``overrides`` change the config that the folder holds, for example to add seeds; finished runs
-    are reused. The other options and the result are as in ``run``. This trusts the folder: it
-    imports the modules that the folder names, and unpickles its checkpoints.
+    ``shard`` is the name of one batch of runs, as ``status`` shows it, and limits the work to that
+    batch. ``overrides`` change the config that the folder holds, for example to add seeds; finished
+    runs are reused. ``address`` is the Ray cluster to join, ``report`` says whether to write the
+    report, and ``tracking_uri`` is the MLflow address to log to.
+
+    The result is as in ``run``: a dict of counts of runs by status, any failures, and the report's
+    path and summary. This trusts the folder: it imports the modules that the folder names, and
+    unpickles its checkpoints.
     """
     record = Record.open(folder)
     manifest = record.manifest

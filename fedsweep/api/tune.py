@@ -43,12 +43,17 @@ def tune(
     address: str | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> TuneResult:
-    """Search client and strategy settings for each of a sweep's strategies, with Ray Tune and ASHA.
+    """Tune the hyperparameters of each aggregation strategy in a sweep, with Ray Tune and ASHA.
 
-    Trials are scored on a part of the training set; the test set never leaves this process. ``out``
-    defaults to ``sweeps/<config's file name>-search``, and calling again resumes. Returns the
-    ``winners`` by strategy, the sweep ``config`` that holds them, a ``summary``, the ``folder``,
-    and how many trials ``failed``.
+    Both the clients' and the strategy's settings are searched. Trials are scored on a part of the
+    training set; the test set never leaves this process.
+
+    ``config`` is a YAML file or a dict, and ``overrides`` replace its values by dotted key.
+    ``address`` is the Ray cluster to join, if any. The folder ``out`` defaults to
+    ``sweeps/<config's file name>-search``, and calling again resumes.
+
+    Returns a dict with the best settings by strategy as ``winners``, the path of a sweep ``config``
+    that holds them, a ``summary`` to print, the ``folder``, and how many trials ``failed``.
     """
     sweep = read_study(config, overrides)
     if not isinstance(sweep, HorizontalStudy):
@@ -95,7 +100,11 @@ def _validation_dataset(study: HorizontalStudy, run: Run, fraction: float) -> Da
 
 
 def _set_aside_untrusted_state(record: Record, bars: Bars) -> None:
-    """Move Ray Tune's saved state out of the way, unless the user trusts this folder."""
+    """Rename the tune/ subfolder of the results folder ``record``, unless the user trusts it.
+
+    That subfolder holds Ray Tune's saved state, and loading someone else's could run their code.
+    Unfinished searches then start afresh, and a message on ``bars``, the progress display, says so.
+    """
     state = record.folder / "tune"
     if state.exists() and not trusted(record.folder):
         aside = state.rename(state.with_name(f"tune-{secrets.token_hex(4)}"))

@@ -41,17 +41,20 @@ def value(
     address: str | None = None,
     **table: Unpack[TableKeys],
 ) -> Value:
-    """Value each partner's data by what it adds to a model of all their data, and save a statement.
+    """Value each partner's data by what it adds to a model of all their data, and save the result.
 
-    ``files`` has a table, array, image folder or summary for each partner, named by its stem or its
-    key in a mapping. It can also be one file, whose column ``by`` names the partners.
+    ``files`` has a table, array, image folder or summary (a file of sums that ``summary`` made) for
+    each partner, named by its stem or its key in a mapping. It can also be one file, whose column
+    ``by`` names the partners. ``label`` is the column to predict, and ``budget`` is any money to
+    divide.
 
     By default, each partner's rows are valued in a ridge model. With ``method="retrain"``, or a
     ``metric`` other than R², a federation is trained for each coalition of partners instead. That
     is repeated until run-to-run variation moves no share by more than ``within``.
 
     Results are kept in ``out``, by default ``sweeps/value``. Further keywords say how tables are
-    read. Returns what ``payout`` does, with the saved ``statement``'s folder.
+    read. Returns a dict, as ``payout`` does, whose ``clients`` lists each partner's ``share`` and
+    ``amount``. Its ``statement`` is the folder of the saved document that reports them.
     """
     # This must come first, while the parameters are the only local variables.
     given = {name: item for name, item in locals().items() if name in ValueOptions.model_fields}

@@ -21,11 +21,20 @@ class Command(TyperCommand):
 
     @staticmethod
     def build_extra_options() -> Iterable[TyperOption]:
-        """Return the options that the function's signature lacks. By default there are none."""
+        """Return command-line options to add to those that Typer makes from a function's signature.
+
+        This base class returns none. The decorator ``with_options`` makes subclasses that override
+        it.
+        """
         return ()
 
     def make_context(self, *args: Any, **settings: Any) -> click.Context:
-        """Add the extra options to the command, and then parse its arguments into a context."""
+        """Parse a command's arguments into a Click context, after adding its extra options.
+
+        The extra options are those from ``build_extra_options``, which the signature of the
+        command's function does not list. They are built only now, so that their imports do not slow
+        other commands. All arguments go to Click's own method.
+        """
         self.extra_options = list(type(self).build_extra_options())
         self.params = [*self.extra_options, *self.params]
         return super().make_context(*args, **settings)
@@ -42,7 +51,11 @@ class Command(TyperCommand):
         return super().parse_args(context, args)
 
     def invoke(self, context: click.Context) -> Any:
-        """Call the command's function, leaving out the extra options that were not given."""
+        """Call the command's function with the options in ``context``, and return its result.
+
+        Options from ``build_extra_options``, which reach the function as ``**options``, are left
+        out if the user did not give them.
+        """
         for extra in self.extra_options:
             if context.params[extra.name] in (None, ()):
                 del context.params[extra.name]
@@ -114,7 +127,12 @@ def options_of(
 
 
 def _number_type(allowed: set[Any]) -> type | None:
-    """Return int or float if a field with these types takes only numbers, or None to keep text."""
+    """Return the type that a command-line option's text should be parsed to: int, float or None.
+
+    ``allowed`` is the set of types in the annotation of the option's config field. The result is
+    None, which keeps the text as it is, if they include str or no type of number. Otherwise int is
+    preferred to float.
+    """
     if str in allowed:
         return None
     if int in allowed:

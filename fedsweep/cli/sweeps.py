@@ -37,7 +37,11 @@ NoReport = Annotated[bool, typer.Option("--no-report", help="Do not write the re
 
 
 def parse_key_values(settings: list[str] | None, option: str) -> dict[str, list[Any]]:
-    """Parse KEY=VALUE settings into a list of values for each key. Errors name the ``option``."""
+    """Parse command-line KEY=VALUE strings into a list of values for each key.
+
+    Values are read as YAML, so ``["alpha=1", "alpha=10"]`` gives ``{"alpha": [1, 10]}``. ``option``
+    is the flag that they came with, such as "--where", for error messages.
+    """
     from fedsweep.yamlfile import parse_value
 
     values_by_key: dict[str, list[Any]] = {}
@@ -50,7 +54,11 @@ def parse_key_values(settings: list[str] | None, option: str) -> dict[str, list[
 
 
 def parse_assignments(settings: list[str] | None, option: str = "--set") -> dict[str, Any]:
-    """Parse KEY=VALUE settings into a dict, and refuse a key that is given twice."""
+    """Parse command-line KEY=VALUE strings into a dict, and refuse a key that is given twice.
+
+    Values are read as YAML, so ``["training.lr=0.01"]`` gives ``{"training.lr": 0.01}``. ``option``
+    is the flag that they came with, for error messages.
+    """
     assigned = {}
     for key, values in parse_key_values(settings, option).items():
         if len(values) > 1:
@@ -120,7 +128,10 @@ def _print_cautions(cautions: list[str]) -> None:
 def check(
     config: Config, address: Address = None, settings: Settings = None, as_json: AsJson = False
 ) -> None:
-    """Read a sweep's data, time a trial on each kind of node, and say how long `run` will take."""
+    """Estimate how long `run` will take, by timing short samples of a sweep's training.
+
+    It reads the sweep's data first, and times the samples on each kind of node in the cluster.
+    """
     overrides = parse_assignments(settings)
     with contextlib.redirect_stdout(sys.stderr):  # A user's model may print.
         estimate = fedsweep.check(config, address=address, overrides=overrides)

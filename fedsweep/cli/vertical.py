@@ -46,7 +46,12 @@ def divide(
 
 
 def _division_text(names: list[str], division: "Division") -> str:
-    """Return a table of each claimant's claim, award and share, and notes on what is left over."""
+    """Return the text that shows how a sum was divided among claims by a bankruptcy rule.
+
+    It has a table with each claimant's name (from ``names``), claim, award and percentage share,
+    and any standard error and amount of money. Lines below it give any surplus, any money that is
+    not paid out, and the notes of ``division``.
+    """
     from fedsweep.pages.tabular import DisplayTable
 
     columns: dict[str, Iterable[str]] = {

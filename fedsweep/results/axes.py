@@ -90,7 +90,11 @@ def is_grid_key(key: str) -> bool:
 
 
 def grid_columns(frame: pl.DataFrame) -> list[str]:
-    """Return the names of a frame's columns that hold settings varied by a config's ``grid``."""
+    """Return the names of a table of runs' columns that come from the config's ``grid`` section.
+
+    That section lists further settings to vary between runs. Their columns are named by the config
+    key, such as "training.lr" or "participation".
+    """
     return [column for column in frame.columns if is_grid_key(column)]
 
 
@@ -150,11 +154,10 @@ def has_recordings(plan: pl.DataFrame) -> bool:
 
 
 def paid_metric(plan: pl.DataFrame) -> str:
-    """Return the metric that a sweep's payouts use by default, which is its config's first.
+    """Return the name of the metric by which a sweep's clients are valued and paid by default.
 
-    The plan has a ``metric`` column for it, unless it is accuracy.
-
-    The plan is the sweep's table of runs, with a row per run and a column per setting.
+    It is the first metric in the sweep's config. ``plan`` is the sweep's table of runs, which holds
+    that name in its ``metric`` column. Without such a column, the result is "accuracy".
     """
     return str(plan["metric"][0]) if "metric" in plan.columns else "accuracy"
 
@@ -199,7 +202,13 @@ def run_title(run: Mapping[str, Any]) -> str:
 
 
 def _title_labels(run: Mapping[str, Any]) -> dict[str, str]:
-    """Return the columns that a run's title shows as ``label=value``, each with its label."""
+    """Choose the settings that a run's title shows, and map each to its label in the title.
+
+    ``run`` maps column names to one run's values. For a simulated horizontal run the result is like
+    ``{"alpha": "α", "seed": "seed", ...}``, which gives "α=1 seed=0". A run recorded from Flower
+    shows only a replicate number other than 0. Vertical and tuning runs use their columns' own
+    names as labels.
+    """
     if "origin" not in run:  # The run belongs to a vertical study or a tuning search.
         return {column: column for column in run if column not in _NOT_IN_TITLE}
     if run["origin"] == "recorded":

@@ -227,12 +227,12 @@ class StoredRun:
 
     @property
     def rounds(self) -> int:
-        """The number of rounds whose coalitions were scored."""
+        """The number of training rounds in which this run scored coalitions of its clients."""
         return sum(game.rounds for game in self.games)
 
     @property
     def clients(self) -> int:
-        """The number of clients."""
+        """The number of clients in this federated training run."""
         return len(self.sizes)
 
     @property
@@ -260,7 +260,11 @@ class StoredRun:
 
 
 def _stored_names(metrics: Mapping[str, StoredMetric]) -> dict[str, str]:
-    """Map each metric's name and aliases to its stored name, with accuracy and loss first."""
+    """Map every name and alias of a run's metrics to the name that its scores are stored under.
+
+    ``metrics`` gives each stored metric's ``aliases``, by its stored name. The keys "accuracy" and
+    "loss", if present, come first in the result.
+    """
     stored_as = {}
     for stored_name, metric in metrics.items():
         for name in (stored_name, *metric.aliases):
@@ -377,7 +381,12 @@ def _list_columns_as_arrays(frame: pl.DataFrame) -> dict[str, list[np.ndarray]]:
 
 
 def _stored_run(row: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> StoredRun:
-    """Build a run from its stored row. ``arrays`` holds the row's lists of numbers, by column."""
+    """Build a ``StoredRun``, one training run's clients and scores, from its row of results.
+
+    ``row`` maps column names to values, and includes the clients' ``names`` and the run's ``seed``.
+    ``arrays`` holds that row's lists of numbers as NumPy arrays, by column name: the clients'
+    ``sizes``, each metric's scores by round and by coalition, and any extras such as timings.
+    """
     clients = len(row["names"])
     metrics = _parse_metrics(row.get("metrics"))
     stored_as = _stored_names(metrics)

@@ -68,9 +68,11 @@ def publish(folder: Path, files: Mapping[str, bytes], remove: Iterable[str] = ()
 def _swap_in_staged_files(
     folder: Path, staging: Path, names: list[str], remove: Iterable[str]
 ) -> None:
-    """Move a folder's old files to ``staging/old``, and then those in ``staging/new`` into it.
+    """Replace files in ``folder`` with new versions that are ready in ``staging/new``.
 
-    After any error or interrupt, the moves made so far are undone.
+    ``names`` are the files to put in place, and ``remove`` are further files to take away, all as
+    paths relative to the folder. The old files are first moved to ``staging/old``. After any error
+    or interrupt, the moves made so far are undone.
     """
     moves: list[tuple[Path, Path]] = []
 
@@ -116,9 +118,11 @@ def check_writable(folder: Path) -> Path:
 
 
 def with_checksum(content: bytes) -> bytes:
-    """Return the content with its last checksum field filled in.
+    """Return a file's bytes with a SHA-256 checksum of them written into their placeholder.
 
-    The checksum is the SHA-256 hash of the whole content while that field is ``BLANK_CHECKSUM``.
+    ``content`` must hold a field of "fedsweep-sha256:" and 64 digits, and the last such field is
+    filled in. The checksum is the hash of the whole content while those digits are all zero, as
+    they are in ``BLANK_CHECKSUM``.
     """
     before, _, digits_and_after = content.rpartition(_CHECKSUM_PREFIX)
     after = digits_and_after[_CHECKSUM_DIGITS:]

@@ -50,9 +50,11 @@ def own_files(folder: Path) -> dict[str, str]:
 
 
 def check_outputs(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    """Refuse a folder that is not writable, or where writing ``names`` would replace a user's file.
+    """Raise ``InputError`` unless the files ``names`` can safely be written into ``folder``.
 
-    Return the hashes, by relative name, of the unchanged files that fedsweep wrote there.
+    They cannot if the folder is not writable, or if one would replace a file that the user made or
+    edited. Otherwise, return the SHA-256 hash of each file there that fedsweep wrote and that is
+    unchanged since, by its path relative to the folder.
     """
     ours = own_files(check_writable(folder))
     if _holds_old_report(folder):
@@ -79,10 +81,14 @@ def _holds_old_report(folder: Path) -> bool:
 
 
 def write_outputs(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Write files into a folder by relative name, and remove those left from the previous call.
+    """Write a report's or payout's files into a folder, and delete its outdated ones.
 
-    An ``InputError`` is raised if a user's file would be replaced. The last of ``files`` should be
-    the one that a reader opens first, since it appears only once the others are in place.
+    ``files`` maps each path, relative to ``folder``, to its content. Files that an earlier call
+    wrote there are deleted if they are unedited and not in ``files``. An ``InputError`` is raised
+    if a user's file would be replaced.
+
+    The last of ``files`` should be the one that a reader opens first, such as index.html, since it
+    appears only once the others are in place.
     """
     old_hashes = {name: _hash_of_file(folder / name) for name in files}
     new_hashes = {name: _hash(content) for name, content in files.items()}

@@ -110,14 +110,19 @@ class Scan:
     superseded: int
 
     def count(self, *statuses: str) -> int:
-        """Return the number of runs that have any of these statuses."""
+        """Return how many of a sweep's planned runs have any of these statuses.
+
+        A status is "done", "diverged", "failed" or "pending".
+        """
         return int(self.runs["status"].is_in(statuses).sum())
 
     def stamp(self, *more: object) -> str:
-        """Return a hash of the runs' state and of ``more``, to tell if an output is out of date.
+        """Return a hash that changes whenever a sweep's runs, their results or ``more`` change.
 
-        ``more`` is anything else that the output, such as a report, depends on. It must be writable
-        as JSON.
+        It covers each planned run's settings, status, result file and error, and the number of
+        stored runs that are no longer planned. It is saved with an output, such as a report, to
+        tell later whether that is out of date. ``more`` is anything else that the output depends
+        on, and must be writable as JSON.
         """
         return digest(self.runs.drop("shard").write_json(), self.superseded, *more)
 
@@ -155,10 +160,11 @@ class Record:
         return (self.folder / "sweep.json").is_file()
 
     def check_usable(self, kind: str) -> None:
-        """Refuse the folder as the place to run a study of this kind, if it is unsuitable.
+        """Raise ``InputError`` if this folder cannot take the results of a study of this ``kind``.
 
-        It is unsuitable if it is read-only, holds another kind of study, or has a user's file under
-        a name that a sweep needs.
+        ``kind`` is "horizontal", "vertical" or "tuning". The folder is refused if it is read-only,
+        holds another kind of study, or has a user's file under a name that a sweep needs, such as
+        plan.parquet.
         """
         check_writable(self.folder)
         if self.exists():
@@ -187,9 +193,11 @@ class Record:
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        """The content of sweep.json, upgraded to the present format.
+        """The content of the folder's sweep.json, which describes the sweep that is stored there.
 
-        An ``InputError`` is raised if the file is damaged or has a newer format.
+        Its keys include ``name``, ``kind`` (of study), ``format`` (a version number) and usually
+        ``config``. Content in an older format is upgraded. An ``InputError`` is raised if the file
+        is damaged or has a newer format.
         """
         path = self.folder / "sweep.json"
         try:
@@ -213,10 +221,11 @@ class Record:
 
     @property
     def config_folder(self) -> Path:
-        """The folder that the config's relative paths start from.
+        """The folder from which relative paths in the sweep's config, such as to data, start.
 
-        If that was inside the sweep's folder or no longer exists, it is taken to have moved along
-        with the sweep.
+        It is the folder that was noted in sweep.json when the sweep was planned. If that lay inside
+        the sweep's folder of results or no longer exists, it is taken to have moved along with the
+        results, and is found by the same relative path from them.
         """
         config_folder = Path(self.manifest.get("config_folder", self.folder))
         original_folder = self.manifest.get("folder", self.folder)
@@ -290,7 +299,12 @@ class Record:
         write_atomically(self.folder / "sweep.json", json.dumps(self.manifest, indent=2).encode())
 
     def plan(self) -> pl.DataFrame:
-        """Return the table of planned runs, a row for each, or refuse a missing or damaged plan."""
+        """Read the sweep's table of planned runs from plan.parquet, and return it.
+
+        It has a row per run, with the ``run_id``, the ``shard`` (the name of the batch that the run
+        is computed in), and a column for each setting that can vary, such as ``dataset`` and
+        ``seed``. An ``InputError`` is raised if the file is missing or damaged.
+        """
         path = self.folder / "plan.parquet"
         needs_checksum = "checksum" in self.manifest  # A folder of format 1 has no checksums here.
         with contextlib.suppress(OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
@@ -317,7 +331,10 @@ class Record:
         return path
 
     def write_recording(self, rounds: int, row: pl.DataFrame) -> Path:
-        """Store a recorded Flower run as it stands after ``rounds``, and return the file's path.
+        """Save the results so far of a live Flower app's training, and return the new file's path.
+
+        ``row`` is a one-row frame with the run's clients and its coalitions' scores, and ``rounds``
+        is the number of training rounds that it covers, which goes into the file's name.
 
         The caller deletes the previous round's file. Should that survive a crash, readers take the
         file whose name sorts last, which is the one with the most rounds.
@@ -432,7 +449,12 @@ class Record:
         return plan.update(latest, on="run_id")
 
     def _check_result_files(self) -> tuple[list[pl.DataFrame], list[Path]]:
-        """Return a frame of the runs in each intact result file, and the damaged files' paths."""
+        """Test the checksum of each Parquet file of results in the sweep's shards/ folder.
+
+        Return two lists. The first has a frame for each intact file, with a row per run and the
+        columns ``run_id``, ``status`` and ``file`` (the file's name). The second has the damaged
+        files' paths.
+        """
         while True:
             runs_by_file = {}
             try:

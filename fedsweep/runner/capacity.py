@@ -72,7 +72,11 @@ def _gpus_per_task(
 
 
 def required_resources(request: dict[str, Any]) -> dict[str, float]:
-    """Convert ``ray.remote`` options into quantities of a node's resources, such as "CPU"."""
+    """Convert a task's ``ray.remote`` options into the resources that a node must have for it.
+
+    For example, ``{"num_cpus": 1, "num_gpus": 0.25}`` gives ``{"CPU": 1, "GPU": 0.25}``. An
+    ``accelerator_type`` of "V100" adds ``"accelerator_type:V100": 0.001``.
+    """
     quantities = {"CPU": request["num_cpus"], "GPU": request["num_gpus"]}
     if accelerator := request.get("accelerator_type"):
         quantities[_ACCELERATOR_PREFIX + accelerator] = 0.001  # What Ray itself asks for.

@@ -97,7 +97,10 @@ def _do_nothing(*args: Any, **kwargs: Any) -> None:
 def _initialise_on_thread(
     stack: contextlib.ExitStack, init: Callable[[], object], imports: Sequence[str] = ()
 ) -> None:
-    """Call ``init`` on a thread, import ``imports`` meanwhile, and wait for it with a time limit.
+    """Start or join Ray by calling ``init`` on a new thread, and wait until that has returned.
+
+    The modules named in ``imports`` are imported meanwhile, to save time. Any error from ``init``
+    is raised here, and so is a ``TimeoutError`` after ``START_SECONDS`` of waiting.
 
     A thread is needed because no signal interrupts Ray's compiled code. It lives until ``stack``
     closes, since the processes that it starts die with it.
@@ -133,7 +136,12 @@ def _initialise_on_thread(
 def _start_private_ray(
     stack: contextlib.ExitStack, options: dict[str, Any], imports: Sequence[str]
 ) -> None:
-    """Start Ray on this machine's loopback interface, to be stopped when ``stack`` closes."""
+    """Start Ray on this machine's loopback interface, to be stopped when ``stack`` closes.
+
+    ``options`` are keywords for ``ray.init``, to which this process's limits on cores and memory
+    are added. ``imports`` names modules to import while Ray starts, to save time. An ``OSError`` is
+    raised if Ray does not start.
+    """
     import psutil  # Ray's own copy.
     from ray._private import utils
 
@@ -171,7 +179,12 @@ def _make_temporary_home(stack: contextlib.ExitStack) -> Path:
 
 
 def _reset_ray_for_private_use(stack: contextlib.ExitStack) -> None:
-    """Make Ray use the loopback address and read its token afresh, until ``stack`` closes."""
+    """Prepare this process to start a Ray that only this machine can reach.
+
+    Ray's cluster mode is turned off until ``stack`` closes, so that it uses the loopback address.
+    Its cached authentication token is cleared, now and on closing, so that a new one is read. An
+    ``OSError`` is raised if Ray would still listen on another address.
+    """
     import ray
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
@@ -214,13 +227,21 @@ def _private_initialiser(home: Path, options: dict[str, Any]) -> Callable[[], No
 
 
 def _add_diagnosis_to_timeout(error: BaseException | None, home: Path) -> None:
-    """If ``error`` is a timeout, raise it again as an ``OSError`` that quotes Ray's logs."""
+    """If ``error`` is a ``TimeoutError``, raise an ``OSError`` that also quotes Ray's logs.
+
+    ``home`` is Ray's temporary folder, which holds those logs. For any other ``error``, or None,
+    nothing happens.
+    """
     if isinstance(error, TimeoutError):
         raise OSError(f"{error}{_diagnosis(home)}") from error
 
 
 def _diagnosis(home: Path) -> str:
-    """Return text to append to an error, with what Ray needs and the end of its error logs."""
+    """Return text to append to the error when a local Ray fails to start or to run a worker.
+
+    The text says what ports, memory and threads Ray needs. It then quotes the last 1,000 characters
+    of Ray's error logs, which are under ``home``, Ray's temporary folder.
+    """
     # The logs are quoted because they are deleted along with Ray's folder.
     logs = sorted(home.glob("session_latest/logs/*.err"), key=lambda log: log.stat().st_mtime)
     log_tail = "".join(log.read_text(errors="replace") for log in logs).strip()[-1000:]

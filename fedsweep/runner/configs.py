@@ -39,7 +39,10 @@ def parse_study(
 def read_study(
     config: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
 ) -> Study:
-    """Return the study that a YAML file or a dict describes, with ``overrides`` by dotted key.
+    """Read and validate a sweep's config, which is a YAML file's path or a dict.
+
+    The result is a ``Study``, which holds the parsed config and can list its runs and load their
+    data. ``overrides`` replace the config's values by dotted key, as in ``{"training.lr": 0.01}``.
 
     The study's name defaults to the file's, or to "sweep" for a dict. Relative paths start from the
     file's folder, or from the current folder for a dict.

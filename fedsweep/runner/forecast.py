@@ -81,7 +81,11 @@ def _group_by_cost(study: Study, layout: list[Shard]) -> dict[Hashable, list[Sha
 
 
 def _slots_on_node(node: dict[str, float], request: dict[str, Any]) -> int:
-    """Return how many tasks with these Ray options fit on a node at once."""
+    """Return how many Ray tasks can run at once on a node, given the CPUs and GPUs of each.
+
+    ``node`` has the node's totals under "CPU" and "GPU", and ``request`` has one task's
+    ``num_cpus`` and ``num_gpus``.
+    """
     slots = math.floor(node["CPU"] / request["num_cpus"])
     if request["num_gpus"]:
         slots_per_gpu = math.floor(1 / request["num_gpus"])

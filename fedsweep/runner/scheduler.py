@@ -344,7 +344,12 @@ class Scheduler:
             yield shard, ShardResult(None, {run.run_id: cause for run in shard.runs})
 
     def _cancel(self, handle: Any) -> _Task:
-        """Kill a task, take its steps off the progress bar, and return what was known about it."""
+        """Kill a Ray task, stop tracking it, and take its steps back off the progress bar.
+
+        ``handle`` is the task's generator of events or its object reference. Return the scheduler's
+        entry for the task, which has the batch of runs that it was computing and the node that it
+        ran on.
+        """
         ray.cancel(handle, force=True)
         task = self.tasks_by_handle.pop(handle)
         self._set_steps(task, 0)

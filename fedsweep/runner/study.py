@@ -136,17 +136,27 @@ class Executor(ABC):
 
     @abstractmethod
     def advance(self, states: list[Any]) -> list[Any]:
-        """Return each run's state one step later. Never change the given states, even on error."""
+        """Do one more step, such as a training round, of several runs, and return their new states.
+
+        ``states`` has each run's state, from ``start`` or an earlier call, and the result is in the
+        same order. The given states must never be changed, even on error, so that the step can be
+        retried.
+        """
 
     @abstractmethod
     def remaining(self, state: Any) -> int:
-        """Return how many steps a run has left, which is 0 once it has finished."""
+        """Return how many steps, such as training rounds, the run with this ``state`` has left.
+
+        ``state`` comes from ``start`` or ``advance``. The result is 0 once the run has finished.
+        """
 
     @abstractmethod
     def results(self, states: list[Any]) -> pl.DataFrame:
-        """Return the rows to store for finished runs, one for each state.
+        """Return a frame of results to store, with a row for each finished run's final state.
 
-        The columns include ``run_id``, ``status``, ``settings`` and ``provenance``.
+        The columns include ``run_id``, ``status`` ("done" or "diverged"), ``settings`` (the run's
+        settings as JSON) and ``provenance`` (JSON that names the device and software). Each kind of
+        study adds its own scores.
         """
 
     def stacks_trials(self) -> bool:
@@ -158,7 +168,11 @@ class Executor(ABC):
         return False
 
     def recover(self, error: Exception) -> bool:
-        """Free memory after a step has failed, and return whether that step is worth retrying."""
+        """Clean up after ``error`` stopped a step of training, and return whether to retry it.
+
+        A subclass may free memory here, for example. This base class does nothing and returns
+        False.
+        """
         return False
 
     def needs_new_process(self, error: Exception) -> bool:
@@ -214,7 +228,11 @@ class Study(ABC):
 
     @abstractmethod
     def identified(self) -> list[Run]:
-        """Read the user's data and return every run with its id. Bad data raises ``InputError``."""
+        """Return every run that the config asks for, each with its ``run_id`` filled in.
+
+        An id is a hash of the run's settings and data, so this reads the user's data. Bad data
+        raises ``InputError``.
+        """
 
     @abstractmethod
     def data_for(self, group: Any) -> Any:
@@ -238,15 +256,19 @@ class Study(ABC):
 
     @abstractmethod
     def shrunk(self, run: Run, fraction: float, steps: int) -> tuple[Run, float]:
-        """Return a smaller version of a run for timing, and the fraction of a step's work it does.
+        """Return a cheaper copy of ``run``, which is timed to estimate how long the real one takes.
 
-        It has at most ``steps`` steps, and each does about ``fraction`` of the usual work.
+        The copy has at most ``steps`` steps, such as training rounds, and each does about
+        ``fraction`` of the usual work. The result is a pair of the copy and the fraction that it
+        really does, which may differ from the one asked for.
         """
 
     def reading_changes(self, dataset: str, format: int) -> list[str]:
-        """Return the reasons why a dataset may now be read differently than for its stored runs.
+        """Return notes on why a dataset's file may be read differently now than in the past.
 
-        ``format`` is the version of the format in which those runs were stored.
+        They are sentences that tell the user why stored results can no longer be reused.
+        ``dataset`` is the dataset's name in the config, and ``format`` is the version number of the
+        folder format in which those results were stored. This base class returns an empty list.
         """
         return []
 
@@ -278,13 +300,19 @@ class Study(ABC):
         return {}
 
     def cautions(self, runs: list[Run]) -> list[str]:
-        """Return warnings about what these runs' results will not be able to show."""
+        """Return warnings for the user about questions that these planned runs cannot answer.
+
+        ``fedsweep plan`` and ``fedsweep check`` print them before anything is trained. This base
+        class returns an empty list.
+        """
         return []
 
     def check(self, runs: list[Run]) -> None:  # noqa: B027
-        """Make the slow checks on runs, and raise ``InputError`` if one fails.
+        """Raise ``InputError`` if any of these planned runs could not be computed.
 
-        This is called before Ray starts, and only for runs that have yet to be computed.
+        Subclasses put here the checks that are too slow to make while parsing the config. This is
+        called before Ray starts, and only for runs that have yet to be computed. This base class
+        checks nothing.
         """
 
     def paths(self) -> list[str]:

@@ -67,9 +67,11 @@ def node_folder() -> Path:
 
 
 def last_output(log: str, delay: float) -> bytes:
-    """Wait ``delay`` seconds, and return what a dead worker on this node left in its log file.
+    """Wait ``delay`` seconds, and return the last output of a Ray worker that has died.
 
-    This also serves as a probe: if it returns, the node has outlived the worker by ``delay``.
+    This runs as a Ray task on the dead worker's node. ``log`` is the path of the file that the
+    worker printed to, and the result is empty if that is missing. The call also tests the node: if
+    it returns, the node has outlived the worker by ``delay``.
     """
     time.sleep(delay)
     with contextlib.suppress(FileNotFoundError):

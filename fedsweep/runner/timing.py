@@ -47,7 +47,10 @@ class Timing(NamedTuple):
     rows: pl.DataFrame
 
     def seconds_for(self, steps: int) -> float:
-        """Return the seconds that one run of this many steps would take."""
+        """Return the estimated seconds for a run of ``steps`` steps, such as training rounds.
+
+        That is the measured time of a first step, plus that of a later step for each of the rest.
+        """
         return self.first_step + self.later_step * (steps - 1)
 
 
@@ -87,9 +90,11 @@ class Stopwatch:
         return executor.stacks_trials(), executor.notes
 
     def time(self, batches: _Sample) -> Timing:
-        """Compute each batch of runs, and return the mean time for a run's steps, with the results.
+        """Compute each batch (a list of runs) here, and return how long their steps took.
 
-        An ``OSError`` is raised if a run fails.
+        A step is one unit of a run, such as a training round. The result has the mean seconds per
+        run for the ``first_step`` and for each ``later_step``, and the runs' results as the frame
+        ``rows``. An ``OSError`` is raised if a run fails.
         """
         first_steps = 0.0
         later_steps = 0.0
@@ -137,7 +142,7 @@ class NodeTimer:
         self.start_seconds = 0.0
 
     def close(self) -> None:
-        """Kill the actors, which frees the node."""
+        """Kill the Ray actors that were started to time runs, which frees their CPUs and GPUs."""
         for actor in self.actors:
             ray.kill(actor)
 

@@ -141,9 +141,12 @@ class ShardWork:
                 self.states = executor.load(checkpoint)
 
     def events(self, checkpoint_seconds: float) -> Iterator[Progress | ShardResult]:
-        """Compute all the runs, yield their progress on the way, and yield the result last.
+        """Compute this worker's batch of runs, yielding ``Progress`` events and then the result.
 
-        A progress event carries a checkpoint once ``checkpoint_seconds`` have passed without one.
+        A ``Progress`` has the number of steps, such as training rounds, done so far. It also
+        carries a checkpoint of the runs' states once ``checkpoint_seconds`` have passed without
+        one. The final ``ShardResult`` has a frame of the finished runs' results, and the failed
+        runs' errors by run id.
         """
         last_event = last_checkpoint = time.monotonic()
         for _ in self.steps():
@@ -164,7 +167,13 @@ class ShardWork:
         return sum(run.steps - self.executor.remaining(self.states[run.run_id]) for run in started)
 
     def steps(self) -> Iterator[None]:
-        """Advance the runs until each has finished or failed, and yield after every step."""
+        """Compute this worker's runs to their end, and yield None after every step.
+
+        A step is one unit of work, such as a training round, for a batch of runs. A batch that
+        raises an error is halved and tried again, until the run at fault is found and its error is
+        stored in ``self.errors``. The runs' latest states are kept in ``self.states``. An error
+        that leaves the process unusable is raised.
+        """
         if self.executor.stacks_trials():
             batches = [self.runs]
         else:
@@ -191,7 +200,11 @@ class ShardWork:
                 self.errors[batch[0].run_id] = cause
 
     def _advance_one_step(self, batch: list[Run]) -> bool:
-        """Advance a batch's unfinished runs by one step, and return whether there were any."""
+        """Do one more step, such as a training round, of every unfinished run in ``batch``.
+
+        Runs that have not begun are started first, and the new states go into ``self.states``.
+        Return False if all the runs had finished already, and otherwise True.
+        """
         for run in batch:
             if run.run_id not in self.states:
                 self.states[run.run_id] = self.executor.start(run.spec)

@@ -113,7 +113,11 @@ def _has_content(path: Path) -> bool:
 
 
 def bring_up_to_date(path: Path) -> str:
-    """Create or upgrade a SQLite database to the installed MLflow's schema, and return its id."""
+    """Create an MLflow database in a SQLite file, or upgrade it to the installed MLflow's schema.
+
+    Return the id of that schema, which is its Alembic revision, such as "f4a9b2c7d1e6". An
+    ``OSError`` is raised if the upgrade fails.
+    """
     create_database(path)
     if _schema_of(path) != _installed_schema():
         # MLflow's migrations are not transactional, so they run on a copy that then takes the

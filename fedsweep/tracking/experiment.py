@@ -40,11 +40,19 @@ class Experiment(ABC):
 
     @abstractmethod
     def runs(self, marked: str | None = None) -> list[LoggedRun]:
-        """Return the undeleted runs, latest first, or only those whose tag ``marked`` is true."""
+        """Return the MLflow id, status and tags of this experiment's undeleted runs, latest first.
+
+        If ``marked`` is given, it is a tag's name, and only runs with that tag set to "true" are
+        returned.
+        """
 
     @abstractmethod
     def add(self, entries: Sequence[MlflowRun]) -> None:
-        """Log runs. Each is closed last, so a run that is later found open was interrupted."""
+        """Create a run in this MLflow experiment for each entry, with its params, tags and metrics.
+
+        Ending a run is the last step, so a run that is later found with the status "RUNNING" was
+        interrupted while it was being logged.
+        """
 
     @abstractmethod
     def add_files(self, entry: MlflowRun, folder: Path, names: Sequence[str]) -> None:
@@ -112,7 +120,11 @@ class ClientExperiment(Experiment):
                 self.client.restore_experiment(self.id)
 
     def runs(self, marked: str | None = None) -> list[LoggedRun]:
-        """Return the undeleted runs, latest first, or only those whose tag ``marked`` is true."""
+        """Return the MLflow id, status and tags of this experiment's undeleted runs, latest first.
+
+        If ``marked`` is given, it is a tag's name, and only runs with that tag set to "true" are
+        returned.
+        """
         return [
             LoggedRun(run.info.run_id, run.info.status, run.data.tags)
             for run in self._search(f"tags.`{marked}` = 'true'" if marked else "")
@@ -128,7 +140,10 @@ class ClientExperiment(Experiment):
             yield from page
 
     def add(self, entries: Sequence[MlflowRun]) -> None:
-        """Log runs, several at a time if the store is a server."""
+        """Create a run in this MLflow experiment for each entry, with its params, tags and metrics.
+
+        If MLflow is reached through a server, several runs are logged at once, on threads.
+        """
         self._call_in_threads(self._log_run, entries)
 
     def add_files(self, entry: MlflowRun, folder: Path, names: Sequence[str]) -> None:
@@ -136,7 +151,12 @@ class ClientExperiment(Experiment):
         self._log_run(entry, before_closing=partial(self._upload, folder, names))
 
     def _upload(self, folder: Path, names: Sequence[str], run: Any) -> None:
-        """Upload files as a run's artifacts, unless the store wants them somewhere forbidden."""
+        """Upload the files ``names``, given relative to ``folder``, as an MLflow run's artifacts.
+
+        ``run`` is MLflow's ``RunInfo``. A ``PermissionError`` is raised if this object's
+        ``may_write_to`` check rejects the run's ``artifact_uri``, the place where the files would
+        go.
+        """
         if not self.may_write_to(run.artifact_uri, run.run_id):
             raise PermissionError(f"it wants the report written to {run.artifact_uri!r}")
 
@@ -197,7 +217,11 @@ class ClientExperiment(Experiment):
         return dict(self.client.get_experiment(self.id).tags).get(key)
 
     def set_tag(self, key: str, value: str) -> None:
-        """Set one of the experiment's tags. It is no error if another sweep sets it first."""
+        """Set a tag on this MLflow experiment.
+
+        MLflow's error is ignored if the tag then has a value anyway, as when another process set it
+        at the same moment.
+        """
         with _tolerating_lost_race(lambda: self.tag(key)):
             self.client.set_experiment_tag(self.id, key, value)
 
@@ -252,6 +276,6 @@ class _RetryingClient:
                     raise
 
     def _sleep_unless_stopped(self, seconds: float) -> None:
-        """Wait for this many seconds, or until ``stopped`` is set."""
+        """Sleep for ``seconds``, or wake early if another thread sets ``self.stopped`` to True."""
         until = time.monotonic() + seconds
         wait_until(lambda: self.stopped or time.monotonic() >= until)

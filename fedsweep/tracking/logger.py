@@ -105,7 +105,11 @@ class BackgroundLogger:
         self._thread.join(timeout=5)
 
     def _take_queued(self) -> list[pl.DataFrame | None]:
-        """Remove and return everything in the queue. If it is empty, wait for one item."""
+        """Remove and return all items in the queue of runs to log, or wait for one if it is empty.
+
+        An item is a frame with a row for each run to log to MLflow, or None, which means that no
+        more runs will come.
+        """
         return [self._queue.get() for _ in range(max(1, self._queue.qsize()))]
 
     def _log_queued_runs(self) -> None:

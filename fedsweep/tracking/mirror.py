@@ -51,10 +51,11 @@ class Mirror:
                 self._already_logged[run_id] = run
 
     def has(self, run_id: str, version: str) -> bool:
-        """Return whether a run was fully logged and up to date when this object opened MLflow.
+        """Return whether MLflow has a complete, up-to-date copy of the run with this fedsweep id.
 
-        ``version`` is the hash of the run's present settings and status, from ``version_of``. The
-        logged run must be tagged with the same hash.
+        The answer is from the list of runs that was fetched when this object was created.
+        ``version`` is a hash of the run's present settings and status, from ``version_of``.
+        MLflow's copy is up to date if it is tagged with the same hash.
         """
         run = self._already_logged.get(run_id)
         return run is not None and run.status != "RUNNING" and run.tags.get(_VERSION_TAG) == version

@@ -44,10 +44,11 @@ def check_database(database: Path) -> None:
 
 
 def untrusted_artifacts(record: Record) -> str | None:
-    """Return why a folder's mlflow.db is unsafe to serve as it is, or None if it is safe.
+    """Return why a sweep's mlflow.db is unsafe to serve in MLflow's web interface, or None.
 
-    It is unsafe if the folder is not the user's and a run's artifact path points elsewhere. The
-    caller then serves a copy with those paths replaced.
+    ``record`` is the sweep's folder of results. Its database is unsafe if the user has not trusted
+    the folder and a run's artifact path points somewhere other than a sweep's mlartifacts/, which
+    could expose other files. The caller then serves a copy with those paths replaced.
     """
     if trusted(record.folder):
         return None

@@ -23,10 +23,11 @@ _ANY_FREE_PORT = 0
 
 @contextlib.contextmanager
 def serving(store: Store, port: int | None) -> Iterator[str]:
-    """Yield a link to the sweep's table of runs in MLflow, which works inside the block.
+    """Yield the URL of the sweep's runs in MLflow's web interface, valid inside the block.
 
-    Unless the store is itself a server, a local one is run on ``port``. Without a ``port``, it
-    takes 5000, or any free port if that is in use.
+    ``store`` is the MLflow server or database that the sweep is logged to. For a database, a local
+    MLflow server is run on ``port`` until the block ends. Without a ``port``, it takes 5000, or any
+    free port if that is in use.
     """
     page = _prepare_runs_page(store)
     if store.served:
@@ -88,7 +89,11 @@ def _running_server(store_uri: str, port: int) -> Iterator[None]:
 
 
 def _free_port(wanted: int | None) -> int:
-    """Return ``wanted`` if it is free, or refuse it. For None, return 5000 or any free port."""
+    """Return a free TCP port on 127.0.0.1 for a server to listen on.
+
+    It is ``wanted``, and an ``InputError`` is raised if that port cannot be used. If ``wanted`` is
+    None, it is 5000, or any free port if 5000 is taken.
+    """
     candidates = [_DEFAULT_PORT, _ANY_FREE_PORT] if wanted is None else [wanted]
     for port in candidates:
         with (

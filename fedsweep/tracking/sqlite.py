@@ -76,7 +76,11 @@ class SqliteExperiment(Experiment):
                 _restore_experiment(connection, self.id)
 
     def runs(self, marked: str | None = None) -> list[LoggedRun]:
-        """Return the undeleted runs, latest first, or only those that have the tag ``marked``."""
+        """Return the MLflow id, status and tags of this experiment's undeleted runs, latest first.
+
+        Only tags that start with "fedsweep." are read. If ``marked`` is given, it is such a tag's
+        name, and only runs that have that tag are returned.
+        """
         tags: dict[str, dict[str, str]] = defaultdict(dict)
         with transaction(self.path) as connection:
             rows = connection.execute(_LIST_RUNS, [self.id]).fetchall()
@@ -86,7 +90,10 @@ class SqliteExperiment(Experiment):
         return [run for run in runs if marked is None or marked in run.tags]
 
     def add(self, entries: Sequence[MlflowRun]) -> None:
-        """Log runs in one transaction."""
+        """Write runs, with their params, tags and metrics, to MLflow's SQLite file in one commit.
+
+        Each entry becomes a new run of this experiment, with a new MLflow id.
+        """
         self._insert({_new_run_id(): entry for entry in entries})
 
     def add_files(self, entry: MlflowRun, folder: Path, names: Sequence[str]) -> None:
@@ -114,7 +121,11 @@ class SqliteExperiment(Experiment):
                 connection.executemany(f"INSERT INTO {table} {columns}", rows[table])
 
     def _rows_by_table(self, mlflow_id: str, entry: MlflowRun) -> dict[str, list[tuple[Any, ...]]]:
-        """Return the rows that one run adds to each of MLflow's tables."""
+        """Return the SQL rows that store the run ``entry`` under ``mlflow_id``, by table name.
+
+        The keys are MLflow's tables "runs", "tags", "params", "metrics" and "latest_metrics". Each
+        value is a list of tuples, ready for that table's INSERT statement in ``_INSERTS``.
+        """
         start, end = start_and_end(entry)
         name = entry.name[:LONGEST_NAME]
         artifacts = f"{self.artifacts}/{mlflow_id}/artifacts"

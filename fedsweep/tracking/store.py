@@ -149,7 +149,13 @@ class Store:
         return "own" if self._writable_record is self.record else "copy"
 
     def _may_write_to(self, artifact_uri: str, mlflow_id: str) -> bool:
-        """Return whether a run's files may be written to the address that the store asks for."""
+        """Return whether it is safe to write an MLflow run's artifact files to ``artifact_uri``.
+
+        MLflow supplies that address, and ``mlflow_id`` is its id for the run. The sweep folder's
+        own database may name only the run's folder under mlartifacts/. An untrusted server may name
+        only its own "mlflow-artifacts:" storage. A server or database that the user chose may name
+        any place.
+        """
         # Only a store that the user chose can direct files to a place of its own choosing.
         if self.own:
             return mlflow_id.isalnum() and artifact_uri == f"{self.artifacts}/{mlflow_id}/artifacts"

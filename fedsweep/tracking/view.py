@@ -25,10 +25,11 @@ _BY_RUN_NAME = "tags.`mlflow.runName`"
 
 
 def save_view(experiment: Experiment, record: Record, entry: MlflowRun) -> None:
-    """Save the layout of an experiment's table and charts, to suit runs like ``entry``.
+    """Save a layout for the table and charts of MLflow's web interface, as an experiment's tag.
 
-    The table shows the parameters that differ between the folder's runs. If the view is too long
-    for an MLflow tag, nothing is saved.
+    ``entry`` is one example run, from whose metrics the columns and charts are picked. The table
+    also shows the parameters that differ between the runs planned in ``record``, the sweep's
+    folder. If the layout is too long for an MLflow tag, nothing is saved.
     """
     plan = record.plan().drop(_HIDDEN_COLUMNS, strict=False)
     varied = [
