@@ -48,7 +48,8 @@ BUILTINS = {
 def load_builtin(name: str) -> Dataset:
     """Return the built-in dataset of this name, and download it first if it is not in the cache.
 
-    Of several processes that start together, only one downloads it.
+    ``name`` is "digits", "mnist", "fashion-mnist", "cifar10" or "cifar100". Of several processes
+    that start together, only one downloads it.
     """
     class_name = BUILTINS[name].torchvision_class
     if class_name is None:

@@ -244,7 +244,12 @@ def _varies(labels: np.ndarray) -> bool:
 
 
 def _centre_and_pool(groups: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-    """Join groups of (outputs, labels) of a regression, with each group's own means taken off."""
+    """Centre each group's regression predictions and labels on zero, and concatenate the groups.
+
+    A group is a pair of predictions, with models on axis 0 and examples on axis 1, and the
+    examples' labels. Each model's mean prediction and the mean label are subtracted within the
+    group. Returns one such pair for all the examples.
+    """
     centred_outputs = [outputs - outputs.mean(axis=1, keepdims=True) for outputs, _ in groups]
     centred_labels = [labels - labels.mean() for _, labels in groups]
     return np.hstack(centred_outputs), np.hstack(centred_labels)

@@ -48,16 +48,23 @@ def read_images_with_test_set(folder: Path, side: int | None = None) -> list[np.
 
 
 def read_images(folder: Path, side: int | None = None) -> list[np.ndarray]:
-    """Return a folder's images and their class names, and then those of its test set if it has one.
+    """Read a folder of images that has a sub-folder for each class, and return a list of arrays.
 
-    With ``side``, each image is cropped and scaled to a square with a side of so many pixels.
+    The list is [images, labels], or [images, labels, test images, test labels] if there are folders
+    for training and testing. Images are (N, height, width, channels), and a label is the name of
+    the image's sub-folder. With ``side``, each image is cropped and scaled to a square with a side
+    of so many pixels.
     """
     train_files, test_files = _list_train_and_test(folder)
     return _read_labelled(train_files, test_files, side)
 
 
 def _list_train_and_test(folder: Path) -> tuple[_LabelledFiles, _LabelledFiles]:
-    """Return a folder's training images and its test images, if any, each with its class."""
+    """List the training images and the test images in a folder, as (path, class name) pairs.
+
+    Each class has a sub-folder, either directly in ``folder`` or within folders such as train/ and
+    test/. Without a test folder, the second list is empty.
+    """
     subfolders = {entry.name.lower(): entry for entry in _visible_entries(folder) if entry.is_dir()}
     train = next((subfolders[name] for name in _TRAIN_FOLDER_NAMES if name in subfolders), None)
     test = next((subfolders[name] for name in _TEST_FOLDER_NAMES if name in subfolders), None)
@@ -71,7 +78,11 @@ def _list_train_and_test(folder: Path) -> tuple[_LabelledFiles, _LabelledFiles]:
 def _read_labelled(
     train_files: _LabelledFiles, test_files: _LabelledFiles, side: int | None
 ) -> list[np.ndarray]:
-    """Return the training images and labels, followed by any test images and labels."""
+    """Read two lists of (image file, class name) pairs, and return their images and labels.
+
+    The result is [x_train, y_train], followed by x_test and y_test if there are test files. With
+    ``side``, each image is cropped and scaled to a square with a side of so many pixels.
+    """
     # Both sets are read together, so that they get one size and one number of channels.
     all_files = train_files + test_files
     images = _stack_images([file for file, _ in all_files], side)

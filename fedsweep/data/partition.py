@@ -91,10 +91,12 @@ def build_clients(
 def partition(
     labels: np.ndarray, clients: int, alpha: float, split: Split, rng: np.random.Generator
 ) -> list[Client]:
-    """Divide the rows that have these class labels among a number of clients, at random.
+    """Divide the training rows at random among ``clients`` clients, and return each one's data.
 
-    ``alpha`` is the Dirichlet concentration. Every client gets at least one row. Every row goes to
-    exactly one client, unless the split leaves its class to none.
+    ``labels`` has each row's class. ``split.kind`` says how clients differ: in random sizes
+    ("size"), in their mix of classes ("label"), in holding only some classes ("classes"), or in
+    given sizes ("explicit"). ``alpha`` is the Dirichlet concentration. Every client gets at least
+    one row. Every row goes to exactly one client, unless the split leaves its class to none.
     """
     if clients > len(labels):
         raise InputError(f"{clients} clients cannot share {len(labels)} training rows")
@@ -128,7 +130,11 @@ def _partition_by_held_classes(
     alpha: float,
     rng: np.random.Generator,
 ) -> list[np.ndarray]:
-    """Return each client's rows, where every client holds only ``per_client`` of the classes."""
+    """Divide the row numbers ``rows`` so that each client has only ``per_client`` classes.
+
+    ``labels`` has the class of each of ``rows``. Each class is divided among the clients that hold
+    it by a Dirichlet draw with concentration ``alpha``. Returns an array of rows for each client.
+    """
     classes, counts = np.unique(labels, return_counts=True)
     if per_client > len(classes):
         raise InputError(

@@ -23,10 +23,11 @@ MAX_AMOUNT = 1e100
 
 
 def as_problem(estate: float, claims: ArrayLike) -> tuple[float, np.ndarray]:
-    """Validate an estate and its claims, and return them in the range that the rules assume.
+    """Validate a sum to divide, ``estate``, and the claims on it, and return both as floats.
 
     Negative claims become zero, and the estate is clipped to lie between zero and the total of the
-    claims. Raises InputError for anything but finite numbers of a reasonable size.
+    claims, as the bankruptcy rules assume. Raises InputError for anything but finite numbers of a
+    reasonable size.
     """
     try:
         estate, amounts = float(estate), np.asarray(claims, dtype=float)
@@ -58,10 +59,10 @@ def bankruptcy_game(estate: float, claims: ArrayLike) -> np.ndarray:
 
 
 def talmud(estate: float, claims: ArrayLike) -> np.ndarray:
-    """Return each claimant's award under the Talmud rule, in O(n log n) time.
+    """Divide the sum ``estate`` among ``claims`` by the Talmud rule, and return each award.
 
     Awards are equal until everyone has half their claim, and beyond that losses are equal. This is
-    the nucleolus of the bankruptcy game (Aumann and Maschler, 1985).
+    the nucleolus of the bankruptcy game (Aumann and Maschler, 1985). It takes O(n log n) time.
     """
     estate, claims = as_problem(estate, claims)
     total = claims.sum()
@@ -71,19 +72,28 @@ def talmud(estate: float, claims: ArrayLike) -> np.ndarray:
 
 
 def proportional(estate: float, claims: ArrayLike) -> np.ndarray:
-    """Return awards that give every claimant the same fraction of their claim."""
+    """Divide the sum ``estate`` in proportion to ``claims``, and return each claimant's award.
+
+    Everyone gets the same fraction of their claim, and at most all of it.
+    """
     estate, claims = as_problem(estate, claims)
     return claims * (estate / claims.sum() if estate else 0.0)
 
 
 def constrained_equal_awards(estate: float, claims: ArrayLike) -> np.ndarray:
-    """Return awards that are equal, except that nobody gets more than their claim."""
+    """Divide the sum ``estate`` equally among claimants, and return each one's award.
+
+    Nobody gets more than their entry in ``claims``. What that leaves is shared equally by the rest.
+    """
     estate, claims = as_problem(estate, claims)
     return claims if estate == claims.sum() else _share_equally(estate, claims)
 
 
 def constrained_equal_losses(estate: float, claims: ArrayLike) -> np.ndarray:
-    """Return awards that fall equally short of each claim, except that none is below zero."""
+    """Divide the sum ``estate`` among ``claims`` with equal losses, and return each award.
+
+    Every award falls short of its claim by the same amount, except that none is below zero.
+    """
     estate, claims = as_problem(estate, claims)
     if estate == claims.sum():
         return claims
@@ -137,10 +147,11 @@ def random_arrival(estate: float, claims: ArrayLike, seed: int = 0) -> np.ndarra
 
 
 def arrival_is_sampled(estate: float, claims: ArrayLike) -> bool:
-    """Return whether the random-arrival awards must be estimated by sampling.
+    """Return whether the random-arrival rule must use sampling to divide ``estate``.
 
-    That is so if there are more than 20 positive claims, and the estate is positive but does not
-    cover them all.
+    That rule gives each claimant their mean award over all orders in which the ``claims`` could be
+    paid. It samples orders if there are more than 20 positive claims, and the sum to divide is
+    positive but does not cover them all.
     """
     estate, claims = as_problem(estate, claims)
     return bool(np.count_nonzero(claims) > MAX_PLAYERS and 0 < estate < claims.sum())
@@ -149,11 +160,12 @@ def arrival_is_sampled(estate: float, claims: ArrayLike) -> bool:
 def sampled_arrival(
     estate: float, claims: ArrayLike, queues: int | None = None, seed: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Estimate the random-arrival awards, and return them with their standard errors.
+    """Estimate each claimant's mean award when ``estate`` pays the claims in a random order.
 
-    ``queues`` random orders of the claimants are drawn, and each is paid from both ends. The
-    default is 20,000 queues, falling to 50 as the claims grow from 500 to 200,000. Equal claims get
-    their mean award; their standard error is that of one of them, so it errs on the high side.
+    Returns the awards and their standard errors. ``queues`` random orders of the claimants are
+    drawn, and each is paid in full until the money runs out, once from each end. The default is
+    20,000 queues, falling to 50 as the claims grow from 500 to 200,000. Equal claims get their mean
+    award; their standard error is that of one of them, so it errs on the high side.
     """
     estate, claims = as_problem(estate, claims)
     if queues is None:

@@ -69,9 +69,11 @@ CONCEPTS = {
 
 
 def custom_concept(name: str, rule: Rule) -> Concept:
-    """Return a solution concept that solves each round's game with a user's function, ``rule``.
+    """Wrap a user's function, ``rule``, as a way to value clients in place of the Shapley value.
 
-    If the function fails or returns the wrong shape, the InputError calls the concept ``name``.
+    It is called for each round of training with the utilities of all 2^n coalitions, and must
+    return n finite values, one for each client. If it fails or returns the wrong shape, the
+    InputError refers to it as ``name``.
     """
 
     def solve_one(game: np.ndarray) -> np.ndarray:

@@ -42,11 +42,18 @@ class Division:
     notes: list[str]
 
     def _repr_html_(self) -> str:
-        """Return the division as HTML, for display in a notebook."""
+        """Return an HTML table of each claimant's claim, award and share, for a notebook."""
         return str(pkgutil.resolve_name("fedsweep.pages.notebook:division")(self.as_json()))
 
     def as_json(self) -> dict[str, Any]:
-        """Return the fields as a dict of plain numbers, lists and text that JSON can hold."""
+        """Return this division of a sum among claimants as a dict that JSON can hold.
+
+        ``rule`` names the bankruptcy rule, ``estate`` is the sum, and ``surplus`` is its unclaimed
+        part. ``claims``, ``awards``, ``shares`` (award / estate) and ``stderr`` (None unless the
+        awards were sampled) have an item for each claimant. ``budget`` is the money to pay out,
+        ``amounts`` has each claimant's part of it, and ``retained`` is the rest; all three are None
+        without a budget. ``notes`` lists sentences for the user.
+        """
         return {
             "rule": self.rule,
             "estate": self.estate,
@@ -63,9 +70,11 @@ class Division:
 
 
 def rule_name(given: str) -> str:
-    """Return the standard name of a bankruptcy rule, given any spelling of its name or an alias.
+    """Return the standard name of a rule for dividing a sum among claims that exceed it.
 
-    Raises InputError for an unknown rule.
+    Case is ignored, and spaces and underscores count as hyphens. Aliases are accepted, so
+    "nucleolus" gives "talmud", and "CEA" gives "constrained-equal-awards". Raises InputError for an
+    unknown rule.
     """
     name = given.strip().lower().replace("_", "-").replace(" ", "-")
     name = _ALIASES.get(name, name)
@@ -83,8 +92,10 @@ def divide(
 ) -> Division:
     """Divide an estate among claims by a bankruptcy rule, and return the awards and shares.
 
-    If a ``budget`` is given, each claimant also gets award / estate of it, to the cent. ``seed``
-    matters only to random arrival with more than 20 positive claims.
+    ``estate`` is the sum to divide. ``rule`` is "talmud", "proportional", "adjusted-proportional",
+    "constrained-equal-awards", "constrained-equal-losses" or "random-arrival". If a ``budget`` of
+    money is given, each claimant also gets their share, award / estate, of it, to the cent.
+    ``seed`` matters only to random arrival with more than 20 positive claims.
 
     >>> divide(200, [100, 200, 300]).awards
     array([50., 75., 75.])

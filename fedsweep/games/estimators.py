@@ -75,10 +75,11 @@ def estimate_shapley(
 
 
 def check_budget(method: str, players: int, budget: int) -> None:
-    """Refuse a budget of coalitions that is too small for the estimator ``method``.
+    """Raise InputError if ``budget`` coalitions are too few to estimate Shapley values.
 
-    The budget must give either exact values or an estimate with a standard error. An unknown
-    method, and a budget or number of players out of range, also raise InputError.
+    ``method`` is the estimator: "regression", "permutation" or "gtg". The budget must give either
+    exact values or an estimate with a standard error. An unknown method, and a budget or number of
+    players out of range, also raise InputError.
     """
     if method not in _ESTIMATORS:
         raise unknown_name_error("valuation method", method, _ESTIMATORS)
@@ -99,11 +100,12 @@ def check_budget(method: str, players: int, budget: int) -> None:
 def sample(
     utility: UtilityFunction, players: int, budget: int, seed: int, method: str
 ) -> tuple[np.ndarray, np.ndarray, str]:
-    """Draw at most ``budget`` coalitions with the estimator ``method``, and evaluate them.
+    """Draw at most ``budget`` coalitions for estimating Shapley values, and evaluate them.
 
-    Returns the coalitions (a boolean matrix, coalitions × players), their utilities, and the method
-    really used, which is ``exact`` if the budget covers every coalition. Utilities that are not
-    finite are returned as they are.
+    ``method`` is the estimator: "regression", "permutation" or "gtg". ``utility`` maps a boolean
+    matrix (coalitions × players) to a number for each coalition. Returns such a matrix, its
+    utilities, and the method really used, which is "exact" if the budget covers every coalition.
+    Utilities that are not finite are returned as they are.
     """
     check_budget(method, players, budget)
     players, budget = int(players), int(budget)

@@ -68,7 +68,11 @@ class Game:
         return self.scales[metric].sign * self.scores[metric]
 
     def select(self, rounds: Any = slice(None), coalitions: Any = slice(None)) -> "Game":
-        """Return a game with only these rounds and coalitions, which are given as NumPy indices."""
+        """Return a copy of these coalition scores with only some rounds and some coalitions.
+
+        ``rounds`` and ``coalitions`` are NumPy indices, such as slices or masks, into the two axes
+        of each metric's scores (rounds × coalitions). By default all are kept.
+        """
 
         def selected(tables: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
             """Return the chosen rows and columns of each metric's table of scores."""

@@ -44,7 +44,10 @@ def draw(
 
 
 def _count_pairs(players: int, size: int) -> int:
-    """Return how many pairs of a coalition and its complement have a smaller side of this size."""
+    """Count the ways to split the players into two coalitions, the smaller of ``size`` players.
+
+    That is C(players, size), or half of it if the two coalitions are equally large.
+    """
     return comb(players, size) // (2 if 2 * size == players else 1)
 
 

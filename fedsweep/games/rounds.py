@@ -33,11 +33,13 @@ class RoundGame:
 
 
 def why_clients_look_alike(coalitions: np.ndarray, losses: np.ndarray) -> str | None:
-    """Return the reason why a round's scores cannot tell the clients apart, or None if they can.
+    """Return a phrase that says why a round's losses cannot tell the clients apart, or None.
 
-    Such a round would pay all clients alike. ``coalitions`` is a boolean matrix (coalitions ×
-    clients), and ``losses`` has the loss of each coalition's model. A round with one client, or in
-    which the loss hardly changed, gives None.
+    Such a round would pay all clients alike. Either only the coalition of all clients changes the
+    model, as with a privacy accountant, or every coalition gives the same model, as under secure
+    aggregation. ``coalitions`` is a boolean matrix (coalitions × clients), and ``losses`` has the
+    loss of each coalition's model. A round with one client, or in which the loss hardly changed,
+    also gives None.
     """
     sizes = coalitions.sum(axis=1)
     before = losses[sizes.argmin()]

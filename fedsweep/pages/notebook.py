@@ -25,7 +25,10 @@ _DIVISION_FORMATS = {"claims": ",.6g", "awards": ",.6g", "shares": ".2%", "amoun
 
 
 def as_html(table: DisplayTable, lines: Iterable[str] = (), text: str = "") -> str:
-    """Return HTML for a table, followed by a paragraph for each line and by preformatted text."""
+    """Return an HTML fragment that shows ``table`` in a notebook, with optional text below it.
+
+    Each of ``lines`` becomes a paragraph, and ``text`` comes last as a preformatted block.
+    """
     return _FRAGMENT.render(table=table, lines=lines, text=text)
 
 
@@ -41,7 +44,10 @@ def mapping_as_html(result: Mapping[str, Any]) -> str:
 
 
 def _as_text(value: Any) -> str:
-    """Return a value as one run of text, with nested mappings and lists written out."""
+    """Return a value as plain text for a table's cell, writing out nested dicts and lists.
+
+    For example, {"a": 1, "b": [2, 3]} gives "a 1, b 2; 3".
+    """
     if isinstance(value, Mapping):
         return ", ".join(f"{key} {_as_text(inner)}" for key, inner in value.items())
     if isinstance(value, list):

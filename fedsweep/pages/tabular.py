@@ -67,7 +67,10 @@ class DisplayTable:
 
     @staticmethod
     def cells(row: Row) -> list[Cell]:
-        """Return a row with each plain string turned into a ``Cell``."""
+        """Return a table's row as a list of ``Cell`` objects, which hold a text and its formatting.
+
+        Each plain string in ``row`` becomes an unformatted cell, and existing cells are kept.
+        """
         return [Cell(cell) if isinstance(cell, str) else cell for cell in row]
 
     @property

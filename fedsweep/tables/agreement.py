@@ -19,7 +19,11 @@ class Agreement:
     """
 
     def __init__(self, column: Labels | Column) -> None:
-        """Prepare the column's values, and work out how much random pairs of rows differ."""
+        """Prepare to measure how alike pairs of rows are in one column of a table.
+
+        This stores the column's values, or their ranks if they are numbers. It also works out how
+        much random pairs of rows differ, which is the baseline for the measure.
+        """
         self.numeric = column.regression if isinstance(column, Labels) else not column.categories
         counts = pl.Series(column.values).unique_counts().to_numpy()
         self.chance_of_differing = 1 - np.square(counts / counts.sum()).sum()
@@ -31,7 +35,12 @@ class Agreement:
             self.random_distance = self.chance_of_differing
 
     def __call__(self, first: np.ndarray, second: np.ndarray) -> float:
-        """Return the agreement between the rows at positions ``first[i]`` and ``second[i]``."""
+        """Return how alike the given pairs of rows are in this column, as one number.
+
+        Pair i is the rows at positions ``first[i]`` and ``second[i]``. The result is 1 less the
+        ratio of their mean distance to that of random pairs. So it is about 0 for random pairs, and
+        1 if the two rows of a pair never differ. With no pairs, or a constant column, it is 0.
+        """
         if not len(first) or not self.random_distance:
             return 0.0
         one, other = self.values[first], self.values[second]
@@ -39,7 +48,11 @@ class Agreement:
         return float(1 - distances.mean() / self.random_distance)
 
     def standard_error(self, pairs: int) -> float:
-        """Return the approximate standard error of the agreement of this many unrelated pairs."""
+        """Return the approximate standard error of the agreement of ``pairs`` unrelated pairs.
+
+        Agreement measures how alike pairs of rows are in this column, from 0 for random pairs to 1
+        for equal ones. The result is how far from 0 it typically falls by chance alone.
+        """
         information_per_pair = min(self.chance_of_differing, 0.5 if self.numeric else 1)
         return float(np.sqrt(1 / max(pairs * information_per_pair, 1e-9)))
 

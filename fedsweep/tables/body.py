@@ -42,7 +42,11 @@ class Body:
     """The last line of each export but the last."""
 
     def read(self, rows: Iterable[Row]) -> tuple[pl.DataFrame, pl.Series]:
-        """Return the data rows as a frame of text, and the line number of each row."""
+        """Collect a file's rows of data into a frame of text, and return it with their lines.
+
+        Each of ``rows`` is a line number and a list of cells. Titles, footers and repeated headers
+        are left out. The second result has the line number in the file of each row of the frame.
+        """
         names = self.layout.names
         data = self._data_rows(rows)
         lines: list[int] = []
@@ -73,9 +77,11 @@ class Body:
         return total_rows
 
     def _data_rows(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """Yield the rows of data, with their cells in the order of the first header.
+        """Yield those of a file's ``rows`` that hold data, each as (line number, cells).
 
-        Titles, footers, rows of units and repeated headers are added to ``skipped`` instead.
+        If the header is repeated further down with its columns in another order, the cells below it
+        are put back in the first header's order. Titles, footers, rows of units and repeated
+        headers are not yielded, but added to ``self.skipped``.
         """
         layout = self.layout
         width = layout.width
@@ -160,7 +166,12 @@ class _HeaderMatcher:
     """
 
     def __init__(self, layout: Layout) -> None:
-        """Index the header's names, and find the numeric columns whose names are words."""
+        """Prepare to recognise a table's header where it is repeated further down the file.
+
+        ``layout`` gives the header's names, which are indexed, and the columns that hold numbers.
+        Those numeric columns whose names are words are noted, since they tell a header from data
+        quickly.
+        """
         self.keys = [name_key(name) for name in layout.header or ()]
         self.named_numeric = [
             column

@@ -50,5 +50,8 @@ def compare_clients(
 
 
 def _display_names(clients: Sequence[str]) -> dict[int, str]:
-    """Map each client's number, and the test set's, to the name that messages use for it."""
+    """Return each client's quoted name by its position in ``clients``, for use in messages.
+
+    The dict also maps ``TEST``, the number that marks a test row, to "the test set".
+    """
     return dict(enumerate(map(repr, clients))) | {TEST: "the test set"}

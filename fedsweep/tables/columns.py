@@ -71,11 +71,20 @@ class Features:
         return replace(self, names=[other for other in self.names if other != name])
 
     def read(self, table: Table) -> list[Column]:
-        """Read the feature columns from a table, with impossible zeros as missing values."""
+        """Parse each of these feature columns from ``table``, and return them in order.
+
+        Each is parsed as numbers or as categories. A zero or negative number that can only mean
+        "unknown", such as a blood pressure of 0, becomes a missing value.
+        """
         return [without_codes(table, self._read_column(table, name)) for name in self.names]
 
     def _read_column(self, table: Table, name: str) -> Column:
-        """Read one column with a description of its kind, and warn if it is empty or too varied."""
+        """Parse the column ``name`` of a table as numbers or categories, and return it.
+
+        The result has the values, the count of missing cells, and a ``kind`` in words, such as
+        "dates" or "3 categories". A message is logged if the column is empty or has too many
+        categories.
+        """
         if name in self.categorical:
             series, kind = table.categories(name), "categories"
         else:

@@ -22,7 +22,11 @@ _DATE = (
 
 
 def _normalise(cells: pl.Series) -> pl.Series:
-    """Return dates in lower case, without weekdays or ordinals, and with month names in dashes."""
+    """Rewrite dates that are given as text in one style, so that they are easier to parse.
+
+    The text is put in lower case, and loses any weekday and any ending such as "st". A month's name
+    is cut short and set off by dashes. So "Fri 1st March 2024" becomes "1-mar-2024".
+    """
     return (
         narrow(cells)
         .str.to_lowercase()
@@ -97,7 +101,11 @@ def _to_floats(text: pl.Series, default: float = np.nan) -> np.ndarray:
 
 
 def _clock_to_days(parts: pl.DataFrame) -> np.ndarray:
-    """Convert columns of hour, minute, second and a.m. or p.m. to days, with NaN if invalid."""
+    """Convert each row's clock time to a number of days, such as 0.75 for 6 p.m.
+
+    ``parts`` has the text columns ``hour``, ``minute``, ``second`` and ``half``, which is "a" for
+    a.m., "p" for p.m. or null. The result is NaN where the minutes or seconds are out of range.
+    """
     hour, minute, second = (_to_floats(parts[part], 0) for part in ("hour", "minute", "second"))
     half = parts["half"].fill_null("").to_numpy()
     hour = np.where(half == "", hour, hour % 12 + 12 * (half == "p"))
@@ -106,7 +114,12 @@ def _clock_to_days(parts: pl.DataFrame) -> np.ndarray:
 
 
 def _time_of_day(parts: pl.DataFrame) -> np.ndarray:
-    """Return each date's time of day as a fraction of a day, in UTC where it has an offset."""
+    """Return each timestamp's time of day as a fraction of a day, or NaN if it is invalid.
+
+    ``parts`` has the pieces of each timestamp as text: the clock time in ``hour``, ``minute``,
+    ``second`` and ``half`` (a.m. or p.m.), and any offset from UTC in ``sign``, ``hours`` and
+    ``minutes``. The offset is subtracted, which gives the time in UTC.
+    """
     offset = (60 * _to_floats(parts["hours"], 0) + _to_floats(parts["minutes"], 0)) / 1440
     clock = _clock_to_days(parts)
     return np.where(clock <= 1, clock, np.nan) - offset * _to_floats(parts["sign"] + "1", 0)

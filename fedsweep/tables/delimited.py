@@ -32,9 +32,11 @@ class Delimited:
     """A file of delimited text, with its delimiter and a sample of its first rows."""
 
     def __init__(self, content: bytes, format: TableFormat, narrow: bool) -> None:
-        """Read the first lines, and choose the delimiter that splits them most consistently.
+        """Read the first lines of a CSV-like file's bytes, and choose its delimiter.
 
-        A table of a single column is refused, unless ``narrow`` is true.
+        The delimiter is the one that splits those lines most consistently. ``format`` has the
+        user's encoding, and any delimiter or number of lines to skip. A table of a single column is
+        refused, unless ``narrow`` is true.
         """
         self.content = content
         self.encoding = format.encoding
@@ -65,16 +67,20 @@ class Delimited:
             )
 
     def rows(self, layout: Layout) -> Iterator[Row]:
-        """Return an iterator over the non-blank rows, from the line where the table starts."""
+        """Return an iterator over this text file's non-blank rows, as (line number, cells).
+
+        It begins at ``layout.start``, the line of the table's header or first row.
+        """
         return _parse_rows(
             chain(self.lines, self.rest), self.delimiter, layout.start - 1, strict=True
         )
 
     def at_once(self, layout: Layout) -> tuple[pl.DataFrame, pl.Series] | None:
-        """Parse the whole file with polars's fast parser, and return its cells and line numbers.
+        """Parse all the data rows of this CSV-like file with polars's fast parser, if that is safe.
 
-        Returns None where that parser could misread the file: if a row may be short or span lines,
-        or a column of numbers holds any word.
+        ``layout`` gives the columns' names and the first line of data. Returns a frame of text, and
+        each row's line number in the file. Returns None where that parser could misread the file:
+        if a row may be short or span lines, or a column of numbers holds any word.
         """
         names = layout.names
         above = self.lines[: layout.body - 1]
@@ -122,9 +128,11 @@ class Delimited:
     def _without_blank_rows(
         self, raw: pl.DataFrame, lines: pl.Series, start: int
     ) -> tuple[pl.DataFrame, pl.Series] | None:
-        """Return the parsed rows and their lines without blank ones, or None if one may be short.
+        """Drop the all-null rows from the parsed text ``raw``, and from its line numbers ``lines``.
 
-        ``start`` is the byte offset at which the rows begin in the file.
+        Returns both. Returns None if a line of the file may have had too few cells, which the
+        parser would have padded with nulls unnoticed. ``start`` is the byte offset at which the
+        rows begin in the file.
         """
         if not raw.to_series(-1).has_nulls():
             return raw, lines

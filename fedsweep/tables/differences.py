@@ -90,7 +90,11 @@ class TypicalSize(NamedTuple):
     log_spread: float
 
     def rounded(self) -> "TypicalSize":
-        """Return a copy rounded to two significant digits, which is enough to compare units by."""
+        """Return a copy of these statistics of a column, rounded to two significant digits.
+
+        The fields ``spread``, ``median`` and ``log_spread`` are rounded. That is precise enough to
+        tell whether two clients measure the column in different units.
+        """
         spread, median, log_spread = (float(f"{number:.2g}") for number in self[2:])
         return TypicalSize(self.rows, self.signed, spread, median, log_spread)
 

@@ -24,7 +24,11 @@ class Column:
 
     @classmethod
     def of(cls, series: pl.Series) -> "Column":
-        """Convert a polars series to a column of floats, or of integer codes if not numeric."""
+        """Build a ``Column``, which holds a name and a NumPy array, from a polars series.
+
+        Numbers become floats, with NaN for missing. Text becomes integer codes for its categories,
+        in order of appearance, and missing cells get a code of their own.
+        """
         if series.dtype.is_numeric():
             return cls(series.name, series.cast(pl.Float64).to_numpy())
         # Coded in order of appearance, so that how a category is spelt cannot affect a result.

@@ -53,8 +53,9 @@ def joined(
 
     Args:
         ids: For each table, the columns that make up its id.
-        how: Which differences between ids to ignore. With None, ids must be equal, and an
-            InputError is raised if a looser match would find more.
+        how: Which differences between ids to ignore: "exact" for none, "ignore-zeros" for leading
+            zeros, "ignore-case" or "ignore-both". With None, ids must be equal, and an InputError
+            is raised if a looser match would find more.
         min_matched: A data check fails if less than this fraction of the first table is kept.
     """
     tables = list(tables)

@@ -36,7 +36,11 @@ class OddCell(InputError):
     """The error for a cell that does not fit the kind of its column."""
 
     def __init__(self, value: str, before: str, *after: str | Option) -> None:
-        """Keep the cell's text, and the parts of the message before and after it."""
+        """Create the error for a cell that does not fit its column, such as "abc" among numbers.
+
+        ``value`` is the cell's text. The final message quotes it between the words ``before``, such
+        as "holds numbers, but", and the parts ``after``, which are texts and options to suggest.
+        """
         super().__init__(before)
         self.value = value
         self.before = before
@@ -44,7 +48,11 @@ class OddCell(InputError):
 
 
 def missing_value_advice(value: str) -> tuple[str, Option]:
-    """Return the parts of a message that advise correcting a cell, or declaring it missing."""
+    """Return the end of an error message about a bad cell whose text is ``value``.
+
+    The result is the words "; correct it, or if it is unknown pass ", and the option that would
+    declare that text to mean missing, such as ``--missing 'abc'``.
+    """
     return "; correct it, or if it is unknown pass ", Option("missing", f"{value!r:.200}")
 
 
@@ -72,18 +80,24 @@ class Cells:
 
     @cached_property
     def values(self) -> pl.Series:
-        """The distinct non-missing texts, in order of appearance."""
+        """The distinct non-null texts in this column of a table, in order of appearance."""
         return self.text.drop_nulls().unique(maintain_order=True)
 
     @cached_property
     def counts(self) -> np.ndarray:
-        """The number of cells that hold each of the distinct ``values``."""
+        """How many times each distinct text occurs in this column of a table, ignoring nulls.
+
+        The counts are in order of first appearance, as the texts in ``self.values`` are. A column
+        of "a", "b" and "a" gives [2, 1].
+        """
         return self.text.drop_nulls().unique_counts().to_numpy()
 
     def as_numbers(self) -> Numbers | None:
-        """Parse the column as dates, numbers, measurements or times, or return None for categories.
+        """Parse this column of text as numbers, or return None if it holds categories.
 
-        Raises OddCell if most cells are of one such kind and some cell does not fit.
+        It may hold dates, plain numbers, measurements such as "3.5 kg", or times. The result has a
+        float for each row in ``values``, and a description such as "dates" in ``kind``. Raises
+        OddCell if most cells are of one such kind and some cell does not fit.
         """
         if not self.values.str.contains(r"\d|(?i)^[+-]?inf$").any():
             return None
@@ -146,11 +160,18 @@ class Cells:
 
     @property
     def _categorical_advice(self) -> tuple[str, Option]:
-        """The parts of a message that advise reading the column as categories."""
+        """The end of an error message, which suggests reading this column as categories.
+
+        It is the words "; if it holds codes, pass " and the option ``--categorical`` with the
+        column's name.
+        """
         return "; if it holds codes, pass ", Option("categorical", repr(self.text.name))
 
     def _map_to_cells(self, numbers: np.ndarray | pl.Series) -> pl.Series:
-        """Map each distinct value's parsed number back to the cells that hold it."""
+        """Expand a number for each distinct text in this column to a number for each row.
+
+        ``numbers`` is in the order of the distinct texts, ``self.values``. Missing cells stay null.
+        """
         return self.text.replace_strict(self.values, pl.Series(numbers), return_dtype=pl.Float64)
 
     def _as_dates(self) -> Numbers | None:
@@ -240,9 +261,10 @@ class Cells:
             self._refuse_mistake(others, f"amounts in {first}", " is in another currency")
 
     def _parse_numbers(self, written: pl.Series) -> pl.Series:
-        """Choose the column's decimal mark, and return the number in every cell.
+        """Parse this column of text as floats, after choosing "." or "," as its decimal mark.
 
-        ``written`` has the numeric part of each distinct value. Raises OddCell if the mark is
+        ``written`` has each of the column's distinct texts, cut down to its numeric part, such as
+        "3,5" for "3,5 kg". The result has a float for each row. Raises OddCell if the mark is
         ambiguous, or a value does not fit it.
         """
         readings = cells.readings(written)

@@ -50,7 +50,11 @@ class Labels:
         return np.zeros(len(self.values)) if self.regression else self.values
 
     def describe(self) -> str:
-        """Return a phrase for a note that says what the label holds, with each class's count."""
+        """Return a phrase that describes these labels to the user.
+
+        For regression it is "amounts". For classification it gives each class's number of rows, as
+        in "2 classes ('no' × 90, 'yes' × 10), with yes as positive".
+        """
         if self.regression:
             return "amounts"
         counts = (f"{name!r:.40} × {rows:,}" for name, rows in sorted(self.classes.items()))
@@ -171,7 +175,11 @@ def names_an_event(labels: Labels) -> bool:
 
 
 def _count_classes(text: pl.Series) -> dict[str, int]:
-    """Return each class's number of rows, by its first spelling. Refuse fewer than two classes."""
+    """Return the number of rows of each class in a column of labels, by the class's name.
+
+    Spellings such as Yes and yes are one class, which is named by the first to appear. Raises
+    InputError if there are fewer than two classes.
+    """
     keys = canonical(text)
     classes = dict(zip(text[keys.arg_unique()], keys.unique_counts(), strict=True))
     if len(classes) < 2:
@@ -181,7 +189,10 @@ def _count_classes(text: pl.Series) -> dict[str, int]:
 
 
 def canonical(text: pl.Series) -> pl.Series:
-    """Return a key for each cell that is equal for Yes and yes, or for 1.0 and 1."""
+    """Return the texts normalised, so that Yes equals yes, and 1.0 equals 1.
+
+    They are stripped of spaces and put in lower case, and whole numbers lose their decimals.
+    """
     return text.str.strip_chars().str.to_lowercase().str.replace(r"^\+?(-?\d+)(?:[.,]0*)?$", "$1")
 
 
@@ -228,9 +239,11 @@ def class_number(given: str, names: Sequence[str]) -> int:
 
 
 def _match_class(given: str | bool, spelling: dict[str, str], what: str = "positive class") -> str:
-    """Return the key of the one class that a user means by ``given``, or raise InputError.
+    """Find the class that a user means by ``given``, and return its key in ``spelling``.
 
-    ``spelling`` maps each class's canonical key to its name. ``what`` is for the error's message.
+    ``spelling`` maps each class's normalised name, such as "yes", to its name in the data, such as
+    "Yes". True and False match a word for yes and for no. Unless exactly one class matches,
+    InputError is raised, with a message that calls ``given`` an unknown ``what``.
     """
     if isinstance(given, bool):
         matches = spelling.keys() & (YES if given else NO)

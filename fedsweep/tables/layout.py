@@ -51,9 +51,10 @@ class Layout:
 
     @property
     def recognisable(self) -> bool:
-        """Whether a later row that equals the header must be a repeated header.
+        """Whether this table's header can be told from data if it recurs further down the file.
 
-        That is not so if the header is 0, 1, 2, …, since a row of data could be the same.
+        It is false if there is no header, or if the header is 0, 1, 2, …, since a row of data could
+        be the same.
         """
         return self.header is not None and not _is_numbered_header(self.header)
 
@@ -92,9 +93,12 @@ def is_title(cells: list[str], width: int) -> bool:
 
 
 def find_layout(sample: list[Row], given: TableFormat) -> Layout:
-    """Work out a table's layout from a file's first rows and the options that the user has given.
+    """Work out where a table's header and data begin in a file, and what its columns are.
 
-    Where the rows are ambiguous, the InputError names the option that would settle it.
+    ``sample`` has the file's first rows, each as (line number, cells), and ``given`` has the user's
+    options, such as the lines to skip. The result gives the header's names if there are any, the
+    first line of data, the number of columns, those that are numeric, and any rows of titles or
+    units. Where the rows are ambiguous, the InputError names the option that would settle it.
     """
     if not sample:
         raise InputError("there are no rows in it")
@@ -187,7 +191,11 @@ class _ColumnSample:
     """The cells below a file's first row, to tell a row of names from one of data."""
 
     def __init__(self, first: list[str], body: list[list[str]]) -> None:
-        """Collect each column's non-missing cells, and find which columns are mostly numbers."""
+        """Prepare to judge whether a file's first row, ``first``, is a header or a row of data.
+
+        ``body`` has the rows below it. This collects each column's non-missing cells from them, and
+        finds which columns are mostly numbers.
+        """
         self.below = [
             [cell for cell in map(str.strip, column) if cell.lower() not in NO_NUMBER]
             for column in zip(*body, strict=True)

@@ -236,7 +236,12 @@ def _rows_with_time(table: Table, name: str) -> np.ndarray:
 
 
 def _read_labels(tables: Sequence[Table], label: str, target: Target) -> tuple[list[Table], Labels]:
-    """Read the label from the first table, and return all the tables' labelled rows with it."""
+    """Read the column ``label`` of the first table, and drop the rows without a usable label.
+
+    The ``tables`` hold the same rows in the same order, so all lose the same rows. ``target`` says
+    whether the task is regression, and which classes are positive. Returns the shortened tables and
+    their rows' labels.
+    """
     if target.regression:
         rows, labels = read_numeric_labels(tables[0], label)
     else:
@@ -373,7 +378,12 @@ def _no_features_error(
 
 
 def _choose_features(table: Table, target: Target, use: TableUse) -> Features:
-    """Choose a single table's feature columns. Ids are left out, unless there is nothing else."""
+    """Choose which of a single table's columns a model uses as features, and return their names.
+
+    The label, and columns that are ignored or have another role, are left out. ``target`` and the
+    user's options ``use`` name those. Columns that look like ids are left out too, unless there is
+    nothing else. The result also says which columns the user wants read as categories.
+    """
     names = _candidate_features(table, target, use)
     if not names:
         raise _no_features_error(table, target, use)
@@ -411,8 +421,11 @@ def _stack_clients(
 ) -> tuple[Table, Features, tuple[str, ...], Target]:
     """Stack the clients' rows, and then the test table's, into one table.
 
-    Returns that table, its features, the clients' names, and the target with its kind of task and
-    its positive classes settled.
+    ``among`` says whether each of ``tables`` is a client or a column names the clients, and has any
+    test table. ``target`` names the label, and ``use`` has the user's options for columns.
+
+    Returns the stacked table, the names of its feature columns, the clients' names, and a copy of
+    ``target`` that says whether the task is regression and which classes are positive.
     """
     files, columns = with_common_names([*tables, among.test] if among.test else tables)
     owners = [*range(len(tables)), stacking.TEST]

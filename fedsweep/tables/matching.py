@@ -109,9 +109,10 @@ def as_spelt(given: str | bool, spelling: Mapping[str, str]) -> str | bool:
 def check_classes(
     held: Mapping[str, Sequence[str]], log: Log, strict: bool, advice: str = ""
 ) -> None:
-    """Warn of a client with classes that nobody else has, in place of some that all others have.
+    """Log a warning for each client that seems to name its classes differently from the rest.
 
-    ``held`` lists each client's classes. The cause may be skew, or other words for the same
+    Such a client has a class that no other has, and lacks one that all the others have. ``held``
+    maps each client's name to its classes. The cause may be label skew, or other words for the same
     classes. If ``strict``, what looks like the latter raises InputError, whose message ends with
     ``advice``.
     """

@@ -135,7 +135,11 @@ class _NoticeFormatter(string.Formatter):
     """
 
     def format_field(self, value: Any, spec: str) -> str:
-        """Format a list of names, a count with the noun ``spec``, or any value in the usual way."""
+        """Format one field of a message's template as ``str.format`` does, with two more specs.
+
+        The spec "list" joins the names in ``value`` with commas. A spec that is any other word is a
+        noun to count, so 2 with "row" gives "2 rows".
+        """
         if spec == "list":
             return join_at_most((name[:90] for name in value), 30)
         return counted(value, spec) if spec.isalpha() else format(value, spec)
@@ -158,13 +162,21 @@ class Notice:
 
     @property
     def text(self) -> str:
-        """The notice as a sentence without example cells, which is safe to save and share."""
+        """This message about how a table was read, as a sentence for the user.
+
+        It is the template for the message's ``kind`` filled in with its ``facts``, after the file's
+        name if there is one. It quotes no example cells, so it is safe to save and share.
+        """
         words = _NoticeFormatter().format((_NOTES | _WARNINGS | _DOUBTS)[self.kind], **self.facts)
         return f"{self.file}: {words}" if self.file else words
 
     @property
     def with_example(self) -> str:
-        """The notice's text followed by its example as a further sentence, for the terminal."""
+        """This message about how a table was read, followed by its example, if it has one.
+
+        The example quotes cells or lines of the file, as in "The first is on line 7.", so this form
+        is for the terminal.
+        """
         example = self.example[:1].upper() + self.example[1:]
         return f"{self.text} {example}." if example else self.text
 
@@ -194,7 +206,11 @@ class Log:
     """
 
     def name_of(self, path: Path) -> str:
-        """Return a file's name, with as few of its folders as tell it from the other files."""
+        """Return a short name for the file ``path`` that tells it from the other files being read.
+
+        It is the file's name with as few of its folders as are needed, such as "a/data.csv" if
+        there is also a "b/data.csv".
+        """
         parts = path.absolute().parts
         others = [file.absolute().parts for file in self.files]
         others = [other for other in others if other != parts]
@@ -211,14 +227,14 @@ class Log:
         warn: bool = False,
         **facts: Any,
     ) -> None:
-        """Record a notice, unless an equal one is recorded already.
+        """Log a message to the user about how a table was read, unless it is logged already.
 
         Args:
-            what: The kind of notice, which chooses its wording.
+            what: The name of the message's template, such as "dropped".
             file: The name of the file that it is about, if any.
             example: Cells or line numbers, which are shown in the terminal but never saved.
             warn: Whether to make a warning of what is usually a note.
-            facts: The values that fill in the wording.
+            facts: The values that fill in the template.
         """
         notice = Notice(what, file, facts, warn or what not in _NOTES, example)
         if notice not in self.notices:
@@ -226,7 +242,10 @@ class Log:
 
     @property
     def notes(self) -> list[str]:
-        """The text of every notice that only says what was inferred."""
+        """The logged messages that only say what was inferred in reading the tables, as sentences.
+
+        Warnings and failed data checks are left out.
+        """
         return [notice.text for notice in self.notices if not notice.warning]
 
     @property
@@ -235,10 +254,11 @@ class Log:
         return [notice.text for notice in self.notices if notice.warning]
 
     def changes(self, format: int) -> list[str]:
-        """Return the logged messages about reading rules that have changed since some stored runs.
+        """Return the logged messages that may explain why a table now gives other data than before.
 
-        They explain why the same table may now give different data. ``format`` is the version of
-        the storage format in which those runs were saved.
+        ``format`` is the version of the storage format in which earlier training runs were saved.
+        The messages are those about any rule for reading tables that fedsweep has changed since
+        that version.
         """
         kinds: list[str] = []
         for last_format, changed in _READ_OTHERWISE.items():
@@ -262,7 +282,11 @@ class Log:
         raise InputError("\n".join(lines))
 
     def for_terminal(self) -> list[str]:
-        """Return a line for each notice, with its example: first the notes, then the warnings."""
+        """Return the messages that were logged while reading tables, as lines to print.
+
+        The notes come first, and then the warnings, which start with "Warning: ". Each line ends
+        with its example from the file, if it has one.
+        """
         notes = [notice.with_example for notice in self.notices if not notice.warning]
         warnings = [f"Warning: {notice.with_example}" for notice in self.notices if notice.warning]
         return notes + warnings

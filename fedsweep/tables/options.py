@@ -77,9 +77,10 @@ def as_config_key(format_prefix: str, other_prefix: str, **special: str) -> Spel
     """Return a function that writes an option as a config's key, such as ``table.skip_rows: 2``.
 
     Args:
-        format_prefix: What comes before the options of ``TableFormat``.
-        other_prefix: What comes before any other option.
-        special: By option, a template for its whole text, where a prefix and key would be wrong.
+        format_prefix: The text before a key that says how a file is written, such as "table."
+            before ``skip_rows``. These keys are the fields of ``TableFormat``.
+        other_prefix: The text before any other key.
+        special: By key, a template to use in place of "prefix + key: value", with {} for the value.
     """
 
     def spell(advised: Option) -> str:
@@ -93,7 +94,11 @@ def as_config_key(format_prefix: str, other_prefix: str, **special: str) -> Spel
 
 
 def either(options: Iterable[Option]) -> list[str | Option]:
-    """Return the options with " or " between them, as the parts of a message."""
+    """Return a list of the options with the text " or " between each two, for an error message.
+
+    An option is a setting's name and value to suggest to the user. Joined up, the list reads like
+    "--header or --no-header".
+    """
     parts: list[str | Option] = []
     for choice in options:
         if parts:
@@ -103,7 +108,11 @@ def either(options: Iterable[Option]) -> list[str | Option]:
 
 
 def join_message(parts: tuple[str | Option, ...], spell: Spelling = as_flag) -> str:
-    """Join the parts of a message into one text, writing each option with ``spell``."""
+    """Concatenate texts and suggested options into one message for the user.
+
+    An option is a setting's name and value. ``spell`` turns it into text, by default as a
+    command-line flag such as ``--skip-rows 2``.
+    """
     return "".join(part if isinstance(part, str) else spell(part) for part in parts)
 
 
@@ -111,6 +120,10 @@ class TableError(InputError):
     """A problem with a table. Its message is in parts, so that its options can be spelt later."""
 
     def __init__(self, *parts: str | Option) -> None:
-        """Keep the parts, and word the message with options as command-line flags."""
+        """Create an error about a table, whose message joins texts and suggested options.
+
+        Options are written as command-line flags, such as ``--skip-rows 2``. The ``parts`` are
+        kept, so that a caller can reword the message with a config file's keys instead.
+        """
         super().__init__(join_message(parts))
         self.parts = parts

@@ -213,7 +213,11 @@ def _read_typed_file(table: Table, content: bytes, suffix: str, as_written: bool
 
 
 def _read_workbook(table: Table, content: bytes) -> Table:
-    """Fill a table from the bytes of an Excel or OpenDocument workbook."""
+    """Return a copy of the empty ``table`` with the cells of a workbook's bytes, ``content``.
+
+    The workbook is an Excel or OpenDocument file. The table's own options say which sheet to read,
+    and how.
+    """
     from fedsweep.tables.workbook import sheet_rows
 
     rows, chosen = sheet_rows(content, table.format)
@@ -224,7 +228,11 @@ def _read_workbook(table: Table, content: bytes) -> Table:
 
 
 def _read_delimited(table: Table, content: bytes, narrow: bool) -> Table:
-    """Fill a table from the bytes of delimited text. ``narrow`` allows a single column."""
+    """Return a copy of the empty ``table`` with the cells of a CSV-like file's bytes.
+
+    The delimiter and the header are detected, unless the table's options give them. A file with a
+    single column is refused, unless ``narrow`` is true.
+    """
     encoding = table.format.encoding
     try:
         text = Delimited(content, table.format, narrow)

@@ -22,7 +22,8 @@ def whole_row_hashes(tables: Sequence[Table]) -> np.ndarray:
 def without_equal_rows(table: Table, what: str = "dropped") -> Table:
     """Return the table without each row that equals an earlier one, and log the dropped rows.
 
-    ``what`` is the kind of log message, which chooses its wording.
+    ``what`` names the template of the logged message. With "dropped" it says how many rows were
+    dropped and why. With "duplicates" it also names the option that would keep them.
     """
     is_repeat = ~pl.Series(whole_row_hashes([table])).is_first_distinct()
     return table.drop(is_repeat, _REPEATED, what, remedy=_KEEP)

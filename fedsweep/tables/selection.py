@@ -16,7 +16,10 @@ class UnknownColumn(InputError):
     """The error for a name, position or pattern that matches none of a table's columns."""
 
     def __init__(self, given: str, names: Sequence[str]) -> None:
-        """Word a message that suggests the nearest of ``names``, and keep what was ``given``."""
+        """Create the error for a column, ``given``, that is not among a table's column ``names``.
+
+        The message suggests the most similar name, and ``given`` is kept as an attribute.
+        """
         super().__init__(str(unknown_name_error("column", given, names)))
         self.given = given
 
@@ -33,7 +36,11 @@ def split_list(text: str, whole: Collection[str] = ()) -> list[str]:
 
 
 def _parse_classes(given: Any) -> Any:
-    """Convert a config's list or comma-separated text to a list of texts and booleans."""
+    """Convert a config setting that names classes to a list of those names.
+
+    ``given`` is a list, or comma-separated text such as "a, b". Each item becomes text, except that
+    True and False, which is how YAML reads yes and no, stay booleans.
+    """
     items = split_list(given) if isinstance(given, str) else as_list(given)
     return [item if isinstance(item, bool) else str(item) for item in items]
 
@@ -83,7 +90,12 @@ def _find_column(given: str, names: Sequence[str]) -> str | None:
 
 
 def _expand(item: str, names: Sequence[str], spare: Collection[str]) -> Sequence[str]:
-    """Return the columns that one name, position, range or pattern stands for."""
+    """Return the columns among ``names`` that one ``item`` of a user's selection stands for.
+
+    The item is a name, a position from 1, a range (``age:chol``, ``3-7``) or a pattern
+    (``word_*``). A pattern never matches the columns in ``spare``. Raises UnknownColumn if nothing
+    matches.
+    """
     column = _find_column(item, names)
     if column is not None:
         return [column]

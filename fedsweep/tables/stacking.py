@@ -51,8 +51,9 @@ def owned_by_column(table: Table, by: str) -> tuple[list[str], Table]:
 def is_id(tables: Sequence[Table], name: str) -> bool:
     """Return whether the column ``name`` is an id in the clients' tables, and log a note if it is.
 
-    Each client may number its rows afresh, so the largest clients are judged separately. Each then
-    has as many votes as it has rows.
+    An id, such as a row counter or a patient number, is no use as a feature. Each client may number
+    its rows afresh, so the largest clients are judged separately. The answer is that of the
+    majority, in which each of them counts by its number of rows.
     """
     votes: list[tuple[int, str | None, Table]] = []
     holding = (table for table in tables if name in table.raw.columns)

@@ -15,9 +15,11 @@ ValueLabels = dict[str, dict[object, str]]
 
 
 def read_statistical(content: bytes, reader: str) -> tuple[pl.DataFrame, ValueLabels]:
-    """Return the table in a Stata, SPSS or SAS file's bytes, and the labels of its codes.
+    """Return the table in a Stata, SPSS or SAS file's bytes, and the meanings of its codes.
 
-    ``reader`` names the function of pyreadstat to use. What the file declares as missing is null.
+    The second result maps a column's name to the text for each code, as in {"sex": {1: "male"}}.
+    ``reader`` names the function of pyreadstat to use, such as "read_dta". What the file declares
+    as missing is null.
     """
     read = getattr(pyreadstat, reader)
     try:
@@ -35,7 +37,11 @@ def read_statistical(content: bytes, reader: str) -> tuple[pl.DataFrame, ValueLa
 
 
 def with_labels(frame: pl.DataFrame, value_labels: ValueLabels) -> pl.DataFrame:
-    """Return the table with labels in place of the codes that they stand for."""
+    """Return a Stata, SPSS or SAS table with its numeric codes replaced by their meanings.
+
+    ``value_labels`` maps a column's name to the text for each code, as in {"sex": {1: "male"}}. A
+    column in which some code has no text keeps its numbers.
+    """
     return frame.with_columns(
         _apply_labels(frame[name], labels) for name, labels in value_labels.items()
     )

@@ -78,7 +78,11 @@ class Table:
             self.note(what, Option("keep_columns", repr(column)), column=column, **facts)
 
     def error(self, *parts: str | Option) -> InputError:
-        """Return an InputError about this file, worded from texts and advised options."""
+        """Return an InputError whose message is this file's path and then the ``parts``, joined.
+
+        A part is a text, or an option to suggest. An option is written as the user would give it,
+        such as ``--skip-rows 2``.
+        """
         return InputError(f"{self.path}: {join_message(parts, self.spell)}")
 
     def keep(self, rows: pl.Series | np.ndarray) -> "Table":
@@ -133,9 +137,11 @@ class Table:
         return [name for name, kind in schema.items() if not kind.is_nested() and kind != pl.Binary]
 
     def select(self, given: Sequence[str], *spare: str | None) -> list[str]:
-        """Return the names of the columns that names, positions, ranges and patterns stand for.
+        """Return the names of this table's columns that the user's selection ``given`` stands for.
 
-        Patterns never match the ``spare`` columns.
+        An item may be a name, a position from 1, a range (``age:chol``, ``3-7``) or a pattern
+        (``word_*``). Patterns never match the columns named in ``spare``, such as the label. Raises
+        InputError for an item that matches no column.
         """
         try:
             return select(given, self.raw.columns, set(filter(None, spare)))
@@ -143,7 +149,12 @@ class Table:
             raise self._unknown_column_error(error) from None
 
     def _unknown_column_error(self, error: UnknownColumn) -> InputError:
-        """Return the error for an unknown column, with advice if the header seems misplaced."""
+        """Return the InputError to raise when the user names a column that this table lacks.
+
+        ``error`` has the name that was given. If that name is in one of the file's first rows, the
+        header was probably misread, so the message suggests the options that make that row the
+        header.
+        """
         for line, row in self.top:
             if name_key(error.given) in map(name_key, row) and not any(map(str.isdigit, row)):
                 advice: list[str | Option] = [Option("skip_rows", line - 1)]
@@ -172,7 +183,8 @@ class Table:
     def markers(self, name: str) -> list[str]:
         """Return the texts that the user has declared to mean missing in the column ``name``.
 
-        These are the markers for any column, and those given as ``name=VALUE``.
+        They come from the ``missing`` option. An entry such as ``999`` applies to every column, and
+        one such as ``age=999`` only to the column that it names.
         """
         if not self.format.missing:
             return []
@@ -187,7 +199,11 @@ class Table:
         return markers
 
     def present(self, name: str) -> pl.Series:
-        """Return a column as text, with null for each usual or declared missing-value marker."""
+        """Return the column ``name`` as text, with null in each cell that stands for missing.
+
+        Those are empty cells, usual markers such as NA, and any markers that the user has declared.
+        Among other codes of two capitals, such as countries, NA is kept as a value.
+        """
         text = cells.without_missing(self.text(name), self.markers(name))
         present = cells.without_missing(text, cells.MISSING)
         # Among other codes of two capitals, NA is a value, such as Namibia or North America.
@@ -301,7 +317,11 @@ class Table:
         return parsed
 
     def without_markers(self, name: str, numbers: pl.Series) -> pl.Series:
-        """Return a column's numbers, with null where one is the user's marker for missing."""
+        """Return ``numbers`` with null in place of any code that means missing, such as 999.
+
+        ``numbers`` holds the values of the column ``name``. The codes are those that the user has
+        declared for that column, or for all columns.
+        """
         if not self.format.missing:
             return numbers
         markers = pl.Series(self.markers(name), dtype=pl.String).cast(pl.Float64, strict=False)
@@ -358,7 +378,11 @@ class Table:
         return marks
 
     def _odd_cell_error(self, name: str, odd: OddCell) -> InputError:
-        """Return the error for a cell that does not fit its column, with its place in the file."""
+        """Return the InputError to raise for a cell that does not fit the column ``name``.
+
+        ``odd`` has the cell's text and the fault. The message adds the file and line, as in "a.csv:
+        column 'age' holds numbers, but 'abc' on line 7 is no number".
+        """
         row = (self.text(name) == odd.value).arg_true()[0]
         cell = f"{odd.value!r:.60} {self.place(row)}"
         return self.error(f"column {name!r} {odd.before} {cell}", *odd.after)

@@ -22,9 +22,11 @@ _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,7})"[^<>]{0,200}(?<!/)><[vi
 
 
 def sheet_rows(content: bytes, format: TableFormat) -> tuple[list[Row], str | None]:
-    """Return the non-blank rows of the sheet that holds a workbook's table, as numbered text.
+    """Read the sheet that holds the table in a workbook's bytes, and return its non-blank rows.
 
-    The second result is the sheet's name if it was chosen among several, and otherwise None.
+    Each row is its number and a list of its cells as text. ``format`` may name the sheet, and rows
+    to skip. The second result is the sheet's name if it was chosen among several, and otherwise
+    None.
     """
     sheet = _read_in_subprocess(content, format)
     if "error" in sheet:
