@@ -32,7 +32,11 @@ def builtin(name: str, /, **args: Any) -> Strategy:
 
 
 def _official_name(given: str) -> str:
-    """Return a built-in strategy's name as the table spells it, or refuse an unknown name."""
+    """Return the standard spelling of a built-in strategy's name: FedAvg for ``fed_avg``.
+
+    Letter case, hyphens and underscores are ignored, and aliases are accepted. An unknown name
+    raises ``InputError``.
+    """
     simplified = given.lower().replace("-", "").replace("_", "")
     for name, entry in STRATEGIES.items():
         if simplified == name.lower() or simplified in entry.aliases:
@@ -41,7 +45,12 @@ def _official_name(given: str) -> str:
 
 
 def _checked_argument(subject: str, argument: Argument, value: Any) -> Any:
-    """Return an argument's value in its standard form. ``subject`` names the argument in errors."""
+    """Check the ``value`` that a user gave for a strategy's argument, and return it converted.
+
+    ``argument`` says what is accepted: a number within a range, a list of strategies, or a boolean.
+    A number may be given as text, and a list is returned sorted and with defaults filled in.
+    Anything else raises ``InputError``, in which ``subject`` names the argument.
+    """
     if isinstance(argument.accepts, NumberRange):
         return _checked_number(subject, argument.accepts, value)
     if argument.accepts == "strategies":

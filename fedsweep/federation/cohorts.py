@@ -52,10 +52,11 @@ class Cohort:
         return None
 
     def jobs(self, clients: Sequence[Client], seed: Callable[[int], int]) -> dict[int, Job]:
-        """Return the members' training jobs by client number. A free rider has none.
+        """Describe the local training of each client in this round, in a dict by client number.
 
-        ``clients`` are all of the run's clients, and ``seed`` gives a client's seed for its
-        batches.
+        Each ``Job`` holds the starting model, the client's data, the epochs and a seed. A free
+        rider does not train, and has none. ``clients`` are all of the run's clients, and ``seed``
+        maps a client's number to the seed of its batches.
         """
         corrections = self._gradient_corrections(clients)
         return {
@@ -65,7 +66,11 @@ class Cohort:
         }
 
     def _gradient_corrections(self, clients: Sequence[Client]) -> dict[int, Tensor]:
-        """Return what each client adds to its gradients, if the strategy has control variates."""
+        """Return the vector that each client adds to its gradients in SCAFFOLD, by client number.
+
+        ``clients`` are all of the run's clients, whose sizes may weight the server's control
+        variate. The dict is empty in the first round, and if the strategy has no control variates.
+        """
         if self._control_module is None or self.server is None:
             return {}
         sizes = np.array([len(clients[k].rows) for k in self.coalition])
@@ -87,10 +92,12 @@ class Cohort:
     def updates(
         self, done: dict[int, tuple[Job, Tensor]], clients: Sequence[Client], backend: Backend
     ) -> Updates:
-        """Return what the members send to the server.
+        """Collect this round's trained client models into the server's input for aggregation.
 
-        ``done`` has each client's job and the model that it trained. A member that is missing from
-        it sends back the global model.
+        The result also holds the global model, and the clients' sizes, step counts and any control
+        variates. ``done`` maps a client's number to its training job and its trained flat model. A
+        client that takes part but is missing from it sends back the global model. ``clients`` are
+        all of the run's clients, and ``backend`` computes any gradients that control variates need.
         """
         draws = _round_draws(self.spec, self.round)
         members = list(self.work)

@@ -81,11 +81,14 @@ class _SharedWork:
     """Computes once what several runs need in the same round, and remembers how long it took."""
 
     def __init__(self) -> None:
-        """Start with nothing computed."""
+        """Start an empty cache of the results that several runs share within one round."""
         self._results: dict[Hashable, tuple[Any, float]] = {}
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> tuple[Any, float]:
-        """Return the result of ``compute`` and its seconds, calling it only if ``key`` is new."""
+        """Return (the result of ``compute()``, the seconds that it took), cached under ``key``.
+
+        ``compute`` is called only if ``key`` is new. Later calls return the same pair.
+        """
         if key not in self._results:
             began = time.perf_counter()
             result = compute()
@@ -101,7 +104,11 @@ class Engine:
     """
 
     def __init__(self, backend: Backend, rules: Callable[[RunSpec], Rule] | None = None) -> None:
-        """Set up an engine. ``rules`` gives a run's aggregation rule, by default a built-in one."""
+        """Set up a simulator of federated runs, whose models ``backend`` trains and scores.
+
+        ``rules`` maps a run's settings to the function that aggregates its clients' models. By
+        default it looks up the built-in strategy that the settings name.
+        """
         self.backend = backend
         self.rules = rules or (lambda spec: rule_for(spec.strategy))
         self.data = backend.data
@@ -111,7 +118,12 @@ class Engine:
         self._initial: dict[str, tuple[Tensor, tuple[float, ...]]] = {}
 
     def run(self, specs: list[RunSpec]) -> list[Any]:
-        """Run federations from start to finish, and return their final states in the same order."""
+        """Simulate a federated run for each of the settings in ``specs``, from start to finish.
+
+        Return the final states in the same order. Each is a ``Federation``, with the final model
+        and every round's coalition scores, or a ``Retraining`` if the run trains each coalition
+        from scratch.
+        """
         states = [self.start(spec) for spec in specs]
         while unfinished := [i for i, state in enumerate(states) if not state.finished]:
             advanced = self.advance([states[i] for i in unfinished])
@@ -120,10 +132,11 @@ class Engine:
         return states
 
     def start(self, spec: RunSpec) -> Any:
-        """Return a run's state before its first round.
+        """Return the state, before its first round, of the run with the settings ``spec``.
 
-        That is a ``Retraining`` if the run values coalitions by retraining, and otherwise a
-        ``Federation``.
+        The state holds the initial model and the clients' sizes, and is what ``advance`` takes. It
+        is a ``Retraining`` if the run trains each coalition of clients from scratch, and otherwise
+        a ``Federation``.
         """
         if spec.origin not in self._initial:
             model = self.network.initial(spec.model_seed).to(self.data.device)
@@ -146,7 +159,13 @@ class Engine:
         return self._clients[spec.origin]
 
     def advance(self, states: list[S]) -> list[S]:
-        """Train and value one more round of each run, and return the runs' new states."""
+        """Play one more round of several federated runs, and return their new states in order.
+
+        Each of ``states`` is one run between two rounds, from ``start`` or an earlier call, and is
+        not changed. A round trains the clients, aggregates their models, and scores coalitions of
+        clients on the test set. A run that retrains its coalitions scores them only after their
+        last round.
+        """
         with arithmetic(states[0].spec.training.precision):
             began = time.perf_counter()
             cohorts = [self._cohorts(state) for state in states]

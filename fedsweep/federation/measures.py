@@ -39,12 +39,15 @@ def _measure_function(name: str) -> tuple[Callable[..., Any], set[str]]:
 def measure_clients(
     name: str, updates: Updates, score: Callable[[Tensor], Tensor], metrics: Sequence[str]
 ) -> np.ndarray:
-    """Score each client from its update alone, and return a number for each client.
+    """Return a contribution score for each client, computed from its update in one round.
 
-    ``name`` is the measure to apply: ``cosine``, or the import path of a user's function. ``score``
-    gives the test scores (models, metrics) of a stack of models, for a measure that wants to try
-    updates out, and ``metrics`` names its columns. The measure is passed copies, so it cannot
-    disturb the run.
+    ``updates`` holds the global model and the clients' trained models. ``name`` chooses the scoring
+    function: ``cosine`` for similarity to the mean update, or the import path of a user's function.
+    That function is passed copies, so it cannot disturb the run.
+
+    It may also try updates out. For that, ``score`` maps flat models (models, weights) to test
+    scores (models, metrics), whose columns ``metrics`` names. If any update is not finite, all
+    clients score 0.
     """
     count = updates.trainable
     before = updates.model

@@ -57,9 +57,11 @@ class Retraining:
 
     @classmethod
     def of(cls, spec: RunSpec, sizes: tuple[int, ...], initial: Tensor) -> Self:
-        """Choose the coalitions to train, and return the run's state before its first round.
+        """Return the starting state of a run that trains each coalition of clients from scratch.
 
-        ``sizes`` are the clients' numbers of examples, and ``initial`` is the first model.
+        This chooses the coalitions, within any budget in the run's settings ``spec``. ``sizes`` are
+        the clients' numbers of examples, and ``initial`` is the flat model from which every
+        coalition starts.
         """
         method = "regression" if spec.valuation.budget is None else spec.valuation.method
         seed = spec.seed_for("coalitions", spec.batch_seed(0, -1))
@@ -76,7 +78,7 @@ class Retraining:
 
     @property
     def finished(self) -> bool:
-        """Whether the run has diverged, or all of its federations have been trained and scored."""
+        """Whether every chosen coalition has been trained and scored, or training has diverged."""
         return self.diverged or len(self.scores) == len(self.branches)
 
     @property
@@ -151,15 +153,17 @@ class Retraining:
         return dataset.resample(self.spec.seed_for("resample", self.spec.replicate))
 
     def game(self, dataset: Dataset) -> tuple[list[RoundGame], dict[str, np.ndarray]]:
-        """Return the finished run's coalitions with their test scores, and further scores.
+        """Return (games, extra scores) for a finished run that retrained each client coalition.
 
-        The first result is a list of one cooperative game. The empty coalition scores as a model
-        that knows only the base rate.
+        ``games`` is a list of one ``RoundGame``, which holds the boolean matrix of coalitions and
+        each one's final test scores. The empty coalition scores as a model that knows only the base
+        rate of ``dataset``.
 
-        The second maps names to arrays with a column for each metric. ``curve`` has the scores of
-        all clients' federation after each round. If the dataset names its clients, ``resampled``
-        has the coalitions' scores on a bootstrap sample of the test set, and ``halves`` those of
-        each client trained alone on half its rows. For a diverged run, both results are empty.
+        The extra scores are a dict of arrays, each with a column for each metric. ``curve`` has the
+        scores of all clients' federation after each round. If the dataset names its clients,
+        ``resampled`` has the coalitions' scores on a bootstrap sample of the test set, and
+        ``halves`` those of each client trained alone on half its rows. For a diverged run, both
+        results are empty.
         """
         if self.diverged:
             return [], {}

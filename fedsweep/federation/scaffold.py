@@ -35,11 +35,12 @@ def corrections(controls: Tensor, sizes: np.ndarray, args: Mapping[str, Any]) ->
 
 
 def new_control(backend: Backend, job: Job, algorithm: Algorithm, trained: Tensor) -> Tensor:
-    """Return a client's control variate after its job, which is an estimate of its gradient.
+    """Return a client's new SCAFFOLD control variate, a flat estimate of its gradient.
 
-    ``trained`` is the model that the job made. With SGD this is the paper's option II, which reads
-    the mean gradient off the distance travelled. Adam's steps are no multiple of the gradient, so
-    with Adam it is option I, the gradient at the job's first model.
+    ``job`` is the client's local training, ``algorithm`` its optimiser, and ``trained`` the
+    resulting model. With SGD the mean gradient is read off the distance travelled (option II of
+    Karimireddy et al., 2020). Adam's steps are no multiple of the gradient, so with Adam
+    ``backend`` computes the gradient at the starting model (option I).
     """
     if algorithm.optimizer == "sgd":
         steps = algorithm.effective_steps(job.steps(algorithm.batch_size))
@@ -53,7 +54,11 @@ def new_control(backend: Backend, job: Job, algorithm: Algorithm, trained: Tenso
 
 
 def _full_gradient(backend: Backend, job: Job, algorithm: Algorithm) -> Tensor:
-    """Return the gradient of the mean loss on all the client's examples, at the job's start."""
+    """Return the flat gradient of a client's mean loss over all of its examples.
+
+    ``job`` gives the client and the model, ``job.start``, at which the gradient is taken.
+    ``backend`` computes it, with the batch size and class weights of ``algorithm``.
+    """
     client = job.client
     size = algorithm.batch_size
     # One step of plain SGD at rate 1 moves a model by exactly one batch's gradient.

@@ -17,7 +17,11 @@ _COALITIONS_AT_ONCE = 64
 
 
 def score_models(backend: Backend, spec: RunSpec, models: Tensor) -> Tensor:
-    """Return the test scores of a stack of models, in the shape (models, the run's metrics)."""
+    """Score flat ``models`` (models, weights) on the test set, and return (models, metrics).
+
+    ``backend`` runs the models. The run's settings ``spec`` name the metrics, which are accuracy
+    and loss by default.
+    """
     if spec.scoring is None:  # Accuracy and loss alone need no outputs kept.
         return backend.score(models)
     return backend.named_scores(models, **vars(spec.scoring))
@@ -39,10 +43,12 @@ class CoalitionScorer:
     singles: Tensor | None = None
 
     def game(self, spec: RunSpec, number: int, players: int) -> tuple[np.ndarray, Tensor, str]:
-        """Choose and score the coalitions of round ``number``, which had ``players`` clients.
+        """Choose subsets of a round's clients, and score each subset's aggregated model.
 
-        Return the boolean matrix of coalitions, their scores, and the name of the method that chose
-        them.
+        Round ``number`` had ``players`` clients. The run's settings ``spec`` say whether to take
+        all subsets, a sample within a budget, or none. Return a boolean matrix (coalitions,
+        clients), the test scores (coalitions, metrics), and the name of the method that chose them:
+        ``exact``, ``none``, or an estimator such as ``regression``.
         """
         if spec.valuation.method == "none":
             return np.empty((0, players), dtype=bool), self.empty[:0], "none"
@@ -59,7 +65,11 @@ class CoalitionScorer:
         return coalitions, torch.from_numpy(utilities), method
 
     def __call__(self, members: np.ndarray) -> Tensor:
-        """Return the scores (coalitions, metrics) of a boolean matrix (coalitions, clients)."""
+        """Return the test scores (coalitions, metrics) of each coalition's aggregated model.
+
+        ``members`` is a boolean matrix (coalitions, clients) that marks who is in each. Scores that
+        are already known, for no clients or for all, are reused.
+        """
         sizes = members.sum(1).tolist()
         known_by_size = {0: self.empty}
         if self.grand is not None:
@@ -77,7 +87,11 @@ class CoalitionScorer:
         return torch.cat([*scores, *known_by_size.values()]).index_select(0, index)
 
     def _aggregate_and_score(self, members: np.ndarray) -> Tensor:
-        """Build the models of some non-empty coalitions, and return their scores."""
+        """Aggregate each coalition's client models, and return test scores (coalitions, metrics).
+
+        ``members`` is a boolean matrix (coalitions, clients), in which no coalition is empty. If
+        the strategy only picks one client's model, as Krum does, each client is scored just once.
+        """
         result = self.aggregate(members)
         if result.picks is None:
             return self.score(result.models)

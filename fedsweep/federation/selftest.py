@@ -35,10 +35,11 @@ _TRAININGS = Training(optimizer="sgd", momentum=0.9, batch_size=4), Training(lr=
 
 
 def differences(hardware: Hardware, backend: str = "plain") -> dict[str, float]:
-    """Return the relative errors of one round on this hardware and back end, against the CPU.
+    """Train a short round on ``hardware`` and on the CPU, and return their relative errors.
 
-    There is an error for the weights and one for the losses of each built-in model, keyed by a
-    description.
+    Each built-in model has one error for the change in its weights and one for its test losses,
+    under keys such as "weights of lenet under sgd". ``backend`` chooses the code that trains on
+    ``hardware``: ``plain`` for PyTorch's operators, ``kernels`` for fused kernels, or ``auto``.
     """
     dataset = _toy_images()
     errors = {}

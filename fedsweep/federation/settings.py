@@ -38,7 +38,11 @@ class Strategy:
 
     @classmethod
     def from_entry(cls, entry: Mapping[str, Any]) -> "Strategy":
-        """Return the strategy for a dict of its ``name`` and its arguments, without checks."""
+        """Return the description of an aggregation strategy from a dict, without checking it.
+
+        The key ``name`` gives the strategy, and all other keys are its arguments, as in ``{"name":
+        "FedProx", "proximal_mu": 0.1}``.
+        """
         args = {key: value for key, value in entry.items() if key != "name"}
         return cls(str(entry.get("name")), args)
 
@@ -49,17 +53,28 @@ class Strategy:
 
     @property
     def inner(self) -> "Strategy | None":
-        """The strategy that this one wraps through its argument ``strategy``, or None."""
+        """The aggregation strategy that this one wraps, or None if it wraps none.
+
+        Flower's differential privacy strategies are such wrappers. The wrapped one is given as a
+        dict in the argument ``strategy``.
+        """
         wrapped = self.args.get("strategy")
         return Strategy.from_entry(wrapped) if isinstance(wrapped, dict) else None
 
     @property
     def table_entry(self) -> BuiltinStrategy | None:
-        """The strategy's entry in the table of built-in strategies, or None if it is imported."""
+        """What fedsweep knows about this built-in strategy, or None for a Flower class.
+
+        This is its entry in ``STRATEGIES``, which gives its aggregation function and the arguments
+        that it accepts, among other things.
+        """
         return STRATEGIES.get(self.name)
 
     def simplest(self) -> "Strategy":
-        """Return FedAvg if the arguments make this strategy exactly that, and otherwise itself."""
+        """Return plain FedAvg if this strategy's arguments reduce it to that, and else itself.
+
+        FedProx with a ``proximal_mu`` of 0 is an example.
+        """
         return Strategy(NEUTRAL_STRATEGY) if reduces_to_neutral(self.name, self.args) else self
 
 
@@ -88,9 +103,11 @@ class Training:
     model_args: dict[str, Any] | None = None
 
     def rate_factor(self, number: int, rounds: int) -> float:
-        """Return the factor by which the schedule scales ``lr`` in round ``number`` of ``rounds``.
+        """Return the factor by which the learning rate is scaled in round ``number``, from 1.
 
-        Rounds count from 1.
+        Under the ``cosine`` schedule it falls from 1 towards 0 over ``rounds`` rounds. Otherwise it
+        is multiplied by ``schedule_rate`` every ``schedule_every`` rounds, and is 1 if no rate is
+        set.
         """
         if self.schedule == "cosine":
             return (1 + math.cos(math.pi * (number - 1) / rounds)) / 2
@@ -174,9 +191,10 @@ class RunSpec:
 
     @property
     def coalitions(self) -> int:
-        """The largest number of client coalitions that the run scores in one valuation.
+        """The most coalitions (subsets of clients) that the run scores for one set of values.
 
-        A valuation is one round's, or the whole run's if each coalition is retrained.
+        That is the user's budget, or else all 2ⁿ subsets of the n clients that take part. The count
+        is for each round, or for the whole run if each coalition is retrained from scratch.
         """
         players = self.clients if self.retrains else self.participation or self.clients
         return self.valuation.budget or int(2**players)
@@ -188,7 +206,12 @@ class RunSpec:
 
     @property
     def federations(self) -> int:
-        """The largest number of federations that the run trains, which is 1 unless it retrains."""
+        """The most separate federated trainings that this run needs.
+
+        It is 1, unless the run values clients by retraining. Each non-empty coalition is then
+        trained from scratch, and so is each client on half its rows if the dataset names its
+        clients.
+        """
         if not self.retrains:
             return 1
         # The empty coalition is not trained. Each named client is also trained on half its rows.
@@ -197,15 +220,16 @@ class RunSpec:
 
     @property
     def steps(self) -> int:
-        """The largest number of calls of ``Engine.advance`` that it takes to finish the run.
+        """The most calls of ``Engine.advance``, which trains one round, that the run needs.
 
-        That is the number of rounds, times the number of groups in which coalitions are retrained.
+        This is usually the number of rounds. A run that retrains each coalition of clients from
+        scratch does so in groups, and needs that many calls for each group.
         """
         return self.rounds * math.ceil(self.federations / self.side_by_side)
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        """The names of the metrics that the run stores."""
+        """The names of the test metrics that the run stores, by default accuracy and loss."""
         return (self.scoring or Scoring()).metrics
 
     @property
@@ -214,9 +238,11 @@ class RunSpec:
         return self.local_training(1).algorithm
 
     def local_training(self, number: int, sent: Mapping[str, Any] | None = None) -> LocalTraining:
-        """Return how a client trains in round ``number``, counted from 1.
+        """Return a client's optimiser settings and its epochs or steps, for round ``number``.
 
-        ``sent`` holds any settings that a Flower strategy sent the client. They override the run's.
+        Rounds count from 1, and the learning rate follows the run's schedule. ``sent`` holds any
+        settings that a Flower strategy sent the client, such as ``{"lr": 0.01, "local_epochs":
+        2}``. They override the run's.
         """
         given = vars(self.training) | {"proximal_mu": self.strategy.args.get("proximal_mu", 0.0)}
         given |= sent or {}
@@ -235,10 +261,11 @@ class RunSpec:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """The settings as plain data, without those that are None or an empty tuple.
+        """The run's fields as a dict by name, such as ``dataset``, ``rounds`` and ``training``.
 
-        A setting added later must be None wherever it reproduces the earlier behaviour, so that
-        existing runs keep their ids.
+        Nested dataclasses become dicts too. Values that are None or an empty tuple are left out.
+        The run's id is a hash of this dict, so a setting added later must be None wherever it
+        reproduces the earlier behaviour, in order that existing runs keep their ids.
         """
         given = _without_unset(
             {setting.name: getattr(self, setting.name) for setting in fields(self)}

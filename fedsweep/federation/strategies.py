@@ -124,7 +124,11 @@ def fed_prox(state: Any, updates: Updates, members: np.ndarray, *, proximal_mu: 
 
 
 def _weighted_sums(weights: Tensor, updates: Updates) -> Tensor:
-    """Return a weighted sum of the clients' models for each row of ``weights``."""
+    """Return a weighted sum of the clients' models for each row of ``weights``.
+
+    ``weights`` is (sums, clients), and the models are the flat vectors in ``updates.clients``. The
+    result is (sums, parameters).
+    """
     # In double precision, which also keeps TF32 away from the weights themselves.
     return (weights @ updates.clients.double()).to(updates.clients.dtype)
 
@@ -132,10 +136,12 @@ def _weighted_sums(weights: Tensor, updates: Updates) -> Tensor:
 def _server_step(
     updates: Updates, members: np.ndarray, optimiser: Callable[[Tensor], tuple[Tensor, Any]]
 ) -> Aggregate:
-    """Move the global model by a server optimiser's step, once for each coalition.
+    """Average each coalition's updates, and apply a server optimiser's step to the result.
 
-    ``optimiser`` is given the coalitions' mean updates (coalitions, parameters), and returns their
-    steps and its new state. Buffers are only averaged.
+    ``members`` is a boolean matrix (coalitions, clients) that selects among the clients in
+    ``updates``. ``optimiser`` is given the coalitions' mean updates (coalitions, parameters), and
+    returns the steps to add to the global model, and its new state. Buffers are only averaged. The
+    result holds a model for each coalition, and that state.
     """
     models = fed_avg(None, updates, members).models
     parameters = models[:, : updates.trainable]
@@ -283,10 +289,13 @@ def _adaptive_step(
     tau: float,
     beta_1: float,
 ) -> Aggregate:
-    """Move each coalition's model by ``eta * m / (sqrt(v) + tau)``.
+    """Take an Adam-like server step, ``eta * m / (sqrt(v) + tau)``, for each coalition.
 
-    The moments m and v start at zero. ``second_moment`` returns the new v from the previous v and
-    the squared mean update. The state is m, v and the number of steps taken.
+    ``members`` is a boolean matrix (coalitions, clients) that selects among the clients in
+    ``updates``. m is the moving average of a coalition's mean update, with decay ``beta_1``.
+    ``second_moment`` returns the new v from the previous v and the squared mean update. ``state``
+    is (m, v, steps taken), or None to start from zero. The result holds a model for each coalition,
+    and the new state.
     """
     previous_m, previous_v, steps = state or (0.0, 0.0, 0)
 
@@ -392,7 +401,11 @@ def rule_name(strategy: Strategy, updates: Updates) -> str:
 
 
 def rule_for(strategy: Strategy) -> Rule:
-    """Return a built-in strategy's aggregation rule, with the strategy's arguments bound."""
+    """Return a built-in strategy's aggregation function, with the strategy's arguments bound.
+
+    It is called with the server's state, the round's updates and a boolean matrix (coalitions,
+    clients). It returns a model for each coalition, and the new state.
+    """
     strategy = strategy.simplest()
     return partial(_imported_rule(STRATEGIES[strategy.name].rule), **strategy.args)
 

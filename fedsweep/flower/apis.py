@@ -60,7 +60,11 @@ class Api(ABC):
 
     @abstractmethod
     def fed_avg(self, like: Any) -> Any:
-        """Return a plain FedAvg strategy that reads the same replies as the strategy ``like``."""
+        """Return a new Flower FedAvg strategy that can stand in for the strategy ``like``.
+
+        It belongs to the same Flower API, and finds a client's number of examples in the same field
+        of its reply.
+        """
 
     @abstractmethod
     def node(self, reply: Any) -> str:
@@ -68,7 +72,10 @@ class Api(ABC):
 
     @abstractmethod
     def stated_name(self, reply: Any) -> object | None:
-        """Return the ``client-name`` that the sender put in its reply, or None."""
+        """Return the name that a Flower client gave itself in its training reply, or None.
+
+        The name is the value under the key ``client-name``.
+        """
 
     @abstractmethod
     def examples(self, strategy: Any, reply: Any) -> float:
@@ -83,11 +90,19 @@ class MessageApi(Api):
     """Flower's Message API, whose strategies are in ``flwr.serverapp.strategy``."""
 
     def aggregate(self, strategy: Any, number: int, replies: list[Any], failures: list[Any]) -> Any:
-        """Return the model that ``aggregate_train`` makes of copies of the replies, or None."""
+        """Have a Flower strategy aggregate round ``number``, and return its model or None.
+
+        This calls ``aggregate_train`` on deep copies of the clients' ``replies`` and of
+        ``failures``, the replies that carry an error.
+        """
         return strategy.aggregate_train(number, deepcopy(replies + failures))[0]
 
     def fed_avg(self, like: Any) -> Any:
-        """Return a FedAvg that weights by the same key as ``like``, and ignores metrics."""
+        """Return a new Flower FedAvg that weights clients as the strategy ``like`` does.
+
+        It reads each weight from the same field of a reply, by default ``num-examples``. It does
+        not aggregate the clients' metrics.
+        """
         return messaging.FedAvg(
             weighted_by_key=weight_key(like), train_metrics_aggr_fn=lambda *_: MetricRecord()
         )
@@ -113,24 +128,34 @@ class LegacyApi(Api):
     """Flower's legacy API, whose strategies are in ``flwr.server.strategy``."""
 
     def aggregate(self, strategy: Any, number: int, replies: list[Any], failures: list[Any]) -> Any:
-        """Return the model that ``aggregate_fit`` makes of copies of the results, or None."""
+        """Have a legacy Flower strategy aggregate round ``number``; return its model or None.
+
+        This calls ``aggregate_fit`` on copies of ``replies``, which are (ClientProxy, FitRes)
+        pairs, and passes ``failures`` on.
+        """
         results = [(proxy, deepcopy(result)) for proxy, result in replies]
         return strategy.aggregate_fit(number, results, list(failures))[0]
 
     def fed_avg(self, like: Any) -> Any:
-        """Return Flower's legacy FedAvg with its defaults."""
+        """Return a new FedAvg of Flower's legacy API, with its defaults. ``like`` is ignored."""
         return legacy.FedAvg()
 
     def node(self, reply: Any) -> str:
-        """Return the id of a reply's client proxy."""
+        """Return the sender's id, ``cid``, from Flower's (ClientProxy, FitRes) pair ``reply``."""
         return str(reply[0].cid)
 
     def stated_name(self, reply: Any) -> object | None:
-        """Return the ``client-name`` among a reply's metrics, or None."""
+        """Return the name that a Flower client gave itself in its training reply, or None.
+
+        ``reply`` is a (ClientProxy, FitRes) pair, and the name is its metric ``client-name``.
+        """
         return reply[1].metrics.get(NAME_KEY)
 
     def examples(self, strategy: Any, reply: Any) -> float:
-        """Return a reply's ``num_examples``."""
+        """Return how many examples a client trained on, from its (ClientProxy, FitRes) pair.
+
+        ``strategy`` is ignored.
+        """
         return float(reply[1].num_examples)
 
     def metrics(self, evaluate_fn: Callable[..., Any], number: int, model: Any) -> Any:
@@ -140,7 +165,11 @@ class LegacyApi(Api):
 
 
 def api_of(kind: object) -> Api:
-    """Return the API that a strategy class belongs to, or refuse anything that is no such class."""
+    """Return the adapter for the Flower API to which the strategy class ``kind`` belongs.
+
+    That is a ``MessageApi`` or a ``LegacyApi``, which have the same methods for aggregating and
+    reading replies. Anything but a Flower strategy class raises ``InputError``.
+    """
     if isinstance(kind, type) and issubclass(kind, messaging.Strategy):
         return MessageApi()
     if isinstance(kind, type) and issubclass(kind, legacy.Strategy):
@@ -152,7 +181,10 @@ def api_of(kind: object) -> Api:
 
 
 def strategy_attribute(strategy: Any, name: str, default: str) -> str:
-    """Return, as text, an attribute of a strategy or of the first wrapped one that has it."""
+    """Return the attribute ``name`` of a Flower strategy as text, or else ``default``.
+
+    If the strategy lacks it but wraps other strategies, the first of them that has it counts.
+    """
     for layer in strategy_layers(strategy):
         if hasattr(layer, name):
             return str(getattr(layer, name))

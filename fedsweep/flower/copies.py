@@ -37,7 +37,12 @@ def strategy_layers(strategy: Any) -> list[Any]:
 
 
 def outside_places(strategy: Any) -> list[Place]:
-    """Return the variables outside a strategy object that its training code can reach by name."""
+    """Find the state that a Flower strategy's training code keeps outside the object.
+
+    That is the globals, class attributes, closure variables and default arguments that the code can
+    reach by name, which a deep copy would miss. Each is returned as a pair of functions that read
+    and write it.
+    """
     return _PlaceSearch(strategy).run()
 
 
@@ -45,7 +50,11 @@ class _PlaceSearch:
     """Follows the names in a strategy's code to the classes, modules and functions they lead to."""
 
     def __init__(self, strategy: Any) -> None:
-        """Start from the strategy's classes, and from the names of Flower's training methods."""
+        """Prepare to search a Flower strategy's code for state outside the object, as in globals.
+
+        The search starts from the classes of the strategy and of any that it wraps, and from the
+        names of Flower's training methods, such as ``aggregate_fit``.
+        """
         self.layers = strategy_layers(strategy)
         classes = [base for layer in self.layers for base in type(layer).__mro__]
         self.packages = {base.__module__.partition(".")[0] for base in classes}
@@ -59,9 +68,11 @@ class _PlaceSearch:
         self.places: dict[object, Place] = {}
 
     def run(self) -> list[Place]:
-        """Return the variables outside the strategy object that its training code can reach.
+        """Find the globals and other outside variables that a Flower strategy's code can reach.
 
-        The search repeats until a pass finds no new name, and no new class, module or function.
+        Each is returned as a pair of functions that read and write it. The search follows the names
+        in the training methods' bytecode, and repeats until a pass finds no new name, class, module
+        or function.
         """
         while True:
             before = len(self.names), len(self.owners)
@@ -90,10 +101,11 @@ class _PlaceSearch:
                 self.places[key] = place
 
     def _visit(self, value: Any) -> bool:
-        """Queue a value to be searched for outside state, and return whether it is data.
+        """Return whether ``value`` is data, as opposed to a class, module, function or property.
 
-        A class, module or function is queued itself and is not data. For any other value, its class
-        is queued.
+        This is a step in searching a strategy's code for state that it keeps in globals and the
+        like. It also queues code to be searched next: the value itself if it is code, and otherwise
+        its class.
         """
         # A method or a property stands for its function.
         value = getattr(value, "__func__", getattr(value, "fget", value))
@@ -102,7 +114,11 @@ class _PlaceSearch:
         return not (owner is value or inspect.isroutine(value) or inspect.isdatadescriptor(value))
 
     def _is_users_code(self, owner: Any) -> bool:
-        """Return whether code is in the strategy's own package, or in one that is not installed."""
+        """Return whether ``owner``, a class, module or function, is the user's and no library's.
+
+        It is the user's if it is in the same package as the Flower strategy being examined, or if
+        its file lies outside the Python installation and outside fedsweep.
+        """
         name = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__ or ""
         file = getattr(sys.modules.get(name), "__file__", None) or sys.prefix
         installed = file.startswith((sys.prefix, sys.base_prefix)) or name.startswith("fedsweep.")

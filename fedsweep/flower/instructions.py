@@ -31,9 +31,12 @@ class Unfollowable(InputError):
 
 
 def parse_instructions(config: Mapping[str, Any]) -> Sent:
-    """Return the training settings in a message's config, or refuse an unknown or invalid one.
+    """Return the training settings in the ``config`` that a Flower strategy sends a client.
 
-    A key that only gives the round's number is ignored.
+    The result maps names to numbers. The names are ``lr``, ``momentum``, ``weight_decay``,
+    ``proximal_mu``, ``batch_size``, ``local_epochs`` and ``local_steps``, and spellings such as
+    ``learning-rate`` are converted. A key that only gives the round's number is ignored. Any other
+    key, or a value out of range, raises ``Unfollowable``.
     """
     sent: Sent = {}
     for key, given in config.items():

@@ -48,7 +48,11 @@ class Recorder:
     _warned_of_blind_game: bool = False
 
     def open(self, number: int, model: Any) -> None:
-        """Begin round ``number`` by scoring the global model, for the empty coalition."""
+        """Begin recording round ``number`` by evaluating the global ``model`` before training.
+
+        Its scores are kept as those of the empty coalition, the baseline for the clients'
+        contributions.
+        """
         self._round = number
         with isolated():
             returned = self._evaluate(model)
@@ -63,11 +67,12 @@ class Recorder:
         self._shared |= {id(connection): connection for connection in connections}
 
     def value(self, replies: list[Any], failures: list[Any]) -> RoundGame:
-        """Score coalitions of the clients that replied, and return them with their scores.
+        """Aggregate and evaluate subsets of the clients that replied in this Flower round.
 
-        ``replies`` and ``failures`` are Flower's results of the round's training. The real
-        aggregated model has not been scored yet, so the result's ``outcome`` still holds the scores
-        of the model before the round.
+        ``replies`` and ``failures`` are Flower's results of the round's training. The result holds
+        the clients' numbers, a boolean matrix (coalitions, clients) and the scores (coalitions,
+        metrics). The real aggregated model has not been scored yet, so its ``outcome`` still holds
+        the scores of the model before the round.
         """
         named = self._replies_by_name(replies)
         if self.recording.diverged:
@@ -200,9 +205,11 @@ class Recorder:
         )
 
     def _utility(self, replies: list[Any], failures: list[Any]) -> tuple[float, ...]:
-        """Return the scores of the model that one coalition's replies make.
+        """Aggregate one coalition's Flower ``replies``, and return the model's evaluation scores.
 
-        A coalition that has no examples, or gets no model, scores as the model before the round.
+        There is one number for each metric. ``failures``, the round's failed replies, are passed on
+        to the strategy. A coalition that has no examples, or gets no model, scores as the model
+        before the round.
         """
         if not any(self.api.examples(self.strategy, reply) for reply in replies):
             return self._scores_before
@@ -252,7 +259,12 @@ class Recorder:
         return self.api.metrics(self.evaluate_fn, self._round, model)
 
     def _client_name(self, reply: Any) -> str:
-        """Return a client's name: from ``names``, or else from its reply, or else its node id."""
+        """Return the name of the client that sent a Flower ``reply``.
+
+        It comes from the user's function of replies or mapping of node ids, ``self.names``. Unless
+        that is a function, an unlisted client is called by the ``client-name`` in its reply. The
+        last resort is its node id.
+        """
         node = self.api.node(reply)
         if callable(self.names):
             name = self.names(reply)

@@ -77,10 +77,11 @@ class Recording:
         return record.exclusive(".lock") if self.append or self._file else record.lock()
 
     def _refuse_if_taken(self, record: Record) -> None:
-        """Raise ``InputError`` if the folder has results to which this run may not be added.
+        """Raise ``InputError`` if this Flower run may not be stored in its results folder.
 
-        ``record`` reads the folder. Adding needs ``append``, and results that are recorded Flower
-        runs whose payouts use the same metric.
+        ``record`` reads the folder. If the folder already has results, the run may join them only
+        if ``append`` was set, they too are recorded Flower runs, and they base clients' payouts on
+        the same metric.
         """
         folder = self.folder
         if not record.exists():
@@ -113,9 +114,11 @@ class Recording:
         return {name: number for number, name in enumerate(self.sizes) if name in sizes}
 
     def add(self, game: RoundGame | None) -> None:
-        """Append one round's scored coalitions, ``game``, and write the run's results to disk.
+        """Add one round to a recorded Flower run, and write the run's results to disk.
 
-        None records instead that the global model has diverged.
+        ``game`` holds the round's coalitions of clients and their models' test scores. Pass None to
+        record instead that the global model has diverged. Nothing is written until some client has
+        replied.
         """
         self.diverged = game is None
         if game is not None:
@@ -155,9 +158,10 @@ class Recording:
                 self._write_plan(Record(self.folder))
 
     def _write_plan(self, record: Record) -> None:
-        """Write the folder's description and its table of runs, with this run's row up to date.
+        """Rewrite the results folder's description and its table of runs, to include this run.
 
-        These are called the manifest and the plan. ``record`` reads and writes the results folder.
+        This run's row is added if it is new, and gets the current numbers of rounds and clients and
+        whether the run has ended. ``record`` reads and writes the folder.
         """
         manifest: dict[str, Any] = {"kind": "horizontal", "name": self.folder.name}
         rows = []

@@ -120,10 +120,11 @@ class FlowerRule:
 
 
 def _model_sent(server: Any, updates: Updates, client: int) -> Tensor:
-    """Return the flat model that a client sends the strategy ``server``.
+    """Return the flat model of client number ``client`` in ``updates``, to give to Flower.
 
-    Flower's clipping divides by an update's length. So for a strategy that clips, an update of
-    zero, such as a free rider's, moves the largest weight by the least step that a float has.
+    It is unchanged, with one exception. Flower's clipping divides by an update's length. So if the
+    strategy ``server`` clips and the update is zero, as a free rider's is, the result is a copy
+    whose largest weight is moved by the least step that a float has.
     """
     model = updates.clients[client]
     if strategy_attribute(server, "clipping_norm", "") and torch.equal(model, updates.model):
@@ -274,9 +275,10 @@ def check_strategy(strategy: Strategy, clients: int = 12) -> None:
 
 @contextmanager
 def _blaming_strategy(strategy: Strategy, context: str) -> Iterator[None]:
-    """Turn any error in the block into an ``InputError`` that names the strategy.
+    """Turn any error in the ``with`` block into an ``InputError`` that names the strategy.
 
-    ``context`` is added to the message if the error was not an ``InputError`` already.
+    The message is "cannot use the strategy NAME: CAUSE". If the error was not an ``InputError``
+    already, "in a sweep" and the phrase ``context``, which may be empty, follow the name.
     """
     try:
         yield

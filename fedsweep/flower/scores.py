@@ -21,9 +21,10 @@ _AN_ERROR = re.compile(
 
 
 def stored_name(key: str) -> str:
-    """Return the name under which a metric is stored: its own, or ``metric_NAME`` if that is taken.
+    """Return the column name for the user's metric ``key``: itself, or else ``metric_KEY``.
 
-    A name is taken if an exported table has such a column, or if polars would read it as a pattern.
+    The prefix is added if fedsweep's exported tables already have such a column, as with
+    ``status``, or if polars would read the name as a pattern.
     """
     return f"metric_{key}" if key in _TAKEN or is_grid_key(key) or key[:1] in "^*" else key
 
@@ -79,9 +80,11 @@ class Scores:
         ]
 
     def row(self, returned: Mapping[str, Any]) -> tuple[float, ...]:
-        """Return an evaluation's numbers in the order of ``keys``.
+        """Turn the dict that the user's evaluation function ``returned`` into a tuple of floats.
 
-        An evaluation that lacks the main score or the loss is refused.
+        There is one for each metric in ``self.keys``, in that order, and NaN for any that is
+        missing or not a number. If the main metric (such as accuracy) or the loss is missing, this
+        raises ``InputError``.
         """
         try:
             given = {key: float(returned[key]) for key in self.required}

@@ -41,7 +41,7 @@ class _Grid:
     send_and_receive = push_messages = pull_messages = _refuse_message
 
     def __init__(self, clients: int) -> None:
-        """Make a grid of this many clients."""
+        """Make a stand-in for Flower's ``Grid``, which lists this many simulated clients."""
         self.clients = clients
         self.asked: list[float] = []
 
@@ -60,7 +60,10 @@ class _Proxy(ClientProxy):
     get_properties = get_parameters = fit = evaluate = reconnect = _refuse_message
 
     def __init__(self, client: int) -> None:
-        """Make the proxy of the client of this number, from 0."""
+        """Make a stand-in Flower ``ClientProxy`` for client number ``client``, counted from 0.
+
+        Its node id is that number plus one.
+        """
         super().__init__(str(client + 1))
         self.node_id = client + 1
 
@@ -145,7 +148,11 @@ class MessageClients:
         )
 
     def reply(self, strategy: Any, client: int, model: Weights, size: int) -> Any:
-        """Return the message in which a client sends back its model and its number of examples."""
+        """Build the Flower ``Message`` with which a simulated client answers a training round.
+
+        ``client`` is its number from 0, ``model`` its trained weights by name, and ``size`` its
+        number of examples. They are stored under the keys that ``strategy`` reads.
+        """
         content = RecordDict()
         content[strategy_attribute(strategy, "arrayrecord_key", "arrays")] = _array_record(model)
         content["metrics"] = MetricRecord({weight_key(strategy): size})
@@ -183,10 +190,17 @@ class LegacyClients:
         return {proxy.node_id - 1: parse_instructions(fit.config) for proxy, fit in sent}
 
     def reply(self, strategy: Any, client: int, model: Weights, size: int) -> Any:
-        """Return the proxy and the result with which a client sends back its model and its size."""
+        """Build Flower's (ClientProxy, FitRes) pair for a simulated client's training result.
+
+        ``client`` is its number from 0, ``model`` its trained weights by name, and ``size`` its
+        number of examples. ``strategy`` is ignored.
+        """
         parameters = ndarrays_to_parameters(list(model.values()))
         return _Proxy(client), FitRes(Status(Code.OK, ""), parameters, size, {})
 
     def arrays(self, model: Any, names: list[str]) -> list[np.ndarray]:
-        """Return the arrays of a strategy's aggregated model, which are in order already."""
+        """Convert ``model``, Flower's ``Parameters``, to a list of NumPy arrays.
+
+        The tensors' ``names`` are ignored, since the arrays are in that order already.
+        """
         return parameters_to_ndarrays(model)

@@ -70,7 +70,11 @@ def record(
 
 
 def _check_options(evaluate_fn: object, names: object, valuation: object, classes: object) -> None:
-    """Refuse arguments of ``record`` that have the wrong type or an unknown value."""
+    """Raise ``InputError`` if an option for recording a Flower run is invalid.
+
+    ``evaluate_fn`` must be callable. ``names`` must be a mapping, a function or None. ``valuation``
+    must be ``own`` or ``neutral``, and ``classes`` an integer of at least 2 or None.
+    """
     if not callable(evaluate_fn):
         raise InputError("evaluate_fn must be a function that scores a model on the server")
     if not (names is None or callable(names) or hasattr(names, "items")):
@@ -124,7 +128,12 @@ def _plain_attributes(strategy: object) -> dict[str, Any]:
 
 
 def _message_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]]:
-    """Return the methods that override a Message API strategy's, in order to record its rounds."""
+    """Return replacements for ``configure_train``, ``aggregate_train`` and ``start``.
+
+    They are methods for a subclass of ``strategy``, which uses Flower's Message API. Each calls the
+    original, and has ``recorder`` score and store the coalitions of each round's clients, or note
+    that the run has ended.
+    """
 
     def configure_train(self: Any, server_round: int, arrays: Any, config: Any, grid: Any) -> Any:
         """Score the global model, and then let the strategy configure the round."""
@@ -152,7 +161,11 @@ def _message_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]
 
 
 def _legacy_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]]:
-    """Return the methods that override a legacy strategy's, in order to record its rounds."""
+    """Return replacements for the methods ``configure_fit`` and ``aggregate_fit``.
+
+    They are for a subclass of ``strategy``, which uses Flower's legacy API. Each calls the
+    original, and has ``recorder`` score and store the coalitions of each round's clients.
+    """
 
     def configure_fit(self: Any, server_round: int, parameters: Any, client_manager: Any) -> Any:
         """Score the global model, and then let the strategy configure the round."""

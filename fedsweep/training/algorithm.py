@@ -34,7 +34,7 @@ class Algorithm:
     def shrinkage(self) -> float:
         """The fraction of each weight that AdamW takes off before a step.
 
-        It is 0 for the others.
+        That is the learning rate times the weight decay. It is 0 for Adam and SGD.
         """
         return self.lr * self.weight_decay if self.optimizer == "adamw" else 0.0
 

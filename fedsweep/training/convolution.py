@@ -57,7 +57,11 @@ def convolve_pool_grouped(images: Tensor, kernels: Tensor, biases: Tensor) -> Te
 
 
 def _unfold(images: Tensor) -> Tensor:
-    """Copy out the 6×6 patches at stride 2, in the layout that ``patches`` describes."""
+    """Copy out the images' overlapping 6×6 patches, at a stride of 2 pixels.
+
+    ``images`` is (models, channels, height, width, batch). The result is (models, channels × 36,
+    height/2 − 2, width/2 − 2, batch).
+    """
     windows = images.unfold(2, 6, 2).unfold(3, 6, 2).permute(0, 1, 5, 6, 2, 3, 4)
     return windows.contiguous().flatten(1, 3)
 
@@ -67,12 +71,20 @@ class _Patches(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, images: Tensor) -> Tensor:
-        """Return the images' patches."""
+        """Cut images into overlapping 6×6 patches, at a stride of 2 pixels.
+
+        ``images`` is (models, channels, height, width, batch). The result is (models, channels ×
+        36, height/2 − 2, width/2 − 2, batch).
+        """
         return _unfold(images)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        """Return the images' gradient, summed over the patches that hold each pixel."""
+        """Return the gradient of images from ``grad``, that of their overlapping 6×6 patches.
+
+        A pixel's gradient is the sum over the patches that hold it. The result has the images'
+        shape, (models, channels, height, width, batch).
+        """
         models, _, down, across, batch = grad.shape
         # A patch is 3×3 blocks of 2×2 pixels, and within one block position no patches overlap.
         blocks = grad.reshape(models, -1, 3, 2, 3, 2, down, across, batch)

@@ -29,9 +29,11 @@ class CustomNetwork(Network):
         args: dict[str, Any] | None = None,
         integers: bool = False,
     ) -> None:
-        """Import the factory at ``path``, and try its module out.
+        """Import the function that builds a user's model, and check the model with one pass.
 
-        ``args`` are passed to the factory.
+        ``path`` is the function's ``module:name``, and ``args`` are its keyword arguments. The
+        model must map examples of this ``shape`` to ``classes`` logits. With ``integers`` it gets
+        its examples as int64, as an embedding needs. Any failure raises ``InputError``.
         """
         self._path = path
         self._args = args
@@ -81,7 +83,12 @@ class CustomNetwork(Network):
         self.cpu_lanes = 32 if all(isinstance(layer, nn.Linear) for layer in layers) else 1
 
     def stacks_on(self, device: torch.device, dtype: torch.dtype) -> bool:
-        """Return whether copies of the module can train as a stack on this device, by trying it."""
+        """Return whether several copies of the user's model can train in one ``vmap`` call.
+
+        This tries a forward and a backward pass with this device and dtype. A model with buffers or
+        frozen parameters fails, and so does one whose output depends on the rest of the batch or on
+        training mode.
+        """
         if self.trainable != self.size:
             return False
         models = self.flatten(self._template).repeat(2, 1)
@@ -101,7 +108,12 @@ class CustomNetwork(Network):
         return True
 
     def _treats_examples_alone(self, weights: list[Tensor], batches: Tensor) -> bool:
-        """Return whether an example's output is independent of its batch and of training mode."""
+        """Return whether an example's output is independent of its batch and of training mode.
+
+        ``weights`` lists the parameter tensors of two identical models, stacked along the first
+        dimension. ``batches`` has a different batch for each. The first example of the second batch
+        is overwritten with that of the first, and the two outputs for it are compared.
+        """
         batches[1, 0] = batches[0, 0]
         try:
             self._template.train()
@@ -124,7 +136,12 @@ class CustomNetwork(Network):
         return module.train()
 
     def logits(self, weights: list[Tensor], inputs: Tensor) -> Tensor:
-        """Return the logits (models, batch, classes) of a stack of models, through ``vmap``."""
+        """Run several copies of the user's model at once, and return their logits.
+
+        ``weights`` lists the model's tensors, each with the models along its first dimension.
+        ``inputs`` is (models, batch, ...), or (1, batch, ...) if all share a batch. The result,
+        computed through ``vmap``, is (models, batch, classes).
+        """
 
         def logits_of_one(tensors: list[Tensor], batch: Tensor) -> Tensor:
             state = dict(zip(self.names, tensors, strict=True))

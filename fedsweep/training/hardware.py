@@ -30,7 +30,11 @@ class Hardware:
 
     @classmethod
     def claim(cls, gpu_fraction: float) -> "Hardware":
-        """Limit this process to a fraction of the GPU, or use the CPU if it has none."""
+        """Choose this process's device, and return it with the bytes of memory that it may use.
+
+        The process is limited to ``gpu_fraction``, from 0 to 1, of the first GPU's memory. If that
+        is 0 or there is no GPU, the result is the CPU, with no limit.
+        """
         if not gpu_fraction or not torch.cuda.is_available():
             _keep_freed_memory()
             return cls(torch.device("cpu"))
@@ -55,7 +59,11 @@ class Hardware:
         return Hardware(self.device, max(self.memory // 2, 2**26))
 
     def lanes(self, network: Network, batch_size: int) -> int:
-        """Return how many models to train at once."""
+        """Return how many models of this architecture to train side by side on this device.
+
+        On a GPU that is as many as fit in half the memory at this ``batch_size``, from 1 to 1,024.
+        On a CPU it is the network's own ``cpu_lanes``, which is sized for the cache.
+        """
         if self.memory is None:
             return network.cpu_lanes
         floats = batch_size * network.floats_per_example() + 7 * network.size
@@ -63,7 +71,11 @@ class Hardware:
         return max(1, min(1024, self.memory // 2 // (4 * floats)))
 
     def scoring_chunk(self, network: Network, models: int) -> tuple[int, int]:
-        """Return how many models, and how many test examples, to score at once."""
+        """Return (models, test examples): how many of each to evaluate in one forward pass.
+
+        ``models`` is the number of models to evaluate in all, and ``network`` is their
+        architecture. The sizes are chosen to fit a GPU's memory or a CPU's cache.
+        """
         floats = _CPU_SCORING if self.memory is None else min(self.memory // 12, 2**30)
         pairs = max(1, floats // network.floats_per_example())
         examples = max(min(pairs, 64), pairs // models)
@@ -107,7 +119,10 @@ def driver_problem(capability: tuple[int, int], built_for: list[str]) -> str | N
 
 
 def activations(precision: str) -> torch.dtype:
-    """Return the data type of a network's activations at a config's ``precision``."""
+    """Return the data type in which a network computes its activations.
+
+    That is bfloat16 if ``precision`` is ``bf16``, and float32 if it is ``float32`` or ``tf32``.
+    """
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 

@@ -62,7 +62,10 @@ class Job:
         return math.ceil(len(self.client.rows) / batch_size)
 
     def steps(self, batch_size: int) -> int:
-        """Return the number of optimiser steps in the whole job."""
+        """Return how many optimiser steps this client's local training takes in all.
+
+        That is ``most_steps`` if it is set, and otherwise the epochs times the batches in an epoch.
+        """
         return self.most_steps or self.epochs * self.steps_each_epoch(batch_size)
 
     def draws(self, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -78,9 +81,12 @@ class Job:
         return orders, rng.integers(2**32, size=self.steps(batch_size))
 
     def batches(self, batch_size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the row numbers and the labels (steps, batch), and each step's augmentation key.
+        """Return (rows, labels, keys): the batches of every step of a client's training.
 
-        An epoch's last batch may be short. Its empty slots have the label ``PADDING``.
+        ``rows`` has the examples' indices in the training set and ``labels`` their labels, both of
+        shape (steps, batch size). ``keys`` has an integer for each step, which seeds its data
+        augmentation. An epoch's last batch may be short, and its empty slots have the label
+        ``PADDING`` (-1).
         """
         orders, keys = self.draws(batch_size)
         count = len(self.client.rows)

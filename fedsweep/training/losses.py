@@ -22,7 +22,11 @@ class Loss:
 
     @classmethod
     def of(cls, dataset: Dataset, algorithm: Algorithm, device: torch.device) -> "Loss":
-        """Return the loss for a dataset and an algorithm's class weights, on a device."""
+        """Return the training loss: cross-entropy, or squared error for a regression dataset.
+
+        Cross-entropy is weighted by ``algorithm.class_weights``, if there are any. Squared error is
+        measured against the standardised targets. The weights or targets are put on ``device``.
+        """
         if dataset.regression:
             mean, deviation = dataset.label_moments
             table = (dataset.y_train - mean) / deviation
@@ -33,7 +37,12 @@ class Loss:
         return cls(torch.from_numpy(table).float().to(device), dataset.regression)
 
     def negated(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Return minus each example's loss, from outputs (..., classes) and labels (...)."""
+        """Return minus each example's loss, from outputs (..., classes) and labels (...).
+
+        The loss is cross-entropy, times any class weight. For regression it is squared error, and a
+        label is the index of the training row that holds the target. The result has the shape of
+        ``labels``.
+        """
         if self.table is not None and self.regression:
             return -(outputs[..., 0].float() - self.table[labels]).square()
         likelihood = outputs.float().log_softmax(-1).gather(-1, labels[..., None])[..., 0]

@@ -43,7 +43,11 @@ class MLP(Network):
         )
 
     def logits(self, weights: list[Tensor], inputs: Tensor) -> Tensor:
-        """Return the logits (models, batch, classes) of a stack of MLPs."""
+        """Run several MLPs at once, and return their logits (models, batch, classes).
+
+        ``weights`` lists each layer's weight and bias, with the models along the first dimension.
+        ``inputs`` is (models, batch, ...), or (1, batch, ...) if all share a batch.
+        """
         return _dense_layers(inputs.flatten(2), weights)
 
 
@@ -83,7 +87,11 @@ class LeNet(Network):
         )
 
     def prepare(self, examples: Tensor) -> Tensor:
-        """Pad images (batches, batch, channels, height, width), and cut them into patches."""
+        """Pad images with zeros, and cut them into 6×6 patches for the first convolution.
+
+        ``examples`` is (batches, batch, channels, height, width). The patches lie 2 pixels apart,
+        and the result is (batches, channels × 36, patches down, patches across, batch).
+        """
         images = examples.permute(0, 2, 3, 4, 1)
         if any(self.padding):
             images = functional.pad(images, (0, 0, *self.padding))

@@ -46,10 +46,11 @@ class Network(ABC):
 
     @abstractmethod
     def logits(self, weights: list[Tensor], inputs: Tensor) -> Tensor:
-        """Return the logits (models, batch, classes) of a stack of models.
+        """Run several models at once, and return their logits (models, batch, classes).
 
-        ``weights`` is what ``split`` returns. ``inputs`` is what ``prepare`` returns, with a batch
-        for each model or one batch for all.
+        ``weights`` lists the architecture's tensors, each with the models along its first
+        dimension, as ``split`` returns them. ``inputs`` are examples that ``prepare`` has
+        preprocessed, with a batch for each model or one batch for all.
         """
 
     def stacks_on(self, device: torch.device, dtype: torch.dtype) -> bool:
@@ -60,7 +61,11 @@ class Network(ABC):
         return True
 
     def prepare(self, examples: Tensor) -> Tensor:
-        """Return examples (batches, batch, ...) after any preprocessing that models can share."""
+        """Apply any preprocessing that does not depend on weights, so that models can share it.
+
+        ``examples`` has shape (batches, batch, ...). By default they are returned unchanged. A
+        subclass may override this, as LeNet does to pad images.
+        """
         return examples
 
     def shared_logits(self, stacks: list[list[Tensor]], examples: Tensor) -> Tensor:
@@ -78,7 +83,10 @@ class Network(ABC):
 
     @staticmethod
     def tensors(module: nn.Module) -> dict[str, Tensor]:
-        """Return a module's parameters and buffers by name, in the flat vector's order."""
+        """Return a module's parameters and buffers by name, with the trainable ones first.
+
+        A model's flat vector of weights holds them in this order.
+        """
         named = [*module.named_parameters(), *module.named_buffers()]
         return dict(sorted(named, key=lambda item: not item[1].requires_grad))
 

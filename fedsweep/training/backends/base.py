@@ -43,7 +43,10 @@ class Backend(ABC):
         self.hardware = hardware
 
     def __str__(self) -> str:
-        """Return the back end's title and the reason why it was chosen."""
+        """Return a phrase that tells the user which training code is in use, and why.
+
+        An example is "plain PyTorch operators, since resources.backend is plain".
+        """
         return f"{self.title}, since {self.reason}"
 
     @abstractmethod

@@ -85,7 +85,12 @@ def _layers_or_reason(network: Network) -> tuple[Layer, ...] | str:
 def _try_cpu_kernels(
     network: Network, data: ResidentData, hardware: Hardware, layers: tuple[Layer, ...]
 ) -> tuple[Backend | None, str]:
-    """Return the CPU kernels' back end (None if Numba cannot be used), and the reason."""
+    """Return (back end, reason): a trainer that uses compiled CPU kernels, and why.
+
+    The back end trains and scores ``network`` on ``data``, with kernels that Numba compiles for its
+    ``layers``. It is None if Numba is missing or disabled. The reason is a phrase for the user,
+    such as "they cover all its layers (AVX2)".
+    """
     try:
         from fedsweep.training.backends.cpu.compiler import INSTRUCTIONS, JIT_DISABLED
     except ImportError as error:

@@ -37,7 +37,11 @@ class _Activation:
     """
 
     def __init__(self, plane: Plane) -> None:
-        """Allocate the buffers for an activation with this layout."""
+        """Allocate buffers for a layer's input or output and for its gradient, for 16 examples.
+
+        ``plane`` is the memory layout of one example, and gives its size. The values and the
+        gradient each get two buffers, one of shape (size, 16) and one of (16, size).
+        """
         self.size = plane.size
         self.lanes = allocate(plane.size * LANES)
         self.rows = allocate(plane.size * LANES)
@@ -59,7 +63,10 @@ class _LayerPasses:
     gradient: np.ndarray
 
     def prepare(self) -> list[KernelCall]:
-        """Return the calls that must precede the forward pass whenever the weights have changed."""
+        """Return the kernel calls that this layer needs between a weight update and its next use.
+
+        By default there are none. A convolution overrides this to transform its filters.
+        """
         return []
 
 
@@ -97,13 +104,17 @@ class _ConvolutionPasses(_LayerPasses):
     layer: Convolution
 
     def __post_init__(self) -> None:
-        """Allocate the buffers that only a convolution needs."""
+        """Allocate a convolution's buffers for transformed filters, scratch and pooling choices."""
         self.mixed_filters = allocate(convolution.mixed_filters_size(self.layer))
         self.scratch = allocate(convolution.scratch_size(self.layer))
         self.winners = allocate(convolution.winners_size(self.layer), np.int8)
 
     def prepare(self) -> list[KernelCall]:
-        """Return the call that applies Winograd's transform to the current filters."""
+        """Return the kernel call that transforms the filters for Winograd's fast convolution.
+
+        The call is in a list of one, and is not run yet. It must run before the forward pass
+        whenever the weights have changed.
+        """
         return [convolution.mix_filters(self.layer).on(self.weights, self.mixed_filters)]
 
     def forward(self, training: bool) -> KernelCall:
@@ -244,7 +255,11 @@ class CpuKernels(Backend):
         self._scatter_into_weights()
 
     def _regularisation_calls(self, algorithm: Algorithm, anchor: np.ndarray) -> list[KernelCall]:
-        """Return the calls that apply FedProx's pull towards ``anchor``, and weight decay."""
+        """Return the kernel calls that apply FedProx's term and weight decay in a training step.
+
+        ``algorithm`` gives their strengths, and one of zero gets no call. ``anchor`` is the buffer
+        of starting weights towards which FedProx pulls. The calls are not run yet.
+        """
         calls = []
         if algorithm.proximal_mu:
             calls.append(self._proximal_call(algorithm.proximal_mu, anchor))
@@ -284,12 +299,15 @@ class CpuKernels(Backend):
 
     @cached_property
     def _prepare_calls(self) -> list[KernelCall]:
-        """The calls that must precede a forward pass whenever the weights have changed."""
+        """The kernel calls that redo the convolutions' Winograd transforms of their filters.
+
+        They must run before a forward pass whenever the weights have changed.
+        """
         return [call for layer in self.passes for call in layer.prepare()]
 
     @cached_property
     def _forward_calls(self) -> list[KernelCall]:
-        """The calls that fetch a block of training examples and take it through all layers."""
+        """The kernel calls that fetch 16 training examples and run the forward pass on them."""
         calls = self._input_calls(self.data.dataset.x_train, self.data.augment)
         for layer in self.passes:
             # The backward pass will need each layer's input in rows.
@@ -299,7 +317,7 @@ class CpuKernels(Backend):
 
     @cached_property
     def _backward_calls(self) -> list[KernelCall]:
-        """The calls that backpropagate a block, from the last layer to the first."""
+        """The kernel calls that backpropagate 16 examples, from the last layer to the first."""
         calls = []
         for index in reversed(range(len(self.passes))):
             previous = self.passes[index - 1] if index > 0 else None
@@ -308,7 +326,7 @@ class CpuKernels(Backend):
 
     @cached_property
     def _inference_calls(self) -> list[KernelCall]:
-        """The calls that fetch a block of test examples and take it through all layers."""
+        """The kernel calls that fetch 16 test examples and run the forward pass on them."""
         forward = [layer.forward(training=False) for layer in self.passes]
         return self._input_calls(self.data.dataset.x_test, augment=False) + forward
 
@@ -381,9 +399,11 @@ class CpuKernels(Backend):
 def _connect_layers(
     layouts: Sequence[Dense | Convolution], weights: np.ndarray, gradient: np.ndarray
 ) -> list[_DensePasses | _ConvolutionPasses]:
-    """Return each layer's buffers, with one layer's output serving as the next one's input.
+    """Allocate each layer's buffers, so that one layer's output is the next one's input.
 
-    ``weights`` and ``gradient`` are the whole model's. Each layer gets a view of its own part.
+    ``layouts`` has each layer's memory layout. ``weights`` and ``gradient`` are the whole model's
+    flat arrays, of which each layer gets a view of its own part. The result has an object for each
+    layer, which holds its buffers and builds the kernel calls of its forward and backward passes.
     """
     passes: list[_DensePasses | _ConvolutionPasses] = []
     x = _Activation(layouts[0].source)
@@ -403,7 +423,11 @@ def _connect_layers(
 def _parameter_offsets(
     network: Network, layers: Sequence[Layer], layouts: Sequence[Dense | Convolution]
 ) -> np.ndarray:
-    """Return where each entry of a model's flat parameter vector lies in the kernels' layout."""
+    """Return the index of each model parameter in the CPU kernels' padded weight array.
+
+    The result is in the order of the flat parameter vector of ``network``. ``layers`` names each
+    layer's weight and bias, and ``layouts`` says how the kernels arrange them in memory.
+    """
     offsets_by_name = {}
     start = 0
     for layer, layout in zip(layers, layouts, strict=True):

@@ -26,7 +26,11 @@ from fedsweep.training.backends.cpu.vectors import (
 
 
 def live_list_size(layer: Convolution) -> int:
-    """Return the length of a buffer that can list all outputs of one channel, with one to spare."""
+    """Return the number of pixels in one channel of a convolution's output, plus one.
+
+    That is the length of the buffers in which the backward pass lists the outputs that have a
+    gradient. The spare entry lets it write without a branch.
+    """
     return layer.target.height * layer.target.width + 1
 
 
@@ -87,7 +91,13 @@ def backward(layer: Convolution, is_first_layer: bool) -> Any:
 
 
 def _live_output_lister(layer: Convolution) -> Any:
-    """Return an inlined function that lists the outputs of one channel that have a gradient."""
+    """Return an inlined function that lists a convolution's outputs that have a gradient.
+
+    Those are the outputs that ReLU did not set to zero. The function is called as ``list_live(dy,
+    winners, values, offsets)`` on one channel of one example. It reads the output's gradient ``dy``
+    and the max-pool's choices ``winners``. It writes each such output's gradient to ``values`` and
+    the position of its input patch to ``offsets``, and returns their count.
+    """
     source = layer.source
     target = layer.target
     stride = 2 if layer.pool else 1

@@ -13,7 +13,7 @@ from fedsweep.training.backends.cpu.vectors import at_least, load, store, sum_la
 
 
 def _used_input_size(layer: Dense) -> int:
-    """Return the length of the layer's input without the padding at its end."""
+    """Return how many floats of a dense layer's input buffer precede its final padding."""
     return int(layer.source.offsets().max()) + 1
 
 

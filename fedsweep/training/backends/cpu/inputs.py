@@ -26,7 +26,7 @@ _random_bits = inlined(random_bits)
 
 
 def gathered_size(shape: tuple[int, ...]) -> int:
-    """Return the count of numbers in an example of this shape, rounded up to whole vectors."""
+    """Return the count of numbers in an example of this shape, rounded up to a multiple of 16."""
     return round_up(math.prod(shape), LANES)
 
 
@@ -81,7 +81,11 @@ def gather(shape: tuple[int, ...], dtype: Any) -> Any:
 
 @inlined
 def _zero_outside(position: Any, side: int, x: Any) -> Any:
-    """Return ``x`` in the lanes where 0 ≤ position < side, and zero in the others."""
+    """Return the SIMD vector ``x``, with zeros wherever ``position`` is not in [0, side).
+
+    ``position`` is a vector of pixel coordinates, one for each entry of ``x``, and ``side`` is the
+    image's height or width.
+    """
     return where(position < 0, 0.0, where(position < side, x, 0.0))
 
 
@@ -118,7 +122,7 @@ def crop_and_flip(shape: tuple[int, ...]) -> Any:
 
 @inlined
 def _clamp_to_unit(x: Any) -> Any:
-    """Return each lane clamped to [0, 1]."""
+    """Return the SIMD vector ``x`` with each of its numbers clamped to [0, 1]."""
     return at_most(at_least(x, 0.0), 1.0)
 
 

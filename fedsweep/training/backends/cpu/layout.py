@@ -47,7 +47,10 @@ class Plane(NamedTuple):
     size: int
 
     def offsets(self) -> np.ndarray:
-        """Return the offset of every number, listed in PyTorch's order (channel, row, column)."""
+        """Return where each number of one example's activation lies in its padded buffer.
+
+        The result is a flat array of indices, listed in PyTorch's order (channel, row, column).
+        """
         c, y, x = np.indices((self.channels, self.height, self.width)).reshape(3, -1)
         return self.origin + y * self.row_stride + x * self.column_stride + c
 
@@ -74,7 +77,10 @@ class Dense(NamedTuple):
     size: int
 
     def weight_offsets(self) -> np.ndarray:
-        """Return the offset of every weight, in PyTorch's shape (outputs, inputs)."""
+        """Return where each weight of a dense layer lies in the layer's padded weight buffer.
+
+        The result is an array of indices with the shape of PyTorch's weight, (outputs, inputs).
+        """
         return np.arange(self.target.channels)[:, None] * self.source.size + self.source.offsets()
 
 
@@ -110,14 +116,22 @@ class Convolution(NamedTuple):
     strip: int
 
     def weight_offsets(self) -> np.ndarray:
-        """Return the offset of every weight, in PyTorch's shape (out, in, height, width)."""
+        """Return where each weight of a convolution lies in the layer's padded weight buffer.
+
+        The result is an array of indices with the shape of PyTorch's weight, (output channels,
+        input channels, height, width).
+        """
         shape = self.target.channels, self.source.channels, self.height, self.width
         o, c, y, x = np.indices(shape)
         return (o * self.height + y) * self.line_size + x * self.source.column_stride + c
 
 
 def lay_out(shape: tuple[int, ...], layers: Sequence[Layer]) -> list[Dense | Convolution]:
-    """Return the memory layout of each layer, for a model whose examples have this shape."""
+    """Return the memory layout of each layer, for a model whose examples have this shape.
+
+    A layout says at which offsets the CPU kernels keep the layer's input, output, weights and
+    biases, which are padded to suit SIMD instructions.
+    """
     layouts: list[Dense | Convolution] = []
     source = _lay_out_plane(shape, shape[0], layers[0])
     for layer, next_layer in zip(layers, [*layers[1:], None], strict=True):
@@ -131,7 +145,11 @@ def lay_out(shape: tuple[int, ...], layers: Sequence[Layer]) -> list[Dense | Con
 
 
 def _lay_out_dense(layer: Layer, source: Plane, target: Plane) -> Dense:
-    """Return the layout of a dense layer, given the layouts of its input and output."""
+    """Work out where the CPU kernels keep a dense layer's weights and biases in memory.
+
+    ``source`` and ``target`` are the memory layouts of its input and output. The result holds them,
+    with the padded number of weight rows, the biases' offset and the total size.
+    """
     rows = round_up(target.channels, 4)
     bias_offset = rows * source.size
     return Dense(
@@ -148,7 +166,12 @@ def _lay_out_dense(layer: Layer, source: Plane, target: Plane) -> Dense:
 def _lay_out_convolution(
     layer: Layer, filter_shape: tuple[int, int], source: Plane, target: Plane
 ) -> Convolution:
-    """Return the layout of a convolution, given the layouts of its input and output."""
+    """Work out where the CPU kernels keep a convolution's filters and biases in memory.
+
+    ``filter_shape`` is (height, width), and ``source`` and ``target`` are the memory layouts of the
+    input and output. The result holds them, with the padded number of filters, the biases' offset,
+    the total size and the number of output rows to compute at a time.
+    """
     height, width = filter_shape
     rows = round_up(target.channels, 2)
     line_size = round_up(width * source.column_stride, NARROW_LANES)

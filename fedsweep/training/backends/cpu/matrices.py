@@ -114,7 +114,11 @@ def to_lanes(size: int, dtype: Any) -> Any:
 
 @kernel
 def scatter(count: int, size: int) -> Any:
-    """Return a kernel that scatters ``count`` numbers into an array of ``size`` zeros."""
+    """Return a kernel that scatters ``count`` numbers into an array of ``size`` zeros.
+
+    The kernel takes ``(numbers, offsets, target)``. It clears ``target``, and then sets
+    ``target[offsets[i]] = numbers[i]``.
+    """
 
     def run(
         numbers: Annotated[Floats, count],

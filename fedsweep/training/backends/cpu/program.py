@@ -41,7 +41,12 @@ class Block:
     """
 
     def __init__(self) -> None:
-        """Allocate the buffers, which a running ``Program`` fills."""
+        """Allocate the arrays that tell the CPU kernels which 16 examples they are working on.
+
+        They hold how many of the 16 are real, the augmentation seed and position in the batch, and
+        each example's dataset index, label and weight in the loss. A running ``Program`` fills
+        them.
+        """
         self.count = allocate(1, np.int32)
         self.origin = allocate(2, np.int64)
         self.rows = allocate(LANES, np.int32)

@@ -40,7 +40,7 @@ class _Vector(types.Type):
     """Numba's type for a SIMD vector of floats, or of booleans if it is a ``mask``."""
 
     def __init__(self, width: int = LANES, mask: bool = False) -> None:
-        """Make the type of a vector with ``width`` lanes."""
+        """Make the Numba type of a SIMD vector of ``width`` floats, or booleans with ``mask``."""
         self.width = width
         self.llvm = ir.VectorType(ir.IntType(1) if mask else _FLOAT, width)
         super().__init__(f"{'mask' if mask else 'vector'}{width}")
@@ -179,7 +179,7 @@ def _unwrap_argument(context: Any, builder: Any, kind: Any, value: Any) -> Any:
 
 
 def _emit_splat(builder: Any, number: Any, width: int = LANES) -> Any:
-    """Emit a vector that has the number in every lane, and return it."""
+    """Emit LLVM code for a SIMD vector of ``width`` copies of ``number``, and return it."""
     first_lane = builder.insert_element(ir.VectorType(_FLOAT, width)(None), number, _INT(0))
     return builder.shuffle_vector(first_lane, first_lane, ir.VectorType(_INT, width)(None))
 
@@ -211,7 +211,11 @@ def _emit_multiply_add(builder: Any, total: Any, a: Any, b: Any) -> Any:
 
 
 def _emit_intrinsic(name: str, builder: Any, x: Any) -> Any:
-    """Emit a call of the function ``llvm.<name>`` on each lane of a vector, and return it."""
+    """Emit a call of the LLVM intrinsic ``name``, such as ``sqrt``, and return its result.
+
+    It applies to each of the 16 floats in the SIMD vector ``x``. ``builder`` is LLVM's instruction
+    builder.
+    """
     kind = ir.FunctionType(x.type, [x.type])
     function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32")
     return builder.call(function, [x])
@@ -228,13 +232,21 @@ def _type_pointer_addition(_: Any) -> Any:
 
 @lower_builtin(operator.add, types.CPointer, types.Integer)
 def _emit_pointer_addition(context: Any, builder: Any, call: Any, values: Any) -> Any:
-    """Emit ``pointer + offset``, with the offset counted in elements, and return it."""
+    """Emit ``pointer + offset``, with the offset counted in elements, and return it.
+
+    This is a Numba lowering function. ``values`` holds the LLVM values of the pointer and the
+    offset, and ``call`` is the signature with their Numba types.
+    """
     offset = context.cast(builder, values[1], call.args[1], types.intp)
     return builder.gep(values[0], [offset], inbounds=True)
 
 
 def _register_arithmetic(instruction: Callable[..., Any], *operators: Any) -> None:
-    """Compile these Python operators on vectors to one of the LLVM builder's instructions."""
+    """Teach Numba to compile Python's arithmetic ``operators`` on SIMD vectors.
+
+    They all become ``instruction``, a method of LLVM's builder. For example, ``operator.add`` and
+    ``operator.iadd`` become ``IRBuilder.fadd``.
+    """
     _returning(_VECTOR, *operators)(partial(instruction, flags=_ALLOW_FMA))
 
 
@@ -396,12 +408,11 @@ def store_tile(builder: Any, pointer: Any, offsets: _Constant, tile: Any) -> Non
 
 @_operation(lambda sums, *_: sums)
 def add_products(builder: Any, sums: Any, pointer: Any, offsets: _Constant, tile: Any) -> Any:
-    """Return the tile ``sums`` plus the outer product of some numbers in memory and ``tile``.
+    """Return ``sums`` plus the outer product of some numbers in memory and some SIMD vectors.
 
-    One number lies at each of the offsets from the pointer. ``sums`` has a vector for each pair of
-    a number and a vector of ``tile``, ordered by number.
-
-    A tile is a tuple of SIMD vectors. Compiled kernels call this without LLVM's ``builder``.
+    The numbers lie at the constant ``offsets`` from ``pointer``, and ``tile`` is the tuple of
+    vectors. ``sums`` and the result are tuples with a vector for each pair: entry ``i * len(tile) +
+    j`` gains number i times ``tile[j]``. Compiled kernels call this without LLVM's ``builder``.
     """
     # These are generators so that each number is loaded just before the products that use it.
     numbers = (builder.load(builder.gep(pointer, [_INT(offset)])) for offset in offsets.values)

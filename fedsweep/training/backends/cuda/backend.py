@@ -43,7 +43,11 @@ class _AlgorithmStruct(ctypes.Structure):
 
     @classmethod
     def of(cls, algorithm: Algorithm) -> "_AlgorithmStruct":
-        """Return the struct that holds this algorithm's settings."""
+        """Copy an optimiser's settings into a C struct, to pass to the CUDA training kernel.
+
+        They are the batch size, Adam or SGD, the learning rate, momentum, FedProx's μ and weight
+        decay.
+        """
         return cls(
             batch_size=algorithm.batch_size,
             adam=algorithm.optimizer != "sgd",
@@ -182,9 +186,11 @@ class CudaKernels(Backend):
         return [longest_first[first::launches] for first in range(launches)]
 
     def _workspaces(self, tasks: int, floats_per_block: int) -> Tensor:
-        """Return uninitialised memory with a row for each block of threads to launch.
+        """Allocate scratch memory for a kernel launch, of shape (blocks, ``floats_per_block``).
 
-        There are no more blocks than can run at once, than have a task, or than fit in memory.
+        Each CUDA thread block gets one uninitialised row. There are no more blocks than the GPU can
+        run at once, than fit in memory, or than there are ``tasks``, which are independent pieces
+        of work such as one client's training.
         """
         blocks_with_room = self._byte_allowance // (4 * floats_per_block)
         blocks = max(1, min(self.blocks_at_once, tasks, blocks_with_room))
@@ -210,12 +216,15 @@ class CudaKernels(Backend):
 def _job_table_and_draws(
     jobs: Sequence[Job], job_indices: list[int], batch_size: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the two int32 arrays that describe the chosen jobs to the training kernel.
+    """Pack some clients' training jobs into two int32 arrays for the CUDA training kernel.
 
-    The table has a row for each job, laid out as ``struct Job`` in model.cu. Its last two columns
-    are offsets into the draws, a flat array of each client's rows and labels and of each job's
-    shuffled orders and augmentation keys. What several jobs share is stored only once, such as a
-    client, or the batches of strategies that are compared on the same seed.
+    The first array has a row for each of ``job_indices``, laid out as ``struct Job`` in model.cu:
+    the index in ``jobs``, the numbers of examples, epochs, steps per epoch and steps in all, and
+    two offsets into the second array.
+
+    The second array is flat. At the first offset it has the client's row indices and labels, and at
+    the second the job's shuffled orders and augmentation seeds. What several jobs share is stored
+    only once, such as a client, or the batches of strategies that are compared on the same seed.
     """
     parts: list[np.ndarray] = []
     offsets: dict[Hashable, int] = {}

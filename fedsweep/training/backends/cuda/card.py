@@ -73,7 +73,11 @@ class Card:
         return _checked(driver.cuDriverGetVersion()), nvrtc.nvrtcVersion()[1:]
 
     def load(self, source: KernelSource) -> Launch:
-        """Return a function that launches the source's kernels, compiling them if not cached."""
+        """Compile CUDA source for this GPU, and return a function that launches its kernels.
+
+        The function is called as ``launch(kernel name, number of blocks, *arguments)``. The machine
+        code is cached on disk.
+        """
         key = digest(source_digest(), self.software(), self.architecture, source.text)
         cache_file = kernel_folder() / f"cuda.sm_{self.architecture}.{key[:32]}.cubin"
         code = cached(cache_file, lambda: compile_for(self.architecture, source.text)[0])
@@ -131,7 +135,11 @@ def _load_kernel(code: bytes, name: str, shared_bytes: int) -> Any:
 
 
 def _launch(code: bytes, shared_bytes: int, name: str, blocks: int, *arguments: Argument) -> None:
-    """Queue the named kernel on torch's current stream, with ``shared_bytes`` for each block."""
+    """Queue the CUDA kernel ``name`` with these ``arguments`` on torch's current stream.
+
+    ``code`` is the compiled machine code that holds the kernel. It runs as ``blocks`` thread
+    blocks, each with ``shared_bytes`` of shared memory.
+    """
     from cuda.bindings import driver
 
     values = [as_c(argument) for argument in arguments]

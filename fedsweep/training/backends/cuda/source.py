@@ -52,11 +52,14 @@ class _Workspace:
     """Lays out the arrays that a block of threads keeps in global memory for each example."""
 
     def __init__(self) -> None:
-        """Start with no arrays."""
+        """Start an empty layout of the CUDA kernels' scratch memory, with a size of 0 floats."""
         self.size = 0
 
     def reserve(self, floats: int) -> int:
-        """Reserve room for an array of so many floats, and return its offset."""
+        """Add an array of so many floats to the layout of the CUDA kernels' scratch memory.
+
+        Return the array's offset in floats from the start. No memory is allocated.
+        """
         offset = self.size
         self.size += floats
         return offset
@@ -127,7 +130,12 @@ def _layer_structs(network: Network, layers: Sequence[Layer], workspace: _Worksp
 
 
 def _layer_geometry(input_shape: tuple[int, ...], layer: Layer) -> dict[str, float]:
-    """Return a layer's sizes and options, keyed by the names that the .cu files use."""
+    """Return a layer's sizes and options, as constants for the CUDA source, by name.
+
+    ``input_shape`` is that of one example's input to the layer. The keys include sizes such as
+    ``INPUTS``, ``OUT_HEIGHT`` and ``KERNEL_WIDTH``, and flags such as ``BIAS``, ``POOL`` and
+    ``RELU``.
+    """
     # A flat input or output counts as channels of one pixel.
     inputs, height, width = (*input_shape, 1, 1)[:3]
     outputs, out_height, out_width = (*layer.shape, 1, 1)[:3]
@@ -155,7 +163,11 @@ def _layer_geometry(input_shape: tuple[int, ...], layer: Layer) -> dict[str, flo
 
 
 def _training_constants(data: ResidentData) -> dict[str, float]:
-    """Return the constants of the loss, the augmentation and Adam, by their names in C++."""
+    """Return the constants of the loss, the augmentation and Adam, by their names in C++.
+
+    Examples are ``REGRESSION``, ``CROP_PADDING`` and ``ADAM_EPSILON``. ``data`` says whether the
+    task is regression, whether to augment, and how to scale the inputs.
+    """
     grey_red, grey_green, grey_blue = augment.GREY
     beta_1, beta_2 = ADAM_BETAS
     return {

@@ -70,9 +70,12 @@ class Workload:
     batch_size: int
 
     def rounded(self) -> "Workload":
-        """Return this workload with its jobs and examples rounded up to powers of two, and capped.
+        """Return a copy of this benchmark's size, with two counts rounded up to powers of two.
 
-        Rounding lets similar workloads share a cached verdict, and the caps keep the timing short.
+        They are ``jobs``, the number of clients that train, and ``examples``, the number that each
+        trains on. Rounding lets similar sizes share one cached timing of the GPU. To keep the
+        timing short, ``jobs`` is capped at 1,024, and ``examples`` at 4,096 or the batch size if
+        that is larger.
         """
         jobs = min(_next_power_of_two(self.jobs), 1024)
         examples = min(_next_power_of_two(self.examples), max(4096, self.batch_size))
@@ -242,9 +245,10 @@ def _relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 def _time_round(backend: Backend, workload: Workload) -> float:
-    """Return the seconds, at best of three, to train a workload's jobs and then run their models.
+    """Time a round of training and testing on ``backend``, and return the seconds.
 
-    The trained models run on the test set eight at a time.
+    The round trains ``workload.jobs`` clients for one epoch of ``workload.examples`` examples each,
+    and then runs their models on the test set, eight at a time. The best of three timings counts.
     """
     start = backend.network.initial(0).to(backend.data.device)
     client = _client_with_rows(backend, np.arange(workload.examples))

@@ -29,9 +29,12 @@ class _TemporaryVerdict(Exception):
 
 
 def verdict_on(trial: Trial) -> Verdict:
-    """Return the result of this test of the CUDA kernels, and run the test if it is not cached.
+    """Return (outcome, explanation) for a test of the CUDA kernels against plain PyTorch.
 
-    Of several processes that ask at once, one runs the test while the others wait for it.
+    ``trial`` describes the model and the GPU to test. The outcome is ``passed``, ``unsupported``,
+    ``wrong``, ``slower``, ``crashed``, ``hung`` or ``out of memory``. The test runs only if its
+    result is not cached on disk. Of several processes that ask at once, one runs it while the
+    others wait.
     """
     software = source_digest(), torch.__version__, trial.card.software()
     model = type(trial.network).__name__, trial.network.shape
@@ -45,10 +48,10 @@ def verdict_on(trial: Trial) -> Verdict:
 
 
 def _verdict_to_cache(trial: Trial) -> bytes:
-    """Run this test of the CUDA kernels, and return its result as JSON for the cache.
+    """Test the CUDA kernels against PyTorch, and return [outcome, explanation] as JSON.
 
-    If the GPU was out of memory, the result is raised in a ``_TemporaryVerdict``, so that it is not
-    cached.
+    ``trial`` describes the model and the GPU to test. If the GPU was out of memory, the result is
+    raised in a ``_TemporaryVerdict`` instead, so that the caller does not cache it.
     """
     verdict = _run_in_subprocess(trial)
     if verdict.outcome == "out of memory":
@@ -57,9 +60,11 @@ def _verdict_to_cache(trial: Trial) -> bytes:
 
 
 def _run_in_subprocess(trial: Trial) -> Verdict:
-    """Run this test of the CUDA kernels in a new Python process, and return its result.
+    """Test the CUDA kernels against PyTorch in a new process; return (outcome, explanation).
 
-    If the process hangs or crashes, the result's outcome says so, and nothing is raised.
+    ``trial`` describes the model and the GPU to test. The outcome is a word such as ``passed``,
+    ``wrong`` or ``slower``. If the process hangs or crashes, it is ``hung`` or ``crashed``, and
+    nothing is raised.
     """
     with tempfile.TemporaryDirectory() as folder:
         verdict_path = Path(folder, "verdict.json")

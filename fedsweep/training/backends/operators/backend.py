@@ -29,7 +29,11 @@ class Operators(Backend):
     def __init__(
         self, network: Network, data: ResidentData, hardware: Hardware, precision: str = "float32"
     ) -> None:
-        """Choose the activations' type for this precision, and whether to stack models."""
+        """Set up the training and scoring of ``network`` on ``data`` with PyTorch's operators.
+
+        ``precision`` is ``float32``, ``tf32`` or ``bf16``, and decides the activations' type. This
+        also finds out whether several models can be computed in one batched pass on the device.
+        """
         super().__init__(network, data, hardware)
         self.dtype = activations(precision)
         self.stacked = network.stacks_on(data.device, self.dtype)

@@ -104,7 +104,11 @@ class _ModelStack:
         self.step_counter.zero_()
 
     def start_job(self, lane: int, job: Job) -> None:
-        """Load a job's starting model into row ``lane`` of the stack, and reset its optimiser."""
+        """Begin one client's local training, ``job``, among the models that train side by side.
+
+        Row ``lane`` of the stacked weights gets the job's starting model and any gradient
+        correction, and that row's optimiser state is reset.
+        """
         self.state[:2, lane, : len(job.start)] = job.start  # The weights and the anchor.
         self.state[2:4, lane].zero_()  # Both moments.
         if self.correction is not None:
