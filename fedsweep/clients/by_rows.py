@@ -63,7 +63,11 @@ def consortium_of(sites: Sites, label: str | None) -> Consortium:
 
 
 def _outcome_kind(sites: Sites) -> Kind:
-    """Return whether the label is a time to an event, a number, two classes or more classes."""
+    """Return the type of the label in the clients' data, as one of four names.
+
+    They are "time" for a time to an event, "amounts" for any other number, "two classes", and
+    "classes" for more than two.
+    """
     if sites.times is not None:
         return "time"
     if sites.regression:
@@ -142,7 +146,11 @@ def _check_size(sites: Sites, design: Design) -> None:
 
 
 def _try_to_fit_ridge(sites: Sites) -> Ridge | None:
-    """Return the ridge model of all clients' rows, or None if they are too large or constant."""
+    """Fit a ridge regression to all the clients' examples, which ``sites`` holds.
+
+    Return None if there are too many features, classes or clients, or if the label or all the
+    features are constant.
+    """
     pooled = sites.images or len(sites.classes) > 2
     try:
         ridge, _ = consortium_of(sites, None).ridge(pooled)
@@ -152,9 +160,11 @@ def _try_to_fit_ridge(sites: Sites) -> Ridge | None:
 
 
 def shares_by_rows(sites: Sites) -> list[float] | None:
-    """Return each client's share of what a ridge model of all their rows explains.
+    """Return each client's share of the R² of a ridge model of all the clients' examples.
 
-    The result is None if the data are too large, or vary too little, to be valued in this way.
+    ``sites`` holds the examples. The shares are in proportion to the clients' Aumann–Shapley
+    values, with negative ones taken as zero. The result is None if the data are too large, or vary
+    too little, to be valued in this way.
     """
     ridge = _try_to_fit_ridge(sites)
     if ridge is None:

@@ -25,10 +25,14 @@ _MAX_UNHASHED_COLUMNS = 100
 
 
 def check_and_deduplicate(sites: Sites, options: TableOptions, log: Log, spell: Spelling) -> Sites:
-    """Run a table's data checks on the clients' arrays, and return them without duplicates.
+    """Check clients' arrays or images for mistakes, and return them without duplicate rows.
 
-    The examples are checked as a table with the columns x1, x2 and so on, and the label y. Findings
-    go to ``log``, and a failed check raises an error in which ``spell`` writes the option to use.
+    ``sites`` holds all clients' examples. They get the checks that tables get, such as that for
+    rows that two clients share, as a table with the columns x1, x2 and so on, and the label y. With
+    ``options.keep_duplicates``, duplicates are kept.
+
+    Findings go to ``log``. A failed check raises an error that names the option that overrides it,
+    which ``spell`` writes as a command's flag or as a config's key.
     """
     (examples,) = sites.features()
     features = _as_frame(examples)
@@ -66,7 +70,9 @@ def _as_frame(examples: np.ndarray) -> pl.DataFrame:
 def check_test_set(sites: Sites, dataset: Dataset, log: Log) -> None:
     """Refuse a test set with only one label. Otherwise log its size, and warn if it is small.
 
-    ``dataset`` is the split of ``sites`` into training and test rows that any one seed gives.
+    ``sites`` holds all the clients' examples, and ``dataset`` is their split into training and test
+    rows by any one seed. A warning goes to ``log`` if there are under 50 test rows, or under 20 of
+    some class.
     """
     rows = len(dataset.y_test)
     if not dataset.can_be_scored():

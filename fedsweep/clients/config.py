@@ -94,14 +94,21 @@ class ClientsConfig(Section):
 
     @property
     def by(self) -> str | None:
-        """The column that names each row's client, or None if the clients are given otherwise."""
+        """The name of the table's column that says which client each row belongs to.
+
+        This is None if each client has its own file, or if one dataset is partitioned among them.
+        """
         if isinstance(self.clients, dict) and self.clients.keys() <= _BY_COLUMN_KEYS:
             return self.clients.get("by")
         return None
 
     @property
     def draw(self) -> int | None:
-        """How many of the clients in the column ``by`` each seed samples, or None to use all."""
+        """The number of clients that each seed samples at random, or None to use all of them.
+
+        It comes from a setting such as ``clients: {by: hospital, draw: 10}``, where a column of the
+        data names each row's client.
+        """
         if isinstance(self.clients, dict) and self.by and "draw" in self.clients:
             return int(float(self.clients["draw"]))
         return None
@@ -115,7 +122,11 @@ class ClientsConfig(Section):
 
     @property
     def names(self) -> list[str]:
-        """The clients' names or numbers. This is empty if a column of the data holds the names."""
+        """The clients' names: those given to their files, or else "0", "1" and so on.
+
+        This is empty if a column of the data holds the names, which are then not known until it is
+        read.
+        """
         if isinstance(self.clients, int):
             return [str(number) for number in range(self.clients)]
         return list(self.files)
@@ -127,7 +138,11 @@ class ClientsConfig(Section):
 
     @model_validator(mode="after")
     def _check_client_settings(self) -> Self:
-        """Refuse too many clients, and keys that do not apply to this kind of client or data."""
+        """Refuse a config with over 200 clients, or with settings that do not fit together.
+
+        Examples are a test file for clients that are only parts of one dataset, a table without a
+        label column, and an image size for a table.
+        """
         count = self.clients if isinstance(self.clients, int) else self.draw or len(self.files)
         if count > MAX_CLIENTS:
             raise InputError(f"clients is {count:,}; the limit is {MAX_CLIENTS}")
@@ -146,7 +161,11 @@ class ClientsConfig(Section):
         return self
 
     def _has_table_settings(self) -> bool:
-        """Return whether any setting is given that applies only to tables."""
+        """Return whether the config has a setting that suits only tables, not arrays or images.
+
+        Such settings are the ``label`` column, the columns to ``ignore``, and the reading options
+        under ``table``. For named clients, ``keep_duplicates`` and ``keep_columns`` do not count.
+        """
         if self.label or self.ignore:
             return True
         if not self.table:
@@ -156,7 +175,7 @@ class ClientsConfig(Section):
         return bool(self.table.model_dump(exclude_defaults=True).keys() - ARRAY_KEYS)
 
     def _has_one_source(self) -> bool:
-        """Return whether all clients' examples come from one place."""
+        """Return whether the config gives one ``path`` that holds all the clients' examples."""
         return bool(self.path)
 
     def _check_source(self) -> None:

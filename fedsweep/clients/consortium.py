@@ -76,10 +76,14 @@ class Consortium:
         raise InputError(f"{constant} has one value throughout each partner's rows{advice}")
 
     def _centred(self, sums: Sums, centre: np.ndarray | None) -> np.ndarray:
-        """Return a partner's sums of products about ``centre``, or if None about its own means.
+        """Return a partner's matrix Σ (z − c)(z − c)ᵀ, over its rows z of features and label.
+
+        ``sums`` holds the partner's count, means and sums of products. The vector c is ``centre``,
+        or if that is None the partner's own means.
 
         About its own means, two classes are weighted as in the first Newton step of a logistic
-        regression. Unweighted, a partner with few cases would count as evidence of no effect.
+        regression. Unweighted, a partner with few positive labels would count as evidence of no
+        effect.
         """
         if centre is not None:
             offset = sums.means - centre
@@ -92,11 +96,14 @@ class Consortium:
         return sums.products * np.outer(weights, weights) * has_both_classes
 
     def _noise_variances(self, sums: Sums, centre: np.ndarray | None) -> tuple[float, float, float]:
-        """Return the variances of the privacy noise in a partner's sums about ``centre``.
+        """Return three variances of the differential-privacy noise in a partner's Xᵀy and XᵀX.
 
-        With None, the sums are about the partner's own means. The three numbers are in the order of
-        the fields of ``PrivacyNoise``: the variance in an entry of Xᵀy, that in an entry of XᵀX off
-        its diagonal, and that of a factor of about 1 by which the whole of XᵀX is off.
+        They are the variance in an entry of Xᵀy, that in an entry of XᵀX off its diagonal, and that
+        of a factor of about 1 by which the whole of XᵀX is off, which is the order of the fields of
+        ``PrivacyNoise``.
+
+        ``sums`` holds the partner's noisy means and sums of products. X and y are centred on the
+        vector ``centre``, or with None on the partner's own means.
         """
         noise = sums.noise
         # The partner centred its rows on noisy means, and the product of the two errors remains.

@@ -38,7 +38,11 @@ class Variable:
 
     @property
     def width(self) -> int:
-        """The number of features that the column becomes."""
+        """The number of model features that this column of a table is encoded as.
+
+        A categorical column has one for each category. A numeric one has one, or two if missing
+        values are flagged.
+        """
         if self.levels:
             return self.levels
         return 2 if self.flagged else 1
@@ -56,17 +60,24 @@ class Design:
 
     @property
     def linear(self) -> int:
-        """The number of features that come directly from the variables."""
+        """The number of model features that encode a table's columns, as numbers or one-hot.
+
+        The random ReLU features that are computed from them are not counted.
+        """
         return sum(variable.width for variable in self.variables)
 
     @property
     def width(self) -> int:
-        """The number of all features, linear and non-linear."""
+        """The model's total number of features: the encoded columns and the random ReLU units."""
         return self.linear + self.nonlinear
 
     @cached_property
     def _random_weights(self) -> np.ndarray:
-        """The weights of the random units, (linear features, non-linear features)."""
+        """The fixed Gaussian weights that map a table's encoded columns to random ReLU features.
+
+        The shape is (encoded features, ReLU features). They are seeded by the columns' names, so
+        every partner gets the same.
+        """
         blocks = []
         for variable in self.variables:
             # They are drawn by the column's name, so that the columns' order decides nothing.
@@ -78,10 +89,11 @@ class Design:
         return np.concatenate(blocks) / np.sqrt(len(self.variables))
 
     def features(self, cells: Sequence[np.ndarray], rows: slice = slice(None)) -> np.ndarray:
-        """Return the features of some of one partner's ``rows``, as (rows, features).
+        """Encode a slice of one partner's table as a matrix of (rows, features).
 
-        ``cells`` has the partner's whole column for each variable. A missing number is replaced by
-        the mean of that column.
+        ``cells`` has an array for each whole column of the table, and ``rows`` is the slice.
+        Numbers are standardised and categories are one-hot encoded, and any random ReLU features of
+        those follow. A missing number is replaced by the mean of its column.
         """
         features = np.empty((self.width, len(cells[0][rows])))
         ends = np.cumsum([variable.width for variable in self.variables])

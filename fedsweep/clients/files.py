@@ -62,7 +62,11 @@ def read_sites(
 
 
 def _locate_files(config: ClientsConfig, folder: Path) -> tuple[dict[str, Path], Path | None]:
-    """Return each client's path by name, and the test set's. A file of all clients is named ""."""
+    """Return a dict from each client's name to its file, and the test file's path or None.
+
+    Relative paths in ``config`` start at ``folder``. If one file holds all the clients, it is the
+    dict's only entry, under the key "".
+    """
     given = config.files or {"": config.path or ""}
     files = {name: folder / Path(path).expanduser() for name, path in given.items()}
     test = folder / Path(config.test).expanduser() if config.test else None
@@ -148,7 +152,12 @@ def _read_arrays(
     regression: bool | None,
     log: Log,
 ) -> Sites:
-    """Read and stack the clients' arrays or images. With ``regression`` None, the labels decide."""
+    """Read the clients' array files or image folders, and stack them with any test set.
+
+    ``files`` has each client's path by name, and ``test`` is the test set's. The result holds all
+    examples and labels, and the client of each. ``regression`` says whether the labels are numeric
+    rather than classes; with None, the labels decide. A note on what was read goes to ``log``.
+    """
     clients, test_parts = _read_parts(files, test, config, log)
     parts = [*clients.values(), *test_parts]
     part_owners = [*range(len(clients)), *[TEST] * len(test_parts)]
@@ -186,9 +195,12 @@ def _read_arrays(
 def _read_parts(
     files: dict[str, Path], test: Path | None, config: ClientsConfig, log: Log
 ) -> tuple[dict[str, Examples], list[Examples]]:
-    """Return each client's training examples by name, and the parts that make up the test set.
+    """Read array files or image folders, and return the training and the test examples.
 
-    A ``test`` file takes the place of any test examples in the clients' own files.
+    ``files`` has each client's path by name. The first result maps each client's name to its
+    training examples. The second lists the test examples of each file that has some, and may be
+    empty. A ``test`` file takes the place of any test examples in the clients' own files, which is
+    noted in ``log``.
     """
     clients: dict[str, Examples] = {}
     test_parts: list[Examples] = []
@@ -229,7 +241,11 @@ def _numeric_labels(part: Examples) -> np.ndarray:
 
 
 def _stack_examples(parts: list[Examples]) -> np.ndarray:
-    """Concatenate examples of one shape and type. Grey images get the channels of coloured ones."""
+    """Concatenate the inputs ``x`` of several sets of examples into one array.
+
+    Grey images are repeated over the channels of any coloured ones. Any other difference in the
+    examples' shape or dtype is refused.
+    """
     widest = max(parts, key=lambda part: part.x.shape[1])
     shape = widest.x.shape[1:]
     for part in parts:

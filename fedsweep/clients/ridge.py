@@ -103,9 +103,11 @@ class Ridge:
         return self.moment.sum(axis=0) / (self.eigenvalues + penalty)[:, None]
 
     def _assess_penalty(self, penalty: float) -> tuple[float, np.ndarray]:
-        """Return the expected fall in squared error at a penalty, and the residual variances.
+        """Return how well a ridge model with this L2 penalty should predict new rows.
 
-        The fall includes Mallows' correction. The variances are (partners, outputs).
+        The first result is the fall in the sum of squared errors, against predicting the mean, less
+        Mallows' correction for overfitting. The second is the variance of the model's residuals, as
+        (partners, outputs).
         """
         theta = self._fit_coefficients(penalty)
         errors = self.squares - ((2 * self.moment - self.gram @ theta) * theta).sum(axis=1)
@@ -136,11 +138,12 @@ class Ridge:
 
     @cached_property
     def _quadrature(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The nodes t and weights for integrating from 0 to 1, and H⁻¹'s diagonal at each node.
+        """The nodes, weights and inverse Hessians for integrating a ridge model's gain over t.
 
-        The Aumann–Shapley value is an integral over t, the weight that everyone's rows get. H is t
-        XᵀX + penalty × I, in the basis in which it is diagonal, so the last array is (nodes,
-        features).
+        The Aumann–Shapley value is an integral over t from 0 to 1, where t is the weight that
+        everyone's rows get. The first two arrays are the Gauss–Legendre nodes t and their weights.
+        The third is (nodes, features), and has the diagonal of (t XᵀX + penalty × I)⁻¹ in the
+        eigenbasis of XᵀX.
         """
         # The model changes where t = λ / eigenvalue, so the nodes are spread on a log scale.
         log_lowest = np.log(1e-7 * min(1, self.penalty / max(self.eigenvalues[-1], 1e-300)))
@@ -170,7 +173,11 @@ class Ridge:
         return through_moment - np.tensordot(self.gram, gram_effects, 2)
 
     def _label_noise_correction(self) -> np.ndarray:
-        """Return each partner's part of Mallows' correction for fitting the noise in the labels."""
+        """Return, by partner, how much of its value comes from overfitting noise in the labels.
+
+        A value is the partner's part of the ridge model's fall in squared error. The result is its
+        part of Mallows' correction, in the same units, and is to be subtracted.
+        """
         t, steps, inverse = self._quadrature
         variances = self.residual_variances.sum(axis=1)
         noise_added = variances * (self.gram_diagonals @ (steps @ inverse))
@@ -199,9 +206,11 @@ class Ridge:
 
     @cached_property
     def _gram_noise_variances(self) -> np.ndarray:
-        """By partner, the variance that privacy noise gives θᵀGₖθ, which its value subtracts.
+        """The variance that differential-privacy noise in each partner's XᵀX adds to its value.
 
-        θ is the model's coefficients, and Gₖ is partner k's XᵀX.
+        A value is the partner's part of the ridge model's fall in squared error. It includes the
+        term −θᵀXᵀXθ for the coefficients θ, and the result has that term's variance for each
+        partner.
         """
         theta = self.coefficients
         fitted = (self.gram @ theta * theta).sum(axis=(1, 2))
@@ -237,10 +246,11 @@ class Ridge:
         return np.tensordot(self.moment, theta, 2) / np.sqrt(np.maximum(variance, 1e-300))
 
     def simulate_values(self, draws: int) -> np.ndarray:
-        """Return the partners' values as they might be on other rows like these, (draws, partners).
+        """Simulate the partners' Aumann–Shapley values on fresh data, as (draws, partners).
 
-        Each draw has new noise in the labels, features and any private summaries. The draws are
-        seeded, and scatter around ``values``.
+        A value is a partner's part of the ridge model's R². Each of the ``draws`` has new noise in
+        the labels, in the features and in any sums that are differentially private. The draws are
+        seeded and scatter around the measured values, so their quantiles give confidence intervals.
         """
         rng = generator("other rows")
         privacy_rng = generator("other privacy noise")

@@ -78,7 +78,10 @@ class Sites:
         )
 
     def _select_examples(self, rows: np.ndarray) -> np.ndarray | list[Column]:
-        """Return the examples at these row numbers, in the same form as ``examples``."""
+        """Return the inputs at these row numbers, as an array or as a list of a table's columns.
+
+        The form is the one in which all the clients' examples are stored.
+        """
         if isinstance(self.examples, np.ndarray):
             return self.examples[rows]
         return [replace(column, values=column.values[rows]) for column in self.examples]
@@ -90,7 +93,10 @@ class Sites:
 
     @property
     def drawn(self) -> bool:
-        """Whether each seed draws its test set from the clients' rows, for lack of a fixed one."""
+        """Whether test rows are held out at random from the clients' own data, for each seed.
+
+        This is False if a separate test set was given.
+        """
         return bool(self.owners.min() != TEST)
 
     @property
@@ -107,7 +113,12 @@ class Sites:
         ]
 
     def dataset(self, seed: int) -> Dataset:
-        """Return the training and test sets of a seed, with a table's columns as features."""
+        """Return the clients' examples as training and test arrays, for one random seed.
+
+        The seed decides which rows are held out, unless a separate test set was given, and which
+        clients take part, if only some are sampled. A table's columns are encoded as numeric
+        features.
+        """
         if self.draw:
             return self.of_seed(seed).dataset(seed)
         if self.drawn:
@@ -118,7 +129,11 @@ class Sites:
         return self._build_dataset(train, test)
 
     def _build_dataset(self, train: np.ndarray, test: np.ndarray) -> Dataset:
-        """Return the dataset with these training and test rows. Every client must train on some."""
+        """Return the features, labels and clients of the ``train`` and ``test`` row numbers.
+
+        The numbers index all the clients' stacked examples. A table's columns are encoded as
+        numeric features. A client that is left without a training row is refused.
+        """
         without_rows = np.setdiff1d(np.arange(len(self.clients)), self.owners[train])
         if len(without_rows):
             name = self.clients[without_rows[0]]
@@ -141,12 +156,20 @@ class Sites:
         )
 
     def _scored_owners(self, rows: np.ndarray) -> np.ndarray:
-        """Return each row's client, or −1 if models are not scored on that client's rows."""
+        """Return the index of the client that owns each of these test row numbers.
+
+        Models can be scored within each client's test rows. A row gets −1 if its client is left out
+        of that, as a client with random labels is.
+        """
         owners = self.owners[rows]
         return np.where(np.isin(owners, self.within), owners, -1)
 
     def _split(self, share: float, seed: int) -> list[np.ndarray]:
-        """Return training and test row numbers, holding out ``share`` of each client and class."""
+        """Split the clients' rows at random, and return [training row numbers, test row numbers].
+
+        The fraction ``share`` of each client's rows of each class is held out for testing. Rows of
+        one group, such as a person, stay on one side.
+        """
         client_rows = slice(self.rows.sum())  # The clients' rows come before any of a test set.
         strata = self.owners if self.regression else self.owners * len(self.classes) + self.labels
         groups = None if self.groups is None else self.groups[client_rows]
@@ -167,7 +190,10 @@ class Sites:
         return np.concatenate(blocks).T
 
     def features(self) -> list[np.ndarray]:
-        """Return the examples as they were read: an array for each column, or one array of all."""
+        """Return all the clients' inputs as a list of arrays, without labels and before encoding.
+
+        A table gives an array for each column. Arrays or images give a list of just one array.
+        """
         if isinstance(self.examples, np.ndarray):
             return [self.examples]
         return [column.values for column in self.examples]

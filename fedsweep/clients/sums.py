@@ -99,8 +99,11 @@ def rounded(numbers: np.ndarray) -> list[float]:
 def compute_sums(rows: Rows, design: Design, kind: Kind, missing: float) -> Sums:
     """Return the weighted means and centred sums of products of a partner's features and labels.
 
-    For a time to an event, the products are a Cox model's information and score instead.
-    ``missing`` is the fraction of cells without a value, which is only passed on to the result.
+    ``rows`` is the partner's data, and ``design`` encodes its columns as features. A row weighs
+    less if its person has other rows like it. ``kind`` is the label's type: "two classes",
+    "classes", "amounts" (numbers) or "time". For a time to an event, the products are a Cox model's
+    information and score instead. ``missing`` is the fraction of the table's cells without a value,
+    which is only passed on to the result.
     """
     weights = rows.weights()
     count = weights.sum()

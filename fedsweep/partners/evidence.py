@@ -17,12 +17,14 @@ _MULTIPLICATIONS = 3e10
 
 
 def measure(consortium: Consortium, pooled: bool, log: Log) -> Evidence:
-    """Return each partner's value and its interval, with the facts that a payout report shows.
+    """Fit a ridge model to all partners' rows, and return each partner's part of its R².
 
-    ``consortium`` holds each partner's means and sums of products. A value is the partner's part of
-    the R² of a ridge model that is fitted to them all. With ``pooled``, differences between the
-    partners count as well as patterns within each. The notes and warnings in ``log`` are copied
-    into the result.
+    ``consortium`` holds each partner's means and sums of products. With ``pooled``, differences
+    between the partners count as well as patterns within each.
+
+    The result's ``facts`` is a dict for a payout report. It has each partner's value and the 95%
+    interval of its share under "parties", the model's R² under "scores" and "gain_interval", the
+    model's settings, and the notes and warnings in ``log``.
     """
     if pooled and consortium.kind == "time":
         raise InputError("times are compared within each partner, so --pooled does not apply")
@@ -55,7 +57,12 @@ def measure(consortium: Consortium, pooled: bool, log: Log) -> Evidence:
 
 
 def _describe_partners(consortium: Consortium, ridge: Ridge) -> dict[str, dict[str, Any]]:
-    """Return each partner's size, value and other figures, by name and ready to save as JSON.
+    """Return a dict of figures for each partner, by name and ready to save as JSON.
+
+    Its keys are "client" (an index), "size" and "rows" (both the number of rows), "cases" (positive
+    labels), "missing" (the fraction of empty cells), "value" (its part of the model's R²),
+    "share_interval" (a 95% interval of its share of the payout), "alone" and "without" (the R² with
+    only its rows and with only the others'), and "shapley" (its Shapley value).
 
     ``consortium`` holds each partner's counts and sums, and ``ridge`` is the model fitted to them.
     """
@@ -95,9 +102,11 @@ def _share_intervals(ridge: Ridge) -> np.ndarray:
 
 
 def _coalition_figures(ridge: Ridge) -> dict[str, np.ndarray | None]:
-    """Return the R² of each partner ``alone`` and ``without`` it, and its ``shapley`` value.
+    """Return the ridge model's R² for coalitions of partners, and their Shapley values.
 
-    Each is an array by partner, or None if computing it would take too long.
+    The key "alone" has the R² with only one partner's rows, "without" the R² with all the others'
+    rows, and "shapley" the Shapley value of R². Each is an array by partner, or None if computing
+    it would take too long.
     """
     partners, width = ridge.gram_diagonals.shape
     affordable_coalitions = _MULTIPLICATIONS / width**2 / (2 * partners + 2 * width)

@@ -84,6 +84,10 @@ class ValueOptions(Terms):
 
         ``files`` is a path, a list of paths, or a mapping from partners' names to paths. ``table``
         holds the options for reading tables.
+
+        The result holds the reading options that were given, and for example ``{"clients": {"oslo":
+        "oslo.csv", "bern": "bern.csv"}}``. If one file holds every partner, it has ``{"path": FILE,
+        "clients": {"by": COLUMN}}`` instead.
         """
         settings = self.model_dump(
             include={"test", "label", "positive", "ignore", "image_size"}, exclude_none=True

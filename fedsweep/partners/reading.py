@@ -26,9 +26,11 @@ _SETTLED_BY_DICTIONARY = ("label", "by", "test", "time", "positive", "ignore", "
 
 
 def evidence_from_files(dataset: dict[str, Any], options: ValueOptions) -> Evidence:
-    """Read the partners' own data, print notes on it, and return what each one's rows are worth.
+    """Read the partners' data files, and return each one's part of a ridge model's R².
 
-    ``dataset`` names the files, as an entry under a config's ``datasets`` does.
+    The model is fitted to all their rows, and the result has the values under ``facts["parties"]``.
+    Notes on the data are printed to standard error. ``dataset`` names the files, as in
+    ``{"clients": {"oslo": "oslo.csv", ...}}``, and ``options`` are those of ``fedsweep value``.
     """
     config = validated(ClientsConfig, dataset, "value")
     regression = implies_regression(options.metric)
@@ -62,11 +64,12 @@ def find_summaries(files: Any) -> list[Path]:
 def evidence_from_summaries(
     paths: list[Path], options: ValueOptions, reading: Mapping[str, Any]
 ) -> Evidence:
-    """Read and compare the partners' summaries, and return what each one's rows are worth.
+    """Read and compare partners' summaries, and return their parts of a ridge model's R².
 
-    ``reading`` holds the options for reading tables, of which only ``keep_columns`` is allowed.
-
-    A summary is the JSON file of sums that a partner sends in place of its rows.
+    A summary is the JSON file of sums that a partner sends in place of its rows, and ``paths`` has
+    one for each partner. The result has the values under ``facts["parties"]``. ``options`` are
+    those of ``fedsweep value``. ``reading`` holds the options for reading tables, of which only
+    ``keep_columns`` is allowed.
     """
     summaries = read_summaries(paths[: MAX_CLIENTS + 1])
     if not 2 <= len(paths) <= MAX_CLIENTS:

@@ -138,9 +138,11 @@ def _party_figures(facts: Mapping[str, Any], key: str, default: Any = np.nan) ->
 
 
 def _values_table(facts: Mapping[str, Any]) -> pl.DataFrame:
-    """Return the content of tables/values.csv, which has a row for each partner.
+    """Return a table with a row for each partner, which is saved as tables/values.csv.
 
-    ``facts`` is the dict of measured results, with each partner's value under "parties".
+    Its columns are "name", "value" (the partner's part of the model's R²), "alone" (the R² with
+    only its rows), "without" (the R² with only the others') and "shapley" (its Shapley value).
+    ``facts["parties"]`` has these figures by partner. One that was not computed is null.
     """
     columns = {key: _party_figures(facts, key) for key in ("value", "alone", "without", "shapley")}
     return pl.DataFrame({"name": list(facts["parties"]), **columns}).fill_nan(None)
@@ -167,8 +169,9 @@ def _empty_retraining_figures() -> dict[str, Any]:
 
 
 def _unpaid_partner_warnings(facts: Mapping[str, Any]) -> Iterator[str]:
-    """Yield warnings that say why some partners earn nothing.
+    """Yield a warning for each partner whose rows do not improve the model, saying why.
 
+    An example is "All rows of 'Oslo' have one outcome, so they teach nothing and earn nothing."
     ``facts`` is the dict of measured results, with each partner's value under "parties".
     """
     for name, party in facts["parties"].items():
@@ -217,6 +220,9 @@ def _explain(facts: Mapping[str, Any]) -> Explanation:
     """Return the text and table columns with which a payout report explains the partners' shares.
 
     ``facts`` is the dict of measured results and settings.
+
+    The text gives the R² of a model of all partners' rows, why that is divided as it is, what the
+    method assumes, and how to check the result.
     """
     gain = facts["scores"]["everyone"]
     low, high = facts["gain_interval"]

@@ -43,15 +43,22 @@ class Evidence:
 
     @property
     def first_rules(self) -> bool:
-        """Whether these measurements become shares by the first edition of the payout rules.
+        """Whether this payout's measurements were saved under the original payout rules.
 
-        That is so if their facts have no ``rules`` key, as in payouts that were saved before the
-        rules were revised.
+        Those rules paid even if the model had made no gain, and paid duplicate parties separately.
+        Such payouts are recognised by having no ``rules`` key, and are still checked by the
+        original rules.
         """
         return "rules" not in self.facts
 
     def table(self) -> pl.DataFrame:
-        """Return every coalition's scores in each round or test split, for tables/utilities.csv."""
+        """Return the measured scores of coalitions as the table to save as tables/utilities.csv.
+
+        There is a row for each coalition in each round of each run, with the columns "run_id",
+        "round", "coalition" (a bit mask of parties), one for each metric, and "method" (how
+        coalitions were chosen). For a vertical federation, "split" numbers the train/test splits in
+        place of "run_id" and "round".
+        """
         if "" in self.games:
             return games_table(self.games[""], first_round=0).rename({"round": "split"})
         first_round = self.facts["rounds"][0]
@@ -89,11 +96,13 @@ class Evidence:
 def games_table(
     games: Sequence[Game], first_round: int = 1, run_id: str | None = None
 ) -> pl.DataFrame:
-    """Return one run's games as a table of scores, with a row for each round and coalition.
+    """Return the scores of one run's coalitions as a table, with a row per round and coalition.
 
-    Rounds are numbered from ``first_round``. A ``run_id``, if given, becomes the first column.
-
-    A game holds the scores of one list of client coalitions, in one or more rounds.
+    Each of the ``games`` holds the scores of one list of client coalitions, in one or more rounds.
+    The columns are "round", which counts from ``first_round``, "coalition" (a bit mask of clients,
+    as text), one for each metric, "resampled_METRIC" for any scores on a bootstrap sample of the
+    test rows, and "method" (how coalitions were chosen). A ``run_id``, if given, becomes the first
+    column.
     """
     parts = []
     next_round = first_round

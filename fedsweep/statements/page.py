@@ -49,7 +49,11 @@ def compose(statement: Statement) -> Page:
 
 
 def _add_outcome(page: Page, statement: Statement) -> None:
-    """Add the top of the page: who gets what, the reasons, a chart of the shares, and warnings."""
+    """Add the top of a payout report to an HTML ``page``.
+
+    It has a sentence on who gets what, the reasons, a bar chart of the shares, and any warnings.
+    ``statement`` is the computed payout.
+    """
     anyone_is_paid = any(party["share"] for party in statement["parties"].values())
     warnings = statement.headline
     if anyone_is_paid:
@@ -71,7 +75,11 @@ def _add_outcome(page: Page, statement: Statement) -> None:
 
 
 def _opening_sentence(statement: Statement) -> str:
-    """Return a sentence that says what each party gets, beginning with the best paid."""
+    """Return the first sentence of a payout report, which lists the parties from the best paid.
+
+    An example is "Of EUR 1,000.00, Oslo gets 600.00 (60.0%) and Bern gets 400.00 (40.0%)." With
+    more than seven parties, six are named and the others are summed up.
+    """
     ranked = sorted(statement["parties"].values(), key=lambda party: -party["share"])
     # A single party beyond the limit is named too, which is as short as summing it up.
     named = _MOST_NAMED if len(ranked) > _MOST_NAMED + 1 else len(ranked)
@@ -129,8 +137,9 @@ def _draw_shares(page: Page, statement: Statement) -> None:
 def derived_tables(statement: Statement) -> dict[str, pl.DataFrame]:
     """Return, by name, the tables of results that are saved with a payout report.
 
-    They are "amounts", with each party's figures and pay, and any that the payout method adds. All
-    can be computed again from the report's measurements.
+    The table "amounts" has a row for each party, with its "name", "share" and "amount" of money,
+    any figures of the payout method's own, and any "currency" and "period". The method may add
+    tables of intermediate results. All can be computed again from the report's measurements.
     """
     parties = statement["parties"].values()
     keys = statement.valuation.explanation.csv_keys
@@ -155,13 +164,21 @@ def page_checksum(html: str) -> str:
 
 
 def score_sums(utilities: pl.DataFrame) -> dict[str, float]:
-    """Return the sum of the finite numbers in each column of scores, to serve as its checksum."""
+    """Return a checksum for each metric in a table of coalitions' scores, by column name.
+
+    The checksum is the sum of the column's finite numbers. The columns of ``utilities`` that
+    identify a row, such as "round" and "coalition", are left out.
+    """
     scores = utilities.drop(KEY_COLUMNS, strict=False).cast(pl.Float64)
     return {column.name: column.filter(column.is_finite()).sum() for column in scores}  # type: ignore[misc]
 
 
 def save(statement: Statement, parent: Path) -> Path:
-    """Save a statement's page, JSON and tables in a folder inside ``parent``, and return it."""
+    """Save a payout report as statement.html, statement.json and CSV tables in a folder.
+
+    The folder is made inside ``parent`` and is named by a hash of the report's content. Return its
+    path.
+    """
     page = compose(statement)
     tables = derived_tables(statement)
     score_checksums = {}

@@ -75,7 +75,13 @@ class Statement(Fields):
             self["clients"] = [Fields(party) for party in self["parties"].values()]
 
     def _content(self) -> dict[str, Any]:
-        """Return the keys and values of statement.json, in the order in which they are saved."""
+        """Return a payout's results as the dict that is saved as statement.json, in that order.
+
+        It has the versions of the format and of fedsweep, the payout method's settings and
+        measurements, "budget", "base_fee", "currency", "period", "retained" (money that nobody
+        gets), "parties" (each one's share, amount and other figures, by name), "notes" and
+        "warnings".
+        """
         facts = self.evidence.facts
         valuation = self.valuation
         terms = self.terms
@@ -123,7 +129,11 @@ class Statement(Fields):
 
     @property
     def terms_text(self) -> list[str]:
-        """A sentence for each of the period, the currency and the base fee that was given."""
+        """Sentences that state the payout's period, currency and base fee, where those were given.
+
+        An example is ["The period is 2026 Q4.", "Amounts are in EUR."]. The base fee is what each
+        party gets for taking part, before the rest of the budget is divided.
+        """
         sentences = []
         if self["period"]:
             sentences.append(f"The period is {self['period']}.")
@@ -139,7 +149,11 @@ class Statement(Fields):
         return sentences
 
     def table(self) -> DisplayTable:
-        """Return a table with a row for each party, then any retained money, then the total."""
+        """Return the table of who is paid what, formatted as text for display.
+
+        It has a row for each party, one for any money that nobody gets, and one for the total. The
+        columns are the name, the share, the amount of money, and the payout method's other figures.
+        """
         explanation = self.valuation.explanation
         columns = self.shown_columns
         rows: list[Mapping[str, Any]] = list(self["parties"].values())
@@ -157,7 +171,11 @@ class Statement(Fields):
         return DisplayTable([header], cells, breaks=[len(self["parties"])])
 
     def _cell_text(self, value: Any, column: StatementColumn) -> str:
-        """Return a figure in its column's format. A list [low, high] becomes "low to high"."""
+        """Format one ``value`` for the table of payouts, by the format of its ``column``.
+
+        That is a format string, or "score" for a score in the payout's metric. None becomes "", and
+        a list [low, high] becomes "low to high".
+        """
         if value is None:
             return ""
         if column.format == "score":
@@ -167,7 +185,7 @@ class Statement(Fields):
         return column.format.format(value)
 
     def _repr_html_(self) -> str:
-        """Return the table, warnings and notes as HTML for a notebook."""
+        """Return the table of who is paid what, with warnings and notes, as HTML for a notebook."""
         from fedsweep.pages.notebook import as_html
 
         warnings = [f"Warning: {warning}" for warning in self["warnings"]]
@@ -203,13 +221,16 @@ def amounts(terms: Terms, weights: Sequence[float], unclaimed: float) -> list[fl
 
 
 def _divide_budget(valuation: Valuation, terms: Terms) -> tuple[dict[str, Any], float | None]:
-    """Return the parties' shares, amounts and ranges by key, and the amount that is retained.
+    """Divide a budget, and return a dict of the parties' figures and the money that nobody gets.
 
-    Each figure is an array with a row for each party, or None if it is unknown.
+    ``valuation`` has the parties' values, and ``terms`` the budget and base fee. The keys are
+    "share" and "amount", their 95% intervals "share_interval" and "amount_interval", and
+    "sampling_error" (the amount's standard error from sampling coalitions). "low" and "high" are
+    the least and most that any one run would pay, and "replicate_range" and "strategy_range" are
+    such pairs over replicates and over aggregation strategies.
 
-    ``valuation`` has the parties' values, and ``terms`` the budget and base fee. The retained
-    amount is the money that no party gets. Without a budget, it and all other sums of money are
-    None.
+    Each figure is an array with a row for each party, or None if it is unknown. Without a budget,
+    all sums of money are None.
     """
     budget = terms.left_to_divide(len(valuation.values))
     fee = float(terms.base_fee or 0)
@@ -240,12 +261,11 @@ def _as_money(shares: np.ndarray | None, budget: Decimal, fee: float) -> np.ndar
 
 
 def _amount_range(terms: Terms, alternatives: Sequence[np.ndarray]) -> np.ndarray | None:
-    """Return the least and most (parties × 2) that several vectors of shares would pay.
+    """Return the least and the most money that each party would get, as (parties, 2).
 
-    With fewer than two vectors there is no range, and the result is None.
-
-    Each of the ``alternatives`` has a share for each party, and ``terms`` has the budget and base
-    fee.
+    Each of the ``alternatives`` is one way to divide the budget, with a share for each party.
+    ``terms`` has the budget and the base fee that every party gets. With fewer than two
+    alternatives there is no range, and the result is None.
     """
     payouts = []
     for shares in alternatives:

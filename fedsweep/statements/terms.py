@@ -51,7 +51,10 @@ class Terms(Section):
 
     @classmethod
     def stated(cls, statement: Mapping[str, Any]) -> "Terms":
-        """Return the terms that are written in the content of a saved statement.json."""
+        """Read and validate the budget, base fee, currency and period of a saved payout.
+
+        ``statement`` is the content of its statement.json.
+        """
         terms = {}
         for key in Terms.model_fields:
             value = statement.get(key)

@@ -88,7 +88,12 @@ class Valuation:
     """Tables of intermediate results, each of which is saved as tables/NAME.csv."""
 
     def withheld(self, reason: str) -> "Valuation":
-        """Return a copy in which nobody is paid, for ``reason``, so that no share is uncertain."""
+        """Return a copy of the parties' values in which all are zero, so that nobody is paid.
+
+        The whole budget is left unclaimed, and the shares' intervals and errors are dropped.
+        ``reason`` is the text that tells the reader why, such as that the gain cannot be told from
+        noise.
+        """
         return replace(
             self,
             values=np.zeros(len(self.values)),

@@ -182,7 +182,11 @@ def _folder_name_differences(folder: Path, stated: dict[str, Any]) -> Iterator[s
 
 
 def _changed_scores(utilities: pl.DataFrame, checksums: Mapping[str, Any]) -> Iterator[str]:
-    """Yield a message for each column of scores whose sum is not the one that was saved."""
+    """Yield a message for each column of a saved table of coalitions' scores that was edited.
+
+    ``utilities`` is the table, and ``checksums["scores"]`` has the sum of each column when it was
+    written. A column counts as edited if its sum now differs.
+    """
     for column, total in score_sums(utilities).items():
         if not math.isclose(total, checksums["scores"][column], rel_tol=1e-12, abs_tol=1e-12):
             yield f"tables/utilities.csv: a score in the column {column} was changed"
@@ -229,7 +233,10 @@ def _read_file(path: Path) -> bytes:
 
 
 def _read_table(folder: Path, name: str) -> pl.DataFrame:
-    """Return a statement's tables/NAME.csv with every cell as text, unless it is too large."""
+    """Read the file tables/NAME.csv in a saved payout's ``folder``, with every cell as text.
+
+    Raise ``Unverifiable`` if the file is too large to be checked.
+    """
     path = folder / "tables" / f"{name}.csv"
     content = _read_file(path)
     header_end = content.find(b"\n")
@@ -242,12 +249,12 @@ def _read_table(folder: Path, name: str) -> pl.DataFrame:
 
 
 def _custom_rule(stated: dict[str, Any], folder: Path, concept: str | Rule | None) -> Rule | None:
-    """Return the function of a statement's solution concept, or None if that is built in.
+    """Return the user's own function for dividing the gain, if a saved payout was made with one.
 
-    Only the ``concept`` that the user names is imported, and never the one that the statement does.
-
-    A solution concept divides a game's gain among its players, as the Shapley value does.
-    ``stated`` is the content of the statement.json of the payout that is saved in ``folder``.
+    The result is None if it used a built-in rule, such as the Shapley value. ``stated`` is the
+    content of the statement.json in ``folder``. ``concept`` is the function, or the name to import
+    it by, as given by the user who is checking. The name in the saved file is never imported, so
+    ``Unverifiable`` is raised if ``concept`` is needed and is None.
     """
     name = stated.get("conventions", {}).get("concept")
     if name in (None, *CONCEPTS):
@@ -269,11 +276,11 @@ def _take_as_given(
     stated_parties: Mapping[str, Any],
     keys: Sequence[str],
 ) -> None:
-    """Copy into a recomputed statement the parts of the saved one that solving cannot check.
+    """Copy from a saved payout report into a recomputed one the parts that cannot be checked.
 
-    These are the wording of notes and warnings, how ties were broken, and each party's ``keys``.
-
-    A statement is the report of who is paid what. ``stated`` is the saved one's JSON, and
+    These parts then do not show as differences. They are the wording of notes and warnings, who got
+    a spare cent in a tie, and each party's figures under ``keys``, such as "low" and "high".
+    ``recomputed`` is changed in place. ``stated`` is the saved report's JSON, and
     ``stated_parties`` has its figures by party.
     """
     recomputed.update({key: stated.get(key, []) for key in ("notes", "warnings")})
@@ -292,7 +299,11 @@ def _take_as_given(
 
 
 def _values_agree(expected: Any, stated: Any, key: object) -> bool:
-    """Return whether two values agree: within rounding for numbers, but exactly for money."""
+    """Return whether a recomputed value and a saved one agree.
+
+    Numbers may differ by rounding error. Anything else must be equal, and so must sums of money,
+    which are recognised by their field's name ``key``, such as "amount" or "budget".
+    """
     both_are_numbers = type(expected) in (int, float) and type(stated) in (int, float)
     if not both_are_numbers or key in MONEY_KEYS:
         return bool(expected == stated)
@@ -338,7 +349,12 @@ def _parse_if_number(text: str | None) -> Any:
 
 
 def _csv_differences(name: str, stated: pl.DataFrame, recomputed: pl.DataFrame) -> Iterator[str]:
-    """Yield a message for each cell of the saved tables/NAME.csv that was recomputed otherwise."""
+    """Yield a message for each cell in which a saved CSV table differs from a recomputed one.
+
+    ``stated`` is the content of a payout's tables/NAME.csv as text, and ``name`` is that NAME.
+    Numbers other than money may differ by rounding error. If the numbers of rows differ, the only
+    message says so.
+    """
     expected = pl.read_csv(to_csv(recomputed).encode(), infer_schema=False)
     if len(expected) != len(stated):
         yield f"tables/{name}.csv has {len(stated):,} rows, but the games give {len(expected):,}"

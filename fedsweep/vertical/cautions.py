@@ -102,7 +102,10 @@ def _claim_warnings(data: VerticalData, gains: Gains) -> Iterator[str]:
 
 
 def _test_size_warnings(data: VerticalData, gains: Gains) -> Iterator[str]:
-    """Yield a warning if a split has few test rows, or few of its rarest class."""
+    """Yield a warning if a train/test split has under 20 test rows, or under 20 of a class.
+
+    ``data`` has the labels, and ``gains`` is used only for its ratio of test rows to training rows.
+    """
     rarest_count = np.unique(data.labels.strata, return_counts=True)[1].min()
     test_rows = rarest_count * gains.test_ratio / (1 + gains.test_ratio)
     if test_rows < _FEW_TEST_ROWS:
@@ -124,7 +127,11 @@ def _divide_budget(config: PayoutConfig, gains: Gains) -> Division:
 
 
 def _fraction_moved(one: Division, other: Division) -> float:
-    """Return the fraction of the budget that changes hands between two divisions."""
+    """Return the fraction of a budget that changes hands between two ways of dividing it.
+
+    ``one`` and ``other`` each have a share for every passive party. What is left for the label's
+    holder counts as a share too.
+    """
     # What the active party keeps is a share too.
     before = np.append(one.shares, 1 - one.shares.sum())
     after = np.append(other.shares, 1 - other.shares.sum())
@@ -132,7 +139,11 @@ def _fraction_moved(one: Division, other: Division) -> float:
 
 
 def _list_payments(names: list[str], division: Division) -> str:
-    """Return each party's name and amount as text, or its share if there is no budget."""
+    """Return what each party is paid as text, such as "bank 600.00; shop 400.00".
+
+    ``division`` has the payments in the order of ``names``. Without a budget, its shares are given
+    instead, as in "bank 60.0%; shop 40.0%".
+    """
     if division.amounts:
         payments = [f"{amount:,}" for amount in division.amounts]
     else:

@@ -38,13 +38,15 @@ class Gains:
         claimants: Sequence[int],
         test_ratio: float,
     ) -> "Gains":
-        """Return the gains of ``claimants`` over coalition 0, which is the active party alone.
+        """Compute how much passive parties raise the label holder's score, singly and together.
 
-        ``scores`` is (splits, coalitions), and higher is better. Coalitions and claimants are bit
-        masks of passive parties, and no two claimants have a party in common.
+        ``scores`` is (train/test splits, coalitions), and higher is better. ``coalitions`` has each
+        column's bit mask of passive parties. Gains are measured from mask 0, which is the label
+        holder alone.
 
-        A claimant is one party, or several that are paid as one. ``test_ratio`` is the size of a
-        split's test set relative to its training set, which is used for confidence intervals.
+        ``claimants`` has a bit mask for each party, or for several that are paid as one, and no two
+        have a party in common. ``test_ratio`` is the size of a split's test set relative to its
+        training set, which is used for confidence intervals.
         """
         gains = scores - scores[:, [coalitions.index(0)]]
         estates = gains[:, coalitions.index(sum(claimants))]
@@ -117,12 +119,12 @@ class Gains:
         return award_intervals, share_intervals
 
     def _simulate_problems(self) -> np.ndarray:
-        """Return random bankruptcy problems, each as a row with the estate and then the claims.
+        """Return 2,000 random draws of the parties' mean gains in score, as (draws, 1 + claimants).
 
-        They follow the multivariate t whose margins give the intervals of estate and claims.
-
-        The estate is the passive parties' joint gain in score, and a claim is the gain from one
-        alone. The rows show how those means might vary on other train/test splits.
+        A row is a bankruptcy problem. It has the passive parties' joint gain (the estate), and then
+        the gain from each one alone (its claim). The rows show how those means over train/test
+        splits might vary on other data, and follow the multivariate t distribution whose margins
+        give their confidence intervals.
         """
         splits = len(self.claims)
         observed = np.column_stack([self.estates, self.claims])

@@ -133,12 +133,14 @@ def _assign_columns(
     label: str,
     group: Sequence[str],
 ) -> list[Features]:
-    """Find each party's columns in its table. Refuse the label, an id, or a column given twice.
+    """Return the feature columns that each party holds, found by name in its table.
 
-    The first of the ``holdings`` is the active party's. ``ids`` has each table's join columns.
+    Each of the ``holdings`` has the column names or patterns that the config gives to one party,
+    and the index of its table in ``tables``. The first is the active party's. ``ids`` has each
+    table's join columns, ``label`` names the predicted column, and ``group`` names the columns that
+    keep related rows on one side of a split.
 
-    A holding has the column names or patterns that the config gives to one party. ``group`` names
-    the columns that keep related rows on one side of a split.
+    It is an error to give a party the label, an id, or a column that another party has.
     """
     assigned: list[Features] = []
     holder_of: dict[tuple[int, str], str] = {}
@@ -176,7 +178,12 @@ def _select_without_wildcards(table: Table, patterns: Sequence[str]) -> list[str
 def _describe_columns(
     data: Data, parties: Parties, config: PayoutConfig
 ) -> list[dict[str, object]]:
-    """Return each column's name, file, holder, type and missing cells, and log the unused ones."""
+    """Return a dict that describes each column of the parties' tables, and log unused columns.
+
+    Its keys are "name", "file", "holder" (the party that has it, or None), "type" (its kind of
+    value or its role, such as "not used") and "missing" (the number of empty cells). ``data`` holds
+    the loaded tables, and ``parties`` says who has which columns.
+    """
     uses = _column_uses(data, parties, config)
     descriptions: list[dict[str, object]] = []
     for file, table in enumerate(data.tables):

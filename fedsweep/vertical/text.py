@@ -8,14 +8,24 @@ from fedsweep.statements.statement import Statement
 
 
 def describe_data(statement: Statement) -> str:
-    """Return text that lists the columns, classes and rows behind a vertical payout."""
+    """Return text for the terminal on the data that a vertical federation was valued on.
+
+    Under the heading "What was read", it has a table of the columns and who holds them, the label's
+    classes or range, and the rows that were used and dropped. ``statement`` is the payout's result,
+    which records these facts.
+    """
     lines = [*_column_table(statement), "", _describe_label(statement), *_describe_rows(statement)]
     indented = [f"  {line}".rstrip() for line in lines]
     return "\n".join(["What was read", *indented, ""])
 
 
 def _column_table(statement: Statement) -> list[str]:
-    """Return the lines of a table with each column's holder, type and number of missing cells."""
+    """Return the lines of a text table that describes each column of the parties' data.
+
+    Each line has a column's name, the party that holds it, its type and its number of missing
+    values, and also its file if there are several. ``statement`` is a payout's result, which lists
+    these under "columns".
+    """
     keys = ["name", "holder", "type"]
     header = ["column", "holder", "type", "missing"]
     if len({column["file"] for column in statement["columns"]}) > 1:
@@ -29,7 +39,11 @@ def _column_table(statement: Statement) -> list[str]:
 
 
 def _describe_label(statement: Statement) -> str:
-    """Return a line with a numeric label's range, or with each class and its number of rows."""
+    """Return a line on the predicted column, such as "Classes: no (700), yes (300)".
+
+    The counts are of rows. A numeric label gives its range, as in "Amounts: 0 to 250".
+    ``statement`` is a payout's result, which records these facts.
+    """
     if statement["label_range"]:
         low, high = statement["label_range"]
         return f"Amounts: {low:,.10g} to {high:,.10g}"
@@ -39,7 +53,12 @@ def _describe_label(statement: Statement) -> str:
 
 
 def _describe_rows(statement: Statement) -> Iterator[str]:
-    """Yield a line on the rows that were used, and one for each set of rows that was dropped."""
+    """Yield lines on how many of the data's rows were used, and on which were dropped.
+
+    The first is like "Rows: 1,000 used, none dropped". Each further one gives a file, a number of
+    dropped rows, the reason and their line numbers. ``statement`` is a payout's result, which
+    records these facts.
+    """
     grouped = f" in {statement['groups']:,} groups" if statement["groups"] else ""
     none_dropped = "" if statement["dropped"] else ", none dropped"
     yield f"Rows: {statement['rows']:,} used{grouped}{none_dropped}"

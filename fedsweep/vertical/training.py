@@ -160,6 +160,9 @@ def _line_search(
 
     This is Newton's method, which falls back on bisection when it leaves the bracket. ``slope`` and
     ``curvature`` are the L2 penalty's first and second derivatives at step 0.
+
+    ``scores`` are the linear model's raw outputs on the training rows, and a step moves them to
+    ``scores + step * change``. ``residuals`` are the predictions minus the labels at step 0.
     """
     step = 0.0
     low, high = -np.inf, np.inf

@@ -42,9 +42,11 @@ class Trials:
     """The least ratio, in any coalition, of a class's predicted rows to its true ones."""
 
     def gains(self, metric: str, parties: Sequence[int] | None = None) -> Gains:
-        """Return how much some passive parties improve a metric, singly and together.
+        """Return how much some passive parties improve the label holder's test ``metric``.
 
-        ``parties`` are indices, and default to all. A positive gain is always an improvement.
+        The result has, for each train/test split, the gain from each party alone and from all of
+        them together. ``metric`` is a name such as "auc". ``parties`` are indices, and default to
+        all. A positive gain is always an improvement.
         """
         sign = -1 if METRICS[metric].lower_is_better else 1
         utilities = self.scores[metric] * sign
@@ -83,7 +85,12 @@ def split(labels: np.ndarray, test_size: float, seed: int, repeat: int) -> list[
 def _split_keeping_groups(
     data: VerticalData, test_size: float, seed: int, repeat: int
 ) -> list[np.ndarray]:
-    """Return stratified training and test row numbers, with each group's rows on one side."""
+    """Return [training row numbers, test row numbers] of a random split, stratified by label.
+
+    Rows with the same number in ``data.groups``, such as one person's, stay on one side.
+    ``test_size`` is the fraction to test on. ``seed`` and ``repeat``, which is the number of the
+    split, decide the draw.
+    """
     rule = partial(split, test_size=test_size, seed=seed, repeat=repeat)
     sides = split_groups(rule, data.labels.strata, data.groups)
     if data.groups is None:
@@ -100,7 +107,11 @@ class _SplitTrainer:
     """Trains and scores coalitions on one train/test split, whose features it encodes only once."""
 
     def __init__(self, data: VerticalData, train: np.ndarray, test: np.ndarray, c: float) -> None:
-        """Encode every party's columns. ``c`` is the inverse strength of the L2 penalty."""
+        """Encode every party's columns as features, for the ``train`` and ``test`` row numbers.
+
+        ``data`` has the labels and the parties' columns of a vertical federation. ``c`` is the
+        inverse strength of the L2 penalty of the linear models that will be trained.
+        """
         labels = data.labels.values
         self.c = c
         self.regression = data.labels.regression
@@ -113,7 +124,11 @@ class _SplitTrainer:
         """Each passive party's partial test scores, once it has trained as the only one."""
 
     def train(self, coalition: int) -> np.ndarray:
-        """Train the active party with a coalition. Return the outputs, (test rows, outputs)."""
+        """Train a linear model on the columns of the label holder and of some passive parties.
+
+        ``coalition`` is a bit mask of those passive parties. Return the model's logits or predicted
+        numbers on the test rows, as (test rows, outputs).
+        """
         passive = [party for bit, party in enumerate(self.passive) if coalition >> bit & 1]
         members = [self.active, *passive]
         intercept = fit(self.loss, members, self.c).intercept
@@ -136,9 +151,14 @@ def run_trials(
     progress: Callable[[int, int], None] | None = None,
     metrics: Sequence[str] = STUDY_METRICS,
 ) -> Trials:
-    """Train and score each coalition on the same ``method.repeats`` train/test splits.
+    """Train and score a linear model for each coalition, on the same train/test splits.
 
-    ``coalitions`` are bit masks, and default to those that a payout needs. ``progress`` is called
+    ``data`` has the labels and the parties' columns, and ``method`` gives the number of splits, the
+    test size and the penalty. The result has an array of (splits, coalitions) for each of the
+    ``metrics``, and the correlations between the parties' predictions.
+
+    ``coalitions`` are bit masks of the passive parties that join the label holder. The default is
+    none, each singly and all, or with ``method.retrain`` every coalition. ``progress`` is called
     after each training, with the number done and their total.
     """
     parties = len(data.parties)

@@ -110,13 +110,14 @@ def _add_joint_claimants(
     metric: str,
     copies: Mapping[str, list[str]],
 ) -> tuple[list[int], np.ndarray]:
-    """Train each set of parties that are copies together, unless ``trials`` has done so already.
+    """Return coalitions and their test scores, adding one for each group of duplicate parties.
 
-    Return all coalitions' bit masks and their scores (splits, coalitions), with everybody's last.
+    ``copies`` maps each party to those whose columns give nearly the same predictions. Such a group
+    is paid as one, so a model is trained on its columns together, unless ``trials``, which holds
+    the scores so far, has it already.
 
-    ``copies`` maps each party to those whose columns give nearly the same predictions. Such parties
-    are paid as one, so the ``metric`` of their coalition is needed. ``trials`` holds the scores so
-    far.
+    The results are the coalitions' bit masks and their ``metric`` as (splits, coalitions). The
+    coalition of all parties is last.
     """
     masks = trials.coalitions
     scores = trials.scores[metric]
@@ -128,9 +129,12 @@ def _add_joint_claimants(
 
 
 def _data_facts(data: VerticalData, copies: Mapping[str, list[str]]) -> dict[str, Any]:
-    """Return a dict on the label, the rows and each party's columns, to save with a payout.
+    """Return a description of a vertical federation's data as a dict, to save with a payout.
 
-    ``copies`` maps each party to those whose columns give nearly the same predictions.
+    It has the label's name and classes ("label", "classes", "positive", "negative"), counts
+    ("rows", "positive_rows", "groups"), the rows that were left out ("dropped", "unmatched"), all
+    "columns", and those of the "active" party and of the other "parties". Each of the latter also
+    lists its ``copies``: the parties whose columns give nearly the same predictions.
     """
     labels = data.labels
     dropped = data.log.dropped
@@ -166,10 +170,12 @@ class _Claims:
     """
 
     def __init__(self, evidence: Evidence) -> None:
-        """Compute each party's gain, and each group's, from the test scores in ``evidence``.
+        """Compute how much each passive party raises the label holder's test score.
 
-        A group is parties that are copies of each other. The payout rules are those that were in
-        force when the scores were measured: under the first ones, every party stands by itself.
+        ``evidence`` holds the coalitions' test scores. Parties whose columns give nearly the same
+        predictions are paid as one, so the gain of each such group is computed too. The exception
+        is scores that were saved under the first edition of the payout rules, where every party
+        stands by itself.
         """
         facts = evidence.facts
         (game,) = evidence.games[""]
@@ -193,10 +199,11 @@ class _Claims:
         self._fractions = weights / np.bincount(self._claimant_of, weights)[self._claimant_of]
 
     def split_among_parties(self, figures: np.ndarray) -> np.ndarray:
-        """Divide each claimant's figures among its parties: (claimants, ...) to (parties, ...).
+        """Turn an array with a row for each group of parties into one with a row for each party.
 
-        A claimant is a party, or several copies that are paid as one. Those divide its figures in
-        proportion to the gain that each gives alone.
+        A group is one party, or several that are paid as one because their columns give nearly the
+        same predictions. Its row of ``figures``, such as its award or its share, is divided among
+        its members in proportion to the gain in score that each gives alone.
         """
         return (figures[self._claimant_of].T * self._fractions).T
 
@@ -263,14 +270,16 @@ def _overall_figures(game: Game, metric: str, gains: Gains, paid: Division) -> d
 def _party_figures(
     claims: _Claims, paid: Division, shapley: Division, award_intervals: np.ndarray, retrain: bool
 ) -> dict[str, Any]:
-    """Return a statement's figures on the parties, each as an array by party or as None.
+    """Return the passive parties' figures for a payout report, as arrays by party or as None.
 
-    ``paid``, ``shapley`` and ``award_intervals`` are by claimant. With ``retrain``, every coalition
-    was trained, so the Shapley value of the real scores is given too.
+    "raw_claim" is the gain in score that a party gives alone, and "like_noise" says whether its
+    "claim_interval" reaches zero. "claim" is its part of its group's gain, and is at least zero.
+    "award" and "award_interval" are its part of the joint gain by the chosen rule, and "shapley"
+    and "shapley_stderr" are that by the Shapley value. With ``retrain``, every coalition was
+    trained, so "retrained_shapley" and its interval give the Shapley value of the real scores.
 
-    The statement is the report of who is paid what. A claimant is a party, or several copies that
-    are paid as one. ``claims`` has the gain that each gives alone, and ``paid`` and ``shapley``
-    divide the joint gain by the chosen rule and by the Shapley value.
+    A group is a party, or several duplicates that are paid as one. ``claims`` has the gains. The
+    two divisions ``paid`` and ``shapley``, and ``award_intervals``, are by group.
     """
     by_party = claims.split_among_parties
     singly = claims.of_parties
@@ -315,6 +324,9 @@ def _explain(facts: Mapping[str, Any]) -> Explanation:
     """Return the text and table columns with which a payout report explains the parties' shares.
 
     ``facts`` is the dict of measured results and settings.
+
+    The text gives the label holder's test score alone and with all passive parties, the rule that
+    divides that gain, the method's settings, and how to check the result.
     """
     return Explanation(
         subject=facts["label"],
@@ -353,7 +365,12 @@ def _summary_lines(facts: Mapping[str, Any]) -> list[str]:
 
 
 def _reason_paragraphs(facts: Mapping[str, Any]) -> list[str]:
-    """Return the paragraphs that tell a party what gain the shares divide, and how."""
+    """Return the paragraphs of a payout report that explain why the parties get their shares.
+
+    They give the label holder's test score alone and with every party's columns, and name the rule
+    that divides this gain. If some of it is left unpaid, they say that the label holder keeps it.
+    ``facts`` is the dict of measured results and settings.
+    """
     metric = facts["metric"]
     alone = score_text(metric, facts["active_score"])
     everyone = score_text(metric, facts["federated_score"])

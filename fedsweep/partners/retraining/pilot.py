@@ -45,9 +45,11 @@ class Recipe:
 
 
 def choose_recipe(sites: Sites) -> Recipe:
-    """Choose the model and its training settings, by trial runs of all the clients together.
+    """Choose the model and its training settings, by trial federations of all the clients.
 
-    The trial runs use none of their test rows and none of the user's seeds.
+    ``sites`` holds the clients' examples. The result has the model, learning rate, batch size,
+    weight decay, local epochs and rounds. The trials are scored on held-out training rows, so they
+    use none of their test rows and none of the user's seeds.
     """
     first = sites.dataset(0)
     training, epochs, min_rounds = _settings_by_size(first)
@@ -154,7 +156,11 @@ class _TrialRun:
     """A federation of all the clients, which is scored on a held-out part of the training rows."""
 
     def __init__(self, whole: Dataset, seed: int, training: Training, epochs: int) -> None:
-        """Hold out the validation rows of ``whole``, and start a federation on the rest."""
+        """Set up a FedAvg federation for trying out training settings on the dataset ``whole``.
+
+        A fifth of its training rows are held out for validation. ``epochs`` is the number of local
+        epochs in each round. No round is trained yet.
+        """
         dataset = whole.held_out(_VALIDATION_FRACTION)
         self.engine, spec = _prepare_run(dataset, seed, training, epochs, _MAX_ROUNDS)
         self.federation = self.engine.start(spec)

@@ -46,14 +46,13 @@ _DEFAULT_WORK = 5e12
 def value_partners(
     options: ValueOptions, dataset: dict[str, Any], record: Record, address: str | None
 ) -> Statement:
-    """Value partners by retraining their coalitions, and return the statement of their shares.
+    """Train a federation for each coalition of partners, and return who is paid what.
 
-    Replicates are added until run-to-run variation moves no share by more than ``options.within``.
-    ``dataset`` names the partners' files, ``record`` stores the runs, and ``address`` is a Ray
-    cluster to join. MLflow is left for ``fedsweep ui`` to fill.
-
-    A replicate repeats all the training with another seed. The statement is the report of who is
-    paid what.
+    All the training is repeated with more seeds, until run-to-run variation moves no partner's
+    share by more than ``options.within``, or the limit on repeats is reached. ``dataset`` is the
+    config entry that names the partners' files, and ``record`` is the folder that stores the runs.
+    ``address`` is a Ray cluster to join, or None. Nothing is logged to MLflow, which ``fedsweep
+    ui`` does later.
     """
     dataset = dataset | {"within": not options.pooled}
     sources = DatasetSources(Path.cwd(), implies_regression(options.metric), as_flag)
@@ -98,13 +97,14 @@ def value_partners(
 def _replicate_until_steady(
     run_replicates: Callable[[int], Statement], limit: int, within: float, bars: Bars
 ) -> tuple[Statement, int, float]:
-    """Run more and more replicates, until no share's noise exceeds ``within`` or ``limit`` is met.
+    """Repeat a valuation with more and more seeds, until the partners' shares are steady.
 
-    Return the last statement, its number of replicates, and the largest noise in any share, as the
-    half-width of a 95% confidence interval. That noise is 0 if nobody is paid.
+    ``run_replicates(n)`` returns the payout report from n seeds. A share's noise is the half-width
+    of its 95% confidence interval over seeds. Seeds are added until no share's noise exceeds
+    ``within``, or there are ``limit`` of them. ``bars`` shows the progress.
 
-    A replicate repeats the valuation with another seed. ``run_replicates(n)`` returns the
-    statement, or payout report, from n of them. ``bars`` shows the progress.
+    Return the last report, its number of seeds, and the largest noise in any share, which is 0 if
+    nobody is paid.
     """
     count = min(_FIRST_REPLICATES, limit)
     enough_to_find_a_gain = min(_REPLICATES_TO_FIND_A_GAIN, limit)
@@ -180,7 +180,11 @@ def _sweep_config(
 
 
 def _describe_training(config: dict[str, Any], sites: Sites, recipe: Recipe) -> str:
-    """Return a note on the metric, model and training settings that were chosen."""
+    """Return sentences that tell the user how each coalition's federation will be trained.
+
+    They name the metric and number of coalitions in the sweep's ``config``, the number of partners
+    in ``sites``, and the model, rounds, epochs and optimiser settings in ``recipe``.
+    """
     training = recipe.training
     model = MODELS[training.model].description
     decay = f", weight decay {training.weight_decay}" if training.weight_decay else ""

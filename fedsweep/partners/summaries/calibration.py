@@ -78,7 +78,12 @@ class Calibration:
     releases: Mapping[str, Release]
 
     def values(self, release: str) -> np.ndarray:
-        """Return the vector of noisy sums that has the name ``release``, such as "counts"."""
+        """Return one of the vectors of sums that a partner has made differentially private.
+
+        ``release`` is its name: "counts" (of people), "follow_up" (people by time observed),
+        "outcome_sum" or "outcome_squares" (of a numeric label), "feature_sums", "moment" (Xᵀy) or
+        "gram" (XᵀX).
+        """
         return np.array(self.releases[release].values)
 
     @cached_property
@@ -107,12 +112,19 @@ class Calibration:
 
     @cached_property
     def radius(self) -> float:
-        """The Euclidean norm to which a row's feature vector is clipped before it is summed."""
+        """The L2 norm to which each row's features are clipped, for differential privacy.
+
+        It grows with the number of columns, and slowly with the partner's number of people.
+        """
         return self.widening * float(np.sqrt(typical_squared_norm(self.dictionary) + 2))
 
     @cached_property
     def outcome_limit(self) -> float:
-        """The size to which a standardised numeric label, or a cumulative hazard, is clipped."""
+        """The absolute value to which each person's label is clipped, for differential privacy.
+
+        It applies to a standardised numeric label, and in survival data to the cumulative hazard.
+        It is 3, or more for a partner with many people.
+        """
         return 3 * max(1.0, self.widening)
 
     @cached_property
@@ -185,7 +197,11 @@ class Calibration:
         return self.radius**2 * self._gram_weight()
 
     def size(self, release: str) -> int:
-        """Return the length of the vector of noisy sums named ``release``, such as "gram"."""
+        """Return how many entries one of a partner's differentially private vectors must have.
+
+        ``release`` names the vector, such as "counts", "feature_sums", "moment" (Xᵀy) or "gram"
+        (the lower triangle of XᵀX). The length follows from the agreed features and label.
+        """
         outcome, intervals = self.dictionary.outcome, len(self.interval_edges) - 1
         counts = {"two classes": 2, "time": 1 + intervals}.get(outcome.kind, outcome.outputs)
         sizes = {
@@ -200,9 +216,11 @@ class Calibration:
         return sizes[release]
 
     def _residual_size(self) -> float:
-        """Return the size of centred label that the clipping bound on Xᵀy allows for.
+        """Return the norm that is allowed for a label less its mean, when Xᵀy is made private.
 
         One person's contribution to Xᵀy is clipped to this times the bound on the features' norm.
+        For classes it is the largest such norm that any class has. For a numeric label or a time to
+        an event it is a constant, which is raised for a partner with many people.
         """
         kind = self.dictionary.outcome.kind
         if kind == "amounts":
@@ -226,11 +244,11 @@ class Calibration:
         return 1.0
 
     def _label_widening(self) -> float:
-        """Return the factor by which the label's part of a clipping bound grows for large partners.
+        """Return the factor, from 1 to 2, by which a partner with many people clips labels less.
 
-        It is the square root of ``widening``, the factor on the features' bound, and at least 1.
-        The label gets only the root because it is multiplied by features, whose bound grows as
-        well.
+        Such a partner can bear more differential-privacy noise, so its clipping bounds are wider.
+        The labels' factor is the square root of the features' factor, because in Xᵀy the two are
+        multiplied.
         """
         return float(np.sqrt(max(1.0, self.widening)))
 

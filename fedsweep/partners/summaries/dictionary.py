@@ -69,7 +69,10 @@ class ColumnDescription(Section):
         return self
 
     def standardised(self, values: np.ndarray) -> np.ndarray:
-        """Return numbers as their distance from the centre, in units of the scale."""
+        """Return (values − centre) / scale, by the centre and scale that were agreed for a column.
+
+        A categorical column has neither, so its values are unchanged.
+        """
         return (values - (self.centre or 0.0)) / (self.scale or 1.0)
 
     def in_own_unit(self, standardised: np.ndarray) -> np.ndarray:
@@ -226,7 +229,11 @@ class Dictionary(Section):
         return Design([self.columns[name].variable(name) for name in self.names], self.nonlinear)
 
     def as_json(self) -> dict[str, Any]:
-        """Return the content as JSON, the same however the file was laid out or commented."""
+        """Return the partners' agreed columns, label and privacy settings as a dict for JSON.
+
+        Settings at their defaults are left out, except privacy. The result does not depend on how
+        the YAML file was laid out or commented.
+        """
         content = self.model_dump(mode="json", exclude_defaults=True, exclude={"privacy"})
         if self.person:  # An earlier summary's checksum covers a dictionary without either key.
             content["privacy"] = self.privacy.model_dump() if self.privacy else "none"

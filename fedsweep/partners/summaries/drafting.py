@@ -164,7 +164,10 @@ def _with_missing(entry: dict[str, Any], markers: list[str]) -> dict[str, Any]:
 
 
 def _plain(names: list[str]) -> list[str]:
-    """Write classes that are whole numbers as 1, and not as 1.0."""
+    """Return class names with whole numbers written plainly, so that "1.0" becomes "1".
+
+    Other names are unchanged.
+    """
     keys = canonical(pl.Series(names, dtype=pl.String))
     return [
         key if key.lstrip("-").isdigit() else name for name, key in zip(names, keys, strict=True)

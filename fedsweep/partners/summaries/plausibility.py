@@ -38,10 +38,11 @@ def check_releases(known: Calibration, privacy: Privacy) -> None:
 
 
 def _check_form(name: str, known: Calibration, privacy: Privacy) -> None:
-    """Refuse a vector of noisy sums that has the wrong length, clipping bound or amount of noise.
+    """Refuse a differentially private vector with the wrong length, clipping bound or noise.
 
-    ``name`` picks the vector among a partner's sums in ``known``. The right figures follow from the
-    agreed columns, the partner's earlier vectors and the (ε, δ) in ``privacy``.
+    ``known`` holds the vectors of sums that a partner sent, and ``name`` picks one, such as
+    "counts" or "gram". What is right follows from the agreed columns, the partner's earlier vectors
+    and the (ε, δ) in ``privacy``.
     """
     release = known.releases[name]
     if len(release.values) != known.size(name):

@@ -42,12 +42,20 @@ class _SummaryFile(Section):
 
     @cached_property
     def checksum(self) -> str:
-        """A hash of the content, which other line endings or spacing do not change."""
+        """A hash of the JSON content of the file of sums that a partner sends in place of its rows.
+
+        It shows whether the file was edited or damaged. Other line endings or spacing do not change
+        it.
+        """
         return digest(self.as_json())
 
     @property
     def sums_checksum(self) -> str:
-        """A hash of the numbers alone, which is the same under another name or period."""
+        """A hash of only the numbers in the file of sums that a partner sends in place of its rows.
+
+        It leaves out the partner's name, the period and the column definitions, so it reveals the
+        same sums when they are sent twice under different names.
+        """
         content = self.as_json()
         return digest([content[key] for key in content if key not in _SummaryFile.model_fields])
 
@@ -96,7 +104,11 @@ class PrivateSummary(_SummaryFile):
 
     @cached_property
     def calibration(self) -> Calibration:
-        """The estimates that follow from the noisy sums: people, means and clipping bounds."""
+        """An object that estimates a partner's statistics from its differentially private sums.
+
+        It gives the number of people, the means of the features and the label, and the bounds to
+        which each person's data were clipped.
+        """
         return Calibration(self.dictionary, self.releases)
 
 

@@ -12,11 +12,12 @@ _Z = 1.96
 
 
 def relative_uncertainty(partner: Calibration) -> float:
-    """Return the 95% half-width that the noise gives a partner's value, as a fraction of the value.
+    """Estimate by what fraction privacy noise may change a partner's value, at 95% confidence.
 
-    A value is about 2θᵀb − θᵀGθ, for the model θ and the partner's moment b and Gram matrix G. The
-    model is not known yet, so its length is taken from an assumed gain. Only noisy numbers are
-    used, so a partner that decides by this whether to send gives nothing away.
+    A result of 0.2 means ±20%. ``partner`` holds its differentially private sums. Its value is what
+    it adds to a ridge model θ, which is about 2θᵀXᵀy − θᵀXᵀXθ. The model is not known yet, so its
+    norm is taken from an assumed R² of 0.2. Only noisy numbers are used, so a partner that decides
+    by this whether to send its sums gives nothing away.
     """
     kind, means = partner.dictionary.outcome.kind, partner.outcome_means
     noise = noise_variances(partner)

@@ -37,7 +37,10 @@ class Solution:
 
     @property
     def claims(self) -> np.ndarray:
-        """Each party's mean gain by itself, with a negative one counted as zero."""
+        """For each passive party, how much its columns alone raise the label holder's test score.
+
+        This is the mean over train/test splits, and a negative one counts as zero.
+        """
         return np.maximum(self.division.claims, 0)
 
     @property
@@ -69,10 +72,10 @@ def solve(run: VerticalRun, metric: str, axiom: str = "efficiency") -> Solution:
 
 
 def _choose_metric(scan: Scan, options: dict[str, Any]) -> str:
-    """Return the metric to pay on: ``options["utility"]`` if given, or else the sweep's own.
+    """Return the metric by which a sweep's parties are valued: "f1", "accuracy" or "auc".
 
-    ``scan`` lists the sweep's runs, with the metric of its config. Any other option, or a metric
-    that is not stored, raises an ``InputError``.
+    It is ``options["utility"]`` if that is given, or else the one in the sweep's config, which
+    ``scan``, the list of its runs, records. Any other option or metric raises an ``InputError``.
     """
     given = {key: value for key, value in options.items() if value is not None}
     metric = str(given.pop("utility", scan.runs["metric"][0])).lower()
@@ -103,10 +106,14 @@ class Outcomes:
 
     @cached_property
     def runs(self) -> pl.DataFrame:
-        """A table with a row for each planned run: its status, scores, estate and total claims.
+        """A table of results with a row for each planned run of a sweep of vertical federations.
 
-        The estate is the passive parties' joint gain in score, and a claim is the gain from one
-        alone.
+        Beside "run_id", "dataset", "parties", "seed", "status" and "metric", it has "active_score"
+        (of the label holder alone), "federated_score" (with all passive parties), "estate" (their
+        difference), "claims" (the sum of the gains that the parties give alone), "surplus" (the
+        part of the estate beyond the claims) and "budget_moved" (the fraction of a budget that
+        Shapley values would pay differently from the Talmud rule). These are null for an unfinished
+        run.
         """
         schema = {
             "run_id": pl.String,
@@ -119,10 +126,14 @@ class Outcomes:
 
     @cached_property
     def parties(self) -> pl.DataFrame:
-        """A table with a row for each run and passive party: its claim, award and share.
+        """A table of payouts with a row for each finished run and each of its passive parties.
 
-        A claim is the gain in score from the party alone. Its award is its part of all parties'
-        joint gain, and its share is that part as a fraction.
+        Beside the run's id and settings and the "party", it has "estate" (all parties' joint gain
+        in score), "raw_claim" (the party's gain alone, with a 95% interval from "claim_low" to
+        "claim_high"), "claim" (that, but at least zero), "award" and "share" (its part of the
+        estate by the Talmud rule, in score and as a fraction), "shapley" and "retrained_shapley"
+        (its Shapley value from the claims and from training every coalition), the flags
+        "like_noise" and "like_copy", and the names of its "columns".
         """
         return self._party_table(["efficiency"]).drop("axiom")
 
@@ -130,15 +141,20 @@ class Outcomes:
     def axioms(self) -> pl.DataFrame:
         """A table that tests the payout's fairness, with a row for each run, test and party.
 
-        Each run is solved with its real parties, then with an added party that holds noise, and
-        then with a clone of one party. A row has the party's claim, which is its gain in score by
-        itself, and its award, which is its part of the joint gain.
+        The column "axiom" names the test: "efficiency" has the real parties, "null player" adds one
+        that holds noise, and "symmetry" adds a clone. The other columns are those of the
+        ``parties`` table without "retrained_shapley". They include "claim" (the party's gain in
+        score by itself), "award" (its part of the joint gain), "share" and "shapley".
         """
         return self._party_table(list(axiom_members(1))).drop("retrained_shapley")
 
     @cached_property
     def scores(self) -> pl.DataFrame:
-        """A table with a row for each run, split and coalition, and a column for each metric."""
+        """A table of the test scores of every model that a sweep's finished runs have trained.
+
+        Its columns are "run_id", "split" (the number of the train/test split), "coalition" (a bit
+        mask of the passive parties that joined the label holder), "f1", "accuracy" and "auc".
+        """
         schema = {"run_id": pl.String, "split": pl.Int64, "coalition": pl.Int64}
         frames = [pl.DataFrame(schema=schema | _float_columns(*STUDY_METRICS))]
         for run in self.finished:
@@ -151,7 +167,13 @@ class Outcomes:
         return pl.concat(frames)
 
     def _run_row(self, run: VerticalRun) -> tuple[Any, ...]:
-        """Return a finished run's id and figures, in the order of the columns of ``runs``."""
+        """Return a tuple of seven results of one finished vertical federation, as a table's row.
+
+        They are the run's id, the label holder's score alone, the score with all passive parties,
+        the difference (the joint gain), the sum of the gains that the parties give alone, any joint
+        gain beyond that sum, and the fraction of a budget that Shapley values would pay differently
+        from the Talmud rule.
+        """
         solution = solve(run, self.metric)
         active_score = run.trials.scores[self.metric][:, 0].mean()
         estate = solution.division.estate
@@ -166,11 +188,12 @@ class Outcomes:
         )
 
     def _party_table(self, axioms: list[str]) -> pl.DataFrame:
-        """Return a row for each finished run, each of these axioms, and each party taking part.
+        """Return a table of payouts, with a row for each finished run, fairness test and party.
 
-        An axiom names a set of parties: "efficiency" is the real ones, "null player" adds one that
-        holds noise, and "symmetry" adds a clone. A row has the party's own gain, its part of the
-        joint gain, and its Shapley value.
+        ``axioms`` lists the tests: "efficiency" has the real parties, "null player" adds one that
+        holds noise, and "symmetry" adds a clone. The main columns are "run_id", "axiom", "party",
+        "estate" (the joint gain in score), "claim" (the party's gain alone), "award" and "share"
+        (its part of the estate by the Talmud rule) and "shapley".
         """
         schema = {
             **_RUN_KEYS,
@@ -189,10 +212,15 @@ class Outcomes:
         return pl.DataFrame(rows, schema, orient="row").fill_nan(None)
 
     def _party_rows(self, run: VerticalRun, axiom: str) -> Iterator[tuple[Any, ...]]:
-        """Yield a table row for each party of a run, with its own gain, award and Shapley value.
+        """Yield a tuple of payout figures for each passive party of a run, as a table's rows.
 
         ``axiom`` chooses the parties: "efficiency" is the real ones, "null player" adds one that
-        holds noise, and "symmetry" adds a clone. The rows have the columns of ``_party_table``.
+        holds noise, and "symmetry" adds a clone.
+
+        A tuple has the run's id, dataset, number of parties and seed; the axiom and party; the
+        joint gain in score; the party's own gain (at least zero, raw, and its interval's ends); its
+        award and share by the Talmud rule; its Shapley value from those gains and from retraining;
+        whether it looks like noise or a copy; and its columns' names.
         """
         solution = solve(run, self.metric, axiom)
         gains = solution.gains
@@ -227,7 +255,11 @@ class Outcomes:
             )
 
     def _retrained_shapley(self, run: VerticalRun) -> np.ndarray | None:
-        """Return the real parties' Shapley values, or None unless every coalition was trained."""
+        """Return each passive party's Shapley value, from the mean test scores of a run's models.
+
+        The added parties of noise and of cloned columns are left out. The result is None unless a
+        model was trained for every coalition.
+        """
         coalitions = 2**run.parties
         if sum(mask < coalitions for mask in run.trials.coalitions) != coalitions:
             return None

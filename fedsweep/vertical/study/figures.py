@@ -18,12 +18,12 @@ _GREEN = "#029e73"
 
 
 def plot_payoffs(runs: list[VerticalRun], metric: str) -> Plot:
-    """Draw each party's claim and payoff as bars against the estate, in a panel for each run.
+    """Draw bar charts of what each passive party adds and is paid, with a panel for each run.
 
-    This is the paper's Figure 1.
-
-    A claim is the gain in ``metric`` from one party alone. The estate is all parties' joint gain,
-    and a payoff is a party's part of it.
+    A party has a bar for its claim, which is the gain in ``metric`` from it alone, and one for its
+    payoff by the nucleolus, with a 95% interval. A bar behind them shows the estate, which is all
+    parties' joint gain. This is Figure 1 of "Using the Nucleolus for Incentive Allocation in
+    Vertical Federated Learning".
     """
     figure, solved_panels = _make_panels(runs, metric)
     for axes, solution in solved_panels:
@@ -53,10 +53,9 @@ def plot_payoffs(runs: list[VerticalRun], metric: str) -> Plot:
 def plot_nucleolus_and_shapley(runs: list[VerticalRun], metric: str) -> Plot:
     """Draw each party's claim, nucleolus and Shapley value as bars, in a panel for each run.
 
-    This is the paper's Figure 2.
-
     A claim is the gain in ``metric`` from one party alone. The other two divide the parties' joint
-    gain.
+    gain. This is Figure 2 of "Using the Nucleolus for Incentive Allocation in Vertical Federated
+    Learning".
     """
     figure, solved_panels = _make_panels(runs, metric)
     for axes, solution in solved_panels:
@@ -72,11 +71,11 @@ def plot_nucleolus_and_shapley(runs: list[VerticalRun], metric: str) -> Plot:
 
 
 def _make_panels(runs: list[VerticalRun], metric: str) -> tuple[Plot, list[tuple[Axes, Solution]]]:
-    """Return a figure with a titled, empty panel for each run, and each panel's solved problem.
+    """Create a figure with a titled, empty panel for each run, ready for bars by party.
 
-    If every dataset has the same runs, each row of panels is one dataset's.
-
-    A solved problem is the run's joint gain in ``metric``, divided among its parties.
+    Return the figure, and for each run a pair of its axes and its payout, which is the joint gain
+    in ``metric`` divided among its parties. If every dataset has the same runs, each row of panels
+    is one dataset's.
     """
     columns = min(len({run.parties for run in runs}), 4)
     figure, grid = panels(len(runs), columns, (3.4, 2.4))

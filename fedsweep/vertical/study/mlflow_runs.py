@@ -12,7 +12,10 @@ from fedsweep.vertical.trials import STUDY_METRICS
 
 
 def entries(frame: pl.DataFrame) -> Iterator[MlflowRun]:
-    """Yield an MLflow run, with its parameters, tags and metrics, for each stored row."""
+    """Yield the name, parameters, tags and metrics to log to MLflow for each finished run.
+
+    ``frame`` is a sweep's table of stored results, in which each row is one vertical federation.
+    """
     rows = frame.select("status", "settings", "provenance").iter_rows(named=True)
     for row, run in zip(rows, stored_runs(frame), strict=True):
         settings = json.loads(row["settings"])
@@ -29,10 +32,12 @@ def entries(frame: pl.DataFrame) -> Iterator[MlflowRun]:
 
 
 def _mlflow_metrics(run: VerticalRun) -> Iterator[tuple[str, float, int]]:
-    """Yield a run's scores, estate, claims and awards, each as (name, value, step).
+    """Yield a vertical federation's results as MLflow metrics, each as (name, value, step 0).
 
-    The estate is the passive parties' joint gain in score, a claim is the gain from one alone, and
-    an award is a party's part of the estate.
+    For F1 the names are "f1/active" (the label holder's score alone), "f1/federated" (with all
+    passive parties), "f1/estate" (the difference), and for each party such as H1 "f1/claim/H1" (its
+    gain alone), "f1/award/H1" (its part of the estate) and "f1/shapley/H1". Accuracy and AUC have
+    the same.
     """
     # A run does not depend on which metric the config reports, so every metric's payout is logged.
     for metric in STUDY_METRICS:

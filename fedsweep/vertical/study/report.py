@@ -41,7 +41,11 @@ def compose(record: Record, scan: Scan, options: dict[str, Any]) -> tuple[Page, 
 
 
 def _add_overview(page: Page, outcomes: Outcomes) -> str:
-    """Add the introduction and the table of mean results. Return that table as text to print."""
+    """Add to a report's page an introduction, and a table of a sweep's mean scores and gains.
+
+    ``outcomes`` holds the results of the sweep's vertical federations. The table has a row for each
+    dataset and number of parties. Return it as text to print in the terminal.
+    """
     metric = title(outcomes.metric)
     done = len(outcomes.finished)
     total = len(outcomes.runs)
@@ -75,7 +79,12 @@ def _add_overview(page: Page, outcomes: Outcomes) -> str:
 
 
 def _add_payoff_figures(page: Page, outcomes: Outcomes, examples: list[VerticalRun]) -> None:
-    """Add bar charts of the example runs' payoffs, and a scatter plot of all runs' shares."""
+    """Add to a report's page the figures that compare payouts by nucleolus and Shapley value.
+
+    Each of the first 24 runs in ``examples`` gets bar charts of what its parties add and are paid.
+    A scatter plot shows the two shares of every party in all of those datasets' runs, which
+    ``outcomes`` holds.
+    """
     page.heading("Estate, claims and payoffs")
     drawn = examples[:_MAX_PANELS]
     if len(examples) > _MAX_PANELS:
@@ -106,7 +115,11 @@ def _add_payoff_figures(page: Page, outcomes: Outcomes, examples: list[VerticalR
 
 
 def _add_axiom_tables(page: Page, outcomes: Outcomes, examples: list[VerticalRun]) -> None:
-    """Add the tables that show what a party of noise and a cloned party would be paid."""
+    """Add the tables that show what a party of noise and a cloned party would be paid.
+
+    One table shows those of the ``examples``, a run for each dataset and number of parties, that
+    have the fewest parties. The other sums up all the sweep's runs, which ``outcomes`` holds.
+    """
     fewest = min(run.parties for run in examples)
     page.heading("Fairness axioms")
     page.table(
@@ -133,7 +146,11 @@ def _add_axiom_tables(page: Page, outcomes: Outcomes, examples: list[VerticalRun
 
 
 def _add_data_section(page: Page, record: Record, examples: list[VerticalRun]) -> None:
-    """Add the table of datasets, the study's settings, and the notes from reading the data."""
+    """Add the table of datasets, the study's settings, and the notes from reading the data.
+
+    ``record`` is the sweep's folder, which has its config. ``examples`` has at least one finished
+    run of each dataset. The section is added to the report's ``page``.
+    """
     config = record.manifest["config"]
     datasets = {run.dataset: run for run in examples}
     page.heading("Data and settings")

@@ -46,7 +46,11 @@ class Spec:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The fields as a dict that can be saved as JSON."""
+        """The settings that decide a run's scores, as a dict that can be saved as JSON.
+
+        The keys are "dataset" (its name), "data" (a hash of its content), "parties" (their number),
+        "seed" and "method" (how models are trained and tested).
+        """
         return {**vars(self), "method": self.method.model_dump()}
 
     @property
@@ -62,7 +66,11 @@ class VerticalExecutor(Executor):
     """
 
     def __init__(self, specs: list[Spec], data: Pool, gpu_fraction: float) -> None:
-        """Keep the dataset that all the runs share. They use no GPU."""
+        """Prepare a worker to compute vertical federations on ``data``, the dataset they share.
+
+        ``specs`` (the runs' settings) and ``gpu_fraction`` are not used. They are there because
+        every kind of executor is created with them.
+        """
         self.pool = data
 
     def start(self, spec: Spec) -> Spec:
@@ -70,11 +78,18 @@ class VerticalExecutor(Executor):
         return spec
 
     def advance(self, states: list[Spec]) -> list[pl.DataFrame]:
-        """Compute each run in full, and return its row of results."""
+        """Train and score a whole vertical federation for each of the run settings in ``states``.
+
+        Return a one-row table for each, with the test scores of all its coalitions.
+        """
         return [self._compute_run(spec) for spec in states]
 
     def remaining(self, state: Spec | pl.DataFrame) -> int:
-        """Return the steps that a run has left: 1 before it is computed, and 0 afterwards."""
+        """Return the number of steps that a run has left, which is 1 or 0.
+
+        A run is computed in one step. Its ``state`` is its settings (a ``Spec``) before that, and
+        its table of results afterwards.
+        """
         return 1 if isinstance(state, Spec) else 0
 
     def results(self, states: list[pl.DataFrame]) -> pl.DataFrame:
@@ -82,7 +97,11 @@ class VerticalExecutor(Executor):
         return pl.concat(states)
 
     def dump(self, states: dict[str, Spec | pl.DataFrame]) -> bytes:
-        """Return a checkpoint, which is the finished runs' rows as Parquet."""
+        """Return a checkpoint of the finished runs, as the bytes of a Parquet file.
+
+        ``states`` maps each run's id to its one-row table of results, or to its settings (a
+        ``Spec``) if it is not computed yet. The latter are left out.
+        """
         buffer = io.BytesIO()
         pl.concat(row for row in states.values() if not isinstance(row, Spec)).write_parquet(buffer)
         return buffer.getvalue()
@@ -92,7 +111,12 @@ class VerticalExecutor(Executor):
         return {row["run_id"][0]: row for row in pl.read_parquet(checkpoint).iter_slices(1)}
 
     def _compute_run(self, spec: Spec) -> pl.DataFrame:
-        """Partition the columns, train every coalition on every split, and return one row."""
+        """Train one vertical federation, and return its coalitions' test scores as a one-row table.
+
+        The dataset's columns are divided at random among the parties, by the seed and number of
+        parties in ``spec``. A model is then trained for each needed coalition on every train/test
+        split.
+        """
         data = partition_columns(self.pool, spec.parties, spec.seed)
         coalitions = experiment_coalitions(spec.parties, spec.method.retrain)
         trials = run_trials(data, spec.method, spec.seed, coalitions)
@@ -108,7 +132,10 @@ class VerticalStudy(Study):
 
     @property
     def plan_schema(self) -> dict[str, Any]:
-        """The names and types of the columns that describe a planned run."""
+        """The polars column types of the table that lists a sweep's planned runs, by column name.
+
+        The columns are "dataset", "parties" (their number), "seed" and "metric".
+        """
         return PLAN_SCHEMA
 
     @cached_property
@@ -139,15 +166,27 @@ class VerticalStudy(Study):
         return pool
 
     def grid(self) -> list[Run]:
-        """Return every run without its id, which needs no data to be read."""
+        """List the sweep's runs, one for each dataset, seed and number of parties, with empty ids.
+
+        A run's id depends on a hash of its dataset, so leaving it empty means that no data are
+        read.
+        """
         return self._plan_runs(dict.fromkeys(self.config.datasets, ""))
 
     def identified(self) -> list[Run]:
-        """Read the datasets, and return every run with its id."""
+        """List the sweep's runs, one for each dataset, seed and number of parties, with their ids.
+
+        An id is a hash of the run's settings and of its dataset's content, so this reads the
+        datasets.
+        """
         return self._plan_runs({name: pool.fingerprint for name, pool in self.pools.items()})
 
     def _plan_runs(self, fingerprints: dict[str, str]) -> list[Run]:
-        """Return every run, given each dataset's hash. An empty hash gives runs without ids."""
+        """List a run for each combination of the sweep's datasets, seeds and numbers of parties.
+
+        ``fingerprints`` maps each dataset's name to a hash of its content, which goes into the
+        runs' ids. A dataset whose hash is "" gets runs with empty ids.
+        """
         config = self.config
         method = config.method
         runs = []

@@ -47,9 +47,12 @@ class VerticalRun:
 def to_frame(
     run_id: str, settings: str, provenance: str, data: VerticalData, trials: Trials
 ) -> pl.DataFrame:
-    """Return the row to store for a finished run. ``settings`` and ``provenance`` are JSON.
+    """Return a finished vertical federation's results as a one-row table, for storing.
 
-    ``data`` has the parties' columns, and ``trials`` the coalitions' test scores.
+    The row has the ``run_id``, the JSON texts ``settings`` and ``provenance`` (what computed the
+    run), the label and each party's column names from ``data``, and from ``trials`` the coalitions'
+    bit masks, a matrix of (splits, coalitions) for each metric, and the correlations between the
+    parties' predictions.
     """
     holdings = [data.active, *data.parties.values()]
     row = {
@@ -71,7 +74,11 @@ def to_frame(
 
 
 def stored_runs(frame: pl.DataFrame) -> Iterator[VerticalRun]:
-    """Yield the run in each stored row. The rows must also have the columns of the plan."""
+    """Turn each row of a sweep's table of stored results back into a ``VerticalRun``.
+
+    A row holds one vertical federation's test scores. ``frame`` must also have the columns
+    "dataset", "parties" and "seed", which come from the sweep's list of planned runs.
+    """
     for row in frame.iter_rows(named=True):
         scores = {metric: np.array(row[metric]) for metric in STUDY_METRICS}
         trials = Trials(row["coalitions"], scores, np.array(row["likeness"]), row["test_ratio"])

@@ -21,9 +21,16 @@ def _format_count(part: int | None, whole: int) -> str:
 
 
 def summarise(runs: pl.DataFrame, parties: pl.DataFrame) -> pl.DataFrame:
-    """Aggregate the finished seeds into a row for each dataset and number of parties.
+    """Aggregate a sweep's results over seeds, into a row for each dataset and number of parties.
 
-    ``runs`` and ``parties`` are the exported tables of those names.
+    ``runs`` has a row for each run, and ``parties`` one for each run and party. The estate is the
+    parties' joint gain in score, and a claim is the gain from one alone.
+
+    The result has the number of "seeds"; the mean "active_score" (of the label holder alone),
+    "federated_score" and "estate", with "estate_sd"; the median "claims_per_estate"; the number of
+    "bankrupt" runs, whose claims exceed the estate; the mean "budget_moved" by paying Shapley
+    values instead of the nucleolus; and how many claims cannot be told from zero
+    ("claims_like_noise" of "claims_tested").
     """
     estate = pl.col("estate")
     flags = parties.group_by("run_id").agg(
@@ -46,7 +53,12 @@ def summarise(runs: pl.DataFrame, parties: pl.DataFrame) -> pl.DataFrame:
 
 
 def summary_table(summary: pl.DataFrame) -> DisplayTable:
-    """Format the rows from ``summarise`` for the report, with a rule between datasets."""
+    """Format a sweep's mean results as a table for its report, with a line between datasets.
+
+    ``summary`` comes from ``summarise``, and has a row for each dataset and number of parties. The
+    table shows the scores of the label holder alone and with all parties, the gain, and statistics
+    on how the gain is divided.
+    """
     header = [
         "dataset",
         "parties",
@@ -63,7 +75,13 @@ def summary_table(summary: pl.DataFrame) -> DisplayTable:
 
 
 def _summary_row(row: dict[str, Any]) -> Row:
-    """Format the results of one dataset and number of parties as a table's cells."""
+    """Format one dataset's mean results at one number of parties as nine cells of a table.
+
+    ``row`` is a row from ``summarise``. The cells are the dataset, the number of parties, the label
+    holder's score alone and with all parties (× 100), the joint gain ± its standard deviation, the
+    parties' single gains over the joint gain, how many seeds have that ratio above 1, the part of a
+    budget that Shapley values would move, and how many single gains look like noise.
+    """
     deviation = "" if row["estate_sd"] is None else f"± {100 * row['estate_sd']:.1f}"
     return [
         row["dataset"],
@@ -81,11 +99,13 @@ def _summary_row(row: dict[str, Any]) -> Row:
 def axiom_table(runs: list[VerticalRun], metric: str) -> DisplayTable:
     """Return each run's claims, nucleolus and Shapley values, in a row for each fairness axiom.
 
-    This is the paper's Table 1. The runs must have the same number of parties.
+    A claim is the gain in ``metric`` from one party alone, and there is a column for each party
+    under each of the three headings. The axioms are efficiency, null player and symmetry, which are
+    tested with the real parties, an added party of noise, and an added clone. The runs must have
+    the same number of parties.
 
-    A claim is the gain in ``metric`` from one party alone. The axioms are efficiency, null player
-    and symmetry, which are tested with the real parties, an added party of noise, and an added
-    clone.
+    This is Table 1 of "Using the Nucleolus for Incentive Allocation in Vertical Federated
+    Learning".
     """
     width = runs[0].parties + 1
     groups = [Cell(title, span=width) for title in ("claims", "nucleolus", "Shapley value")]
@@ -106,7 +126,11 @@ def axiom_table(runs: list[VerticalRun], metric: str) -> DisplayTable:
 def summarise_noise_and_clones(axioms: pl.DataFrame) -> pl.DataFrame:
     """Return a row for each dataset, on what a party of noise gets and what cloning a party gains.
 
-    ``axioms`` is the exported table of that name. Each row covers all of its dataset's runs.
+    ``axioms`` has each party's payout in each run, with and without those added parties. The result
+    has the number of "runs"; how often noise seemed to raise the score ("noise_positive"), its mean
+    "noise_share", and how often it was recognised ("noise_flagged" of "noise_tested"); the cloned
+    party's mean "share_alone" and "share_with_clone"; and how often the clone was recognised
+    ("clone_flagged").
     """
     noise = pl.col("party") == NOISE
     clone = pl.col("party") == CLONE
@@ -126,7 +150,12 @@ def summarise_noise_and_clones(axioms: pl.DataFrame) -> pl.DataFrame:
 
 
 def noise_and_clones_table(results: pl.DataFrame) -> DisplayTable:
-    """Format the rows from ``summarise_noise_and_clones`` for the report."""
+    """Format, for a report, a table of what a party of noise and a cloned party are paid.
+
+    ``results`` comes from ``summarise_noise_and_clones``, and has a row for each dataset. The table
+    shows how often noise seems to help, its mean share, a party's share without and with its clone,
+    and how often each was recognised.
+    """
     header: list[Row] = [
         ["", Cell("noise party", span=3), Cell("last party's share", span=2), ""],
         [
