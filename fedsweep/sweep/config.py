@@ -56,7 +56,10 @@ _Dotted = BeforeValidator(_flatten_keys)
 
 
 def _bare_word_is(key: str) -> Any:
-    """Return a validator that reads a bare word as a section with only this ``key``."""
+    """Return a Pydantic validator that turns a plain string into ``{key: the string}``.
+
+    It lets a config give one word in place of a whole section. Other values pass unchanged.
+    """
     return BeforeValidator(lambda given: {key: given} if isinstance(given, str) else given)
 
 
@@ -203,7 +206,11 @@ class ValuationConfig(Section):
     @field_validator("measures")
     @classmethod
     def _check_measures(cls, given: list[str] | None) -> list[str] | None:
-        """Return the measures' names, sorted and without repeats, or refuse an unknown one."""
+        """Return the names of a config's extra contribution measures, sorted and without repeats.
+
+        Each must be "cosine", in any letter case, or a user's "module:function", and any other
+        raises an error. The result is None if there are none.
+        """
         names = [name if ":" in name else name.lower() for name in given or ()]
         unrecognised = [name for name in names if ":" not in name and name != "cosine"]
         if unrecognised:
@@ -212,7 +219,11 @@ class ValuationConfig(Section):
 
     @model_validator(mode="after")
     def _check_measures_have_rounds(self) -> Self:
-        """Refuse measures if the sweep only retrains, since no run then has rounds to measure."""
+        """Refuse per-round contribution measures, such as cosine, if the only rule is "retrain".
+
+        That rule trains a separate model for each coalition, so it has no single federation whose
+        rounds could be measured.
+        """
         if self.measures and self.rule == ["retrain"]:
             raise InputError("measures score the rounds of one federation; add the rule own")
         return self
@@ -282,7 +293,10 @@ class HorizontalConfig(SweepConfig):
         return training.over(_DEFAULT_TRAINING)
 
     def training_for(self, strategy: StrategyConfig) -> TrainingConfig:
-        """Return a strategy's training section, completed by the sweep's."""
+        """Return the settings by which clients train under one aggregation strategy.
+
+        They are the config's ``training`` section, overridden by any keys in the strategy's own.
+        """
         return strategy.training.over(self.training) if strategy.training else self.training
 
     @property

@@ -51,7 +51,11 @@ class DatasetConfig(ClientsConfig):
         return bool(self.path or self.loader)
 
     def _check_source(self) -> None:
-        """Refuse keys that do not apply to the place that the examples come from."""
+        """Raise an error for a dataset's config keys that do not suit the source of its examples.
+
+        For example, ``path`` and ``label`` describe files, so they are refused if a user's
+        ``loader`` function supplies the data.
+        """
         if self.loader:
             for key in ("path", "test", "label", "ignore", "table", "image_size", "within"):
                 if getattr(self, key):
@@ -73,7 +77,10 @@ class DatasetConfig(ClientsConfig):
         return self
 
     def rounds_at(self, local_epochs: int) -> int:
-        """Return the number of rounds, which follows from ``local_epochs`` if epochs are given."""
+        """Return how many rounds to train, if clients train ``local_epochs`` in each.
+
+        That is the config's ``rounds`` if set, and otherwise ``total_epochs // local_epochs``.
+        """
         return self.rounds or (self.total_epochs or 0) // local_epochs
 
 

@@ -107,7 +107,11 @@ def backend_note(spec: RunSpec, backend: Backend) -> str:
 
 
 def made_by(backend: Backend) -> str:
-    """Return the provenance text that is stored with runs computed on this back end."""
+    """Return JSON text on the hardware and software that computed a run, to store with it.
+
+    ``backend`` is the implementation that trained and scored the models. The text names it, its
+    device, the machine's architecture and the software's versions.
+    """
     return provenance(backend.hardware.name, backend.name, backend.verdict)
 
 
@@ -177,7 +181,10 @@ class FederationExecutor(Executor):
         return self.engine.advance(states)
 
     def remaining(self, state: State) -> int:
-        """Return the most steps that a run has left, which is 0 once it has finished."""
+        """Return the most calls of ``advance`` that a run still needs, or 0 if it has finished.
+
+        ``state`` is the run's progress so far. Each call trains one round.
+        """
         return 0 if state.finished else state.spec.steps - state.steps_done
 
     def stacks_trials(self) -> bool:
@@ -197,7 +204,11 @@ class FederationExecutor(Executor):
         return bool(_CARD_ERROR.search(str(error)))
 
     def results(self, states: list[State]) -> pl.DataFrame:
-        """Return the stored results of finished runs, as a frame with a row for each."""
+        """Return a table to store, with a row for each of the finished runs in ``states``.
+
+        A row holds the run's id and settings, its clients' names and sizes, the scores of its
+        coalitions, whether it diverged, and the time that it took.
+        """
         metrics = DEFAULT_METRICS
         scoring = self.specs[0].scoring
         if scoring:
@@ -209,7 +220,12 @@ class FederationExecutor(Executor):
         return to_frame([self._row(state, metrics) for state in states])
 
     def _row(self, state: State, metrics: dict[str, StoredMetric]) -> dict[str, Any]:
-        """Return one finished run's row of the stored results."""
+        """Return one finished run's results as a dict, to be a row of the stored table.
+
+        It holds the run's id and settings, its clients' names and sizes, the scores of its
+        coalitions, whether it diverged, and the time that it took. ``metrics`` gives, for each
+        metric's name, whether lower is better and the score of guessing.
+        """
         spec = state.spec
         dataset = self.engine.data.dataset
         extras: dict[str, Any] = {"seconds": state.seconds}

@@ -17,7 +17,11 @@ _HIDDEN_AXES = ("planted", "copy_of", "origin")
 
 
 def entries(frame: pl.DataFrame) -> Iterator[MlflowRun]:
-    """Yield an MLflow run for each row of stored results."""
+    """Yield what to log to MLflow for each federated training run in ``frame``.
+
+    ``frame`` has a row of stored results for each run. The run's settings become parameters, and
+    its scores by round, its clients' final shares and its seconds become metrics.
+    """
     conventions = Conventions(paid_metric(frame))
     shown = [axis.name for axis in AXES if axis.name not in _HIDDEN_AXES]
     shown += grid_columns(frame)
@@ -47,7 +51,11 @@ def _params(row: dict[str, Any], axes: list[str]) -> dict[str, str]:
 
 
 def _tags(row: dict[str, Any], run: StoredRun) -> dict[str, str]:
-    """Return a stored run's MLflow tags."""
+    """Return the MLflow tags of a run, from its ``row`` in the table of results.
+
+    They are "status", "dataset", "strategy", "clients" (the names in ``run``, as JSON) and
+    "provenance" (what computed it). A run recorded from a real federation also has "ended".
+    """
     tags = {
         "status": row["status"],
         "dataset": row["dataset"],

@@ -80,7 +80,10 @@ class ModelFiles:
         return sorted(hashes)
 
     def _keep(self, file: Path) -> bytes:
-        """Read a file into ``contents`` once and return its bytes, unless that passes the limit."""
+        """Return a file's bytes, and cache them in ``contents`` to be sent to the Ray workers.
+
+        An ``InputError`` is raised if the cached files would together exceed ``MAX_BYTES``.
+        """
         if file not in self.contents:
             if sum(map(len, self.contents.values())) + file.stat().st_size > MAX_BYTES:
                 raise InputError(
@@ -145,7 +148,10 @@ class ModelFiles:
         return opened, loaded
 
     def start_of(self, model: str) -> Path:
-        """Return the driver's folder at which a model's relative paths start."""
+        """Return the folder against which the relative paths in a user's model are resolved.
+
+        ``model`` is its name in the config. The folder is on the machine that started the sweep.
+        """
         return self.starts.get(model, self.folder)
 
     def install(self, model: str) -> None:

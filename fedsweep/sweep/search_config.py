@@ -34,7 +34,7 @@ class Domain(Section):
 
     @property
     def extremes(self) -> list[Any]:
-        """The two ends of the range, or all of the choices."""
+        """The two ends of a hyperparameter's search range, or all values if it lists choices."""
         return list(self.loguniform or self.uniform or self.choice or ())
 
 

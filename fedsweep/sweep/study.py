@@ -245,11 +245,18 @@ class HorizontalStudy(Study):
         return self.folder / Path(self.config.modules or "").expanduser()
 
     def grid(self) -> list[Run]:
-        """Return every run without its id, reading data only where a column names the clients."""
+        """Return the sweep's planned runs, one for each combination of settings, without ids.
+
+        An id is a hash that needs the user's data and code. Here a dataset is read only if one of
+        its columns names the clients.
+        """
         return self._all_runs(read=False)
 
     def identified(self) -> list[Run]:
-        """Return every run with its id, which takes reading the user's data and code."""
+        """Return the sweep's planned runs, one for each combination of settings, with their ids.
+
+        An id is a hash of a run's settings, data and code, so this reads the user's files.
+        """
         return self._all_runs(read=True)
 
     def _all_runs(self, read: bool) -> list[Run]:
@@ -480,7 +487,11 @@ class HorizontalStudy(Study):
         return spec.train_size or builtin.train_size, spec.test_size or builtin.test_size
 
     def cautions(self, runs: list[Run]) -> list[str]:
-        """Return warnings about what these runs' results will not be able to show."""
+        """Return warnings for the user about planned runs that cannot compare strategies well.
+
+        They say that two strategies are equivalent, or that runs are repeated too seldom to tell a
+        strategy's effect from chance.
+        """
         return cautions(runs)
 
     def check(self, runs: list[Run]) -> None:
@@ -538,7 +549,11 @@ class HorizontalStudy(Study):
                     check_strategy(entry.strategy(), fewest)
 
     def datasets(self) -> dict[str, dict[str, Any]]:
-        """Return each dataset's sizes, shape and kind of labels, for ``check`` to show."""
+        """Return a description of each dataset by its name, for ``fedsweep check`` to show.
+
+        Each is a dict of the numbers of "train" and "test" rows, the "shape" of one example, and
+        the number of "classes". For regression, ``"labels": "amounts"`` replaces the last.
+        """
         descriptions = {}
         for name in self.config.datasets:
             dataset = self._source((name, 0)).dataset
@@ -633,7 +648,11 @@ class HorizontalStudy(Study):
         return list(dict.fromkeys(path for path in paths if path))
 
     def code_files(self) -> dict[Path, Path]:
-        """Return the user's modules and loaders, by the path where the config expects each."""
+        """Return the user's Python modules and packages that the sweep needs, loaders included.
+
+        A loader is a function that returns a dataset. Each key is the path where the config expects
+        the code, in ``module_folder``, and its value is the path where the code now lies.
+        """
         shipped = set(self.modules())
         for point in self.points:
             for dataset in point.config.datasets.values():
@@ -667,7 +686,11 @@ class HorizontalStudy(Study):
         return FederationExecutor
 
     def executor_options(self) -> dict[str, Any]:
-        """Return the executor's further keyword arguments: the back end and the models' files."""
+        """Return extra keyword arguments for the class that trains the runs on a worker.
+
+        "backend" is the config's choice of the implementation that trains the models, and "files"
+        holds the files that the user's models read.
+        """
         return {"backend": self.config.resources.backend, "files": self.files}
 
 

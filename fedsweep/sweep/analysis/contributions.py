@@ -51,8 +51,11 @@ class Contributions:
     def _runs_with_halting_rounds(self) -> pl.DataFrame:
         """Return the table of finished runs, with columns for the last round whose values count.
 
-        The added columns give the round that is best for the run, the round fitted to its strategy
-        with and without its seed, and the round that a payout would use.
+        ``optimal_round`` is the round at which a run's shares lie nearest the clients' fractions of
+        the examples, and ``optimal_fraction`` is that round over the number of rounds.
+        ``halting_round`` comes from its mean over the strategy's runs, unless the user fixed one,
+        and ``held_out_round`` from its mean over the other seeds. ``paid_round`` is the last round
+        that a payout counts.
         """
         can_be_fitted = PARTITIONED & (pl.col("valuation") != "retrain")
         optimal_rounds = [
@@ -82,7 +85,11 @@ class Contributions:
 
     @cached_property
     def distinct_runs(self) -> pl.DataFrame:
-        """The runs whose strategy is not equivalent to an earlier one, so that each counts once."""
+        """The table of finished runs, without those whose strategy duplicates another.
+
+        Two strategies are duplicates if they train and aggregate alike. Only the one that the
+        config lists first is kept, so that averages over strategies count it once.
+        """
         return self.runs.filter(pl.col("twin_of").is_null())
 
     def _optimal_round(self, index: int) -> int:
@@ -170,17 +177,20 @@ class Contributions:
 
     @cached_property
     def paid(self) -> np.ndarray:
-        """Each run's shares, as ``fedsweep payout`` would give them for that run alone."""
+        """The clients' fractions of the budget in each run (runs × most clients).
+
+        Each row is what the command ``fedsweep payout`` would give for that run alone, so a
+        negative value counts as zero. Rows of smaller federations are padded with zeros.
+        """
         return self.shares_from_totals(self.paid_totals, "clip")
 
     @cached_property
     def retrained(self) -> np.ndarray:
-        """For each run, the Shapley shares that retraining gave the same clients, or NaN.
+        """Each client's Shapley share when a separate model is trained for each coalition.
 
-        They solve the mean retrained game under the run's strategy, or failing that under any.
-
-        The shape is runs × most clients. Retraining trains a separate model for each coalition, and
-        the game is those models' scores.
+        The array has a row for each run (runs × most clients), which is NaN if that run's clients
+        were never retrained. The coalitions' scores are averaged over the retrained runs with the
+        same clients and strategy or, failing those, with any strategy.
         """
         shares = np.full_like(self.sample.size_shares, np.nan)
         if "retrain" not in self.runs["valuation"]:
@@ -217,9 +227,11 @@ class Contributions:
 
     @cached_property
     def truth(self) -> np.ndarray:
-        """Each run's ground-truth shares, by retraining or else by size, or NaN if unknown.
+        """The ground-truth shares that each run is judged against (runs × most clients).
 
-        Size is the truth only for uncorrupted clients whose data was partitioned at random.
+        If the sweep retrained a model for each coalition, they are the Shapley shares of those
+        models' scores. Otherwise they are the clients' fractions of the examples, but only for
+        uncorrupted clients whose data was partitioned at random. Other rows are NaN.
         """
         if self.truth_is_retraining:
             return self.retrained
@@ -228,7 +240,11 @@ class Contributions:
 
     @cached_property
     def nearly_cancels(self) -> np.ndarray:
-        """Whether each run's values sum to so little that its unclipped shares are unstable."""
+        """A boolean for each run: whether its clients' positive and negative values cancel.
+
+        Shares are values divided by their sum, so they are unstable when that sum is near zero. A
+        run is marked if its shares' absolute values add up to more than 5.
+        """
         return np.abs(self.shares).sum(axis=1) > _CANCELLING
 
     def cancellation_warning(self) -> str | None:
@@ -247,7 +263,13 @@ class Contributions:
         )
 
     def by_client(self) -> pl.DataFrame:
-        """Return a row for each run and client, with the run's settings and the client's shares."""
+        """Return a table with a row for each client of each run, beside the run's settings.
+
+        The added columns are ``client``, ``name``, ``total`` (its weighted sum of values over the
+        rounds), ``share`` (of the budget), ``size_share`` (of the examples) and ``retrained_share``
+        (by retraining each coalition, or null). ``equal_fallback`` marks runs with no positive
+        total, and ``nearly_cancels`` those whose totals sum to nearly zero.
+        """
         is_client = np.arange(self.shares.shape[1]) < self.runs[["clients"]].to_numpy()
         index, client = np.nonzero(is_client)
         names = [name for run in self.sample.stored for name in run.names]

@@ -43,14 +43,15 @@ def singled_out(runs: pl.DataFrame, paid: np.ndarray, sizes: np.ndarray) -> pl.S
 
 
 def corrupted_clients(contributions: Contributions) -> pl.DataFrame:
-    """Return the corrupted client's mean share, and how often payouts single it out.
+    """Return a table of how a deliberately corrupted client, such as a noisy one, is paid.
 
-    There is a row for each dataset with its scenario, α and strategy. ``clean_share`` is the same
-    client's share without corruption, if that was run too.
+    There is a row for each dataset, kind of corruption, Dirichlet α and strategy. It has the
+    client's mean ``share`` of the budget, its ``size_share`` of the examples, and its
+    ``clean_share`` without corruption, if that was run too.
 
-    A scenario corrupts one client on purpose, as by adding label noise or making it a copy of
-    another. A payout singles it out by paying it the least for its size or, for a copy, by paying
-    it and its original more alike than any other two clients.
+    ``singled_out`` is the fraction of runs that pay it the least for its size or, for a copy, pay
+    it and its original more alike than any other two clients. ``exposed`` says that this fraction
+    is at least 80%.
     """
     paid = contributions.paid
     sizes = contributions.sample.size_shares

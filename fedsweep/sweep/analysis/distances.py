@@ -52,15 +52,16 @@ def _equal_shares(contributions: Contributions) -> np.ndarray:
 
 
 def distances(contributions: Contributions) -> pl.DataFrame:
-    """Return each setting's and strategy's mean distances to the size shares, and final score.
+    """Return a table of how far the clients' shares lie from their fractions of the examples.
 
-    Distances are not multiplied by 100. ``MEASURE_sd`` is the standard deviation between seeds.
-    Where size is the ground truth, ``MEASURE_beats_equal`` says that the 95% interval of the gain
-    over an equal payout lies above zero, and ``MEASURE_best`` that a strategy's interval lies below
-    that of every other strategy in the same setting.
+    There is a row for each strategy in each combination of settings. It has the number of ``runs``,
+    the final score, and the mean ``squared_euclidean`` and ``chebyshev`` distances, not multiplied
+    by 100. Each mean has its 95% interval in columns that end in ``_low`` and ``_high``.
 
-    A size share is a client's fraction of all the training examples. ``MEASURE`` stands for
-    ``squared_euclidean`` or ``chebyshev``.
+    Each distance has three more columns. ``_sd`` is the standard deviation between seeds. Where
+    size is the ground truth, ``_beats_equal`` says that the 95% interval of the gain over equal
+    shares lies above zero, and ``_best`` that the strategy's interval lies below that of every
+    other strategy in the same setting.
     """
     sample = contributions.sample
     by = [*sample.axes.table_row, "clients", "rounds", "halting_round", "size_is_truth"]
@@ -114,14 +115,14 @@ def _significance_marks(name: str) -> list[pl.Expr]:
 
 
 def equal_payout(contributions: Contributions) -> pl.DataFrame:
-    """Return an equal payout's mean distances to the size shares, per dataset, variant and α.
+    """Return a table of how far equal shares lie from the clients' fractions of the examples.
 
-    The distances are those on the sweep's seeds. ``expected`` is the mean squared distance over all
-    possible seeds, by the paper's Lemma 1.
-
-    A size share is a client's fraction of all the training examples. A variant is an unusual
-    setting, such as label skew or a corrupted client. α is the Dirichlet concentration by which the
-    data is partitioned.
+    There is a row for each ``panel`` (a dataset with any unusual settings) and ``alpha`` (the
+    Dirichlet concentration of the partition). ``squared_euclidean`` and ``chebyshev`` are the mean
+    distances over the seeds, each with a 95% interval (``_low``, ``_high``) and a standard
+    deviation (``_sd``). ``expected`` is the theoretical mean of the squared distance, (n − 1) /
+    (n²α + n) for n clients, or null where that formula does not apply. The formula is Lemma 1 of
+    arXiv 2405.08044.
     """
     runs = run_distances(contributions, _equal_shares(contributions))
     trials = runs.unique("trial", maintain_order=True)
@@ -138,11 +139,12 @@ def equal_payout(contributions: Contributions) -> pl.DataFrame:
 
 
 def optimal_rounds(contributions: Contributions) -> pl.DataFrame:
-    """Return each run's optimal halting round, beside the halting round of its strategy.
+    """Return a table of each run's best round at which to stop counting clients' values.
 
-    A run's optimal halting round is the round at which to stop counting values so that the clients'
-    shares lie nearest their fractions of the training examples. A strategy's comes from the mean
-    over its runs.
+    A row has a ``run_id``, the run's settings and its number of ``rounds``. ``optimal_round`` is
+    the round at which to stop so that the clients' shares lie nearest their fractions of the
+    examples, and ``optimal_fraction`` is that round divided by ``rounds``. ``halting_round`` is the
+    round that the report uses for the run's strategy, by default from the mean over its runs.
     """
     rounds = ("rounds", "optimal_round", "optimal_fraction", "halting_round")
     runs = contributions.runs.drop_nulls("optimal_round")
@@ -150,14 +152,12 @@ def optimal_rounds(contributions: Contributions) -> pl.DataFrame:
 
 
 def held_out_distances(contributions: Contributions) -> pl.DataFrame:
-    """Return each strategy's mean optimal halting fraction, and two mean squared distances.
+    """Return a table of each strategy's best round at which to stop counting clients' values.
 
-    ``in_sample`` uses the halting round that was fitted to all runs. ``held_out`` uses, for each
-    run, the round that was fitted to the other seeds.
-
-    A run's optimal halting round is the round at which to stop counting values so that the clients'
-    shares lie nearest their fractions of the training examples. The fraction is that round over the
-    run's number of rounds, and the distances are between those two kinds of share.
+    A run's best round is the one at which to stop counting values so that the clients' shares lie
+    nearest their fractions of the examples. ``optimal_fraction`` is its mean, as a fraction of the
+    run's rounds. ``in_sample`` is the mean squared distance between those two kinds of share when
+    the round is fitted to all runs, and ``held_out`` when it is fitted to the other seeds only.
     """
     in_sample = run_distances(contributions, contributions.shares)
     shares = contributions.shares_from_totals(contributions.totals_at("held_out_round"))
@@ -172,11 +172,12 @@ def held_out_distances(contributions: Contributions) -> pl.DataFrame:
 
 
 def published() -> pl.DataFrame:
-    """Return the distances in the paper's Tables II and III, not multiplied by 100.
+    """Return the results that arXiv 2405.08044 reports in its Tables II and III.
 
-    The paper is arXiv 2405.08044. The distances are between the clients' shares and their fractions
-    of the examples. There is a row for each dataset, Dirichlet α, number of local epochs and
-    strategy.
+    There is a row for each ``dataset``, ``alpha`` (the Dirichlet concentration), ``local_epochs``
+    and ``algorithm`` (the strategy). ``published_squared_euclidean`` and ``published_chebyshev``
+    are the distances between the clients' shares and their fractions of the examples, not
+    multiplied by 100.
     """
     wide = pl.read_csv(Path(__file__).with_name("published.csv"), comment_prefix="#")
     dataset_and_alpha = pl.col("variable").str.split("/")
@@ -195,11 +196,13 @@ def published() -> pl.DataFrame:
 
 
 def beside_published(table: pl.DataFrame) -> pl.DataFrame:
-    """Join a table of measured distances with the published ones, keeping the rows in both.
+    """Return the rows of ``table`` that arXiv 2405.08044 also reports, with its figures added.
 
-    The distances are between the clients' shares and their fractions of the examples. The paper is
-    arXiv 2405.08044. It does not say how its coalitions' models were built, so runs that build them
-    by plain averaging ("neutral") are compared too.
+    ``table`` has measured distances between the clients' shares and their fractions of the
+    examples. Rows match by dataset, number of clients, Dirichlet α, local epochs and strategy, and
+    gain the columns ``published_squared_euclidean`` and ``published_chebyshev``. That paper does
+    not say how its coalitions' models were built, so runs that build them by plain averaging
+    ("neutral") are compared too.
     """
     clients = {dataset: setup[0] for dataset, setup in PAPER_SETUP.items()}
     comparable = table.filter(

@@ -16,15 +16,16 @@ from fedsweep.sweep.analysis.stability import paired_shares, strategy_pairs
 
 
 def effects(contributions: Contributions) -> pl.DataFrame:
-    """Return a test of each pair of strategies, for the whole sweep and at each setting's values.
+    """Return a table of tests of whether two strategies pay the same clients differently.
 
-    Each row has a ``verdict``, and a p-value ``p`` that is corrected for the other pairs at the
-    same setting. ``own_round`` is the mean budget moved with each strategy at its own halting
-    round, and ``same_round`` with both at a payout's.
+    Each row names ``strategy`` and ``strategy_b``, with a corrected p-value ``p`` and a
+    ``verdict``: "differ", "not shown", "identical", "too few runs" or "not tested". ``same_round``
+    is the mean fraction of the budget that changes hands between the two. ``own_round`` is the
+    same, with each strategy counted only up to the last round fitted to it.
 
-    The test is of whether the two pay the same clients differently. The budget moved is the
-    fraction of the money that must change hands to turn one payout into another. A halting round is
-    the last round whose values count towards the shares.
+    The rows are given for the whole sweep, and again for each value of each varied setting, which
+    the columns ``axis`` and ``value`` name. The p-values are corrected for the other pairs at the
+    same setting.
     """
     pairs = strategy_pairs(contributions.distinct_runs)
     pairs = pairs.sort("order", "order_b", maintain_order=True)

@@ -68,9 +68,11 @@ _PER_RUN_SCHEMAS = {
 def export(
     record: Record, scan: Scan, table: str, options: Mapping[str, Any]
 ) -> Iterator[pl.DataFrame]:
-    """Yield the rows of the table named ``table``, in one or more pieces.
+    """Yield the rows of one of a sweep's tables of results, in one or more frames.
 
-    The tables that are made one run at a time include a diverged run's finite rounds.
+    ``table`` is one of ``TABLES``. "runs" has each run's settings, status and final scores.
+    "clients", "utilities", "shapley" and "measures" come one run at a time, and include a diverged
+    run's finite rounds. The others, such as "shares" and "methods", summarise all finished runs.
 
     ``record`` is the sweep's folder of stored results, and ``scan`` lists its planned runs with the
     status of each. ``options`` may select runs with ``where``, and say how scores become shares.
@@ -93,7 +95,14 @@ def export(
 
 
 def _table_across_runs(contributions: Contributions, table: str) -> pl.DataFrame:
-    """Return, by its name, one of the exported tables that need all of a sweep's runs at once."""
+    """Return one of the exported tables that need all of a sweep's runs at once.
+
+    ``contributions`` holds the clients' shares in every run. ``table`` is "contributions" (shares
+    per run), "shares" (pooled over runs), "distances" (from the clients' fractions of the
+    examples), "noise" (differences between repeats), "optimal_rounds" (where to stop counting
+    values), "discrepancies" (differences between strategies) or "methods" (valuation methods
+    compared).
+    """
     makers: dict[str, Callable[[], pl.DataFrame]] = {
         "contributions": lambda: contribution_table(contributions),
         "shares": lambda: client_shares(contributions).drop("panel", "client_set", "origin"),
@@ -177,7 +186,11 @@ def _client_rows(run: StoredRun) -> pl.DataFrame:
 
 
 def _utility_rows(run: StoredRun) -> pl.DataFrame:
-    """Return a row of scores for each round of a run and each coalition that was scored in it."""
+    """Return a table of the test scores of each coalition's model in each round of a run.
+
+    The columns are ``run_id``, ``round``, ``coalition`` (a bit mask of its clients) and one for
+    each metric. A coalition that was sampled twice in a round is listed once.
+    """
     table = games_table(run.games, run_id=run.run_id)
     if any(game.method != "exact" for game in run.games):
         # An estimator may draw a coalition twice.
@@ -186,7 +199,11 @@ def _utility_rows(run: StoredRun) -> pl.DataFrame:
 
 
 def _measure_rows(run: StoredRun) -> pl.DataFrame:
-    """Return what each of a run's custom contribution measures gave each client in each round."""
+    """Return a table of the scores that a run's further contribution measures gave.
+
+    A measure, such as cosine similarity, scores each client in each round. The columns are
+    ``run_id``, ``measure``, ``round`` (from 1), ``client``, ``value`` and the client's ``name``.
+    """
     rows = []
     for name, scores in run.measures.items():
         for (round_index, client), value in np.ndenumerate(scores):
@@ -213,7 +230,14 @@ def _value_rows(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
 
 
 def contribution_table(contributions: Contributions) -> pl.DataFrame:
-    """Return the exported table of each client's share and total value in each run."""
+    """Return the table for export that has a row for each client in each finished run.
+
+    Its columns are ``run_id``, ``client``, ``name``, ``total`` (the client's weighted sum of values
+    up to ``halting_round``), ``share`` (its fraction of the budget), ``size_share`` (of the
+    examples), ``retrained_share`` (by retraining each coalition) and ``optimal_round`` (where the
+    first two shares are nearest). ``equal_fallback`` marks runs with no positive total, and
+    ``nearly_cancels`` those whose totals sum to nearly zero.
+    """
     return contributions.by_client().select(
         "run_id",
         "client",
@@ -230,6 +254,12 @@ def contribution_table(contributions: Contributions) -> pl.DataFrame:
 
 
 def distance_table(table: pl.DataFrame) -> pl.DataFrame:
-    """Return a table of distances for export: the main columns first, and no internal ones."""
+    """Return a table of distances with its main columns first, and no internal ones.
+
+    ``table`` has each strategy's mean distances between the clients' shares and their fractions of
+    the examples. The result starts with ``dataset``, ``alpha``, ``local_epochs``, ``strategy``,
+    ``runs``, ``squared_euclidean`` and ``chebyshev``, and lacks ``panel``, ``variant`` and
+    ``algorithm``.
+    """
     first = ("dataset", "alpha", "local_epochs", "strategy", "runs", *MEASURES)
     return table.select(*first, pl.exclude(*first, "panel", "variant", "algorithm"))

@@ -102,7 +102,12 @@ def _upper_bound(frame: pl.DataFrame, value: str) -> pl.Expr:
 
 
 def _interval_rule(frame: pl.DataFrame, value: str) -> _IntervalRule:
-    """Return the kind of interval that suits a column: Wilson's if boolean, and else Student's."""
+    """Return the function that computes a 95% interval for the mean of column ``value``.
+
+    It gives Wilson's interval for a boolean column, and otherwise Student's, widened for skew. It
+    takes the mean, Student's half width, each seed's residual and the mean number of rows in a
+    seed, and returns (low, high).
+    """
     if frame[value].dtype == pl.Boolean:
         return _wilson_interval
     known = frame[value].drop_nulls().cast(pl.Float64).to_numpy()

@@ -100,7 +100,11 @@ class Measures:
 
     @cached_property
     def first_set(self) -> pl.DataFrame:
-        """The runs that a payout for the sweep's first set of clients would pool."""
+        """A table with a row for each run on the sweep's first set of clients.
+
+        These are the runs whose results one payout would combine. If some real clients were valued
+        by retraining a model for each coalition, the first such set is taken.
+        """
         # A payout pays real clients by retraining, where they were retrained.
         retrained = self.runs.filter(~PARTITIONED, valuation="retrain")
         candidates = retrained if len(retrained) else self.runs
@@ -108,30 +112,55 @@ class Measures:
 
     @cached_property
     def first_shares(self) -> pl.DataFrame:
-        """Each client's share and its ranges, for the sweep's first set of clients.
+        """A table with a row for each client of the sweep's first federation.
 
-        There is a row for each client. The ranges are the 95% interval over repeated runs, and the
-        least and the most that one strategy would pay.
+        A row has a client's ``name``, its ``size`` in examples and its ``share`` of the budget.
+        ``share_low`` and ``share_high`` are the 95% interval over repeated runs, and
+        ``strategy_low`` and ``strategy_high`` are the least and the most that one strategy would
+        pay. ``size_share`` is its fraction of the examples, and ``retrained_share`` its share by
+        retraining each coalition, if that was run.
         """
         return client_shares(self.contributions, self.first_set)
 
     @cached_property
     def shares(self) -> pl.DataFrame:
-        """Each client's share and its ranges, for every set of clients in the sweep.
+        """A table with a row for each client of every federation in the sweep.
 
-        There is a row for each client of each set. The ranges are the 95% interval over repeated
-        runs, and the least and the most that one strategy would pay.
+        A row has a client's ``name``, its ``size`` in examples and its ``share`` of the budget.
+        ``share_low`` and ``share_high`` are the 95% interval over repeated runs, and
+        ``strategy_low`` and ``strategy_high`` are the least and the most that one strategy would
+        pay. ``size_share`` is its fraction of the examples, and ``retrained_share`` its share by
+        retraining each coalition, if that was run.
         """
         return client_shares(self.contributions)
 
     @cached_property
     def methods_by_condition(self) -> pl.DataFrame:
-        """The error, stability and cost of each valuation method, overall and by setting."""
+        """A table that compares the ways of valuing clients, at each varied setting.
+
+        A row is one ``method``, such as "shapley", "size" or "equal". ``distance`` is the fraction
+        of the budget that it misplaces against the ground truth, and ``rank_correlation`` compares
+        its order of the clients with the true one. ``by_strategy`` and ``by_luck`` are the
+        fractions that change hands under another strategy and in a repeated run. ``planted_found``
+        is how often a corrupted client stands out. The costs of one run are ``federations``
+        trained, ``models_scored`` and ``seconds``.
+
+        The rows are given for the whole sweep, and again for each value of each varied setting,
+        which the columns ``axis`` and ``value`` name.
+        """
         return methods(self.contributions)
 
     @property
     def methods(self) -> pl.DataFrame:
-        """The error, stability and cost of each valuation method, over the whole sweep."""
+        """A table that compares the ways of valuing clients, over the whole sweep.
+
+        A row is one ``method``, such as "shapley", "size" or "equal". ``distance`` is the fraction
+        of the budget that it misplaces against the ground truth, and ``rank_correlation`` compares
+        its order of the clients with the true one. ``by_strategy`` and ``by_luck`` are the
+        fractions that change hands under another strategy and in a repeated run. ``planted_found``
+        is how often a corrupted client stands out. The costs of one run are ``federations``
+        trained, ``models_scored`` and ``seconds``.
+        """
         return overall(self.methods_by_condition)
 
     @cached_property
@@ -165,53 +194,69 @@ class Measures:
 
     @cached_property
     def distances(self) -> pl.DataFrame:
-        """Each strategy's mean distances to the size shares in each setting (Tables II and III).
+        """A table of how far the clients' shares lie from their fractions of the examples.
 
-        A size share is a client's fraction of all the training examples. The tables are those of
-        arXiv 2405.08044.
+        There is a row for each strategy in each combination of settings. It has the mean
+        ``squared_euclidean`` and ``chebyshev`` distances and the final score, with 95% intervals.
+        These are Tables II and III of arXiv 2405.08044.
         """
         return distances.distances(self.contributions)
 
     @cached_property
     def equal_payout(self) -> pl.DataFrame:
-        """An equal payout's mean distances to the size shares, per dataset, variant and α.
+        """A table of how far equal shares lie from the clients' fractions of the examples.
 
-        A size share is a client's fraction of all the training examples. A variant is an unusual
-        setting, such as label skew or a corrupted client. α is the Dirichlet concentration by which
-        the data is partitioned.
+        There is a row for each ``panel`` (a dataset with any unusual settings) and ``alpha`` (the
+        Dirichlet concentration of the partition). ``squared_euclidean`` and ``chebyshev`` are the
+        mean distances over the seeds, each with a 95% interval (``_low``, ``_high``) and a standard
+        deviation (``_sd``). ``expected`` is the theoretical mean of the squared distance, (n − 1) /
+        (n²α + n) for n clients, or null where that formula does not apply.
         """
         return distances.equal_payout(self.contributions)
 
     @cached_property
     def halting(self) -> pl.DataFrame:
-        """Each strategy's mean optimal halting round, and its distances in and out of sample.
+        """A table of each strategy's best round at which to stop counting clients' values.
 
-        A run's optimal halting round is the round at which to stop counting values so that the
-        clients' shares lie nearest their fractions of the training examples. The distances are the
-        squared ones that remain, with the round fitted to all seeds and to the other seeds only.
+        A run's best round is the one at which to stop counting values so that the clients' shares
+        lie nearest their fractions of the examples. ``optimal_fraction`` is its mean, as a fraction
+        of the run's rounds. ``in_sample`` is the mean squared distance between those two kinds of
+        share when the round is fitted to all runs, and ``held_out`` when it is fitted to the other
+        seeds only.
         """
         return distances.held_out_distances(self.contributions)
 
     @cached_property
     def optimal_rounds(self) -> pl.DataFrame:
-        """Each run's optimal halting round, beside the halting round of its strategy.
+        """A table of each run's best round at which to stop counting clients' values.
 
-        A run's optimal halting round is the round at which to stop counting values so that the
-        clients' shares lie nearest their fractions of the training examples. A strategy's comes
-        from the mean over its runs.
+        A row has a ``run_id``, the run's settings and its number of ``rounds``. ``optimal_round``
+        is the round at which to stop so that the clients' shares lie nearest their fractions of the
+        examples, and ``optimal_fraction`` is that round divided by ``rounds``. ``halting_round`` is
+        the round that the report uses for the run's strategy, by default from the mean over its
+        runs.
         """
         return distances.optimal_rounds(self.contributions)
 
     @cached_property
     def discrepancies(self) -> pl.DataFrame:
-        """Each client's share under one strategy less its share under another, for all pairs."""
+        """A table of how each client's share differs between each two strategies.
+
+        A row is one client in two runs that differ only in ``strategy`` and ``strategy_b``. It has
+        the runs' settings, the client's ``name``, its ``share`` and ``share_b`` of the budget, and
+        ``discrepancy``, the first less the second. ``twin`` marks the pairs in which either
+        strategy is equivalent to an earlier one.
+        """
         return stability.discrepancies(self.contributions)
 
     @cached_property
     def moves(self) -> pl.DataFrame:
-        """How far payouts move between each two runs that differ only in strategy, or by noise.
+        """A table with a row for each two runs that differ only in strategy, or by chance.
 
-        The column ``change`` says which of the two it is.
+        ``change`` is "another strategy" for the former, and ``noise_label`` for the latter.
+        ``budget_moved`` is the fraction of the money that changes hands between their payouts, and
+        ``pairs_swapped`` the fraction of pairs of clients that swap places. ``ranking_changed`` and
+        ``top_changed`` say whether the clients' order, or the best-paid one, changes.
         """
         runs = self.contributions.distinct_runs
         repeats = stability.repeat_pairs(runs).with_columns(strategy_b=pl.lit(None, pl.String))
@@ -229,28 +274,40 @@ class Measures:
 
     @cached_property
     def moves_by_condition(self) -> pl.DataFrame:
-        """How far another strategy and noise move payouts on average, overall and by setting.
+        """A table of how much payouts differ between two runs, at each varied setting.
 
-        The budget moved is the fraction of the money that must change hands to turn one payout into
-        another. Noise is the variation between repeated runs with the same clients and strategy.
+        The means are of ``budget_moved`` (the fraction of the money that changes hands between two
+        runs), ``ranking_changed`` and ``top_changed`` (whether the order of the clients, or the
+        best-paid one, changes) and ``pairs_swapped`` (the fraction of pairs of clients that swap
+        places). The column ``change`` is "another strategy", or else labels repeats of a run that
+        differ only by chance.
+
+        The rows are given for the whole sweep, and again for each value of each varied setting,
+        which the columns ``axis`` and ``value`` name.
         """
         return means_by_condition(self.sample, self.moves, ["change"], *stability.MOVES)
 
     @property
     def moves_overall(self) -> pl.DataFrame:
-        """How far another strategy and noise move payouts on average, over the whole sweep.
+        """A table of how much payouts differ between two runs, over the whole sweep.
 
-        The budget moved is the fraction of the money that must change hands to turn one payout into
-        another. Noise is the variation between repeated runs with the same clients and strategy.
+        The means are of ``budget_moved`` (the fraction of the money that changes hands between two
+        runs), ``ranking_changed`` and ``top_changed`` (whether the order of the clients, or the
+        best-paid one, changes) and ``pairs_swapped`` (the fraction of pairs of clients that swap
+        places). The column ``change`` is "another strategy", or else labels repeats of a run that
+        differ only by chance.
         """
         return overall(self.moves_by_condition)
 
     @cached_property
     def moves_by_setting(self) -> pl.DataFrame:
-        """How far another strategy and noise move payouts, in each combination of settings.
+        """A table of how much two runs' payouts differ, in each combination of settings.
 
-        The budget moved is the fraction of the money that must change hands to turn one payout into
-        another. Noise is the variation between repeated runs with the same clients and strategy.
+        The means are of ``budget_moved`` (the fraction of the money that changes hands between two
+        runs), ``ranking_changed`` and ``top_changed`` (whether the order of the clients, or the
+        best-paid one, changes) and ``pairs_swapped`` (the fraction of pairs of clients that swap
+        places). The column ``change`` is "another strategy", or else labels repeats of a run that
+        differ only by chance.
         """
         axes = self.sample.axes
         table = means(self.moves, ["panel", *axes.cell, *axes.variant, "change"], *stability.MOVES)
@@ -259,51 +316,73 @@ class Measures:
 
     @cached_property
     def moves_by_strategy(self) -> pl.DataFrame:
-        """How far payouts move between pairs of runs, in a form to group by ``strategy``.
+        """A table of pairs of runs and how their payouts differ, to group by ``strategy``.
 
-        Each row is two runs that differ only in strategy, or only by chance. A pair with two
-        strategies is listed once under each of them.
+        Each row is two runs that differ only in strategy, or only by chance, as ``change`` says.
+        ``budget_moved`` is the fraction of the money that changes hands between them. A pair with
+        two strategies is listed once under each of them.
         """
         other_side = self.moves.drop_nulls("strategy_b").with_columns(strategy="strategy_b")
         return pl.concat([self.moves, other_side])
 
     @cached_property
     def effects_by_condition(self) -> pl.DataFrame:
-        """A test of whether each pair of strategies pays differently, overall and by setting."""
+        """A table of tests of whether two strategies pay differently, at each setting.
+
+        Each row names ``strategy`` and ``strategy_b``, with a corrected p-value ``p`` and a
+        ``verdict``: "differ", "not shown", "identical", "too few runs" or "not tested".
+        ``same_round`` is the mean fraction of the budget that changes hands between the two.
+        ``own_round`` is the same, with each strategy counted only up to the last round fitted to
+        it.
+
+        The rows are given for the whole sweep, and again for each value of each varied setting,
+        which the columns ``axis`` and ``value`` name.
+        """
         return effects(self.contributions)
 
     @property
     def effects(self) -> pl.DataFrame:
-        """A test of whether each pair of strategies pays differently, over the whole sweep."""
+        """A table of tests of whether two strategies pay differently, over the whole sweep.
+
+        Each row names ``strategy`` and ``strategy_b``, with a corrected p-value ``p`` and a
+        ``verdict``: "differ", "not shown", "identical", "too few runs" or "not tested".
+        ``same_round`` is the mean fraction of the budget that changes hands between the two.
+        ``own_round`` is the same, with each strategy counted only up to the last round fitted to
+        it.
+        """
         return overall(self.effects_by_condition)
 
     @cached_property
     def sensitivity_by_condition(self) -> pl.DataFrame:
-        """The budget that moves when one convention changes, overall and by setting.
+        """A table of how much the shares depend on each option, at each varied setting.
 
-        The conventions are the choices that turn coalitions' scores into shares, such as the
-        metric, the rounds' weights and the solution concept. The budget moved is the fraction of
-        the money that must change hands to turn one payout into another.
+        Each row names an ``option`` for turning scores into shares and the ``choice`` that it is
+        changed to, such as "weights" and "uniform". ``budget_moved`` is the mean fraction of the
+        money that then changes hands.
+
+        The rows are given for the whole sweep, and again for each value of each varied setting,
+        which the columns ``axis`` and ``value`` name.
         """
         return stability.sensitivity(self.contributions)
 
     @property
     def sensitivity(self) -> pl.DataFrame:
-        """The budget that moves when one convention changes, over the whole sweep.
+        """A table of how much the shares depend on each option, over the whole sweep.
 
-        The conventions are the choices that turn coalitions' scores into shares, such as the
-        metric, the rounds' weights and the solution concept. The budget moved is the fraction of
-        the money that must change hands to turn one payout into another.
+        Each row names an ``option`` for turning scores into shares and the ``choice`` that it is
+        changed to, such as "weights" and "uniform". ``budget_moved`` is the mean fraction of the
+        money that then changes hands.
         """
         return overall(self.sensitivity_by_condition)
 
     @cached_property
     def sampling(self) -> pl.DataFrame:
-        """The budget moved by sampling coalitions and by noise, per dataset and strategy.
+        """A table of the error that comes from scoring only a sample of the coalitions.
 
-        The budget moved is the fraction of the money that must change hands to turn one payout into
-        another. Here the two payouts come from two samples of coalitions, or from two repeats of a
-        run.
+        There is a row for each ``panel`` (the dataset's name with any unusual settings) and
+        ``strategy``. ``sampling`` is the mean fraction of the budget that another sample of
+        coalitions would give to other clients. For comparison, ``budget_moved`` is that fraction
+        between two repeats of a run.
         """
         by = ["panel", "strategy"]
         sampled = stability.sampling_noise(self.contributions).rename({"budget_moved": "sampling"})
@@ -314,20 +393,41 @@ class Measures:
 
     @cached_property
     def planted(self) -> pl.DataFrame:
-        """The share of the client that a scenario corrupted, and how often it is singled out.
+        """A table of how a deliberately corrupted client, such as a noisy one, is paid.
 
-        A scenario corrupts one client on purpose, as by adding label noise or making it a copy of
-        another. A payout singles it out by paying it the least for its size or, for a copy, most
-        like its original.
+        There is a row for each dataset, kind of corruption, Dirichlet α and strategy. It has the
+        client's mean ``share`` of the budget, its ``size_share`` of the examples, and its
+        ``clean_share`` without corruption. ``singled_out`` is the fraction of runs that pay it the
+        least for its size or, for a copy, most like its original. ``exposed`` says that this is at
+        least 80%.
         """
         return corrupted_clients(self.contributions)
 
     @cached_property
     def remedies_by_condition(self) -> pl.DataFrame:
-        """The stability and cost of each way to steady payouts, overall and by setting."""
+        """A table that compares the ways to make payouts steadier, at each varied setting.
+
+        A row is one ``remedy``, such as "plain" (none), "consensus" (averaging over strategies and
+        repeats) or "retraining" (a model for each coalition). ``between_replicates`` and
+        ``between_strategies`` are the fractions of the budget that change hands in a repeat and
+        under another strategy. ``distance`` is the squared distance to the true shares, and
+        ``federations`` is how many must be trained for one payout. A column named after the metric
+        has the final score.
+
+        The rows are given for the whole sweep, and again for each value of each varied setting,
+        which the columns ``axis`` and ``value`` name.
+        """
         return remedies(self.contributions)
 
     @property
     def remedies(self) -> pl.DataFrame:
-        """The stability and cost of each way to steady payouts, over the whole sweep."""
+        """A table that compares the ways to make payouts steadier, over the whole sweep.
+
+        A row is one ``remedy``, such as "plain" (none), "consensus" (averaging over strategies and
+        repeats) or "retraining" (a model for each coalition). ``between_replicates`` and
+        ``between_strategies`` are the fractions of the budget that change hands in a repeat and
+        under another strategy. ``distance`` is the squared distance to the true shares, and
+        ``federations`` is how many must be trained for one payout. A column named after the metric
+        has the final score.
+        """
         return overall(self.remedies_by_condition)

@@ -37,10 +37,17 @@ class _Method(NamedTuple):
 
 
 def methods(contributions: Contributions) -> pl.DataFrame:
-    """Return each valuation method's error, stability and cost, overall and by setting.
+    """Return a table that compares the ways of valuing clients, the most accurate first.
 
-    Shares are those of a payout. ``distance`` is the fraction of the budget that would have to move
-    to reach the ground truth, and the method with the least comes first.
+    A row is one ``method``, such as "shapley", "size" or "equal". ``distance`` is the fraction of
+    the budget that it misplaces against the ground truth, and ``rank_correlation`` compares its
+    order of the clients with the true one. ``by_strategy`` and ``by_luck`` are the fractions that
+    change hands under another strategy and in a repeated run. ``planted_found`` is how often a
+    corrupted client stands out. The costs of one run are ``federations`` trained, ``models_scored``
+    and ``seconds``.
+
+    Shares are those of a payout. The rows are given for the whole sweep, and again for each value
+    of each varied setting, which the columns ``axis`` and ``value`` name.
     """
     tables = []
     # Many methods value the same frame of runs, so its pairs are found once. The frame is kept
@@ -172,7 +179,12 @@ def _solution_concepts(
 
 
 def _baselines(contributions: Contributions, runs: pl.DataFrame) -> Iterator[_Method]:
-    """Yield the methods that need no training: by ``fedsweep value``, by size, and equal shares."""
+    """Yield the valuation methods that need no training, each with its shares and zero cost.
+
+    "size" pays by number of examples, and "equal" pays all clients alike. Where available, "rows"
+    pays what the command ``fedsweep value`` computes from the clients' tables of data. ``runs`` has
+    a row for each run in ``contributions`` that the methods are to be judged on.
+    """
     sample = contributions.sample
     no_cost = np.zeros((1, len(COSTS)))
     # A scenario changes the clients' rows after these were valued.
@@ -187,9 +199,11 @@ def _baselines(contributions: Contributions, runs: pl.DataFrame) -> Iterator[_Me
 
 
 def _custom_measures(contributions: Contributions, runs: pl.DataFrame) -> Iterator[_Method]:
-    """Yield a method for each custom contribution measure that some of the runs have stored.
+    """Yield the shares and cost of paying by each contribution measure that runs have stored.
 
-    A measure's scores are weighted over the rounds and clipped, as Shapley values are.
+    A measure, such as cosine similarity, scores each client in each round. Its scores are weighted
+    over the rounds and clipped at zero, as Shapley values are. ``runs`` has a row for each run in
+    ``contributions`` to use.
     """
     sample = contributions.sample
     totals: dict[str, np.ndarray] = {}

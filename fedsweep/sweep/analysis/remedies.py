@@ -32,12 +32,18 @@ _REPLICATE_AXIS = 1
 
 
 def remedies(contributions: Contributions) -> pl.DataFrame:
-    """Return the stability, error and cost of each way to steady payouts, overall and by setting.
+    """Return a table that compares the ways to make payouts steadier from run to run.
 
-    The remedies are averaging over strategies and repeats, drawing a strategy each round
-    (FedRandom), valuing by plain averaging, and retraining. ``federations`` is how many must be
-    trained for one payout. Where a remedy was run for only some sets of clients, all remedies are
-    compared on those.
+    A row is one ``remedy``, such as "plain" (none), "consensus" (averaging over strategies and
+    repeats) or "retraining" (a model for each coalition). ``between_replicates`` and
+    ``between_strategies`` are the fractions of the budget that change hands in a repeat and under
+    another strategy. ``distance`` is the squared distance to the true shares, and ``federations``
+    is how many must be trained for one payout. A column named after the metric has the final score.
+
+    The other remedies are "FedRandom" (drawing a strategy each round) and "neutral valuation"
+    (building coalitions' models by plain averaging). Where a remedy was run for only some sets of
+    clients, all are compared on those. The rows are given for the whole sweep, and again for each
+    value of each varied setting, which the columns ``axis`` and ``value`` name.
     """
     sample = contributions.sample
     keys = [axis for axis in sample.axes.trial if axis != "valuation"]
@@ -60,11 +66,14 @@ def remedies(contributions: Contributions) -> pl.DataFrame:
 def _judge_trial(
     runs: list[dict[str, Any]], contributions: Contributions
 ) -> Iterator[dict[str, Any]]:
-    """Yield a row for each remedy that can be measured on some runs of the same clients.
+    """Yield a dict of results for each way of steadying payouts that some runs allow.
 
-    A remedy is a way to make payouts steadier, such as averaging over strategies or retraining.
-    Each row is a dict of its name, stability, error and cost. ``contributions`` holds the shares in
-    all runs.
+    ``runs`` are on the same clients, and each has a "valuation", "algorithm", "strategy",
+    "replicate", final "score" and "index" into ``contributions``, which holds the shares.
+
+    A result has the "remedy" (such as "plain", "consensus" or "retraining"), the fractions of the
+    budget that change hands "between_strategies" and "between_replicates", the squared "distance"
+    to the true shares, the mean "score", and the "federations" trained per payout.
     """
     families: dict[tuple[int, bool], list[dict[str, Any]]] = defaultdict(list)
     for run in runs:
@@ -95,7 +104,11 @@ def _judge_trial(
 
 
 def _run_grid(runs: list[dict[str, Any]]) -> np.ndarray:
-    """Return the runs' indices as an array (strategies × replicates), with −1 for a missing run."""
+    """Arrange runs in an integer array with a row per strategy and a column per repeat.
+
+    Each run is a dict with a "strategy", a "replicate" (the number of the repeat) and an "index".
+    An entry of the array is that index, or −1 where there is no such run.
+    """
     _, rows = np.unique_inverse([run["strategy"] for run in runs])
     _, columns = np.unique_inverse([run["replicate"] for run in runs])
     grid = np.full((rows.max() + 1, columns.max() + 1), -1)
@@ -110,14 +123,15 @@ def _judge_remedy(
     averaged: tuple[int, ...],
     score: Any,
 ) -> dict[str, Any]:
-    """Return one remedy's stability, error and cost on one set of clients, as a table's row.
+    """Return a dict of how well one way of steadying payouts does on one set of clients.
 
-    Args:
-        remedy: The remedy's name.
-        contributions: The shares in all runs of the sweep.
-        grid: The indices of the runs to use (strategies × replicates), with −1 for a missing run.
-        averaged: The axes of ``grid`` over which one payout averages the shares.
-        score: The mean score of the final models.
+    ``remedy`` is its name, such as "consensus". ``grid`` (strategies × repeats) has the indices in
+    ``contributions`` of the runs to use, with −1 for a missing run. One payout averages the shares
+    over the axes of ``grid`` in ``averaged``. ``score`` is the final models' mean score.
+
+    Besides "remedy" and "score", the dict has the fractions of the budget that change hands
+    "between_strategies" and "between_replicates", the squared "distance" to the true shares, and
+    the "federations" trained per payout.
     """
     shares = np.where(grid[..., None] >= 0, contributions.paid[grid], np.nan)
     gaps = (shares - contributions.truth[grid]).mean(averaged)

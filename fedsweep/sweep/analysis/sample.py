@@ -48,7 +48,12 @@ class Sample:
     """For each dataset of named clients, their shares by the rule of ``fedsweep value``."""
 
     def with_metric_name(self, frame: pl.DataFrame) -> pl.DataFrame:
-        """Return a frame with ``score`` and its interval's columns renamed after the metric."""
+        """Return a frame with its column ``score`` renamed after the sweep's metric.
+
+        For accuracy, ``score``, ``score_low`` and ``score_high`` become ``accuracy``,
+        ``accuracy_low`` and ``accuracy_high``. The high end is capped at 1 if the metric is a
+        fraction.
+        """
         if is_fraction(self.metric):
             frame = frame.with_columns(pl.col("score_high").clip(upper_bound=1))
         return frame.rename({f"score{end}": self.metric + end for end in ("", "_low", "_high")})
@@ -80,7 +85,10 @@ class Sample:
 
     @cached_property
     def conditions(self) -> list[str]:
-        """The settings, other than strategy, seed and replicate, in which the runs differ."""
+        """The names of the settings that vary between the runs, such as "dataset" or "alpha".
+
+        The strategy, the seed and the replicate (the number of a repeat) are not included.
+        """
         axes = (*self.axes.cell, *self.axes.variant)
         return [axis for axis in axes if self.runs[axis].drop_nulls().n_unique() > 1]
 

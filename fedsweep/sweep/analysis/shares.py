@@ -23,10 +23,16 @@ class _PooledShares(NamedTuple):
 
 
 def client_shares(contributions: Contributions, runs: pl.DataFrame | None = None) -> pl.DataFrame:
-    """Return a row with each client's share, for each set of clients in ``runs`` or in the sweep.
+    """Return a table with a row for each client of each federation, pooling its runs.
 
-    ``share_low`` and ``share_high`` are the 95% interval over repeated runs. ``strategy_low`` and
-    ``strategy_high`` are the least and the most that one strategy would pay.
+    A row has a client's ``name``, its ``size`` in examples and its ``share`` of the budget.
+    ``share_low`` and ``share_high`` are the 95% interval over repeated runs, and ``strategy_low``
+    and ``strategy_high`` are the least and the most that one strategy would pay. ``size_share`` is
+    its fraction of the examples, and ``retrained_share`` its share by retraining each coalition, if
+    that was run.
+
+    ``contributions`` holds the shares in all of the sweep's runs. ``runs`` has the rows of
+    ``contributions.runs`` to use, by default all.
     """
     sample = contributions.sample
     if runs is None:
@@ -49,8 +55,9 @@ def _columns_for_client_set(
     """Return a table's columns, by name, with an entry for each client of one federation.
 
     ``indices`` are the positions of its runs in ``contributions``, and ``strategies`` has each
-    run's strategy. The columns give a client's name, size and share, the share's 95% interval, and
-    its range over the strategies.
+    run's strategy. The keys include "client", "name", "size", "share" (of the budget), "share_low"
+    and "share_high" (its 95% interval), and "strategy_low" and "strategy_high" (the least and the
+    most that one strategy would pay). What is unknown is NaN.
     """
     sample = contributions.sample
     first = sample.stored[indices[0]]

@@ -71,7 +71,11 @@ def _pairs(runs: pl.DataFrame, same: str, differs: str) -> pl.DataFrame:
 
 
 def paired_shares(pairs: pl.DataFrame, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows of ``shares`` for the first run of each pair, and those for the second."""
+    """Return the clients' shares in the first run of each pair, and those in the second.
+
+    ``shares`` is runs × clients. ``pairs`` has a row for each pair of runs, whose columns ``index``
+    and ``index_b`` are row numbers in ``shares``. Both results are pairs × clients.
+    """
     return shares[pairs["index"].to_numpy()], shares[pairs["index_b"].to_numpy()]
 
 
@@ -105,11 +109,13 @@ def movement(pairs: pl.DataFrame, shares: np.ndarray) -> pl.DataFrame:
 
 
 def noise(contributions: Contributions) -> pl.DataFrame:
-    """Return the mean budget moved between repeated runs, for each setting and strategy.
+    """Return a table of how much payouts differ between repeats of the same run.
 
-    The budget moved is the fraction of the money that must change hands to turn one payout into
-    another. ``budget_moved`` counts values up to the round that was fitted to the strategy, and
-    ``by_luck`` counts them as a payout does.
+    There is a row for each combination of settings and strategy, which counts its ``pairs`` of
+    runs. ``budget_moved`` and ``by_luck`` are the mean fraction of the money that changes hands
+    within a pair. The first counts clients' values up to the round that was fitted to the strategy,
+    and the second counts them as a payout does. Each mean has its 95% interval in columns that end
+    in ``_low`` and ``_high``.
     """
     moves = movement(repeat_pairs(contributions.runs), contributions.shares)
     moves = moves.with_columns(by_luck=budget_moved(*paired_shares(moves, contributions.paid)))
@@ -120,9 +126,12 @@ def noise(contributions: Contributions) -> pl.DataFrame:
 
 
 def discrepancies(contributions: Contributions) -> pl.DataFrame:
-    """Return each client's share under one strategy less that under another, for all such pairs.
+    """Return a table of how each client's share differs between each two strategies.
 
-    ``twin`` marks the pairs in which either strategy is equivalent to an earlier one.
+    A row is one client in two runs that differ only in ``strategy`` and ``strategy_b``. It has the
+    runs' settings, the client's ``name``, its ``share`` and ``share_b`` of the budget, and
+    ``discrepancy``, the first less the second. ``twin`` marks the pairs in which either strategy is
+    equivalent to an earlier one.
     """
     runs = contributions.runs
     sample = contributions.sample
@@ -149,11 +158,14 @@ def discrepancies(contributions: Contributions) -> pl.DataFrame:
 
 
 def sensitivity(contributions: Contributions) -> pl.DataFrame:
-    """Return the mean budget that moves when one convention changes, overall and by setting.
+    """Return a table of how much the clients' shares change when one option changes.
 
-    The conventions are the choices that turn coalitions' scores into shares, such as the metric,
-    the rounds' weights and the solution concept. The budget moved is the fraction of the money that
-    must change hands to turn one payout into another.
+    Each row names an ``option`` for turning scores into shares and the ``choice`` that it is
+    changed to, such as "weights" and "uniform". ``budget_moved`` is the mean fraction of the money
+    that then changes hands.
+
+    The rows are given for the whole sweep, and again for each value of each varied setting, which
+    the columns ``axis`` and ``value`` name.
     """
     sample = contributions.sample
     keys = list(dict.fromkeys(["seed", "twin_of", "valuation", *sample.conditions]))

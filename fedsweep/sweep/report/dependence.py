@@ -61,11 +61,15 @@ def result_at_each_value(
 def describe_dependence(
     table: pl.DataFrame, column: str, describe: Callable[[Row], str] | None = None
 ) -> str:
-    """Return sentences that give a result at each value of the settings that change it notably.
+    """Return sentences such as " By α: 8.0% at 1, 2.0% at 10." on how a result varies.
+
+    There is one for each of up to three settings that change the result notably, and any further
+    ones are only named. Each starts with a space, for appending. The text is empty if no setting
+    matters.
 
     ``table`` has a row for the whole sweep and for each value of each varied setting, which its
     columns ``axis`` and ``value`` name. The result is in ``column``, and ``describe`` turns a row
-    into text, by default a percentage. Each sentence starts with a space, for appending.
+    into text, by default a percentage.
     """
     axes = influential_axes(table, column)
     text = ""

@@ -72,7 +72,12 @@ class Facets:
         return figure, list(zip(axes, self._parts.values(), strict=True))
 
     def _column_count(self) -> int:
-        """Return how many panels stand side by side: one for each α if that fits, else 2 or 3."""
+        """Return the number of columns in the figure's grid of subplots.
+
+        If the data has two to four values of the Dirichlet concentration α and they fill whole
+        rows, each gets a column. Otherwise there are 2 columns for four subplots, and 3 for any
+        other number.
+        """
         count = len(self._parts)
         alphas = self.rows["alpha"].n_unique()
         if 2 <= alphas <= 4 and count % alphas == 0:

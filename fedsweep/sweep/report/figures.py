@@ -80,7 +80,11 @@ def _density(fractions: np.ndarray, one_round: float, x: np.ndarray) -> np.ndarr
 
 
 def _bin_edges(discrepancies: pl.DataFrame) -> np.ndarray:
-    """Return symmetric histogram edges in percentage points, with one bin centred on zero."""
+    """Return 42 histogram edges in percentage points, symmetric about zero.
+
+    They cover the column ``discrepancy``, which holds differences in a client's share between two
+    strategies, up to ±100 points. The middle bin is centred on zero.
+    """
     reach = min(100, max(1, 100 * np.abs(discrepancies["discrepancy"].to_numpy()).max()))
     return np.linspace(-reach, reach, 42) * 1.001
 
@@ -91,9 +95,11 @@ def _in_points(discrepancies: pl.DataFrame) -> np.ndarray:
 
 
 def discrepancies_by_dataset(facets: Facets) -> Plot:
-    """Draw histograms of how a client's share differs between strategies (the paper's Figure 2).
+    """Draw histograms of how much a client's share differs between two strategies.
 
-    A difference's sign depends only on which strategy is listed first.
+    ``facets`` holds the differences in its column ``discrepancy``, divided into a subplot for each
+    dataset and setting. A difference's sign depends only on which strategy is listed first. This is
+    Figure 2 of arXiv 2405.08044.
     """
     figure, drawn = facets.draw(2.1, sharey=False)
     bins = _bin_edges(facets.rows)
@@ -119,9 +125,12 @@ def discrepancies_by_dataset(facets: Facets) -> Plot:
 
 
 def discrepancies_by_pair(discrepancies: pl.DataFrame, strategies: list[str]) -> Plot:
-    """Draw a histogram of share differences for each pair of strategies (the paper's Figure 3).
+    """Draw, for each pair of strategies, a histogram of how the clients' shares differ.
 
-    The histograms form a triangle. All have the same height, and each has an outline for each α.
+    ``discrepancies`` has the columns ``strategy``, ``strategy_b``, ``discrepancy`` (a client's
+    share under the first less that under the second) and ``alpha`` (the Dirichlet concentration).
+    The histograms form a triangle of the first eight ``strategies``, as in Figure 3 of arXiv
+    2405.08044. All have the same height, and each has an outline for each α.
     """
     strategies = strategies[:MOST_PAIRED]
     labels = [textwrap.fill(label, 14) for label in shorten_labels(strategies, 24)]
@@ -179,9 +188,11 @@ def _draw_histograms(
 
 
 def moved_by_pair(pairs: pl.DataFrame, strategies: list[str]) -> Plot:
-    """Draw a heat map of the budget moved between each two strategies, which suits many of them.
+    """Draw a heat map of how differently each two strategies pay the clients.
 
-    ``pairs`` has the columns ``strategy``, ``strategy_b`` and ``same_round``, the budget moved.
+    ``pairs`` has the columns ``strategy``, ``strategy_b`` and ``same_round``, the fraction of the
+    budget that changes hands between the two. The first 24 ``strategies`` are the map's rows and
+    columns, in order.
     """
     positions = {name: index for index, name in enumerate(strategies[:MOST_STRATEGIES])}
     count = len(positions)

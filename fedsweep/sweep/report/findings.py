@@ -146,13 +146,15 @@ def _unfinished_recordings(measures: Measures) -> Iterator[str]:
 
 
 def _describe_budget_moved(measures: Measures, change: str) -> tuple[str, str] | None:
-    """Return a phrase for the budget that a change moves, and sentences on what that depends on.
+    """Return two texts on how much of the budget changes hands between two kinds of run.
 
-    ``change`` is the label for another strategy or for noise. If no two runs differ in that way,
-    the result is None.
+    ``change`` is "another strategy" to compare runs that differ in strategy, or
+    ``measures.noise_label`` to compare repeats that differ only by chance. If the sweep has no such
+    pair of runs, the result is None.
 
-    The budget moved is the fraction of the money that must change hands to turn one payout into
-    another.
+    The first text is the amount, such as "5.0% (95% interval 4.0% to 6.0%) of the budget". The
+    second, which may be empty, says how the amount varies with the sweep's settings, such as " By
+    α: 8.0% at 1, 2.0% at 10."
     """
     table = measures.moves_by_condition.filter(change=change)
     whole = overall(table)
@@ -179,7 +181,11 @@ def _describe_budget_moved(measures: Measures, change: str) -> tuple[str, str] |
 
 
 def _over_all_settings(measures: Measures) -> str:
-    """Return " over all settings" if a result pools several settings, and otherwise ""."""
+    """Return the words " over all settings" if the sweep varies a setting, or else "".
+
+    They are appended to a sentence whose figure is averaged over settings such as the dataset or
+    the number of local epochs.
+    """
     varied = set(measures.sample.conditions) - {"valuation"}
     return " over all settings" if varied else ""
 
@@ -213,7 +219,11 @@ def _effect_of_strategy(measures: Measures) -> Iterator[str]:
 
 
 def _effect_of_noise(measures: Measures) -> Iterator[str]:
-    """Yield how much budget run-to-run variation moves, or a warning that it was not measured."""
+    """Yield the report's sentences on how much payouts differ between repeats of a run.
+
+    They give the percentage of the budget that changes hands by chance alone. If no run was
+    repeated, a warning that says how to measure this is yielded instead.
+    """
     described = _describe_budget_moved(measures, measures.noise_label)
     if described is None:
         yield no_replicates_warning(measures)
@@ -226,7 +236,12 @@ def _effect_of_noise(measures: Measures) -> Iterator[str]:
 
 
 def _differing_pairs(measures: Measures) -> Iterator[str]:
-    """Yield how many pairs of strategies pay significantly differently, overall and by setting."""
+    """Yield the report's sentences on how many pairs of strategies pay clients differently.
+
+    They give a count of significant differences such as "2 of 6", and repeat it for each value of
+    any setting that changes it. Nothing is yielded if there are no pairs or no repeated runs, or if
+    the report's first finding has said it all.
+    """
     effects = measures.effects
     if effects.is_empty() or measures.noise_label not in measures.moves_overall["change"]:
         return
@@ -257,7 +272,11 @@ def _differing_pairs(measures: Measures) -> Iterator[str]:
 
 
 def _count_of_differing_pairs(row: Row) -> str:
-    """Return a phrase such as "2 of 6" for one setting, or say that it had too few runs to test."""
+    """Return how many pairs of strategies pay differently, as a phrase such as "2 of 6".
+
+    The numbers are ``row["differ"]`` and ``row["pairs"]``. If ``row["testable"]`` is false, the
+    phrase is "too few runs".
+    """
     return f"{row['differ']} of {row['pairs']}" if row["testable"] else "too few runs"
 
 
@@ -321,7 +340,12 @@ def _steadiest_remedy(measures: Measures) -> Iterator[str]:
 
 
 def _distance_to_truth(measures: Measures) -> Iterator[str]:
-    """Yield how far the shares lie from the ground truth, or why there is none."""
+    """Yield the report's sentences on how far the clients' shares lie from the true ones.
+
+    The true shares come from retraining a model for each coalition, if that was run. Otherwise they
+    are the clients' fractions of the examples, provided that the clients differ only in size.
+    Failing both, one sentence says why there is no ground truth.
+    """
     if measures.contributions.truth_is_retraining:
         yield from _distance_to_retraining(measures)
     elif not measures.sample.has_partitioned_clients:
@@ -426,11 +450,11 @@ def _weak_strategy(measures: Measures) -> Iterator[str]:
 
 
 def _most_influential_convention(measures: Measures) -> Iterator[str]:
-    """Yield which single change of convention moves the most budget.
+    """Yield the report's sentences on the option whose change alters the shares most.
 
-    The conventions are the choices that turn coalitions' scores into shares, such as the metric,
-    the rounds' weights and the solution concept. The budget moved is the fraction of the money that
-    must change hands to turn one payout into another.
+    The options are those that turn coalitions' scores into shares, such as the metric, the rounds'
+    weights and the solution concept. The text names the change, such as “weights = uniform”, and
+    the percentage of the budget that it gives to other clients.
     """
     # Unclipped shares are no payout, so they are passed over.
     table = measures.sensitivity_by_condition.filter(pl.col("choice") != "raw")
@@ -450,11 +474,11 @@ def _most_influential_convention(measures: Measures) -> Iterator[str]:
 
 
 def _negative_totals(measures: Measures) -> Iterator[str]:
-    """Yield in how many runs some client's total is negative, and what retraining gives those.
+    """Yield the report's sentences on clients whose value over all rounds is negative.
 
-    A client's total is the weighted sum of its values, such as Shapley values, over the rounds.
-    Retraining values clients by training a model for each coalition. The finding is text for the
-    report.
+    They say in how many runs there is such a client, which is paid nothing. If a model was also
+    retrained for each coalition, they add the shares that those clients get that way. Nothing is
+    yielded if there are no such clients.
     """
     contributions = measures.contributions
     valued_by_round = (contributions.runs["valuation"] != "retrain").to_numpy()
@@ -477,7 +501,11 @@ def _negative_totals(measures: Measures) -> Iterator[str]:
 
 
 def _runs_used(measures: Measures) -> Iterator[str]:
-    """Yield how many runs the report rests on, and which were left out or have unusable totals."""
+    """Yield a sentence such as "This rests on 28 of 30 runs (left out: 2 failed)."
+
+    It also counts the runs in which no client has a positive value. A warning follows if some run's
+    positive and negative values nearly cancel, which makes its shares unstable.
+    """
     contributions = measures.contributions
     left_out = measures.sample.left_out
     sentence = f"This rests on {len(measures.runs):,} of {counted(len(measures.scan.runs), 'run')}"

@@ -48,10 +48,10 @@ def score_heading(metric: str) -> str:
 
 
 def variant_headings(frame: pl.DataFrame, axes: Axes) -> dict[str, str]:
-    """Return table headings, by column, for the further settings in which the rows differ.
+    """Return a heading for each optional setting's column that varies in ``frame``.
 
-    ``axes.variant`` lists those settings, such as how the data is partitioned and which client is
-    corrupted.
+    An example is ``{"split": "Split", "scenario": "Scenario"}``. ``axes.variant`` lists the columns
+    to consider, such as how the data is partitioned and which client is corrupted.
     """
     headings = {}
     for name in axes.variant:
@@ -116,10 +116,11 @@ def across_conditions(
 def paper_table(
     table: pl.DataFrame, equal: pl.DataFrame, measure: str, order: list[str], sd: bool = False
 ) -> DisplayTable:
-    """Return distances to the size shares, laid out as in the paper's Tables II and III.
+    """Lay out a table of how far the clients' shares lie from their fractions of the examples.
 
-    Datasets and α go across, and each dataset also has a column for the halting round R. Variants,
-    local epochs and strategies go down.
+    The layout is that of Tables II and III of arXiv 2405.08044. Datasets and the Dirichlet
+    concentration α go across, and each dataset also has a column for R, the last round whose values
+    count. Unusual settings such as label skew, local epochs and strategies go down.
 
     Args:
         table: The strategies' mean distances, from ``distances``.
@@ -164,10 +165,11 @@ def paper_table(
 
 
 def _paper_header(alphas_by_dataset: Mapping[str, list[float]]) -> list[Row]:
-    """Return two header rows: the datasets, and under each one R and its values of α.
+    """Return the two header rows of a table with a group of columns for each dataset.
 
-    The header is for a table of distances with a group of columns for each dataset. R is the last
-    round whose values count. α is the Dirichlet concentration by which the data is partitioned.
+    The first row has the datasets' names. The second has "Variant", "e" (local epochs) and
+    "Strategy", and then for each dataset "R" (the last round whose values count) and a heading such
+    as "α = 10" for each of its Dirichlet concentrations.
     """
     datasets: list[Cell | str] = ["", "", ""]
     columns = ["Variant", "e", "Strategy"]

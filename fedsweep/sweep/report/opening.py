@@ -83,7 +83,12 @@ def _range_texts(table: pl.DataFrame, name: str) -> pl.Series:
 
 
 def _shares_caption(table: pl.DataFrame) -> str:
-    """Return a caption that explains whichever optional columns a table of shares has filled."""
+    """Return the caption for a table of the clients' shares of a budget.
+
+    It has a sentence for each of these columns that holds any value: ``share_low`` (the 95%
+    interval over repeats), ``strategy_low`` (the range over strategies) and ``retrained_share``
+    (the share by retraining each coalition). Without any, it is empty.
+    """
     meanings = {
         "share_low": "Luck's range is the 95% interval over repeats.",
         "strategy_low": "Over strategies is the least and the most that one strategy would pay.",
@@ -93,7 +98,11 @@ def _shares_caption(table: pl.DataFrame) -> str:
 
 
 def other_shares(page: Page, measures: Measures) -> None:
-    """Add a table of the shares in each federation of named clients, if there are a few."""
+    """Add a table of every client's share in each federation whose dataset names its clients.
+
+    Nothing is added unless the sweep has from 2 to 12 such federations. ``page`` is the HTML
+    report, and ``measures`` holds the sweep's results.
+    """
     # Named clients are few, and each set of them matters. Those that a seed made are in the CSV.
     named = measures.shares.filter(~CLIENTS_DEPEND_ON_SEED)
     if 1 < named["client_set"].n_unique() <= _MOST_FEDERATIONS:
@@ -105,7 +114,11 @@ def other_shares(page: Page, measures: Measures) -> None:
 
 
 def example_federation(page: Page, measures: Measures) -> None:
-    """Add the first federation's shares and rounds as an example, if the sweep has several."""
+    """Add a section on the sweep's first federation as an example, if there are several.
+
+    It shows each client's share, a heat map of the clients' values by round, and the learning
+    curves. ``page`` is the HTML report, and ``measures`` holds the sweep's results.
+    """
     if measures.has_several_federations:
         page.heading("One federation, as an example")
         first_shares(page, measures)
@@ -114,7 +127,11 @@ def example_federation(page: Page, measures: Measures) -> None:
 
 
 def round_by_round(page: Page, measures: Measures) -> None:
-    """Add figures of the values and scores in each round, if the sweep has only one federation."""
+    """Add a heat map of the clients' values by round, and the model's learning curves.
+
+    Nothing is added if the sweep has several federations. ``page`` is the HTML report, and
+    ``measures`` holds the sweep's results.
+    """
     if not measures.has_several_federations:
         page.heading("Round by round")
         _add_values_by_round(page, measures)
@@ -122,9 +139,11 @@ def round_by_round(page: Page, measures: Measures) -> None:
 
 
 def _add_values_by_round(page: Page, measures: Measures) -> None:
-    """Add a heat map of the first federation's values, if it was valued round by round.
+    """Add a heat map of each client's value in each round, for the sweep's first federation.
 
-    A sweep of a single run also gets a figure of its shares at every halting round.
+    Nothing is added if no run has values by round, as when coalitions were retrained. A sweep of a
+    single run also gets a figure of what the shares would be had counting stopped at each round.
+    ``page`` is the HTML report, and ``measures`` holds the sweep's results.
     """
     paying = measures.contributions.paying
     runs = measures.runs.filter(pl.col("valuation") != "retrain")

@@ -49,7 +49,12 @@ def compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple[Pag
 
 
 def _describe_selection(measures: Measures, where: Mapping[str, Any]) -> str:
-    """Return sentences that say which part of the sweep the option ``where`` has selected."""
+    """Return sentences that tell a report's reader which runs the filter ``where`` has kept.
+
+    The keys of ``where`` name settings, whose values are read from the runs in ``measures``. An
+    example is "This is the part of the sweep where alpha is 1, 10. Halting rounds are fitted to it
+    alone."
+    """
     clauses = []
     for axis in where:
         values = ", ".join(as_text(value) for value in measures.runs[axis].unique().sort())
@@ -84,7 +89,12 @@ def _add_closing_notes(page: Page, scan: Scan) -> None:
 
 
 def _text_summary(measures: Measures, sentences: list[str]) -> str:
-    """Return the findings as a list for the terminal, followed by any main table."""
+    """Return the report's summary for the terminal: ``sentences`` as bullets, then a table.
+
+    If the clients come from partitioning a dataset, the table has each strategy's distance between
+    their shares and their fractions of the examples. Otherwise a single federation gets a table of
+    its clients' shares, and several get none. ``measures`` holds the sweep's results.
+    """
     lines = [
         textwrap.fill(f"- {printable(sentence)}", 100, subsequent_indent="  ")
         for sentence in sentences

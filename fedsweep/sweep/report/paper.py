@@ -131,7 +131,11 @@ def published(page: Page, measures: Measures) -> None:
 
 
 def _warn_of_other_setups(page: Page, measures: Measures, datasets: pl.Series) -> None:
-    """Add a warning for each of ``datasets`` whose epochs or images differ from the paper's."""
+    """Add a warning to the report for each dataset trained otherwise than in arXiv 2405.08044.
+
+    ``datasets`` names those whose results are compared with that paper's. One gets a warning if the
+    sweep in ``measures`` used another total of epochs or of training images.
+    """
     for (dataset,), runs in measures.runs.group_by("dataset", maintain_order=True):
         epochs = runs["rounds"][0] * runs["local_epochs"][0]
         images = int(measures.sample.stored[runs["index"][0]].sizes.sum())
@@ -146,7 +150,13 @@ def _warn_of_other_setups(page: Page, measures: Measures, datasets: pl.Series) -
 
 
 def halting(page: Page, measures: Measures) -> None:
-    """Add Figure 1 and a table on the round at which shares are nearest the shares of examples."""
+    """Add the report's section on the best round at which to stop counting clients' values.
+
+    A run's best round is where the clients' shares lie nearest their fractions of the examples. The
+    section has a figure of its density for each strategy (Figure 1 of arXiv 2405.08044), and a
+    table of its mean and of the distances that remain. It is left out if no run has such a round.
+    ``page`` is the HTML report, and ``measures`` holds the sweep's results.
+    """
     runs = measures.optimal_rounds
     if runs.is_empty():
         return
@@ -183,7 +193,12 @@ def halting(page: Page, measures: Measures) -> None:
 
 
 def discrepancies(page: Page, measures: Measures) -> None:
-    """Add Figures 2 and 3: how a client's share differs from one strategy to another."""
+    """Add the report's histograms of how a client's share differs between two strategies.
+
+    They are drawn by dataset and by pair of strategies, as in Figures 2 and 3 of arXiv 2405.08044,
+    unless there are no two distinct strategies. ``page`` is the HTML report, and ``measures`` holds
+    the sweep's results.
+    """
     table = measures.discrepancies
     if not table.is_empty():
         page.data("discrepancies", table.drop("panel"))

@@ -53,10 +53,11 @@ def _add_table_by_condition(
 
 
 def _setting_headings(table: pl.DataFrame, panel_heading: str = "Dataset") -> dict[str, str]:
-    """Return the columns that tell a table's settings apart, each with its heading.
+    """Return the headings, by column, of the settings that label the rows of ``table``.
 
-    The result maps a column's name to its heading. ``panel_heading`` heads the column ``panel``,
-    which holds the dataset's name with any unusual settings.
+    An example is ``{"panel": "Dataset", "alpha": "α", "local_epochs": "e"}``. ``alpha`` is included
+    if it has values, and ``local_epochs`` if it varies. ``panel_heading`` heads the column
+    ``panel``, which holds the dataset's name with any unusual settings.
     """
     headings = {"panel": panel_heading}
     if table["alpha"].count():
@@ -67,7 +68,11 @@ def _setting_headings(table: pl.DataFrame, panel_heading: str = "Dataset") -> di
 
 
 def _pooling_note(measures: Measures) -> str:
-    """Return a sentence for a caption that says that settings are pooled, or "" if none vary."""
+    """Return " This table pools all settings." to end a caption, or "" if no setting varies.
+
+    The settings are those of the sweep in ``measures``, such as the dataset or the number of local
+    epochs, over which a table averages.
+    """
     varied = set(measures.sample.conditions) - {"valuation"}
     return " This table pools all settings." if varied else ""
 
@@ -164,11 +169,11 @@ def pairs(page: Page, measures: Measures) -> None:
 
 
 def _verdict_cell(row: Mapping[str, Any]) -> Cell:
-    """Return the budget moved between two strategies, with the verdict and p-value below it.
+    """Return a table's cell that shows whether two strategies pay clients differently.
 
-    The result is a table's cell. The budget moved is the fraction of the money that must change
-    hands to turn one payout into another. The verdict says in words whether the two were shown to
-    differ.
+    Its text is ``row["same_round"]``, the fraction of the budget that changes hands between them,
+    in percent. Below it are ``row["verdict"]`` and the p-value ``row["p"]``, as in "differ, p =
+    0.012". The cell is bold if the verdict is "differ".
     """
     note = row["verdict"]
     if row["p"] is not None:
@@ -223,7 +228,12 @@ def methods(page: Page, measures: Measures) -> None:
 
 
 def _describe_ground_truth(measures: Measures) -> str:
-    """Return sentences on what the methods are judged against: retraining, size, or nothing."""
+    """Return sentences for the report on which shares count as the true ones in this sweep.
+
+    They are those from retraining a model for each coalition, if that was run, or else the clients'
+    fractions of the examples, if these were partitioned at random. Otherwise the text says that
+    there is no ground truth, and how to get one.
+    """
     if measures.contributions.truth_is_retraining:
         return (
             "The ground truth is retraining: a model is trained for each group of clients, and a "
@@ -350,9 +360,11 @@ def remedies(page: Page, measures: Measures) -> None:
 
 
 def _suggest_remedies(page: Page, tried: pl.Series) -> None:
-    """Add a line on how to configure each remedy that is not among those ``tried``.
+    """Add to the report a line on how to enable each untried way of steadying payouts.
 
-    A remedy is a way to make payouts steadier, such as averaging over strategies or retraining.
+    The ways are "neutral valuation", "retraining" and "FedRandom", and ``tried`` has the names of
+    those that the sweep ran. An example is "To compare FedRandom too, add FedRandom to
+    “strategies”."
     """
     instructions = {
         "neutral valuation": "set “valuation: {rule: [own, neutral]}”",
@@ -366,11 +378,11 @@ def _suggest_remedies(page: Page, tried: pl.Series) -> None:
 
 @section
 def conventions(page: Page, measures: Measures) -> None:
-    """Add the section that lists the conventions, and the budget that changing each would move.
+    """Add the report's section on the options by which coalitions' scores became shares.
 
-    The conventions are the choices that turn coalitions' scores into shares, such as the metric,
-    the rounds' weights and the solution concept. The budget moved is the fraction of the money that
-    must change hands to turn one payout into another.
+    It lists the options in use, such as the metric, the rounds' weights and the solution concept. A
+    table then gives the percentage of the budget that would change hands if each were changed.
+    ``page`` is the HTML report, and ``measures`` holds the sweep's results.
     """
     page.heading("Conventions")
     page.paragraph(

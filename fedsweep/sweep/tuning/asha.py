@@ -54,15 +54,22 @@ class Search:
 
     @property
     def trials(self) -> int:
-        """The number of trials, which is 1 if there is nothing to search."""
+        """The number of hyperparameter settings to try, which is 1 if there is nothing to vary."""
         return self.config.samples if self.domains else 1
 
     def run_id(self, trial: int) -> str:
-        """Return the run id under which the trial of this number is stored."""
+        """Return the 16-character id under which a hyperparameter trial's results are stored.
+
+        It is a hash of the search's settings and of ``trial``, the trial's number.
+        """
         return digest(self.key, trial)[:16]
 
     def untuned(self) -> dict[str, Any]:
-        """Return the config's own values of the searched settings, which the first trial uses."""
+        """Return the values that the user's config gives the hyperparameters to be searched.
+
+        An example is ``{"training.lr": 0.1, "eta": 0.01}``. Those without a value are left out. The
+        search's first trial uses these values, as a baseline.
+        """
         spec = self.specs[0]
         known = {_TRAINING + key: value for key, value in vars(spec.training).items()}
         known |= spec.strategy.args
@@ -70,13 +77,21 @@ class Search:
 
 
 def split_point(point: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Split a trial's settings into the clients' training settings and the strategy's arguments."""
+    """Split hyperparameters into the clients' training settings and the strategy's arguments.
+
+    The former are the keys that start with "training.", and lose that prefix. So ``{"training.lr":
+    0.1, "eta": 1}`` gives ``({"lr": 0.1}, {"eta": 1})``.
+    """
     training = {k.removeprefix(_TRAINING): v for k, v in point.items() if k.startswith(_TRAINING)}
     return training, {key: value for key, value in point.items() if not key.startswith(_TRAINING)}
 
 
 def _spec_at_point(spec: RunSpec, point: dict[str, Any]) -> RunSpec:
-    """Return a run's settings with a trial's values in place of its own."""
+    """Return a copy of a run's settings with the hyperparameter values in ``point`` put in.
+
+    Keys such as "training.lr" set how clients train, and the other keys are arguments of the
+    aggregation strategy.
+    """
     training, args = split_point(point)
     strategy = replace(spec.strategy, args=spec.strategy.args | args)
     if not strategy.imported:
@@ -124,10 +139,15 @@ def _train_and_report(
     files: ModelFiles,
     metric: str,
 ) -> Iterator[dict[str, Any]]:
-    """Train a trial's federations, and yield a report of their mean validation scores each round.
+    """Train federations with one set of hyperparameters, and yield a dict after each round.
 
-    A report's ``score`` is higher for better models. The reports end early if a federation
-    diverges.
+    ``specs`` has each federation's settings, which the values in ``point`` override. ``gpus`` is
+    the fraction of a GPU to use, ``backend`` chooses the implementation that trains, and ``files``
+    are those that a user's model reads.
+
+    The dict has the "round", the mean validation "score" in ``metric`` (signed so that higher is
+    better), the "history" of all scores as JSON, and a "note" for the user. The rounds end early if
+    a federation diverges.
     """
     from fedsweep.data.resident import ResidentData
     from fedsweep.sweep.devices import claim_hardware, fallback_note
@@ -223,11 +243,14 @@ def _collect_results(
 def _trial_row(
     search: Search, number: int, point: dict[str, Any], history: dict[str, Any]
 ) -> dict[str, Any]:
-    """Return the row that stores a trial, from its settings and its last report's history.
+    """Return the dict under which one trial of a hyperparameter search is stored.
 
-    ``number`` is the trial's position in the hyperparameter ``search``, and ``point`` has its
-    settings. ``history`` has its validation scores by round, whether it diverged, and what computed
-    it.
+    ``number`` is the trial's position in ``search``, and ``point`` has its hyperparameters.
+    ``history`` has its validation "curves" (rounds × metrics), whether it "diverged", and its
+    "provenance", a text on what computed it.
+
+    The keys are "run_id", "status" ("done" or "diverged"), "settings" (as JSON), "provenance",
+    "completed" (whether it ran every round), and one for each metric's scores by round.
     """
     row = {
         "run_id": search.run_id(number),

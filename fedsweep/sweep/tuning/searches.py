@@ -85,7 +85,11 @@ def _domains(config: TuneConfig, entry: StrategyConfig, optimizer: str | None) -
 
 
 def _entry_with_settings(entry: StrategyConfig, point: dict[str, Any]) -> dict[str, Any]:
-    """Return a strategy's config entry as plain data, with a trial's settings put in."""
+    """Return a strategy's section of the config as a dict, with tuned hyperparameters put in.
+
+    In ``point``, keys such as "training.lr" go into the nested "training" dict, and the other keys
+    are the strategy's own arguments.
+    """
     training, args = split_point(point)
     given = entry.model_dump(exclude_none=True) | args
     training = given.pop("training", {}) | training
@@ -149,9 +153,11 @@ def conclude(study: HorizontalStudy, record: Record) -> dict[str, Any]:
 
 
 def _summary_cells(ranked: pl.DataFrame, best: dict[str, Any], metric: str) -> list[str]:
-    """Return a strategy's best settings, untuned score and tuned score, as text.
+    """Return three texts for a table: the best hyperparameters, and the scores before and after.
 
-    ``ranked`` has its completed trials, best first. Trial 0 is the untuned one.
+    ``ranked`` has one strategy's completed tuning trials, best first, and ``best`` has the winner's
+    hyperparameters, shown like "eta 0.1, tau 0.001". The scores in ``metric`` are those of trial 0,
+    which is untuned, and of the winner. A missing one is a dash.
     """
     settings = ", ".join(
         f"{key} {value:.3g}" if type(value) is float else f"{key} {value}"

@@ -13,9 +13,11 @@ CURVE = "validation_"
 
 
 def schema(metrics: Iterable[str]) -> dict[str, Any]:
-    """Return the columns and types of stored trials that have these metrics.
+    """Return the polars schema of the table that stores a hyperparameter search's trials.
 
-    ``completed`` is false for a trial that was stopped early or diverged.
+    The columns are ``run_id``, ``status``, ``settings`` (as JSON), ``provenance`` (what computed
+    the trial), ``completed`` (false if it was stopped early or diverged), and a list of scores by
+    round for each of ``metrics``.
     """
     return {
         "run_id": pl.String,

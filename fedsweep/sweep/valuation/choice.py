@@ -78,7 +78,11 @@ def _only_federation(runs: pl.DataFrame, axes: Axes) -> dict[str, Any]:
 
 
 def _finished_run_ids(runs: pl.DataFrame, notes: list[str]) -> list[str]:
-    """Return the ids of the finished runs, and count any others in a note. Refuse if none has."""
+    """Return the ``run_id`` of each row of ``runs`` whose ``status`` is "done".
+
+    If there are other rows, a sentence for the user that counts them by status is appended to
+    ``notes``. An ``InputError`` is raised if no run has finished.
+    """
     run_ids = runs.filter(status="done")["run_id"].to_list()
     counts = runs.filter(pl.col("status") != "done")["status"].value_counts().sort("status")
     unfinished = ", ".join(f"{count} {status}" for status, count in counts.iter_rows())

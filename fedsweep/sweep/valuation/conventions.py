@@ -136,7 +136,11 @@ class Conventions:
         return self.utility, self.empty, self.concept, self.rule
 
     def with_concept(self, concept: str) -> "Conventions":
-        """Return a copy of the conventions that uses another solution concept."""
+        """Return a copy of these valuation options with another solution concept.
+
+        ``concept`` names the rule that turns coalitions' scores into clients' values, such as
+        "shapley" or "banzhaf".
+        """
         return replace(self, concept=concept)
 
     def conflict(self, lower_is_better: bool) -> str | None:

@@ -22,13 +22,12 @@ _PERMUTATION_METHODS = ("permutation", "gtg")
 def earlier_evidence(
     stated: dict[str, Any], read: Callable[[str], pl.DataFrame], rule: Rule | None, notes: list[str]
 ) -> Evidence:
-    """Return the evidence in a statement of format 1 or 2, upgraded to the present format.
+    """Load the inputs of a payout that was saved in file format 1 or 2, in the present form.
 
-    Args:
-        stated: The content of statement.json.
-        read: Returns one of the statement's tables, given its name.
-        rule: The function behind the solution concept, if the user wrote it.
-        notes: A list to which remarks on what cannot be checked are appended.
+    The result has the scores of each run's coalitions, and facts about the clients and the runs.
+    ``stated`` is the payout's parsed statement.json, and ``read`` returns one of its saved tables
+    by name. ``rule`` is the function behind the solution concept, if the user wrote it. Remarks on
+    what cannot be checked are appended to ``notes``.
     """
     utilities = read("utilities")
     facts = _upgraded_facts(stated)

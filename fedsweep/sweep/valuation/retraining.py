@@ -272,7 +272,11 @@ class Retrained(SolvedRuns):
 
     @cached_property
     def luck(self) -> np.ndarray | None:
-        """Each share's run-to-run variation, as half its 95% interval, or None if unknown."""
+        """Half the width of each client's 95% interval for its share, over repeated runs.
+
+        The shape is (clients,), in fractions of the budget. It is None if no run was repeated, or
+        if nobody is paid.
+        """
         ends = self._share_intervals(self.totals, self._run_to_run_half_width)
         if ends is None:
             return None
@@ -280,7 +284,11 @@ class Retrained(SolvedRuns):
 
     @cached_property
     def intervals(self) -> np.ndarray | None:
-        """Each share's 95% confidence interval (clients × 2) by bootstrap, or None if unknown."""
+        """The 95% confidence interval of each client's share of the budget (clients × 2).
+
+        It comes from bootstrap samples of the test rows. It is None if those were not scored, if no
+        run was repeated, or if nobody is paid.
+        """
         if self.metric not in self.games[0][0].resampled:
             return None
         resampled_totals = [
@@ -324,10 +332,12 @@ class Retrained(SolvedRuns):
 
     @cached_property
     def share_if_split(self) -> np.ndarray:
-        """The share that each client would get by splitting into two partners, or NaN if unknown.
+        """Each client's estimated share of the budget if it joined as two, with half its data each.
 
-        Each half is taken to add, to any coalition, the part of the whole's gain that it achieves
-        alone. The two halves together are the client as it is.
+        The shape is (clients,). Each half is taken to add, to any coalition, the part of the whole
+        client's gain that it achieves alone, and the two halves together are the client as it is.
+        The result is NaN unless models were trained on the halves, the shares are plain Shapley
+        values and someone is paid.
         """
         clients = len(self.names)
         is_plain_shapley = (
@@ -351,7 +361,12 @@ class Retrained(SolvedRuns):
         return ((self.values + extra) / self.gain).clip(0, 1) * ~self.unpaid
 
     def warnings(self) -> Iterator[str]:
-        """Yield a sentence for each reason why the shares may mean little."""
+        """Yield warnings for the user about shares that come from retraining each coalition.
+
+        They say that the joint model barely beats guessing or its best member, that a client harms
+        the model or goes unpaid for its labels, that the test set is too small, or that a client
+        would gain by joining as two.
+        """
         base = self.key_scores.base_rate
         gains = self.key_scores.everyone - base
         gain = self.sign * float(gains.mean())
@@ -378,7 +393,11 @@ class Retrained(SolvedRuns):
         return f"{title(self.metric)} is {score}"
 
     def _warn_of_small_lead(self, gain: float) -> Iterator[str]:
-        """Yield a warning if one client alone achieves nearly all of the federation's ``gain``."""
+        """Yield a warning if one client's own model is nearly as good as all clients' joint one.
+
+        ``gain`` is how far the joint model beats guessing, in units of the metric. The joint
+        model's lead over that client is judged as a fraction of it.
+        """
         scores = self.key_scores
         leads = self.sign * _mean_over_runs(scores.everyone[:, None] - scores.alone)
         if (leads <= _SMALL_LEAD * gain).any():
@@ -407,7 +426,10 @@ class Retrained(SolvedRuns):
             yield f"{name!r} harms the model in the average coalition, so it gets nothing."
 
     def _warn_of_unpaid(self, client: int) -> Iterator[str]:
-        """Yield a warning if a client gets nothing because of its labels."""
+        """Yield a warning if a client is paid nothing as its labels are all equal or look random.
+
+        ``client`` is its position among the federation's clients.
+        """
         name = self.names[client]
         if self.one_class[client]:
             yield f"All rows of {name!r} have one label, so they earn nothing."
@@ -423,7 +445,11 @@ class Retrained(SolvedRuns):
             yield warning
 
     def _warn_of_wide_intervals(self) -> Iterator[str]:
-        """Yield a warning if other test rows could move some share far."""
+        """Yield a warning that the test set is too small, if some client's share is uncertain.
+
+        That is so if the share's 95% interval, from bootstrap samples of the test rows, is wider
+        than ``_WIDE_INTERVAL``.
+        """
         if self.intervals is None:
             return
         widest = np.ptp(self.intervals, axis=1).max()
@@ -458,7 +484,12 @@ class Retrained(SolvedRuns):
 
 
 def _median_bootstrap_error(game: Game, metric: str) -> Any:
-    """Return the median distance by which resampling the test rows moves a coalition's gain."""
+    """Return the test set's noise, as the median change in a coalition's gain on resampling.
+
+    ``game`` holds each coalition's score in ``metric``, both on the test rows and on a bootstrap
+    sample of them. A coalition's gain is its score less that of the empty coalition. The result is
+    the median absolute change, in units of the metric.
+    """
     # Every coalition's change measures the test set's noise, so even one run tells of it.
     changes = (game.resampled[metric] - game.scores[metric])[0]
     has_members = game.coalitions.any(axis=1)

@@ -88,13 +88,22 @@ def solve(evidence: Evidence) -> Valuation:
 
 
 def _mean_shares(runs: Sequence[Run]) -> np.ndarray:
-    """Return each client's mean share over the runs that made a gain, or zeros if none did."""
+    """Return each client's fraction of the budget, averaged over the runs that improved the model.
+
+    Each run is a dict with the clients' values in "totals", and with "gained" false if its model
+    got no better. If that holds for all runs, every share is zero.
+    """
     counted_runs = [run for run in runs if run.get("gained", True)] or runs
     return np.mean([run_shares(run) for run in counted_runs], axis=0)
 
 
 def _reason_to_withhold(runs: SolvedRuns) -> str | None:
-    """Return a phrase that says why there is no gain to pay for, or None if there is a gain."""
+    """Return a phrase that says why no client should be paid, or None if they should be.
+
+    The reason is that the model in ``runs`` got no better, that it got no better than guessing, or
+    that no client's value over the rounds is positive. An example is "the model got no better. Its
+    accuracy went from 52.0% to 51.0%".
+    """
     metric = runs.conventions.utility
     scale = runs.games[0][0].scales[metric]
     before, after = np.mean([first_and_last_scores(games, metric) for games in runs.games], axis=0)
@@ -133,7 +142,11 @@ def _noise_warnings(runs: SolvedRuns) -> list[str]:
 
 
 def _sampling_stderr(runs: SolvedRuns) -> np.ndarray | None:
-    """Return each share's first-order standard error from sampling coalitions, or None if zero."""
+    """Return the standard error of each client's share that comes from sampling coalitions.
+
+    The share is the mean over ``runs``, and its error is estimated to first order. The result has
+    shape (clients,), and is None if every coalition was scored or all errors are zero.
+    """
     if all(game.method == "exact" for games in runs.games for game in games):
         return None
     errors = np.array([total_stderr(games, runs.conventions) for games in runs.games])

@@ -64,7 +64,11 @@ class SolvedRuns:
 
     @property
     def paid_by(self) -> str:
-        """The solution concept in words, to complete the sentence "A client is paid by"."""
+        """The valuation rule in words, to complete the sentence "A client is paid by".
+
+        It is "what it adds, on average, to the others" for the Shapley value, and otherwise a
+        phrase such as "the rule banzhaf".
+        """
         if self.conventions.concept == "shapley":
             return "what it adds, on average, to the others"
         return f"the rule {self.conventions.concept}"
@@ -163,10 +167,12 @@ class SolvedRuns:
         )
 
     def _tables(self, runs: Sequence[Run]) -> dict[str, pl.DataFrame]:
-        """Return the tables that are saved with a payout, by name.
+        """Return the tables that are saved with a payout, under the keys "runs" and "values".
 
-        "runs" has each client's total value and share in each run. "values" has its value in each
-        round, and is left out if the solution concept gives none by round.
+        Each of ``runs`` is a dict of a run's labels, with its clients' "totals" (values summed over
+        the rounds) and "shares". The table "runs" has a row with those for each run and client.
+        "values" has each client's value in each round, and is left out if the solution concept
+        gives none by round.
         """
         rows = []
         for run in runs:
@@ -230,11 +236,12 @@ def run_shares(run: Run) -> np.ndarray:
 def values_table(
     run_id: str, names: Sequence[str], games: Sequence[Game], conventions: Conventions
 ) -> pl.DataFrame:
-    """Return a table of a run's value and its standard error, for each round and client.
+    """Return a table of each client's contribution, such as its Shapley value, in each round.
 
-    A value is a client's contribution, such as its Shapley value. ``names`` are the clients' names,
-    ``games`` hold the coalitions' scores in each round, and ``conventions`` says how scores become
-    values.
+    The columns are ``run_id``, ``round`` (from 1), ``client``, ``value``, its standard error
+    ``stderr``, ``method`` ("exact", or how coalitions were sampled) and ``name`` (from ``names``).
+    ``games`` hold the run's scores of coalitions, and ``conventions`` names the metric and the
+    solution concept.
     """
     values, stderr = round_values(games, conventions)
     methods = [game.method for game in games for _ in range(game.rounds)]

@@ -25,16 +25,16 @@ def gather_evidence(
     rounds: tuple[int, int] | None = None,
     halting_round: int | None = None,
 ) -> Evidence:
-    """Return the evidence for a payout: the chosen runs' games, and the facts about them.
+    """Return all that a payout is computed from, read from a sweep's stored runs.
 
-    Other runs on the same clients bring only their totals, from which the amounts' ranges are made.
+    That is the scores of the paying runs' coalitions, and facts about the clients and the runs.
+    Other runs on the same clients bring only each client's total value, to show how far the
+    payments could vary.
 
-    Args:
-        record: The sweep's stored results.
-        chosen: The settings that select the paying runs, such as ``{"strategy": "Krum"}``.
-        options: The conventions that the user asks for.
-        rounds: The first and last round to pay for, or None for all.
-        halting_round: A round after which no more are counted.
+    ``record`` is the sweep's folder of results, and ``chosen`` selects the paying runs, as in
+    ``{"strategy": "Krum"}``. ``options`` says how scores become shares, as with ``utility`` for the
+    metric. ``rounds`` is the first and last round to pay for, or None for all, and no round after
+    ``halting_round`` counts.
     """
     conventions = _payout_conventions(record, options)
     notes = list(_notes_on_report_options(record, options, conventions))

@@ -72,9 +72,11 @@ def _empty_utility(game: Game, conventions: Conventions) -> float | None:
 
 
 def exact_utilities(game: Game, conventions: Conventions) -> np.ndarray:
-    """Return an exact game's utilities (rounds × coalitions), signed so that higher is better.
+    """Return every coalition's score in each round, signed so that higher is better.
 
-    The empty coalition has the utility that the conventions give it.
+    ``game`` must have scored all coalitions of its clients, and the result is rounds × coalitions.
+    ``conventions.utility`` names the metric. ``conventions.empty`` decides whether the empty
+    coalition, in column 0, keeps its measured score, or gets zero or the score of guessing.
     """
     utilities = game.worths(conventions.utility)
     empty = _empty_utility(game, conventions)
@@ -114,7 +116,11 @@ def _solve_game(game: Game, conventions: Conventions) -> RoundValues:
 
 
 def _rescale_rounds(solution: RoundValues, game: Game) -> RoundValues:
-    """Return each round's values shifted so that none is negative, and scaled to sum to 1."""
+    """Return each round's client values shifted so that none is negative, and summing to 1.
+
+    ``solution`` and the result hold values and standard errors (rounds × clients). The errors are
+    scaled with the values. Clients that are in none of the coalitions of ``game`` get zero.
+    """
     present = game.coalitions.any(axis=0)
     if not present.any():
         return solution
