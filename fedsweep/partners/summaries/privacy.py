@@ -23,7 +23,10 @@ DEFAULT_PRIVACY = Privacy()
 
 
 def is_weaker_than_default(privacy: Privacy | None) -> bool:
-    """Return whether a guarantee protects less than the default. None stands for exact sums."""
+    """Return whether ε or δ is larger than the default of ε = 5 and δ = 10⁻⁶.
+
+    None means that no noise is added at all, and gives True.
+    """
     return (
         privacy is None
         or privacy.epsilon > DEFAULT_PRIVACY.epsilon

@@ -147,9 +147,10 @@ def _describe_guarantee(page: Page, summary: PrivateSummary, id_columns: list[st
 
 
 def _describe_exact(page: Page, summary: ExactSummary, file: str) -> None:
-    """Add to a page what a partner's file of exact sums holds, and warn that it can reveal people.
+    """Add sections to an HTML page that describe a summary without noise, and warn about it.
 
-    ``file`` is the name under which ``summary`` is saved.
+    The summary holds the means and sums of products of one data owner's table, from which single
+    people can be recovered. ``file`` is the name under which it is saved.
     """
     page.lead(
         "This summary holds exact sums, and such sums can reveal patients: whether a person is in "

@@ -100,10 +100,11 @@ class Measures:
 
     @cached_property
     def first_set(self) -> pl.DataFrame:
-        """A table with a row for each run on the sweep's first set of clients.
+        """The rows of ``runs`` that have the same clients as the plan's first run.
 
-        These are the runs whose results one payout would combine. If some real clients were valued
-        by retraining a model for each coalition, the first such set is taken.
+        The report opens with these clients' shares. A payout prefers runs that retrain a model for
+        each coalition of real clients. So if there are any, the first of those is taken in place of
+        the first run.
         """
         # A payout pays real clients by retraining, where they were retrained.
         retrained = self.runs.filter(~PARTITIONED, valuation="retrain")
@@ -186,9 +187,11 @@ class Measures:
 
     @property
     def noise_label(self) -> str:
-        """The label for two runs that differ only by chance: "another batch order" or "luck".
+        """The report's words for the difference between two runs that differ only by chance.
 
-        It marks such pairs in the column ``change`` of the tables that compare payouts.
+        They are "another batch order" if the order of batches is the only source of chance, and
+        otherwise "luck". They mark such pairs in the column ``change`` of the tables that compare
+        payouts.
         """
         return ORDER_CHANGE if self.noise_sources == ORDER_CHANGE else "luck"
 

@@ -150,7 +150,7 @@ def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
 def _read_usable_runs(
     record: Record, scan: Scan, conventions: Conventions
 ) -> tuple[dict[str, StoredRun], dict[str, int]]:
-    """Return the runs that can be valued by id, and how many were left out for each reason.
+    """Return the usable runs, keyed by id, and how many were left out for each reason.
 
     ``record`` is the sweep's folder of stored results, and ``scan`` lists its planned runs with the
     status of each. The conventions are the choices that turn coalitions' scores into shares, such

@@ -429,7 +429,10 @@ def _corrupted_client(measures: Measures) -> Iterator[str]:
 
 
 def _weak_strategy(measures: Measures) -> Iterator[str]:
-    """Yield a warning if some strategy's model scores over ten points less than the best one's."""
+    """Yield a warning if one strategy's final model is much worse than the best strategy's.
+
+    That means more than ten percentage points worse, on a metric between 0 and 1 such as accuracy.
+    """
     sample = measures.sample
     setting = ["panel", "alpha", "local_epochs"]
     runs = measures.runs.filter(valuation=sample.valuation)
