@@ -2,6 +2,7 @@ import atexit
 import contextlib
 import gc
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -69,8 +70,12 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def warm_python():
+def warm_python(request):
     """Whatever starts ``sys.executable``, as Ray and MLflow do, gets the Python of warm.py."""
+    shares_ray = any(item.get_closest_marker("shared_ray") for item in request.session.items)
+    if shares_ray:
+        # Its first use imports the libraries, which can take longer than a starting Ray will wait.
+        subprocess.run([os.environ["WARM_PYTHON"], "-c", "pass"], check=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "executable", os.environ["WARM_PYTHON"])
         yield
