@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from fedsweep.clients.ridge import Z
 from fedsweep.partners.summaries.calibration import Calibration
 from fedsweep.partners.summaries.denoising import noise_variances
 
 _ASSUMED_GAIN = 0.2
 """The part of the outcome's variation that the columns are assumed to explain."""
 _EXAMPLE_SHARE = 0.1
-_Z = 1.96
 
 
 def relative_uncertainty(partner: Calibration) -> float:
@@ -30,7 +30,7 @@ def relative_uncertainty(partner: Calibration) -> float:
     explained = _ASSUMED_GAIN * max(label_variance, 1e-9)
     model_squared = explained / gram_weight
     variance = 4 * noise.moment * model_squared + 2 * gram_variance * model_squared**2
-    return float(_Z * np.sqrt(variance) / (partner.people * explained))
+    return float(Z * np.sqrt(variance) / (partner.people * explained))
 
 
 def uncertainty_text(partner: Calibration) -> str:
