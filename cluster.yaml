@@ -1,5 +1,5 @@
 # A Ray cluster on Google Cloud: a CPU head for the driver, the record and MLflow, and Spot
-# V100 workers that come and go with the work. docs/cluster.md walks through it.
+# V100 workers that come and go with the work. docs/guides/cluster.md walks through it.
 #
 # Set project_id, put the wheel in ./dist, and then: ray up cluster.yaml
 cluster_name: fedsweep

@@ -1,6 +1,6 @@
 # A night's work for 16 cores: 2,016 of paper.yaml's runs, at full size. They are its cheapest, the
 # five-client datasets at 10 local epochs. Settings are paper.yaml's, which gives the reasons, so
-# more seeds or that whole config reuse these runs. See docs/papers.md.
+# more seeds or that whole config reuse these runs. See docs/explanation/papers.md.
 name: paper-cpu
 datasets:
   mnist: {clients: 5, total_epochs: 120}

@@ -1,4 +1,5 @@
-# A test of one reading of the paper's Table II, on 36 federations of full Fashion-MNIST: see docs/papers.md.
+# A test of one reading of the paper's Table II, on 36 federations of full Fashion-MNIST.
+# See docs/explanation/papers.md.
 # The reading is `empty: omit` with `round_scale: unit`, on the strategy's own game. It was fitted to
 # FedAvg, FedMedian, FedYogi and Krum, with this optimiser and batch size. It holds if the six
 # squared distances of FedAdam and FedTrimmedAvg, which it has not seen, miss the published ones

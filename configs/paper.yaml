@@ -1,5 +1,6 @@
 # The study of "On the Volatility of Shapley-Based Contribution Metrics in Federated Learning":
-# 4 datasets × 3 α × 70 seeds × 3 local epochs × 8 strategies = 20,160 runs. See docs/cluster.md.
+# 4 datasets × 3 α × 70 seeds × 3 local epochs × 8 strategies = 20,160 runs.
+# See docs/guides/cluster.md.
 name: paper
 datasets:
   cifar10: {clients: 3, total_epochs: 600}
@@ -26,7 +27,7 @@ paired: false
 
 # The paper states neither its client optimiser nor the worth of the empty coalition. Its first
 # author's later code has Adam at this rate, and leaves the empty coalition out. The batch size is
-# ours. No setting that we have tested reproduces Table II: see docs/papers.md.
+# ours. No setting that we have tested reproduces Table II: see docs/explanation/papers.md.
 # The fused kernels compute in float32. TF32 is for a card that has it and runs PyTorch's operators.
 training: {model: lenet, optimizer: adam, lr: 0.001, batch_size: 256, precision: tf32}
 report: {empty: omit}

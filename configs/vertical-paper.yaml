@@ -1,5 +1,6 @@
 # All four datasets of "Using the Nucleolus for Incentive Allocation in Vertical Federated Learning".
-# Put the three tables in data/, beside configs/. docs/papers.md says where to get them.
+# Put the three tables in data/, beside configs/.
+# docs/explanation/papers.md says where to get them.
 #
 #   fedsweep run configs/vertical-paper.yaml
 kind: vertical

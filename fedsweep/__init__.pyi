@@ -2,6 +2,7 @@ from .api.check import check as check
 from .api.examples import init as init
 from .api.mirroring import sync as sync
 from .api.mirroring import ui as ui
+from .api.models import load_model as load_model
 from .api.payout import payout as payout
 from .api.plan import plan as plan
 from .api.reading import export as export

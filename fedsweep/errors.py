@@ -93,6 +93,11 @@ def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun}"
 
 
+def byte_size(count: float) -> str:
+    """Return a number of bytes as text, such as "3.4 GB" or "250 MB"."""
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
+
+
 def duration(seconds: float) -> str:
     """Return a length of time in a unit that suits it, such as "45 s", "12 min" or "3.5 h"."""
     if seconds < 120:

@@ -210,6 +210,8 @@ def store(folder, runs, name="sweep"):
         axes |= {"algorithm": run.get("strategy", "FedAvg")}
         axes["origin"] = "named" if run.get("alpha", 1) is None else "dealt"
         axes |= {key: value for key, value in run.items() if key in PLAN_SCHEMA}
+        if isinstance(axes["planted"], int):
+            axes["planted"] = [axes["planted"]]
         run_id, status = digest(axes)[:16], run.get("status", "done")
         plan.append({"run_id": run_id, "shard": "s0", **axes})
         names = run.get("names", [str(client) for client in range(len(sizes))])

@@ -1,21 +1,16 @@
-import json
 import os
 import re
-import shlex
 import subprocess
 import sys
 import zipfile
 
-import polars as pl
 import pytest
 
 import fedsweep
 from fedsweep.cli import app
 from fedsweep.runner.configs import read_study
-from tests.support import FRESH_PYTHON, ROOT, cli, cli_in_process
+from tests.support import FRESH_PYTHON, ROOT, cli_in_process
 
-TUTORIAL = ROOT / "docs" / "tutorial.md"
-STUDY = ROOT / "docs" / "study.md"
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
 
 
@@ -46,63 +41,9 @@ def test_valuing_by_rows_loads_nothing_of_a_sweep(tmp_path):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_every_command_has_help_a_function_and_documentation(command):
+def test_every_command_has_help_and_a_function(command):
     assert f"fedsweep {command}" in cli_in_process(command, "--help").stdout
     assert getattr(fedsweep, command.replace("vertical", "vertical_payout")).__doc__
-    assert f"`{command}" in (ROOT / "docs" / "commands.md").read_text()
-
-
-def test_links_in_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
-            target = page.parent / (name or page.name)
-            assert target.exists(), f"{page.name}: {name}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
-                assert anchor in anchors, f"{page.name}: {name}#{anchor}"
-
-
-@pytest.mark.slow
-def test_the_tutorial_as_written(tmp_path):
-    for kind, block in re.findall(r"```(\w+)\n(.*?)```", TUTORIAL.read_text(), re.DOTALL):
-        if kind == "yaml":
-            (tmp_path / "tumours.yaml").write_text(block)
-        elif kind == "python":
-            printed = python("-c", block, cwd=tmp_path)
-        elif "fedsweep ui" not in block:
-            results = [cli(*line.split()[1:], cwd=tmp_path) for line in block.splitlines()]
-            assert all(result.returncode == 0 for result in results), results
-    assert fedsweep.status(tmp_path / "sweeps" / "tumours")["runs"]["done"] == 54
-    assert "the mean shares of 9 runs" in results[0].stdout
-    assert sum(json.loads(printed)) == pytest.approx(10_000)
-
-
-@pytest.mark.slow
-def test_the_study_tutorial_as_written(tmp_path):
-    printed = []
-    for kind, block in re.findall(r"```(\w+)\n(.*?)```", STUDY.read_text(), re.DOTALL):
-        if kind == "yaml":
-            (tmp_path / "study.yaml").write_text(block)
-        elif kind == "python":
-            python("-c", block, cwd=tmp_path)
-        for line in block.splitlines() if kind == "sh" else ():
-            result = cli(*shlex.split(line)[1:], cwd=tmp_path)
-            assert result.returncode == 0, result.stderr
-            printed.append(" ".join((result.stdout + result.stderr).split()))
-    assert "runs 72" in printed[0] and "Nothing is repeated" in printed[0]
-    assert "contributions depend on the aggregation strategy" in printed[1]
-    assert "288 runs, 72 to do" in printed[-1]
-    for file in re.findall(r"\| `((?:figures|tables)/\S+)`", STUDY.read_text()):
-        assert (tmp_path / "own" / file).is_file()
-    assert (tmp_path / "noise.pdf").is_file()
-    pairs = pl.read_csv(tmp_path / "sweeps" / "study" / "report" / "tables" / "strategy_pairs.csv")
-    yogi = dict(
-        pairs.filter(axis="valuation", strategy="FedAvg", strategy_b="FedYogi")[
-            "value", "same_round"
-        ].rows()
-    )
-    assert yogi["own"] > 1.5 * yogi["neutral"]
 
 
 def test_init_keeps_what_the_user_has_edited(tmp_path):
@@ -127,7 +68,7 @@ def test_the_wheel_runs_the_quickstart_from_an_empty_folder(tmp_path):
     printed = python(
         "-m", "fedsweep", "run", "configs/quickstart.yaml", "--set", "seeds=1", **there
     )
-    assert "72 of 72 runs done" in printed and "noise floor of a" in " ".join(printed.split())
+    assert "144 of 144 runs done" in printed and "noise floor of a" in " ".join(printed.split())
     accuracy = fedsweep.export(tmp_path / "empty" / "sweeps" / "quickstart", "runs")["accuracy"]
     assert accuracy.min() > 0.8
 

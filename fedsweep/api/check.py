@@ -14,7 +14,7 @@ from fedsweep.api.types import Check, Config, NodeKind
 from fedsweep.pages.result import with_notebook_display
 from fedsweep.progress import Bars
 from fedsweep.results.record import Record
-from fedsweep.runner.capacity import resource_request
+from fedsweep.runner.capacity import memory_request, resource_request
 from fedsweep.runner.cluster import connected
 from fedsweep.runner.configs import read_study
 from fedsweep.runner.driver import write_plan
@@ -43,8 +43,9 @@ def check(
 
     Returns a dict with the ``seconds`` for the whole sweep on the nodes that are running, and their
     ``parts``: start, training, mlflow and report. It also has facts about the ``datasets``, the
-    number and speed of each kind of node in ``nodes``, and any ``cautions``. Nothing is kept but
-    downloads and compiled kernels.
+    number and speed of each kind of node in ``nodes``, the ``memory_bytes`` that a worker is
+    expected to take at most, and any ``cautions``. Nothing is kept but downloads and compiled
+    kernels.
     """
     began = time.perf_counter()
     study = read_study(config, overrides)
@@ -54,6 +55,7 @@ def check(
     with connected(address, study.modules()) as own_cluster:
         start_seconds = time.perf_counter() - began
         request = resource_request(study.config.resources, study.uses_gpu, bool(address), say_once)
+        request |= memory_request(request, study.worker_memory(runs))
         on_gpu = bool(request["num_gpus"])
         layout = shards(study, runs, on_gpu=on_gpu)
         node_kinds = time_nodes(study, layout, request, say_once)
@@ -79,6 +81,7 @@ def check(
         "shards": len(layout),
         "seconds": round(sum(parts.values()), 1),
         "parts": {name: round(seconds, 1) for name, seconds in parts.items()},
+        "memory_bytes": max(kind.memory or 0 for kind in node_kinds) or None,
         "datasets": study.datasets(),
         "cautions": study.cautions(runs),
         "nodes": [_describe_nodes(study, runs, kind) for kind in node_kinds],

@@ -1,6 +1,7 @@
 """Keeps MLflow up to date with a sweep's stored results and report, and serves its web UI."""
 
 import contextlib
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,7 +41,7 @@ def sync(folder: str | Path, *, tracking_uri: str | None = None) -> int:
     """Log a sweep's stored results and report to MLflow, and return how many runs it then holds.
 
     ``tracking_uri``, here and in ``report``, ``ui`` and ``rerun``, is the MLflow address to use.
-    It is remembered as one that you have chosen; see docs/format.md.
+    It is remembered as one that you have chosen; see docs/reference/format.md.
     """
     record = Record.open(folder)
     if reason := record.unwritable():
@@ -109,7 +110,11 @@ def _describe_failure(store: Store, error: Exception) -> str:
     cause = " ".join(str(error).split())[:200]
     if isinstance(error, ModuleNotFoundError):
         cause += ": install the database's driver"
-    advice = " If its mlflow.db is damaged, delete that first." if store.own else ""
+    advice = ""
+    if "database is locked" in cause:
+        advice = " The database is only busy, as with a slow query in MLflow's pages, so keep it."
+    elif store.own and re.search("malformed|not a database|no such table", cause):
+        advice = " Its mlflow.db is damaged: move that away first, as it may hold notes of yours."
     return (
         f"MLflow at {store.uri} is behind ({cause}). The stored results are complete: "
         f"`fedsweep sync` on {store.record.folder} catches up.{advice}"

@@ -71,8 +71,8 @@ def export(folder: str | Path, table: str, **options: Unpack[ReportOptions]) -> 
     """Return a table of the results of the sweep in ``folder``, as a polars frame.
 
     ``table`` is its name, such as "runs" for the runs' settings or "shares" for the clients' shares
-    of the contribution. docs/commands.md lists the tables. ``options`` are those of ``report``,
-    which say how clients are valued, such as ``utility`` for the metric.
+    of the contribution. docs/reference/exports.md lists the tables. ``options`` are those of
+    ``report``, which say how clients are valued, such as ``utility`` for the metric.
     """
     return pl.concat(export_pieces(folder, table, **options), how="diagonal")
 

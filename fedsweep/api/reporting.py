@@ -40,7 +40,8 @@ def report(
     A horizontal sweep's ``options`` say how clients are valued: ``utility`` (the metric), ``empty``
     (the empty coalition's score), ``weights`` (of the rounds), ``halting_round`` (the last round
     that counts), ``negatives`` (whether negative totals are clipped) and ``concept`` (such as
-    "shapley" or "banzhaf"). They override its config's ``report`` section; see docs/report.md.
+    "shapley" or "banzhaf", or a list to compare). ``estimator_budget`` tries each estimator on the
+    exact games. They override its config's ``report`` section; see docs/reference/report.md.
     """
     record = Record.open(folder)
     destination = record.destination("report", out)

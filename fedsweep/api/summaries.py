@@ -16,7 +16,7 @@ from fedsweep.partners.summaries.options import DraftOptions, SummaryReading
 from fedsweep.partners.summaries.privacy import DEFAULT_PRIVACY, Privacy, is_weaker_than_default
 from fedsweep.partners.summaries.receiving import read_summary
 from fedsweep.partners.summaries.sheet import MARK, sheet, spending_text
-from fedsweep.partners.summaries.summary import PrivateSummary
+from fedsweep.partners.summaries.summary import PrivateSummary, period_key
 from fedsweep.partners.summaries.uncertainty import relative_uncertainty, uncertainty_text
 from fedsweep.results.files import check_writable, publish, write_atomically
 from fedsweep.tables.notices import Log
@@ -108,11 +108,12 @@ def summary(
     name = checked_name(name)
     with errors_about("--period"):
         period = None if period is None else checked_name(str(period).strip())
-    path = _check_destination(out or f"{name.replace('/', '-')}.json")
+    path = _check_destination(out or f"{name.replace('/', '-')}.json", period)
     log = Log()
     rows, id_columns = read_rows(Path(table).expanduser(), agreed, options, log)
 
-    recorded = summarise_once(rows, agreed, name, period)
+    overrides = [key for key in ("keep_columns", "keep_duplicates") if getattr(options, key)]
+    recorded = summarise_once(rows, agreed, name, period, overrides)
     page = path.with_suffix(".html")
     files = {page.name: sheet(recorded, path.name, id_columns), path.name: recorded.summary.text()}
     publish(path.parent, {file: text.encode() for file, text in files.items()})
@@ -160,12 +161,12 @@ def _without_none(options: Any) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
-def _check_destination(out: str | Path) -> Path:
+def _check_destination(out: str | Path, period: str | None) -> Path:
     """Return the absolute path ``out`` for a partner's data summary, if it is safe to write there.
 
     The summary is a JSON file, and an HTML sheet that explains it goes beside it. ``InputError`` is
     raised if the name does not end in .json, the folder is not writable, or anything but an earlier
-    summary and its sheet would be replaced.
+    summary of the same ``period`` and its sheet would be replaced.
     """
     path = Path(out).expanduser().absolute()
     if path.suffix.lower() != ".json":
@@ -173,7 +174,12 @@ def _check_destination(out: str | Path) -> Path:
     check_writable(path.parent)
     if path.exists():
         with errors_about("it would replace a file of yours, so choose another --out"):
-            read_summary(path)
+            earlier = read_summary(path)
+        if period_key(earlier.period) != period_key(period):
+            raise InputError(
+                f"{path.name} is the summary of another period, which you need to verify that "
+                "period's statement; choose another --out"
+            )
     page = path.with_suffix(".html")
     if page.exists() and MARK.encode() not in page.read_bytes():
         raise InputError(f"{page} would be replaced by the summary's sheet; choose another --out")

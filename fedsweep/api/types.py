@@ -8,6 +8,9 @@ from typing import Any, NotRequired, TypedDict
 Config = str | Path | Mapping[str, Any]
 """A YAML file, or its content. A mapping's relative paths start at the current folder."""
 
+ConceptChoice = str | Callable[[Any], Any]
+"""A solution concept: a built-in one's name, a "module:function", or a function."""
+
 
 class GameOptions(TypedDict, total=False):
     """The keywords that say how coalitions' stored scores become clients' values."""
@@ -16,12 +19,13 @@ class GameOptions(TypedDict, total=False):
     empty: str | None
     weights: str | None
     negatives: str | None
-    concept: str | Callable[[Any], Any] | None
 
 
 class ReportOptions(GameOptions, total=False):
-    """The keywords of ``report``, ``figures`` and ``export``. docs/report.md describes them."""
+    """The keywords of ``report``, ``figures`` and ``export``; see docs/reference/report.md."""
 
+    concept: ConceptChoice | Sequence[ConceptChoice] | None
+    estimator_budget: int | Sequence[int] | None
     halting_round: int | None
     round_scale: str | None
     where: Mapping[str, Any] | None
@@ -30,6 +34,7 @@ class ReportOptions(GameOptions, total=False):
 class PayoutOptions(GameOptions, total=False):
     """The keywords of ``payout`` that choose which runs to pay by, and how to value clients."""
 
+    concept: ConceptChoice | None
     dataset: str | None
     alpha: float | None
     seed: int | None
@@ -42,7 +47,7 @@ class PayoutOptions(GameOptions, total=False):
 
 
 class ReadingKeys(TypedDict, total=False):
-    """The keywords that say how to read a table. docs/tables.md describes them."""
+    """The keywords that say how to read a table. docs/reference/tables.md describes them."""
 
     categorical: str | Sequence[str] | None
     group: str | Sequence[str] | None
@@ -105,6 +110,7 @@ class Plan(TypedDict):
     examples_trained: NotRequired[int]
     examples_scored: NotRequired[int]
     trainings: NotRequired[int]
+    saved_model_bytes: NotRequired[int]
     cautions: list[str]
 
 
@@ -129,6 +135,7 @@ class Check(TypedDict):
     shards: int
     seconds: float
     parts: dict[str, float]
+    memory_bytes: int | None
     datasets: dict[str, dict[str, Any]]
     nodes: list[NodeKind]
     cautions: list[str]
@@ -206,7 +213,8 @@ class TuneResult(TypedDict):
 class ClientPayout(TypedDict):
     """One client's share and amount in a statement, with their uncertainty.
 
-    The optional keys depend on the method. docs/payouts.md and docs/partners.md describe them.
+    The optional keys depend on the method. docs/reference/statements.md and
+    docs/reference/partners.md describe them.
     """
 
     client: int
@@ -233,6 +241,10 @@ class ClientPayout(TypedDict):
     worth_per_row: NotRequired[float | None]
     share_by_rows: NotRequired[float]
     share_by_shapley: NotRequired[float | None]
+    slope: NotRequired[float]
+    slope_stderr: NotRequired[float]
+    information: NotRequired[float]
+    unusual_columns: NotRequired[list[str]]
 
 
 class Payout(TypedDict):
@@ -265,6 +277,7 @@ class Payout(TypedDict):
     test_share: float | None
     scores: NotRequired[dict[str, float]]
     gain_interval: NotRequired[list[float]]
+    p_value: NotRequired[float]
     summaries: NotRequired[dict[str, str] | None]
     summaries_period: NotRequired[str | None]
     privacy: NotRequired[dict[str, float] | None]
@@ -272,6 +285,8 @@ class Payout(TypedDict):
     other_runs: list[dict[str, Any]]
     notes: list[str]
     warnings: list[str]
+    id: str
+    issued: str
     statement: str
 
 
@@ -322,6 +337,8 @@ class Verified(TypedDict):
     """What ``verify`` found in one statement. It holds if there are no ``differences``."""
 
     folder: str
+    id: str | None
+    """The hash of its content. It is None if the statement does not hold, or is too old for one."""
     differences: list[str]
     notes: list[str]
 

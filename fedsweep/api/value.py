@@ -6,6 +6,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Unpack, cast
 
+from threadpoolctl import threadpool_limits
+
 from fedsweep.api.types import TableKeys, Value
 from fedsweep.errors import InputError
 from fedsweep.partners.options import DATASET, ValueOptions
@@ -48,9 +50,9 @@ def value(
     ``by`` names the partners. ``label`` is the column to predict, and ``budget`` is any money to
     divide.
 
-    By default, each partner's rows are valued in a ridge model. With ``method="retrain"``, or a
-    ``metric`` other than R², a federation is trained for each coalition of partners instead. That
-    is repeated until run-to-run variation moves no share by more than ``within``.
+    By default, each partner's rows are valued in a ridge model. With ``method="retrain"``, a
+    federation is trained for each coalition of partners instead, and scored on ``metric``. That is
+    repeated until run-to-run variation moves no share by more than ``within``.
 
     Results are kept in ``out``, by default ``sweeps/value``. Further keywords say how tables are
     read. Returns a dict, as ``payout`` does, whose ``clients`` lists each partner's ``share`` and
@@ -65,15 +67,17 @@ def value(
     record, payouts = _open_output_folder("sweeps/value" if out is None else out)
 
     summaries = find_summaries(files)
-    if summaries:
-        statement = Statement(evidence_from_summaries(summaries, options, reading), options)
-    elif options.retrains:
-        from fedsweep.partners.retraining.replicates import value_partners
+    # The matrices are small, and on a busy machine BLAS threads only wait for each other.
+    with threadpool_limits(1, "blas"):
+        if summaries:
+            statement = Statement(evidence_from_summaries(summaries, options, reading), options)
+        elif options.retrains:
+            from fedsweep.partners.retraining.replicates import value_partners
 
-        statement = value_partners(options, options.dataset(files, reading), record, address)
-    else:
-        evidence = evidence_from_files(options.dataset(files, reading), options)
-        statement = Statement(evidence, options)
+            statement = value_partners(options, options.dataset(files, reading), record, address)
+        else:
+            evidence = evidence_from_files(options.dataset(files, reading), options)
+            statement = Statement(evidence, options)
     write_values(record.folder, None if options.retrains else statement.evidence.facts)
     statement.update(statement=str(save(statement, payouts)), folder=str(record.folder))
     return cast(Value, statement)

@@ -11,7 +11,7 @@ from fedsweep.pages.result import with_notebook_display
 from fedsweep.partners.summaries.receiving import read_summaries
 from fedsweep.partners.summaries.summary import Summary
 from fedsweep.partners.verification import compare_with_summaries, is_for_period
-from fedsweep.statements.verify import differences
+from fedsweep.statements.verify import differences, read_statement
 
 
 def verify(
@@ -30,7 +30,7 @@ def verify(
     that the statement was made from. Given all partners' summaries, the values are computed again
     too. Of several statements, only those of the summaries' period are compared with them.
 
-    Returns whether everything ``holds``, and the differences and notes for each of ``statements``.
+    Returns whether everything ``holds``, and the id, differences and notes of the ``statements``.
     """
     folders = _find_statements(folder)
     received = read_summaries([Path(path).expanduser() for path in summaries]) if summaries else []
@@ -69,9 +69,10 @@ def _verify_statement(
     statement is also compared with any ``summaries``, which are the sums that partners sent in
     place of their rows.
 
-    Return a dict of the ``folder``, the ``differences`` found, and ``notes`` on the check.
+    Return a dict of the ``folder``, the ``id``, the ``differences`` found, and ``notes``.
     """
     notes: list[str] = []
     check_source = partial(compare_with_summaries, summaries, folder, notes)
     wrong = differences(folder, concept, check_source, notes)
-    return {"folder": str(folder), "differences": wrong, "notes": notes}
+    checked_id = None if wrong else read_statement(folder).get("id")
+    return {"folder": str(folder), "id": checked_id, "differences": wrong, "notes": notes}

@@ -82,7 +82,7 @@ def main() -> None:
         print(printable_lines(f"fedsweep: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except ModuleNotFoundError as error:
-        advice = "If this is a partner's light install, the command needs the whole of fedsweep"
+        advice = "If this is a light install, the command needs the whole of fedsweep"
         print(f"fedsweep: {error}. {advice}", file=sys.stderr)
         sys.exit(1)
     finally:

@@ -39,6 +39,15 @@ class Command(TyperCommand):
         self.params = [*self.extra_options, *self.params]
         return super().make_context(*args, **settings)
 
+    def format_help(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        """Print the help, with its paragraphs wrapped to the terminal's width."""
+        # Typer would keep the docstring's line breaks. Click's \b marks those that matter.
+        self.help = "\n\n".join(
+            paragraph if paragraph.startswith("\b") else paragraph.replace("\n", " ")
+            for paragraph in (self.help or "").split("\n\n")
+        )
+        super().format_help(context, formatter)
+
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
         """Parse the arguments, and refuse an option that takes one value but is given twice."""
         # Click by itself would silently keep the last value.

@@ -65,7 +65,9 @@ def value(
 @with_options(_dictionary_options)
 def dictionary(
     table: Annotated[Path, typer.Argument(help="Any one partner's table.")],
-    out: Annotated[Path, typer.Option(metavar="FILE")] = Path("study.yaml"),
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Default: study.yaml.")] = Path(
+        "study.yaml"
+    ),
     **options: Any,
 ) -> None:
     """Draft a data dictionary: a YAML file that describes the label and columns of a table.
@@ -194,6 +196,8 @@ def _verdict_lines(statement: Mapping[str, Any]) -> Iterator[str]:
     differences = statement["differences"]
     verdict = "does NOT hold" if differences else "holds: its figures follow from its evidence"
     yield f"{statement['folder']} {verdict}."
+    if statement["id"]:
+        yield f"  Its id is {statement['id']}. The other parties' copies must have the same id."
     for difference in differences[:_MAX_DIFFERENCES_LISTED]:
         yield f"  {difference}"
     unlisted = len(differences) - _MAX_DIFFERENCES_LISTED

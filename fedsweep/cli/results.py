@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,7 +24,7 @@ from fedsweep.cli.sweeps import (
 _CHOOSING_RUNS_PANEL = "Choosing runs"
 
 
-def _valuation_options() -> Iterator[Any]:
+def _valuation_options(several_concepts: bool = False) -> Iterator[Any]:
     """Yield the options that say how coalitions' stored scores become clients' values."""
     yield keyword_option(
         "utility", "METRIC", "The stored metric to value by. Default: the first of the config's."
@@ -35,13 +36,22 @@ def _valuation_options() -> Iterator[Any]:
     yield keyword_option(
         "concept",
         "NAME",
-        "The solution concept, such as banzhaf, prenucleolus or MODULE:FUNCTION. Default: shapley.",
+        "The solution concept, such as banzhaf, prenucleolus or MODULE:FUNCTION. Default: shapley."
+        + (" Repeat it to compare several." if several_concepts else ""),
+        multiple=several_concepts,
     )
 
 
 def _report_options() -> Iterator[Any]:
     """Yield the options that ``report`` and ``export`` share."""
-    yield from _valuation_options()
+    yield from _valuation_options(several_concepts=True)
+    yield keyword_option(
+        "estimator_budget",
+        "N",
+        "Try each estimator on the exact games, with N coalitions a round. Repeat it for more.",
+        type=int,
+        multiple=True,
+    )
     yield keyword_option(
         "negatives", "clip|raw", "What becomes of a negative total. Default: clip."
     )
@@ -117,15 +127,21 @@ def export(folder: Folder, table: str, **options: Any) -> None:
     """Print one of a sweep's tables as CSV.
 
     TABLE is runs, clients, utilities, shapley, measures, contributions, shares, distances,
-    optimal_rounds, discrepancies, noise or methods. For a vertical study it is runs, parties,
-    axioms or scores.
+    optimal_rounds, discrepancies, noise, methods, removal or estimators. For a vertical study it is
+    runs, parties, axioms or scores.
     """
     from fedsweep.api.reading import export_pieces
     from fedsweep.pages.tabular import to_csv
 
-    for number, piece in enumerate(export_pieces(folder, table, **_parse_where(options))):
-        if not write_data(to_csv(piece, header=number == 0)):
-            break
+    pieces = export_pieces(folder, table, **_parse_where(options))
+    # A thread turns each piece into text while the next one is computed.
+    with ThreadPoolExecutor(1) as formatter:
+        text = formatter.submit(to_csv, next(pieces))
+        for piece in pieces:
+            if not write_data(text.result()):
+                return
+            text = formatter.submit(to_csv, piece, header=False)
+        write_data(text.result())
 
 
 @with_options(_payout_options)

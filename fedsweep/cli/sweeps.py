@@ -8,12 +8,12 @@ import sys
 import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 import fedsweep
-from fedsweep.errors import counted, duration, headline, printable, printable_lines
+from fedsweep.errors import byte_size, counted, duration, headline, printable, printable_lines
 from fedsweep.signals import wait_until
 
 _MAX_RUNS_LISTED = 8
@@ -108,13 +108,16 @@ def plan(config: Config, settings: Settings = None, as_json: AsJson = False) -> 
 
     It also warns of questions that the sweep's results will not be able to answer.
     """
-    counts = fedsweep.plan(config, parse_assignments(settings))
+    with contextlib.redirect_stdout(sys.stderr):  # A user's strategy may print.
+        counts = fedsweep.plan(config, parse_assignments(settings))
     if as_json:
         print(json.dumps(counts, indent=2))
         return
     print(counts["name"])
     for key, count in counts.items():
-        if isinstance(count, int):
+        if key == "saved_model_bytes":
+            print(f"  {'disk for models':<18}{byte_size(cast(int, count)):>18}")
+        elif isinstance(count, int):
             print(f"  {key.replace('_', ' '):<18}{count:>18,}")
     _print_cautions(counts["cautions"])
 
@@ -147,13 +150,16 @@ def _print_estimate(estimate: Mapping[str, Any]) -> None:
     shards = counted(estimate["shards"], "shard")
     print(f"{estimate['name']}: {runs} in {shards}")
     for name, facts in estimate["datasets"].items():
-        description = ", ".join(f"{key} {_format_fact(value)}" for key, value in facts.items())
+        description = ", ".join(_describe_fact(key, fact) for key, fact in facts.items())
         print(f"  {name}: {description}")
     for node in estimate["nodes"]:
         print(
-            f"  {node['count']} × {node['kind']}: {counted(node['slots'], 'shard')} at once; "
-            f"one such node trains it all in {duration(node['node_seconds'])}"
+            f"  {counted(node['count'], 'node')} with {node['kind']}. One such node runs "
+            f"{counted(node['slots'], 'shard')} at once, and would train everything in "
+            f"{duration(node['node_seconds'])}."
         )
+    if estimate["memory_bytes"]:
+        print(f"  A worker takes up to about {byte_size(estimate['memory_bytes'])} of memory.")
     parts = ", ".join(
         f"{name} {duration(seconds)}" for name, seconds in estimate["parts"].items() if seconds >= 1
     )
@@ -161,11 +167,13 @@ def _print_estimate(estimate: Mapping[str, Any]) -> None:
     _print_cautions(estimate["cautions"])
 
 
-def _format_fact(fact: object) -> str:
-    """Write a fact about a dataset: a shape as 1×28×28, a count as 60,000, and text as it is."""
+def _describe_fact(key: str, fact: object) -> str:
+    """Return a phrase for one fact about a dataset, such as "train 60,000" or "shape 1×28×28"."""
+    if key == "labels":
+        return "numeric labels"
     if isinstance(fact, list):
-        return "×".join(map(str, fact))
-    return f"{fact:,}" if isinstance(fact, int) else str(fact)
+        return f"{key} {'×'.join(map(str, fact))}"
+    return f"{key} {fact:,}" if isinstance(fact, int) else f"{key} {fact}"
 
 
 def run(

@@ -11,11 +11,10 @@ from fedsweep.clients.config import TableOptions
 from fedsweep.clients.sites import Sites
 from fedsweep.data.dataset import Dataset
 from fedsweep.errors import InputError, counted
-from fedsweep.tables.clients import compare_clients, refuse_shared_rows
-from fedsweep.tables.encoding import Column
-from fedsweep.tables.labels import Labels
+from fedsweep.tables.clients import refuse_shared_rows
 from fedsweep.tables.notices import Log
 from fedsweep.tables.options import Spelling
+from fedsweep.tables.overrides import note_overrides
 from fedsweep.tables.repeats import rows_without_copies
 from fedsweep.tables.table import Table
 
@@ -34,13 +33,14 @@ def check_and_deduplicate(sites: Sites, options: TableOptions, log: Log, spell: 
     Findings go to ``log``. A failed check raises an error that names the option that overrides it,
     which ``spell`` writes as a command's flag or as a config's key.
     """
-    (examples,) = sites.features()
+    (examples,) = sites.input_arrays()
     features = _as_frame(examples)
     y = pl.Series("y", sites.labels).cast(pl.Float64)
     lines = pl.int_range(1, len(examples) + 1, eager=True)
     table = Table(Path("the clients' examples"), features.with_columns(y), lines, options, log=log)
     table = replace(table, spell=spell, owners=sites.owners)
     log.vouched.update(table.select(options.keep_columns))
+    note_overrides(table, options)
 
     if not options.keep_duplicates:
         kept = rows_without_copies([table], features.get_columns(), sites.labels)
@@ -49,11 +49,8 @@ def check_and_deduplicate(sites: Sites, options: TableOptions, log: Log, spell: 
             sites = replace(
                 sites, owners=table.owners, examples=examples[kept], labels=sites.labels[kept]
             )
-        refuse_shared_rows(table, sites.clients, features.columns, None)
+        refuse_shared_rows(table, sites.clients, features.columns, sites.labels, None)
 
-    columns = [Column.of(table.raw[name]) for name in features.columns]
-    label = Labels("y", sites.labels, regression=sites.regression)
-    compare_clients(table, sites.clients, columns, label, np.arange(len(table.raw)))
     log.stop_if_in_doubt()
     return sites
 
@@ -77,9 +74,10 @@ def check_test_set(sites: Sites, dataset: Dataset, log: Log) -> None:
     rows = len(dataset.y_test)
     if not dataset.can_be_scored():
         where = " as the others of their client" if sites.within else ""
+        remedy = "use more rows, or pool the clients' rows" if sites.within else "use more rows"
         raise InputError(
             f"all {counted(rows, 'test row')} have the same label{where}, on which no score "
-            "means anything; more rows are needed"
+            f"means anything; {remedy}"
         )
     log.add("drawn test set" if sites.drawn else "test set", rows=rows, share=sites.test_share)
     if rows < _FEW_TEST_ROWS:

@@ -61,13 +61,21 @@ class ClientsConfig(Section):
     """
 
     clients: int | dict[str, str]
+    """A number of clients, a file for each named client, or {by: COLUMN}."""
     path: str | None = Field(default=None, min_length=1)
+    """The data's file or folder. Default: the built-in dataset of this name."""
     test: str | None = Field(default=None, min_length=1)
+    """For named clients, a test set of its own."""
     label: Name | None = None
+    """In a table, the column to predict."""
     positive: Classes | None = None
+    """The positive class, or several to set against the rest."""
     ignore: Annotated[list[Name], BeforeValidator(as_list)] | None = None
+    """In a table, the columns not to learn from."""
     table: TableOptions | None = None
+    """How a table is read."""
     image_size: int | None = Field(default=None, ge=4, le=1024)
+    """For image folders, the side in pixels to scale the images to."""
     within: bool | None = None
     """Whether to score models within each client's test rows, rather than on all rows pooled."""
     random_labels: list[str] | None = None
@@ -186,7 +194,10 @@ class ClientsConfig(Section):
         if self.named and not self.by and len(self.files) < 2:
             raise InputError("clients needs two or more files, or {by: COLUMN} beside a path")
         if self.named and bool(self.by) != self._has_one_source():
-            raise InputError("give a file for each of the clients, or a path with {by: COLUMN}")
+            raise InputError(
+                "give either a file for each of the clients and no path, or a path and "
+                "clients: {by: COLUMN}"
+            )
 
     def target(self, regression: bool | None) -> Target:
         """Return what to predict in a table: its label, positive classes and ignored columns.

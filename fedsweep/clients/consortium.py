@@ -1,6 +1,6 @@
 """Holds all partners' sums together, and fits the ridge model by which their rows are valued."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,8 +17,9 @@ _MIN_NONLINEAR_IMPROVEMENT = 0.05
 class Consortium:
     """The means and sums of products of every partner's rows, and of an optional test set.
 
-    In each partner's sums, ``linear`` features come first, then ``nonlinear`` random ones, and then
-    the label's outputs. ``label`` is the name of the predicted column, if the data are tables.
+    In each partner's sums, ``linear`` features come first, then ``nonlinear`` ones, and then the
+    label's outputs. The first of the non-linear ones are ``bends`` of single columns. If the data
+    are tables, ``label`` names the predicted column, and ``columns`` that of each linear feature.
     """
 
     label: str | None
@@ -27,6 +28,8 @@ class Consortium:
     linear: int
     nonlinear: int
     test: Sums | None = None
+    bends: int = 0
+    columns: Sequence[str] = ()
 
     def ridge(self, pooled: bool) -> tuple[Ridge, bool]:
         """Fit a ridge model to all partners. Return it, and whether it uses non-linear features.
@@ -53,12 +56,12 @@ class Consortium:
             test = (selected[-1], self.test.count) if self.test else None
             return Ridge(selected[: len(partners)], counts, len(used), test, privacy)
 
-        linear_model = fit_first(self.linear)
-        if self.nonlinear:
-            nonlinear_model = fit_first(width)
-            if _is_clearly_better(nonlinear_model, linear_model):
-                return nonlinear_model, True
-        return linear_model, False
+        best = linear_model = fit_first(self.linear)
+        for features in sorted({self.linear + self.bends, width} - {self.linear}):
+            model = fit_first(features)
+            if _is_clearly_better(model, best):
+                best = model
+        return best, best is not linear_model
 
     def _check_variation(self, varies: np.ndarray, pooled: bool) -> None:
         """Raise an ``InputError`` if the label is constant, or if all the features are.
@@ -81,19 +84,20 @@ class Consortium:
         ``sums`` holds the partner's count, means and sums of products. The vector c is ``centre``,
         or if that is None the partner's own means.
 
-        About its own means, two classes are weighted as in the first Newton step of a logistic
+        About its own means, classes are weighted as in the first Newton step of a logistic
         regression. Unweighted, a partner with few positive labels would count as evidence of no
         effect.
         """
         if centre is not None:
             offset = sums.means - centre
             return sums.products + sums.count * np.outer(offset, offset)
-        if self.kind != "two classes":
+        if self.kind not in ("two classes", "classes"):
             return sums.products
-        deviation = np.sqrt(max(0, sums.products[-1, -1]) / sums.count)
-        weights = np.r_[np.full(len(sums.means) - 1, deviation), 1 / max(deviation, 1e-6)]
-        has_both_classes = deviation > 1e-6
-        return sums.products * np.outer(weights, weights) * has_both_classes
+        width = self.linear + self.nonlinear
+        deviation = np.sqrt(max(0, sums.products[width:, width:].trace()) / sums.count)
+        weights = np.where(np.arange(len(sums.means)) < width, deviation, 1 / max(deviation, 1e-6))
+        has_several_classes = deviation > 1e-6
+        return sums.products * np.outer(weights, weights) * has_several_classes
 
     def _noise_variances(self, sums: Sums, centre: np.ndarray | None) -> tuple[float, float, float]:
         """Return three variances of the differential-privacy noise in a partner's Xᵀy and XᵀX.
@@ -113,13 +117,13 @@ class Consortium:
             features, outputs = np.split(np.square(sums.means - centre), [self.linear])
             moment += noise.feature_sum * outputs.mean() + noise.outcome_sum * features.mean()
             return moment, noise.gram + 2 * noise.feature_sum * features.mean(), 0.0
-        if self.kind != "two classes":
+        if self.kind not in ("two classes", "classes"):
             return moment, noise.gram, 0.0
-        # The Gram matrix is weighted by p(1 − p), and the rate of cases p is noisy too.
-        rate = sums.means[-1]
-        weight = max(rate * (1 - rate), 1e-12)
-        rate_variance = noise.outcome_sum * (rate**2 + (1 - rate) ** 2) / sums.count**2
-        return moment, noise.gram * weight**2, rate_variance * ((1 - 2 * rate) / weight) ** 2
+        # The Gram matrix is weighted by Σ p(1 − p), and the classes' rates p are noisy too.
+        rates = sums.means[self.linear + self.nonlinear :]
+        weight = max(rates @ (1 - rates), 1e-12)
+        variances = noise.outcome_sum * (rates**2 + (1 - rates) ** 2) / sums.count**2
+        return moment, noise.gram * weight**2, variances @ ((1 - 2 * rates) / weight) ** 2
 
 
 def _is_clearly_better(nonlinear: Ridge, linear: Ridge) -> bool:

@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fedsweep.seeds import generator
 
-MAX_NONLINEAR_FEATURES = 100
-"""The most random non-linear features that are added to a table's own."""
+_BENDS = 3
+"""The number of non-linear features of one numeric column."""
 
 _FILTERS = 32
 _MAX_FILTER_SIDE = 7
@@ -35,6 +36,10 @@ class Variable:
     levels: int = 0
     flagged: bool = False
     """Whether a further feature says that the number is missing."""
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    """A number beyond these is taken to lie at them."""
+    two_valued: bool = False
+    """Whether the column has no more than two different values."""
 
     @property
     def width(self) -> int:
@@ -48,72 +53,120 @@ class Variable:
         return 2 if self.flagged else 1
 
 
+def bounds_of(values: np.ndarray) -> tuple[float, float]:
+    """Return the bounds at which to winsorise a column's known values, so that no row decides.
+
+    They lie half as far again as the middle 90% of the values are wide, which for normal values is
+    3.3 standard deviations. They are widened so as to move at most 1% of the values at each end, or
+    two values.
+    """
+    if len(values) < 10:
+        return -math.inf, math.inf
+    ordered = np.sort(values)
+    low, high = np.quantile(ordered, [0.05, 0.95])
+    margin = high / 2 - low / 2
+    most_moved = max(2, len(values) // 100)
+    return min(low - margin, ordered[most_moved]), max(high + margin, ordered[-1 - most_moved])
+
+
 @dataclass(frozen=True)
 class Design:
-    """A model's features: those of the ``variables``, and then ``nonlinear`` random ReLU units.
+    """A model's features: those of the ``variables``, and then up to ``room`` non-linear ones.
 
-    The random units are never trained, so no label has shaped them.
+    The non-linear features are bends of each numeric column, and then products of two columns. All
+    columns are treated alike, so their names and order decide nothing, and no label has a say.
     """
 
     variables: Sequence[Variable]
-    nonlinear: int = 0
+    room: int = 0
 
     @property
     def linear(self) -> int:
-        """The number of model features that encode a table's columns, as numbers or one-hot.
-
-        The random ReLU features that are computed from them are not counted.
-        """
+        """The number of features that encode the columns as they are, as numbers or one-hot."""
         return sum(variable.width for variable in self.variables)
+
+    @cached_property
+    def _bent(self) -> list[int]:
+        """The positions of the columns that get bends: all numeric ones, if there is room."""
+        graded = [
+            k for k, each in enumerate(self.variables) if not (each.levels or each.two_valued)
+        ]
+        return graded if _BENDS * len(graded) <= self.room else []
+
+    @property
+    def bends(self) -> int:
+        """The number of features that bend one numeric column each."""
+        return _BENDS * len(self._bent)
+
+    @cached_property
+    def _multiplied(self) -> dict[int, int]:
+        """The columns that are multiplied in pairs, by position, each with its number of factors.
+
+        They are all columns if there is room, or else those with one factor, or else none.
+        """
+        factors = {
+            k: each.levels if each.levels > 2 else 1 for k, each in enumerate(self.variables)
+        }
+        for chosen in (factors, {k: count for k, count in factors.items() if count == 1}):
+            if self.bends + _count_products(chosen) <= self.room:
+                return chosen
+        return {}
+
+    @property
+    def nonlinear(self) -> int:
+        """The number of bends and products."""
+        return self.bends + _count_products(self._multiplied)
 
     @property
     def width(self) -> int:
-        """The model's total number of features: the encoded columns and the random ReLU units."""
+        """The total number of features."""
         return self.linear + self.nonlinear
-
-    @cached_property
-    def _random_weights(self) -> np.ndarray:
-        """The fixed Gaussian weights that map a table's encoded columns to random ReLU features.
-
-        The shape is (encoded features, ReLU features). They are seeded by the columns' names, so
-        every partner gets the same.
-        """
-        blocks = []
-        for variable in self.variables:
-            # They are drawn by the column's name, so that the columns' order decides nothing.
-            rng = generator("features", variable.name)
-            weights = rng.normal(size=(variable.width, self.nonlinear))
-            if not variable.levels:
-                weights[1:] *= 0  # The flag for a missing number has no part in the random units.
-            blocks.append(weights)
-        return np.concatenate(blocks) / np.sqrt(len(self.variables))
 
     def features(self, cells: Sequence[np.ndarray], rows: slice = slice(None)) -> np.ndarray:
         """Encode a slice of one partner's table as a matrix of (rows, features).
 
         ``cells`` has an array for each whole column of the table, and ``rows`` is the slice.
-        Numbers are standardised and categories are one-hot encoded, and any random ReLU features of
-        those follow. A missing number is replaced by the mean of its column.
         """
-        features = np.empty((self.width, len(cells[0][rows])))
-        ends = np.cumsum([variable.width for variable in self.variables])
-        for variable, column, end in zip(self.variables, cells, ends, strict=True):
-            start = end - variable.width
-            values = column[rows]
-            if variable.levels:
-                features[start:end] = values == np.arange(variable.levels)[:, None]
-                continue
-            missing = np.isnan(values)
-            if missing.any():
-                values = np.where(missing, _mean_of_known(column, variable.centre), values)
-            features[start] = (values - variable.centre) / variable.scale
-            if variable.flagged:
-                features[start + 1] = missing
-        if self.nonlinear:
-            biases = generator("bends").normal(0, 0.5, (self.nonlinear, 1))
-            activations = self._random_weights.T @ features[: self.linear] + biases
-            np.maximum(activations, 0, out=features[self.linear :])
-        return features.T
+        blocks = [
+            _encoded(variable, column, rows)
+            for variable, column in zip(self.variables, cells, strict=True)
+        ]
+        bends = []
+        for position in self._bent:
+            z = blocks[position][:1]
+            bends += [np.abs(z), np.maximum(z - 1, 0), np.maximum(-z - 1, 0)]
+        factors = [_factors(self.variables[k], blocks[k]) for k in self._multiplied]
+        products = [row * others for block, others in combinations(factors, 2) for row in block]
+        return np.concatenate([*blocks, *bends, *products]).T
+
+
+def _count_products(factors: dict[int, int]) -> int:
+    """Return how many products of two different columns there are, given each one's factors."""
+    return (sum(factors.values()) ** 2 - sum(count**2 for count in factors.values())) // 2
+
+
+def _encoded(variable: Variable, column: np.ndarray, rows: slice) -> np.ndarray:
+    """Return some rows of a partner's column as (features, rows), standardised or one-hot.
+
+    A missing number is replaced by the mean of the partner's column.
+    """
+    values = column[rows]
+    if variable.levels:
+        return (values == np.arange(variable.levels)[:, None]).astype(float)
+    missing = np.isnan(values)
+    values = values.clip(*variable.bounds)
+    if missing.any():
+        mean = _mean_of_known(column.clip(*variable.bounds), variable.centre)
+        values = np.where(missing, mean, values)
+    standardised = (values - variable.centre) / variable.scale
+    return np.array([standardised, missing] if variable.flagged else [standardised], float)
+
+
+def _factors(variable: Variable, encoded: np.ndarray) -> np.ndarray:
+    """Return a column's factors for products, (factors, rows), which lie between −1 and 1."""
+    if not variable.levels:
+        return np.tanh(1.5 * encoded[:1])
+    return encoded if variable.levels > 2 else encoded[:1] - encoded[1:].sum(axis=0)
 
 
 def _mean_of_known(column: np.ndarray, default: float) -> float:
@@ -133,12 +186,12 @@ def image_features(images: np.ndarray) -> np.ndarray:
     shrunk_sides = [side // factor for side, factor in zip(sides, factors, strict=True)]
     window = [min(_MAX_FILTER_SIDE, max(1, side // 2 - 1)) for side in shrunk_sides]
     filters = generator("filters").normal(size=(channels * window[0] * window[1], _FILTERS))
-    sample = images[:: max(1, count // 1000)]
-    centre = float(sample.mean())
-    scale = float(sample.std()) or 1.0
+    batches = np.array_split(images, math.ceil(count / _IMAGES_AT_ONCE))
+    centre = float(images.mean(dtype=float))
+    scale = math.sqrt(sum(np.square(batch - centre).sum() for batch in batches) / images.size) or 1
 
     features = []
-    for batch in np.array_split(images, math.ceil(count / _IMAGES_AT_ONCE)):
+    for batch in batches:
         standardised = (_shrink(batch, factors) - centre) / scale
         responses = _convolve(standardised, filters, window)
         features.append(_pool(responses).reshape(len(batch), -1))

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedsweep.clients.checks import check_and_deduplicate
 from fedsweep.clients.config import MAX_CLIENTS, ClientsConfig, TableOptions
+from fedsweep.clients.mistakes import check_for_mistakes
 from fedsweep.clients.sites import Sites, numbered
 from fedsweep.data.dataset import MAX_CLASSES, are_classes, as_numeric_labels
 from fedsweep.data.files import Examples, read_examples
@@ -46,15 +47,17 @@ def read_sites(
     if config.label is None:
         if time:
             raise InputError("a time to an event needs tables, with --label COL for the event")
-        sites = _read_arrays(files, test, config, regression, log)
+        sites, label = _read_arrays(files, test, config, regression, log), "y"
         sites = check_and_deduplicate(sites, config.table or TableOptions(), log, spell)
     else:
         target = replace(config.target(regression), time=time)
-        sites = _read_tables(files, test, config, target, log, spell)
+        sites, label = _read_tables(files, test, config, target, log, spell)
     sites = with_draw(sites, config)
+    check_for_mistakes(sites, label, log, spell)
 
-    # With more classes the clients may hold different ones, and a test file has no clients.
-    if config.within and sites.drawn and len(sites.classes) < 3:
+    # Scoring within clients needs test rows that belong to clients, which a test file's do not.
+    # Images and arrays of many classes stay pooled, since each client may hold its own classes.
+    if config.within and sites.drawn and (sites.is_table or len(sites.classes) < 3):
         excluded = config.random_labels or ()
         scored = tuple(index for index, name in enumerate(sites.clients) if name not in excluded)
         sites = replace(sites, within=scored)
@@ -119,8 +122,8 @@ def _read_tables(
     target: Target,
     log: Log,
     spell: Spelling,
-) -> Sites:
-    """Read, check and stack the clients' tables and any test table.
+) -> tuple[Sites, str]:
+    """Read, check and stack the clients' tables and any test table, and name their label.
 
     ``files`` has each client's path by name, and ``target`` says what to predict. Notes go to
     ``log``. ``spell`` writes an option in a message, as a command's flag or as a config's key.
@@ -131,7 +134,7 @@ def _read_tables(
     data = load(tables, target, options, Clients(list(files), config.by, test_table))
     data.note_summary()
     labels = data.labels
-    return Sites(
+    sites = Sites(
         clients=tuple(data.clients),
         owners=data.tables[0].owners,
         examples=data.held[0],
@@ -143,6 +146,7 @@ def _read_tables(
         regression=labels.regression,
         times=data.times,
     )
+    return sites, labels.name
 
 
 def _read_arrays(
@@ -177,7 +181,7 @@ def _read_arrays(
         example=f"they are {quoted(classes, 12)}" if classes else "",
         rows=len(x),
         shape="×".join(map(str, x.shape[1:])),
-        labels="amounts" if regression else f"{len(classes):,} classes",
+        labels="numbers" if regression else f"{len(classes):,} classes",
     )
     return Sites(
         clients=tuple(clients),

@@ -47,6 +47,7 @@ class Ridge:
         gram: Each partner's XᵀX, (partners, features, features).
         moment: Each partner's Xᵀy, (partners, features, outputs).
         squares: Each partner's sums of squared labels, (partners, outputs).
+        label_products: All partners' yᵀy, (outputs, outputs).
         eigenvalues: The diagonal of the partners' summed XᵀX, in ascending order.
         coefficients: The model θ that is fitted to everyone's rows, (features, outputs).
         expected_gain: The fall in squared error that the model is expected to give on new rows.
@@ -77,6 +78,8 @@ class Ridge:
         self.privacy = privacy or PrivacyNoise(*np.zeros((3, len(counts))))
         eigenvalues, basis = np.linalg.eigh(products[:, :width, :width].sum(axis=0))
         self.eigenvalues = eigenvalues.clip(0)
+        self._basis = basis
+        self.label_products = products[:, width:, width:].sum(axis=0)
         self.gram, self.moment, self.squares = _split_products(products, basis)
         self.gram_diagonals = np.einsum("kii->ki", self.gram)
         self.moment_noise = self.privacy.moment * self.moment.shape[2]
@@ -238,12 +241,25 @@ class Ridge:
         return float(np.sqrt(4 * variance + self._gram_noise_variances.sum()) / self.total)
 
     @property
-    def prediction_z_scores(self) -> np.ndarray:
-        """By partner, how many standard errors above chance the model predicts its labels."""
+    def explained(self) -> np.ndarray:
+        """By partner, the sum of the squares of the model's predictions for its rows."""
+        return (self.gram @ self.coefficients * self.coefficients).sum(axis=(1, 2))
+
+    @property
+    def slopes(self) -> tuple[np.ndarray, np.ndarray]:
+        """How strongly each partner's labels follow the model, and the standard errors of that.
+
+        The average partner's slope is 1, and that of random labels is 0.
+        """
         theta = self.coefficients
         fitted = (self.gram @ theta * theta).sum(axis=1)
-        variance = (fitted * self.squares).sum(axis=1) / self.counts
-        return np.tensordot(self.moment, theta, 2) / np.sqrt(np.maximum(variance, 1e-300))
+        products = np.tensordot(self.moment, theta, 2)
+        variances = (fitted * self.squares).sum(axis=1) / np.maximum(self.counts - 1, 1)
+        variances += self.privacy.moment * np.square(theta).sum()
+        scale = self.explained * products.sum() / max(self.explained.sum(), 1e-300)
+        known = scale > 1e-12
+        scale = np.where(known, scale, 1)
+        return products / scale * known, np.where(known, np.sqrt(variances.clip(0)) / scale, np.inf)
 
     def simulate_values(self, draws: int) -> np.ndarray:
         """Simulate the partners' Aumann–Shapley values on fresh data, as (draws, partners).
@@ -271,17 +287,22 @@ class Ridge:
         overfitting. ``rng`` draws the noise in the labels, and ``privacy_rng`` the
         differential-privacy noise.
         """
+
+        def noise_like(moment: np.ndarray, source: np.random.Generator) -> np.ndarray:
+            """Return noise that is drawn by feature, so that the choice of basis has no effect."""
+            return self._basis.T @ source.normal(size=moment.shape)
+
         roots = self._square_root(self.gram)
         test_root = self._square_root(self.scoring_gram)
         label_deviations = np.sqrt(self.residual_variances)[:, None]
         privacy_deviations = np.sqrt(self.privacy.moment)[:, None, None]
         simulated = np.empty((draws, len(self.gram)))
         for draw in range(draws):
-            moment = self.moment + roots @ rng.normal(size=self.moment.shape) * label_deviations
+            moment = self.moment + roots @ noise_like(self.moment, rng) * label_deviations
             if privacy_deviations.any():
-                moment += privacy_deviations * privacy_rng.normal(size=moment.shape)
+                moment += privacy_deviations * noise_like(moment, privacy_rng)
             if self.has_test_set:
-                noise = test_root @ rng.normal(size=self.scoring_moment.shape)
+                noise = test_root @ noise_like(self.scoring_moment, rng)
                 noise *= np.sqrt(self._test_residual_variances)
                 scoring_moment = self.scoring_moment + noise
             else:
@@ -290,11 +311,15 @@ class Ridge:
         return simulated
 
     def _square_root(self, gram: np.ndarray) -> np.ndarray:
-        """Return a matrix R with RRᵀ ≈ ``gram``, or one for each of a stack of Gram matrices."""
+        """Return the symmetric square root of a Gram matrix, or of each in a stack.
+
+        Unlike the eigenvectors, it is the same whichever library computes it.
+        """
         # Rounding in a summary can leave its matrix just short of positive semi-definite.
         jitter = 1e-9 * self.eigenvalues[-1] * np.eye(len(self.eigenvalues))
         eigenvalues, eigenvectors = np.linalg.eigh(gram + jitter)
-        return eigenvectors * np.sqrt(eigenvalues.clip(0))[..., None, :]
+        scaled = eigenvectors * np.sqrt(eigenvalues.clip(0))[..., None, :]
+        return scaled @ eigenvectors.swapaxes(-1, -2)
 
 
 def _split_products(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from fedsweep.data.dataset import Dataset, fingerprint
 from fedsweep.data.holdout import hold_out
 from fedsweep.errors import InputError, checked_name
 from fedsweep.seeds import generator
-from fedsweep.tables.encoding import Column, encode
+from fedsweep.tables.encoding import Column, Feature, feature_matrix, fit_features
 from fedsweep.tables.groups import split_groups
 from fedsweep.tables.spelling import in_natural_order
 from fedsweep.tables.stacking import TEST
@@ -20,6 +21,8 @@ def numbered(clients: np.ndarray) -> tuple[list[str], np.ndarray]:
 
     ``clients`` holds the name of each example's client. In natural order, "2" comes before "10".
     """
+    if clients.dtype.kind in "fmM" and np.isnan(clients).any():
+        raise InputError(f"the client of example {np.isnan(clients).argmax():,} is missing (NaN)")
     distinct, indices = np.unique_inverse(clients.astype(str))
     names = sorted(map(checked_name, distinct.tolist()), key=in_natural_order)
     return names, np.argsort(np.searchsorted(distinct, names))[indices]
@@ -64,18 +67,34 @@ class Sites:
         if self.draw is None:
             return self
         chosen = np.sort(generator("clients", seed).permutation(len(self.clients))[: self.draw])
-        rows = np.flatnonzero(np.isin(self.owners, [*chosen, TEST]))
-        owners = self.owners[rows]
+        return self.of_clients(chosen)
+
+    def of_clients(self, chosen: np.ndarray) -> "Sites":
+        """Return a copy with only the clients of these rising numbers, and any test set."""
+        sites = self.of_rows(np.flatnonzero(np.isin(self.owners, [*chosen, TEST])))
         return replace(
-            self,
+            sites,
             clients=tuple(self.clients[client] for client in chosen),
-            owners=np.where(owners == TEST, TEST, np.searchsorted(chosen, owners)),
-            examples=self._select_examples(rows),
-            labels=self.labels[rows],
-            groups=None if self.groups is None else self.groups[rows],
+            owners=np.where(sites.owners == TEST, TEST, np.searchsorted(chosen, sites.owners)),
             within=tuple(index for index, client in enumerate(chosen) if client in self.within),
             draw=None,
         )
+
+    def of_rows(self, rows: np.ndarray) -> "Sites":
+        """Return a copy with only the examples at these rising row numbers."""
+        return replace(
+            self,
+            owners=self.owners[rows],
+            examples=self._select_examples(rows),
+            labels=self.labels[rows],
+            groups=None if self.groups is None else self.groups[rows],
+            times=None if self.times is None else self.times[rows],
+        )
+
+    def span_of(self, owner: int) -> slice:
+        """Return the rows of one client, or of the test set for ``TEST``. They lie together."""
+        first, last = np.flatnonzero(self.owners == owner)[[0, -1]]
+        return slice(first, last + 1)
 
     def _select_examples(self, rows: np.ndarray) -> np.ndarray | list[Column]:
         """Return the inputs at these row numbers, as an array or as a list of a table's columns.
@@ -85,6 +104,11 @@ class Sites:
         if isinstance(self.examples, np.ndarray):
             return self.examples[rows]
         return [replace(column, values=column.values[rows]) for column in self.examples]
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the examples are a table's columns, rather than one array of rows or images."""
+        return not isinstance(self.examples, np.ndarray)
 
     @property
     def images(self) -> bool:
@@ -138,7 +162,11 @@ class Sites:
         if len(without_rows):
             name = self.clients[without_rows[0]]
             raise InputError(f"the client {name!r} has too few groups to keep any for training")
-        x = self.examples if isinstance(self.examples, np.ndarray) else self._encode_columns(train)
+        features: tuple[Feature, ...] = ()
+        if isinstance(self.examples, np.ndarray):
+            x = self.examples
+        else:
+            x, features = self._encode_columns(train)
         return Dataset(
             x_train=x[train],
             y_train=self.labels[train],
@@ -153,6 +181,7 @@ class Sites:
             sided=self.sided,
             regression=self.regression,
             integers=self.integers,
+            features=features,
         )
 
     def _scored_owners(self, rows: np.ndarray) -> np.ndarray:
@@ -175,21 +204,21 @@ class Sites:
         groups = None if self.groups is None else self.groups[client_rows]
         return split_groups(partial(hold_out, share=share, seed=seed), strata[client_rows], groups)
 
-    def _encode_columns(self, train: np.ndarray) -> np.ndarray:
-        """Return all rows as (rows, features), by an encoding fitted on the ``train`` rows."""
-        rows = np.arange(len(self.labels))
-        client_rows = rows[self.owners != TEST]
-        blocks = []
+    def _encode_columns(self, train: np.ndarray) -> tuple[np.ndarray, tuple[Feature, ...]]:
+        """Return all rows as (rows, features), and those features, fitted on the ``train`` rows."""
+        client_rows = np.flatnonzero(self.owners != TEST)
+        by_column = []
         for column in self.examples:
+            own = fit_features(column, train)
             # Padding with zeros keeps the width, and so the model, the same for every split.
-            full_width = len(encode([column], client_rows, rows[:0]))
-            block = encode([column], train, rows).astype(np.float32)
-            blocks.append(np.pad(block, ((0, full_width - len(block)), (0, 0))))
-        if not any(block.any() for block in blocks):
+            padding = len(fit_features(column, client_rows)) - len(own)
+            by_column.append(own + [Feature(column.name, "padding")] * padding)
+        encoded = feature_matrix(by_column, self.input_arrays(), np.float32)
+        if not encoded.any():
             raise InputError("every column but the label has one value throughout")
-        return np.concatenate(blocks).T
+        return encoded.T, tuple(chain.from_iterable(by_column))
 
-    def features(self) -> list[np.ndarray]:
+    def input_arrays(self) -> list[np.ndarray]:
         """Return all the clients' inputs as a list of arrays, without labels and before encoding.
 
         A table gives an array for each column. Arrays or images give a list of just one array.
@@ -201,7 +230,7 @@ class Sites:
     def fingerprint(self) -> str:
         """Return a hash of the data, and of the settings that decide how it is split and scored."""
         # The clients' names count, since results carry them.
-        arrays = [np.array(self.clients), self.owners, self.labels, *self.features()]
+        arrays = [np.array(self.clients), self.owners, self.labels, *self.input_arrays()]
         if self.groups is not None:
             arrays.append(self.groups)
         if self.drawn:

@@ -125,28 +125,35 @@ def compute_sums(rows: Rows, design: Design, kind: Kind, missing: float) -> Sums
     return Sums(len(rows.labels), float(count), cases, missing, means, products)
 
 
+def martingale_residuals(events: np.ndarray, times: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return each row's event, 1 or 0, less the partner's own cumulative hazard up to its time."""
+    _, time_index = np.unique(times, return_inverse=True)
+    at_risk = np.bincount(time_index, weights)[::-1].cumsum()[::-1]
+    return events - (np.bincount(time_index, weights * events) / at_risk).cumsum()[time_index]
+
+
 def _cox_products(
     x: np.ndarray, events: np.ndarray, times: np.ndarray, weights: np.ndarray, linear: int
 ) -> np.ndarray:
     """Return a Cox model's information and score at zero, laid out like sums of products.
 
     The result is [[information, score], [score, the label's sum of squares]], with Breslow's
-    treatment of ties. ``x`` is (rows, features), and its first ``linear`` features are not random.
+    treatment of ties. ``x`` is (rows, features), and its first ``linear`` features are linear.
     """
     _, time_index = np.unique(times, return_inverse=True)
     at_risk = np.bincount(time_index, weights)[::-1].cumsum()[::-1]
     events_by_time = np.bincount(time_index, weights * events)
     has_event = events_by_time > 0
-    hazard = (events_by_time / at_risk).cumsum()[time_index]
+    residuals = martingale_residuals(events, times, weights)
+    hazard = events - residuals
     sums_by_time = np.stack([np.bincount(time_index, weights * column) for column in x.T], axis=1)
     risk_set_means = (sums_by_time[::-1].cumsum(axis=0)[::-1] / at_risk[:, None])[has_event]
     information = (x.T * weights * hazard) @ x
     information -= (risk_set_means.T * events_by_time[has_event]) @ risk_set_means
-    # The score sums the martingale residuals of the partner's own cumulative hazard.
-    score = x.T @ (weights * (events - hazard))
+    score = x.T @ (weights * residuals)
 
     # A score has the variance of its information, so each row's label is given a variance of one,
-    # or more if the linear features alone explain that much. The random features have no say in
+    # or more if the linear features alone explain that much. The other features have no say in
     # this, since by chance they explain all of a small partner's rows.
     inverse = np.linalg.pinv(information[:linear, :linear], 1e-9, hermitian=True)
     explained = score[:linear] @ inverse @ score[:linear]

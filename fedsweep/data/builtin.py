@@ -28,12 +28,14 @@ class Builtin:
         shape: One image's channels, height and width.
         train_size: The number of training images.
         test_size: The number of test images.
+        classes: The number of classes.
     """
 
     torchvision_class: str | None
     shape: tuple[int, int, int]
     train_size: int
     test_size: int
+    classes: int = 10
 
 
 BUILTINS = {
@@ -41,7 +43,7 @@ BUILTINS = {
     "mnist": Builtin("MNIST", (1, 28, 28), 60_000, 10_000),
     "fashion-mnist": Builtin("FashionMNIST", (1, 28, 28), 60_000, 10_000),
     "cifar10": Builtin("CIFAR10", (3, 32, 32), 50_000, 10_000),
-    "cifar100": Builtin("CIFAR100", (3, 32, 32), 50_000, 10_000),
+    "cifar100": Builtin("CIFAR100", (3, 32, 32), 50_000, 10_000, classes=100),
 }
 
 

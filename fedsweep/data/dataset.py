@@ -4,12 +4,16 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedsweep.errors import InputError
 from fedsweep.metrics import Predictions, base_rate_outputs, evaluate
 from fedsweep.seeds import generator
+
+if TYPE_CHECKING:
+    from fedsweep.tables.encoding import Feature
 
 MAX_CLASSES = 10_000
 MAX_REGRESSION_ROWS = 2**24
@@ -37,6 +41,7 @@ class Dataset:
             each client's test rows, so that knowing a client's base rate earns nothing. Rows that
             have −1 here are not scored.
         integers: Whether the examples were given as rows of integers, such as token ids.
+        features: If the examples come from a table, how each feature was made from its columns.
     """
 
     x_train: np.ndarray
@@ -52,11 +57,27 @@ class Dataset:
     regression: bool = False
     test_owners: np.ndarray | None = None
     integers: bool = False
+    features: "tuple[Feature, ...]" = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one example."""
         return self.x_train.shape[1:]
+
+    @cached_property
+    def channel_moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The training set's mean and standard deviation in each channel, shaped to broadcast.
+
+        A table's channels are its columns. One that is constant gets a deviation of 1.
+        """
+        examples = self.x_train
+        other_axes = (0, *range(2, examples.ndim))
+        mean = examples.mean(other_axes, dtype=np.float64, keepdims=True)
+        # Working in pieces avoids a floating-point copy of the whole dataset.
+        pieces = np.array_split(examples, examples.size // 2**20 + 1)
+        squares = sum(np.square(piece - mean).sum(other_axes, keepdims=True) for piece in pieces)
+        deviation = np.sqrt(squares * examples.shape[1] / examples.size)
+        return mean[0], np.where(deviation > 0, deviation, 1)[0]
 
     @cached_property
     def label_moments(self) -> tuple[float, float]:
@@ -109,9 +130,7 @@ class Dataset:
         if self.regression and self.test_owners is not None:
             groups = [_centre_and_pool(groups)]
         scores = [score(group_outputs, labels) for group_outputs, labels in groups]
-        # A client's rarer class limits how much its score can tell, so its weight is its number
-        # of rows times the variance of its labels.
-        weights = [1] if len(groups) == 1 else [len(y) * y.var() for _, y in groups]
+        weights = [1] if len(groups) == 1 else [_weight_of_client(y) for _, y in groups]
         return np.average(scores, axis=0, weights=weights)
 
     def _outputs_to_score(self, outputs: np.ndarray | None) -> np.ndarray:
@@ -236,6 +255,16 @@ class Dataset:
             test_groups=None if self.test_groups is None else self.test_groups[test],
             test_owners=None if self.test_owners is None else self.test_owners[test],
         )
+
+
+def _weight_of_client(labels: np.ndarray) -> float:
+    """Return the weight of the score on one client's test rows, given their classes.
+
+    Its rarer classes limit how much that score can tell. So the weight is the number of rows times
+    Σ p(1 − p) over the classes' rates p.
+    """
+    rates = np.bincount(labels) / len(labels)
+    return float(len(labels) * rates @ (1 - rates))
 
 
 def _varies(labels: np.ndarray) -> bool:

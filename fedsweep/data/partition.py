@@ -1,16 +1,12 @@
-"""Partitions a training set among clients, and corrupts one client if a scenario asks for it."""
+"""Partitions a training set among clients."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from fedsweep.data.dataset import Dataset
 from fedsweep.errors import InputError
-
-CLEAN = "clean"
-"""The scenario that corrupts no client."""
 
 
 @dataclass(frozen=True)
@@ -30,62 +26,43 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Scenario:
-    """Which client of a federation is corrupted, and how.
-
-    ``kind`` is a key of ``SCENARIOS``, and ``client`` is the corrupted client's number. Some kinds
-    also have a ``rate``, or copy the client whose number is ``of``.
-    """
-
-    kind: str = CLEAN
-    client: int | None = None
-    rate: float | None = None
-    of: int | None = None
-
-
-@dataclass(frozen=True)
 class Client:
     """One client's data: row numbers in the training set, and its label for each of them.
 
     In regression, a label is the number of the training row whose target value it stands for. A
-    free rider has ``trains`` false.
+    free rider has ``trains`` false. It sends back the global model, to which it adds the last
+    global update if it ``replays``. If a scenario has altered its data, ``changed`` holds the new
+    examples and their labels until they have been given rows.
     """
 
     rows: np.ndarray
     labels: np.ndarray
     trains: bool = True
+    replays: bool = False
+    changed: tuple[np.ndarray, np.ndarray] | None = None
 
 
 def build_clients(
-    dataset: Dataset,
-    count: int,
-    alpha: float | None,
-    split: Split,
-    scenario: Scenario,
-    rng: np.random.Generator,
+    dataset: Dataset, count: int, alpha: float | None, split: Split, rng: np.random.Generator
 ) -> list[Client]:
-    """Return ``count`` clients, each with its training rows and labels, one perhaps corrupted.
+    """Return ``count`` clients, each with its training rows and labels.
 
     The training set is partitioned by the method ``split``, with the Dirichlet concentration
     ``alpha``. If ``alpha`` is None, the clients are those that the dataset itself names.
-    ``scenario`` says which client is corrupted and how, such as by wrong labels or free riding.
     """
     if dataset.regression:
         targets = dataset.y_train
         labels = np.arange(len(targets))
-        label_count = len(targets)
         # For label skew, numeric labels count as ten classes of equal size.
         ranks = np.sort(targets).searchsorted(targets)
         strata = ranks * 10 // len(targets)
     else:
         labels = strata = dataset.y_train
-        label_count = dataset.classes
     if alpha is None:
         parts = [np.flatnonzero(dataset.owners == client) for client in range(count)]
     else:
         parts = [part.rows for part in partition(strata, count, alpha, split, rng)]
-    clients = [Client(rows, labels[rows]) for rows in parts]
-    return apply_scenario(clients, scenario, label_count, rng)
+    return [Client(rows, labels[rows]) for rows in parts]
 
 
 def partition(
@@ -181,106 +158,3 @@ def _partition_with_label_skew(
         largest = np.bincount(owner).argmax()
         owner[np.argmax(owner == largest)] = empty
     return [rows[owner == client] for client in range(clients)]
-
-
-def apply_scenario(
-    clients: list[Client], scenario: Scenario, classes: int, rng: np.random.Generator
-) -> list[Client]:
-    """Return the clients with one of them corrupted, such as by wrong labels or free riding.
-
-    ``scenario`` says which client, if any, and how. ``classes`` is the number of different labels.
-    The clients that are passed in are not changed.
-    """
-    corrupt = SCENARIOS[scenario.kind].corrupt
-    if corrupt is None or scenario.client is None:
-        return clients
-    result = list(clients)
-    result[scenario.client] = corrupt(clients[scenario.client], clients, scenario, classes, rng)
-    return result
-
-
-Corruption = Callable[[Client, list[Client], Scenario, int, np.random.Generator], Client]
-"""(the client, all clients, the scenario, the number of classes, a generator) to the new client."""
-
-
-@dataclass(frozen=True)
-class ScenarioKind:
-    """One way to corrupt a client, such as label noise: its function and its settings."""
-
-    corrupt: Corruption | None
-    """The function that returns the corrupted client, or None if no client is corrupted."""
-    default_rate: float | None = None
-    """The default of the key ``rate``, or None if the scenario has no such key."""
-    copies_client: bool = False
-    """Whether it takes the key ``of``, which names the client that is copied."""
-
-    @property
-    def keys(self) -> list[str]:
-        """The names of the config settings that this way of corrupting a client accepts.
-
-        They are those of ``client``, ``rate`` and ``of`` (the client to copy) that apply. ``kind``
-        is not listed.
-        """
-        applies = {
-            "client": self.corrupt is not None,
-            "rate": self.default_rate is not None,
-            "of": self.copies_client,
-        }
-        return [key for key in applies if applies[key]]
-
-
-def _with_wrong_labels(
-    client: Client,
-    clients: list[Client],
-    scenario: Scenario,
-    classes: int,
-    rng: np.random.Generator,
-) -> Client:
-    """Return the client with the fraction ``scenario.rate`` of its labels changed at random.
-
-    ``classes`` is the number of different labels. ``clients`` is unused, and is there because all
-    the functions that corrupt a client share one signature.
-    """
-    assert scenario.rate is not None
-    labels = client.labels.copy()
-    wrong = rng.permutation(len(labels))[: round(scenario.rate * len(labels))]
-    labels[wrong] = (labels[wrong] + rng.integers(1, classes, len(wrong))) % classes
-    return replace(client, labels=labels)
-
-
-def _without_training(
-    client: Client,
-    clients: list[Client],
-    scenario: Scenario,
-    classes: int,
-    rng: np.random.Generator,
-) -> Client:
-    """Return the client as a free rider, which sends back the global model untrained.
-
-    The other arguments are unused. All the functions that corrupt a client share one signature.
-    """
-    return replace(client, trains=False)
-
-
-def _copy_of_another(
-    client: Client,
-    clients: list[Client],
-    scenario: Scenario,
-    classes: int,
-    rng: np.random.Generator,
-) -> Client:
-    """Return ``clients[scenario.of]`` to replace ``client``, so that two hold the same data.
-
-    The other arguments are unused. All the functions that corrupt a client share one signature.
-    """
-    assert scenario.of is not None
-    return clients[scenario.of]
-
-
-SCENARIOS: dict[str, ScenarioKind] = {
-    CLEAN: ScenarioKind(corrupt=None),
-    "label_noise": ScenarioKind(_with_wrong_labels, default_rate=0.5),
-    "free_rider": ScenarioKind(_without_training),
-    "duplicate": ScenarioKind(_copy_of_another, copies_client=True),
-}
-"""The scenarios, in the order in which messages list them. To add a scenario, add one entry."""

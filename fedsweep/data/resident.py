@@ -1,5 +1,8 @@
 """Keep a whole dataset on the CPU or GPU, and hand out standardised training batches from it."""
 
+import copy
+from collections.abc import Hashable, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,11 +19,13 @@ class ResidentData:
 
     Attributes:
         x_train: The training examples as they were given. ``batch`` prepares them as it goes.
+        y_train: Their labels, as a NumPy array.
         x_test: The test examples, already scaled and standardised.
         y_test: The test labels.
         scale: The factor that examples are scaled by: 1/255 for bytes, and otherwise 1.
         mean: What is subtracted from each channel after scaling.
         deviation: What each channel is then divided by.
+        features: What the last frozen backbone made of the examples, under a key that names it.
     """
 
     def __init__(
@@ -35,9 +40,10 @@ class ResidentData:
         self.device = device
         self.augment = augment
         self.x_train = _copy_to_device(dataset.x_train, device)
+        self.y_train = dataset.y_train
         self.scale = 1 / 255 if dataset.x_train.dtype == np.uint8 else 1.0
         if standardize:
-            mean, deviation = _channel_moments(dataset.x_train)
+            mean, deviation = dataset.channel_moments
         else:
             # Once they are scaled, these are 0 and 1, which leave the examples as they are.
             shape = (dataset.shape[0],) + (1,) * (len(dataset.shape) - 1)
@@ -47,6 +53,21 @@ class ResidentData:
         self.deviation = torch.tensor(deviation * self.scale, dtype=torch.float32, device=device)
         self.x_test = self._standardise(_copy_to_device(dataset.x_test, device) * self.scale)
         self.y_test = torch.tensor(dataset.y_test, device=device)
+        self.features: dict[Hashable, dict[bool, list[Tensor]]] = {}
+
+    def with_examples(self, added: Sequence[tuple[np.ndarray, np.ndarray]]) -> "ResidentData":
+        """Return a copy whose training set goes on with these pairs of (examples, labels).
+
+        ``dataset`` stays as it is, and so do the standardisation and the classes' weights.
+        """
+        examples, labels = zip(*added, strict=True)
+        data = copy.copy(self)
+        data.x_train = torch.cat(
+            [self.x_train, *(_copy_to_device(x, self.device) for x in examples)]
+        )
+        data.y_train = np.concatenate([self.y_train, *labels])
+        data.features = {}
+        return data
 
     def batch(self, rows: Tensor, keys: Tensor) -> Tensor:
         """Return a batch of training examples for each of several models, (models, batch, ...).
@@ -63,8 +84,12 @@ class ResidentData:
             # For pixels within [0, 1], one pass standardises as precisely as two.
             examples = torch.addcmul(-self.mean / self.deviation, images, 1 / self.deviation)
         else:
-            examples = self._standardise(self.x_train.index_select(0, rows.flatten()) * self.scale)
+            examples = self.unaugmented(rows.flatten())
         return examples.unflatten(0, rows.shape)
+
+    def unaugmented(self, rows: Tensor) -> Tensor:
+        """Return the standardised training examples that have these indices."""
+        return self._standardise(self.x_train.index_select(0, rows) * self.scale)
 
     def _standardise(self, examples: Tensor) -> Tensor:
         """Standardise scaled examples in place, and return them."""
@@ -76,17 +101,3 @@ def _copy_to_device(examples: np.ndarray, device: torch.device) -> Tensor:
     # Copied in their own shape, images of one channel can pass for channels-last, and then
     # ``view`` fails on them.
     return torch.tensor(examples.reshape(-1), device=device).view(examples.shape)
-
-
-def _channel_moments(examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean and standard deviation of each channel (axis 1), shaped to broadcast.
-
-    A channel that is constant gets a deviation of 1.
-    """
-    other_axes = (0, *range(2, examples.ndim))
-    mean = examples.mean(other_axes, dtype=np.float64, keepdims=True)
-    # Working in pieces avoids a floating-point copy of the whole dataset.
-    pieces = np.array_split(examples, examples.size // 2**20 + 1)
-    squares = sum(np.square(piece - mean).sum(other_axes, keepdims=True) for piece in pieces)
-    deviation = np.sqrt(squares * examples.shape[1] / examples.size)
-    return mean[0], np.where(deviation > 0, deviation, 1)[0]

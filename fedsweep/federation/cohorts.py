@@ -37,6 +37,8 @@ class Cohort:
     """How each client that takes part in this round trains, by the client's number."""
     halved: bool = False
     """Whether the clients use only half of their rows."""
+    last_update: Tensor | None = None
+    """How the previous round changed the global model's parameters, if the run keeps that."""
 
     @property
     def members(self) -> tuple[int, ...]:
@@ -96,14 +98,14 @@ class Cohort:
 
         The result also holds the global model, and the clients' sizes, step counts and any control
         variates. ``done`` maps a client's number to its training job and its trained flat model. A
-        client that takes part but is missing from it sends back the global model. ``clients`` are
-        all of the run's clients, and ``backend`` computes any gradients that control variates need.
+        client that takes part but is missing from it is a free rider. ``clients`` are all of the
+        run's clients, and ``backend`` computes any gradients that control variates need.
         """
         draws = _round_draws(self.spec, self.round)
         members = list(self.work)
         present = np.zeros(self.spec.clients, dtype=bool)
         present[members] = True
-        models = [done[k][1] if k in done else self.model for k in members]
+        models = [done[k][1] if k in done else self._untrained_reply(clients[k]) for k in members]
         return Updates(
             model=self.model,
             clients=torch.stack(models) if models else self.model[None][:0],
@@ -116,6 +118,14 @@ class Cohort:
             steps=[work.effective_steps(len(clients[k].rows)) for k, work in self.work.items()],
             controls=self._new_controls(done, backend) if self._control_module else None,
         )
+
+    def _untrained_reply(self, client: Client) -> Tensor:
+        """Return a free rider's model: the global one, plus the last update if it replays that."""
+        if not client.replays or self.last_update is None:
+            return self.model
+        model = self.model.clone()
+        model[: len(self.last_update)] += self.last_update
+        return model
 
     def _new_controls(self, done: dict[int, tuple[Job, Tensor]], backend: Backend) -> Tensor:
         """Return SCAFFOLD's control variates (clients, weights) after this round's training.
@@ -137,6 +147,7 @@ def cohort_of(
     model: Tensor,
     server: Any,
     rule: Rule,
+    last_update: Tensor | None,
     coalition: tuple[int, ...] | None = None,
     halved: bool = False,
 ) -> Cohort:
@@ -144,7 +155,7 @@ def cohort_of(
 
     ``spec`` holds the run's settings. ``model`` is the global model and ``server`` the strategy's
     state before the round. ``rule`` is the aggregation rule, which also samples the clients if it
-    is a Flower strategy.
+    is a Flower strategy. ``last_update`` is how the previous round changed the parameters, or None.
 
     Clients are drawn from all of the run's, or from ``coalition`` if that subset is being trained
     as a federation of its own. With ``halved``, each uses only half of its rows.
@@ -162,7 +173,8 @@ def cohort_of(
     elif len(coalition) == 1 and _keeps_lone_model(spec):
         lineage = spec.origin, coalition
     work = {client: work[client] for client in coalition if client in work}
-    return Cohort(spec, number, model, server, (lineage, halved), coalition, work, halved)
+    lineage = lineage, halved
+    return Cohort(spec, number, model, server, lineage, coalition, work, halved, last_update)
 
 
 def _keeps_lone_model(spec: RunSpec) -> bool:
@@ -184,6 +196,16 @@ def aggregate(rule: Rule, server: Any, updates: Updates) -> tuple[Tensor, Any]:
         return updates.model, server
     result = rule(server, updates, np.ones((1, count), dtype=bool))
     return result.each()[0], result.state
+
+
+def global_update(spec: RunSpec, updates: Updates, new_model: Tensor) -> Tensor | None:
+    """Return how a round changed the global parameters, or None if the run has no use for that.
+
+    ``updates`` holds the global model before the round, and ``spec`` the run's settings.
+    """
+    if not spec.keeps_last_update:
+        return None
+    return new_model[: updates.trainable] - updates.model[: updates.trainable]
 
 
 class _RoundDraws(NamedTuple):

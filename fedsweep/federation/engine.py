@@ -2,23 +2,28 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedsweep.builtin_strategies import NEUTRAL_STRATEGY
-from fedsweep.data.partition import Client, build_clients
-from fedsweep.federation.cohorts import Cohort, aggregate, cohort_of
-from fedsweep.federation.measures import measure_clients
+from fedsweep.data.partition import Client
+from fedsweep.federation.clients import clients_of
+from fedsweep.federation.cohorts import Cohort, aggregate, cohort_of, global_update
+from fedsweep.federation.direction import DirectionScorer
+from fedsweep.federation.measures import Measurement, measure_clients, measure_function
+from fedsweep.federation.memory import MOST_MODELS_AT_ONCE
 from fedsweep.federation.retraining import Retraining
 from fedsweep.federation.scoring import CoalitionScorer, score_models
 from fedsweep.federation.settings import RunSpec
 from fedsweep.federation.strategies import Rule, Updates, fed_avg, rule_for, rule_name
+from fedsweep.games.direction import DIRECTION, scored_coalitions
 from fedsweep.games.rounds import RoundGame
 from fedsweep.training.algorithm import LocalTraining
 from fedsweep.training.backends.base import Backend
@@ -34,6 +39,10 @@ class Federation:
     one for each of the run's metrics. ``server`` is the strategy's state. ``games`` and
     ``measured`` have an entry for each finished round, the latter of shape (measures, clients).
     ``seconds`` holds the time spent on training, on scoring coalitions, and on each measure.
+
+    ``last_update`` is how the last round changed the global parameters, if the run keeps that. For
+    the direction rule, ``angles`` has the angle between it and each client's update, by number.
+    ``measure_states`` has the dict that each measure keeps between rounds.
     """
 
     spec: RunSpec
@@ -45,6 +54,9 @@ class Federation:
     diverged: bool = False
     measured: tuple[np.ndarray, ...] = ()
     seconds: tuple[float, ...] = ()
+    last_update: Tensor | None = None
+    angles: dict[int, float] | None = None
+    measure_states: tuple[dict[Any, Any], ...] = ()
 
     @property
     def steps_done(self) -> int:
@@ -77,6 +89,18 @@ class _Aggregation:
     scores: Tensor
 
 
+class _ScoredModels(NamedTuple):
+    """The models that a round scored to value its clients."""
+
+    coalitions: np.ndarray
+    """Whose updates are in each model, as a boolean matrix (models, clients)."""
+    scores: Tensor
+    method: str
+    """What chose the coalitions: ``exact``, an estimator, ``direction`` or ``none``."""
+    angles: dict[int, float] | None = None
+    """For the direction rule, each client's angle to the round's global update."""
+
+
 class _SharedWork:
     """Computes once what several runs need in the same round, and remembers how long it took."""
 
@@ -103,19 +127,28 @@ class Engine:
     fewer federations. Work that several runs have in common is done once.
     """
 
-    def __init__(self, backend: Backend, rules: Callable[[RunSpec], Rule] | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        rules: Callable[[RunSpec], Rule] | None = None,
+        clients: dict[str, list[Client]] | None = None,
+    ) -> None:
         """Set up a simulator of federated runs, whose models ``backend`` trains and scores.
 
         ``rules`` maps a run's settings to the function that aggregates its clients' models. By
-        default it looks up the built-in strategy that the settings name.
+        default it looks up the built-in strategy that the settings name. Runs whose scenario
+        changes examples need their ``clients`` given, as ``with_changed_examples`` returns them.
         """
         self.backend = backend
         self.rules = rules or (lambda spec: rule_for(spec.strategy))
+        self.models_at_once = MOST_MODELS_AT_ONCE
+        """How many coalitions' models are built before they are scored."""
         self.data = backend.data
         self.network = backend.network
-        # Both caches are keyed by ``RunSpec.origin``.
-        self._clients: dict[str, list[Client]] = {}
+        self._clients = dict(clients or {})
         self._initial: dict[str, tuple[Tensor, tuple[float, ...]]] = {}
+        """The initial model and its scores, by ``RunSpec.origin``."""
+        self._warm: set[Hashable] = set()
 
     def run(self, specs: list[RunSpec]) -> list[Any]:
         """Simulate a federated run for each of the settings in ``specs``, from start to finish.
@@ -151,12 +184,11 @@ class Engine:
 
     def clients(self, spec: RunSpec) -> list[Client]:
         """Return a run's clients, partitioning the training set on first use."""
-        if spec.origin not in self._clients:
-            rng = np.random.default_rng(spec.seed_for("split"))
-            self._clients[spec.origin] = build_clients(
-                self.data.dataset, spec.clients, spec.alpha, spec.split, spec.scenario, rng
-            )
-        return self._clients[spec.origin]
+        if spec.clients_key not in self._clients:
+            if spec.scenario.table_entry.changes_examples:
+                raise ValueError("the engine was not given this scenario's changed examples")
+            self._clients[spec.clients_key] = clients_of(spec, self.data.dataset)
+        return self._clients[spec.clients_key]
 
     def advance(self, states: list[S]) -> list[S]:
         """Play one more round of several federated runs, and return their new states in order.
@@ -166,6 +198,10 @@ class Engine:
         clients on the test set. A run that retrains its coalitions scores them only after their
         last round.
         """
+        return list(self.advance_each(states))
+
+    def advance_each(self, states: list[S]) -> Iterator[S]:
+        """Yield what ``advance`` returns. On a CPU, each state comes as soon as it is valued."""
         with arithmetic(states[0].spec.training.precision):
             began = time.perf_counter()
             cohorts = [self._cohorts(state) for state in states]
@@ -189,8 +225,36 @@ class Engine:
                             state, run_cohorts[0], updates[0], seconds, shared
                         )
                     )
-            # Only now does the host wait for the device.
-            return [cast(S, finish()) for finish in finishers]
+                if self.data.device.type == "cpu":
+                    yield cast(S, finishers.pop()())
+            # Only now does the host wait for a GPU.
+            yield from (cast(S, finish()) for finish in finishers)
+
+    def warm_up(self, state: State) -> None:
+        """Do the start-up work that a run's next round needs, so that it is not charged the time.
+
+        That imports its strategy and measures, and trains one client for one step, which compiles
+        or loads the kernels and runs any frozen backbone. It is done once for each kind of round.
+        """
+        spec = state.spec
+        # SCAFFOLD's clients correct their gradients from the second round on, in other kernels.
+        kind = spec.strategy.name, spec.training.optimizer, spec.valuation, state.round > 1
+        if kind in self._warm:
+            return
+        self._warm.add(kind)
+        for name, _ in spec.valuation.measures:
+            measure_function(name)
+        cohort = self._cohorts(state)[0]
+        jobs = cohort.jobs(self.clients(spec), seed=lambda client: 0)
+        if not jobs:
+            return
+        client, job = jobs.popitem()
+        algorithm = cohort.work[client].algorithm
+        kernels = replace(algorithm, lr=0), job.correction is None
+        if kernels not in self._warm:
+            self._warm.add(kernels)
+            with arithmetic(spec.training.precision):
+                self.backend.train([replace(job, epochs=1, most_steps=1)], algorithm)
 
     def _cohorts(self, state: State) -> list[Cohort]:
         """Return the groups of clients that train in a run's next round, one per federation.
@@ -201,7 +265,9 @@ class Engine:
         rule = self.rules(state.spec)
         if isinstance(state, Retraining):
             return state.cohorts(rule)
-        return [cohort_of(state.spec, state.round, state.model, state.server, rule)]
+        return [
+            cohort_of(state.spec, state.round, state.model, state.server, rule, state.last_update)
+        ]
 
     def _train(self, cohorts: Sequence[Cohort]) -> list[Updates]:
         """Train each cohort's clients, and return the updates that each cohort's server gets.
@@ -220,14 +286,21 @@ class Engine:
             models = self.backend.train(list(keyed_jobs.values()), work.algorithm)
             trained[work] = dict(zip(keyed_jobs, models, strict=True))
 
-        updates = []
-        for cohort, jobs in zip(cohorts, jobs_by_cohort, strict=True):
+        # Runs that differ only in how they are valued get the same updates, and not a copy each.
+        keys = [
+            (cohort.spec.trajectory, cohort.round, cohort.coalition, cohort.halved)
+            for cohort in cohorts
+        ]
+        updates: dict[Hashable, Updates] = {}
+        for key, cohort, jobs in zip(keys, cohorts, jobs_by_cohort, strict=True):
+            if key in updates:
+                continue
             done = {
                 client: (job, trained[cohort.work[client]][cohort.lineage, job.seed])
                 for client, job in jobs.items()
             }
-            updates.append(cohort.updates(done, self.clients(cohort.spec), self.backend))
-        return updates
+            updates[key] = cohort.updates(done, self.clients(cohort.spec), self.backend)
+        return [updates[key] for key in keys]
 
     def _plan_jobs(self, cohorts: Sequence[Cohort]) -> list[dict[int, Job]]:
         """Return, for each cohort, a dict from client number to that client's local training.
@@ -270,30 +343,68 @@ class Engine:
             model, server = aggregate(rule, federation.server, updates)
             return _Aggregation(cohort, updates, model, server, score(model[None]))
 
-        def score_coalitions() -> tuple[np.ndarray, Tensor, str]:
+        def score_coalitions() -> _ScoredModels:
             """Return the round's coalitions, their scores, and the method that chose them."""
+            if spec.valuation.rule == DIRECTION:
+                return _score_direction(federation, step, score, self.models_at_once)
             scorer = CoalitionScorer(
                 aggregate=partial(rule if own_rule else fed_avg, federation.server, step.updates),
                 score=score,
                 empty=step.updates.send(np.array([federation.scores])),
                 grand=step.scores if own_rule else None,
+                models_at_once=self.models_at_once,
             )
-            return scorer.game(spec, federation.round, len(step.cohort.members))
+            return _ScoredModels(*scorer.game(spec, federation.round, len(step.cohort.members)))
 
         round_key = (spec.trajectory, federation.round)
         step, aggregation_seconds = shared.once(round_key, aggregate_round)
-        game_key = (round_key, own_rule, replace(spec.valuation, rule="own"))
-        (coalitions, scores, method), valuation_seconds = shared.once(game_key, score_coalitions)
+        # Under FedAvg the rules own and neutral are the same game, which is scored once.
+        same_as_own = own_rule and spec.valuation.rule != DIRECTION
+        valuation = replace(spec.valuation, rule="own") if same_as_own else spec.valuation
+        game_key = (round_key, valuation)
+        scored, valuation_seconds = shared.once(game_key, score_coalitions)
         seconds = [training_seconds + aggregation_seconds, valuation_seconds]
         measures = []
-        for name, _ in spec.valuation.measures:
-            compute = partial(measure_clients, name, updates, score, spec.metrics)
-            values, measure_seconds = shared.once((round_key, name), compute)
-            measures.append(values)
+        for place, (name, _) in enumerate(spec.valuation.measures):
+            compute = partial(
+                measure_clients,
+                name,
+                updates,
+                clients=cohort.members,
+                network=self.network,
+                score=score,
+                metrics=spec.metrics,
+                state=federation.measure_states[place] if federation.measure_states else {},
+                seed=spec.seed_for("measure", spec.replicate, federation.round),
+            )
+            measurement, measure_seconds = shared.once((round_key, name), compute)
+            measures.append(measurement)
             seconds.append(measure_seconds)
-        return partial(
-            _finish_round, federation, step, coalitions, scores, method, measures, seconds
-        )
+        return partial(_finish_round, federation, step, scored, measures, seconds)
+
+
+def _score_direction(
+    federation: Federation,
+    step: _Aggregation,
+    score: Callable[[Tensor], Tensor],
+    models_at_once: int,
+) -> _ScoredModels:
+    """Score the models that the direction rule compares in the round that ``step`` aggregated.
+
+    ``federation`` is the state before the round, and ``score`` maps flat models to test scores,
+    ``models_at_once`` at a time.
+    """
+    members = step.cohort.members
+    scorer = DirectionScorer(step.updates, members, federation.last_update, federation.angles or {})
+    before = step.updates.send(np.array([federation.scores]))
+    steps = scorer.scores(score, models_at_once)
+    update = cast(Tensor, global_update(federation.spec, step.updates, step.model))
+    return _ScoredModels(
+        coalitions=scored_coalitions(len(members)),
+        scores=torch.cat([before, step.scores, steps]),
+        method=DIRECTION,
+        angles=scorer.angles_to_remember(update),
+    )
 
 
 def _examples_trained(state: State, cohorts: list[Cohort]) -> int:
@@ -312,25 +423,22 @@ def _examples_trained(state: State, cohorts: list[Cohort]) -> int:
 def _finish_round(
     federation: Federation,
     step: _Aggregation,
-    coalitions: np.ndarray,
-    scores: Tensor,
-    method: str,
-    measures: list[np.ndarray],
+    scored: _ScoredModels,
+    measures: list[Measurement],
     seconds: list[float],
 ) -> Federation:
     """Copy a round's results from the device, and return the federation after that round.
 
     If any weight or score is NaN or infinite, the round is dropped and the run is marked diverged.
 
-    ``step`` holds the new global model, server state and test scores. ``coalitions`` is a boolean
-    matrix (coalitions, clients) that the sampling ``method`` chose, and ``scores`` has their test
-    scores. ``measures`` has an array of per-client numbers for each direct measure of the updates,
-    such as cosine similarity. ``seconds`` is the time spent on training, on scoring coalitions and
-    on each measure.
+    ``step`` holds the new global model, server state and test scores. ``scored`` has the round's
+    coalitions with their test scores. ``measures`` has the result of each direct measure of the
+    updates, such as cosine similarity. ``seconds`` is the time spent on training, on scoring
+    coalitions and on each measure.
     """
     spec = federation.spec
     members = step.cohort.members
-    utilities = scores.cpu().numpy()
+    utilities = scored.scores.cpu().numpy()
     outcome = tuple(step.scores[0].tolist())
     # A sum is finite only if every term is.
     weights = float(step.updates.clients.sum()) + float(step.model.sum())
@@ -339,10 +447,10 @@ def _finish_round(
     rule = (
         rule_name(spec.strategy, step.updates) if spec.valuation.rule == "own" else NEUTRAL_STRATEGY
     )
-    game = RoundGame(members, coalitions, utilities, method, rule, outcome)
+    game = RoundGame(members, scored.coalitions, utilities, scored.method, rule, outcome)
     measured = np.zeros((len(measures), spec.clients))
-    for row, values in zip(measured, measures, strict=True):
-        row[list(members)] = values
+    for row, measurement in zip(measured, measures, strict=True):
+        row[list(members)] = measurement.values
     return replace(
         federation,
         model=step.model,
@@ -351,4 +459,7 @@ def _finish_round(
         games=(*federation.games, game),
         measured=(*federation.measured, measured) if measures else (),
         seconds=tuple(np.add(seconds, federation.seconds or 0).tolist()),
+        last_update=global_update(spec, step.updates, step.model),
+        angles=scored.angles,
+        measure_states=tuple(measurement.state for measurement in measures),
     )

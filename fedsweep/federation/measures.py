@@ -1,17 +1,20 @@
 """Scores clients from their updates alone, by cosine similarity or by a user's own function."""
 
+import copy
 import inspect
 import pkgutil
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsweep.errors import InputError, explain
+from fedsweep.errors import InputError
 from fedsweep.federation.strategies import Updates
+from fedsweep.guest_code import guest_code
+from fedsweep.seeds import seeded
 from fedsweep.training.network import Network
 
 
@@ -27,7 +30,7 @@ def cosine(updates: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 @cache
-def _measure_function(name: str) -> tuple[Callable[..., Any], set[str]]:
+def measure_function(name: str) -> tuple[Callable[..., Any], set[str]]:
     """Return the function that scores clients' updates, and its parameters' names.
 
     ``name`` is ``cosine``, or the import path of a user's function.
@@ -36,25 +39,44 @@ def _measure_function(name: str) -> tuple[Callable[..., Any], set[str]]:
     return function, set(inspect.signature(function).parameters)
 
 
+class Measurement(NamedTuple):
+    """A measure's score for each of a round's clients, and the state that it keeps for the next."""
+
+    values: np.ndarray
+    state: dict[Any, Any]
+
+
 def measure_clients(
-    name: str, updates: Updates, score: Callable[[Tensor], Tensor], metrics: Sequence[str]
-) -> np.ndarray:
+    name: str,
+    updates: Updates,
+    clients: Sequence[int],
+    network: Network,
+    score: Callable[[Tensor], Tensor],
+    metrics: Sequence[str],
+    state: dict[Any, Any],
+    seed: int = 0,
+) -> Measurement:
     """Return a contribution score for each client, computed from its update in one round.
 
-    ``updates`` holds the global model and the clients' trained models. ``name`` chooses the scoring
-    function: ``cosine`` for similarity to the mean update, or the import path of a user's function.
-    That function is passed copies, so it cannot disturb the run.
-
-    It may also try updates out. For that, ``score`` maps flat models (models, weights) to test
-    scores (models, metrics), whose columns ``metrics`` names. If any update is not finite, all
+    The measure is passed copies, so it cannot disturb the run. If any update is not finite, all
     clients score 0.
+
+    Args:
+        name: ``cosine``, or the import path of a user's function.
+        updates: The global model and the clients' trained models.
+        clients: The numbers of the clients that sent them.
+        network: The models' architecture.
+        score: Maps flat models (models, weights) to test scores (models, metrics).
+        metrics: The names of those scores.
+        state: What the measure kept in the previous round. It is not changed.
+        seed: The seed of the global random generators while the measure runs.
     """
     count = updates.trainable
     before = updates.model
     model = before[:count].cpu().double().numpy()
-    steps = updates.clients[:, :count].cpu().double().numpy() - model
+    steps = np.subtract(updates.clients[:, :count].cpu().numpy(), model)
     if not len(steps) or not np.isfinite(steps).all():  # Nobody took part, or the run diverges.
-        return np.zeros(len(steps))
+        return Measurement(np.zeros(len(steps)), state)
 
     def evaluate(moves: np.ndarray) -> dict[str, np.ndarray]:
         """Return the test scores, by metric, of the global model plus each row of ``moves``."""
@@ -63,35 +85,45 @@ def measure_clients(
         models[:, :count] += torch.tensor(moves, dtype=before.dtype, device=before.device)
         return dict(zip(metrics, score(models).cpu().numpy().T, strict=True))
 
-    function, parameters = _measure_function(name)
-    offered = {"model": model, "round": updates.round, "evaluate": evaluate}
+    function, parameters = measure_function(name)
+    # A round that fails is tried again, and must then find the state as it was.
+    state = copy.deepcopy(state)
+    offered = {
+        "model": model,
+        "round": updates.round,
+        "evaluate": evaluate,
+        "clients": np.array(clients),
+        "layers": network.trainable_layers(),
+        "state": state,
+    }
     keywords = {key: value for key, value in offered.items() if key in parameters}
-    values = np.asarray(function(steps, updates.sizes.copy(), **keywords), dtype=float)
+    with seeded(seed):
+        values = np.asarray(function(steps, updates.sizes.copy(), **keywords), dtype=float)
     if values.shape != (len(steps),) or not np.isfinite(values).all():
         raise InputError(
             f"the measure {name} must return a finite number for each of {len(steps)} clients, "
             f"not {values.tolist()!s:.80}"
         )
-    return values
+    return Measurement(values, state)
 
 
 def check_measure(name: str, network: Network, clients: int, metrics: Sequence[str]) -> None:
     """Try a user's function for scoring clients' updates, so that a faulty one fails early.
 
-    ``name`` is its import path. It is called before any training, on random updates of ``network``
-    from this many ``clients``, with made-up test scores for ``metrics``. A failure raises
-    ``InputError``.
+    ``name`` is its import path. It is called for two rounds before any training, on random updates
+    of ``network`` from this many ``clients``, with made-up test scores for ``metrics``. A failure
+    raises ``InputError``.
     """
     models = torch.stack([network.initial(seed) for seed in range(clients + 1)])
     order = np.arange(clients)
-    updates = Updates(models[0], models[1:], 10 + order, 1, order, network.trainable)
 
     def made_up_scores(stack: Tensor) -> Tensor:
         return stack[:, : len(metrics)].double().sigmoid()
 
-    try:
-        measure_clients(name, updates, made_up_scores, metrics)
-    except InputError:
-        raise
-    except Exception as error:  # The user's code can raise anything.
-        raise InputError(f"cannot use the measure {name}: {explain(error)}") from error
+    state: dict[Any, Any] = {}
+    with guest_code(f"cannot use the measure {name}"):
+        for number in (1, 2):
+            updates = Updates(models[0], models[1:], 10 + order, number, order, network.trainable)
+            _, state = measure_clients(
+                name, updates, range(clients), network, made_up_scores, metrics, state
+            )

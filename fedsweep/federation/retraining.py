@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fedsweep.data.dataset import Dataset
-from fedsweep.federation.cohorts import Cohort, aggregate, cohort_of
+from fedsweep.federation.cohorts import Cohort, aggregate, cohort_of, global_update
 from fedsweep.federation.scoring import score_models
 from fedsweep.federation.settings import RunSpec, Scoring
 from fedsweep.federation.strategies import Rule, Updates
@@ -33,11 +33,13 @@ class Retraining:
 
     ``coalitions`` is the boolean matrix (coalitions, clients) of the run's game, which ``method``
     chose. ``branches`` lists the federations to train. ``models`` and ``servers`` hold the global
-    models and strategy states of the group of branches that is being trained.
+    models and strategy states of the group of branches that is being trained, and
+    ``last_updates`` how the last round changed each model, if the run keeps that.
 
     ``scores`` has a row of test scores for each finished branch, and ``resampled`` has its scores
     on a bootstrap sample of the test rows. ``curve`` has the grand coalition's scores after each
-    round. ``seconds`` holds the time spent on training and on scoring.
+    round, and ``model`` is its latest model. ``seconds`` holds the time spent on training and on
+    scoring.
     """
 
     spec: RunSpec
@@ -54,6 +56,8 @@ class Retraining:
     curve: tuple[tuple[float, ...], ...] = ()
     diverged: bool = False
     seconds: tuple[float, ...] = (0.0, 0.0)
+    last_updates: tuple[Tensor | None, ...] = ()
+    model: Tensor | None = None
 
     @classmethod
     def of(cls, spec: RunSpec, sizes: tuple[int, ...], initial: Tensor) -> Self:
@@ -98,9 +102,11 @@ class Retraining:
         group = self.branches[len(self.scores) :][: self.spec.side_by_side]
         models = self.models or [self.initial] * len(group)
         servers = self.servers or [None] * len(group)
+        last_updates = self.last_updates or [None] * len(group)
+        states = zip(group, models, servers, last_updates, strict=True)
         return [
-            cohort_of(self.spec, self.round, model, server, rule, members, halved)
-            for (members, halved), model, server in zip(group, models, servers, strict=True)
+            cohort_of(self.spec, self.round, model, server, rule, last_update, members, halved)
+            for (members, halved), model, server, last_update in states
         ]
 
     def finish_round(
@@ -121,16 +127,18 @@ class Retraining:
         ]
         models, servers = zip(*aggregated, strict=True)
         stacked = torch.stack(models)
-        state = replace(self, steps_done=self.steps_done + 1, models=models, servers=servers)
+        last_updates = tuple(map(partial(global_update, self.spec), updates, models))
+        state = replace(self, models=models, servers=servers, last_updates=last_updates)
+        state = replace(state, steps_done=self.steps_done + 1)
         if not self.scores:  # This is the first group, which starts with the grand coalition.
             grand_scores = _as_tuples(score_models(backend, self.spec, stacked[:1]))
-            state = replace(state, curve=self.curve + grand_scores)
+            state = replace(state, curve=self.curve + grand_scores, model=models[0])
         trained = time.perf_counter()
         if self.round == self.spec.rounds:
             state = state._finish_group(backend, stacked)
         new_scores = state.scores[len(self.scores) :]
         if not np.isfinite(float(stacked.sum()) + np.sum(state.curve) + np.sum(new_scores)):
-            return replace(self, diverged=True, models=(), servers=())
+            return replace(self, diverged=True, models=(), servers=(), last_updates=())
         spent = training_seconds + trained - began, time.perf_counter() - trained
         return replace(state, seconds=tuple(np.add(self.seconds, spent).tolist()))
 
@@ -146,7 +154,9 @@ class Retraining:
             scoring = self.spec.scoring or Scoring()
             rows = self._resample(backend.data.dataset)
             resampled += _as_tuples(backend.named_scores(models, **vars(scoring), rows=rows))
-        return replace(self, models=(), servers=(), scores=scores, resampled=resampled)
+        return replace(
+            self, models=(), servers=(), last_updates=(), scores=scores, resampled=resampled
+        )
 
     def _resample(self, dataset: Dataset) -> np.ndarray:
         """Return the row numbers of this run's bootstrap sample of the test set."""

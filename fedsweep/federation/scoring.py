@@ -13,8 +13,6 @@ from fedsweep.games.coalitions import all_coalitions
 from fedsweep.games.rounds import play
 from fedsweep.training.backends.base import Backend
 
-_COALITIONS_AT_ONCE = 64
-
 
 def score_models(backend: Backend, spec: RunSpec, models: Tensor) -> Tensor:
     """Score flat ``models`` (models, weights) on the test set, and return (models, metrics).
@@ -34,12 +32,14 @@ class CoalitionScorer:
     ``aggregate`` builds the models of a matrix of coalitions, and ``score`` scores models.
     ``empty`` and ``grand`` are the scores (1, metrics) of the empty and the grand coalition, the
     latter if known. ``singles`` caches each client's own scores, for rules that only pick a client.
+    ``models_at_once`` are built before they are scored.
     """
 
     aggregate: Callable[[np.ndarray], Any]
     score: Callable[[Tensor], Tensor]
     empty: Tensor
     grand: Tensor | None
+    models_at_once: int
     singles: Tensor | None = None
 
     def game(self, spec: RunSpec, number: int, players: int) -> tuple[np.ndarray, Tensor, str]:
@@ -76,8 +76,8 @@ class CoalitionScorer:
             known_by_size.setdefault(members.shape[1], self.grand)
         new = members[[size not in known_by_size for size in sizes]]
         scores = [
-            self._aggregate_and_score(new[start : start + _COALITIONS_AT_ONCE])
-            for start in range(0, len(new), _COALITIONS_AT_ONCE)
+            self._aggregate_and_score(new[start : start + self.models_at_once])
+            for start in range(0, len(new), self.models_at_once)
         ]
         # The new scores are followed by the known ones, and then all are put in the given order.
         known_rows = {size: len(new) + i for i, size in enumerate(known_by_size)}

@@ -1,7 +1,6 @@
 """Compares a short round on a GPU with the same round on the CPU, before the GPU gets real work."""
 
 from dataclasses import replace
-from itertools import cycle
 
 import numpy as np
 import torch
@@ -13,7 +12,6 @@ from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.engine import Engine
 from fedsweep.federation.settings import RunSpec, Training
 from fedsweep.training.backends.choice import choose_backend
-from fedsweep.training.builtin_models import MODELS
 from fedsweep.training.hardware import Hardware
 from fedsweep.training.models import build_network
 
@@ -31,27 +29,30 @@ _SPEC = RunSpec(
     strategy=builtin(NEUTRAL_STRATEGY),
     augment=True,
 )
-_TRAININGS = Training(optimizer="sgd", momentum=0.9, batch_size=4), Training(lr=1e-5, batch_size=4)
+_TRAININGS = (
+    Training("lenet", optimizer="sgd", momentum=0.9, batch_size=4),
+    Training("mlp", lr=1e-5, batch_size=4),
+)
 
 
 def differences(hardware: Hardware, backend: str = "plain") -> dict[str, float]:
     """Train a short round on ``hardware`` and on the CPU, and return their relative errors.
 
-    Each built-in model has one error for the change in its weights and one for its test losses,
+    LeNet and the MLP each have one error for the change in its weights and one for its test losses,
     under keys such as "weights of lenet under sgd". ``backend`` chooses the code that trains on
     ``hardware``: ``plain`` for PyTorch's operators, ``kernels`` for fused kernels, or ``auto``.
     """
     dataset = _toy_images()
     errors = {}
-    for model, training in zip(MODELS, cycle(_TRAININGS)):
-        spec = replace(_SPEC, training=replace(training, model=model))
+    for training in _TRAININGS:
+        spec = replace(_SPEC, training=training)
         on_cpu = _play_one_round(spec, dataset, Hardware(torch.device("cpu")), "plain")
         on_hardware = _play_one_round(spec, dataset, hardware, backend)
         for quantity, expected, actual in zip(
             ("weights", "losses"), on_cpu, on_hardware, strict=True
         ):
             error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-            errors[f"{quantity} of {model} under {training.optimizer}"] = float(error)
+            errors[f"{quantity} of {training.model} under {training.optimizer}"] = float(error)
     return errors
 
 

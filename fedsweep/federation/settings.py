@@ -12,15 +12,20 @@ from fedsweep.builtin_strategies import (
     BuiltinStrategy,
     reduces_to_neutral,
 )
-from fedsweep.data.partition import Scenario, Split
+from fedsweep.data.partition import Split
+from fedsweep.data.scenarios import Scenario
+from fedsweep.games.direction import DIRECTION, FIRST_LEFT_OUT
 from fedsweep.seeds import derive, digest
 from fedsweep.training.algorithm import Algorithm, LocalTraining
+from fedsweep.training.builtin_models import ModelSize
 
 RESULTS_VERSION = 1
 """Raise it when the same settings would give other numbers, so that no stale run is reused."""
 
 _RETRAINED_CLIENTS = 256
 """About how many local trainings one step of retraining holds. This bounds its memory."""
+_RETRAINED_WEIGHTS = 2**28
+"""The same bound for a large model, as the number of weights in all the copies that it holds."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +128,9 @@ class ValuationSettings:
     only. GTG truncates its walks by the metric ``guide``, or else by the first that is stored.
 
     With the ``rule`` ``own``, the run's strategy builds the coalitions' models. With ``neutral``,
-    FedAvg does. With ``retrain``, each coalition trains a federation of its own.
+    FedAvg does. With ``retrain``, each coalition trains a federation of its own. The rule
+    ``direction`` chooses the models to score itself, so it has no method or budget. The rule
+    ``none`` goes with the method of that name.
 
     ``measures`` score the clients' updates directly. Each is a name, with a fingerprint of its code
     if it is the user's.
@@ -151,7 +158,8 @@ class RunSpec:
     ``data`` is a fingerprint of the dataset's content. ``alpha`` is the partition's Dirichlet
     concentration, or None if the dataset names its clients. ``initial`` selects, by number, another
     initial model than the seed's own. ``participation`` is how many clients train in a round, if
-    not all do. With ``paired``, all strategies train on the same batches.
+    not all do. With ``paired``, all strategies train on the same batches. ``model_size`` follows
+    from the other settings, and so is no part of the id.
     """
 
     dataset: str
@@ -175,6 +183,7 @@ class RunSpec:
     initial: int | None = None
     participation: int | None = None
     standardize: Literal[False] | None = None
+    model_size: ModelSize | None = field(default=None, compare=False)
 
     @property
     def named(self) -> bool:
@@ -190,19 +199,34 @@ class RunSpec:
         return self.valuation.rule == "retrain"
 
     @property
+    def keeps_last_update(self) -> bool:
+        """Whether a round needs to know how the previous one changed the global model."""
+        return self.valuation.rule == DIRECTION or self.scenario.table_entry.needs_last_update
+
+    @property
     def coalitions(self) -> int:
         """The most coalitions (subsets of clients) that the run scores for one set of values.
 
         That is the user's budget, or else all 2ⁿ subsets of the n clients that take part. The count
-        is for each round, or for the whole run if each coalition is retrained from scratch.
+        is for each round, or for the whole run if each coalition is retrained from scratch. The
+        direction rule stores n + 4 scores a round.
         """
         players = self.clients if self.retrains else self.participation or self.clients
+        if self.valuation.rule == DIRECTION:
+            return FIRST_LEFT_OUT + players
+        if self.valuation.method == "none":
+            return 0
         return self.valuation.budget or int(2**players)
 
     @property
     def side_by_side(self) -> int:
         """How many coalitions train at once, when each is retrained as its own federation."""
-        return max(1, _RETRAINED_CLIENTS // self.clients)
+        most = _RETRAINED_CLIENTS // self.clients
+        if self.model_size:
+            most = min(
+                most, _RETRAINED_WEIGHTS // ((2 * self.clients + 6) * self.model_size.weights)
+            )
+        return max(1, most)
 
     @property
     def federations(self) -> int:
@@ -268,7 +292,11 @@ class RunSpec:
         reproduces the earlier behaviour, in order that existing runs keep their ids.
         """
         given = _without_unset(
-            {setting.name: getattr(self, setting.name) for setting in fields(self)}
+            {
+                setting.name: getattr(self, setting.name)
+                for setting in fields(self)
+                if setting.compare
+            }
         )
         return {
             name: _without_unset(vars(value)) if hasattr(value, "__dataclass_fields__") else value
@@ -301,6 +329,11 @@ class RunSpec:
         """Return the seed of a client's batch order and augmentation in one round."""
         strategy = None if self.paired else (self.strategy.name, self.strategy.args)
         return self.seed_for("batches", self.replicate, round_number, client, strategy)
+
+    @cached_property
+    def clients_key(self) -> str:
+        """A text that is equal for runs whose clients hold the same rows of one dataset."""
+        return repr((self.draws, self.clients, self.split, self.scenario))
 
     @cached_property
     def origin(self) -> str:

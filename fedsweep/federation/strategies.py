@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import compress
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 PAPER_STRATEGIES = tuple(paper_strategies())
 """The names of the eight strategies that the reproduced paper compares."""
+_WEIGHTS_IN_DOUBLE = 2**20
+"""How many weights of each client are converted to double precision at a time, to save memory."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,22 @@ class Updates:
     @cached_property
     def distances(self) -> Tensor:
         """The squared Euclidean distances between the clients' parameters, of shape (K, K)."""
-        weights = self.clients[:, : self.trainable].double()
-        # Squaring differences avoids cancellation, and mirroring one triangle ensures symmetry.
-        upper = _stack([(weights - client).square_().sum(1) for client in weights]).triu()
+        parts = []
+        for block in self.clients[:, : self.trainable].split(_WEIGHTS_IN_DOUBLE, dim=1):
+            weights = block.double()
+            # Squaring differences avoids cancellation, and mirroring a triangle ensures symmetry.
+            parts.append(_stack([(weights - client).square_().sum(1) for client in weights]))
+        upper = _stack(parts).sum(0).triu()
         return upper + upper.T
+
+    def moves_by_block(self) -> Iterator[tuple[slice, Tensor]]:
+        """Yield blocks of the parameters, each with the clients' changes to it (K, block).
+
+        The changes are in double precision, in which a large model's would not fit all at once.
+        """
+        for start in range(0, self.trainable, _WEIGHTS_IN_DOUBLE):
+            block = slice(start, min(start + _WEIGHTS_IN_DOUBLE, self.trainable))
+            yield block, self.clients[:, block].double().sub_(self.model[block])
 
     def send(self, array: np.ndarray) -> Tensor:
         """Copy an array to the device that holds the models, without waiting for that device."""
@@ -130,7 +144,11 @@ def _weighted_sums(weights: Tensor, updates: Updates) -> Tensor:
     result is (sums, parameters).
     """
     # In double precision, which also keeps TF32 away from the weights themselves.
-    return (weights @ updates.clients.double()).to(updates.clients.dtype)
+    sums = updates.clients.new_empty(len(weights), updates.clients.shape[1])
+    for start in range(0, sums.shape[1], _WEIGHTS_IN_DOUBLE):
+        block = slice(start, start + _WEIGHTS_IN_DOUBLE)
+        sums[:, block] = weights @ updates.clients[:, block].double()
+    return sums
 
 
 def _server_step(
@@ -206,8 +224,13 @@ def fed_nova(state: Any, updates: Updates, members: np.ndarray) -> Aggregate:
     shares = members * updates.sizes
     shares = shares / shares.sum(1, keepdims=True)
     weights = updates.send(shares / steps * (shares @ steps)[:, None])
-    moves = (updates.clients - updates.model)[:, : updates.trainable].double()
-    return _server_step(updates, members, lambda _: (weights @ moves, None))
+
+    def optimiser(delta: Tensor) -> tuple[Tensor, None]:
+        for block, moves in updates.moves_by_block():
+            delta[:, block] = weights @ moves
+        return delta, None
+
+    return _server_step(updates, members, optimiser)
 
 
 def fed_adagrad(

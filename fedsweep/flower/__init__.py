@@ -1,6 +1,6 @@
 """Runs Flower strategies inside a sweep, and values clients inside a Flower app.
 
-See docs/flower.md.
+See docs/reference/flower.md.
 """
 
 from fedsweep.flower.wrapper import record

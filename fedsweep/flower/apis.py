@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
-from flwr.app import MetricRecord
-from flwr.common import parameters_to_ndarrays
+import numpy as np
+from flwr.app import Array, ArrayRecord, MetricRecord
+from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as messaging
 from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
@@ -85,6 +86,18 @@ class Api(ABC):
     def metrics(self, evaluate_fn: Callable[..., Any], number: int, model: Any) -> Any:
         """Score a model with a user's evaluation function, and return its metrics by name."""
 
+    @abstractmethod
+    def arrays(self, model: Any) -> dict[str, np.ndarray]:
+        """Return the NumPy arrays of a model by name, or none if it is stored in another form."""
+
+    @abstractmethod
+    def model_of(self, arrays: dict[str, np.ndarray]) -> Any:
+        """Return the model that has these arrays, in the form that a strategy returns."""
+
+    @abstractmethod
+    def trained_model(self, strategy: Any, reply: Any) -> Any:
+        """Return the model that a client sent in its reply to ``strategy``."""
+
 
 class MessageApi(Api):
     """Flower's Message API, whose strategies are in ``flwr.serverapp.strategy``."""
@@ -122,6 +135,23 @@ class MessageApi(Api):
     def metrics(self, evaluate_fn: Callable[..., Any], number: int, model: Any) -> Any:
         """Call ``evaluate_fn(round, arrays)`` on a copy of the model, and return its metrics."""
         return evaluate_fn(number, deepcopy(model))
+
+    def arrays(self, model: Any) -> dict[str, np.ndarray]:
+        """Return the NumPy arrays in an ``ArrayRecord`` by name, or none if it holds others."""
+        if any(array.stype != "numpy.ndarray" for array in model.values()):
+            return {}
+        return {name: array.numpy() for name, array in model.items()}
+
+    def model_of(self, arrays: dict[str, np.ndarray]) -> Any:
+        """Return named NumPy arrays as an ``ArrayRecord``."""
+        return ArrayRecord({name: Array(array) for name, array in arrays.items()})
+
+    def trained_model(self, strategy: Any, reply: Any) -> Any:
+        """Return a message's only ``ArrayRecord``, or else the one under the strategy's key."""
+        records = reply.content.array_records
+        if len(records) == 1:
+            return next(iter(records.values()))
+        return records.get(strategy_attribute(strategy, "arrayrecord_key", "arrays"), ArrayRecord())
 
 
 class LegacyApi(Api):
@@ -162,6 +192,20 @@ class LegacyApi(Api):
         """Call ``evaluate_fn(round, arrays, config)``, and return its metrics and loss by name."""
         result = evaluate_fn(number, parameters_to_ndarrays(model), {})
         return {**result[1], "loss": result[0]} if isinstance(result, tuple) else result
+
+    def arrays(self, model: Any) -> dict[str, np.ndarray]:
+        """Return the NumPy arrays in ``Parameters`` by position, or none if it holds others."""
+        if not all(tensor.startswith(np.lib.format.MAGIC_PREFIX) for tensor in model.tensors):
+            return {}
+        return {str(place): array for place, array in enumerate(parameters_to_ndarrays(model))}
+
+    def model_of(self, arrays: dict[str, np.ndarray]) -> Any:
+        """Return NumPy arrays as ``Parameters``, which keep their order and not their names."""
+        return ndarrays_to_parameters(list(arrays.values()))
+
+    def trained_model(self, strategy: Any, reply: Any) -> Any:
+        """Return the ``Parameters`` in a (ClientProxy, FitRes) pair. ``strategy`` is ignored."""
+        return reply[1].parameters
 
 
 def api_of(kind: object) -> Api:

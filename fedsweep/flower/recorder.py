@@ -1,4 +1,4 @@
-"""Scores the coalitions in each round of a live Flower app, using copies of its strategy."""
+"""Scores each round of a live Flower app, for Shapley values and for the direction rule."""
 
 import logging
 import time
@@ -13,11 +13,13 @@ from fedsweep.errors import InputError
 from fedsweep.federation.settings import ValuationSettings
 from fedsweep.flower.apis import Api
 from fedsweep.flower.copies import Place, Uncopyable, isolated_copy, outside_places
-from fedsweep.flower.isolation import isolated, reseed
+from fedsweep.flower.direction import LastRound, NotModels, RoundUpdates, is_finite
+from fedsweep.flower.isolation import isolated
 from fedsweep.flower.recording import Recording
 from fedsweep.flower.scores import Scores
+from fedsweep.games.direction import AFTER, DIRECTION, FIRST_LEFT_OUT, WHOLE_STEP, scored_coalitions
 from fedsweep.games.rounds import RoundGame, play, why_clients_look_alike
-from fedsweep.seeds import derive
+from fedsweep.seeds import derive, seed_global_generators
 
 Names = Mapping[Any, str] | Callable[[Any], object]
 """Clients' names by node id, or a function that gives a reply's name."""
@@ -46,6 +48,10 @@ class Recorder:
     _places: list[Place] = field(default_factory=list)
     _needs_metrics: bool = False
     _warned_of_blind_game: bool = False
+    _stores_direction: bool = True
+    _model: Any = None
+    _updates: RoundUpdates | None = None
+    _last_round: LastRound = field(default_factory=LastRound)
 
     def open(self, number: int, model: Any) -> None:
         """Begin recording round ``number`` by evaluating the global ``model`` before training.
@@ -54,6 +60,7 @@ class Recorder:
         contributions.
         """
         self._round = number
+        self._model = model
         with isolated():
             returned = self._evaluate(model)
         self.recording.metrics = self.scores.learn(returned)
@@ -66,27 +73,36 @@ class Recorder:
         """
         self._shared |= {id(connection): connection for connection in connections}
 
-    def value(self, replies: list[Any], failures: list[Any]) -> RoundGame:
+    def value(self, replies: list[Any], failures: list[Any]) -> list[RoundGame]:
         """Aggregate and evaluate subsets of the clients that replied in this Flower round.
 
-        ``replies`` and ``failures`` are Flower's results of the round's training. The result holds
-        the clients' numbers, a boolean matrix (coalitions, clients) and the scores (coalitions,
-        metrics). The real aggregated model has not been scored yet, so its ``outcome`` still holds
-        the scores of the model before the round.
+        ``replies`` and ``failures`` are Flower's results of the round's training. The result has a
+        game for each rule that is recorded, with the direction rule's last. The real aggregated
+        model has not been scored yet, so the scores from before the round still stand in for it.
         """
         named = self._replies_by_name(replies)
         if self.recording.diverged:
-            return self._score_coalitions({}, {}, [])
+            return []
         sizes = {name: self.api.examples(self.strategy, reply) for name, reply in named.items()}
         numbers = self.recording.enrol({name: round(size) for name, size in sizes.items()})
         began = time.perf_counter()
         if self.valuation.rule == "own":
             self._prepare_copies()
         with isolated():
-            game = self._finite_game(numbers, named, failures)
+            if self.valuation.rule == DIRECTION:
+                games = [self._direction_game(numbers, named)]
+            else:
+                games = [self._finite_game(numbers, named, failures)]
+        if self.valuation.rule != DIRECTION and self._stores_direction:
+            try:
+                with isolated():
+                    games.append(self._direction_game_beside(games[0], numbers, named))
+            except NotModels as error:
+                _log.warning("fedsweep: only Shapley games are recorded, since %s", error)
+                self._stores_direction = False
         self.recording.seconds += time.perf_counter() - began
-        self._log_problems(game, numbers)
-        return game
+        self._log_problems(games[0], numbers)
+        return games
 
     def _replies_by_name(self, replies: list[Any]) -> dict[str, Any]:
         """Return the replies by their clients' names, or refuse two clients of the same name."""
@@ -115,6 +131,64 @@ class Recorder:
             game = self._score_coalitions({}, {}, [])
         return game
 
+    def _direction_game(self, numbers: dict[str, int], replies: dict[str, Any]) -> RoundGame:
+        """Score the direction rule's models, leaving out clients whose models are not finite.
+
+        ``numbers`` and ``replies`` map each client's name to its number and to its Flower reply.
+        """
+        models = {
+            name: self.api.arrays(self.api.trained_model(self.strategy, replies[name]))
+            for name in numbers
+        }
+        sound = [name for name, model in models.items() if is_finite(model)]
+        self._updates = updates = RoundUpdates(
+            self.api.arrays(self._model),
+            {numbers[name]: models[name] for name in sound},
+            [self.api.examples(self.strategy, replies[name]) for name in sound],
+            self._last_round,
+        )
+        game = self._direction_game_without_gain(tuple(updates.clients))
+        if not updates.sizes.any():
+            return game
+        # Leaving out a client that did not train changes nothing, so that model is scored once.
+        distinct, positions = np.unique(updates.step_weights(), axis=0, return_inverse=True)
+        scores = [self._score(self.api.model_of(dict(updates.stepped(row)))) for row in distinct]
+        if self._all_finite(scores):
+            game.utilities[WHOLE_STEP:] = np.array(scores)[positions]
+        return game
+
+    def _direction_game_without_gain(self, clients: tuple[int, ...]) -> RoundGame:
+        """Return a direction game in which every model scores as the one before the round."""
+        coalitions = scored_coalitions(len(clients))
+        scores = np.tile(self._scores_before, (len(coalitions), 1))
+        return RoundGame(
+            clients, coalitions, scores, DIRECTION, NEUTRAL_STRATEGY, self._scores_before
+        )
+
+    def _direction_game_beside(
+        self, game: RoundGame, numbers: dict[str, int], replies: dict[str, Any]
+    ) -> RoundGame:
+        """Return the direction game of the clients that play in a round's Shapley ``game``.
+
+        ``numbers`` and ``replies`` map each client's name to its number and to its Flower reply.
+        """
+        if self._why_blind(game):
+            # The strategy hides single clients, perhaps for their privacy, so their raw updates are
+            # not scored. The game's own scores make a payout refuse the round for the same cause.
+            direction = self._direction_game_without_gain(game.participants)
+            sizes = game.coalitions.sum(axis=1)
+            direction.utilities[WHOLE_STEP:] = game.utilities[sizes.argmax()]
+            has_some = (sizes > 0) & (sizes < sizes.max())
+            direction.utilities[FIRST_LEFT_OUT:] = game.utilities[has_some.argmax()]
+            return direction
+        playing = {name: number for name, number in numbers.items() if number in game.participants}
+        return self._direction_game(playing, replies)
+
+    def _why_blind(self, game: RoundGame) -> str | None:
+        """Return why a round's scores cannot tell its clients apart, or None if they can."""
+        losses = game.utilities[:, self.scores.decisive][:, -1]
+        return why_clients_look_alike(game.coalitions, losses, game.method)
+
     def _log_problems(self, game: RoundGame, numbers: dict[str, int]) -> None:
         """Log the clients that are missing from ``game``, a round's scored coalitions.
 
@@ -131,8 +205,7 @@ class Recorder:
             )
         if self._warned_of_blind_game:
             return
-        losses = game.utilities[:, self.scores.decisive][:, -1]
-        cause = why_clients_look_alike(game.coalitions, losses)
+        cause = self._why_blind(game)
         if cause:
             self._warned_of_blind_game = True
             _log.error("fedsweep: round %d cannot be paid for: %s", self._round, cause)
@@ -158,21 +231,26 @@ class Recorder:
                 self._round,
             )
 
-    def close(self, game: RoundGame, model: Any) -> None:
+    def close(self, games: list[RoundGame], model: Any) -> None:
         """Finish a round by scoring the new global ``model`` and storing the round's results.
 
-        ``game`` holds the round's scored coalitions, from ``value``. If the strategy made no model,
+        ``games`` hold the round's scored coalitions, from ``value``. If the strategy made no model,
         the scores from before the round stand.
         """
         if self.recording.diverged:
             return
         with isolated():
             outcome = self._score(model) if model else self._scores_before
-        if self._all_finite([outcome, self._scores_before]):
-            self.recording.add(replace(game, outcome=outcome))
-        else:
+        if not self._all_finite([outcome, self._scores_before]):
             _log.warning("fedsweep: the global model scores NaN or infinity, so recording stops")
             self.recording.add(None)
+            return
+        if games[-1].method == DIRECTION:
+            games[-1].utilities[AFTER] = outcome
+        if model and self._updates:
+            self._last_round = self._updates.remember(self.api.arrays(model))
+        self._updates = None
+        self.recording.add(*(replace(game, outcome=outcome) for game in games))
 
     def _score_coalitions(
         self, numbers: dict[str, int], replies: dict[str, Any], failures: list[Any]
@@ -213,7 +291,7 @@ class Recorder:
         """
         if not any(self.api.examples(self.strategy, reply) for reply in replies):
             return self._scores_before
-        reseed(derive("rule", self._round))
+        seed_global_generators(derive("rule", self._round))
         model = self._aggregate_on_copy(replies, failures)
         return self._score(model) if model else self._scores_before
 
@@ -255,7 +333,7 @@ class Recorder:
 
     def _evaluate(self, model: Any) -> Any:
         """Return the result of the user's evaluation function on a model, under a fixed seed."""
-        reseed(derive("evaluation"))
+        seed_global_generators(derive("evaluation"))
         return self.api.metrics(self.evaluate_fn, self._round, model)
 
     def _client_name(self, reply: Any) -> str:

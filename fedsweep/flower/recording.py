@@ -16,7 +16,7 @@ from fedsweep.results.axes import (
     paid_metric,
     with_paid_metric,
 )
-from fedsweep.results.federations import DEFAULT_METRICS, to_frame, to_row
+from fedsweep.results.federations import DEFAULT_METRICS, direction_extras, to_frame, to_row
 from fedsweep.results.provenance import provenance
 from fedsweep.results.record import Record
 from fedsweep.tables.spelling import in_natural_order
@@ -57,6 +57,8 @@ class Recording:
         self.metrics = DEFAULT_METRICS
         """The metrics that the games have a column for."""
         self.games: list[RoundGame] = []
+        self.direction_games: list[RoundGame] = []
+        """The direction rule's games beside ``games``, which are stored if every round has one."""
         self.diverged = False
         self.seconds = 0.0
         self.ended: bool | None = None
@@ -113,18 +115,23 @@ class Recording:
         self.sizes |= {name: sizes[name] for name in sorted(sizes, key=in_natural_order)}
         return {name: number for number, name in enumerate(self.sizes) if name in sizes}
 
-    def add(self, game: RoundGame | None) -> None:
+    def add(self, game: RoundGame | None, direction_game: RoundGame | None = None) -> None:
         """Add one round to a recorded Flower run, and write the run's results to disk.
 
         ``game`` holds the round's coalitions of clients and their models' test scores. Pass None to
-        record instead that the global model has diverged. Nothing is written until some client has
-        replied.
+        record instead that the global model has diverged. A ``direction_game`` is stored beside it.
+        Nothing is written until some client has replied.
         """
         self.diverged = game is None
         if game is not None:
             self.games.append(game)
+        if direction_game is not None:
+            self.direction_games.append(direction_game)
         if not self.sizes:
             return
+        extras: dict[str, Any] = {"seconds": [0, self.seconds]}
+        if self.games and len(self.direction_games) == len(self.games):
+            extras |= direction_extras(self.games, self.direction_games, list(self.metrics))
         row = to_row(
             self.run_id,
             self.settings,
@@ -135,7 +142,7 @@ class Recording:
             self.games,
             self.diverged,
             self.metrics,
-            extras={"seconds": [0, self.seconds]},
+            extras,
         )
         with self._lock():
             record = Record(self.folder)

@@ -25,8 +25,9 @@ from fedsweep.federation.strategies import Aggregate, Updates
 from fedsweep.flower.apis import LegacyApi, api_of, strategy_attribute
 from fedsweep.flower.copies import isolated_copy, outside_places
 from fedsweep.flower.instructions import Sent, Unfollowable
-from fedsweep.flower.isolation import isolated, reseed
+from fedsweep.flower.isolation import isolated
 from fedsweep.flower.standins import LegacyClients, MessageClients, Weights
+from fedsweep.seeds import seed_global_generators
 from fedsweep.training.models import MLP
 from fedsweep.training.network import Network
 
@@ -71,7 +72,7 @@ class FlowerRule:
         ``state`` is the pickled strategy, or None to build one. ``model`` is the flat global model
         of round ``number``, and ``draw`` seeds the sampling.
         """
-        reseed(draw)
+        seed_global_generators(draw)
         before = _parameters_by_name(self.network, model)
         server = _build_strategy(self.strategy, before) if state is None else pickle.loads(state)
         legacy = isinstance(api_of(type(server)), LegacyApi)
@@ -108,7 +109,7 @@ class FlowerRule:
                 present = [k for k in replies if coalition[k]]
                 # A strategy may fail on a part of its clients, but not on all that it asked.
                 aggregate = api.aggregate if len(present) == len(asked) else api.try_aggregate
-                reseed(updates.draw + 1)
+                seed_global_generators(updates.draw + 1)
                 model = None
                 if present:
                     model = aggregate(server, updates.round, [replies[k] for k in present], [])
@@ -224,7 +225,7 @@ def with_behaviour(strategy: Strategy, clients: int, rounds: int, lr: float) -> 
                 asked_by_round.append(standins.configure(server, number, weights))
     except Unfollowable as error:
         raise InputError(f"cannot use the strategy {strategy.name}: {error}") from error
-    except Exception:  # Whatever else is wrong with it is for ``check_strategy`` to say.
+    except (Exception, SystemExit):  # Whatever else is wrong is for ``check_strategy`` to say.
         pass
     usual = {"lr": lr, "proximal_mu": strategy.args.get("proximal_mu", 0)}
     samples = any(len(asked) < clients for asked in asked_by_round)
@@ -284,7 +285,7 @@ def _blaming_strategy(strategy: Strategy, context: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"cannot use the strategy {strategy.name}: {error}") from error
-    except Exception as error:  # The user's code can raise anything.
+    except (Exception, SystemExit) as error:  # The user's code can raise anything.
         raise InputError(
             f"cannot use the strategy {strategy.name} in a sweep{context}: {explain(error)}"
         ) from error

@@ -10,19 +10,20 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, cast
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Message, Metadata, MetricRecord, RecordDict
 from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedsweep.errors import InputError
-from fedsweep.flower.apis import strategy_attribute, weight_key
+from fedsweep.flower.apis import MessageApi, strategy_attribute, weight_key
 from fedsweep.flower.instructions import Sent, Unfollowable, check_model, parse_instructions
 
 Weights = dict[str, np.ndarray]
 
 _PATIENCE_SECONDS = 2.5
+_array_record = MessageApi().model_of
 
 
 def _too_few_clients_error(clients: int) -> InputError:
@@ -162,11 +163,6 @@ class MessageClients:
     def arrays(self, model: Any, names: list[str]) -> list[np.ndarray]:
         """Return the arrays of a strategy's aggregated model, in the order of ``names``."""
         return [model[name].numpy() for name in names]
-
-
-def _array_record(model: Weights) -> ArrayRecord:
-    """Return named NumPy arrays as a Flower ``ArrayRecord``."""
-    return ArrayRecord({name: Array(array) for name, array in model.items()})
 
 
 @dataclass(frozen=True)

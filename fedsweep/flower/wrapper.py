@@ -12,9 +12,12 @@ from fedsweep.flower.copies import Uncopyable, isolated_copy
 from fedsweep.flower.recorder import Names, Recorder
 from fedsweep.flower.recording import Recording
 from fedsweep.flower.scores import Scores, stored_name
+from fedsweep.games.direction import DIRECTION
 from fedsweep.games.estimators import check_budget
 
 S = TypeVar("S")
+
+_RULES = ("own", "neutral", DIRECTION)
 
 
 def record(
@@ -23,7 +26,7 @@ def record(
     evaluate_fn: Callable[..., Any],
     *,
     names: Names | None = None,
-    valuation: Literal["own", "neutral"] = "own",
+    valuation: Literal["own", "neutral", "direction"] = "own",
     budget: int = 1024,
     method: str = "regression",
     accuracy_key: str = "accuracy",
@@ -37,10 +40,13 @@ def record(
     """Return a strategy that trains exactly as ``strategy`` does, and records rounds in ``folder``.
 
     ``evaluate_fn`` scores a model on the server, with Flower's signature for the strategy's API.
-    It is called for up to ``budget`` coalitions a round, and every number that it returns is kept.
+    Every number that it returns is kept. In a round of K clients it is called K + 4 times for the
+    direction rule, and for up to ``budget`` coalitions for Shapley values. With
+    ``valuation="direction"`` no Shapley games are scored, and the strategy is never copied.
+
     A client is called by ``names`` (node ids to names, or a function of its reply), else by the
     ``client-name`` in its reply, else by its node id. With ``append``, a folder that holds
-    recordings gets one more replicate. See docs/flower.md for the rest.
+    recordings gets one more replicate. See docs/reference/flower.md for the rest.
     """
     if isinstance(strategy, type):
         raise InputError(f"record takes a strategy, not its class: write {strategy.__name__}()")
@@ -51,9 +57,11 @@ def record(
         _check_copies(strategy)
 
     rules = ValuationSettings(method, int(budget), valuation)
+    if valuation == DIRECTION:
+        rules = ValuationSettings(rule=DIRECTION)
     settings = {
         "strategy": {"name": type(strategy).__name__, "args": _plain_attributes(strategy)},
-        "valuation": {"method": method, "budget": rules.budget, "rule": valuation},
+        "valuation": {"method": rules.method, "budget": rules.budget, "rule": valuation},
         "classes": classes,
     }
     manifest: dict[str, Any] = {}
@@ -73,14 +81,14 @@ def _check_options(evaluate_fn: object, names: object, valuation: object, classe
     """Raise ``InputError`` if an option for recording a Flower run is invalid.
 
     ``evaluate_fn`` must be callable. ``names`` must be a mapping, a function or None. ``valuation``
-    must be ``own`` or ``neutral``, and ``classes`` an integer of at least 2 or None.
+    must be ``own``, ``neutral`` or ``direction``, and ``classes`` an integer of at least 2 or None.
     """
     if not callable(evaluate_fn):
         raise InputError("evaluate_fn must be a function that scores a model on the server")
     if not (names is None or callable(names) or hasattr(names, "items")):
         raise InputError("names must map node ids to names, or be a function of a reply")
-    if valuation not in ("own", "neutral"):
-        raise unknown_name_error("valuation", str(valuation), ("own", "neutral"))
+    if valuation not in _RULES:
+        raise unknown_name_error("valuation", str(valuation), _RULES)
     if classes is not None and not (isinstance(classes, int) and classes >= 2):
         raise InputError(f"classes is a whole number, at least 2, not {classes!r}")
 
@@ -110,7 +118,7 @@ def _check_copies(strategy: object) -> None:
     except Uncopyable as error:
         raise InputError(
             f"each coalition needs a copy of the strategy, which cannot be copied ({error}); keep "
-            "connections and locks outside it, or pass valuation='neutral'"
+            "connections and locks outside it, or pass valuation='direction' or 'neutral'"
         ) from error
 
 
@@ -145,9 +153,9 @@ def _message_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]
         """Score the coalitions, let the strategy aggregate, and store the round."""
         replies = list(replies)
         failures = sorted((r for r in replies if r.has_error()), key=recorder.api.node)
-        game = recorder.value([r for r in replies if not r.has_error()], failures)
+        games = recorder.value([r for r in replies if not r.has_error()], failures)
         result = strategy.aggregate_train(server_round, replies)
-        recorder.close(game, result[0])
+        recorder.close(games, result[0])
         return result
 
     def start(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -178,9 +186,9 @@ def _legacy_hooks(strategy: Any, recorder: Recorder) -> list[Callable[..., Any]]
 
     def aggregate_fit(self: Any, server_round: int, results: Any, failures: Any) -> Any:
         """Score the coalitions, let the strategy aggregate, and store the round."""
-        game = recorder.value(results, failures)
+        games = recorder.value(results, failures)
         result = strategy.aggregate_fit(server_round, results, failures)
-        recorder.close(game, result[0])
+        recorder.close(games, result[0])
         return result
 
     return [configure_fit, aggregate_fit]

@@ -32,6 +32,8 @@ class Concept:
             the weighted sum of a run's rounds.
         estimated: Whether this is the concept that a sample of the coalitions estimates.
         most_clients: The largest number of clients that it can solve for, if there is a limit.
+        models_needed: Maps a number of players to how many non-empty coalitions the concept looks
+            at, if that is not all of them.
     """
 
     meaning: str
@@ -40,6 +42,7 @@ class Concept:
     by_round: bool = True
     estimated: bool = False
     most_clients: int | None = None
+    models_needed: Callable[[int], int] | None = None
 
 
 Rule = Callable[[np.ndarray], ArrayLike]
@@ -57,6 +60,7 @@ CONCEPTS = {
     "leave-one-out": Concept(
         "a client gets what the grand coalition loses without it",
         partial(solve, concept="leave-one-out"),
+        models_needed=lambda players: min(players + 1, 2**players - 1),
     ),
     "prenucleolus": Concept(
         "the round-weighted game is solved by its prenucleolus",
@@ -81,7 +85,7 @@ def custom_concept(name: str, rule: Rule) -> Concept:
         players = len(game).bit_length() - 1
         try:
             values = np.asarray(rule(game.copy()), dtype=float)
-        except Exception as error:  # The user's code can raise anything.
+        except (Exception, SystemExit) as error:  # The user's code can raise anything.
             raise InputError(f"the concept {name} fails: {explain(error)}") from error
         if values.shape != (players,) or not np.isfinite(values).all():
             raise InputError(
@@ -107,7 +111,7 @@ def import_rule(path: str) -> Rule:
     try:
         importlib.invalidate_caches()
         rule = pkgutil.resolve_name(path)
-    except Exception as error:  # Importing the user's code can raise anything.
+    except (Exception, SystemExit) as error:  # Importing the user's code can raise anything.
         raise InputError(
             f"cannot import the concept {path}, in {folder} or installed: {explain(error)}"
         ) from error

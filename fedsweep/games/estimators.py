@@ -1,4 +1,7 @@
-"""This module estimates Shapley values from a limited number of coalitions (docs/method.md)."""
+"""This module estimates Shapley values from a limited number of coalitions.
+
+docs/explanation/shapley-values.md compares the estimators.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,7 +52,7 @@ class _Estimator(NamedTuple):
     solve: Callable[[np.ndarray, np.ndarray, bool], tuple[np.ndarray, np.ndarray]]
 
 
-_ESTIMATORS = {
+ESTIMATORS = {
     "regression": _Estimator(regression.least_budget, regression.draw, regression.solve),
     "permutation": _Estimator(
         walks.least_antithetic_budget, walks.draw_antithetic, walks.solve_antithetic
@@ -74,6 +77,11 @@ def estimate_shapley(
     return from_sample(method_used, coalitions, utilities)
 
 
+def least_budget(method: str, players: int) -> int:
+    """Return the fewest coalitions that give an estimate with a standard error, or exact values."""
+    return min(int(2 ** int(players)), ESTIMATORS[method].least_budget(players))
+
+
 def check_budget(method: str, players: int, budget: int) -> None:
     """Raise InputError if ``budget`` coalitions are too few to estimate Shapley values.
 
@@ -81,15 +89,15 @@ def check_budget(method: str, players: int, budget: int) -> None:
     exact values or an estimate with a standard error. An unknown method, and a budget or number of
     players out of range, also raise InputError.
     """
-    if method not in _ESTIMATORS:
-        raise unknown_name_error("valuation method", method, _ESTIMATORS)
+    if method not in ESTIMATORS:
+        raise unknown_name_error("valuation method", method, ESTIMATORS)
     for name, number, limit in (
         ("number of players", players, MAX_SAMPLED_PLAYERS),
         ("valuation budget", budget, MAX_BUDGET),
     ):
         if not isinstance(number, Integral) or not 1 <= number <= limit:
             raise InputError(f"the {name} is a whole number from 1 to {limit:,}, not {number!r}")
-    least = min(2 ** int(players), _ESTIMATORS[method].least_budget(players))
+    least = least_budget(method, players)
     if budget < least:
         raise InputError(
             f"a valuation budget of {budget} coalitions is too small for {method} with {players} "
@@ -117,7 +125,7 @@ def sample(
         method = "exact"
     else:
         rng = np.random.default_rng(seed)
-        coalitions = _ESTIMATORS[method].draw(cached_utility, players, budget, rng)
+        coalitions = ESTIMATORS[method].draw(cached_utility, players, budget, rng)
     return coalitions, cached_utility(coalitions), method
 
 
@@ -139,10 +147,10 @@ def from_sample(
     if method == "exact":
         values = solve(as_game(utilities)[0], "shapley", omit_empty)
         stderr = np.zeros(coalitions.shape[1])
-    elif method in _ESTIMATORS:
-        values, stderr = _ESTIMATORS[method].solve(coalitions, utilities, omit_empty)
+    elif method in ESTIMATORS:
+        values, stderr = ESTIMATORS[method].solve(coalitions, utilities, omit_empty)
     else:
-        raise unknown_name_error("valuation method", method, _ESTIMATORS)
+        raise unknown_name_error("valuation method", method, ESTIMATORS)
     evaluations = len(set(_coalition_keys(coalitions)))
     return Estimate(values, stderr, method, evaluations, coalitions, utilities)
 

@@ -55,6 +55,11 @@ class Game:
         return self.method == "exact" and len(self.coalitions) == 2**self.players
 
     @property
+    def sampled(self) -> bool:
+        """Whether an estimator drew the coalitions, so that their values have a sampling error."""
+        return self.method not in ("exact", "direction")
+
+    @property
     def masks(self) -> list[int]:
         """Each coalition's bit mask: an integer in which bit i is set if player i is a member."""
         packed = np.packbits(self.coalitions, axis=1, bitorder="little")

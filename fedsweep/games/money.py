@@ -46,6 +46,14 @@ def budget_moved(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.abs(a - b).sum(axis=-1) / 2
 
 
+def budget_moved_or_retained(a: np.ndarray, b: np.ndarray) -> float:
+    """Return the fraction of a budget that changes hands, where shares may sum to less than 1.
+
+    What nobody is paid counts as the share of one more player, who holds the budget.
+    """
+    return float(budget_moved(np.r_[a, 1 - a.sum()], np.r_[b, 1 - b.sum()]))
+
+
 def apportion(budget: Decimal, weights: Iterable[float]) -> list[Decimal]:
     """Split a budget in proportion to the weights, and return amounts that sum to it exactly.
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsweep.games.coalitions import all_coalitions
+from fedsweep.games.direction import AFTER, DIRECTION
 from fedsweep.games.estimators import sample
 
 Evaluate = Callable[[np.ndarray], np.ndarray]
@@ -32,15 +33,18 @@ class RoundGame:
     outcome: tuple[float, ...]
 
 
-def why_clients_look_alike(coalitions: np.ndarray, losses: np.ndarray) -> str | None:
+def why_clients_look_alike(coalitions: np.ndarray, losses: np.ndarray, method: str) -> str | None:
     """Return a phrase that says why a round's losses cannot tell the clients apart, or None.
 
     Such a round would pay all clients alike. Either only the coalition of all clients changes the
     model, as with a privacy accountant, or every coalition gives the same model, as under secure
     aggregation. ``coalitions`` is a boolean matrix (coalitions × clients), and ``losses`` has the
-    loss of each coalition's model. A round with one client, or in which the loss hardly changed,
-    also gives None.
+    loss of each coalition's model. ``method`` is what chose the coalitions. A round with one
+    client, or in which the loss hardly changed, also gives None.
     """
+    if method == DIRECTION:  # Its games also hold the strategy's own model, which is no coalition.
+        coalitions = np.delete(coalitions, AFTER, axis=0)
+        losses = np.delete(losses, AFTER)
     sizes = coalitions.sum(axis=1)
     before = losses[sizes.argmin()]
     after = losses[sizes.argmax()]

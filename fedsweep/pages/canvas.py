@@ -20,6 +20,11 @@ from fedsweep.errors import printable
 _FONT_FAMILIES = ["DejaVu Sans"]
 """matplotlib's own font. Others are appended when a label has a character that these lack."""
 
+COLUMN_WIDTH = 3.3
+PAGE_WIDTH = 7.0
+"""The widths, in inches, of one column and of both columns of a paper."""
+_LEAST_PNG_WIDTH = 700
+
 _ZERO_WIDTH_SPACE = "\u200b"
 
 
@@ -75,7 +80,7 @@ class Plot(Figure):
                 layout.execute(self)
             self.set_layout_engine(None)
         png = io.BytesIO()
-        self.savefig(png, format="png", dpi=130)
+        self.savefig(png, format="png", dpi=max(130, round(_LEAST_PNG_WIDTH / self.get_figwidth())))
         pdf = io.BytesIO()
         self.savefig(pdf, format="pdf", dpi=130, metadata={"CreationDate": None})
         return {"png": png.getvalue(), "pdf": pdf.getvalue()}
@@ -88,7 +93,7 @@ class Plot(Figure):
 
 
 def panels(
-    count: int, columns: int, size: tuple[float, float], **shared: bool
+    count: int, columns: int, size: tuple[float, float], least_width: float = 4.5, **shared: bool
 ) -> tuple[Plot, np.ndarray]:
     """Return a new figure with ``count`` panels in a grid, and a flat array of their axes.
 
@@ -96,12 +101,13 @@ def panels(
         count: The number of panels.
         columns: The most panels in a row.
         size: The width and height of one panel, in inches.
+        least_width: The least width of the whole figure, in inches.
         shared: matplotlib's ``sharex`` and ``sharey``.
     """
     columns = min(columns, count)
     rows = math.ceil(count / columns)
     panel_width, panel_height = size
-    figure_size = (max(4.5, panel_width * columns), panel_height * rows + 0.3)
+    figure_size = (max(least_width, panel_width * columns), panel_height * rows + 0.3)
     figure = Plot(figure_size, layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False, **shared).ravel()  # type: ignore[call-overload]
     for unused in range(count, len(axes)):

@@ -1,8 +1,9 @@
 """Build one self-contained HTML page, whose figures and tables are also saved as files."""
 
 import base64
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,9 @@ _TEMPLATES = jinja2.Environment(
 _MAX_TABLE_ROWS = 400
 _MAX_BARS = 60
 _PIXELS_PER_INCH = 96
+_LEAST_FIGURE_PIXELS = 460
+"""A figure that is drawn for a paper's column is enlarged to this width on the screen."""
+_FILE_TYPES = {"csv": "CSV", "tex": "LaTeX", "pdf": "PDF", "png": "PNG"}
 
 
 class Page:
@@ -35,12 +39,29 @@ class Page:
     All text is escaped. ``files`` returns the finished page together with its figures and tables.
     """
 
-    def __init__(self, title: str) -> None:
-        """Start an empty page with this title."""
+    def __init__(self, title: str, links_to_files: bool = False) -> None:
+        """Start an empty page. With ``links_to_files``, tables and figures link to their files."""
         self.title = title
+        self.links_to_files = links_to_files
+        self._footnote = ""
         self._blocks: list[dict[str, Any]] = []
         self._files: dict[str, bytes] = {}
         self.figures: dict[str, Plot] = {}
+
+    @contextlib.contextmanager
+    def footnote(self, text: str) -> Iterator[None]:
+        """Put a line of small print under each table and figure that is added in this block."""
+        outer, self._footnote = self._footnote, text
+        try:
+            yield
+        finally:
+            self._footnote = outer
+
+    def _add_with_files(self, block: dict[str, Any], paths: Sequence[str]) -> None:
+        """Add a table or a figure, with the present footnote and the paths of its files."""
+        paths = paths if self.links_to_files else ()
+        links = [(path, _FILE_TYPES[path.rpartition(".")[2]]) for path in paths]
+        self._blocks.append(block | {"footnote": self._footnote, "links": links})
 
     def heading(self, text: str) -> None:
         """Add the heading of a section."""
@@ -67,13 +88,20 @@ class Page:
         """Add a bulleted list."""
         self._blocks.append({"kind": "bullets", "lines": items})
 
-    def figure(self, name: str, figure: "Plot", caption: str) -> None:
-        """Add a figure, which is also saved as ``figures/NAME.png`` and ``figures/NAME.pdf``."""
+    def figure(self, name: str, figure: "Plot", caption: str, data: str = "") -> None:
+        """Add a figure, which is also saved as ``figures/NAME.png`` and ``figures/NAME.pdf``.
+
+        ``data`` is the name under which the numbers behind it are saved as CSV, if they are.
+        """
         self.figures[name] = figure
-        width = round(figure.get_figwidth() * _PIXELS_PER_INCH)
+        width = max(round(figure.get_figwidth() * _PIXELS_PER_INCH), _LEAST_FIGURE_PIXELS)
         # The template calls this function, so that the figure is drawn only when the page is.
         image = partial(self._render_figure, name)
-        self._blocks.append({"kind": "figure", "image": image, "text": caption, "width": width})
+        paths = [f"figures/{name}.pdf", f"figures/{name}.png"]
+        if data:
+            paths.append(f"tables/{data}.csv")
+        block = {"kind": "figure", "image": image, "text": caption, "width": width}
+        self._add_with_files(block, paths)
 
     def bars(
         self, shares: Sequence[tuple[str, float, Sequence[float] | None]], caption: str
@@ -109,22 +137,35 @@ class Page:
         With a ``name``, the whole table is also saved as ``tables/NAME.tex``, and any ``data`` as
         ``tables/NAME.csv``.
         """
+        paths = []
+        if name and data is not None:
+            self.data(name, data)
+            paths.append(f"tables/{name}.csv")
         if name:
-            self._files[f"tables/{name}.tex"] = table.latex().encode()
-            if data is not None:
-                self.data(name, data)
+            remarks = [caption, self._footnote]
+            self._files[f"tables/{name}.tex"] = table.latex(remarks).encode()
+            paths.append(f"tables/{name}.tex")
         if len(table.rows) > _MAX_TABLE_ROWS:
             caption += f" The first {_MAX_TABLE_ROWS} of {len(table.rows):,} rows."
         rows = table.rows[:_MAX_TABLE_ROWS]
-        self._blocks.append({"kind": "table", "table": table, "rows": rows, "text": caption})
+        self._add_with_files(
+            {"kind": "table", "table": table, "rows": rows, "text": caption}, paths
+        )
 
     def data(self, name: str, frame: pl.DataFrame) -> None:
         """Save a data frame as ``tables/NAME.csv``, without showing it on the page."""
         self._files[f"tables/{name}.csv"] = to_csv(frame).encode()
 
+    def download(self, name: str, frame: pl.DataFrame, description: str) -> None:
+        """Save a data frame as ``tables/NAME.csv``, and add a line that links to it."""
+        self.data(name, frame)
+        self._add_with_files({"kind": "download", "text": description}, [f"tables/{name}.csv"])
+
     def html(self) -> str:
         """Return the page as HTML, with its figures drawn and embedded."""
-        return _TEMPLATES.get_template("page.html").render(title=self.title, blocks=self._blocks)
+        return _TEMPLATES.get_template("page.html").render(
+            title=self.title, blocks=self._blocks, has_links=self.links_to_files
+        )
 
     def files(self, name: str) -> dict[str, bytes]:
         """Return each file's content by relative path: figures, tables, and last the page itself.

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -18,7 +18,11 @@ def to_csv(frame: pl.DataFrame, header: bool = True) -> str:
 
     Text that a spreadsheet would run as a formula gets an apostrophe in front.
     """
-    guarded = frame.with_columns(pl.col(pl.String).str.replace(r"^([=+\-@\t\r])", "'$1"))
+    formula = r"^([=+\-@\t\r])"
+    # Text columns repeat a few values, so it is much quicker to look first at the distinct ones.
+    texts = frame.select(pl.col(pl.String))
+    risky = [column.name for column in texts if column.unique().str.contains(formula).any()]
+    guarded = frame.with_columns(frame[name].str.replace(formula, "'$1") for name in risky)
     return guarded.write_csv(include_header=header)
 
 
@@ -78,18 +82,31 @@ class DisplayTable:
         """The number of columns."""
         return sum(cell.span for cell in self.cells(self.header[-1]))
 
-    def latex(self) -> str:
-        """Return the table as a LaTeX file that compiles alone, and that a paper can also input."""
+    def latex(self, remarks: Sequence[str] = ()) -> str:
+        """Return the table as a LaTeX file that compiles alone, and that a paper can also input.
+
+        Each of ``remarks``, such as the caption, becomes a comment above the table.
+        """
         alignments = "l" * self.labels + "r" * (self.width - self.labels)
-        lines = [rf"\begin{{tabular}}{{{alignments}}}", r"\hline"]
-        lines += [self._latex_row(row) for row in self.header]
-        lines.append(r"\hline")
+        lines = [rf"\begin{{tabular}}{{{alignments}}}", r"\toprule"]
+        for row in self.header:
+            lines += [self._latex_row(row), *self._rules_under_spans(row)]
+        lines.append(r"\midrule")
         for index, row in enumerate(self.rows):
             if index > 0 and index in self.breaks:
-                lines.append(r"\hline")
+                lines.append(r"\midrule")
             lines.append(self._latex_row(row))
-        lines += [r"\hline", r"\end{tabular}"]
-        return _LATEX_FILE.replace("TABLE", "\n".join(lines))
+        lines += [r"\bottomrule", r"\end{tabular}"]
+        comments = [f"% {escape_latex(remark)}" for remark in remarks if remark]
+        return _LATEX_FILE.replace("TABLE", "\n".join([*comments, *lines]))
+
+    def _rules_under_spans(self, row: Row) -> Iterator[str]:
+        """Yield the LaTeX for a rule under each of a row's headings that covers several columns."""
+        last = 0
+        for cell in self.cells(row):
+            first, last = last + 1, last + cell.span
+            if cell.span > 1 and cell.text:
+                yield rf"\cmidrule(lr){{{first}-{last}}}"
 
     def _latex_row(self, row: Row) -> str:
         """Return one row as a line of a LaTeX tabular."""
@@ -112,17 +129,21 @@ class DisplayTable:
         return "\n".join(line.rstrip() for line in lines)
 
 
-_LATEX_FILE = r"""% Compile this file, or \input it into a document.
+_LATEX_FILE = r"""% Compile this file, or \input it into a document that loads booktabs.
 \expandafter\ifx\csname @onlypreamble\expandafter\endcsname\csname @notprerr\endcsname
   \let\fedsweepend\relax
 \else
   \documentclass{article}
   \usepackage[a3paper,landscape,margin=1cm]{geometry}
+  \usepackage{booktabs}
   \pagestyle{empty}
   \def\fedsweepend{\end{document}}
   \begin{document}
 \fi
-TABLE
+\begingroup\ifdefined\toprule\else % Without booktabs, the rules are plain lines.
+  \let\toprule\hline \let\midrule\hline \let\bottomrule\hline \def\cmidrule(#1){\cline}%
+\fi
+TABLE\endgroup
 \fedsweepend
 """
 

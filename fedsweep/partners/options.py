@@ -42,14 +42,13 @@ class ValueOptions(Terms):
     metric: Annotated[str, BeforeValidator(metric_name)] | None = option(
         None,
         "M",
-        "The score to pay on. Any but r2 selects retraining, whose default is auc, "
-        "balanced_accuracy or r2.",
+        "The score that retraining pays on. Default: auc, balanced_accuracy or r2.",
     )
     within: float = option(
         0.01,
         "F",
-        "In retraining, the most run-to-run variation to accept in any share, as the half-width of "
-        "a 95% confidence interval.",
+        "Retraining repeats until run-to-run variation moves no share by more than this, with 95% "
+        "confidence.",
         gt=0,
         le=0.5,
     )
@@ -68,7 +67,7 @@ class ValueOptions(Terms):
     def _check_method_and_metric(self) -> Self:
         """Refuse a metric or a method that cannot be used with the other options."""
         check_positive(self.metric, self.positive)
-        if self.method == "rows" and self.metric not in (None, "r2"):
+        if not self.retrains and self.metric not in (None, "r2"):
             raise InputError(f"rows are valued by R², so {self.metric} needs --method retrain")
         if self.time and (self.retrains or self.metric):
             raise InputError("a time to an event is valued by rows, with no --metric")
@@ -77,7 +76,7 @@ class ValueOptions(Terms):
     @property
     def retrains(self) -> bool:
         """Whether partners are valued by training a federation for each coalition of them."""
-        return self.method == "retrain" or self.metric not in (None, "r2")
+        return self.method == "retrain"
 
     def dataset(self, files: Any, table: Mapping[str, Any]) -> dict[str, Any]:
         """Return the entry under a config's ``datasets`` that makes each partner a named client.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedsweep.clients.by_rows import consortium_of
+from fedsweep.clients.by_rows import consortium_of, is_pooled
 from fedsweep.clients.config import MAX_CLIENTS, ClientsConfig
 from fedsweep.clients.files import read_sites
 from fedsweep.errors import InputError
@@ -17,8 +17,8 @@ from fedsweep.partners.summaries.receiving import read_summaries
 from fedsweep.partners.summaries.summary import period_key
 from fedsweep.progress import Bars
 from fedsweep.statements.evidence import Evidence
-from fedsweep.tables.notices import Log
-from fedsweep.tables.options import as_flag
+from fedsweep.tables.notices import Log, quoted
+from fedsweep.tables.options import Option, as_flag
 from fedsweep.tables.selection import select
 from fedsweep.yamlfile import as_list, validated
 
@@ -37,9 +37,7 @@ def evidence_from_files(dataset: dict[str, Any], options: ValueOptions) -> Evide
     sites, log = read_sites(config, Path.cwd(), regression, as_flag, options.time)
     options.left_to_divide(len(sites.clients))  # This refuses base fees that exceed the budget.
     _print_notes(log)
-    # Partners may hold different kinds of image, which is what a model of images learns from.
-    pooled = options.pooled or sites.images
-    return measure(consortium_of(sites, options.label), pooled, log)
+    return measure(consortium_of(sites, options.label), options.pooled or is_pooled(sites), log)
 
 
 def find_summaries(files: Any) -> list[Path]:
@@ -78,6 +76,9 @@ def evidence_from_summaries(
     dictionary = summaries[0].dictionary
     columns = [*dictionary.names, dictionary.outcome.column]
     log = Log(vouched=set(select(as_list(reading.get("keep_columns", [])), columns)))
+    if log.vouched:
+        option = as_flag(Option("keep_columns", quoted(sorted(log.vouched), len(log.vouched))))
+        log.add("override", option=option, effect="those columns are used as they are")
     consortium = consortium_from(summaries)
     compare(summaries, consortium.partners, log)
     _print_notes(log)

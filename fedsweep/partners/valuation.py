@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from fedsweep.clients.signal import LEAST_P_VALUE, LEVEL, has_signal
 from fedsweep.errors import counted
 from fedsweep.games.shares import ROUNDING, positive_shares
+from fedsweep.partners.reasons import reasons_for_low_shares
 from fedsweep.statements.evidence import Evidence
 from fedsweep.statements.valuation import (
     AMOUNT,
@@ -44,7 +46,7 @@ _COLUMNS = [
         "By Shapley",
         "{:.1%}",
         "its share by the Shapley value of partners, which pays for being a partner, and so for "
-        "entering as two",
+        "splitting into two",
     ),
 ]
 _PRIVATE_COLUMNS = {
@@ -61,7 +63,6 @@ _PRIVATE_COLUMNS = {
         "what one of its people earns, against the average person",
     ),
     "share_interval": CONFIDENCE_INTERVAL._replace(
-        heading="95% interval",
         meaning="where the share would lie, with 95% confidence, on other rows like these and with "
         "other privacy noise. More people narrow it",
     ),
@@ -72,14 +73,14 @@ _PRIVATE_COLUMNS = {
 """The columns that mean something else in a statement from private summaries, by key."""
 _MODELS = {
     "two classes": "the first Newton step of a logistic regression, from each partner's base rate",
-    "classes": "a ridge regression on an indicator for each class",
+    "classes": "the first Newton step of a multinomial regression, from each partner's base rates",
     "amounts": "a ridge regression",
     "time": "the first Newton step of a Cox model with each partner as a stratum",
 }
 _ASSUMPTION = (
     "The rule assumes that every row is real, and was not picked by its outcome. A partner that "
-    "invents rows, or holds back those that fit badly, can raise its share, and no sums can show "
-    "that."
+    "invents rows can raise its share. So can one that holds back the rows that fit badly, or "
+    "enters them as another partner, since a negative value counts as zero. No sums can show that."
 )
 _STEPS = (
     "tables/values.csv holds each partner's value: its rows' part of the gain. A share is that "
@@ -93,13 +94,14 @@ _STEPS = (
 def solve(evidence: Evidence) -> Valuation:
     """Return the partners' shares, which are in proportion to the positive values of their rows.
 
-    ``evidence`` holds the values that were measured. Nobody is paid unless the 95% interval of the
-    gain, which is the R² of a model of everyone's rows, lies above zero.
+    ``evidence`` holds the values that were measured. Nobody is paid unless the rows show a pattern
+    beyond chance, and a model of them is expected to gain on new rows.
     """
     facts = evidence.facts
     values = _party_figures(facts, "value")
     rows = _party_figures(facts, "rows")
-    pays = min(facts["gain_interval"][0], values.max()) > ROUNDING
+    withheld_because = _why_nobody_is_paid(facts)
+    pays = not withheld_because
     shares = positive_shares(values)
     shares_by_count = rows / rows.sum()
     shares_by_shapley = positive_shares(_party_figures(facts, "shapley"))
@@ -115,16 +117,28 @@ def solve(evidence: Evidence) -> Valuation:
             "luck": np.zeros(len(values)),
             "share_as_two": shares if pays else np.zeros(len(values)),
         },
-        warnings=list(_unpaid_partner_warnings(facts)) if pays else [],
+        warnings=list(reasons_for_low_shares(facts)) if pays else [],
         tables={"values": _values_table(facts)},
     )
-    if pays:
-        return valuation
+    return valuation.withheld(withheld_because) if withheld_because else valuation
+
+
+def _why_nobody_is_paid(facts: Mapping[str, Any]) -> str | None:
+    """Return the reason for retaining the budget, or None if the gain is worth paying for."""
     gain = facts["scores"]["everyone"]
     low, high = facts["gain_interval"]
-    return valuation.withheld(
+    reason = (
         f"what the partners' rows explain cannot be told from noise. It is {gain:.1%} of the "
-        f"variation, with a 95% interval of {low:.1%} to {high:.1%}"
+        "variation, with "
+    )
+    if "p_value" not in facts:  # Values that were stored under the second rules have none.
+        pays = min(low, _party_figures(facts, "value").max()) > ROUNDING
+        return None if pays else f"{reason}a 95% interval of {low:.1%} to {high:.1%}"
+    if has_signal(facts["p_value"], gain):
+        return None
+    return (
+        f"{reason}p = {facts['p_value']:.2g} against no signal. Payment needs a gain above zero, "
+        f"and p ≤ {LEVEL}"
     )
 
 
@@ -166,29 +180,6 @@ def _empty_retraining_figures() -> dict[str, Any]:
         "federation": {},
         "conventions": {},
     }
-
-
-def _unpaid_partner_warnings(facts: Mapping[str, Any]) -> Iterator[str]:
-    """Yield a warning for each partner whose rows do not improve the model, saying why.
-
-    An example is "All rows of 'Oslo' have one outcome, so they teach nothing and earn nothing."
-    ``facts`` is the dict of measured results, with each partner's value under "parties".
-    """
-    for name, party in facts["parties"].items():
-        if facts.get("privacy"):
-            if party["value"] <= ROUNDING:
-                yield (
-                    f"The summary of {name!r} does not add to the gain, so it earns nothing. Its "
-                    "outcomes may follow the common pattern only weakly, or the privacy noise may "
-                    "hide what it adds; its interval shows how much that could be."
-                )
-        elif party["cases"] in (0, party["rows"]) and party["value"] <= ROUNDING:
-            yield f"All rows of {name!r} have one outcome, so they teach nothing and earn nothing."
-        elif party["value"] < -ROUNDING:
-            yield (
-                f"The rows of {name!r} lower the gain, so they earn nothing. Their outcomes follow "
-                "the common pattern less than half as strongly as the average row's."
-            )
 
 
 def _describe_source(facts: Mapping[str, Any]) -> Iterator[str]:
@@ -251,8 +242,8 @@ def _explain(facts: Mapping[str, Any]) -> Explanation:
         why=[
             f"A model learnt from all the partners' rows explains {gain:.1%} of how the outcome "
             f"varies {where}{within}. The shares divide that gain by what each row adds to it. So "
-            "more rows, and more telling rows, earn more, and no share grows by entering as two "
-            "partners.",
+            "more rows, and more telling rows, earn more. A partner that splits its rows at random "
+            "between two names earns about the same in all.",
             _ASSUMPTION,
         ],
         columns=columns,
@@ -275,12 +266,11 @@ def _describe_method(facts: Mapping[str, Any]) -> Iterator[str]:
     )
     yield rule if facts.get("privacy") else f"{rule} Nothing is left to chance."
 
-    # Two classes are weighted as in a logistic regression only when each partner is centred alone.
-    unweighted = facts["pooled"] and facts["outcome"] == "two classes"
-    model = _MODELS["amounts" if unweighted else facts["outcome"]]
+    # Classes are weighted as in a logistic regression only when each partner is centred alone.
+    model = _MODELS["amounts" if facts["pooled"] else facts["outcome"]]
     features = counted(facts["features"], "feature")
     if facts["nonlinear"]:
-        features += ", random non-linear ones among them"
+        features += ", non-linear ones among them"
     yield f"The model is {model}. It has {features}, and a penalty of {facts['penalty']:.3g}."
 
     if facts["pooled"]:
@@ -294,3 +284,9 @@ def _describe_method(facts: Mapping[str, Any]) -> Iterator[str]:
         yield "The gain is R² on the test set."
     else:
         yield "The gain is R² less Mallows' correction for overfitting."
+    if "p_value" in facts:
+        relation = "≤" if facts["p_value"] <= LEAST_P_VALUE else "="
+        yield (
+            f"A score test against no signal gives p {relation} {facts['p_value']:.2g}. The "
+            f"budget is paid out if p ≤ {LEVEL}."
+        )

@@ -1,10 +1,12 @@
 """Checks a statement that pays by rows against the partners' summaries."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fedsweep.partners.evidence import decimals_of
 from fedsweep.partners.summaries.evidence import consortium_from, measure_summaries
 from fedsweep.partners.summaries.summary import Summary, period_key
 from fedsweep.statements.verify import (
@@ -15,6 +17,9 @@ from fedsweep.statements.verify import (
     read_statement,
 )
 from fedsweep.tables.notices import Log, quoted
+
+_ROUNDED_KEYS = ("parties", "scores", "gain_interval", "p_value")
+"""The parts of a statement that are computed, so that their last digit depends on the machine."""
 
 
 def is_for_period(folder: Path, period: str | None) -> bool:
@@ -58,6 +63,8 @@ def compare_with_summaries(
     for summary in summaries:
         if summary.name not in checksums:
             yield f"it was made without a summary of {summary.name!r}"
+        elif period_key(summary.period) != period_key(stated.get("summaries_period")):
+            yield f"the summary of {summary.name!r} is for another period than this statement"
         elif summary.checksum != checksums[summary.name]:
             yield f"the summary of {summary.name!r} is not the one that it was made from"
         else:
@@ -69,20 +76,32 @@ def compare_with_summaries(
         notes.append(f"To check its values too, add the summaries of {quoted(lacking, 10)}.")
     if given == checksums.keys():
         yield from _compare_values(summaries, stated)
+        notes.append("Its values were computed again from all the partners' summaries.")
 
 
 def _compare_values(summaries: list[Summary], stated: dict[str, Any]) -> Iterator[str]:
     """Compute the partners' values again, and yield a sentence for each saved figure that differs.
 
     ``summaries`` are the files of sums that all the partners sent, and ``stated`` is the content of
-    the payout's statement.json. The shares' simulated intervals are not compared.
+    the payout's statement.json.
     """
     evidence = measure_summaries(summaries, consortium_from(summaries), stated["pooled"], Log())
     facts = json.loads(json.dumps(evidence.facts))
-    for party in facts["parties"].values():
-        # Its random draws depend on which eigenvectors a machine's linear algebra picks.
-        del party["share_interval"]
-    keys = ("parties", "scores", "gain_interval", "privacy", "summaries_period")
-    recomputed = {key: facts[key] for key in keys}
+    if "p_value" not in stated:
+        for party in facts["parties"].values():
+            # Under the second rules, its random draws depended on the machine's BLAS library.
+            del party["share_interval"]
+    recomputed = {key: facts[key] for key in (*_ROUNDED_KEYS, "privacy", "summaries_period")}
     for path, ours, theirs in differing_figures(stated, recomputed, ()):
-        yield f"statement.json: {figure_name(path)} is {theirs}, but the summaries give {ours}"
+        if path[0] not in _ROUNDED_KEYS or not _differ_by_rounding(path, ours, theirs):
+            yield f"statement.json: {figure_name(path)} is {theirs}, but the summaries give {ours}"
+
+
+def _differ_by_rounding(path: tuple[Any, ...], ours: Any, theirs: Any) -> bool:
+    """Return whether two versions of the figure at ``path`` differ only in the last digit."""
+    if not isinstance(ours, float) or not isinstance(theirs, int | float):
+        return False
+    key = [part for part in path if isinstance(part, str)][-1]
+    if key == "p_value":
+        return math.isclose(ours, theirs, rel_tol=0.01)
+    return abs(ours - theirs) < 1.5 * 10 ** -decimals_of(key)

@@ -1,1 +1,1 @@
-"""The stored results: how a sweep folder is written and read. See docs/format.md."""
+"""The stored results: how a sweep folder is written and read. See docs/reference/format.md."""

@@ -51,13 +51,14 @@ AXES = (
     Axis("valuation", pl.String, "variant", "valuation.rule", usual="own"),
     Axis("clients", pl.Int64, "fact"),
     Axis("algorithm", pl.String, "fact"),
-    Axis("planted", pl.Int64, "fact"),
+    Axis("planted", pl.List(pl.Int64), "fact"),
     Axis("copy_of", pl.Int64, "fact"),
     Axis("origin", pl.String, "fact"),
 )
 """The standard axes, in the order of the plan's columns.
 
 ``strategy`` is the user's label for a strategy, and ``algorithm`` names the algorithm behind it.
+``planted`` lists the clients that a scenario corrupts, and ``copy_of`` is a duplicate's original.
 ``origin`` says where the clients come from: ``dealt`` if one dataset is partitioned among them,
 ``named`` if each has its own examples, ``drawn`` if the seed draws them from many named clients,
 and ``recorded`` if they took part in a Flower app.

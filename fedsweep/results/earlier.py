@@ -1,4 +1,4 @@
-"""Upgrading what a sweep folder of format 1 or 2 holds to format 3, as it is read."""
+"""Upgrading what a sweep folder of an earlier format holds, as it is read."""
 
 import contextlib
 import json
@@ -62,13 +62,18 @@ def _partners_with_random_labels(folder: Path) -> list[str]:
 
 
 def upgraded_plan(plan: pl.DataFrame) -> pl.DataFrame:
-    """Add the ``origin`` column to a horizontal sweep's table of runs from an older format.
+    """Return a horizontal sweep's table of runs in the present format, and any other as it is.
 
-    The column says where a run's clients came from, which older formats only implied: "dealt" for a
-    partition of one dataset, "named" for clients with their own data, or "recorded" for a real
-    Flower app. Any other table is returned as it is.
+    Before format 4, ``planted`` held one client's number and not a list. Before format 3 there was
+    no ``origin``, which is "dealt" for a partition of one dataset, "named" for clients with their
+    own data, or "recorded" for a real Flower app.
     """
-    if "origin" in plan.columns or "copy_of" not in plan.columns:
+    if "copy_of" not in plan.columns:
+        return plan
+    if plan["planted"].dtype == pl.Int64:
+        planted = pl.col("planted")
+        plan = plan.with_columns(pl.when(planted.is_not_null()).then(pl.concat_list(planted)))
+    if "origin" in plan.columns:
         return plan
     unpartitioned = pl.when(shard="recording").then(pl.lit("recorded")).otherwise(pl.lit("named"))
     origin = pl.when(pl.col("alpha").is_null()).then(unpartitioned).otherwise(pl.lit("dealt"))

@@ -1,25 +1,28 @@
 """Writing and reading a horizontal run's stored row.
 
 The row holds the run's clients, and the utility of every scored coalition in every round.
-docs/format.md lists its columns.
+docs/reference/format.md lists its columns.
 """
 
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
+from fedsweep.errors import InputError
 from fedsweep.games.coalitions import all_coalitions
+from fedsweep.games.direction import DIRECTION, FIRST_LEFT_OUT, HALF_STEP, scored_coalitions
 from fedsweep.games.game import Game, Scale
 from fedsweep.games.rounds import RoundGame
 from fedsweep.results.axes import has_recordings
-from fedsweep.results.record import Record
+from fedsweep.results.record import Record, random_labels_by_dataset
+from fedsweep.results.recordings import attendance, first_clash, latest_sizes, with_merged_clients
 
 _SCHEMA: dict[str, Any] = {
     "run_id": pl.String,
@@ -129,6 +132,23 @@ def to_row(
     return row
 
 
+def direction_extras(
+    games: Sequence[RoundGame], direction_games: Sequence[RoundGame], metrics: list[str]
+) -> dict[str, np.ndarray]:
+    """Return the ``extras`` of ``to_row`` that store the direction rule beside a run's ``games``.
+
+    They list each metric's scores, round after round. A round is stored for the clients of its
+    entry in ``games``, and one that the direction rule left out gets no effect.
+    """
+    rounds = []
+    for game, direction in zip(games, direction_games, strict=True):
+        left_out = {k: FIRST_LEFT_OUT + place for place, k in enumerate(direction.participants)}
+        rows = [*range(FIRST_LEFT_OUT), *(left_out.get(k, HALF_STEP) for k in game.participants)]
+        rounds.append(direction.utilities[rows])
+    scores = _stack_padded(rounds, len(metrics))
+    return {f"direction_{name}": scores[:, column] for column, name in enumerate(metrics)}
+
+
 def _score_columns(games: Sequence[RoundGame], metrics: list[str]) -> dict[str, list[float]]:
     """Return one run's scores as flat lists, by the name of the column that stores each.
 
@@ -221,14 +241,31 @@ class StoredRun:
     halves: dict[str, np.ndarray]
     """For each metric, the score of a model trained on half of each client's rows alone."""
     one_class: Sequence[int] = ()
-    """The named clients whose labels are all equal, in a regression or a task of two classes."""
+    """The named clients whose labels are all equal.
+
+    It is empty if there are more than two classes, and all clients' test rows were scored together.
+    """
     random_labels: Sequence[str] = ()
     """The clients whose labels ``fedsweep value`` found to look random."""
+    other_games: Sequence[Game] = ()
+    """The games of a recording's other rule: the direction rule's or the Shapley games."""
+    budget: int | None = None
+    """The most coalitions that the run's estimator could score in a round, if it had one."""
+
+    @property
+    def estimator(self) -> str | None:
+        """The estimator that sampled the run's coalitions, or None if none did."""
+        return next((game.method for game in self.games if game.sampled and self.valued), None)
 
     @property
     def rounds(self) -> int:
         """The number of training rounds in which this run scored coalitions of its clients."""
         return sum(game.rounds for game in self.games)
+
+    @property
+    def valued(self) -> bool:
+        """Whether the run scored coalitions, and was not only trained."""
+        return all(game.method != "none" for game in self.games)
 
     @property
     def clients(self) -> int:
@@ -241,10 +278,14 @@ class StoredRun:
         present = np.any([game.coalitions.any(axis=0) for game in self.games], axis=0)
         return present | ~present.any()
 
-    @property
+    @cached_property
     def models_scored(self) -> int:
-        """The number of coalitions scored over all rounds, not counting the empty coalition."""
-        return sum(game.rounds * (len(game.coalitions) - 1) for game in self.games)
+        """The number of coalitions scored over all rounds, not counting the empty coalition.
+
+        One that an estimator drew twice in a round was scored once.
+        """
+        counts = (len(set(game.masks) if game.sampled else game.coalitions) for game in self.games)
+        return sum(g.rounds * max(0, n - 1) for g, n in zip(self.games, counts, strict=True))
 
     def with_client_order(self, names: Sequence[str]) -> "StoredRun":
         """Return a copy of the run whose clients are in the order of ``names``.
@@ -256,7 +297,10 @@ class StoredRun:
             return self
         order = [self.names.index(name) for name in names]
         games = [game.reordered(order) for game in self.games]
-        return replace(self, names=list(names), sizes=self.sizes[order], games=games)
+        others = [game.reordered(order) for game in self.other_games]
+        return replace(
+            self, names=list(names), sizes=self.sizes[order], games=games, other_games=others
+        )
 
 
 def _stored_names(metrics: Mapping[str, StoredMetric]) -> dict[str, str]:
@@ -338,13 +382,12 @@ def read_runs(record: Record, runs: pl.DataFrame) -> Iterator[StoredRun]:
     client_orders: dict[frozenset[str], list[str]] = {}
     if has_recordings(runs):
         for names in runs["names"].drop_nulls().to_list():
-            client_orders.setdefault(frozenset(names), names)
-    datasets = record.manifest.get("config", {}).get("datasets", {})
+            client_orders.setdefault(frozenset(names), list(dict.fromkeys(names)))
+    random_labels = random_labels_by_dataset(record.manifest)
     for frame in record.read(runs):
         for run, dataset in zip(stored_runs(frame), frame["dataset"], strict=True):
-            random_labels = datasets.get(dataset, {}).get("random_labels")
-            if random_labels:
-                run = replace(run, random_labels=random_labels)
+            if dataset in random_labels:
+                run = replace(run, random_labels=random_labels[dataset])
             if client_orders:
                 run = run.with_client_order(client_orders.get(frozenset(run.names), run.names))
             yield run
@@ -356,12 +399,40 @@ def stored_runs(frame: pl.DataFrame) -> Iterator[StoredRun]:
     ``frame`` comes from ``Record.read``, so a row has both a run's settings and its stored results.
     """
     arrays_by_column = _list_columns_as_arrays(frame)
+    recorded = has_recordings(frame)
     for index, row in enumerate(frame.select(_SMALL_COLUMNS).iter_rows(named=True)):
         arrays = {column: by_row[index] for column, by_row in arrays_by_column.items()}
         # The coalitions' masks are long, and are needed only if some coalitions were left out.
         if not row["complete_games"]:
             row = frame.row(index, named=True)
-        yield _stored_run(row, arrays)
+        run = _stored_run(row, arrays)
+        if recorded:
+            run = _with_merged_clients(run, frame["round_participants"][index].to_list())
+        yield run
+
+
+def _with_merged_clients(run: StoredRun, participants: list[bytes]) -> StoredRun:
+    """Return a recording in which the clients that ``rename`` gave one name are one client.
+
+    ``participants`` has the stored mask of each round's clients.
+    """
+    names = run.names
+    if len(set(names)) == len(names):
+        return run
+    present = attendance(participants, run.clients)
+    clash = first_clash(names, present)
+    if clash:
+        raise InputError(
+            f"two clients have come to share the name {clash[0]!r}, and both replied in round "
+            f"{clash[1]}; delete names.json and rename anew"
+        )
+    return replace(
+        run,
+        names=list(dict.fromkeys(names)),
+        sizes=latest_sizes(names, run.sizes, present),
+        games=with_merged_clients(run.games, names),
+        other_games=with_merged_clients(run.other_games, names),
+    )
 
 
 def _list_columns_as_arrays(frame: pl.DataFrame) -> dict[str, list[np.ndarray]]:
@@ -396,16 +467,24 @@ def _stored_run(row: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Stored
         name: scores.reshape(-1, clients)
         for name, scores in sorted(_extras_with_prefix(arrays, "measure_").items())
     }
+    # If many classes are scored on all rows together, a client with one class still adds value.
     one_class = [
         client
         for client, distinct_labels in enumerate(extras.get("labels", ()))
-        if distinct_labels == 1 and row["classes"] < 3
+        if distinct_labels == 1 and (row["classes"] < 3 or "within" in extras)
     ]
+    games = _stored_games(row, arrays, stored_as)
+    other_games = _direction_games(games, _extras_with_prefix(arrays, "direction_"), stored_as)
+    if other_games and row["valuation"] == DIRECTION:
+        games, other_games = other_games, games
+    budget = None
+    if any(game.sampled for game in games):
+        budget = json.loads(row["settings"]).get("valuation", {}).get("budget")
     return StoredRun(
         run_id=row["run_id"],
         names=row["names"],
         sizes=arrays["sizes"],
-        games=_stored_games(row, arrays, stored_as),
+        games=games,
         curves=curves | _extras_with_prefix(arrays, "curve_"),
         metrics=tuple(metrics),
         retrained=row["valuation"] == "retrain",
@@ -417,6 +496,8 @@ def _stored_run(row: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Stored
         test_share=float(extras["test_share"][0]) if "test_share" in extras else None,
         halves=_extras_with_prefix(arrays, "halves_"),
         one_class=one_class,
+        other_games=other_games,
+        budget=budget,
     )
 
 
@@ -444,6 +525,32 @@ def _stored_games(
         Game(coalitions, round_scores, scales, method, resampled)
         for coalitions, round_scores, method in _split_into_rounds(row, scores, clients)
     ]
+
+
+def _direction_games(
+    games: list[Game], scores: Mapping[str, np.ndarray], stored_as: Mapping[str, str]
+) -> list[Game]:
+    """Rebuild the direction games that a recording stores beside its Shapley ``games``, if any.
+
+    ``scores`` has each stored metric's scores for all rounds end to end. ``stored_as`` maps each
+    metric's name and aliases to the name that it is stored under.
+    """
+    if not scores:
+        return []
+    direction_games = []
+    start = 0
+    for game in games:
+        present = game.coalitions.any(axis=0)
+        coalitions = np.zeros((FIRST_LEFT_OUT + present.sum(), game.players), dtype=bool)
+        coalitions[:, present] = scored_coalitions(present.sum())
+        end = start + game.rounds * len(coalitions)
+        by_round = {
+            name: scores[stored_name][start:end].reshape(game.rounds, -1)
+            for name, stored_name in stored_as.items()
+        }
+        direction_games.append(Game(coalitions, by_round, game.scales, DIRECTION))
+        start = end
+    return direction_games
 
 
 def _extras_with_prefix(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:

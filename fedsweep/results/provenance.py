@@ -1,9 +1,10 @@
 """The description, stored with each result, of the hardware and software that computed it."""
 
+import contextlib
 import json
 import platform
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
 from fedsweep import __version__
 
@@ -28,7 +29,8 @@ def provenance(device: str, backend: str | None = None, cuda_trial: str | None =
     facts["python"] = platform.python_version()
     facts["fedsweep"] = __version__
     for package in _PACKAGES:
-        facts[package] = version(package)
+        with contextlib.suppress(PackageNotFoundError):  # A light install lacks most of them.
+            facts[package] = version(package)
     if backend == "kernels":
         facts["numba"] = version("numba")
     return json.dumps(facts)

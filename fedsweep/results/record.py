@@ -1,7 +1,7 @@
 """Reading and writing a sweep folder: its planned runs, their results and their failures.
 
 Every file is written whole or not at all, so a reader needs no lock and a killed writer leaves
-nothing half done. docs/format.md describes the files.
+nothing half done. docs/reference/format.md describes the files.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ import polars as pl
 from filelock import FileLock, Timeout
 
 from fedsweep.errors import InputError
+from fedsweep.games.direction import DIRECTION
 from fedsweep.results.axes import has_recordings
 from fedsweep.results.earlier import upgraded_manifest, upgraded_plan
 from fedsweep.results.files import (
@@ -32,7 +33,7 @@ from fedsweep.results.files import (
 )
 from fedsweep.seeds import digest
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 VALUES_FILE = "values.json"
 """The file in which a valuation by rows is stored. A folder with this file need have no runs."""
 
@@ -40,6 +41,7 @@ _RESULT_NAME = re.compile(r"\w+\.([0-9a-f]{16})\.parquet")
 """Matches a result file's name, and captures the checksum in it."""
 _RECORDING_PREFIX = "rounds_"
 """Starts the name of a recording's one result file, which is replaced after every round."""
+_MODELS_FOLDER = "final_models"
 _MOST_LOG_BYTES = 2**20
 _DERIVED_PATTERNS = ("report", "payouts", "mlartifacts", "mlflow.db*", ".*.lock")
 """What commands that only read the results may still write in the folder."""
@@ -74,13 +76,20 @@ def _manifest_checksum(manifest: dict[str, Any]) -> str:
     study, the config's ``report`` section, and the clients that are marked as having random labels.
     """
     # The plan holds the other settings, and `fedsweep rerun` compares the config with the plan.
-    config = manifest.get("config", {})
-    random_labels = [
-        (name, dataset["random_labels"])
-        for name, dataset in config.get("datasets", {}).items()
-        if "random_labels" in dataset
-    ]
-    return digest(manifest["kind"], config.get("report"), *random_labels)[:16]
+    report = manifest.get("config", {}).get("report")
+    return digest(manifest["kind"], report, *random_labels_by_dataset(manifest).items())[:16]
+
+
+def random_labels_by_dataset(manifest: dict[str, Any]) -> dict[str, list[str]]:
+    """Return the clients whose labels look random, for each dataset in sweep.json that has any.
+
+    They are those that the config names, or else those that were found when the data were read.
+    """
+    found = manifest.get("read", {}).items()
+    given = manifest.get("config", {}).get("datasets", {}).items()
+    return {
+        name: entry["random_labels"] for name, entry in (*found, *given) if "random_labels" in entry
+    }
 
 
 def _check_manifest(manifest: dict[str, Any]) -> None:
@@ -100,7 +109,8 @@ class Scan:
     Attributes:
         runs: The plan, with three more columns. ``status`` is ``done``, ``diverged``, ``failed``
             or ``pending``. ``file`` names the run's result file, and ``error`` says why it failed.
-            Runs recorded from a Flower app also have their clients' ``names``.
+            Runs recorded from a Flower app also have their clients' ``names``, and as
+            ``other_valuation`` any rule that is stored beside their ``valuation``.
         damaged: The result files that fail their checksum.
         superseded: The number of stored runs that the current config does not ask for.
     """
@@ -205,7 +215,7 @@ class Record:
             is_newer = manifest["format"] > FORMAT_VERSION
             if not is_newer:
                 _check_manifest(manifest)
-            if manifest["format"] < FORMAT_VERSION:
+            if manifest["format"] < 3:
                 manifest = upgraded_manifest(manifest, self.folder)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(
@@ -380,6 +390,21 @@ class Record:
                 errors |= json.loads(path.read_bytes())
         return errors
 
+    def model_path(self, run_id: str) -> Path:
+        """Return the path of the file of a run's final model, which may not exist."""
+        return self.folder / _MODELS_FOLDER / f"{run_id}.npz"
+
+    def write_model(self, run_id: str, content: bytes) -> None:
+        """Save the file of a run's final model."""
+        write_atomically(self.model_path(run_id), content)
+
+    def saved_models(self) -> set[str]:
+        """Return the ids of the runs whose final model is in this folder, and not behind a link."""
+        folder = self.folder / _MODELS_FOLDER
+        if folder.is_symlink():
+            return set()
+        return {path.stem for path in folder.glob("*.npz") if not path.is_symlink()}
+
     def checkpoint(self, shard: str) -> Path:
         """Return the path of the checkpoint file for the batch of runs that is named ``shard``.
 
@@ -432,21 +457,29 @@ class Record:
         """Return the table of runs ``plan``, updated for runs recorded from a real Flower app.
 
         Each such run's client ``names`` and its numbers of ``rounds`` and ``clients`` are taken
-        from its result file, since the app may have gone further than the table says. ``results``
-        names each stored run's ``file``.
+        from its result file, since the app may have gone further than the table says. A name
+        occurs twice if two clients were merged. ``results`` names each stored run's ``file``.
         """
         if has_recordings(plan):
-            plan = plan.with_columns(names=pl.lit(None, pl.List(pl.String)))
+            plan = plan.with_columns(
+                names=pl.lit(None, pl.List(pl.String)), other_valuation=pl.lit(None, pl.String)
+            )
         recordings = [self._recordings[name] for name in self._recordings.keys() & results["file"]]
         if not recordings:
             return plan
-        latest = pl.concat(rows["run_id", "round_rule", "names"] for rows in recordings).select(
-            "run_id",
-            pl.col("names").list.eval(pl.element().replace(self.new_names())),
-            rounds=pl.col("round_rule").list.len().cast(pl.Int64),
-            clients=pl.col("names").list.len().cast(pl.Int64),
-        )
-        return plan.update(latest, on="run_id")
+        names = pl.col("names").list.eval(pl.element().replace(self.new_names()))
+        latest = []
+        for rows in recordings:
+            has_direction = any(name.startswith("extra_direction_") for name in rows.columns)
+            facts = rows.select(
+                "run_id",
+                names,
+                rounds=pl.col("round_rule").list.len().cast(pl.Int64),
+                clients=names.list.n_unique().cast(pl.Int64),
+                other_valuation=pl.lit(DIRECTION if has_direction else None, pl.String),
+            )
+            latest.append(facts)
+        return plan.update(pl.concat(latest), on="run_id")
 
     def _check_result_files(self) -> tuple[list[pl.DataFrame], list[Path]]:
         """Test the checksum of each Parquet file of results in the sweep's shards/ folder.
@@ -515,6 +548,6 @@ class Record:
         for path in damaged:
             (self.folder / "damaged").mkdir(exist_ok=True)
             path.replace(self.folder / "damaged" / path.name)
-        for folder in ("shards", "failures", "checkpoints", "logs"):
+        for folder in ("shards", "failures", "checkpoints", "logs", _MODELS_FOLDER):
             for partial in self.folder.glob(f"{folder}/.*.*.partial"):
                 partial.unlink()

@@ -4,13 +4,17 @@ Ray itself would wait for ever with a request that no node can meet.
 """
 
 import contextlib
+import math
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fedsweep.errors import InputError
+from fedsweep.runner.exclusive_cards import WHOLE_CARDS_NOTE, any_exclusive_card
 from fedsweep.runner.study import Resources
 from fedsweep.yamlfile import read_yaml
 
@@ -38,6 +42,10 @@ def resource_request(
     if joined:
         nodes += _startable_nodes()
     gpus = _gpus_per_task(resources, nodes, say) if uses_gpu else 0
+    gpu_nodes = [node_id for node_id, node in _live_nodes().items() if node.get("GPU")]
+    if 0 < gpus < 1 and any_exclusive_card(gpu_nodes):
+        say(WHOLE_CARDS_NOTE)
+        gpus = 1
     request: dict[str, Any] = {"num_cpus": resources.cpus_per_task, "num_gpus": gpus}
     if gpus and resources.accelerator:
         request["accelerator_type"] = resources.accelerator
@@ -50,6 +58,56 @@ def resource_request(
         f"started with. The cluster offers: {offers}. Change the config's resources; to run on "
         "CPUs, --set resources.gpus_per_task=0"
     )
+
+
+def memory_request(request: dict[str, Any], need: int) -> dict[str, int]:
+    """Return the Ray option that keeps a node from running more tasks than its memory holds.
+
+    ``need`` is one task's bytes, and ``request`` has its other options. The result is empty if all
+    the running nodes have room for as many tasks as they have cores for, or if tasks use GPUs.
+    """
+    nodes = [node for node in _live_nodes().values() if _fits(request, node) and "memory" in node]
+    if request["num_gpus"] or all(
+        need * slots_on(node, request) <= node["memory"] for node in nodes
+    ):
+        return {}
+    # Ray would wait for ever for more than any node has. A worker says if the run cannot fit.
+    return {"memory": int(min(need, max(node["memory"] for node in nodes)))}
+
+
+def slots_on(node: dict[str, float], request: dict[str, Any]) -> int:
+    """Return how many tasks with these Ray options can run at once on a node of these resources."""
+    slots = math.floor(node["CPU"] / request["num_cpus"])
+    if request["num_gpus"]:
+        slots = min(slots, int(node["GPU"]) * math.floor(1 / request["num_gpus"]))
+    if "memory" in request:
+        slots = min(slots, int(node["memory"] // request["memory"]))
+    return slots
+
+
+def memory_here() -> tuple[int, int]:
+    """Return the bytes that are this Ray task's share of its node's free memory, and all of that.
+
+    Outside a Ray worker there is no limit.
+    """
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return sys.maxsize, sys.maxsize
+    context = ray.get_runtime_context()
+    if context.get_task_id() is None and context.get_actor_id() is None:
+        return sys.maxsize, sys.maxsize
+    assigned = context.get_assigned_resources()
+    node = _resources_of(context.get_node_id())
+    by_cores = node["memory"] * assigned.get("CPU", 1) / node["CPU"]
+    # Ray sets aside part of the free memory for objects. Half of that is left to it and the driver.
+    whole = node["memory"] + node.get("object_store_memory", 0) / 2
+    return int(max(by_cores, assigned.get("memory", 0))), int(whole)
+
+
+@cache
+def _resources_of(node_id: str) -> dict[str, float]:
+    """Return a running node's resources, asking the cluster only once."""
+    return _live_nodes()[node_id]
 
 
 def _gpus_per_task(
@@ -78,6 +136,8 @@ def required_resources(request: dict[str, Any]) -> dict[str, float]:
     ``accelerator_type`` of "V100" adds ``"accelerator_type:V100": 0.001``.
     """
     quantities = {"CPU": request["num_cpus"], "GPU": request["num_gpus"]}
+    if "memory" in request:
+        quantities["memory"] = request["memory"]
     if accelerator := request.get("accelerator_type"):
         quantities[_ACCELERATOR_PREFIX + accelerator] = 0.001  # What Ray itself asks for.
     return quantities

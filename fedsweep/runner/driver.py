@@ -15,7 +15,7 @@ import polars as pl
 
 from fedsweep.progress import Bars
 from fedsweep.results.record import Record
-from fedsweep.runner.capacity import resource_request
+from fedsweep.runner.capacity import memory_request, resource_request
 from fedsweep.runner.cluster import connected
 from fedsweep.runner.shards import Shard, asks_for_gpus, plan_frame, shards
 from fedsweep.runner.study import Run, Study
@@ -75,6 +75,9 @@ class Work:
         scan = record.scan(self.plan)
         self.damaged = scan.damaged
         without_result = set(scan.runs.filter(pl.col("file").is_null())["run_id"])
+        if study.saves_models:  # A run that was stored without its model is trained again.
+            without_result |= set(scan.runs.filter(status="done")["run_id"]) - record.saved_models()
+        self._logger: BackgroundLogger | None = None
         self.missing = without_result if only is None else without_result & only
 
     def _divide_into_shards(self, on_gpu: bool) -> None:
@@ -122,6 +125,7 @@ class Work:
             mlflow_bar = bars.add("Runs in MLflow", len(self.runs))
             logger = BackgroundLogger(store, lambda count: bars.update(mlflow_bar, completed=count))
             stack.callback(logger.abandon)
+            self._logger = logger
             for runs in chain([not_missing], batches):
                 logger.add(runs)
         return logger
@@ -145,6 +149,7 @@ class Work:
 
         study = self.study
         request = resource_request(study.config.resources, study.uses_gpu, joined, bars.say_once)
+        request |= memory_request(request, study.worker_memory(self.runs))
         on_gpu = bool(request["num_gpus"])
         # A cluster's GPUs are used even if the config does not mention them.
         if on_gpu != asks_for_gpus(study):
@@ -154,12 +159,26 @@ class Work:
 
         default_title = "Rounds" if study.uses_gpu else "Steps"
         bar = bars.add(title or default_title, sum(shard.steps for shard in to_do))
-        scheduler = Scheduler(study, self.record, request, partial(bars.update, bar), bars, private)
+        scheduler = Scheduler(
+            study,
+            self.record,
+            request,
+            partial(bars.update, bar),
+            bars,
+            private,
+            self._show_running,
+        )
         scheduler.start(to_do)
         scanned = self.record.scan().runs
         yield scanned.filter(~pl.col("run_id").is_in(self.missing))
         with contextlib.closing(scheduler.outcomes()) as outcomes:
             yield from _store_outcomes(self.record, scanned, to_do, outcomes)
+
+    def _show_running(self, rows: pl.DataFrame) -> None:
+        """Queue the results so far of running runs for MLflow, if this work is being logged."""
+        if self._logger is not None:
+            added = [column for column in rows.columns if column not in self.plan.columns]
+            self._logger.add_running(self.plan.join(rows.select("run_id", *added), on="run_id"))
 
     def _missing_shards(self) -> list[Shard]:
         """Return the shards (batches of runs), each with only the runs still to be computed.
@@ -192,6 +211,8 @@ def _store_outcomes(
         rows: list[Any] = [
             (run_id, "failed", None, cause) for run_id, cause in outcome.errors.items()
         ]
+        for run_id, content in outcome.models.items():
+            record.write_model(run_id, content)
         if outcome.rows is not None:
             file = record.write_results(shard.name, outcome.rows).name
             for run_id, status in outcome.rows.select("run_id", "status").rows():

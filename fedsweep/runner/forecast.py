@@ -2,13 +2,12 @@
 
 import contextlib
 import heapq
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fedsweep.runner.capacity import describe_resources, suitable_nodes
+from fedsweep.runner.capacity import describe_resources, slots_on, suitable_nodes
 from fedsweep.runner.shards import Shard
 from fedsweep.runner.study import Run, Study
 
@@ -26,6 +25,7 @@ class TimedNodes:
         slots: How many shards each of them can run at once.
         start_seconds: How long a new worker takes to be ready.
         costs: The cost of one run, for each value of ``Study.cost_key``.
+        memory: The most bytes that one worker is expected to take, or None if that is unknown.
     """
 
     name: str
@@ -33,6 +33,7 @@ class TimedNodes:
     slots: int
     start_seconds: float
     costs: dict[Hashable, "Cost"]
+    memory: int | None = None
 
 
 def time_nodes(
@@ -54,13 +55,13 @@ def time_nodes(
     timed = []
     for name, count in Counter(names.values()).items():
         node_id = next(node_id for node_id in nodes if names[node_id] == name)
-        slots = _slots_on_node(nodes[node_id], request)
+        slots = slots_on(nodes[node_id], request)
         say(f"Trying {len(shards_by_cost)} {kinds_of_run} of run on a node with {name}.")
         pinned = {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
         timer = NodeTimer(study, request | pinned, min(slots, len(layout)), say)
         with contextlib.closing(timer):
             costs = {key: timer.cost(shards) for key, shards in shards_by_cost.items()}
-        timed.append(TimedNodes(name, count, slots, timer.start_seconds, costs))
+        timed.append(TimedNodes(name, count, slots, timer.start_seconds, costs, timer.memory))
     return timed
 
 
@@ -78,19 +79,6 @@ def _group_by_cost(study: Study, layout: list[Shard]) -> dict[Hashable, list[Sha
         for key, runs in runs_by_cost.items():
             shards_by_cost[key].append(Shard(shard.name, runs))
     return shards_by_cost
-
-
-def _slots_on_node(node: dict[str, float], request: dict[str, Any]) -> int:
-    """Return how many Ray tasks can run at once on a node, given the CPUs and GPUs of each.
-
-    ``node`` has the node's totals under "CPU" and "GPU", and ``request`` has one task's
-    ``num_cpus`` and ``num_gpus``.
-    """
-    slots = math.floor(node["CPU"] / request["num_cpus"])
-    if request["num_gpus"]:
-        slots_per_gpu = math.floor(1 / request["num_gpus"])
-        slots = min(slots, int(node["GPU"]) * slots_per_gpu)
-    return slots
 
 
 def slot_seconds(study: Study, runs: list[Run], kind: TimedNodes) -> float:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import polars as pl
 import ray
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -19,10 +20,11 @@ from fedsweep.progress import Bars
 from fedsweep.results.record import Record
 from fedsweep.runner.attempts import MOST_LOSSES, Attempt, add_memory_advice
 from fedsweep.runner.checkpoints import Checkpoints
+from fedsweep.runner.exclusive_cards import WHOLE_CARDS_NOTE
 from fedsweep.runner.shards import Shard
 from fedsweep.runner.study import Study
-from fedsweep.runner.task import Printed, Started, last_output, shard_task
-from fedsweep.runner.worker import Crash, Note, Progress, Refusal, ShardResult
+from fedsweep.runner.task import NeedsWholeCard, Printed, Started, last_output, shard_task
+from fedsweep.runner.worker import Crash, Note, Progress, Refusal, ShardResult, Snapshot
 
 _MOST_QUEUED = 64
 """Shards submitted beyond those running: enough for an autoscaler to see the demand."""
@@ -63,6 +65,7 @@ class Scheduler:
         advance: Called with each change in the steps done, which is negative if work was lost.
         bars: Shows messages to the user.
         private: Whether this Ray runs nothing else. A long wait for a worker is then an error.
+        watch: Called with the results so far of runs that are still being computed.
     """
 
     def __init__(
@@ -73,13 +76,14 @@ class Scheduler:
         advance: Callable[[int], None],
         bars: Bars,
         private: bool = False,
+        watch: Callable[[pl.DataFrame], None] = lambda rows: None,
     ) -> None:
         """Prepare to run the shards (batches of runs) of the parsed config ``study`` as Ray tasks.
 
         ``record`` is the sweep's folder, for checkpoints and logs, and ``request`` is each task's
         Ray options. ``advance`` is called with each change in the number of steps done, and
         ``bars`` shows messages. ``private`` says that this Ray runs nothing else, so a long wait
-        for a worker is an error.
+        for a worker is an error. ``watch`` is called with running runs' results so far.
         """
         self.study = study
         self.record = record
@@ -87,6 +91,7 @@ class Scheduler:
         self.say = bars.say
         self.say_once = bars.say_once
         self.private = private
+        self.watch = watch
         self.resources = study.config.resources
         self.gpus = request["num_gpus"]
         self.checkpoints = Checkpoints(record, self.say_once)
@@ -161,13 +166,14 @@ class Scheduler:
             name: self._shared_reference(value)
             for name, value in self.study.executor_options().items()
         }
-        stream = self.shard_task.remote(
+        stream = self.shard_task.options(num_gpus=self.gpus).remote(
             type(self.study),
             shard.runs,
             data,
             checkpoint,
             self.gpus,
             self.resources.checkpoint_s,
+            self.study.saves_models,
             **options,
         )
         self.tasks_by_handle[stream] = _Task(attempt)
@@ -224,10 +230,16 @@ class Scheduler:
         match event:
             case Started():
                 task.started = event
+            case NeedsWholeCard():
+                self.say_once(WHOLE_CARDS_NOTE)
+                self.gpus = 1
+                self.waiting.appendleft(self.tasks_by_handle.pop(stream).attempt)
             case Refusal(cause):
                 raise InputError(cause)
             case Note(text):
                 self.say_once(text)
+            case Snapshot(rows):
+                self.watch(rows)
             case Printed(text):
                 self._save_output(shard, text)
             case Crash(cause):
@@ -237,11 +249,11 @@ class Scheduler:
                 if checkpoint and task.attempt.whole:
                     self.checkpoints.write(shard, checkpoint)
                     task.attempt = replace(task.attempt, losses=0)
-            case ShardResult(rows, errors):
+            case ShardResult(errors=errors):
                 del self.tasks_by_handle[stream]
                 self._set_steps(task, shard.steps)
                 with_advice = {run_id: add_memory_advice(cause) for run_id, cause in errors.items()}
-                yield shard, ShardResult(rows, with_advice)
+                yield shard, replace(event, errors=with_advice)
 
     def _stop_hung_tasks(self) -> _Outcomes:
         """Cancel the Ray tasks that have been silent for too long, and handle them as crashes.

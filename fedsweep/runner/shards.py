@@ -73,6 +73,7 @@ def _shard_size(group: list[Run], total_runs: int, on_gpu: bool) -> int:
         math.ceil(total_runs / 4),
         _MOST_RUNS_ON_GPU if on_gpu else _MOST_RUNS_ON_CPU,
         _MOST_STORED_VALUES // group[0].stored,
+        group[0].most_in_shard or total_runs,
     )
     most_runs = max(1, most_runs)
     if most_runs < runs_per_trial:

@@ -8,7 +8,7 @@ should load neither PyTorch, MLflow nor seaborn.
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -61,19 +61,28 @@ class Resources(Section):
     """The config's section on where and how shards run. None of it changes a run's id."""
 
     gpus_per_task: float | None = Field(default=None, ge=0, le=1)
+    """The part of a GPU for each shard. Default: 0.25 if there are GPUs, or else 0."""
     accelerator: str | None = Field(default=None, pattern=r"^[\w.-]+$")
+    """Ray's name for the kind of card to use, such as V100. Default: any."""
     cpus_per_task: float = Field(default=1, gt=0)
+    """The cores for each shard, which computes on one thread."""
     runs_per_shard: int | None = Field(default=None, ge=1, le=4096)
+    """The runs in one Ray task. Default: up to 256 on GPUs and 128 on CPUs."""
     retries: int = Field(default=3, ge=0, le=100)
+    """How often a shard resumes after its worker has died or hung."""
     timeout_s: float = Field(default=7200, gt=0)
+    """The seconds without a finished round after which a shard counts as hung."""
     checkpoint_s: float = Field(default=180, ge=0)
+    """The least number of seconds between two checkpoints of a shard."""
     backend: Literal["auto", "kernels", "plain"] = "auto"
+    """Fused kernels where they are faster, wherever they apply, or nowhere."""
 
 
 class Tracking(Section):
     """The config's section that names an MLflow store, in place of the folder's own mlflow.db."""
 
     uri: Annotated[str, AfterValidator(checked_address)] | None = None
+    """An MLflow server or database. Default: SQLite in the sweep's folder."""
 
 
 class SweepConfig(Section):
@@ -83,8 +92,11 @@ class SweepConfig(Section):
     """
 
     name: Name
+    """The title of the report and the MLflow experiment. Default: the file's name."""
     resources: Resources = Resources()
+    """What a shard asks of Ray."""
     tracking: Tracking = Tracking()
+    """Where MLflow keeps the runs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +111,7 @@ class Run:
         steps: How many times it must be advanced, such as once per training round.
         run_id: A hash of its settings and data. It is empty until the data has been read.
         stored: Roughly how many values its result holds.
+        most_in_shard: The most such runs that a shard may hold, if their memory sets a limit.
         pickles_code: Whether resuming it from a checkpoint can run code that the checkpoint holds.
     """
 
@@ -109,6 +122,7 @@ class Run:
     steps: int = 1
     run_id: str = ""
     stored: int = 1
+    most_in_shard: int | None = None
     pickles_code: bool = False
 
 
@@ -135,12 +149,12 @@ class Executor(ABC):
         """
 
     @abstractmethod
-    def advance(self, states: list[Any]) -> list[Any]:
+    def advance(self, states: list[Any]) -> Iterable[Any]:
         """Do one more step, such as a training round, of several runs, and return their new states.
 
         ``states`` has each run's state, from ``start`` or an earlier call, and the result is in the
         same order. The given states must never be changed, even on error, so that the step can be
-        retried.
+        retried. If the result is lazy, a run's progress is shown without waiting for the others.
         """
 
     @abstractmethod
@@ -158,6 +172,28 @@ class Executor(ABC):
         settings as JSON) and ``provenance`` (JSON that names the device and software). Each kind of
         study adds its own scores.
         """
+
+    def results_so_far(self, states: list[Any]) -> pl.DataFrame | None:
+        """Return a frame like that of ``results`` for runs in any state, to show while they run.
+
+        This base class returns None, and its runs then appear in MLflow only once they have ended.
+        """
+        return None
+
+    def final_model(self, state: Any) -> bytes | None:
+        """Return the file to save of a finished run's model. This base class has none."""
+        return None
+
+    def divide(self, runs: list[Run]) -> list[list[Run]]:
+        """Divide runs that could advance together into groups that fit in memory.
+
+        This base class keeps them in one group.
+        """
+        return [runs]
+
+    def expected_memory(self, runs: list[Run]) -> int | None:
+        """Return the most bytes that advancing these runs should take, or None if it is unknown."""
+        return None
 
     def stacks_trials(self) -> bool:
         """Return whether ``advance`` should be given all of this worker's runs in a single call.
@@ -279,6 +315,15 @@ class Study(ABC):
         dict.
         """
         return {}
+
+    @property
+    def saves_models(self) -> bool:
+        """Whether each run's ``Executor.final_model`` is kept. In this base class it is not."""
+        return False
+
+    def worker_memory(self, runs: list[Run]) -> int:
+        """Return the bytes that a CPU's worker needs for these runs, or 0 if that is unknown."""
+        return 0
 
     def cost_key(self, run: Run) -> Hashable:
         """Return a key that is equal for runs which cost about the same, and are timed together."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 
+from fedsweep.runner.exclusive_cards import has_exclusive_card
 from fedsweep.runner.worker import Crash, run_shard
 
 MOST_PRINTED = 2**16
@@ -33,6 +34,11 @@ class Printed:
     text: bytes
 
 
+@dataclass(frozen=True)
+class NeedsWholeCard:
+    """A task's only event, if it was given part of a GPU that cannot be shared."""
+
+
 def shard_task(*args: Any, **options: Any) -> Iterator[Any]:
     """Compute a shard (a batch of runs) in a Ray worker, and yield events for the scheduler.
 
@@ -41,6 +47,11 @@ def shard_task(*args: Any, **options: Any) -> Iterator[Any]:
     ``Printed`` events in between.
     """
     hide_unassigned_gpus()
+    # The driver has asked the nodes that were running when it began, but others may join later.
+    assigned_gpus = ray.get_runtime_context().get_assigned_resources().get("GPU", 0)
+    if 0 < assigned_gpus < 1 and has_exclusive_card():
+        yield NeedsWholeCard()
+        return
     with printing_to_file() as log:
         yield Started(ray.get_runtime_context().get_node_id(), str(log))
         for event in run_shard(*args, **options):

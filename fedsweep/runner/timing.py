@@ -70,14 +70,15 @@ class Stopwatch:
 
     def load(
         self, study: type[Study], shard: list[Run], data: Any, gpus: float, options: dict[str, Any]
-    ) -> tuple[bool, tuple[str, ...]]:
+    ) -> tuple[bool, tuple[str, ...], int | None]:
         """Build the executor (the object that computes runs), as a worker does at its start.
 
         ``study`` is the class that supplies the executor, ``shard`` is a batch of runs, and
         ``data`` is their data. ``gpus`` is the fraction of a GPU to use, and ``options`` are
         further keywords for the executor.
 
-        Return whether it advances all the runs in one call, and its messages for the user.
+        Return whether it advances all the runs in one call, its messages for the user, and the most
+        bytes that it expects to take.
         """
         hide_unassigned_gpus()
 
@@ -87,7 +88,9 @@ class Stopwatch:
 
         self.make_executor = make_executor
         executor = make_executor(shard)
-        return executor.stacks_trials(), executor.notes
+        batches = ShardWork(executor, shard, checkpoint=None).batches()
+        memory = max(executor.expected_memory(batch) or 0 for batch in batches)
+        return executor.stacks_trials(), executor.notes, memory or None
 
     def time(self, batches: _Sample) -> Timing:
         """Compute each batch (a list of runs) here, and return how long their steps took.
@@ -125,6 +128,7 @@ class NodeTimer:
 
     Attributes:
         start_seconds: How long a new worker takes to be ready. The first call of ``cost`` sets it.
+        memory: The most bytes that a worker expects to take for the runs timed so far, if known.
     """
 
     def __init__(
@@ -140,6 +144,7 @@ class NodeTimer:
         self.say = say
         self.actors: list[Any] = [ray.remote(**options)(Stopwatch).remote() for _ in range(slots)]
         self.start_seconds = 0.0
+        self.memory: int | None = None
 
     def close(self) -> None:
         """Kill the Ray actors that were started to time runs, which frees their CPUs and GPUs."""
@@ -171,7 +176,12 @@ class NodeTimer:
             actor.load.remote(type(self.study), shard.runs, data, self.gpus, options)
             for actor in self.actors
         ]
-        stacks_trials, notes = self._wait_for_results(calls)[0]
+        _, unfinished = ray.wait(calls, num_returns=len(calls), timeout=120)
+        if unfinished:
+            self.say("Still waiting for a node: the cluster may be busy.")
+        stacks_trials, notes, memory = self._wait_for_results(calls)[0]
+        if memory:
+            self.memory = max(memory, self.memory or 0)
         if not self.start_seconds:
             self.start_seconds = time.perf_counter() - began
         for note in notes:
@@ -232,9 +242,6 @@ class NodeTimer:
     def _wait_for_results(self, calls: list[Any]) -> list[Any]:
         """Return the results of actors' calls. Raise a failure as ``InputError`` or ``OSError``."""
         try:
-            _, unfinished = ray.wait(calls, num_returns=len(calls), timeout=120)
-            if unfinished:
-                self.say("Still waiting for a node: the cluster may be busy.")
             return list(ray.get(calls, timeout=self.study.config.resources.timeout_s))
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, InputError | OSError):

@@ -5,7 +5,7 @@ import gc
 import time
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, groupby
 from typing import Any
 
@@ -15,6 +15,10 @@ from fedsweep.errors import InputError, explain
 from fedsweep.runner.study import Executor, Run, Study
 
 _HEARTBEAT_SECONDS = 0.5
+_SNAPSHOT_SECONDS = 4
+"""How often a shard sends its runs' results so far."""
+_SNAPSHOT_COST = 1 / 30
+"""It sends them less often if that would take more than this fraction of its time."""
 _SHARDS_BEGUN = count()
 """Counts the shards that this process has begun."""
 
@@ -25,6 +29,13 @@ class Progress:
 
     steps: int
     checkpoint: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An event with the results so far of the runs that have advanced since the last such event."""
+
+    rows: pl.DataFrame
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,8 @@ class ShardResult:
 
     rows: pl.DataFrame | None
     errors: dict[str, str]
+    models: dict[str, bytes] = field(default_factory=dict)
+    """The files of the final models by run id, if they are to be saved."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +76,9 @@ def run_shard(
     checkpoint: bytes | None,
     gpu_fraction: float,
     checkpoint_seconds: float,
+    save_models: bool = False,
     **options: Any,
-) -> Iterator[Progress | Note | ShardResult | Refusal | Crash]:
+) -> Iterator[Progress | Snapshot | Note | ShardResult | Refusal | Crash]:
     """Compute a shard's runs, and yield events that end in a result, a refusal or a crash.
 
     A shard is the batch of runs that one Ray task computes. A refusal says that the sweep cannot
@@ -77,6 +91,7 @@ def run_shard(
         checkpoint: The saved states to resume from, or None to start afresh.
         gpu_fraction: The fraction of a GPU that the task asked for, or 0 for the CPU.
         checkpoint_seconds: The least time between two checkpoints.
+        save_models: Whether the result should carry the runs' final models.
         **options: Further keyword arguments for the executor.
     """
     yield Progress(0)
@@ -86,7 +101,7 @@ def run_shard(
         for note in executor.notes:
             if note:
                 yield Note(note)
-        yield from ShardWork(executor, runs, checkpoint).events(checkpoint_seconds)
+        yield from ShardWork(executor, runs, checkpoint).events(checkpoint_seconds, save_models)
     except InputError as error:
         yield Refusal(str(error))
     except Exception as error:
@@ -135,31 +150,62 @@ class ShardWork:
         self.runs = runs
         self.states: dict[str, Any] = {}
         self.errors: dict[str, str] = {}
+        self._remaining_in_snapshots: dict[str, int] = {}
         if checkpoint:
             # Starting afresh gives the same results, so an unreadable checkpoint only costs time.
             with contextlib.suppress(Exception):
                 self.states = executor.load(checkpoint)
 
-    def events(self, checkpoint_seconds: float) -> Iterator[Progress | ShardResult]:
+    def events(
+        self, checkpoint_seconds: float, save_models: bool = False
+    ) -> Iterator[Progress | Snapshot | ShardResult]:
         """Compute this worker's batch of runs, yielding ``Progress`` events and then the result.
 
         A ``Progress`` has the number of steps, such as training rounds, done so far. It also
         carries a checkpoint of the runs' states once ``checkpoint_seconds`` have passed without
-        one. The final ``ShardResult`` has a frame of the finished runs' results, and the failed
-        runs' errors by run id.
+        one. A ``Snapshot`` comes as the first runs start, and then every few seconds. The final
+        ``ShardResult`` has a frame of the finished runs' results, the failed runs' errors by run
+        id, and with ``save_models`` the final models.
         """
-        last_event = last_checkpoint = time.monotonic()
-        for _ in self.steps():
+        last_event = last_checkpoint = snapshot_due = step_began = time.monotonic()
+        for is_step in self._starts_and_steps():
             now = time.monotonic()
+            # The next chance may be a whole step away, and is not waited for if that is too late.
+            if now + (now - step_began) >= snapshot_due:
+                yield from self._snapshot()
+                cost = time.monotonic() - now
+                snapshot_due = now + max(_SNAPSHOT_SECONDS, cost / _SNAPSHOT_COST)
+            if not is_step:
+                continue
+            step_began = time.monotonic()
             if now - last_checkpoint >= checkpoint_seconds:
                 yield Progress(self.steps_done(), self.executor.dump(self.states))
                 last_event = last_checkpoint = time.monotonic()
             elif now - last_event >= _HEARTBEAT_SECONDS:
                 yield Progress(self.steps_done())
                 last_event = now
-        finished = [self.states[run.run_id] for run in self.runs if run.run_id not in self.errors]
-        rows = self.executor.results(finished) if finished else None
-        yield ShardResult(rows, self.errors)
+        finished = [run.run_id for run in self.runs if run.run_id not in self.errors]
+        states = [self.states[run_id] for run_id in finished]
+        rows = self.executor.results(states) if finished else None
+        files = map(self.executor.final_model, states) if save_models else ()
+        models = {run_id: file for run_id, file in zip(finished, files, strict=False) if file}
+        yield ShardResult(rows, self.errors, models)
+
+    def _snapshot(self) -> Iterator[Snapshot]:
+        """Yield the results so far of the runs that started or advanced since the last call."""
+        remaining = {
+            run.run_id: self.executor.remaining(self.states[run.run_id])
+            for run in self.runs
+            if run.run_id in self.states and run.run_id not in self.errors
+        }
+        sent = self._remaining_in_snapshots
+        changed = [
+            self.states[run_id] for run_id in remaining if remaining[run_id] != sent.get(run_id)
+        ]
+        self._remaining_in_snapshots = remaining
+        rows = self.executor.results_so_far(changed) if changed else None
+        if rows is not None:
+            yield Snapshot(rows)
 
     def steps_done(self) -> int:
         """Return how many steps, such as training rounds, this batch's runs have done in all."""
@@ -167,22 +213,35 @@ class ShardWork:
         return sum(run.steps - self.executor.remaining(self.states[run.run_id]) for run in started)
 
     def steps(self) -> Iterator[None]:
-        """Compute this worker's runs to their end, and yield None after every step.
+        """Compute this worker's runs to their end, and yield None after every step."""
+        return (None for is_step in self._starts_and_steps() if is_step)
+
+    def batches(self) -> list[list[Run]]:
+        """Return the groups of runs that advance together: those that share work and fit."""
+        together = [self.runs]
+        if not self.executor.stacks_trials():
+            together = [list(runs) for _, runs in groupby(self.runs, lambda run: run.trial)]
+        return [batch for runs in together for batch in self.executor.divide(runs)]
+
+    def _starts_and_steps(self) -> Iterator[bool]:
+        """Compute the runs, and yield True after each step, and False at other news of the runs.
 
         A step is one unit of work, such as a training round, for a batch of runs. A batch that
         raises an error is halved and tried again, until the run at fault is found and its error is
         stored in ``self.errors``. The runs' latest states are kept in ``self.states``. An error
         that leaves the process unusable is raised.
         """
-        if self.executor.stacks_trials():
-            batches = [self.runs]
-        else:
-            batches = [list(runs) for _, runs in groupby(self.runs, lambda run: run.trial)]
+        batches = self.batches()
         while batches:
             batch = batches.pop(0)
             try:
-                while self._advance_one_step(batch):
-                    yield
+                for run in batch:
+                    if run.run_id not in self.states:
+                        self.states[run.run_id] = self.executor.start(run.spec)
+                yield False
+                while unfinished := self._unfinished(batch):
+                    yield from self._advance_one_step(unfinished)
+                    yield True
                 continue
             except Exception as error:  # A user's model or strategy can raise anything.
                 if self.executor.needs_new_process(error):
@@ -199,20 +258,19 @@ class ShardWork:
             else:
                 self.errors[batch[0].run_id] = cause
 
-    def _advance_one_step(self, batch: list[Run]) -> bool:
-        """Do one more step, such as a training round, of every unfinished run in ``batch``.
+    def _advance_one_step(self, runs: list[Run]) -> Iterator[bool]:
+        """Do one more step, such as a training round, of these runs, and keep their new states.
 
-        Runs that have not begun are started first, and the new states go into ``self.states``.
-        Return False if all the runs had finished already, and otherwise True.
+        While a long step goes on, False is yielded whenever some of the runs have done theirs.
         """
-        for run in batch:
-            if run.run_id not in self.states:
-                self.states[run.run_id] = self.executor.start(run.spec)
-        unfinished = [
-            run.run_id for run in batch if self.executor.remaining(self.states[run.run_id])
-        ]
-        if not unfinished:
-            return False
-        advanced = self.executor.advance([self.states[run_id] for run_id in unfinished])
-        self.states.update(zip(unfinished, advanced, strict=True))
-        return True
+        paused = time.monotonic()
+        advanced = self.executor.advance([self.states[run.run_id] for run in runs])
+        for run, state in zip(runs, advanced, strict=True):
+            self.states[run.run_id] = state
+            if time.monotonic() - paused >= _SNAPSHOT_SECONDS / 2:
+                yield False
+                paused = time.monotonic()
+
+    def _unfinished(self, runs: list[Run]) -> list[Run]:
+        """Return those of these started runs that have steps left."""
+        return [run for run in runs if self.executor.remaining(self.states[run.run_id])]

@@ -13,13 +13,16 @@ import polars as pl
 
 from fedsweep.errors import InputError
 from fedsweep.games.concepts import Rule
+from fedsweep.games.direction import DIRECTION, has_direction_layout
 from fedsweep.games.game import Game, Scale, coalitions_from_masks
 
-RULES = 2
+RULES = 3
 """The edition of the rules by which evidence becomes money.
 
 A statement that names no edition follows the first. That edition paid even when the model had made
-no gain, and gave each copy of a party a claim of its own.
+no gain, and gave each copy of a party a claim of its own. The third adds the direction rule, the
+``gain_test`` and the ``p_value``, discounts vertical claims that are uncertain, and rounds figures
+before they are hashed.
 """
 _RESAMPLED_PREFIX = "resampled_"
 """This starts the name of a column of scores on a bootstrap sample of the test rows."""
@@ -124,7 +127,7 @@ def games_table(
 
 
 def _read_games(facts: Mapping[str, Any], table: pl.DataFrame, first_round: int) -> Iterator[Game]:
-    """Yield the games in one run's table of scores, keeping only the metric that is paid on.
+    """Yield the games in one run's table of scores, keeping only the metrics that decide money.
 
     Consecutive rounds that list the same coalitions become one game.
 
@@ -139,17 +142,25 @@ def _read_games(facts: Mapping[str, Any], table: pl.DataFrame, first_round: int)
     if round_numbers != list(range(first_round, first_round + len(rounds))):
         raise InputError(f"the rounds in tables/utilities.csv do not count up from {first_round}")
     scales = {metric: Scale(facts["lower_is_better"], facts.get("chance"))}
+    if "gain_test" in facts:
+        tested = facts["gain_test"]
+        scales[tested["metric"]] = Scale(tested["lower_is_better"], tested["chance"])
     for (method, masks), group in groupby(rounds, _method_and_masks):
         rows = pl.concat(group)
         members = coalitions_from_masks(masks, players)
         participants = int(members.any(axis=0).sum())
         has_every_coalition = len(set(masks)) == len(masks) == 2**participants
         has_unknown_player = max(masks) >> players != 0
-        if has_unknown_player or (method == "exact" and not has_every_coalition):
+        is_wrong = method == "exact" and not has_every_coalition
+        if method == DIRECTION:
+            is_wrong = not has_direction_layout(members)
+        if has_unknown_player or is_wrong:
             raise InputError(
                 f"tables/utilities.csv does not list round {rows['round'][0]}'s coalitions"
             )
-        scores = _read_scores(rows, metric, metric, len(masks))
+        scores: dict[str, np.ndarray] = {}
+        for name in scales:
+            scores |= _read_scores(rows, name, name, len(masks))
         resampled = _read_scores(rows, _RESAMPLED_PREFIX + metric, metric, len(masks))
         yield Game(members, scores, scales, method, resampled).reordered(range(players))
 

@@ -3,13 +3,14 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from fedsweep.pages.page import Page
-from fedsweep.results.outputs import write_outputs
+from fedsweep.results.outputs import own_files, write_outputs
 from fedsweep.seeds import digest
 from fedsweep.statements.evidence import KEY_COLUMNS
 from fedsweep.statements.statement import Statement
@@ -21,8 +22,16 @@ _LAST_STEPS = (
     "An amount is any base fee, and that share of the rest of the budget, rounded down to the "
     "cent. The cents left over go to the largest remainders, and on a tie to the earlier in the "
     "table.",
-    "“fedsweep verify” on this folder does all this, and names any figure that differs.",
+    "“fedsweep verify” on this folder does all this, and names any figure that differs. That "
+    "proves that the amounts follow from the evidence in the folder, and that the id is the hash "
+    "of statement.json.",
+    "It does not prove that the evidence was measured honestly, that the data are real, or who "
+    "issued the statement and when. Changed evidence gives a statement that also holds, but has "
+    "another id. So compare your id with the other parties'.",
 )
+_UNHASHED_KEYS = ("checksums", "id", "issued")
+_HASHED_DECIMALS = 8
+ID_LENGTH = 12
 
 
 def compose(statement: Statement) -> Page:
@@ -33,6 +42,8 @@ def compose(statement: Statement) -> Page:
         title += f", {statement['period']}"
     page = Page(title)
     _add_outcome(page, statement)
+    if "id" in statement:
+        page.paragraph(identity_text(statement))
 
     page.heading("The figures")
     page.table(statement.table(), name="amounts")
@@ -46,6 +57,11 @@ def compose(statement: Statement) -> Page:
     page.heading("How to check it")
     page.bullets([*explanation.steps, *_LAST_STEPS])
     return page
+
+
+def identity_text(statement: Mapping[str, Any]) -> str:
+    """Return the sentence that gives a saved statement's id and its date of issue."""
+    return f"This is statement {statement['id']}, issued on {statement['issued']}."
 
 
 def _add_outcome(page: Page, statement: Statement) -> None:
@@ -98,11 +114,14 @@ def _opening_sentence(statement: Statement) -> str:
 
 
 def _pay_text(statement: Statement, parties: list[Any]) -> str:
-    """Return what some parties get together, as "250.00 (25.0%)", or without a budget "25.0%"."""
-    share = f"{sum(party.share for party in parties):.1%}"
+    """Return what some parties get together, as "250.00 (25.0%)", or without a budget "25.0%".
+
+    The percentage is of the whole budget, and includes any base fee.
+    """
     if not statement.budget:
-        return share
-    return f"{sum(party.amount for party in parties):,} ({share})"
+        return f"{sum(party.share for party in parties):.1%}"
+    amount = sum(party.amount for party in parties)
+    return f"{amount:,} ({amount / statement.budget:.1%})"
 
 
 def _display_name(statement: Statement, party: Mapping[str, Any]) -> str:
@@ -116,7 +135,8 @@ def _display_name(statement: Statement, party: Mapping[str, Any]) -> str:
 def _draw_shares(page: Page, statement: Statement) -> None:
     """Add a bar chart of the shares, with their 95% intervals or else their ranges over runs."""
     parties = list(statement["parties"].values())
-    caption = f"Each {statement.valuation.explanation.party.lower()}'s share."
+    caption = f"Each {statement.valuation.explanation.party.lower()}'s share"
+    caption += " of what is left after the base fees." if statement["base_fee"] else "."
     ranges = [party["share_interval"] for party in parties]
     if any(ranges):
         caption += " A line shows where the share would lie on other rows (95%)."
@@ -152,10 +172,17 @@ def derived_tables(statement: Statement) -> dict[str, pl.DataFrame]:
 
 
 def content_checksum(statement: Mapping[str, Any]) -> str:
-    """Return a hash of the content of statement.json, leaving out its own checksums."""
-    content = {key: value for key, value in statement.items() if key != "checksums"}
+    """Return a hash of the content of statement.json, without its checksums, id and date."""
+    content = {key: value for key, value in statement.items() if key not in _UNHASHED_KEYS}
+
+    def parse_number(text: str) -> float:
+        """Return a number as a float, rounded so that every machine's arithmetic gives it."""
+        if statement.get("rules", 1) < 3:
+            return float(text)
+        return round(float(text), _HASHED_DECIMALS) + 0.0  # Adding zero turns −0 into 0.
+
     # Another program may write 1.0 as 1, so every number is hashed as a float.
-    return digest(json.loads(json.dumps(content), parse_int=float))
+    return digest(json.loads(json.dumps(content), parse_int=parse_number, parse_float=parse_number))
 
 
 def page_checksum(html: str) -> str:
@@ -176,9 +203,13 @@ def score_sums(utilities: pl.DataFrame) -> dict[str, float]:
 def save(statement: Statement, parent: Path) -> Path:
     """Save a payout report as statement.html, statement.json and CSV tables in a folder.
 
-    The folder is made inside ``parent`` and is named by a hash of the report's content. Return its
-    path.
+    The statement gets its "id", which is a hash of its content, and the date when it was "issued".
+    The folder is made inside ``parent`` and is named by the id. Return its path.
     """
+    content_hash = content_checksum(statement)
+    # The folder is named by the content, so that no statement replaces a different one.
+    folder = parent / content_hash[:ID_LENGTH]
+    statement.update(id=folder.name, issued=_date_of_issue(folder))
     page = compose(statement)
     tables = derived_tables(statement)
     score_checksums = {}
@@ -188,14 +219,20 @@ def save(statement: Statement, parent: Path) -> Path:
     for name, table in tables.items():
         page.data(name, table)
     files = page.files("statement.html")
-    content_hash = content_checksum(statement)
     checksums = {
         "content": content_hash,
         "page": page_checksum(files["statement.html"].decode()),
         "scores": score_checksums,
     }
     files["statement.json"] = json.dumps(statement | {"checksums": checksums}, indent=2).encode()
-    # The folder is named by the content, so that no statement replaces a different one.
-    folder = parent / content_hash[:12]
     write_outputs(folder, files)
     return folder
+
+
+def _date_of_issue(folder: Path) -> str:
+    """Return the date on which the statement in a folder was first saved, or else today's."""
+    if "statement.json" in own_files(folder):
+        saved = json.loads((folder / "statement.json").read_bytes())
+        if "issued" in saved:
+            return str(saved["issued"])
+    return date.today().isoformat()

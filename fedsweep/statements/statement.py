@@ -53,7 +53,10 @@ class Fields(Result):
 
 
 class Statement(Fields):
-    """Who is paid what, by any method. It has the keys of statement.json; see docs/payouts.md."""
+    """Who is paid what, by any method.
+
+    It has the keys of statement.json, which docs/reference/statements.md lists.
+    """
 
     def __init__(self, evidence: Evidence, terms: Terms) -> None:
         """Compute the parties' shares from measurements, and divide a budget by those shares.

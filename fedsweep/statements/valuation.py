@@ -25,7 +25,7 @@ SHARE = StatementColumn("share", "Share", "{:.2%}")
 AMOUNT = StatementColumn("amount", "Amount", "{:,.2f}")
 CONFIDENCE_INTERVAL = StatementColumn(
     "share_interval",
-    "Data's range",
+    "95% interval",
     "{:.1%}",
     "where the share would lie, with 95% confidence, on other rows like these. Only more data "
     "narrows it",

@@ -22,9 +22,11 @@ from fedsweep.results.earlier import without_cells
 from fedsweep.seeds import digest
 from fedsweep.statements.evidence import RULES, Evidence
 from fedsweep.statements.page import (
+    ID_LENGTH,
     compose,
     content_checksum,
     derived_tables,
+    identity_text,
     page_checksum,
     score_sums,
 )
@@ -116,6 +118,16 @@ def _compare(
     if evidence.games:
         yield from _changed_scores(read_table("utilities"), checksums)
     yield from _changed_files(stated, page, expected_page)
+    if "id" in stated:
+        yield from _identity_differences(stated, page)
+
+
+def _identity_differences(stated: dict[str, Any], page: str) -> Iterator[str]:
+    """Yield a message if a statement's id is not its hash, or its page gives another id or date."""
+    if stated["id"] != stated["checksums"]["content"][:ID_LENGTH]:
+        yield f"statement.json: the id {stated['id']!r:.40} is not the hash of its content"
+    if identity_text(stated) not in " ".join(page.split()):
+        yield "statement.html and statement.json differ in the id or in the date of issue"
 
 
 def _read_evidence(

@@ -1,4 +1,4 @@
-"""Parses and checks a horizontal sweep's config. docs/configuration.md describes every key."""
+"""Parses and checks a horizontal sweep's config. docs/reference/config.md describes every key."""
 
 import math
 from collections.abc import Sequence
@@ -15,11 +15,12 @@ from pydantic import (
 
 from fedsweep.clients.config import MAX_CLIENTS
 from fedsweep.data.builtin import BUILTINS
-from fedsweep.data.partition import CLEAN
+from fedsweep.data.scenarios import CLEAN
 from fedsweep.errors import InputError, errors_about, unknown_name_error
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.settings import Strategy, Training, ValuationSettings
 from fedsweep.games.concepts import CONCEPTS
+from fedsweep.games.direction import DIRECTION, FIRST_LEFT_OUT
 from fedsweep.metrics import is_fraction, is_regression, metric_name, stored_metrics
 from fedsweep.results.axes import AXES, GRID_KEYS, GRID_SECTIONS, is_grid_key
 from fedsweep.runner.study import Seeds, SweepConfig, check_axes
@@ -27,7 +28,8 @@ from fedsweep.seeds import digest
 from fedsweep.sweep.dataset_config import DatasetConfig, ScenarioConfig, SplitConfig
 from fedsweep.sweep.search_config import TuneConfig
 from fedsweep.sweep.usercode import UserFunction
-from fedsweep.sweep.valuation.conventions import Conventions, refuse_custom_concept
+from fedsweep.sweep.valuation.conventions import refuse_custom_concept
+from fedsweep.sweep.valuation.report_settings import ReportSettings
 from fedsweep.training.builtin_models import MODELS
 from fedsweep.yamlfile import Name, Section, as_list
 
@@ -40,6 +42,8 @@ MAX_UTILITIES = 5_000_000
 _OneOrMany = BeforeValidator(as_list)
 _LowerCase = BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given)
 _NotEmpty = Field(min_length=1)
+_Word = Annotated[str, _LowerCase]
+_RuleName = Literal["own", "neutral", "direction", "retrain", "none"]
 
 
 def _flatten_keys(given: Any, prefix: str = "") -> Any:
@@ -67,8 +71,11 @@ class ScheduleConfig(Section):
     """How the clients' learning rate changes from round to round."""
 
     kind: Literal["constant", "exponential", "step", "cosine"]
+    """How the learning rate changes over the rounds."""
     rate: float | None = Field(default=None, gt=0, le=1)
+    """The factor by which an exponential or a step schedule lowers the rate."""
     every: int | None = Field(default=None, ge=1)
+    """The rounds between two steps of a step schedule."""
 
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
@@ -90,16 +97,29 @@ class TrainingConfig(Section):
     """
 
     model: str | dict[str, Any] | None = None
+    """A built-in model, or your own as MODULE:FACTORY."""
+    norm: Annotated[Literal["batch", "group"], _LowerCase] | None = None
+    """The normalisation layers of a ResNet or of cnn. Default: batch for ResNets, none for cnn."""
     files: Annotated[list[Annotated[str, _NotEmpty]], _OneOrMany] | None = None
+    """Files that your own model reads, to be sent to the workers."""
     optimizer: Literal["adam", "adamw", "sgd"] | None = None
+    """The clients' optimiser, which starts afresh in each round."""
     lr: float | None = Field(default=None, gt=0)
+    """The clients' learning rate."""
     momentum: float | None = Field(default=None, ge=0, lt=1)
+    """The momentum of sgd."""
     batch_size: int | None = Field(default=None, ge=1, le=8192)
+    """The examples in one training step."""
     precision: Literal["float32", "tf32", "bf16"] | None = None
+    """The arithmetic of training and scoring."""
     weight_decay: float | None = Field(default=None, ge=0)
+    """As in PyTorch's optimiser. Default: 0, or 0.01 for adamw."""
     class_weights: Annotated[str, _LowerCase] | dict[Name, float] | None = None
+    """The weights of the classes in the loss: none, balanced, or a weight by name."""
     schedule: Annotated[ScheduleConfig, _bare_word_is("kind")] | None = None
+    """How the learning rate changes over the rounds. Default: constant."""
     local_steps: int | None = Field(default=None, ge=1, le=1_000_000)
+    """The steps that every client takes in a round, in place of local_epochs."""
 
     @field_validator("class_weights")
     @classmethod
@@ -145,10 +165,10 @@ class TrainingConfig(Section):
         if decay is None and self.optimizer == "adamw":
             decay = 0.01
         model = UserFunction.of(self.model or "auto")
-        settings = self.model_dump(exclude={"files", "schedule"})
+        settings = self.model_dump(exclude={"files", "schedule", "norm"})
         settings.update(
             model=model.name,
-            model_args=model.args or None,
+            model_args=model.args or self._norm_args(model.name),
             momentum=self.momentum if self.optimizer == "sgd" else None,
             weight_decay=decay or None,
             class_weights=None if weights == "none" else weights,
@@ -159,6 +179,22 @@ class TrainingConfig(Section):
                 schedule=schedule.kind, schedule_rate=schedule.rate, schedule_every=schedule.every
             )
         return Training(**settings)
+
+    def _norm_args(self, model: str) -> dict[str, str] | None:
+        """Return the argument that gives a built-in model its ``norm``, unless that is its own."""
+        entry = MODELS.get(model)
+        return (
+            {"norm": self.norm} if self.norm and entry and self.norm != entry.default_norm else None
+        )
+
+    def check_norm(self) -> None:
+        """Refuse a ``norm`` for a model that has no choice of normalisation layers."""
+        model = UserFunction.of(self.model or "auto").name
+        with_choice = [name for name, entry in MODELS.items() if entry.takes_norm]
+        if self.norm and model not in with_choice:
+            raise InputError(
+                f"training.norm applies to {', '.join(with_choice)}, and not to {model}"
+            )
 
 
 _DEFAULT_TRAINING = TrainingConfig(
@@ -172,8 +208,11 @@ class StrategyConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     name: str
+    """A built-in strategy, or a Flower strategy as MODULE:CLASS. Further keys are its arguments."""
     label: Name | None = None
+    """The strategy's name in reports. Default: its name."""
     training: TrainingConfig | None = None
+    """Keys of training that differ for this strategy."""
 
     @model_validator(mode="after")
     def _check_arguments(self) -> Self:
@@ -199,9 +238,13 @@ class ValuationConfig(Section):
     """The ``valuation`` section: which coalitions are scored, and how their models are built."""
 
     budget: int = Field(default=1024, ge=2, le=65_536)
+    """The most coalitions to score in a round. If there are more, they are sampled."""
     method: Literal["regression", "permutation", "gtg"] = "regression"
-    rule: Annotated[list[Literal["own", "neutral", "retrain"]], _OneOrMany, _NotEmpty] = ["own"]
+    """The estimator that samples coalitions."""
+    rule: Annotated[list[_RuleName], _OneOrMany, _NotEmpty] = ["own"]
+    """How clients are valued. The rule none only trains."""
     measures: Annotated[list[str], _OneOrMany] | None = None
+    """Further scores of the clients' updates: cosine, or MODULE:FUNCTION."""
 
     @field_validator("measures")
     @classmethod
@@ -233,12 +276,21 @@ class ReportConfig(Section):
     """The ``report`` section: what the report and exported tables use where no option is given."""
 
     utility: Annotated[str, BeforeValidator(metric_name)] | None = None
+    """The stored metric to value by. Default: the first of metrics."""
     empty: Annotated[str, _LowerCase] | None = None
+    """The empty coalition's utility: previous (the default), zero, chance or omit."""
     round_scale: Annotated[str, _LowerCase] | None = None
+    """Whether each round's values are rescaled: none (the default) or unit."""
     weights: Annotated[str, _LowerCase] | None = None
+    """The weights of the rounds: linear (the default) or uniform."""
     negatives: Annotated[str, _LowerCase] | None = None
-    concept: Annotated[str, _LowerCase] | None = None
+    """What becomes of negative totals: clip (the default) or raw."""
+    concept: _Word | Annotated[list[_Word], _NotEmpty] | None = None
+    """The solution concepts to compare. Default: shapley."""
     halting_round: int | None = None
+    """The last round that counts. Default: each strategy's best."""
+    estimator_budget: Annotated[list[int], _OneOrMany] | None = None
+    """Numbers of coalitions with which to try each estimator on the exact games."""
 
     @model_validator(mode="after")
     def _check_conventions(self) -> Self:
@@ -247,44 +299,67 @@ class ReportConfig(Section):
         The conventions are the choices that turn coalitions' scores into shares, such as the
         metric, the rounds' weights and the solution concept.
         """
-        Conventions.parse(refuse_custom_concept(self.model_dump()))
+        self.check_conventions("accuracy")
         return self
+
+    def check_conventions(self, metric: str) -> None:
+        """Refuse conventions that are unknown or conflict, given the sweep's default metric."""
+        ReportSettings.parse(refuse_custom_concept(self.model_dump()), {}, metric)
 
 
 class HorizontalConfig(SweepConfig):
     """The whole config of a sweep of horizontal federations."""
 
     datasets: Annotated[dict[Name, DatasetConfig], _NotEmpty]
+    """The datasets, by name."""
     alphas: Annotated[list[Annotated[float, Field(gt=0, le=1e9)]], _OneOrMany, _NotEmpty] | None = (
         None
     )
+    """The Dirichlet concentrations by which data are partitioned. Lower is more unequal."""
     seeds: Seeds
+    """A count, or a list. Each seed gives another partition and initial model."""
     local_epochs: (
         Annotated[list[Annotated[int, Field(ge=1, le=1000)]], _OneOrMany, _NotEmpty] | None
     ) = None
+    """The passes of each client over its examples in a round."""
     strategies: Annotated[
         list[Annotated[StrategyConfig, _bare_word_is("name")]], _OneOrMany, _NotEmpty
     ]
+    """The aggregation strategies, each a name or a section."""
     replicates: int = Field(default=1, ge=1, le=100)
+    """The runs on one partition, in different batch orders. Two or more measure the noise."""
     vary_model: bool | None = None
     """Whether each replicate has its own initial model. By default those of named clients do."""
     paired: bool = True
+    """Whether strategies share their batch orders and augmentation."""
     participation: Annotated[int | float, Field(gt=0, le=MAX_CLIENTS)] | None = None
+    """The clients in a round, as a fraction (0.3, 1.0) or a count (5, 1). Default: all."""
     splits: Annotated[
         list[Annotated[SplitConfig, _bare_word_is("kind")]], _OneOrMany, _NotEmpty
     ] = [SplitConfig(kind="size")]
+    """The ways of partitioning the examples among the clients."""
     scenarios: Annotated[
         list[Annotated[ScenarioConfig, _bare_word_is("kind")]], _OneOrMany, _NotEmpty
     ] = [ScenarioConfig(kind=CLEAN)]
+    """The ways of corrupting clients on purpose."""
     training: TrainingConfig = _DEFAULT_TRAINING
+    """How the clients train."""
     valuation: ValuationConfig = ValuationConfig()
+    """How the clients are valued."""
     metrics: (
         Annotated[list[Annotated[str, BeforeValidator(metric_name)]], _OneOrMany, _NotEmpty] | None
     ) = None
+    """The scores to store. The first is paid on. Default: accuracy."""
     grid: Annotated[dict[str, Annotated[list[Any], _OneOrMany, _NotEmpty]], _Dotted] | None = None
+    """Further axes: a list of values for any setting, by its dotted key."""
     report: ReportConfig | None = None
+    """The default options of the report and the exported tables."""
+    save_models: bool | None = None
+    """Whether to keep each run's final model. Default: false."""
     modules: str | None = None
+    """The folder that holds your own code. Default: the config's folder."""
     tune: TuneConfig | None = None
+    """The search that the command tune runs."""
 
     @field_validator("training")
     @classmethod
@@ -338,7 +413,8 @@ class HorizontalConfig(SweepConfig):
     def valuations(self, clients: int) -> list[ValuationSettings]:
         """Return the valuation settings for each rule, on a dataset with this many clients.
 
-        A game is exact if all of its coalitions fit in the budget, and is sampled otherwise.
+        A game is exact if all of its coalitions fit in the budget, and is sampled otherwise. The
+        direction rule scores few models, so the budget does not apply to it.
 
         A valuation rule says how a coalition's model is made: by the run's own strategy, by plain
         averaging ("neutral"), or by retraining. The budget is the most coalitions that may be
@@ -352,7 +428,9 @@ class HorizontalConfig(SweepConfig):
             guide = self.paid_metric
         valuations = []
         for rule in self.valuation.rule:
-            if 2 ** self._players(rule, clients) <= budget:
+            if rule == "none":
+                valuations.append(ValuationSettings(method="none", rule=rule))
+            elif rule == DIRECTION or 2 ** self._players(rule, clients) <= budget:
                 valuations.append(ValuationSettings(rule=rule))
             else:
                 valuations.append(ValuationSettings(method, budget, rule, guide))
@@ -407,6 +485,8 @@ class HorizontalConfig(SweepConfig):
         self._check_local_work()
         self._check_axes()
         self._check_metrics()
+        for entry in self.strategies:
+            self.training_for(entry).check_norm()
         for name, dataset in self.datasets.items():
             with errors_about(f"datasets.{name}"):
                 self._check_dataset(name, dataset)
@@ -428,7 +508,7 @@ class HorizontalConfig(SweepConfig):
         if self.report:
             if self.report.utility not in (None, *stored):
                 raise InputError(f"report.utility is {self.report.utility}, so add that to metrics")
-            Conventions.parse(self.report.model_dump(), self.paid_metric)
+            self.report.check_conventions(self.paid_metric)
         weights = (self.training_for(entry).class_weights for entry in self.strategies)
         if self.regression and any(given not in (None, "none") for given in weights):
             raise InputError("the metrics are for regression, which has no class_weights")
@@ -485,8 +565,14 @@ class HorizontalConfig(SweepConfig):
         rounds = dataset.rounds_at(min(self.epochs))
         for valuation in self.valuations(len(names)):
             players = self._players(valuation.rule, len(names))
-            self._check_games(valuation, players, len(names))
-            coalitions = valuation.budget or 2**players
+            if valuation.rule == "none":
+                coalitions = 0
+            elif valuation.rule == DIRECTION:
+                coalitions = FIRST_LEFT_OUT + players
+            else:
+                for concept in as_list((self.report and self.report.concept) or "shapley"):
+                    self._check_games(valuation, concept, players, len(names))
+                coalitions = valuation.budget or 2**players
             if rounds > MAX_ROUNDS or rounds * coalitions > MAX_UTILITIES:
                 raise InputError(
                     f"a run has {rounds:,} rounds of {coalitions:,} coalitions; the limits are "
@@ -498,14 +584,15 @@ class HorizontalConfig(SweepConfig):
                     raise InputError(f"it has {len(names)} clients, but a split is {split.title}")
         check_axes({"scenarios": [scenario.scenario(names) for scenario in self.scenarios]})
 
-    def _check_games(self, valuation: ValuationSettings, players: int, clients: int) -> None:
+    def _check_games(
+        self, valuation: ValuationSettings, chosen: str, players: int, clients: int
+    ) -> None:
         """Refuse a budget or a solution concept that cannot serve games of so many players.
 
-        The budget is how many coalitions ``valuation`` samples, and a solution concept is a rule
-        such as the Shapley value. ``players`` counts the clients in one game, and ``clients`` those
-        in the whole federation.
+        The budget is how many coalitions ``valuation`` samples, and ``chosen`` names a solution
+        concept, such as the Shapley value. ``players`` counts the clients in one game, and
+        ``clients`` those in the whole federation.
         """
-        chosen = (self.report and self.report.concept) or "shapley"
         concept = CONCEPTS[chosen]
         if valuation.budget:
             from fedsweep.games.estimators import check_budget

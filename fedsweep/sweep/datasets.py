@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from fedsweep.clients.by_rows import shares_by_rows
+from fedsweep.clients.by_rows import RowFindings, row_findings
 from fedsweep.clients.checks import check_test_set
 from fedsweep.clients.config import TableOptions
 from fedsweep.clients.files import read_sites, with_draw
@@ -33,10 +33,17 @@ def default_model(shape: tuple[int, ...]) -> str:
 
 
 def check_model_suits(model: str, shape: tuple[int, ...]) -> None:
-    """Refuse a built-in model that needs images if examples of this shape are not images."""
-    if model in MODELS and MODELS[model].needs_images and len(shape) != 3:
-        other = next(name for name, entry in MODELS.items() if not entry.needs_images)
+    """Refuse a built-in model that needs images if examples of this shape are no such images."""
+    if model not in MODELS or not MODELS[model].needs_images:
+        return
+    other = next(name for name, entry in MODELS.items() if not entry.needs_images)
+    if len(shape) != 3:
         raise InputError(f"{model} needs images, and a dataset is a table; use model: {other}")
+    side = MODELS[model].smallest_side
+    if min(shape[1:]) < side:
+        raise InputError(
+            f"{model} needs images of at least {side}×{side} pixels; use model: {other}"
+        )
 
 
 @dataclass(frozen=True)
@@ -60,15 +67,18 @@ class DatasetSource:
         """The examples and labels. A built-in dataset is loaded on first use."""
         return self.content or load_builtin(self.name)
 
+    @property
+    def classes(self) -> int:
+        """The number of a model's outputs, which is known without loading a built-in dataset."""
+        return (self.content or BUILTINS[self.name]).classes
+
     @cached_property
-    def shares_by_rows(self) -> list[float] | None:
-        """The shares that ``fedsweep value`` would pay the named clients, or None if it cannot.
+    def by_rows(self) -> RowFindings:
+        """What ``fedsweep value`` finds from the clients' rows, without training a federation.
 
-        It cannot if the clients are not named, are drawn anew for each seed, or are too large.
-
-        That command values clients from their rows of data, without training a federation.
+        It is empty if the clients are not named, are drawn anew for each seed, or are too large.
         """
-        return shares_by_rows(self.sites) if self.sites and not self.sites.draw else None
+        return row_findings(self.sites) if self.sites and not self.sites.draw else RowFindings()
 
     @property
     def augmentable(self) -> bool:

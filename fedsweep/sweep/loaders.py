@@ -2,7 +2,6 @@
 
 import contextlib
 import pkgutil
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,9 @@ import numpy as np
 
 from fedsweep.clients.sites import Sites, numbered
 from fedsweep.data.dataset import Dataset, from_arrays
-from fedsweep.errors import InputError, errors_about, explain, unknown_name_error
+from fedsweep.errors import InputError, errors_about, unknown_name_error
+from fedsweep.guest_code import guest_code
+from fedsweep.seeds import seeded
 from fedsweep.sweep.usercode import UserFunction, locate
 from fedsweep.tables.stacking import TEST
 
@@ -28,12 +29,14 @@ def load(loader: UserFunction, folder: Path, regression: bool) -> Dataset | Site
     to predict, and not classes.
     """
     code = locate(loader.name, folder)
-    with errors_about(f"cannot use the loader {loader.name}"):
-        try:
-            with code.fresh(), contextlib.chdir(folder), contextlib.redirect_stdout(sys.stderr):
-                given = pkgutil.resolve_name(loader.name)(**loader.args)
-        except Exception as error:  # The user's code can raise anything.
-            raise InputError(explain(error)) from error
+    subject = f"cannot use the loader {loader.name}"
+    # The data is hashed into the runs' ids, so a loader that draws numbers must draw the same ones.
+    with guest_code(subject), code.fresh(), contextlib.chdir(folder):
+        with seeded(0):
+            function = pkgutil.resolve_name(loader.name)
+        with seeded(0):  # Only now is PyTorch among the libraries to seed, if the module needs it.
+            given = function(**loader.args)
+    with errors_about(subject):
         arrays = _checked_arrays(given)
         dataset = from_arrays(*(arrays[key] for key in _ARRAYS), regression=regression)
         return _group_by_client(dataset, arrays[CLIENT]) if CLIENT in arrays else dataset
@@ -60,9 +63,17 @@ def _checked_arrays(given: Any) -> dict[str, np.ndarray]:
             arrays[key] = np.array(array.tolist()) if array.dtype == object else array
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"{key} is no array of examples of one shape: {error}") from error
-        if arrays[key].dtype == object:
+        if arrays[key].dtype == object or _has_missing_text(values, arrays[key]):
             raise InputError(f"{key} must hold numbers or text, and none may be missing")
     return arrays
+
+
+def _has_missing_text(given: Any, array: np.ndarray) -> bool:
+    """Return whether NaN stood among texts, which NumPy has turned into the text "nan"."""
+    if array.dtype.kind != "U":
+        return False
+    suspects = np.asarray(given, dtype=object)[array == "nan"]
+    return not all(isinstance(value, str) for value in suspects)
 
 
 def _group_by_client(dataset: Dataset, clients: np.ndarray) -> Sites:

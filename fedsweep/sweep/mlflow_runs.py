@@ -6,9 +6,11 @@ from typing import Any
 
 import polars as pl
 
+from fedsweep.games.direction import DIRECTION, is_direction, solve_direction
 from fedsweep.games.shares import to_shares
 from fedsweep.results.axes import AXES, grid_columns, paid_metric, run_title
 from fedsweep.results.federations import StoredRun, stored_runs
+from fedsweep.results.recordings import under_rule
 from fedsweep.sweep.valuation.conventions import Conventions
 from fedsweep.sweep.valuation.values import round_values, totals
 from fedsweep.tracking.entry import MlflowRun, as_params, mlflow_key
@@ -22,6 +24,7 @@ def entries(frame: pl.DataFrame) -> Iterator[MlflowRun]:
     ``frame`` has a row of stored results for each run. The run's settings become parameters, and
     its scores by round, its clients' final shares and its seconds become metrics.
     """
+    frame = under_rule(frame, DIRECTION)  # A recording's shares are those that it would pay.
     conventions = Conventions(paid_metric(frame))
     shown = [axis.name for axis in AXES if axis.name not in _HIDDEN_AXES]
     shown += grid_columns(frame)
@@ -104,7 +107,12 @@ def _metrics(
     ``keys`` pairs each client's number with the text that stands for it in a metric's key.
     """
     curves = {conventions.utility: run.curves[conventions.utility]} | run.curves
-    values_by_method = {"shapley": round_values(run.games, conventions).values, **run.measures}
+    values_by_method = {
+        DIRECTION if is_direction(games) else "shapley": round_values(games, conventions).values
+        for games in (run.games, run.other_games)
+        if games and run.valued
+    }
+    values_by_method |= run.measures
     for method, values in values_by_method.items():
         curves |= {f"{method}/{key}": values[:, client] for client, key in keys}
     metrics = [
@@ -113,10 +121,13 @@ def _metrics(
         for step, value in enumerate(curve.tolist(), start=1)
     ]
     final = {f"size/{key}": float(run.sizes[client]) for client, key in keys}
-    if finished and run.rounds:
+    if finished and run.rounds and run.valued:
         shares = to_shares(totals(run.games, conventions), "clip", run.took_part)
         gaps = shares - run.sizes / max(1, run.sizes.sum())
         final |= {f"share/{key}": float(shares[client]) for client, key in keys}
         final["size_distance/squared_euclidean"] = float(gaps @ gaps)
         final["size_distance/chebyshev"] = float(abs(gaps).max())
+        if is_direction(run.games):
+            # MLflow's stores differ in what they make of infinity.
+            final["overlap"] = min(solve_direction(run.games).overlap, 1e6)
     return metrics + [(name, value, run.rounds) for name, value in final.items()]

@@ -18,9 +18,11 @@ from fedsweep.data.dataset import Dataset, fingerprint
 from fedsweep.errors import InputError
 from fedsweep.federation.settings import Training
 from fedsweep.folders import cache_variables
+from fedsweep.guest_code import guest_code
 from fedsweep.results.files import write_atomically
 from fedsweep.seeds import digest
 from fedsweep.sweep.usercode import UserCode
+from fedsweep.training.builtin_models import ModelSize
 
 if TYPE_CHECKING:
     from fedsweep.training.network import Network
@@ -41,9 +43,12 @@ def network_of(training: Training, dataset: Dataset, standardize: bool) -> "Netw
     from fedsweep.training.models import build_network
 
     integers = dataset.integers and not standardize
-    return build_network(
+    network = build_network(
         training.model, dataset.shape, dataset.classes, training.model_args, integers
     )
+    if training.source:
+        network.identity = (training.model, repr(training.model_args), training.source)
+    return network
 
 
 @dataclass
@@ -106,30 +111,31 @@ class ModelFiles:
         named: list[Path],
         dataset: Dataset,
         standardize: bool,
-    ) -> str | None:
-        """Return a fingerprint of a model's code, its files and the weights that it loads.
+    ) -> tuple[str | None, ModelSize | None]:
+        """Return a fingerprint of a model's code, files and loaded weights, and the model's size.
 
         The files are kept for the workers. ``named`` are those that the config lists. ``code`` is
-        None for a built-in model, which has no fingerprint unless files are named.
+        None for a built-in model, which has no fingerprint unless files are named, and whose size
+        is not measured here.
 
         The model that ``training`` names is built once for ``dataset``, to see which files it
         opens. ``standardize`` says whether its inputs are standardised.
         """
         if code is None:
-            return digest(self.add(named))[:16] if named else None
-        opened, loaded = self._build_and_watch(training, code, dataset, standardize)
+            return (digest(self.add(named))[:16] if named else None), None
+        opened, loaded, size = self._build_and_watch(training, code, dataset, standardize)
         files = self.add([*named, *opened])
         source = code.fingerprint
         # Loaded weights count in themselves, since compiled code and caches open files unseen.
         if files or loaded:
             source = digest(source, files, fingerprint(loaded))[:16]
             self.sums[source] = _absolute_sums(loaded)
-        return source
+        return source, size
 
     def _build_and_watch(
         self, training: Training, code: UserCode, dataset: Dataset, standardize: bool
-    ) -> tuple[list[Path], list[np.ndarray]]:
-        """Build a user's model, and return the files it opens and the parameters it loads.
+    ) -> tuple[list[Path], list[np.ndarray], ModelSize]:
+        """Build a user's model, and return the files it opens, the weights it loads and its size.
 
         A file is looked for beside the config, and then in the current folder.
 
@@ -139,13 +145,17 @@ class ModelFiles:
         start = self.starts.get(training.model, self.folder)
         try:
             with code.fresh(), contextlib.chdir(start), opened_files() as opened:
-                loaded = network_of(training, dataset, standardize).loaded_parameters()
+                network = network_of(training, dataset, standardize)
+                with guest_code(f"cannot use the model {training.model}"):
+                    loaded = network.loaded_parameters()
+                    _check_repeatable(network)
         except InputError as error:
             if not isinstance(error.__cause__, FileNotFoundError) or start == Path.cwd():
                 raise
             self.starts[training.model] = Path.cwd()
             return self._build_and_watch(training, code, dataset, standardize)
-        return opened, loaded
+        frozen = max(0, network.all_weights - network.size)
+        return opened, loaded, ModelSize(network.size, frozen, network.floats_per_example() // 2)
 
     def start_of(self, model: str) -> Path:
         """Return the folder against which the relative paths in a user's model are resolved.
@@ -189,6 +199,16 @@ class ModelFiles:
                     "the driver. Keep its file beside the config, open it by a relative path, and "
                     "name it in training.files"
                 )
+
+
+def _check_repeatable(network: "Network") -> None:
+    """Refuse a network whose initial weights do not follow from a run's seed."""
+    if not network.is_repeatable():
+        raise InputError(
+            "it gives other weights each time that it is built, even with the generators of "
+            "PyTorch, NumPy and Python seeded, so no run could be repeated. Draw from those, as "
+            "with np.random.normal, or give a generator of your own a seed"
+        )
 
 
 def _absolute_sums(parameters: list[np.ndarray]) -> list[float]:

@@ -42,12 +42,19 @@ class TuneConfig(Section):
     """The ``tune`` section: how many trials to run, when to stop them, and what they vary."""
 
     samples: int = Field(default=12, ge=1, le=1000)
+    """The trials for each strategy."""
     validation: float = Field(default=0.2, gt=0, le=0.5)
+    """The part of the training set on which trials are scored."""
     grace_rounds: int | None = Field(default=None, ge=1)
+    """The rounds before a trial may be stopped. Default: a quarter of all."""
     reduction_factor: float = Field(default=3, gt=1)
+    """One in this many trials goes on at each stage."""
     seed: int = Field(default=0, ge=0, lt=2**32)
+    """The random seed that draws the trials."""
     training: dict[str, Domain] = {"lr": Domain(loguniform=(1e-4, 1e-1))}
+    """The ranges in which to search lr, momentum, weight_decay and batch_size."""
     strategies: dict[str, dict[str, Domain]] = {}
+    """The ranges for each strategy's arguments. Default: eta, server_momentum or proximal_mu."""
 
 
 def default_domains(strategy: str) -> dict[str, Domain]:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -12,169 +12,27 @@ from typing import Any, cast
 
 import polars as pl
 
+from fedsweep.clients.by_rows import RowFindings
 from fedsweep.clients.sites import Sites
 from fedsweep.data.builtin import BUILTINS
 from fedsweep.data.dataset import Dataset
-from fedsweep.data.partition import Scenario, Split, build_clients
+from fedsweep.data.partition import Split
+from fedsweep.data.scenarios import Scenario
 from fedsweep.errors import InputError, errors_about
+from fedsweep.federation.memory import PROCESS_BYTES, least_bytes
 from fedsweep.federation.settings import RunSpec, Scoring, Strategy, Training, ValuationSettings
 from fedsweep.results.axes import PLAN_SCHEMA
 from fedsweep.runner.study import Executor, Run, Study
-from fedsweep.seeds import generator
 from fedsweep.sweep import grid
 from fedsweep.sweep.cautions import cautions
 from fedsweep.sweep.config import HorizontalConfig, StrategyConfig
 from fedsweep.sweep.dataset_config import DatasetConfig
+from fedsweep.sweep.dataset_runs import DatasetRuns, Methods
 from fedsweep.sweep.datasets import DatasetSource, DatasetSources, check_model_suits, default_model
 from fedsweep.sweep.model_files import ModelFiles, network_of
 from fedsweep.sweep.usercode import UserCode, UserFunction, locate
 from fedsweep.tables.notices import Log
-
-_Methods = dict[str, tuple[Strategy, Training]]
-"""By a strategy's title, the strategy and its clients' training."""
-
-
-@dataclass(frozen=True)
-class _DatasetRuns:
-    """What all runs on one dataset have in common, at one point of the grid.
-
-    The grid is the config's section that lists values to try for any further settings, and a point
-    is one combination of them.
-    """
-
-    name: str
-    point_number: int
-    point: grid.Point
-    client_names: Sequence[str]
-    origin: str
-    """Where the clients come from: ``named``, ``drawn`` or ``dealt``, as the plan stores it."""
-    fingerprint: str | None
-    """The fingerprint of the dataset's content, or None if it has not been read."""
-    methods: _Methods
-    model_keys: dict[str, str]
-    """By a strategy's title, a text that is equal for strategies that train the same model."""
-    valuations: list[ValuationSettings]
-    augment: bool
-    scoring: Scoring | None
-
-    @property
-    def dataset(self) -> DatasetConfig:
-        """The dataset's entry in the config."""
-        return self.point.config.datasets[self.name]
-
-    def runs(self) -> Iterator[Run]:
-        """Yield every planned run on this dataset, seed by seed.
-
-        Runs are batched into Ray tasks in this order, so adding seeds leaves the earlier batches
-        alone.
-        """
-        config = self.point.config
-        alphas: Sequence[float | None] = [None]
-        splits: list[tuple[str | None, Split]] = [(None, Split())]
-        if not self.dataset.named:
-            alphas = config.alphas or []
-            splits = [(entry.title, entry.split()) for entry in config.splits]
-        scenarios = [(entry.title, entry.scenario(self.client_names)) for entry in config.scenarios]
-        replicates = range(config.replicates)
-        # A trial has a value on each axis but the strategy and the valuation. Its runs share work.
-        for trial in product(config.epochs, config.seeds, alphas, splits, scenarios, replicates):
-            for title, valuation in product(self.methods, self.valuations):
-                yield self._run(trial, title, valuation)
-
-    def _run(self, trial: tuple[Any, ...], title: str, valuation: ValuationSettings) -> Run:
-        """Return one planned run, with its settings, its id and its row in the table of runs.
-
-        ``trial`` is (local epochs, seed, Dirichlet α, (title, partition), (title, corruption
-        scenario), replicate). ``title`` is the strategy's label, and ``valuation`` says how
-        coalitions are scored.
-        """
-        config = self.point.config
-        epochs, seed, alpha, (split_title, _), (scenario_title, scenario), replicate = trial
-        spec = self._spec(trial, title, valuation)
-        axes = {
-            "dataset": self.name,
-            "clients": spec.clients,
-            "rounds": spec.rounds,
-            "alpha": alpha,
-            "seed": seed,
-            "replicate": replicate,
-            **self.point.values,
-            "local_epochs": None if config.training.local_steps else epochs,
-            "strategy": title,
-            "algorithm": spec.strategy.name,
-            "split": split_title,
-            "scenario": scenario_title,
-            "valuation": valuation.rule,
-            "planted": scenario.client,
-            "copy_of": scenario.of,
-            "origin": self.origin,
-            "metric": config.paid_metric,
-        }
-        group = [
-            self.name,
-            self.point_number,
-            epochs,
-            self.model_keys[title],
-            spec.training.precision,
-        ]
-        if self._seed_draws_data:
-            group.append(seed)
-        games = 1 if spec.retrains else spec.rounds
-        return Run(
-            axes=axes,
-            spec=spec,
-            group=tuple(group),
-            trial=trial,
-            steps=spec.steps,
-            run_id="" if self.fingerprint is None else spec.run_id,
-            stored=games * spec.coalitions,
-            pickles_code=spec.strategy.imported,
-        )
-
-    def _spec(self, trial: tuple[Any, ...], title: str, valuation: ValuationSettings) -> RunSpec:
-        """Return the complete settings from which one run is trained and valued.
-
-        ``trial`` is (local epochs, seed, Dirichlet α, (title, partition), (title, corruption
-        scenario), replicate). ``title`` is the strategy's label, and ``valuation`` says how
-        coalitions are scored.
-        """
-        config = self.point.config
-        dataset = self.dataset
-        epochs, seed, alpha, (_, split), (_, scenario), replicate = trial
-        strategy, training = self.methods[title]
-        vary_model = dataset.named if config.vary_model is None else config.vary_model
-        return RunSpec(
-            dataset=self.name,
-            clients=len(self.client_names),
-            rounds=dataset.rounds_at(epochs),
-            alpha=alpha,
-            seed=seed,
-            local_epochs=1 if training.local_steps else epochs,
-            strategy=strategy,
-            replicate=replicate,
-            paired=config.paired,
-            training=training,
-            valuation=valuation,
-            split=split,
-            scenario=scenario,
-            data=self.fingerprint or "",
-            train_size=dataset.train_size,
-            test_size=dataset.test_size,
-            augment=self.augment,
-            scoring=self.scoring,
-            initial=replicate if vary_model and replicate else None,
-            participation=config.taking_part(len(self.client_names)),
-            standardize=False if dataset.standardize is False else None,
-        )
-
-    @cached_property
-    def _seed_draws_data(self) -> bool:
-        """Whether the seed decides which clients or which test rows a run has.
-
-        If so, runs with different seeds have different data, and cannot be batched in one Ray task.
-        """
-        dataset = self.dataset
-        return self.origin == "drawn" or (dataset.named and not (dataset.test or dataset.loader))
+from fedsweep.training.builtin_models import MODELS, ModelSize
 
 
 class HorizontalStudy(Study):
@@ -202,7 +60,7 @@ class HorizontalStudy(Study):
             folder, config.regression, modules=self.module_folder
         )
         self.files = ModelFiles(self.module_folder)
-        self._model_fingerprints: dict[str, str | None] = {}
+        self._inspected_models: dict[str, tuple[str | None, ModelSize | None]] = {}
         self.points = [self._resolve_loaders(point) for point in grid.points(config)]
 
     def _resolve_loaders(self, point: grid.Point) -> grid.Point:
@@ -230,10 +88,11 @@ class HorizontalStudy(Study):
 
     @cached_property
     def code(self) -> dict[str, UserCode]:
-        """The code of the imported models, strategies and measures, by import path."""
+        """The code of the imported models, strategies, measures and scenarios, by import path."""
         names: set[str] = set()
         for point in self.points:
             names.update(point.config.valuation.measures or ())
+            names.update(entry.kind for entry in point.config.scenarios)
             for entry in point.config.strategies:
                 names.update(_import_paths(entry.strategy()))
                 names.add(point.config.training_for(entry).training().model)
@@ -248,9 +107,12 @@ class HorizontalStudy(Study):
         """Return the sweep's planned runs, one for each combination of settings, without ids.
 
         An id is a hash that needs the user's data and code. Here a dataset is read only if one of
-        its columns names the clients.
+        its columns names the clients, or if the size of the models to be saved depends on it.
         """
-        return self._all_runs(read=False)
+        runs = self._all_runs(read=False)
+        if self.saves_models and any(run.spec.model_size is None for run in runs):
+            return self._all_runs(read=True)
+        return runs
 
     def identified(self) -> list[Run]:
         """Return the sweep's planned runs, one for each combination of settings, with their ids.
@@ -340,7 +202,7 @@ class HorizontalStudy(Study):
             for valuation in config.valuations(clients)
         ]
 
-    def _dataset_runs(self, name: str, number: int, source: DatasetSource | None) -> _DatasetRuns:
+    def _dataset_runs(self, name: str, number: int, source: DatasetSource | None) -> DatasetRuns:
         """Work out what the runs on a dataset share at point ``number`` of the grid.
 
         ``source`` is None if the data is not to be read.
@@ -354,14 +216,16 @@ class HorizontalStudy(Study):
         dataset = config.datasets[name]
         names = self._client_names((name, number))
         rounds = dataset.rounds_at(min(config.epochs))
-        methods: _Methods = {}
+        methods: Methods = {}
         model_keys = {}
+        model_sizes = {}
         for listed, entry in zip(self.config.strategies, config.strategies, strict=True):
             title = point.title(listed.title)
-            strategy, training = self._strategy_and_training(
+            strategy, training, size = self._strategy_and_training(
                 config, entry, dataset, source, len(names), rounds
             )
             methods[title] = strategy, training
+            model_sizes[title] = size or _builtin_model_size(training.model, name, dataset, source)
             files = config.training_for(entry).files
             model_keys[title] = repr((training.model, training.model_args, files))
         _refuse_identical_strategies(methods)
@@ -370,10 +234,12 @@ class HorizontalStudy(Study):
         if augment is None:
             augment = name in ("cifar10", "cifar100") and (source is None or source.augmentable)
         scoring = None
-        if config.stored_metrics != Scoring().metrics:
+        # A run with no ``scoring`` counts accuracy and loss over all test rows at once, so it
+        # could not score within clients.
+        if config.stored_metrics != Scoring().metrics or dataset.within:
             positive = self.sources.positive(source, dataset) if source else None
             scoring = Scoring(config.stored_metrics, positive)
-        return _DatasetRuns(
+        return DatasetRuns(
             name=name,
             point_number=number,
             point=point,
@@ -382,10 +248,21 @@ class HorizontalStudy(Study):
             fingerprint=source.fingerprint if source else None,
             methods=methods,
             model_keys=model_keys,
+            model_sizes=model_sizes,
             valuations=valuations,
+            scenarios=[
+                (entry.title, self._with_fingerprint(entry.scenario(names), source))
+                for entry in config.scenarios
+            ],
             augment=augment,
             scoring=scoring,
         )
+
+    def _with_fingerprint(self, scenario: Scenario, source: DatasetSource | None) -> Scenario:
+        """Return a scenario with the fingerprint of a user's function, once the data is read."""
+        if source is None or ":" not in scenario.kind:
+            return scenario
+        return replace(scenario, source=self.code[scenario.kind].fingerprint)
 
     def _strategy_and_training(
         self,
@@ -395,8 +272,8 @@ class HorizontalStudy(Study):
         source: DatasetSource | None,
         clients: int,
         rounds: int,
-    ) -> tuple[Strategy, Training]:
-        """Return a config entry's strategy and its clients' training.
+    ) -> tuple[Strategy, Training, ModelSize | None]:
+        """Return a config entry's strategy, its clients' training, and a user's model's size.
 
         Given a ``source``, what depends on the data and on the user's code is filled in: the model,
         the class weights and the fingerprints.
@@ -407,8 +284,9 @@ class HorizontalStudy(Study):
         strategy = entry.strategy()
         given = config.training_for(entry)
         training = given.training()
+        size = None
         if source is None:
-            return strategy, training
+            return strategy, training, size
         if isinstance(given.class_weights, dict):
             training = replace(training, class_weights=source.by_class(given.class_weights))
         if training.model == "auto":
@@ -417,11 +295,11 @@ class HorizontalStudy(Study):
         if dataset.standardize is False:
             source.check_integers(training.precision)
         if training.model in self.code or given.files:
-            fingerprint = self._model_fingerprint(training, given.files or [], source, dataset)
+            fingerprint, size = self._inspect_model(training, given.files or [], source, dataset)
             training = replace(training, source=fingerprint)
         if strategy.imported:
             strategy = self._inspect_imported(strategy, clients, rounds, training.lr)
-        return strategy, training
+        return strategy, training, size
 
     def _inspect_imported(
         self, strategy: Strategy, clients: int, rounds: int, lr: float
@@ -439,21 +317,32 @@ class HorizontalStudy(Study):
         fingerprint = "+".join(code.fingerprint for code in classes)
         return with_behaviour(replace(strategy, source=fingerprint), clients, rounds, lr)
 
-    def _model_fingerprint(
+    def _inspect_model(
         self, training: Training, files: list[str], source: DatasetSource, dataset: DatasetConfig
-    ) -> str | None:
-        """Return the fingerprint of a model's code and files, building each model only once."""
+    ) -> tuple[str | None, ModelSize | None]:
+        """Return the fingerprint of a model's code and files, and its size. Each is built once."""
         standardize = dataset.standardize is not False
         key = repr((training.model, training.model_args, files, source.fingerprint, standardize))
-        if key not in self._model_fingerprints:
+        if key not in self._inspected_models:
             named = [self.folder / Path(file).expanduser() for file in files]
-            self._model_fingerprints[key] = self.files.source_of(
+            self._inspected_models[key] = self.files.source_of(
                 training, self.code.get(training.model), named, source.dataset, standardize
             )
             if self.files.contents:
                 for code in self.code.values():
                     self.files.add_code(code)
-        return self._model_fingerprints[key]
+        return self._inspected_models[key]
+
+    @property
+    def saves_models(self) -> bool:
+        """Whether the config asks for each run's final model to be kept."""
+        return bool(self.config.save_models)
+
+    def worker_memory(self, runs: list[Run]) -> int:
+        """Return the bytes that a CPU's worker needs for the largest of these runs."""
+        # One run stands for all that have its model, clients and strategy.
+        kinds = {(self.cost_key(run), run.spec.strategy.name): run.spec for run in runs}
+        return PROCESS_BYTES + least_bytes(list(kinds.values()))
 
     def work(self, runs: list[Run]) -> dict[str, int]:
         """Count the runs' rounds and utilities, and the examples that they train on and score.
@@ -461,7 +350,8 @@ class HorizontalStudy(Study):
         Examples are counted only if every dataset's size is known without reading any data.
 
         A utility is the score of one coalition's model. The keys are "rounds", "utilities",
-        "examples_trained" and "examples_scored".
+        "examples_trained" and "examples_scored". If models are saved, "saved_model_bytes" is the
+        disk space that they take.
         """
         work = {"rounds": 0, "utilities": 0}
         examples = {"examples_trained": 0, "examples_scored": 0}
@@ -474,7 +364,12 @@ class HorizontalStudy(Study):
             train, test = self._sizes_without_reading(run)
             sizes_known = sizes_known and bool(train and test)
             examples["examples_trained"] += _examples_trained(spec, train)
-            examples["examples_scored"] += games * (spec.coalitions - 1) * test
+            examples["examples_scored"] += games * max(1, spec.coalitions - 1) * test
+        if self.saves_models:
+            sizes = (run.spec.model_size for run in runs)
+            work["saved_model_bytes"] = sum(
+                4 * (size.weights + size.frozen) + 8192 for size in sizes
+            )
         return work | examples if sizes_known else work
 
     def _sizes_without_reading(self, run: Run) -> tuple[int, int]:
@@ -495,18 +390,17 @@ class HorizontalStudy(Study):
         return cautions(runs)
 
     def check(self, runs: list[Run]) -> None:
-        """Try out the test sets, measures, partitions and Flower strategies, before Ray starts."""
+        """Try out the test sets, measures, clients and Flower strategies, before Ray starts."""
         for code in self.code.values():
             code.make_importable()
-        # One run stands for all that have the same data, model and valuation, or the same split.
+        # One run stands for all that have the same data, model and valuation, or the same clients.
         by_valuation = {(self.cost_key(run), run.spec.valuation): run for run in runs}
         for run in by_valuation.values():
             self._check_scoring(run)
-        by_split = {
-            (self.cost_key(run), run.spec.split): run for run in runs if run.spec.split.per_client
-        }
-        for run in by_split.values():
-            self._check_partition(run)
+        by_clients = {(self.cost_key(run), run.spec.split, run.spec.scenario): run for run in runs}
+        for run in by_clients.values():
+            if run.spec.split.per_client or run.spec.scenario.table_entry.changes_examples:
+                self._check_clients(run)
         self._check_imported_strategies()
 
     def _check_scoring(self, run: Run) -> None:
@@ -529,13 +423,16 @@ class HorizontalStudy(Study):
                 for name in users_measures:
                     check_measure(name, network, players, spec.metrics)
 
-    def _check_partition(self, run: Run) -> None:
-        """Partition a run's dataset once, to refuse a split that its classes cannot serve."""
+    def _check_clients(self, run: Run) -> None:
+        """Make a run's clients once, to refuse a split or a scenario that its data cannot serve."""
+        from fedsweep.federation.clients import clients_of
+
         spec = run.spec
         dataset = self._source(run.group).dataset
         with errors_about(f"datasets.{spec.dataset}"):
-            dataset = dataset.subset(spec.train_size, spec.test_size)
-            build_clients(dataset, spec.clients, spec.alpha, spec.split, Scenario(), generator())
+            if spec.scenario.scale and dataset.integers and spec.standardize is False:
+                raise InputError("its examples are ids, to which feature_noise cannot add noise")
+            clients_of(spec, dataset.subset(spec.train_size, spec.test_size))
 
     def _check_imported_strategies(self) -> None:
         """Try a round of each Flower strategy, with the fewest clients that any dataset has."""
@@ -578,16 +475,23 @@ class HorizontalStudy(Study):
     def remarks(self) -> dict[str, Any]:
         """Return facts about each dataset that names its own clients, by the dataset's name.
 
-        Each is a dict of the "notes" and "warnings" from reading it, and "by_rows": the shares that
-        ``fedsweep value`` gives the clients from their rows without training, or None.
+        Each is a dict of the "notes" and "warnings" from reading it, "by_rows" (the shares that
+        ``fedsweep value`` gives the clients from their rows without training, or None), and
+        "random_labels" (the clients whose labels look random, if there are any).
         """
-        remarks = {}
+        remarks: dict[str, dict[str, Any]] = {}
         varied = any(key.startswith("datasets.") for key in self.config.grid or ())
         for name, dataset in self.points[0].config.datasets.items():
             if dataset.named:
-                shares = None if varied else self.sources.open(name, dataset).shares_by_rows
+                found = RowFindings() if varied else self.sources.open(name, dataset).by_rows
                 log = self.sources.logs[name]
-                remarks[name] = {"notes": log.notes, "warnings": log.warnings, "by_rows": shares}
+                remarks[name] = {
+                    "notes": log.notes,
+                    "warnings": log.warnings,
+                    "by_rows": found.shares,
+                }
+                if found.random_labels:
+                    remarks[name]["random_labels"] = found.random_labels
         return remarks
 
     def cost_key(self, run: Run) -> Hashable:
@@ -694,6 +598,19 @@ class HorizontalStudy(Study):
         return {"backend": self.config.resources.backend, "files": self.files}
 
 
+def _builtin_model_size(
+    model: str, name: str, dataset: DatasetConfig, source: DatasetSource | None
+) -> ModelSize | None:
+    """Return a built-in model's size on the dataset ``name``, or None if it is not known yet."""
+    is_builtin = not (dataset.path or dataset.loader or dataset.named)
+    facts = source or (BUILTINS[name] if is_builtin else None)
+    if facts is None or ":" in model:
+        return None
+    return MODELS[default_model(facts.shape) if model == "auto" else model].size(
+        facts.shape, facts.classes
+    )
+
+
 def _examples_trained(spec: RunSpec, training_rows: int) -> int:
     """Return about how many examples, with repeats, a run trains on over all its rounds."""
     per_round = spec.local_training(1).examples(training_rows)
@@ -716,7 +633,7 @@ def _import_paths(strategy: Strategy) -> Iterator[str]:
         inner = inner.inner
 
 
-def _refuse_identical_strategies(methods: _Methods) -> None:
+def _refuse_identical_strategies(methods: Methods) -> None:
     """Refuse two strategies that differ only in their titles, as their runs would be the same."""
     first_titles: dict[str, str] = {}
     for title, (strategy, training) in methods.items():

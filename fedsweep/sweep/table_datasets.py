@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
-
-import numpy as np
 
 from fedsweep.clients.config import TableOptions
 from fedsweep.data.dataset import Dataset, from_arrays
 from fedsweep.data.holdout import hold_out
 from fedsweep.errors import InputError
-from fedsweep.tables.encoding import encode
+from fedsweep.tables.encoding import feature_matrix, fit_features
 from fedsweep.tables.groups import split_groups
 from fedsweep.tables.labels import class_names, two_sided
 from fedsweep.tables.loader import Data, Target, load
@@ -47,8 +46,12 @@ def _split_and_encode(data: Data, test_share: float) -> Dataset:
     y = data.labels.values
     split = partial(hold_out, share=test_share)
     train, test = split_groups(split, data.labels.strata, data.groups)
-    x = encode(data.held[0], train, np.arange(len(y))).T
-    if not x[train].any():
+    columns = data.held[0]
+    by_column = [fit_features(column, train) for column in columns]
+    x = feature_matrix(by_column, [column.values for column in columns]).T
+    if not x.size or not x[train].any():
         raise InputError("every column but the label has one value throughout")
     dataset = from_arrays(x[train], y[train], x[test], y[test], regression=data.labels.regression)
-    return replace(dataset, names=class_names(data.labels), sided=bool(data.labels.positive))
+    features = tuple(chain.from_iterable(by_column))
+    sided = bool(data.labels.positive)
+    return replace(dataset, names=class_names(data.labels), sided=sided, features=features)

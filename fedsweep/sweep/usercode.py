@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedsweep.errors import InputError
+from fedsweep.guest_code import guest_code
 from fedsweep.seeds import digest
 
 
@@ -103,10 +104,10 @@ def locate(path: str, folder: Path) -> UserCode:
 def _installed_code(path: str, folder: Path) -> UserCode:
     """Fingerprint the installed module of ``module:name``. ``folder`` is named if it is missing."""
     module = path.partition(":")[0]
-    try:
+    spec = None
+    # Finding a module imports the packages that hold it.
+    with guest_code(f"cannot import {module}"), contextlib.suppress(ImportError):
         spec = importlib.util.find_spec(module)
-    except ImportError:
-        spec = None
     if spec is None or spec.origin is None:
         raise InputError(f"cannot find the module {module!r} of {path}, in {folder} or installed")
     origin = Path(spec.origin)

@@ -17,7 +17,7 @@ _CODE = re.compile(r"-?(?:9+[6789]?(?:\.9+)?|8{2,}|7{2,})|-[178]")
 _MOST_CODES = 3
 
 
-def without_codes(table: Table, column: Column) -> Column:
+def without_codes(table: Table, column: Column, labels: Labels) -> Column:
     """Return a numeric column in which zeros and negative codes for "unknown" are set to NaN.
 
     This is done only where the real values lie far above zero, as with a blood pressure of 0 or −1.
@@ -36,6 +36,9 @@ def without_codes(table: Table, column: Column) -> Column:
     impossible = _impossible_cells(column.values, 1 / 3)
     if not impossible.any():
         return column
+    if _zeros_were_measured(column.values, labels, table.owners):
+        table.note("real zeros", Option("missing", repr(f"{column.name}=0")), column=column.name)
+        return column
     # Nothing is lost if the zeros were real, since missing values get an indicator of their own.
     count = int(impossible.sum())
     remedy = Option("keep_columns", repr(column.name))
@@ -43,6 +46,31 @@ def without_codes(table: Table, column: Column) -> Column:
     table.note("zeros", remedy, column=column.name, cells=count, example=example)
     values = np.where(impossible, np.nan, column.values)
     return replace(column, values=values, missing=column.missing + count)
+
+
+def _zeros_were_measured(values: np.ndarray, labels: Labels, owners: np.ndarray | None) -> bool:
+    """Return whether a column's zeros are real, although its other values lie far above zero.
+
+    They are if a third of the cells are zero at every client, as in a count that many people lack.
+    They also are if their rows' labels continue the trend of the other rows.
+    """
+    if (values < 0).any():
+        return False
+    known = ~np.isnan(values)
+    x, zero = values[known], values[known] == 0
+    clients = np.zeros(len(x)) if owners is None else owners[known]
+    if min(zero[clients == client].mean() for client in np.unique(clients)) >= 1 / 3:
+        return True
+    y = labels.values[known].astype(float)
+    if not labels.regression:
+        y = (y == np.median(y).round()).astype(float)
+    # Missing values would have the labels of an average row, and real zeros those of the trend.
+    slope, intercept = np.polyfit(x[~zero], y[~zero], 1)
+    by_trend = intercept if labels.regression else np.clip(intercept, 0, 1)
+    at_zero = y[zero].mean()
+    error = y.std() / np.sqrt(zero.sum())
+    from_average = (at_zero - y[~zero].mean()) * -np.sign(slope)
+    return bool(from_average > 2.5 * error and abs(at_zero - by_trend) < from_average)
 
 
 def check_unlisted_codes(table: Table, column: Column) -> None:

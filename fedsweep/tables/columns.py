@@ -8,6 +8,7 @@ from fedsweep.tables.codes import without_codes
 from fedsweep.tables.encoding import MAX_CATEGORIES, Column
 from fedsweep.tables.ids import COUNTER, UNIQUE_TEXT, id_kind, named_like_counter
 from fedsweep.tables.kinds import FEW
+from fedsweep.tables.labels import Labels
 from fedsweep.tables.options import Option
 from fedsweep.tables.table import Table
 
@@ -70,13 +71,14 @@ class Features:
             return self
         return replace(self, names=[other for other in self.names if other != name])
 
-    def read(self, table: Table) -> list[Column]:
+    def read(self, table: Table, labels: Labels) -> list[Column]:
         """Parse each of these feature columns from ``table``, and return them in order.
 
         Each is parsed as numbers or as categories. A zero or negative number that can only mean
-        "unknown", such as a blood pressure of 0, becomes a missing value.
+        "unknown", such as a blood pressure of 0, becomes a missing value. The ``labels`` help to
+        tell.
         """
-        return [without_codes(table, self._read_column(table, name)) for name in self.names]
+        return [without_codes(table, self._read_column(table, name), labels) for name in self.names]
 
     def _read_column(self, table: Table, name: str) -> Column:
         """Parse the column ``name`` of a table as numbers or categories, and return it.

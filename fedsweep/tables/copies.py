@@ -243,6 +243,33 @@ def rows_in_common(
             yield a, b, int(shared), shared >= NEGLIGIBLE * small
 
 
+def is_shared_design(
+    features: Sequence[pl.Series], labels: np.ndarray, owners: np.ndarray, pair: tuple[int, int]
+) -> bool:
+    """Return whether the rows that two clients have in common were planned alike, and not copied.
+
+    Their labels must differ, as those of copies would not. And nothing in them may have been
+    measured, unless a third client has the same rows too, as with years and national prices.
+    """
+    keys = row_keys(features)
+    first, second = (owners == client for client in pair)
+    shared = first & np.isin(keys, keys[second])
+    with_labels = row_keys([keys, labels])
+    same_label = np.isin(with_labels[shared], with_labels[second]).mean()
+    if same_label >= (0.9 if len(np.unique(labels)) <= FEW else 0.3):
+        return False
+    third_has_them = np.isin(keys[shared], keys[~first & ~second & (owners >= 0)]).mean() > 0.5
+    return bool(third_has_them) or not any(_is_measured(each.filter(shared)) for each in features)
+
+
+def _is_measured(column: pl.Series) -> bool:
+    """Return whether a column has many different numbers that are not evenly spaced."""
+    if not column.dtype.is_numeric():
+        return False
+    values = column.drop_nulls().unique().sort().to_numpy()
+    return len(values) > _FEWEST_PATTERNS and not np.allclose(np.diff(values, 2), 0)
+
+
 def _count_shared_rows(counts: pl.DataFrame) -> list[tuple[int, int, float]]:
     """Return each pair of clients that share rows, in order, with the number that they share.
 

@@ -1,7 +1,9 @@
 """This module encodes columns as a matrix of features, fitted on the training rows alone."""
 
-from dataclasses import dataclass
-from typing import cast
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Literal, cast
 
 import numpy as np
 import polars as pl
@@ -21,6 +23,8 @@ class Column:
     missing: int = 0
     blank_code: int = -1
     """The category that stands for missing, if there is one."""
+    names: tuple[str, ...] = ()
+    """The text of each category, by its code."""
 
     @classmethod
     def of(cls, series: pl.Series) -> "Column":
@@ -33,9 +37,11 @@ class Column:
             return cls(series.name, series.cast(pl.Float64).to_numpy())
         # Coded in order of appearance, so that how a category is spelt cannot affect a result.
         text = series.fill_null("")
-        codes = text.cast(pl.Enum(text.unique(maintain_order=True))).to_physical()
+        names = text.unique(maintain_order=True)
+        codes = text.cast(pl.Enum(names)).to_physical()
         blank = codes.filter(series.is_null()).first() if series.has_nulls() else -1
-        return cls(series.name, codes.cast(pl.Int64).to_numpy(), blank_code=cast(int, blank))
+        values = codes.cast(pl.Int64).to_numpy()
+        return cls(series.name, values, blank_code=cast(int, blank), names=tuple(names))
 
     def blank(self, rows: slice) -> np.ndarray:
         """Return a mask of the missing cells in a slice of the rows."""
@@ -48,38 +54,96 @@ class Column:
         return int(self.values.max()) + 1 if self.values.dtype.kind == "i" else 0
 
 
+@dataclass(frozen=True)
+class Feature:
+    """How one input of a model is computed from a table's column.
+
+    Attributes:
+        column: The column's name.
+        kind: A scaled "number", an indicator of a "missing" number or of a "category", or
+            "padding", which is always zero.
+        category: The text of the category, which is empty for missing cells.
+        code: The category's code in the ``Column`` that the feature was fitted on.
+        median: What stands in for a missing number.
+        divisors: A number is divided by each of these in turn: the column's largest magnitude,
+            which keeps its squares finite, and then its standard deviation.
+        mean: What is subtracted at the end.
+    """
+
+    column: str
+    kind: Literal["number", "missing", "category", "padding"]
+    category: str = ""
+    code: int = -1
+    median: float = 0.0
+    divisors: tuple[float, ...] = ()
+    mean: float = 0.0
+
+    def of(self, values: np.ndarray) -> np.ndarray:
+        """Return the feature for some of a ``Column``'s values."""
+        if self.kind == "padding":
+            return np.zeros(len(values))
+        if self.kind == "category":
+            return (values == self.code) - self.mean
+        if self.kind == "missing":
+            return np.isnan(values) - self.mean
+        filled = np.where(np.isnan(values), self.median, values)
+        return reduce(np.divide, self.divisors, filled) - self.mean
+
+
+def fit_features(column: Column, train: np.ndarray) -> list[Feature]:
+    """Return a column's features, each centred on the rows at positions ``train``.
+
+    Categories are one-hot encoded. A number is standardised, and where it is missing it is the
+    median, with an indicator that says so.
+    """
+    values = column.values[train]
+    make_features = _category_features if column.categories else _numeric_features
+    features = make_features(column, values)
+    return [replace(each, mean=float(each.of(values).mean())) for each in features]
+
+
 def encode(columns: list[Column], train: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return the feature matrix (features × rows) for the rows at positions ``rows``.
 
-    Every feature is centred on the rows at positions ``train``. Categories are one-hot encoded. A
-    number is standardised, and where it is missing it is the median, with an indicator that says
-    so.
+    The features are fitted on the rows at positions ``train``.
     """
-    features = []
-    for column in columns:
-        make_features = _category_features if column.categories else _numeric_features
-        for feature in make_features(column.values, train):
-            features.append(feature[rows] - feature[train].mean())
-    return np.array(features).reshape(len(features), len(rows))
+    features = [fit_features(column, train) for column in columns]
+    matrix = feature_matrix(features, [column.values[rows] for column in columns])
+    # With no features the matrix has only one axis, so it is given its second.
+    return matrix.reshape(len(matrix), len(rows))
 
 
-def _category_features(codes: np.ndarray, train: np.ndarray) -> list[np.ndarray]:
-    """Return a mask over all rows for each of the commonest categories in the training rows."""
-    counts = np.bincount(codes[train])
-    commonest = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
-    return [codes == code for code in commonest if counts[code]]
+def feature_matrix(
+    features: Sequence[Sequence[Feature]], values: Sequence[np.ndarray], dtype: type = np.float64
+) -> np.ndarray:
+    """Return the matrix (features × rows), given each column's ``features`` and its ``values``."""
+    encoded: list[np.ndarray] = []
+    for own_features, own_values in zip(features, values, strict=True):
+        encoded += [feature.of(own_values).astype(dtype, copy=False) for feature in own_features]
+    return np.array(encoded)
 
 
-def _numeric_features(values: np.ndarray, train: np.ndarray) -> list[np.ndarray]:
-    """Return a numeric column's features: a mask of its missing cells, and its scaled values.
+def _category_features(column: Column, codes: np.ndarray) -> list[Feature]:
+    """Return an indicator for each of the commonest categories among the training ``codes``."""
+    counts = np.bincount(codes)
+    commonest = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES].tolist()
+    names = dict(enumerate(column.names))
+    return [
+        Feature(column.name, "category", names.get(code, str(code)), code)
+        for code in commonest
+        if counts[code]
+    ]
 
-    Either is left out if it would be constant on the rows at positions ``train``.
+
+def _numeric_features(column: Column, values: np.ndarray) -> list[Feature]:
+    """Return a numeric column's features: an indicator of missing cells, and its scaled values.
+
+    Either is left out if it would be constant on the training ``values``.
     """
-    missing = np.isnan(values)
-    known = values[train][~missing[train]]
-    features = [missing] if 0 < len(known) < len(train) else []
+    known = values[~np.isnan(values)]
+    features = [Feature(column.name, "missing")] if 0 < len(known) < len(values) else []
     if len(known) and known.min() < known.max():
-        # Dividing by the largest first keeps the squares in the standard deviation finite.
-        scaled = np.where(missing, np.median(known), values) / np.abs(known).max()
-        features.append(scaled / scaled[train].std())
+        largest = float(np.abs(known).max())
+        number = Feature(column.name, "number", median=float(np.median(known)), divisors=(largest,))
+        features.append(replace(number, divisors=(largest, float(number.of(values).std()))))
     return features

@@ -52,11 +52,11 @@ class Labels:
     def describe(self) -> str:
         """Return a phrase that describes these labels to the user.
 
-        For regression it is "amounts". For classification it gives each class's number of rows, as
+        For regression it is "numbers". For classification it gives each class's number of rows, as
         in "2 classes ('no' × 90, 'yes' × 10), with yes as positive".
         """
         if self.regression:
-            return "amounts"
+            return "numbers"
         counts = (f"{name!r:.40} × {rows:,}" for name, rows in sorted(self.classes.items()))
         sides = f", with {', '.join(self.positive)} as positive" if self.positive else ""
         return f"{len(self.classes):,} classes ({join_at_most(counts, 12)}){sides}"

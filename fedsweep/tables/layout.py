@@ -237,6 +237,7 @@ class _ColumnSample:
         if _is_numbered_header(first):
             return True
         like_data = 0
+        has_number = False
         unlike = []
         numeric = set(self.numeric)
         for position, (top, below) in enumerate(zip(first, self.below, strict=False)):
@@ -249,6 +250,7 @@ class _ColumnSample:
                     continue
             if top in (self.numbers if position in numeric else below):
                 like_data += 1
+                has_number = has_number or position in numeric
             elif position in numeric or min(Counter(below).values()) > 1:
                 unlike.append(top)
         if like_data >= len(unlike) > 0:
@@ -257,4 +259,5 @@ class _ColumnSample:
                 f"{unlike[0]!r} is unlike the rest of its column; pass ",
                 *either(Option("header", given) for given in (True, False)),
             )
-        return not like_data
+        # A category may bear its column's name, as "treatment" does beside "placebo".
+        return not like_data or (len(unlike) > like_data and not has_number)

@@ -35,5 +35,18 @@ def check_leaks(held: Iterable[tuple[Table, Column]], labels: Labels, units: np.
         return
     threshold = _LEAK_AGREEMENT.get(labels.outputs, _MULTICLASS_LEAK_AGREEMENT)
     for table, column in held:
-        if agreement(*neighbours(column, rows)) >= threshold:
+        # A column that only tells the clients apart is no leak, however much their labels differ.
+        baseline = _agreement_within_clients(agreement, table.owners, rows)
+        if agreement(*neighbours(column, rows)) >= baseline + threshold * (1 - baseline):
             table.doubt("leak", column.name, label=labels.name)
+
+
+def _agreement_within_clients(
+    agreement: Agreement, owners: np.ndarray | None, rows: np.ndarray
+) -> float:
+    """Return the agreement of random pairs of one client's ``rows``, or 0 without clients."""
+    if owners is None:
+        return 0.0
+    order = rows[np.argsort(owners[rows], kind="stable")]
+    same_client = owners[order[:-1]] == owners[order[1:]]
+    return max(0.0, agreement(order[:-1][same_client], order[1:][same_client]))

@@ -13,7 +13,7 @@ import polars as pl
 from fedsweep.tables import stacking
 from fedsweep.tables.agreement import one_row_per_unit
 from fedsweep.tables.cells import all_plain
-from fedsweep.tables.clients import compare_clients, refuse_shared_rows
+from fedsweep.tables.clients import refuse_shared_rows
 from fedsweep.tables.codes import check_label_codes
 from fedsweep.tables.columns import Features, check_width
 from fedsweep.tables.encoding import Column
@@ -31,6 +31,7 @@ from fedsweep.tables.leaks import check_leaks
 from fedsweep.tables.matching import check_columns, with_common_names
 from fedsweep.tables.notices import quoted
 from fedsweep.tables.options import Option, TableUse
+from fedsweep.tables.overrides import note_overrides
 from fedsweep.tables.people import (
     check_people_in_test,
     find_repeating_id,
@@ -161,8 +162,9 @@ def load(
         if len(rows) < len(labels.values):
             tables, labels = _read_labels([table.keep(rows) for table in tables], label, target)
     _check_clients_have_rows(tables[0], clients)
+    note_overrides(tables[0], use)
 
-    held = [features.read(tables[features.file]) for features in holders]
+    held = [features.read(tables[features.file], labels) for features in holders]
     columns = [column for party_columns in held for column in party_columns]
     check_width(columns)
     if not isinstance(among, Parties) and all(len(np.unique(c.values)) < 2 for c in columns):
@@ -250,7 +252,7 @@ def _read_labels(tables: Sequence[Table], label: str, target: Target) -> tuple[l
 
 
 def _run_checks(data: Data, holders: Sequence[Features], use: TableUse) -> Data:
-    """Check loaded data for leaked labels, codes for "unknown" and clients that do not match.
+    """Check loaded data for leaked labels, codes for "unknown" and rows that clients share.
 
     Raises InputError if any data check has failed, here or earlier. Otherwise returns the data,
     with groups added if the labels reveal that several rows belong to one person. ``holders`` names
@@ -269,7 +271,7 @@ def _run_checks(data: Data, holders: Sequence[Features], use: TableUse) -> Data:
         first.note("equal rows", rows=equal_rows)
     check_label_codes(first, labels)
     if data.clients and not use.keep_duplicates:
-        refuse_shared_rows(first, data.clients, holders[0].names, groups)
+        refuse_shared_rows(first, data.clients, holders[0].names, labels.values, groups)
         if any(named_like_person(name) for _, name in data.grouped_by):
             check_people_in_test(first, groups, columns)
     if groups is None:
@@ -284,8 +286,6 @@ def _run_checks(data: Data, holders: Sequence[Features], use: TableUse) -> Data:
     else:
         units = np.arange(len(row_hashes))
     check_leaks(held, labels, units)
-    if data.clients:
-        compare_clients(first, data.clients, columns, labels, units)
     first.log.stop_if_in_doubt()
     return data if first.log.as_in_paper else replace(data, groups=groups)
 
@@ -319,7 +319,7 @@ def _is_regression(tables: Sequence[Table], label: str, target: Target, use: Tab
     ):
         return bool(target.regression)
     if any(suits_regression(table, label) for table in tables):
-        first.note("assumed amounts", Option("metric", "f1"), column=label)
+        first.note("assumed amounts", Option("categorical", repr(label)), column=label)
         return True
     values = first.present(label).drop_nulls().unique()
     if all_plain(values) and len(values) > 2:

@@ -32,9 +32,10 @@ _NOTES = {
     "read as": "read {column!r} as {kind}.",
     "id": "left out {column!r}, which looks like {kind}; if it is data, pass {remedy}.",
     "unused": "nobody holds {columns:list}.",
-    "assumed amounts": "{column!r} is read as amounts; if it names classes, pass {remedy}.",
-    "assumed classes": "{column!r} is read as classes; if it holds amounts, pass {remedy}.",
-    "table": "read {rows:row}, and {count:column} to learn from ({text:,} of categories): "
+    "assumed amounts": "{column!r} is read as numbers, for regression; if it names "
+    "classes, pass {remedy}.",
+    "assumed classes": "{column!r} is read as classes; for regression, pass {remedy}.",
+    "table": "read {rows:row}, and {count:column} to learn from ({text:,} categorical): "
     "{columns:list}. The label {label!r} holds {labels}.",
     "arrays": "Read {rows:example} of shape {shape}, whose labels are {labels}.",
     "own tests": "The clients' own test examples are not used.",
@@ -49,6 +50,8 @@ _NOTES = {
     "{count:group}, and each group stays on one side of a split.",
     "zeros": "read {cells:cell} of {column!r} as missing, since its other values lie far above "
     "zero; if they were measured, pass {remedy}.",
+    "real zeros": "read the zeros of {column!r} as measured, although its other values lie far "
+    "above zero; if they mean unknown, pass {remedy}.",
     "third class": "the label {name!r:.40} is read as a class of its own; if it means unknown, "
     "pass {remedy}.",
     "other classes": "The client {client!r} has classes of its own in place of some that all "
@@ -58,9 +61,17 @@ _NOTES = {
     "unlisted": "counted {cells:value} of {column!r} as missing, since the dictionary does not "
     "list them.",
     "clipped": "clipped {cells:value} of {column!r} to the dictionary's range.",
-    "vouched": "{column!r} raised a doubt, and is used as it is because that was asked for.",
+    "vouched": "{column!r} failed a data check, and is used as it is because that was asked for.",
+    "different": "{column!r} differs much between {client} and the others. It is used as it is, "
+    "since correcting it would not clearly improve the fit, or would move little money.",
+    "reading options": "The tables were read with the options {options:list}.",
 }
 _WARNINGS = {
+    "override": "The option {option} overrode the data checks, so {effect}.",
+    "overridden mistake": "{column!r} failed a data check, and is used as it is. Correcting it "
+    "can move {moved:.0%} of the budget.",
+    "partner's override": "{partner!r} made its summary with the option --{option}, which "
+    "overrode the checks of its table.",
     "many categories": "the column {column!r} is text with {count:,} different values. It is read "
     "as categories, of which at most {most} are used.",
     "empty": "the column {column!r} has no values.",
@@ -96,8 +107,8 @@ _DOUBTS = {
     "those that share one tend to share the label. A model that meets one person in training and "
     "in testing is paid for remembering, so pass {group}; or if they are different people, "
     "{remedy}.",
-    "other scale": "{column!r} is on another scale at {client} than at {other}. Convert it to one "
-    "unit, or if they really differ so, pass {remedy}.",
+    "other scale": "{column!r} is on another scale at {client} than at {other}.{evidence} Convert "
+    "it to one unit, or if they really differ so, pass {remedy}.",
     "unlike dictionary": "{column!r} is on another scale than the dictionary's. Convert it to the "
     "dictionary's unit, or if your people really differ so, pass {remedy}.",
     "one person as several": "rows that would count as different people share a value of "
@@ -106,11 +117,13 @@ _DOUBTS = {
     "pasted rows": "it has {rows:row} equal to an earlier one, more than chance explains. A "
     "person who is listed twice would be protected less and paid for twice. Remove the copies, or "
     "if they are different people, pass {remedy}.",
-    "other coding": "{column!r} has other values at {client} than at {other}. Code it one way, or "
-    "if they really differ so, pass {remedy}.",
+    "other coding": "{column!r} has other values at {client} than at {other}.{evidence} Code it "
+    "one way, or if they really differ so, pass {remedy}.",
+    "swapped codes": "the two values of {column!r} seem to be the other way round at {client}."
+    "{evidence} Code it one way, or if it really acts otherwise there, pass {remedy}.",
     "contrary labels": "the labels contradict each other: what predicts {column!r} elsewhere "
-    "predicts its opposite at {client}. Check whose labels are reversed, or if they really differ "
-    "so, pass {remedy}.",
+    "predicts its opposite at {client}.{evidence} Check whose labels are reversed, or if they "
+    "really differ so, pass {remedy}.",
     "rows in common": "{client} and {other} have {rows:row} in common, and nothing says whose they "
     "are. Remove them from one, or if they are different people, pass {remedy}.",
     "people in test set": "{count:,} people are both in the test set and at a client, so models "
@@ -124,6 +137,7 @@ _DOUBTS = {
 _READ_OTHERWISE = {
     1: ("further titles", "NA", "respelt", "read as", "id", "unread"),
     2: ("copies", "equal rows", "zeros", "repeating id", "own ids"),
+    3: ("real zeros",),
 }
 """For each stored format, the notices that mark what later formats read differently."""
 

@@ -41,7 +41,8 @@ def find_repeating_id(tables: Sequence[Table], label: str) -> tuple[int, str] | 
             people = len(np.bincount(_split_by_owner(ids, table.owners)))
             repeats = len(sizes) <= (1 - NEGLIGIBLE) * len(ids)
             many = people >= _FEWEST_GROUPS and sizes.max() <= _LARGEST_GROUP * len(ids)
-            if repeats and many and name not in (label, *table.log.vouched):
+            may_be_person = name not in (label, *table.log.vouched)
+            if repeats and many and may_be_person and not _names_clients(table, name):
                 candidates[place, name] = ids
     if not candidates:
         return None
@@ -51,6 +52,15 @@ def find_repeating_id(tables: Sequence[Table], label: str) -> tuple[int, str] | 
         key for key, ids in candidates.items() if _split_by_owner(finest, ids).max() == finest.max()
     ]
     return min(nested, key=lambda key: candidates[key].max())
+
+
+def _names_clients(table: Table, name: str) -> bool:
+    """Return whether a column has one value at each client, so that it describes the clients."""
+    if table.owners is None:
+        return False
+    rows = pl.DataFrame({"owner": table.owners, "value": table.raw[name]})
+    rows = rows.filter(pl.col("owner") != TEST)
+    return rows.n_unique() == rows["owner"].n_unique()
 
 
 def _split_by_owner(ids: np.ndarray, owners: np.ndarray | None) -> np.ndarray:
@@ -170,7 +180,7 @@ def suspected_id_column(
             if name in (labels.name, *table.log.vouched):
                 continue
             within = _agreement_within_groups(values, is_id, agreement, traits, rows[:_MOST_ROWS])
-            if within:
+            if within and not _names_clients(table, name):
                 priority = (is_id, round(within, 1), values.dtype == pl.String)
                 suspects.append((priority, table, name))
     if not suspects:

@@ -45,6 +45,8 @@ ARTIFACT_PATH_UPDATES = {
 A ``shared`` database is one that the user named, ``own`` is the sweep folder's mlflow.db, and
 ``copy`` is a temporary copy of that. Paths that the user set are replaced only in a copy.
 """
+_FEW_RUNS = 200
+"""Any query on this many runs is quick."""
 _SCHEMA_QUERY = "SELECT version_num FROM alembic_version"
 
 
@@ -89,6 +91,27 @@ def transaction(path: Path) -> Iterator[sqlite3.Connection]:
     """Yield a connection to a SQLite file. Commit after the block, or roll back if it fails."""
     with contextlib.closing(sqlite3.connect(path, timeout=20)) as connection, connection:
         yield connection
+
+
+def refresh_statistics(path: Path) -> None:
+    """Have SQLite count its tables again, if the number of runs has grown by half since it did.
+
+    Without such statistics it picks the wrong index, and MLflow takes half a minute to sort 20,000
+    runs by a metric.
+    """
+    with transaction(path) as connection:
+        (runs,) = connection.execute("SELECT count(*) FROM runs").fetchone()
+        counted = None
+        if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'sqlite_stat1'").fetchone():
+            query = "SELECT max(CAST(stat AS INTEGER)) FROM sqlite_stat1 WHERE tbl = 'runs'"
+            (counted,) = connection.execute(query).fetchone()
+        if runs <= max(_FEW_RUNS, 1.5 * (counted or 0)):
+            return
+        connection.execute("PRAGMA analysis_limit = 10000")
+        connection.execute("BEGIN IMMEDIATE")
+        # This changes the schema, which makes a running MLflow server read the statistics again.
+        connection.execute("DROP TABLE IF EXISTS sqlite_stat1")
+        connection.execute("ANALYZE")
 
 
 def create_database(path: Path) -> None:

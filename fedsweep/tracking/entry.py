@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -27,8 +28,9 @@ class MlflowRun:
         params: Its settings, as text.
         tags: Further facts, as text.
         metrics: Points of the form (name, value, step), each curve in the order of its steps.
-        status: MLflow's status, such as "FINISHED" or "FAILED".
+        status: MLflow's status, which is "RUNNING", "FINISHED" or "FAILED".
         seconds: How long the run took to compute, if that was recorded.
+        files: Its artifacts, by their paths within the run. Each path ends in its file's own name.
     """
 
     run_id: str
@@ -38,6 +40,7 @@ class MlflowRun:
     metrics: list[tuple[str, float, int]] = field(default_factory=list)
     status: str = "FINISHED"
     seconds: float | None = None
+    files: dict[str, Path] = field(default_factory=dict)
 
 
 def entries(record: Record, frame: pl.DataFrame) -> Iterator[MlflowRun]:

@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedsweep.signals import wait_until
@@ -47,16 +46,23 @@ class Experiment(ABC):
         """
 
     @abstractmethod
-    def add(self, entries: Sequence[MlflowRun]) -> None:
-        """Create a run in this MLflow experiment for each entry, with its params, tags and metrics.
+    def add(self, entries: Sequence[MlflowRun]) -> list[str]:
+        """Create a run in this MLflow experiment for each entry, and return their MLflow ids.
 
         Ending a run is the last step, so a run that is later found with the status "RUNNING" was
-        interrupted while it was being logged.
+        interrupted while it was training or being logged.
         """
 
     @abstractmethod
-    def add_files(self, entry: MlflowRun, folder: Path, names: Sequence[str]) -> None:
-        """Log one run, with the files of ``folder`` that have these names as its artifacts."""
+    def update(self, entries: Mapping[str, MlflowRun]) -> None:
+        """Add metrics and files to open runs, which are keyed by MLflow id, and set their tags.
+
+        A run ends unless its entry's status is "RUNNING".
+        """
+
+    @abstractmethod
+    def tags_of(self, mlflow_id: str) -> dict[str, str]:
+        """Return all the tags of the run that has this MLflow id, its description among them."""
 
     @abstractmethod
     def delete(self, mlflow_id: str) -> None:
@@ -139,74 +145,85 @@ class ClientExperiment(Experiment):
             page = search(page_token=page.token)
             yield from page
 
-    def add(self, entries: Sequence[MlflowRun]) -> None:
-        """Create a run in this MLflow experiment for each entry, with its params, tags and metrics.
+    def add(self, entries: Sequence[MlflowRun]) -> list[str]:
+        """Create a run in this MLflow experiment for each entry, and return their MLflow ids.
 
         If MLflow is reached through a server, several runs are logged at once, on threads.
         """
-        self._call_in_threads(self._log_run, entries)
+        return self._call_in_threads(self._log_run, entries)
 
-    def add_files(self, entry: MlflowRun, folder: Path, names: Sequence[str]) -> None:
-        """Log one run, with the files of ``folder`` that have these names as its artifacts."""
-        self._log_run(entry, before_closing=partial(self._upload, folder, names))
+    def update(self, entries: Mapping[str, MlflowRun]) -> None:
+        """Add metrics and files to open runs, which are keyed by MLflow id, and set their tags."""
+        from mlflow.entities import RunTag
 
-    def _upload(self, folder: Path, names: Sequence[str], run: Any) -> None:
-        """Upload the files ``names``, given relative to ``folder``, as an MLflow run's artifacts.
+        def update_run(mlflow_id: str) -> None:
+            """Log one entry to its open run."""
+            entry = entries[mlflow_id]
+            tags = [RunTag(key, value) for key, value in entry.tags.items()]
+            _, now = start_and_end(entry)
+            self.client.log_batch(mlflow_id, metrics=_as_metrics(entry, now), tags=tags)
+            if entry.files:
+                self._upload(entry, self.client.get_run(mlflow_id).info)
+            if entry.status != "RUNNING":
+                self.client.set_terminated(mlflow_id, entry.status, now)
 
-        ``run`` is MLflow's ``RunInfo``. A ``PermissionError`` is raised if this object's
-        ``may_write_to`` check rejects the run's ``artifact_uri``, the place where the files would
-        go.
+        self._call_in_threads(update_run, list(entries))
+
+    def _upload(self, entry: MlflowRun, run: Any) -> None:
+        """Upload an entry's files as the artifacts of its run, which is MLflow's ``RunInfo``.
+
+        A ``PermissionError`` is raised if this object's ``may_write_to`` check rejects the run's
+        ``artifact_uri``, the place where the files would go.
         """
         if not self.may_write_to(run.artifact_uri, run.run_id):
-            raise PermissionError(f"it wants the report written to {run.artifact_uri!r}")
+            raise PermissionError(f"it wants the {entry.name} written to {run.artifact_uri!r}")
 
         def upload_file(name: str) -> None:
-            """Upload one file into the same subfolder that it has here."""
+            """Upload one file into the subfolder that its name has."""
             subfolder = name.rpartition("/")[0] or None
-            self.client.log_artifact(run.run_id, str(folder / name), subfolder)
+            self.client.log_artifact(run.run_id, str(entry.files[name]), subfolder)
 
-        self._call_in_threads(upload_file, names)
+        self._call_in_threads(upload_file, list(entry.files))
 
-    def _log_run(
-        self, entry: MlflowRun, before_closing: Callable[[Any], None] = lambda run: None
-    ) -> None:
-        """Create an MLflow run, log the parameters, tags and metrics of ``entry``, and end the run.
-
-        ``before_closing`` is called with MLflow's ``RunInfo`` just before the run ends, for example
-        to upload files.
-        """
-        from mlflow.entities import Metric, Param
+    def _log_run(self, entry: MlflowRun) -> str:
+        """Create an MLflow run with all that ``entry`` has, and return its MLflow id."""
+        from mlflow.entities import Param
 
         start, end = start_and_end(entry)
         name = entry.name[:LONGEST_NAME]
         run = self.client.create_run(self.id, start, dict(entry.tags), name).info
         # Another writer takes an open run for an interrupted one, and replaces it.
         with _tolerating_lost_race(lambda: self._is_deleted(run.run_id)):
-            metrics = [
-                Metric(mlflow_key(key), value, start, step) for key, value, step in entry.metrics
-            ]
             params = [Param(mlflow_key(key), value) for key, value in entry.params.items()]
-            self.client.log_batch(run.run_id, metrics=metrics, params=params)
-            before_closing(run)
-            self.client.set_terminated(run.run_id, entry.status, end)
+            self.client.log_batch(run.run_id, metrics=_as_metrics(entry, end), params=params)
+            if entry.files:
+                self._upload(entry, run)
+            if entry.status != "RUNNING":
+                self.client.set_terminated(run.run_id, entry.status, end)
+        return str(run.run_id)
 
     def _is_deleted(self, mlflow_id: str) -> bool:
         """Return whether the run that has this MLflow id is marked as deleted."""
         return bool(self.client.get_run(mlflow_id).info.lifecycle_stage == "deleted")
 
-    def _call_in_threads(self, function: Callable[[Any], None], items: Sequence[Any]) -> None:
-        """Call a function on each item in a thread pool. An error or Ctrl-C cancels the rest."""
+    def _call_in_threads(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        """Return a function's result for each item. An error or Ctrl-C cancels the rest."""
         pool = ThreadPoolExecutor(self.threads)
         try:
             futures = [pool.submit(function, item) for item in items]
             for future in futures:
                 wait_until(future.done)
                 future.result()
+            return [future.result() for future in futures]
         finally:
             # Threads that are waiting out a rate limit must give up, or the shutdown would hang.
             self.client.stopped = True
             pool.shutdown(cancel_futures=True)
             self.client.stopped = False
+
+    def tags_of(self, mlflow_id: str) -> dict[str, str]:
+        """Return all the tags of the run that has this MLflow id, its description among them."""
+        return dict(self.client.get_run(mlflow_id).data.tags)
 
     def delete(self, mlflow_id: str) -> None:
         """Mark the run that has this MLflow id as deleted."""
@@ -224,6 +241,13 @@ class ClientExperiment(Experiment):
         """
         with _tolerating_lost_race(lambda: self.tag(key)):
             self.client.set_experiment_tag(self.id, key, value)
+
+
+def _as_metrics(entry: MlflowRun, timestamp: int) -> list[Any]:
+    """Return an entry's points as MLflow's ``Metric`` objects, with a time in milliseconds."""
+    from mlflow.entities import Metric
+
+    return [Metric(mlflow_key(key), value, timestamp, step) for key, value, step in entry.metrics]
 
 
 @contextlib.contextmanager

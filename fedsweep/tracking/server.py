@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import json
 import os
 import signal
 import socket
@@ -12,9 +13,11 @@ import time
 from collections.abc import Iterator
 
 from fedsweep.errors import InputError
+from fedsweep.seeds import digest
 from fedsweep.tracking.entry import entries
+from fedsweep.tracking.experiment import Experiment
 from fedsweep.tracking.store import Store
-from fedsweep.tracking.view import VIEW_KEY, VIEW_TAG, save_view
+from fedsweep.tracking.view import BROWSER_VIEW_VARIABLE, VIEW_KEY, VIEW_TAG, save_view
 
 _HOST = "127.0.0.1"
 _DEFAULT_PORT = 5000
@@ -29,45 +32,45 @@ def serving(store: Store, port: int | None) -> Iterator[str]:
     MLflow server is run on ``port`` until the block ends. Without a ``port``, it takes 5000, or any
     free port if that is in use.
     """
-    page = _prepare_runs_page(store)
+    experiment = store.experiment()
+    view = _saved_view(store, experiment)
+    # Without workflowType the page opens in MLflow's GenAI mode, which hides the runs.
+    page = f"/#/experiments/{experiment.id}/runs?workflowType=machine_learning"
+    if view:
+        page += f"&viewStateShareKey={VIEW_KEY}"
     if store.served:
         yield store.uri + page
         return
     port = _free_port(port)
-    with _running_server(store.uri, port):
+    for_browser = {"experiment": experiment.id, "view": view or "{}", "sweep": digest(store.uri)}
+    with _running_server(store.uri, port, {BROWSER_VIEW_VARIABLE: json.dumps(for_browser)}):
         yield f"http://{_HOST}:{port}{page}"
 
 
-def _prepare_runs_page(store: Store) -> str:
-    """Return the URL path of the page in MLflow's web interface that lists the sweep's runs.
+def _saved_view(store: Store, experiment: Experiment) -> str | None:
+    """Return the experiment's saved view, a layout of columns and charts, as JSON.
 
-    If the experiment in ``store`` has no saved view (a layout of columns and charts), one is saved
-    first.
+    It is made anew from the first finished run, unless a server has one already.
     """
-    experiment = store.experiment()
-    if experiment.tag(VIEW_TAG) is None:
+    if not (store.served and experiment.tag(VIEW_TAG)):
         record = store.record
         first_finished = record.scan().runs.filter(status="done").head(1)
         for frame in record.read(first_finished):
             save_view(experiment, record, next(entries(record, frame)))
-    # Without workflowType the page opens in MLflow's GenAI mode, which hides the runs.
-    page = f"/#/experiments/{experiment.id}/runs?workflowType=machine_learning"
-    if experiment.tag(VIEW_TAG):
-        page += f"&viewStateShareKey={VIEW_KEY}"
-    return page
+    return experiment.tag(VIEW_TAG)
 
 
 @contextlib.contextmanager
-def _running_server(store_uri: str, port: int) -> Iterator[None]:
+def _running_server(store_uri: str, port: int, variables: dict[str, str]) -> Iterator[None]:
     """Start an MLflow server on a database, enter the block once it answers, and kill it after."""
     command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", store_uri]
-    command += ["--host", _HOST, "--port", str(port), "--workers", "1"]
+    command += ["--host", _HOST, "--port", str(port), "--workers", "1", "--app-name", "fedsweep"]
     # Python imports from the folder that it starts in, so that is an empty one.
     with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory() as empty_folder:
         server = subprocess.Popen(
             command,
             cwd=empty_folder,
-            env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+            env=os.environ | variables | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
             start_new_session=True,
             stdin=subprocess.DEVNULL,
             stdout=log,

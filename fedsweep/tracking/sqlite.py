@@ -11,7 +11,7 @@ import sys
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -34,6 +34,7 @@ _INSERTS = {
     "latest_metrics": _METRIC_COLUMNS,
 }
 """For each table that holds part of a run, the SQL that follows ``INSERT INTO table``."""
+_UPDATE_RUN = "UPDATE runs SET status = ?, end_time = ? WHERE run_uuid = ?"
 _LIST_RUNS = (
     "SELECT run_uuid, status FROM runs WHERE experiment_id = ? AND lifecycle_stage = 'active' "
     "ORDER BY start_time DESC, run_uuid"
@@ -89,36 +90,53 @@ class SqliteExperiment(Experiment):
         runs = (LoggedRun(mlflow_id, status, tags[mlflow_id]) for mlflow_id, status in rows)
         return [run for run in runs if marked is None or marked in run.tags]
 
-    def add(self, entries: Sequence[MlflowRun]) -> None:
-        """Write runs, with their params, tags and metrics, to MLflow's SQLite file in one commit.
-
-        Each entry becomes a new run of this experiment, with a new MLflow id.
-        """
-        self._insert({_new_run_id(): entry for entry in entries})
-
-    def add_files(self, entry: MlflowRun, folder: Path, names: Sequence[str]) -> None:
-        """Log one run, with copies of the named files of ``folder`` as its artifacts."""
-        mlflow_id = _new_run_id()
-        run_folder = Path(unquote(urlsplit(self.artifacts).path)) / mlflow_id
+    def add(self, entries: Sequence[MlflowRun]) -> list[str]:
+        """Write each entry as a new run, all in one commit, and return the runs' MLflow ids."""
+        by_id = {_new_run_id(): entry for entry in entries}
+        rows = self._rows(by_id)
         try:
-            for name in names:
-                target = run_folder / "artifacts" / name
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(folder / name, target)
-            self._insert({mlflow_id: entry})
+            self._place_files(by_id)
+            with transaction(self.path) as connection:
+                for table, columns in _INSERTS.items():
+                    connection.executemany(f"INSERT INTO {table} {columns}", rows[table])
         except BaseException:
-            shutil.rmtree(run_folder, ignore_errors=True)
+            for mlflow_id in by_id:
+                shutil.rmtree(self._folder_of(mlflow_id), ignore_errors=True)
             raise
+        return list(by_id)
 
-    def _insert(self, entries: dict[str, MlflowRun]) -> None:
-        """Insert runs, which are keyed by their new MLflow ids, in one transaction."""
+    def update(self, entries: Mapping[str, MlflowRun]) -> None:
+        """Add metrics and files to open runs, which are keyed by MLflow id, and set their tags."""
+        rows = self._rows(entries)
+        self._place_files(entries)
+        ends = [(status, end, mlflow_id) for mlflow_id, _, status, _, end, *_ in rows["runs"]]
+        with transaction(self.path) as connection:
+            for table in ("tags", "metrics", "latest_metrics"):
+                connection.executemany(f"REPLACE INTO {table} {_INSERTS[table]}", rows[table])
+            connection.executemany(_UPDATE_RUN, ends)
+
+    def _folder_of(self, mlflow_id: str) -> Path:
+        """Return the folder that holds a run's artifacts."""
+        return Path(unquote(urlsplit(self.artifacts).path)) / mlflow_id
+
+    def _place_files(self, entries: Mapping[str, MlflowRun]) -> None:
+        """Put the files of entries, which are keyed by MLflow id, among their runs' artifacts."""
+        for mlflow_id, entry in entries.items():
+            for name, source in entry.files.items():
+                target = self._folder_of(mlflow_id) / "artifacts" / name
+                target.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    target.hardlink_to(source)  # A saved model then takes no more space.
+                except OSError:
+                    shutil.copyfile(source, target)
+
+    def _rows(self, entries: Mapping[str, MlflowRun]) -> dict[str, list[tuple[Any, ...]]]:
+        """Return the SQL rows, by table, that store entries which are keyed by their MLflow ids."""
         rows: dict[str, list[tuple[Any, ...]]] = {table: [] for table in _INSERTS}
         for mlflow_id, entry in entries.items():
             for table, new_rows in self._rows_by_table(mlflow_id, entry).items():
                 rows[table] += new_rows
-        with transaction(self.path) as connection:
-            for table, columns in _INSERTS.items():
-                connection.executemany(f"INSERT INTO {table} {columns}", rows[table])
+        return rows
 
     def _rows_by_table(self, mlflow_id: str, entry: MlflowRun) -> dict[str, list[tuple[Any, ...]]]:
         """Return the SQL rows that store the run ``entry`` under ``mlflow_id``, by table name.
@@ -127,15 +145,16 @@ class SqliteExperiment(Experiment):
         value is a list of tuples, ready for that table's INSERT statement in ``_INSERTS``.
         """
         start, end = start_and_end(entry)
+        end_time = None if entry.status == "RUNNING" else end
         name = entry.name[:LONGEST_NAME]
         artifacts = f"{self.artifacts}/{mlflow_id}/artifacts"
-        tags = {**entry.tags, "mlflow.runName": name}
+        tags = {**entry.tags, "mlflow.runName": name} if name else entry.tags
         params = {mlflow_key(key): value for key, value in entry.params.items()}
         points = [
             (
                 mlflow_key(key),
                 value if math.isfinite(value) else _finite_stand_in(value),
-                start,
+                end,
                 mlflow_id,
                 step,
                 math.isnan(value),
@@ -144,12 +163,18 @@ class SqliteExperiment(Experiment):
         ]
         last_point_by_key = {point[0]: point for point in points}
         return {
-            "runs": [(mlflow_id, name, entry.status, start, end, artifacts, self.id)],
+            "runs": [(mlflow_id, name, entry.status, start, end_time, artifacts, self.id)],
             "tags": [(key, value, mlflow_id) for key, value in tags.items()],
             "params": [(key, value, mlflow_id) for key, value in params.items()],
             "metrics": points,
             "latest_metrics": list(last_point_by_key.values()),
         }
+
+    def tags_of(self, mlflow_id: str) -> dict[str, str]:
+        """Return all the tags of the run that has this MLflow id, its description among them."""
+        query = "SELECT key, value FROM tags WHERE run_uuid = ?"
+        with transaction(self.path) as connection:
+            return dict(connection.execute(query, [mlflow_id]))
 
     def delete(self, mlflow_id: str) -> None:
         """Mark the run that has this MLflow id as deleted."""

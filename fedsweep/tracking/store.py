@@ -9,7 +9,7 @@ import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from fedsweep.overrides import environment, replaced
 from fedsweep.results.files import write_atomically
@@ -22,7 +22,12 @@ from fedsweep.tracking.address import (
     resolve_address,
     sqlite_address,
 )
-from fedsweep.tracking.database import bring_up_to_date, new_client, open_database
+from fedsweep.tracking.database import (
+    bring_up_to_date,
+    new_client,
+    open_database,
+    refresh_statistics,
+)
 from fedsweep.tracking.experiment import ClientExperiment, Experiment
 from fedsweep.tracking.ownership import check_database
 from fedsweep.tracking.sqlite import TESTED_SCHEMAS, SqliteExperiment
@@ -134,9 +139,16 @@ class Store:
                 for part in _MARKER_FILES:
                     self._marker_path(part).unlink(missing_ok=True)
             if bring_up_to_date(self.database) in TESTED_SCHEMAS:
+                self.refresh_statistics()
                 return SqliteExperiment(self.database, name, self.artifacts, kind)
         client = open_database(self.uri, self.artifacts, name, kind)
+        self.refresh_statistics()
         return ClientExperiment(client, name, self.artifacts, self._may_write_to)
+
+    def refresh_statistics(self) -> None:
+        """Keep a SQLite database's statistics current. Other databases do that by themselves."""
+        if self.uri.startswith("sqlite:///"):
+            refresh_statistics(Path(unquote(self.uri.removeprefix("sqlite:///"))))
 
     def _database_kind(self) -> str:
         """Return which database is logged to, since that decides which paths in it may be changed.

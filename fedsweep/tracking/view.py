@@ -14,8 +14,11 @@ VIEW_KEY = "fedsweep"
 """The name by which a link selects the view."""
 VIEW_TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
 """The experiment's tag that holds the view."""
+BROWSER_VIEW_VARIABLE = "FEDSWEEP_BROWSER_VIEW"
+"""The environment variable by which ``fedsweep ui`` hands the view to its server."""
 _LONGEST_TAG = 5000
-_MOST_CLIENTS = 6
+_MOST_CLIENTS = 10
+_MOST_CHARTED_CLIENTS = 6
 _MOST_PARAMS = 8
 _MOST_SCORES = 3
 """The view shows only so many clients, parameters and scores, so that it fits in a tag."""
@@ -29,7 +32,7 @@ def save_view(experiment: Experiment, record: Record, entry: MlflowRun) -> None:
 
     ``entry`` is one example run, from whose metrics the columns and charts are picked. The table
     also shows the parameters that differ between the runs planned in ``record``, the sweep's
-    folder. If the layout is too long for an MLflow tag, nothing is saved.
+    folder. If the layout is too long for an MLflow tag, the charts are left out.
     """
     plan = record.plan().drop(_HIDDEN_COLUMNS, strict=False)
     varied = [
@@ -45,6 +48,9 @@ def save_view(experiment: Experiment, record: Record, entry: MlflowRun) -> None:
         view["searchFilter"] = " and ".join(condition for condition in conditions if condition)
         view["orderByKey"] = _BY_RUN_NAME
     text = json.dumps(view, separators=(",", ":"), ensure_ascii=False)
+    if len(text) > _LONGEST_TAG:  # Without these, MLflow makes a chart of every metric.
+        view = {key: value for key, value in view.items() if not key.startswith("compareRun")}
+        text = json.dumps(view, separators=(",", ":"), ensure_ascii=False)
     if len(text) <= _LONGEST_TAG:
         experiment.set_tag(VIEW_TAG, text)
 
@@ -66,23 +72,24 @@ class _ShownMetrics(NamedTuple):
     scores: list[str]
     size_distance: list[str]
     shares: list[str]
-    shapley_values: list[str]
+    values_by_round: list[str]
     cost: list[str]
 
 
 def _choose_metrics(entry: MlflowRun) -> _ShownMetrics:
     """Pick the few of a run's metrics to show in MLflow's table and charts, grouped by purpose.
 
-    The result lists the keys of up to three model scores, up to six clients' shares and Shapley
-    values, a distance between the shares and the clients' sizes, and the running time.
+    The result lists the keys of up to three model scores, some clients' shares and values by
+    round, a distance between the shares and the clients' sizes, and the running time.
     """
     keys = list(dict.fromkeys(mlflow_key(name) for name, _, _ in entry.metrics))
-    scores = [key for key in keys if "/" not in key and key != "seconds"]
+    scores = [key for key in keys if "/" not in key and key not in ("seconds", "overlap")]
+    values = [key for key in keys if key.startswith(("shapley/", "direction/"))]
     return _ShownMetrics(
         scores=(scores or keys)[:_MOST_SCORES],
         size_distance=[key for key in keys if key.startswith("size_distance/")][:1],
         shares=[key for key in keys if key.startswith("share/")][:_MOST_CLIENTS],
-        shapley_values=[key for key in keys if key.startswith("shapley/")][:_MOST_CLIENTS],
+        values_by_round=values[:_MOST_CHARTED_CLIENTS],
         cost=[] if entry.seconds is None else ["seconds"],
     )
 
@@ -96,14 +103,20 @@ def _layout(entry: MlflowRun, params: Sequence[str]) -> dict[str, Any]:
     shown = _choose_metrics(entry)
     param_columns = [f"params.`{mlflow_key(name)}`" for name in params]
     table_scores = shown.scores[:1] if shown.shares else shown.scores
-    table_metrics = [*table_scores, *shown.size_distance, *shown.shares, *shown.cost]
-    columns = param_columns + [f"metrics.`{key}`" for key in table_metrics]
+    # The shares come first, since a screen has room for only a few columns. The rule stays before
+    # them, as it is the part of a run's name that is cut off.
+    rule_column = [column for column in param_columns if column == "params.`valuation`"]
+    share_columns = [f"metrics.`{key}`" for key in shown.shares]
+    other_metrics = [*table_scores, *shown.size_distance, *shown.cost]
+    other_columns = [f"metrics.`{key}`" for key in other_metrics]
+    columns = list(dict.fromkeys(rule_column + share_columns + param_columns + other_columns))
+    charted_shares = shown.shares[:_MOST_CHARTED_CLIENTS]
 
     curves = {mlflow_key(name) for name, _, step in entry.metrics if step == 1}
     charts_by_section = {
         "Scores": [("LINE" if key in curves else "BAR", key) for key in shown.scores],
-        "Shares": [("BAR", key) for key in shown.size_distance + shown.shares],
-        "Values by round": [("LINE", key) for key in shown.shapley_values],
+        "Shares": [("BAR", key) for key in charted_shares + shown.size_distance],
+        "Values by round": [("LINE", key) for key in shown.values_by_round],
         "Cost": [("BAR", key) for key in shown.cost],
     }
     return {
@@ -111,7 +124,7 @@ def _layout(entry: MlflowRun, params: Sequence[str]) -> dict[str, Any]:
         "orderByAsc": True,
         "selectedColumns": columns,
         "columnOrder": columns,
-        "columnWidths": dict.fromkeys(param_columns, 95),
+        "columnWidths": dict.fromkeys(param_columns, 95) | dict.fromkeys(share_columns, 120),
         "compareRunSections": [
             {"uuid": section, "name": section, "display": True, "isReordered": True}
             for section, charts in charts_by_section.items()

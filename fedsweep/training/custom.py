@@ -1,14 +1,17 @@
-"""Wraps a user's own ``nn.Module``, and stacks copies of it with ``vmap`` where that is safe."""
+"""Wraps an ordinary ``nn.Module``, such as a user's, and stacks copies of it where that is safe."""
 
 import inspect
 import pkgutil
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fedsweep.errors import InputError, explain
+from fedsweep.errors import InputError
+from fedsweep.guest_code import guest_code
+from fedsweep.seeds import seeded
 from fedsweep.training.network import Network
 
 
@@ -23,7 +26,7 @@ class CustomNetwork(Network):
 
     def __init__(
         self,
-        path: str,
+        path: str | Callable[..., Any],
         shape: tuple[int, ...],
         classes: int,
         args: dict[str, Any] | None = None,
@@ -31,32 +34,49 @@ class CustomNetwork(Network):
     ) -> None:
         """Import the function that builds a user's model, and check the model with one pass.
 
-        ``path`` is the function's ``module:name``, and ``args`` are its keyword arguments. The
+        ``path`` is the function or its ``module:name``, and ``args`` are its keyword arguments. The
         model must map examples of this ``shape`` to ``classes`` logits. With ``integers`` it gets
         its examples as int64, as an embedding needs. Any failure raises ``InputError``.
         """
         self._path = path
         self._args = args
         self._integers = integers
-        try:
-            factory = pkgutil.resolve_name(path)
+        with guest_code(f"cannot use the model {getattr(path, '__name__', path)}"):
+            factory = pkgutil.resolve_name(path) if isinstance(path, str) else path
             parameters = inspect.signature(factory).parameters
             offered = {"shape": shape, "classes": classes}
-            given = {key: value for key, value in offered.items() if key in parameters} | (
-                args or {}
-            )
-            self._factory = partial(factory, **given)
+            wanted = {key: value for key, value in offered.items() if key in parameters}
+            self._factory = partial(factory, **wanted | (args or {}))
             super().__init__(shape, classes)
-            with torch.random.fork_rng(devices=[]):
+            with seeded(0):
                 self._template = self.module().eval()
                 self._try_forward_pass()
-        except Exception as error:  # The user's code can raise anything.
-            cause = error if isinstance(error, InputError) else explain(error)
-            raise InputError(f"cannot use the model {path}: {cause}") from error
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle the import path and the arguments, since the user's module may not pickle."""
-        return CustomNetwork, (self._path, self.shape, self.classes, self._args, self._integers)
+        return type(self), (self._path, self.shape, self.classes, self._args, self._integers)
+
+    def _find_fixed(self, module: nn.Module) -> list[str]:
+        """Return the names of the module's frozen tensors that training never changes.
+
+        They belong to layers that have no trainable parameter, or are frozen parameters. A frozen
+        BatchNorm's statistics are among them only if the module keeps it in evaluation mode.
+        """
+        if all(parameter.requires_grad for parameter in module.parameters()):
+            return []
+        may_change = set()
+        for layer in module.modules():
+            is_updating = isinstance(layer, nn.modules.batchnorm._NormBase) and layer.training
+            if is_updating or any(weight.requires_grad for weight in layer.parameters(False)):
+                may_change |= {id(buffer) for buffer in layer.buffers(False)}
+        before = {
+            name: tensor.clone()
+            for name, tensor in self.tensors(module).items()
+            if not tensor.requires_grad and id(tensor) not in may_change
+        }
+        module(1.9 * torch.rand(3, *self.shape))  # As token ids these are 0 and 1.
+        after = self.tensors(module)
+        return [name for name, tensor in before.items() if tensor.equal(after[name])]
 
     def _try_forward_pass(self) -> None:
         """Run the module once, to check its output's shape and count the numbers that it holds."""
@@ -153,3 +173,13 @@ class CustomNetwork(Network):
     def floats_per_example(self) -> int:
         """Return roughly how many numbers a training step holds for each model and example."""
         return self._floats
+
+
+class ImageNetwork(CustomNetwork):
+    """A built-in model that is written as an ordinary module, such as a ResNet."""
+
+    capturable = True
+
+    def stacks_on(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Return False, since these models are large enough to be faster one at a time."""
+        return False

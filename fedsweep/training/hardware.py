@@ -16,6 +16,11 @@ _CUDA_CONTEXT = 600 * 2**20
 """The bytes of a GPU's memory that each process spends on its CUDA context."""
 _CPU_SCORING = 3 * 2**22
 """How many numbers a CPU holds at once while scoring, so that they stay in its cache."""
+_CPU_MODULE_BATCH = 2**25
+"""The same for a single module, counted as ``floats_per_example`` counts. It holds only a layer or
+two of those at a time."""
+MIN_STEPS_FOR_GRAPH = 32
+"""With fewer steps than this, capturing a CUDA graph costs more time than it saves."""
 
 
 @dataclass(frozen=True)
@@ -29,19 +34,27 @@ class Hardware:
     memory: int | None = None
 
     @classmethod
+    def find(cls, gpu_fraction: float) -> "Hardware":
+        """Return what ``claim`` would, without making a CUDA context or setting any limit."""
+        if not gpu_fraction or not torch.cuda.is_available():
+            return cls(torch.device("cpu"))
+        total = torch.cuda.get_device_properties(0).total_memory
+        return cls(torch.device("cuda"), usable_memory(total, gpu_fraction))
+
+    @classmethod
     def claim(cls, gpu_fraction: float) -> "Hardware":
         """Choose this process's device, and return it with the bytes of memory that it may use.
 
         The process is limited to ``gpu_fraction``, from 0 to 1, of the first GPU's memory. If that
         is 0 or there is no GPU, the result is the CPU, with no limit.
         """
-        if not gpu_fraction or not torch.cuda.is_available():
+        hardware = cls.find(gpu_fraction)
+        if hardware.memory is None:
             _keep_freed_memory()
-            return cls(torch.device("cpu"))
-        total = torch.cuda.get_device_properties(0).total_memory
-        memory = usable_memory(total, gpu_fraction)
-        torch.cuda.set_per_process_memory_fraction(memory / total)
-        return cls(torch.device("cuda"), memory)
+        else:
+            total = torch.cuda.get_device_properties(0).total_memory
+            torch.cuda.set_per_process_memory_fraction(hardware.memory / total)
+        return hardware
 
     @property
     def name(self) -> str:
@@ -81,15 +94,23 @@ class Hardware:
         examples = max(min(pairs, 64), pairs // models)
         return max(1, pairs // examples), examples
 
+    def module_batch(self, floats_per_example: int, weights: int) -> int:
+        """Return how many examples a single module of so many ``weights`` should score at once."""
+        if self.memory is not None:
+            return max(1, min(self.memory // 4, 2**31) // floats_per_example)
+        # Every pass reads all the weights, so a large model needs a larger batch to repay that.
+        floats = min(max(_CPU_MODULE_BATCH, 16 * weights), 8 * _CPU_MODULE_BATCH)
+        return max(4, floats // floats_per_example)
+
 
 def _keep_freed_memory() -> None:
     """Tell glibc to keep freed memory for reuse, and not to hand it back to the system."""
     # By default it hands large blocks back at once, and every step would page-fault them in again.
     if platform.libc_ver()[0] == "glibc":
         trim_threshold = -1  # M_TRIM_THRESHOLD in malloc.h
-        mmap_threshold = -3  # M_MMAP_THRESHOLD
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        most_mapped_blocks = -4  # M_MMAP_MAX. Such a block is always handed back when it is freed.
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
+        ctypes.CDLL(None).mallopt(most_mapped_blocks, 0)
 
 
 def usable_memory(total: int, fraction: float) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedsweep.data.dataset import Dataset
+from fedsweep.data.resident import ResidentData
 from fedsweep.training.algorithm import Algorithm
 
 
@@ -21,20 +21,22 @@ class Loss:
     regression: bool = False
 
     @classmethod
-    def of(cls, dataset: Dataset, algorithm: Algorithm, device: torch.device) -> "Loss":
+    def of(cls, data: ResidentData, algorithm: Algorithm) -> "Loss":
         """Return the training loss: cross-entropy, or squared error for a regression dataset.
 
         Cross-entropy is weighted by ``algorithm.class_weights``, if there are any. Squared error is
-        measured against the standardised targets. The weights or targets are put on ``device``.
+        measured against the standardised targets. The weights or targets are put on the data's
+        device.
         """
+        dataset = data.dataset
         if dataset.regression:
             mean, deviation = dataset.label_moments
-            table = (dataset.y_train - mean) / deviation
+            table = (data.y_train - mean) / deviation
         elif algorithm.class_weights:
             table = dataset.class_weights(algorithm.class_weights)
         else:
             return cls()
-        return cls(torch.from_numpy(table).float().to(device), dataset.regression)
+        return cls(torch.from_numpy(table).float().to(data.device), dataset.regression)
 
     def negated(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Return minus each example's loss, from outputs (..., classes) and labels (...).

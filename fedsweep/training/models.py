@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from fedsweep.training.builtin_models import MODELS
 from fedsweep.training.convolution import convolve_pool, convolve_pool_grouped, patches
-from fedsweep.training.custom import CustomNetwork
+from fedsweep.training.custom import CustomNetwork, ImageNetwork
 from fedsweep.training.network import Network
 
 
@@ -140,9 +140,12 @@ def build_network(
 ) -> Network:
     """Return the network for a built-in model's name, or for a user's ``module:factory``.
 
-    ``shape`` is that of one example. Only a user's factory takes ``args``, and only a user's module
-    gets its examples as integers if ``integers`` is set.
+    ``shape`` is that of one example. ``args`` are passed to a factory. Only a user's module gets
+    its examples as integers if ``integers`` is set.
     """
     if ":" in model:
         return CustomNetwork(model, shape, classes, args, integers)
-    return pkgutil.resolve_name(MODELS[model].network)(shape, classes)
+    entry = MODELS[model]
+    if entry.takes_norm:
+        return ImageNetwork(entry.network, shape, classes, args)
+    return pkgutil.resolve_name(entry.network)(shape, classes)

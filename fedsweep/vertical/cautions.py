@@ -98,7 +98,7 @@ def _claim_warnings(data: VerticalData, gains: Gains) -> Iterator[str]:
         if like_noise and upper < 0:
             yield f"{name!r} makes the active party's model worse."
         elif like_noise:
-            yield f"The claim of {name!r} can't be told from noise."
+            yield f"The claim of {name!r} can't be told from noise, so it is discounted."
 
 
 def _test_size_warnings(data: VerticalData, gains: Gains) -> Iterator[str]:
@@ -123,7 +123,7 @@ def _divide_budget(config: PayoutConfig, gains: Gains) -> Division:
     alone. A bankruptcy rule, such as the Talmud rule, divides a total among claims that may exceed
     it.
     """
-    return divide(gains.estate, gains.mean_claims, config.rule, config.budget)
+    return divide(gains.estate, gains.paid_claims, config.rule, config.budget)
 
 
 def _fraction_moved(one: Division, other: Division) -> float:

@@ -29,6 +29,8 @@ class Gains:
     """The gain from each claimant by itself, (splits, claimants), negative ones included."""
     test_ratio: float
     """The number of test rows for each training row."""
+    discounts: bool = True
+    """Whether uncertain claims are discounted, as they are from the third edition of the rules."""
 
     @classmethod
     def of(
@@ -37,6 +39,7 @@ class Gains:
         scores: np.ndarray,
         claimants: Sequence[int],
         test_ratio: float,
+        discounts: bool = True,
     ) -> "Gains":
         """Compute how much passive parties raise the label holder's score, singly and together.
 
@@ -51,7 +54,7 @@ class Gains:
         gains = scores - scores[:, [coalitions.index(0)]]
         estates = gains[:, coalitions.index(sum(claimants))]
         claims = gains[:, [coalitions.index(claimant) for claimant in claimants]]
-        return cls(estates, claims, test_ratio)
+        return cls(estates, claims, test_ratio, discounts)
 
     @property
     def estate(self) -> float:
@@ -68,6 +71,23 @@ class Gains:
         A claimant is a passive party, or several that are copies of each other and are paid as one.
         """
         return self.claims.mean(axis=0)
+
+    @property
+    def paid_claims(self) -> np.ndarray:
+        """The claims that a bankruptcy rule settles: the mean claims, less any discount."""
+        return self._discounted(self.mean_claims)
+
+    def _discounted(self, claims: np.ndarray) -> np.ndarray:
+        """Return claims (..., claimants), each shrunk if its 95% interval would reach zero.
+
+        Random columns show a small claim, since their chance pattern is in every split of a table.
+        A claim at a fraction t of its margin of error counts t² times. So noise earns next to
+        nothing, a weak party keeps most of its claim, and a clear claim is left as it is.
+        """
+        if not self.discounts or len(self.claims) < 2:
+            return claims
+        margins = np.maximum(self.interval(self.claims)[:, 1] - self.mean_claims, 1e-300)
+        return np.where(claims > 0, claims * np.square(claims.clip(0, margins) / margins), claims)
 
     @property
     def like_noise(self) -> np.ndarray:
@@ -105,6 +125,7 @@ class Gains:
             return np.full((parties, 2), np.nan), np.full((parties, 2), np.nan)
         # The rules are not linear, so they are applied to many simulated problems.
         problems = self._simulate_problems()
+        problems[:, 1:] = self._discounted(problems[:, 1:])
         if rule == "random-arrival" and parties > 10:
             awards = np.array([sampled_arrival(row[0], row[1:], queues=500)[0] for row in problems])
         else:

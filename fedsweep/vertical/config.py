@@ -45,6 +45,7 @@ class LabelledReading(TableUse):
         (), "VALUES", "The positive class. Default: 1, yes or true, else the rarer."
     )
     format: TableFormat = TableFormat()
+    """How the file is written."""
 
 
 class PartyConfig(Section):
@@ -53,12 +54,17 @@ class PartyConfig(Section):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     columns: Names = ("*",)
+    """The party's columns."""
     file: Path | None = None
     """The party's own table, joined on the id. Without one, its columns are in the main table."""
     id: Names | None = None
+    """The id's name in the party's table. Default: as in the main one."""
     categorical: Names = ()
+    """Columns whose numbers are codes for categories."""
     keep_columns: Names = ()
+    """Columns to use as they are, although they fail a data check."""
     format: TableFormat | None = None
+    """How the party's file is written. Default: as the main one."""
 
     @model_validator(mode="before")
     @classmethod
@@ -75,7 +81,9 @@ class PayoutConfig(Terms, LabelledReading, Method):
     label: str = option(..., "COL", "The column to predict, by classification or regression.")
     active: Names | None = option(None, "COLS", "The label holder's own columns.", True)
     parties: dict[str, PartyConfig] = Field(min_length=1, max_length=MAX_PARTIES)
+    """The passive parties by name, each a list of columns or a section."""
     id: Names | None = None
+    """The column, or columns, on which the files are joined."""
     join: Join | None = option(
         None,
         "HOW",

@@ -220,7 +220,7 @@ def _column_uses(
     for file, names in enumerate(parties.ids):
         for name in names:
             uses[file, name] = _ColumnUse(None, "the id to join on")
-    label_kind = "amounts" if labels.regression else f"{len(labels.classes)} classes"
+    label_kind = "numbers" if labels.regression else f"{len(labels.classes)} classes"
     uses[0, labels.name] = _ColumnUse(holders[0], f"the label: {label_kind}", 0)
     for features, holder in zip(parties.holders, holders, strict=True):
         for name, id_kind in features.ids.items():

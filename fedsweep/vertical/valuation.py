@@ -43,7 +43,7 @@ _COLUMNS = [
         "raw_claim", "Claim", "{:.4f}", "what the party's columns add to the holder's score"
     ),
     StatementColumn(
-        "claim_interval", "Claim's range", "{:.4f}", "the claim's 95% interval on other rows"
+        "claim_interval", "Claim's interval", "{:.4f}", "the claim's 95% interval on other rows"
     ),
     StatementColumn(
         "award", "Award", "{:.4f}", "the part of the gain that the rule gives the party"
@@ -65,6 +65,8 @@ _STEPS = (
     "an AUC below 0.5. A party's claim is the "
     "mean score of its own coalition less that of coalition 0, or zero if that is negative. Copies "
     "make one claim together, and divide its award in proportion to their own.",
+    "A claim whose 95% interval reaches zero is discounted. It is multiplied by (claim / margin)², "
+    "where the margin is half the width of that interval.",
     "The rule turns estate and claims into awards. A party's share is its award over the estate, "
     "if the estate's 95% interval lies above zero.",
 )
@@ -191,7 +193,11 @@ class _Claims:
         mask_by_party = singletons if evidence.first_rules else claimant_masks(copies)
         self.claimants = list(dict.fromkeys(mask_by_party))
         self.of_claimants = Gains.of(
-            game.masks, self.utilities, self.claimants, facts["test_ratio"]
+            game.masks,
+            self.utilities,
+            self.claimants,
+            facts["test_ratio"],
+            facts.get("rules", 1) >= 3,
         )
         self._claimant_of = np.array([self.claimants.index(mask) for mask in mask_by_party])
         # Copies divide their claim and award as their own claims stand, or else equally.
@@ -220,8 +226,8 @@ def solve(evidence: Evidence) -> Valuation:
     (game,) = evidence.games[""]
     claims = _Claims(evidence)
     gains = claims.of_claimants
-    paid = divide(gains.estate, gains.mean_claims, facts["rule"])
-    shapley = divide(gains.estate, gains.mean_claims, "shapley")
+    paid = divide(gains.estate, gains.paid_claims, facts["rule"])
+    shapley = divide(gains.estate, gains.paid_claims, "shapley")
     award_intervals, share_intervals = gains.award_intervals(facts["rule"])
     figures = _overall_figures(game, facts["metric"], gains, paid)
     has_estate = gains.estate > 0  # Without one, the whole budget is unclaimed.
@@ -273,7 +279,7 @@ def _party_figures(
     """Return the passive parties' figures for a payout report, as arrays by party or as None.
 
     "raw_claim" is the gain in score that a party gives alone, and "like_noise" says whether its
-    "claim_interval" reaches zero. "claim" is its part of its group's gain, and is at least zero.
+    "claim_interval" reaches zero. "claim" is its discounted part of its group's gain, at least 0.
     "award" and "award_interval" are its part of the joint gain by the chosen rule, and "shapley"
     and "shapley_stderr" are that by the Shapley value. With ``retrain``, every coalition was
     trained, so "retrained_shapley" and its interval give the Shapley value of the real scores.

@@ -1,7 +1,6 @@
 """What programs, editors and type checkers see of fedsweep."""
 
 import os
-import re
 import subprocess
 from dataclasses import fields
 
@@ -18,7 +17,6 @@ from tests.support import (
     FRESH_PYTHON,
     ROOT,
     TINY,
-    cli_in_process,
     partners,
     store,
     write_config,
@@ -69,7 +67,7 @@ def test_mypy_catches_each_misspelling(tmp_path):
 
 def test_the_typed_keywords_are_the_real_ones():
     options = {field.name for field in fields(Conventions)} - {"rule"}
-    assert types.ReportOptions.__optional_keys__ == options | {"where"}
+    assert types.ReportOptions.__optional_keys__ == options | {"where", "estimator_budget"}
     axes = {axis.name for axis in AXES if axis.key}
     assert (
         types.PayoutOptions.__optional_keys__ == options - {"halting_round", "round_scale"} | axes
@@ -105,17 +103,6 @@ def test_reading_tables_paying_and_verifying_need_no_training_library(tmp_path):
         "True",
         "True",
     ]
-
-
-def test_every_documented_option_is_offered():
-    pages = {"value": ["partners"], "vertical": ["vertical"], "payout": ["payouts"]}
-    tables = re.findall(r"--[a-z-]+", (ROOT / "docs" / "tables.md").read_text())
-    for command, (page,) in pages.items():
-        text = (ROOT / "docs" / f"{page}.md").read_text().partition("## Bankruptcy rules")[0]
-        rows = re.findall(r"(?m)^\| `(--[a-z-]+)" if command != "payout" else r"`(--[a-z-]+)", text)
-        wanted = {*rows, *tables * (command != "payout")} - {"---", "--out", "--keep-duplicates"}
-        offered = cli_in_process(command, "--help").stdout
-        assert len(wanted) > 5 and wanted <= set(re.findall(r"--[a-z-]+", offered))
 
 
 def test_reading_a_folder_loads_nothing_that_runs_one(tmp_path):

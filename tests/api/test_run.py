@@ -167,14 +167,17 @@ def test_ui_serves_the_runs_and_stops(sweep):
                 json.dumps(query).encode(),
                 {"Content-Type": "application/json"},
             )
-            found = json.load(
-                urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
-            )
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            found = json.load(opener.open(request))
+            first_page = opener.open(f"http://127.0.0.1:{port}/").read().decode()
         finally:
             ui.send_signal(signal.SIGTERM)
     page = "experiments/1/runs?workflowType=machine_learning&viewStateShareKey=fedsweep"
     assert link == f"http://127.0.0.1:{port}/#/{page}"
     assert len(found["runs"]) == 3 and ui.returncode == 0
+    settings = json.loads(json.loads(re.search(r"JSON.parse\((.*)\);", first_page)[1]))
+    assert json.loads(settings["view"])["columnOrder"][0] == "metrics.`share/client_0`"
+    assert "static-files" in first_page
 
 
 @pytest.mark.slow

@@ -106,7 +106,7 @@ def test_what_was_read_comes_before_any_amount(command, table):
 def test_vertical_prints_the_same_payout_as_text_and_json(command, table):
     words = "vertical", *table, "--budget", 5000, "--positive", 0, "--retrain"
     code, text, err = command(*words)
-    assert (code, err) == (0, "") and "Positive class: 0" in text and "Data's range" in text
+    assert (code, err) == (0, "") and "Positive class: 0" in text and "Claim's interval" in text
     result = json.loads(command(*words, "--json")[1])
     assert result["positive"] == ["0"] and list(result["parties"]) == ["[red]B", "C"]
     for name, party in result["parties"].items():
@@ -127,7 +127,10 @@ def test_format_options_reach_the_reader(command, table):
     text = table[0].read_text().replace(",", "~").replace(".", ",")
     table[0].write_text("x~y~z~w\n" + text, encoding="utf-16")
     options = "--delimiter", "~", "--decimal", ",", "--encoding", "utf-16", "--skip-rows", 1
-    assert command("vertical", *table, *options, "--header", "--json")[1] == clean
+    read = json.loads(command("vertical", *table, *options, "--header", "--json")[1])
+    assert read["parties"] == json.loads(clean)["parties"]
+    assert read["columns"] == json.loads(clean)["columns"]
+    assert "--delimiter, --decimal, --header, --skip-rows, --encoding" in read["notes"][0]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from statsmodels.duration.hazard_regression import PHReg
 
 from fedsweep.clients.consortium import Consortium
 from fedsweep.clients.features import Design, Variable
+from fedsweep.clients.signal import has_signal, p_value
 from fedsweep.clients.sums import Rows, compute_sums
 from fedsweep.games.money import budget_moved
 from fedsweep.partners.evidence import measure
@@ -42,7 +43,7 @@ def consortium(kind, partners, test=None):
 
 
 def ridge(kind, partners, test=None):
-    return consortium(kind, partners, test).ridge(kind == "classes")[0]
+    return consortium(kind, partners, test).ridge(False)[0]
 
 
 def shares(kind, partners):
@@ -117,6 +118,19 @@ def test_times_give_the_score_and_information_of_a_stratified_cox_model(rng):
     assert np.corrcoef(step, cox.fit().params)[0, 1] > 0.99
 
 
+def test_p_values_agree_with_a_permutation_test(rng):
+    rows = drawn(rng, "amounts", 120)
+    weak = Rows(rows.cells, 0.08 * rows.labels + rng.normal(size=(120, 1)))
+    x = np.array(rows.cells).T - np.mean(rows.cells, axis=1)
+    damped = x.T @ x + np.trace(x.T @ x) / WIDTH * np.eye(WIDTH)
+    labels = np.array(
+        [weak.labels[:, 0], *(rng.permutation(weak.labels[:, 0]) for _ in range(4000))]
+    )
+    statistics = (labels @ x @ np.linalg.inv(damped) * (labels @ x)).sum(axis=1)
+    expected = np.mean(statistics[1:] >= statistics[0])
+    assert p_value(ridge("amounts", [weak])) == pytest.approx(expected, rel=0.1, abs=0.01)
+
+
 def test_a_random_split_and_the_order_move_next_to_nothing(kind, partners, rng):
     whole, (first, *others) = shares(kind, partners), partners
     pieces = [part(first, rows) for rows in np.split(rng.permutation(600), 3)]
@@ -149,9 +163,9 @@ def test_the_figures_for_comparison_are_those_of_the_same_game(kind, partners):
     model = ridge(kind, partners)
     game = [model.worth(np.array([mask >> k & 1 for k in range(3)], float)) for mask in range(8)]
     parties = measure(consortium(kind, partners), False, Log()).facts["parties"].values()
-    assert [p["shapley"] for p in parties] == pytest.approx(shapley_by_orders(game))
-    assert [p["alone"] for p in parties] == pytest.approx([game[1], game[2], game[4]])
-    assert [p["without"] for p in parties] == pytest.approx([game[6], game[5], game[3]])
+    assert [p["shapley"] for p in parties] == pytest.approx(shapley_by_orders(game), abs=1e-6)
+    assert [p["alone"] for p in parties] == pytest.approx([game[1], game[2], game[4]], abs=1e-6)
+    assert [p["without"] for p in parties] == pytest.approx([game[6], game[5], game[3]], abs=1e-6)
 
 
 def test_intervals_cover_and_noise_is_not_paid():
@@ -162,6 +176,6 @@ def test_intervals_cover_and_noise_is_not_paid():
             measure(consortium("two classes", partners), False, Log()).facts["parties"]["1"]
         )
         model = ridge("two classes", [Rows(r.cells, rng.permutation(r.labels)) for r in partners])
-        paid += model.values.sum() > 1.96 * model.gain_error
+        paid += has_signal(p_value(model), model.values.sum())
     low, high = np.array([party["share_interval"] for party in found]).T
     assert ((low < 0.25) & (high > 0.25)).mean() >= 0.9 and (high - low).mean() < 0.35 and paid <= 2

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedsweep import InputError
-from fedsweep.data.partition import Scenario, Split, apply_scenario, partition
+from fedsweep.data.partition import Split, partition
 from fedsweep.sweep.analysis.distances import lemma_1
 
 LABELS = np.arange(1000) % 10
@@ -44,16 +44,3 @@ def test_explicit_sizes():
 def test_more_clients_than_rows():
     with pytest.raises(InputError, match="6 clients cannot share 5"):
         deal(6, labels=LABELS[:5])
-
-
-def test_scenarios_touch_only_the_planted_client():
-    clean, rng = deal(3, split=Split("explicit", (5, 3, 2))), np.random.default_rng(0)
-    noisy = apply_scenario(clean, Scenario("label_noise", 1, rate=0.4), 10, rng)
-    assert (noisy[1].labels != clean[1].labels).sum() == 120
-    assert noisy[0] is clean[0] and noisy[2] is clean[2]
-    assert [c.trains for c in apply_scenario(clean, Scenario("free_rider", 2), 10, rng)] == [
-        1,
-        1,
-        0,
-    ]
-    assert apply_scenario(clean, Scenario("duplicate", 0, of=2), 10, rng)[0] is clean[2]

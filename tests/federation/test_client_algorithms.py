@@ -201,7 +201,7 @@ def test_controls_survive_a_checkpoint():
             if restart:
                 saved = executor.dump({state.spec.run_id: state for state in states})
                 states = list((executor := FederationExecutor(specs, data, 0)).load(saved).values())
-            states = executor.advance(states)
+            states = list(executor.advance(states))
         return executor.results(states)["coalition_loss"].to_list()
 
     assert finished(restart=True) == finished(restart=False)

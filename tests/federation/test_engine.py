@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedsweep.data.partition import Scenario
+from fedsweep.data.scenarios import Scenario
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.settings import RunSpec, Training, ValuationSettings
 from fedsweep.federation.strategies import PAPER_STRATEGIES

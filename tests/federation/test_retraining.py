@@ -9,9 +9,9 @@ from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.settings import RunSpec, Training, ValuationSettings
 from fedsweep.games import shapley
 from fedsweep.games.estimators import from_sample
-from fedsweep.training.backends.operators.single import train_singly
 from fedsweep.training.jobs import Job
 from tests.support import engine
+from workflows.benchmarks.plain_training import train_plainly
 
 TRAINING = Training("mlp", lr=0.003, batch_size=16)
 BASE = RunSpec("toy", 3, 3, 5.0, 0, 1, builtin("FedAvg"), training=TRAINING)
@@ -30,7 +30,7 @@ def by_hand(stack, spec, members, momentum=0.0):
     sizes = torch.tensor([float(len(clients[k].rows)) for k in members])
     for number in range(1, spec.rounds + 1):
         jobs = [Job(model, clients[k], 1, spec.batch_seed(number, k)) for k in members]
-        trained = train_singly(stack.network, data, jobs, spec.algorithm)
+        trained = train_plainly(stack.network, data, jobs, spec.algorithm)
         velocity = momentum * velocity + (sizes / sizes.sum()) @ trained - model
         model = model + velocity
     stack.network.load(module := stack.network.module(), model)

@@ -150,3 +150,46 @@ def test_a_released_recording_takes_names_and_replicates(tmp_path):
     )
     first = fedsweep.export(folder, "runs")["run_id"][0]
     assert np.allclose(list(by_name(folder, run=first).values()), list(before.values()))
+
+
+class Reconnecting(Grid):
+    """Node 101 comes back as node 200 in round 2, with more examples."""
+
+    def get_node_ids(self):
+        if self.round == 2 and 101 in self.names:
+            self.names[200] = self.names.pop(101)
+            self.sizes = self.sizes | {"b": 12}
+        return super().get_node_ids()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"valuation": "own"}, {"valuation": "own", "concept": "prenucleolus"}]
+)
+def test_a_node_that_reconnects_is_merged_as_if_it_had_kept_its_name(options, tmp_path):
+    sizes, by_node = {"a": 5, "b": 9, "c": 7}, lambda reply: reply.metadata.src_node_id
+    run(record(new(), tmp_path / "named", evaluate), Reconnecting(sizes))
+    run(record(new(), tmp_path / "ids", evaluate, names=by_node), Reconnecting(sizes))
+    with pytest.raises(InputError, match="cannot be merged, since both replied in round 2"):
+        fedsweep.rename(tmp_path / "ids", {200: "100"})
+    renamed = fedsweep.rename(tmp_path / "ids", {100: "a", 101: "b", 200: "b", 102: "c"})
+    assert renamed == ["a", "b", "c"]
+    merged, named = (fedsweep.payout(tmp_path / name, 100, **options) for name in ("ids", "named"))
+    for name, size in {"a": 5, "b": 12, "c": 7}.items():
+        assert merged["parties"][name]["size"] == size
+        assert merged["parties"][name]["share"] == pytest.approx(named["parties"][name]["share"])
+    assert fedsweep.verify(tmp_path / "ids")["holds"]
+    assert fedsweep.export(tmp_path / "ids", "runs")["clients"].to_list() == [3]
+    assert len(fedsweep.export(tmp_path / "ids", "shares")) == 3
+
+
+def test_merged_nodes_that_later_reply_together_are_refused(tmp_path):
+    def by_node(reply):
+        return reply.metadata.src_node_id
+
+    run(record(new(), tmp_path, evaluate, names=by_node), Reconnecting({"a": 5, "b": 9}))
+    fedsweep.rename(tmp_path, {101: "b", 200: "b"})
+    together = Grid({"a": 5, "b": 9})
+    together.names = {101: "a", 200: "b"}
+    run(record(new(), tmp_path, evaluate, names=by_node, append=True), together)
+    with pytest.raises(InputError, match=r"share the name 'b'.*round 1"):
+        fedsweep.payout(tmp_path, 100, replicate=1)

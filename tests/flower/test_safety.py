@@ -132,7 +132,7 @@ def test_a_log_file_gets_a_line_a_round(opened_in, tmp_path):
         strategy.log = (tmp_path / "log").open("w")
     run(record(strategy, tmp_path / "out", evaluate), Grid(THREE))
     assert (tmp_path / "log").read_text() == "1 3\n2 3\n3 3\n"
-    assert fedsweep.payout(tmp_path / "out", 1)["federation"]["valuation"] == "own"
+    assert fedsweep.export(tmp_path / "out", "runs")["valuation"].to_list() == ["own"]
 
 
 def test_a_strategy_that_takes_on_a_connection_is_valued_neutrally(tmp_path, caplog):
@@ -145,7 +145,7 @@ def test_a_strategy_that_takes_on_a_connection_is_valued_neutrally(tmp_path, cap
     plain = run(record(new("FedMedian"), tmp_path / "neutral", evaluate, valuation="neutral"))
     assert wrapped.tobytes() == plain.tobytes() and caplog.text.count("cannot be copied") == 1
     assert values(tmp_path / "own") == values(tmp_path / "neutral")
-    assert fedsweep.payout(tmp_path / "own", 1)["federation"]["valuation"] == "neutral"
+    assert fedsweep.export(tmp_path / "own", "runs")["valuation"].to_list() == ["neutral"]
 
 
 def test_the_clients_metrics_are_aggregated_once_a_round(tmp_path):
@@ -176,7 +176,8 @@ def assert_refused(folder, caplog, cause):
         fedsweep.payout(folder, 100)
 
 
-def test_secure_aggregation_is_refused_and_training_goes_on(tmp_path, caplog):
+@pytest.mark.parametrize("valuation", ["own", "direction"])
+def test_secure_aggregation_is_refused_and_training_goes_on(valuation, tmp_path, caplog):
     class Client(NumPyClient):
         def __init__(self, node):
             self.node = node
@@ -197,7 +198,7 @@ def test_secure_aggregation_is_refused_and_training_goes_on(tmp_path, caplog):
     strategy = legacy.FedAvg(
         fraction_evaluate=0.0, min_fit_clients=3, min_available_clients=3, initial_parameters=start
     )
-    recorded = record(strategy, tmp_path, evaluate_legacy)
+    recorded = record(strategy, tmp_path, evaluate_legacy, valuation=valuation)
     context = LegacyContext(Context(1, 1, {}, RecordDict(), {}), ServerConfig(3), recorded)
     DefaultWorkflow(fit_workflow=SecAggPlusWorkflow(3, 2))(grid, context)
     assert_refused(tmp_path, caplog, "secure aggregation")
@@ -223,6 +224,10 @@ def test_a_privacy_accountant_is_refused_and_charged_once_a_round(tmp_path, capl
     run(record(strategy := private(), tmp_path / "own", evaluate), Grid(THREE))
     assert strategy.accountant.releases == 3
     assert_refused(tmp_path / "own", caplog, "privacy accountant")
+    # The direction rule scores no raw update that the accountant has not released.
+    released = set(fedsweep.export(tmp_path / "own", "utilities")["loss"])
+    beside = fedsweep.export(tmp_path / "own", "utilities", where={"valuation": "direction"})
+    assert set(beside["loss"]) <= released | set(stored(tmp_path / "own").curves["loss"])
     run(record(private(), tmp_path / "neutral", evaluate, valuation="neutral"), Grid(THREE))
     assert fedsweep.payout(tmp_path / "neutral", 100)["retained"] == 0
 
@@ -233,7 +238,7 @@ def test_a_client_that_joins_late_is_paid_by_the_rounds_that_all_shared(tmp_path
         fedsweep.payout(tmp_path, 100)
     shared, whole = (fedsweep.payout(tmp_path, 100, rounds=(first, 4)) for first in (2, 1))
     assert shared["parties"]["c"]["share"] > 0.25 > whole["parties"]["c"]["share"]
-    assert "luck" in as_text(shared).splitlines()[0] and fedsweep.verify(tmp_path)["holds"]
+    assert "may be noise" in as_text(shared).splitlines()[0] and fedsweep.verify(tmp_path)["holds"]
 
 
 def test_missing_a_round_that_hardly_matters_stops_nothing(tmp_path):

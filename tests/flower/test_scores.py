@@ -20,7 +20,8 @@ def recorded(folder, returned, **options):
 
 
 def shares(folder, **options):
-    return [client["share"] for client in fedsweep.payout(folder, 100, **options)["clients"]]
+    paid = fedsweep.payout(folder, 100, **{"valuation": "own"} | options)
+    return [client["share"] for client in paid["clients"]]
 
 
 def test_own_names_aliases_and_directions(tmp_path):
@@ -36,7 +37,8 @@ def test_own_names_aliases_and_directions(tmp_path):
     ]
     assert found[:, 1:5].equals(wanted[:, 1:]) and (found["dice"] == wanted["accuracy"]).all()
     assert (found["late"].is_nan() == (found["round"] == 1)).all()
-    assert fedsweep.payout(named, 100)["conventions"]["utility"] == "dice"
+    assert fedsweep.payout(named, 100, valuation="own")["conventions"]["utility"] == "dice"
+    assert shares(named, valuation="direction") == shares(plain, valuation="direction")
     assert shares(named) == shares(named, utility="accuracy") == shares(plain)
     for name in ("loss", "val_loss", "word_error"):
         assert shares(named, utility=name) == shares(plain, utility="loss") != shares(plain)

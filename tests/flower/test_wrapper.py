@@ -291,7 +291,7 @@ def test_many_clients_are_sampled_within_the_budget(tmp_path):
     found = stored(tmp_path)
     assert found.names == [f"site-{k}" for k in range(1, 13)]
     assert found.games[0].method == "regression"
-    assert len(calls) == 64 + 1
+    assert len(calls) == 64 + 1 + (12 + 2)  # The direction rule needs K + 2 more.
     gain = scores(final)["accuracy"] - scores(START)["accuracy"]
     assert np.sum(list(values(tmp_path).values())) == pytest.approx(gain, abs=1e-6)
 

@@ -45,7 +45,7 @@ def test_an_unknown_rule_suggests_the_nearest():
 
 
 def test_the_examples_in_the_manual():
-    page = Path(__file__).parents[2] / "docs" / "vertical.md"
+    page = Path(__file__).parents[2] / "docs" / "reference" / "vertical.md"
     results = doctest.testfile(str(page), module_relative=False, encoding="utf-8")
     assert results.attempted and not results.failed
 

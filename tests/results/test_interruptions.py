@@ -54,8 +54,8 @@ def visible(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(28, "No space left on device")])
 def test_a_report_is_the_old_one_or_the_new_one(tmp_path, monkeypatch, error):
-    monkeypatch.setattr(Page, "figure", lambda *args: None)  # Drawing them would take minutes.
-    monkeypatch.setattr(sections, "SECTIONS", [sections.methods])
+    monkeypatch.setattr(Page, "figure", lambda *_, **__: None)  # Drawing them would take minutes.
+    monkeypatch.setattr(sections, "SECTIONS", sections.SECTIONS[:1])
     record, folder = Record.open(store(tmp_path, RUNS)), tmp_path / "report"
     fedsweep.report(tmp_path, weights="uniform")
     (folder / "tables" / "mine.txt").write_text("mine")

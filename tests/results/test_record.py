@@ -38,9 +38,9 @@ def test_format_1_opens_whole(tmp_path):
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "new")
-    manifest = json.loads((folder / "sweep.json").read_text()) | {"format": 4}
+    manifest = json.loads((folder / "sweep.json").read_text()) | {"format": 5}
     (folder / "sweep.json").write_text(json.dumps(manifest))
-    with pytest.raises(InputError, match=r"format version 4.*upgrade"):
+    with pytest.raises(InputError, match=r"format version 5.*upgrade"):
         fedsweep.rerun(folder)
     assert json.loads((folder / "sweep.json").read_text()) == manifest
 

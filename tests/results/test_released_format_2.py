@@ -55,6 +55,8 @@ def test_it_opens_with_the_same_numbers(name, tmp_path):
             assert set(found["method"]) == set(wanted["method"]) and len(found.filter(~ranked)) == 1
             # Nor does an interval pass the largest possible distance any more.
             found, wanted = (each.filter(ranked).drop("distance_high") for each in (found, wanted))
+        # The costs of methods no longer count models that a method did not need.
+        found, wanted = (t.drop("models_scored", "seconds", strict=False) for t in (found, wanted))
         assert_frame_equal(found, wanted, rel_tol=1e-9, abs_tol=1e-12)
 
 
@@ -62,7 +64,7 @@ def test_it_opens_with_the_same_numbers(name, tmp_path):
 def test_every_run_is_found_done(name, tmp_path):
     result = cli_in_process("rerun", folder := copy(name, tmp_path), "--no-report")
     assert result.returncode == 0 and "runs, 0 to do" in result.stderr, result.stderr
-    assert json.loads((folder / "sweep.json").read_text())["format"] == 3
+    assert json.loads((folder / "sweep.json").read_text())["format"] == 4
     assert not CELLS.search((folder / "sweep.json").read_text())
 
 

@@ -40,7 +40,9 @@ def test_its_statements_verify_and_its_summaries_pay_the_same(folder):
     for given in [], summaries[:1], summaries:
         assert fedsweep.verify("value", summaries=given)["holds"]
     assert amounts(fedsweep.payout("value", 10_000)) == amounts(stated)
-    again = fedsweep.value(summaries, budget=10_000, period="2026 Q3")
+    # That release pooled the partners' rows whenever there were more than two classes.
+    pooled = folder.name == "classes"
+    again = fedsweep.value(summaries, budget=10_000, period="2026 Q3", pooled=pooled)
     assert amounts(again) == amounts(stated) and again["summaries"] == stated["summaries"]
     assert again["privacy"] is None and again["nonlinear"] == ("nonlinear" in folder.name)
 

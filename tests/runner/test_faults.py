@@ -8,12 +8,14 @@ import signal
 import subprocess
 import time
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pytest
 import torch
+from mlflow import MlflowClient
 
 import fedsweep
 from tests.support import (
@@ -126,6 +128,55 @@ def sweep(loopback, inputs, undisturbed, tmp_path):
     return Sweep(loopback, inputs, tmp_path / "out")
 
 
+def until_three_rounds_are_in_mlflow(sweep):
+    """Return MLflow's open runs, once the dawdling strategy waits in its last round."""
+    wait_until(lambda: (sweep.inputs / "hanging").exists())
+    client = MlflowClient(f"sqlite:///{sweep.out}/mlflow.db")
+
+    def open_runs():
+        runs = [run for run in mlflow_runs(sweep.out) if "Trouble" in run.data.params["strategy"]]
+        histories = [client.get_metric_history(run.info.run_id, "accuracy") for run in runs]
+        return [run for run, history in zip(runs, histories, strict=True) if len(history) == 3]
+
+    runs = wait_until(open_runs, seconds=60)
+    for run in runs:
+        assert run.info.status == "RUNNING"
+        assert {"loss", "share/client_0", "shapley/client_1"} <= run.data.metrics.keys()
+    return runs
+
+
+def test_a_running_federation_is_in_mlflow_and_ends_as_the_same_run(sweep, undisturbed, finished):
+    sweep.order("dawdle")
+    with sweep.running() as driver:
+        watched, *_ = until_three_rounds_are_in_mlflow(sweep)
+        (sweep.inputs / "orders").unlink()
+        assert driver.wait(120) == 0
+    sweep.check(undisturbed)
+    client = MlflowClient(f"sqlite:///{sweep.out}/mlflow.db")
+    ended = client.get_run(watched.info.run_id)
+    assert (ended.info.status, ended.info.lifecycle_stage) == ("FINISHED", "active")
+    steps = [point.step for point in client.get_metric_history(ended.info.run_id, "loss")]
+    assert steps == [1, 2, 3, 4]
+    (unwatched,) = [r for r in mlflow_runs(finished.out) if r.data.params == ended.data.params]
+    assert ended.data.metrics | {"seconds": 0} == unwatched.data.metrics | {"seconds": 0}
+    assert ended.data.tags == unwatched.data.tags
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_sweep_leaves_nothing_running_in_mlflow(sweep, undisturbed, stop):
+    sweep.order("dawdle")
+    with sweep.running(program=FRESH_FEDSWEEP) as driver:
+        until_three_rounds_are_in_mlflow(sweep)
+        driver.send_signal(stop)
+        driver.wait(120)
+    if stop == signal.SIGKILL:  # It cannot tidy up, so the next command that opens MLflow does.
+        fedsweep.sync(sweep.out)
+    assert "RUNNING" not in {run.info.status for run in mlflow_runs(sweep.out)}
+    (sweep.inputs / "orders").unlink()
+    assert sweep.run().returncode == 0
+    sweep.check(undisturbed)
+
+
 def test_a_worker_killed(sweep, undisturbed):
     sweep.order("die once")
     result = sweep.run(*ON_A_GPU)
@@ -149,6 +200,34 @@ def test_no_process_serves_two_gpu_tasks(sweep):
     assert sweep.run(*ON_A_GPU).returncode == 0
     seen = {tuple(line.split()) for line in (sweep.inputs / "cards").read_text().splitlines()}
     assert [card for _, card in seen] == ["0", "0"]
+
+
+@pytest.mark.parametrize("joins_late", [False, True])
+def test_a_card_in_exclusive_mode_gets_one_shard_at_a_time(
+    sweep, undisturbed, tmp_path, joins_late
+):
+    # A node that joins late is one whose card was not exclusive when the driver asked.
+    asked = tmp_path / "asked"
+    late = f"[ -e {asked} ] || {{ : > {asked}; echo Default; exit; }}" if joins_late else ""
+    program = tmp_path / "nvidia-smi"
+    program.write_text(
+        f"#!/bin/sh\ncase $1 in *compute_mode)\n{late}\necho Exclusive_Process; esac\n"
+    )
+    program.chmod(0o755)
+    variables = sweep.loopback.variables
+    usual_path = variables["PATH"]
+    variables["PATH"] = f"{tmp_path}:{usual_path}"
+    try:
+        sweep.loopback.replace_worker(cpus=2)
+        result = sweep.run(*ON_A_GPU, "resources.retries=0", "resources.runs_per_shard=1")
+    finally:
+        variables["PATH"] = usual_path
+        sweep.loopback.replace_worker()
+    assert result.returncode == 0 and "each shard gets a whole GPU" in result.stderr
+    lines = (sweep.inputs / "cards").read_text().splitlines()
+    # Each of the two processes wrote all its lines before the other began.
+    assert len(list(groupby(lines))) == 2
+    sweep.check(undisturbed)
 
 
 def test_a_shard_without_a_gpu_sees_no_card(sweep):

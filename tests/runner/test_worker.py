@@ -4,7 +4,9 @@ import io
 import os
 import pickle
 from dataclasses import replace
+from types import SimpleNamespace as Namespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,8 +14,9 @@ from fedsweep.federation.engine import Engine
 from fedsweep.federation.settings import Strategy
 from fedsweep.runner.attempts import add_memory_advice
 from fedsweep.runner.configs import read_study
-from fedsweep.runner.worker import Crash, Note, run_shard
+from fedsweep.runner.worker import Crash, Note, Snapshot, run_shard
 from fedsweep.sweep import executor
+from fedsweep.training.backends.cpu.backend import CpuKernels
 from fedsweep.training.hardware import Hardware
 from tests.support import ROOT, write_config
 
@@ -28,7 +31,7 @@ def shard(tmp_path):
         for event in run_shard(
             type(study), study.identified(), study.data_for(("digits", 0)), checkpoint, 0, 0
         )
-        if not isinstance(event, Note)
+        if not isinstance(event, Note | Snapshot)
     ]
 
 
@@ -46,16 +49,60 @@ def test_retraining_and_measures_resume_too(tmp_path):
     valuation = {"rule": ["own", "retrain"], "measures": "cosine"}
     study = read_study(write_config(tmp_path, seeds=1, valuation=valuation))
     arguments = type(study), study.identified(), study.data_for(("digits", 0))
-    *_, last, _, outcome = run_shard(*arguments, None, 0, 0)
-    *resumed, again = (
-        e for e in run_shard(*arguments, last.checkpoint, 0, 0) if not isinstance(e, Note)
-    )
+
+    def events(checkpoint):
+        every = run_shard(*arguments, checkpoint, 0, 0)
+        return [event for event in every if not isinstance(event, Note | Snapshot)]
+
+    *_, last, _, outcome = events(None)
+    *resumed, again = events(last.checkpoint)
     assert [event.steps for event in resumed] == [0, 12]
     assert again.rows.drop("extra_seconds").equals(outcome.rows.drop("extra_seconds"))
 
 
+def count_rounds(updates, sizes, state):
+    state["seen"] = np.append(state.get("seen", []), sizes[0])
+    return sizes * len(state["seen"])
+
+
+def count_rounds_in_a_function(updates, sizes, state):
+    state["count"] = lambda before=state.get("count", int)(): before + 1  # noqa: B008
+    return sizes * state["count"]()
+
+
+@pytest.mark.parametrize(("measure", "steps"), [(count_rounds, 2), (count_rounds_in_a_function, 4)])
+def test_a_measures_state_resumes_or_else_its_run_starts_afresh(tmp_path, measure, steps):
+    valuation = {"measures": f"{__name__}:{measure.__name__}"}
+    study = read_study(write_config(tmp_path, seeds=1, strategies="FedAvg", valuation=valuation))
+    arguments = type(study), study.identified(), study.data_for(("digits", 0))
+
+    def events(checkpoint):
+        every = run_shard(*arguments, checkpoint, 0, 0)
+        return [event for event in every if not isinstance(event, Note | Snapshot)]
+
+    *_, last, _, outcome = events(None)
+    *resumed, again = events(last.checkpoint)
+    assert len(resumed) == steps
+    assert again.rows.drop("extra_seconds").equals(outcome.rows.drop("extra_seconds"))
+
+
+def test_start_up_is_charged_to_no_run(tmp_path, monkeypatch):
+    study = read_study(write_config(tmp_path, seeds=1))
+    train, clock = CpuKernels.train, [0.0]
+
+    def slow_at_first(self, jobs, algorithm):
+        clock[0] += 1000 if clock[0] == 0 else 1
+        return train(self, jobs, algorithm)
+
+    monkeypatch.setattr(CpuKernels, "train", slow_at_first)
+    monkeypatch.setattr("fedsweep.federation.engine.time", Namespace(perf_counter=lambda: clock[0]))
+    data = study.data_for(("digits", 0))
+    *_, outcome = run_shard(type(study), study.identified(), data, None, 0, 600)
+    assert outcome.rows["extra_seconds"].list.sum().to_list() == pytest.approx([1.5, 1.5])
+
+
 def test_out_of_memory_splits_the_shard(shard, monkeypatch):
-    wanted, advance, seen = shard()[-1].rows, Engine.advance, []
+    wanted, advance, seen = shard()[-1].rows, Engine.advance_each, []
 
     def cramped(self, federations):
         seen.append((len(federations), self.backend.hardware.memory))
@@ -63,7 +110,7 @@ def test_out_of_memory_splits_the_shard(shard, monkeypatch):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return advance(self, federations)
 
-    monkeypatch.setattr(Engine, "advance", cramped)
+    monkeypatch.setattr(Engine, "advance_each", cramped)
     monkeypatch.setattr(executor, "claim_hardware", lambda _: Hardware(torch.device("cpu"), 2**32))
     outcome = shard()[-1]
     assert seen[:2] == [(6, 2**32), (3, 2**31)] and not outcome.errors
@@ -71,14 +118,14 @@ def test_out_of_memory_splits_the_shard(shard, monkeypatch):
 
 
 def test_one_bad_run_fails_alone(shard, monkeypatch):
-    wanted, advance = shard()[-1].rows, Engine.advance
+    wanted, advance = shard()[-1].rows, Engine.advance_each
 
     def fragile(self, federations):
         if any((f.spec.strategy.name, f.spec.seed, f.round) == ("Krum", 0, 2) for f in federations):
             raise ValueError("planted")
         return advance(self, federations)
 
-    monkeypatch.setattr(Engine, "advance", fragile)
+    monkeypatch.setattr(Engine, "advance_each", fragile)
     outcome = shard()[-1]
     assert list(outcome.errors) == [wanted["run_id"][2]]
     assert outcome.errors[wanted["run_id"][2]].startswith("ValueError: planted")
@@ -136,7 +183,7 @@ def test_running_out_of_memory_for_good_ends_with_advice(shard, monkeypatch, err
     def fail(*args):
         raise error
 
-    monkeypatch.setattr(Engine, "advance", fail)
+    monkeypatch.setattr(Engine, "advance_each", fail)
     causes = list(shard()[-1].errors.values())
     monkeypatch.setattr(executor, "build_engine", fail)
     crash = shard()[-1]

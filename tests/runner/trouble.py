@@ -29,9 +29,18 @@ class Trouble(FedAvg):
             if order.startswith("allow"):
                 played = len((self.folder / "rounds").read_text().split())
                 time.sleep(600 * (played > int(order.split()[1])))
+            elif order == "dawdle":
+                self._dawdle(server_round)
             elif order and server_round == 3:
                 self._obey(orders)
         return super().aggregate_train(server_round, replies)
+
+    def _dawdle(self, server_round):
+        """Take three seconds over each round, and wait in the last until the order is withdrawn."""
+        time.sleep(1)
+        while server_round == 4 and (self.folder / "orders").exists():
+            (self.folder / "hanging").touch()
+            time.sleep(0.1)
 
     def _obey(self, orders):
         order = orders.read_text()

@@ -13,7 +13,7 @@ from tests.support import cli_in_process, partners, saved_text, write_config
 
 pytestmark = pytest.mark.shared_ray
 
-PLANTED = re.compile(r"(?i)zebra|987654|on line \d|in row \d")
+PLANTED = re.compile(r"(?i)zebra|987654|9\.877e|on line \d|in row \d")
 """Every planted cell matches this, and so does the place of any row."""
 
 
@@ -63,10 +63,8 @@ def test_value_and_all_that_is_made_of_its_folder(more, tmp_path):
     out = tmp_path / "out"
     options = "--label", "ill", "--budget", 100, "--max-replicates", 2, "--out", out
     options += ("--method", "rows" if more else "retrain")
-    assert (
-        "9.877e+07" in cli_in_process("value", *files, *options, *more).stderr and not out.exists()
-    )
-    result = cli_in_process("value", *files, *options, *more, "--keep-columns", "income,mixed")
+    result = cli_in_process("value", *files, *options, *more)
+    assert "9.877e+07" in result.stderr
     assert "zebra illness" in result.stderr and "b/data.csv: skipped" in result.stderr
     assert not PLANTED.search(json.dumps(fedsweep.payout(out, 50)))
     if not more:

@@ -144,10 +144,12 @@ def test_every_example_plans_and_its_resolved_form_parses_again(path):
     content = yaml.safe_load(path.read_text())
     if "datasets" not in content:
         pytest.skip("not a sweep")
+    # To say how much disk the models need, a plan would download the data.
+    overrides = {"save_models": False} if "save_models" in content else None
     study = read_study(path)
     dumped = json.loads(study.config.model_dump_json(exclude_none=True))
     again = parse_study({"kind": study.kind, **dumped}, study.folder, "dump")
-    assert again.config == study.config and fedsweep.plan(path)["runs"] > 0
+    assert again.config == study.config and fedsweep.plan(path, overrides)["runs"] > 0
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])

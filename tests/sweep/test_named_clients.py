@@ -235,8 +235,8 @@ def test_arrays_and_image_folders(tmp_path):
         ({"clients": ("a.csv", "a.csv")}, "a.csv is given twice"),
         ({"clients": ("a.csv", "z.csv")}, "z.csv does not exist"),
         ({"test": "a.csv"}, "a.csv is given twice"),
-        ({"path": "a.csv"}, "or a path with"),
-        ({"clients": {"by": "site"}}, "or a path with"),
+        ({"path": "a.csv"}, "or a path and"),
+        ({"clients": {"by": "site"}}, "or a path and"),
         ({"clients": {"by": "ill"}, "path": "a.csv"}, "cannot also name the clients"),
         (
             {"clients": {"by": "blood_level"}, "path": "a.csv"},
@@ -300,3 +300,20 @@ def test_a_sweep_shows_their_names_everywhere_and_pays_over_its_seeds(tmp_path):
     with pytest.raises(InputError, match="no rounds to choose"):
         fedsweep.payout(out, 1000, valuation="retrain", rounds=(1, 2))
     assert fedsweep.rerun(out)["runs"]["done"] == 16
+
+
+def test_within_applies_to_plain_accuracy_too(tmp_path):
+    rng = np.random.default_rng(0)
+    site = np.repeat(["a", "b", "c"], 400)
+    # Site c always has the label, which its scanner gives away. Nothing predicts it elsewhere.
+    ill = (site == "c") | (rng.random(1200) < 0.5)
+    table = {"x": rng.normal(size=1200), "scanner": site == "c", "ill": ill, "site": site}
+    pl.DataFrame(table).write_csv(path := tmp_path / "sites.csv")
+    dataset = {"path": path, "clients": {"by": "site"}, "label": "ill", "rounds": 4}
+    config = {"seeds": 4, "local_epochs": 2, "strategies": "FedAvg", "training": {"lr": 0.01}}
+    accuracy = {}
+    for within in True, False:
+        out = tmp_path / str(within)
+        fedsweep.run(config | {"datasets": {"d": dataset | {"within": within}}}, out, report=False)
+        accuracy[within] = fedsweep.export(out, "runs")["accuracy"].mean()
+    assert accuracy == pytest.approx({True: 1 / 2, False: 2 / 3}, abs=0.05)

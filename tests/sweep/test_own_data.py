@@ -182,7 +182,7 @@ def test_the_manuals_hugging_face_example(tmp_path):
     datasets = pytest.importorskip("datasets")
     from PIL import Image
 
-    section = (ROOT / "docs" / "data.md").read_text().partition("## Loaders")[2]
+    section = (ROOT / "docs/reference/datasets.md").read_text().partition("## Loaders")[2]
     (_, code), (_, config) = re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL)[:2]
     arrays = images(train=900, test=1)
     columns = {

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import polars as pl
 import pytest
+from sklearn.datasets import load_breast_cancer
 
 from fedsweep import InputError
 from fedsweep.tables.loader import Clients, Target, load
@@ -193,41 +194,13 @@ def test_an_impossible_zero_is_missing_and_a_count_of_zero_is_not(read, code):
     )
 
 
-@pytest.mark.parametrize(
-    ("column", "change", "cause"),
-    [
-        ("glucose", pl.col("glucose") * 18, "another scale at 'c'"),
-        ("glucose", pl.col("glucose") / 2.54, "another scale at 'c'"),
-        ("shift", pl.col("shift") * 10, "another scale at 'c'"),
-        ("weight", pl.col("weight") * 2.2, "another scale at 'c'"),
-        ("smoker", pl.col("smoker") + 1, "other values at 'c'"),
-        ("sex", pl.col("sex").replace({"F": "woman"}), "other values at 'c'"),
-        ("ill", 1 - pl.col("ill"), "its opposite at 'c'"),
-        ("weight", 150 - pl.col("weight"), "its opposite at 'c'"),
-    ],
-)
-@pytest.mark.parametrize("size", [120, 1500])
-def test_a_client_that_means_something_else_is_named(read, column, change, cause, size):
-    given = {"c": patients(2, size).with_columns(change.alias(column))}
-    given["label"] = "weight" if column == "weight" else "ill"
-    with pytest.raises(InputError, match=f"{cause}.* --keep-columns '{column}'"):
-        read(**given)
-    assert rows(read(**given, use={"keep_columns": column})) == [200, 200, size]
-
-
-def test_classes_that_count_from_another_number_are_named(read):
-    graded = {
-        n: f.with_columns(ill=pl.col("ill") + pl.col("smoker") + (n == "c"))
-        for n, f in SITES.items()
-    }
-    with pytest.raises(InputError, match="'ill' has other values at 'c'"):
-        read(**graded)
-
-
-def test_every_doubt_is_named_at_once(read):
-    with pytest.raises(InputError) as error:
-        read(c=SITES["c"].with_columns(pl.col("glucose") * 18, pl.col("smoker") + 1))
-    assert re.findall("--keep-columns '(\\w+)'", str(error.value)) == ["glucose", "smoker"]
+def test_zeros_whose_labels_continue_the_trend_were_measured(tmp_path):
+    tumours = load_breast_cancer(as_frame=True).frame
+    tumours.to_csv(path := tmp_path / "tumours.csv", index=False)
+    data = load([open_table(path)], Target("target"), TableUse())
+    assert not any(column.missing for column in data.held[0])
+    assert "zeros of 'concave points error' as measured" in notes(data)
+    assert "read with the options" not in notes(data)
 
 
 @pytest.mark.parametrize("limit", [5.0, 6.0])

@@ -18,6 +18,7 @@ import pytest
 from mlflow import MlflowClient
 
 import fedsweep
+from fedsweep.api.mirroring import _describe_failure
 from fedsweep.results.record import Record
 from fedsweep.tracking import sqlite
 from fedsweep.tracking.database import bring_up_to_date, transaction
@@ -64,7 +65,8 @@ def test_the_rows_are_those_that_mlflows_client_writes(tmp_path, monkeypatch):
         experiment = Store(Record.open(folder)).experiment()
         assert isinstance(experiment, kind)
         experiment.add(ENTRIES)
-        experiment.add_files(MlflowRun("", "files", {}, {"fedsweep.x": "true"}), folder, ["a.txt"])
+        files = {"a.txt": folder / "a.txt"}
+        experiment.add([MlflowRun("", "files", {}, {"fedsweep.x": "true"}, files=files)])
         (marked,) = experiment.runs("fedsweep.x")
         client = MlflowClient(f"sqlite:///{folder}/mlflow.db")
         assert [each.path for each in client.list_artifacts(marked.mlflow_id)] == ["a.txt"]
@@ -180,3 +182,22 @@ def test_one_ctrl_c_ends_the_ui_while_a_browser_is_connected(tmp_path):
             wait_until(lambda: socket.socket().connect_ex(address) != 0, 60)
         finally:
             process.send_signal(signal.SIGTERM)
+
+
+def test_the_statistics_of_the_query_planner_keep_up_with_the_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedsweep.tracking.database._FEW_RUNS", 2)
+    counted = []
+    for seeds in (4, 5, 8):
+        store(tmp_path, [{"values": [[0.3, 0.1]], "seed": seed} for seed in range(seeds)])
+        fedsweep.sync(tmp_path)
+        with transaction(tmp_path / "mlflow.db") as database:
+            query = "SELECT max(CAST(stat AS INTEGER)) FROM sqlite_stat1 WHERE tbl = 'runs'"
+            counted += database.execute(query).fetchone()
+    assert counted == [4, 4, 8]
+
+
+def test_a_busy_database_is_not_called_damaged(tmp_path):
+    folder = Store(Record.open(store(tmp_path, RUNS)))
+    busy = _describe_failure(folder, sqlite3.OperationalError("database is locked"))
+    damaged = _describe_failure(folder, sqlite3.DatabaseError("database disk image is malformed"))
+    assert "keep it" in busy and "damaged" not in busy and "is damaged" in damaged

@@ -8,10 +8,11 @@ from torch import nn
 from fedsweep import InputError
 from fedsweep.federation.catalogue import builtin
 from fedsweep.training.algorithm import Algorithm
-from fedsweep.training.backends.operators.single import train_singly
+from fedsweep.training.hardware import Hardware
 from tests.federation.test_engine import BASE, same
 from tests.support import engine
 from tests.training.test_training import ragged_jobs
+from workflows.benchmarks.plain_training import train_plainly
 
 
 def dense(shape, classes):
@@ -92,10 +93,11 @@ def custom(name):
 
 @pytest.mark.parametrize("name", ["dense", "convolutional", "Attention"])
 def test_stacked_like_one_at_a_time(name):
-    stack = custom(name)
+    # A CPU would not stack a convolution, so this one is given a memory budget, as a GPU has.
+    stack = engine(f"{__name__}:{name}", hardware=Hardware(torch.device("cpu"), 2**30))
     jobs, training = ragged_jobs(stack), Algorithm("sgd", 0.001, 16, 0.9, proximal_mu=0.3)
     assert stack.backend.stacked
-    wanted = train_singly(stack.network, stack.data, jobs, training)
+    wanted = train_plainly(stack.network, stack.data, jobs, training)
     torch.testing.assert_close(stack.backend.train(jobs, training), wanted)
 
 
@@ -103,7 +105,7 @@ def test_stacked_like_one_at_a_time(name):
 def test_learns_and_repeats_in_any_company(name):
     spec = replace(BASE, training=replace(BASE.training, lr=0.01))
     stack = custom(name)
-    assert stack.backend.stacked == (name in ("dense", "convolutional"))
+    assert stack.backend.stacked == (name == "dense")
     (alone,) = stack.run([spec])
     assert same(alone, custom(name).run([replace(spec, seed=3), spec])[1])
     assert alone.scores[0] > 0.7

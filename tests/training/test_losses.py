@@ -11,8 +11,9 @@ from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from fedsweep.data.dataset import from_arrays
-from fedsweep.data.partition import Client, Scenario, Split, build_clients
+from fedsweep.data.partition import Client, Split, build_clients
 from fedsweep.data.resident import ResidentData
+from fedsweep.data.scenarios import Scenario, apply_scenario
 from fedsweep.federation.catalogue import builtin
 from fedsweep.federation.engine import Engine
 from fedsweep.federation.settings import RunSpec, Scoring, Training
@@ -158,7 +159,8 @@ def test_a_federation_stores_the_scores_of_its_models(path, regression):
 def test_label_skew_and_noise_of_amounts():
     dataset, rng = engine("stacked", regression=True).data.dataset, np.random.default_rng(0)
     noisy = Scenario("label_noise", 0, 0.5)
-    first, second = build_clients(dataset, 2, 0.01, Split("label"), noisy, rng)
+    honest = build_clients(dataset, 2, 0.01, Split("label"), rng)
+    first, second = apply_scenario(honest, noisy, dataset, rng)
     assert (first.labels != first.rows).mean() == 0.5 and (second.labels == second.rows).all()
     deciles = dataset.y_train.argsort().argsort() // 10
     assert len(set(deciles[first.rows]) & set(deciles[second.rows])) <= 1

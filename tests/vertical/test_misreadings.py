@@ -90,7 +90,7 @@ def test_a_column_that_nearly_gives_the_label_away_is_named(pay, customers, hold
         InputError, match=r"^[^\n]*'after' nearly gives .* --keep-columns 'after'.$"
     ):
         pay(table, repeats=2, **held)
-    assert said(pay(table, repeats=2, keep_columns="after", **held), "'after' raised a doubt")
+    assert said(pay(table, repeats=2, keep_columns="after", **held), "'after' failed a data check")
 
 
 def test_a_leak_of_an_amount_is_named(pay, customers):

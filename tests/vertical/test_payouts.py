@@ -15,6 +15,7 @@ import fedsweep
 from fedsweep import InputError, games
 from fedsweep.vertical.claims import Gains
 from fedsweep.vertical.trials import split
+from workflows.benchmarks.guards import mean_vertical_shares
 
 TABULAR = Path(__file__).parents[3] / "shared" / "data" / "tabular"
 
@@ -91,7 +92,23 @@ def test_award_intervals_are_the_claims_where_claims_are_paid_in_full():
 def test_noise_is_flagged_and_signal_is_not(pay):
     statement = pay(metric="auc", repeats=10)
     assert [party.like_noise for party in statement.parties.values()] == [False, False, True]
-    assert statement.warnings == ["The claim of 'casino' can't be told from noise."]
+    assert statement.warnings == [
+        "The claim of 'casino' can't be told from noise, so it is discounted."
+    ]
+
+
+def test_only_a_claim_whose_interval_reaches_zero_is_discounted():
+    errors = np.tile([-1.0, 1.0], 10)[:, None]
+    margin = stats.t.ppf(0.975, 19) * errors.std(ddof=1) * np.sqrt(1 / 20 + 0.25)
+    claims = margin * np.array([-1, 0.1, 0.5, 1, 3]) + errors
+    paid = Gains(claims.sum(axis=1), claims, 0.25).paid_claims
+    assert paid / margin == pytest.approx([-1, 0.001, 0.125, 1, 3])
+
+
+@pytest.mark.slow
+def test_a_random_party_earns_next_to_nothing_beside_a_weak_one(tmp_path):
+    _, weak, random = mean_vertical_shares(range(48), tmp_path / "table.csv")
+    assert random < 0.02 and weak > 0.08
 
 
 def test_few_noise_parties_pass_for_real(pay, customers):

@@ -15,9 +15,9 @@ from fedsweep.federation.engine import Engine
 from fedsweep.federation.settings import RunSpec
 from fedsweep.federation.strategies import Updates
 from fedsweep.games.coalitions import all_coalitions
-from fedsweep.training.backends.operators.single import train_singly
 from fedsweep.training.hardware import activations, arithmetic, captured
 from fedsweep.training.jobs import PADDING, Job
+from workflows.benchmarks.plain_training import train_plainly
 
 
 class PlainLoop:
@@ -67,7 +67,7 @@ class PlainLoop:
 
     def train(self, jobs: list[Job], spec: RunSpec, dtype: torch.dtype) -> Tensor:
         if not self.graphed:
-            return train_singly(self.network, self.data, jobs, spec.algorithm, dtype)
+            return train_plainly(self.network, self.data, jobs, spec.algorithm, dtype)
         step = self._step = self._step or self._fixed_step(spec, dtype)
         trained = []
         for job in jobs:

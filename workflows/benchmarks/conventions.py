@@ -3,11 +3,12 @@
     python workflows/benchmarks/conventions.py OUT [--hospitals FOLDER]
 
 A recording can only be paid by rounds, so this decides its defaults. Each federation is trained
-from 12 initial models on one test set, and valued both by rounds and by retraining; and again with
-a first client that does not train.
+from 12 initial models on one test set, and valued by Shapley values under each convention, by the
+direction rule and by retraining; and again with a first client that does not train.
 """
 
 import argparse
+from collections.abc import Iterator
 from itertools import combinations, product
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,12 @@ import polars as pl
 from sklearn.datasets import load_digits
 
 import fedsweep
+from fedsweep.games.direction import is_direction
 from fedsweep.games.money import budget_moved
 from fedsweep.games.shares import to_shares
-from fedsweep.results.federations import read_runs
+from fedsweep.results.federations import StoredRun, read_runs
 from fedsweep.results.record import Record
-from fedsweep.sweep.valuation.conventions import CHOICES, Conventions
+from fedsweep.sweep.valuation.conventions import CHOICES, DIRECTION_OPTIONS, Conventions
 from fedsweep.sweep.valuation.values import totals
 
 
@@ -43,12 +45,32 @@ def simulated(folder: Path) -> dict[str, dict[str, Any]]:
     }
 
 
+def ways_to_pay() -> Iterator[tuple[str, Conventions]]:
+    """Yield the direction rule, and Shapley values with each combination of conventions."""
+    yield "direction", Conventions.parse(DIRECTION_OPTIONS)
+    for utility, empty, weights in product(
+        ("accuracy", "loss"), CHOICES["empty"], CHOICES["weights"]
+    ):
+        conventions = Conventions(utility, empty, weights)
+        if not conventions.conflict(utility == "loss"):
+            yield "own", conventions
+
+
+def shares_by_rounds(
+    runs: list[StoredRun], rule: str, conventions: Conventions
+) -> list[np.ndarray]:
+    """Return the shares in each of the runs that ``rule`` valued."""
+    by_rounds = [run for run in runs if not run.retrained]
+    chosen = [run for run in by_rounds if is_direction(run.games) == (rule == "direction")]
+    return [to_shares(totals(run.games, conventions), "clip") for run in chosen]
+
+
 def measure(name: str, dataset: dict[str, Any], folder: Path) -> list[dict[str, Any]]:
     config = {
         "datasets": {name: dataset | {"rounds": 15}},
         **{"seeds": 1, "replicates": 12, "local_epochs": 2, "strategies": "FedAvg"},
         "training": {"lr": 0.003, "batch_size": 32},
-        "valuation": {"rule": ["own", "retrain"]},
+        "valuation": {"rule": ["own", "direction", "retrain"]},
         "scenarios": ["clean", "free_rider"],
     }
     fedsweep.run(config, folder / name, report=False)
@@ -58,20 +80,16 @@ def measure(name: str, dataset: dict[str, Any], folder: Path) -> list[dict[str, 
         for clean in (True, False)
     )
     rows = []
-    for utility, empty, weights in product(
-        ("accuracy", "loss"), CHOICES["empty"], CHOICES["weights"]
-    ):
-        conventions = Conventions(utility, empty, weights)
-        if conventions.conflict(utility == "loss"):
-            continue
+    for rule, conventions in ways_to_pay():
+        # The direction rule is held to the same truth as the Shapley default, which is accuracy.
+        utility = "accuracy" if rule == "direction" else conventions.utility
         retrained = [totals(run.games, Conventions(utility)) for run in runs if run.retrained]
         truth = to_shares(np.mean(retrained, axis=0), "clip")
-        each, with_rider = (
-            [to_shares(totals(r.games, conventions), "clip") for r in own if not r.retrained]
-            for own in (runs, riding)
-        )
+        each = shares_by_rounds(runs, rule, conventions)
+        with_rider = shares_by_rounds(riding, rule, conventions)
         rows.append(
-            {"utility": utility, "empty": empty, "weights": weights, "federation": name}
+            {"rule": rule, "utility": conventions.utility, "empty": conventions.empty}
+            | {"weights": conventions.weights, "federation": name}
             | {"luck": np.mean([budget_moved(*pair) for pair in combinations(each, 2)])}
             | {"from_retraining": np.mean([budget_moved(own, truth) for own in each])}
             | {"equal_from_retraining": budget_moved(np.full(len(truth), 1 / len(truth)), truth)}
@@ -96,7 +114,11 @@ def main() -> None:
         datasets["hospitals"] = {"clients": files, **how}
     rows = [row for name, each in datasets.items() for row in measure(name, each, args.out)]
     with pl.Config(tbl_rows=-1, tbl_cols=-1, tbl_width_chars=160, float_precision=3):
-        print(pl.DataFrame(rows))
+        table = pl.DataFrame(rows)
+        print(table)
+        ways = table.group_by("rule", "utility", "empty", "weights", maintain_order=True)
+        print("Summed over the federations:")
+        print(ways.agg(pl.col("luck", "from_retraining", "free_rider").sum()))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,9 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,6 +23,7 @@ import torch
 from fedsweep.cache import cached, source_digest
 from fedsweep.data.resident import ResidentData
 from fedsweep.folders import kernel_folder
+from fedsweep.runner.exclusive_cards import has_exclusive_card
 from fedsweep.seeds import digest
 from fedsweep.training.algorithm import Algorithm
 from fedsweep.training.backends.cuda.card import compile_for
@@ -45,6 +48,8 @@ MULTIPROCESSORS = {
     90: (228, 2048),
 }
 """By architecture: kilobytes of shared memory, and the most threads. All have 65,536 registers."""
+# The bindings ask the driver for functions that it may lack, which is no error of ours.
+_STRICT = "--report-api-errors", "no", "--error-exitcode", "1"
 
 
 @dataclass(frozen=True)
@@ -109,23 +114,39 @@ def without_a_card(options: argparse.Namespace) -> None:
             )
 
 
+def working_sanitizer() -> str | None:
+    """Return the path of compute-sanitizer if it can watch PyTorch alone, or else say why not.
+
+    It can be installed and yet not run, as on a virtual GPU or with a driver of another version.
+    """
+    sanitizer = shutil.which("compute-sanitizer")
+    if not sanitizer:
+        print("compute-sanitizer is not on the PATH, so it is left out.")
+        return None
+    sound = "import torch; torch.ones(1, device='cuda').add(1).item()"
+    command = [sanitizer, *_STRICT, sys.executable, "-c", sound]
+    try:
+        subprocess.run(command, check=True, timeout=180)
+    except (OSError, subprocess.SubprocessError) as error:
+        print(f"compute-sanitizer cannot run here, so it is left out: {error}")
+        return None
+    return sanitizer
+
+
 def with_a_card() -> None:
     began, pytest = time.monotonic(), [sys.executable, "-m", "pytest", "-q", "--noconftest"]
     tests = [*pytest, "tests/training/backends/cuda/test_kernels.py", "-m", "not emulated", "-k"]
     checks = {"random models": [*tests, "random"], "built-in models": [*tests, "not random"]}
-    if sanitizer := shutil.which("compute-sanitizer"):
+    if sanitizer := working_sanitizer():
         ours = "--kernel-name", "kne=train", "--kernel-name", "kne=infer"
-        # The bindings ask the driver for functions that it may lack, which is no error of ours.
-        strict = "--report-api-errors", "no", "--error-exitcode", "1"
         for tool in ("memcheck", "racecheck", "synccheck"):
-            checks[tool] = [sanitizer, "--tool", tool, *ours, *strict, *tests, "test_every_pass"]
-    else:
-        print("compute-sanitizer is not on the PATH, so it is left out.")
+            checks[tool] = [sanitizer, "--tool", tool, *ours, *_STRICT, *tests, "test_every_pass"]
     # An overrun would go unseen within the large blocks of PyTorch's allocator.
     exact = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    # The checks share the card. The benchmark has it alone, and only if they pass.
-    started = {name: subprocess.Popen(line, cwd=ROOT, env=exact) for name, line in checks.items()}
-    if failed := [name for name, process in started.items() if process.wait()]:
+    # The checks share the card if they can. The benchmark has it alone, and only if they pass.
+    with ThreadPoolExecutor(1 if has_exclusive_card() else len(checks)) as pool:
+        statuses = pool.map(partial(subprocess.call, cwd=ROOT, env=exact), checks.values())
+    if failed := [name for name, status in zip(checks, statuses, strict=True) if status]:
         sys.exit(f"Failed: {', '.join(failed)}.")
     status = subprocess.run([sys.executable, "-m", "workflows.benchmarks.engine"], cwd=ROOT)
     print(f"Passed: {', '.join(checks)}. All took {time.monotonic() - began:.0f} s.")

@@ -31,17 +31,18 @@ from fedsweep.training.backends.cpu import vectors
 from fedsweep.training.backends.cpu.compiler import CPU, INSTRUCTIONS, Floats, kernel
 from fedsweep.training.backends.cpu.layout import LANES
 from fedsweep.training.backends.cpu.program import allocate
-from fedsweep.training.backends.operators.single import train_singly
 from fedsweep.training.hardware import Hardware, arithmetic
 from fedsweep.training.jobs import Job
 from fedsweep.training.models import MLP, LeNet
 from workflows.benchmarks.baseline import PlainLoop
 from workflows.benchmarks.engine import PAPER_ALGORITHM, TOLERANCE, synthetic
+from workflows.benchmarks.plain_training import train_plainly
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SHAPES = {"MNIST": (1, 28, 28), "CIFAR": (3, 32, 32)}
 DEFAULT, PAPERS, SCORE = "train, batch 64", "train, batch 256", "score"
 COALITIONS = 31
+SHAPLEY_ONLY: dict[str, Any] = {"valuation": {"rule": "own"}}
 
 Rates = dict[str, float]
 """Units of work a second, by path."""
@@ -105,7 +106,7 @@ def lenet(shape: tuple[int, ...], options: argparse.Namespace) -> tuple[dict[str
         {"torch.compile": CompiledLeNet(shape, 10)} if options.compile else {}
     )
     for name, model in loops.items():
-        trainers[name] = partial(train_singly, model, data)
+        trainers[name] = partial(train_plainly, model, data)
         scorers[name] = partial(
             one_by_one, PlainLoop(Engine(choose_backend(model, data, cpu, "plain")))
         )
@@ -136,7 +137,7 @@ def one_by_one(loop: PlainLoop, models: Tensor) -> Tensor:
 def digits(epochs: int, repeats: int) -> tuple[Rates, Rates]:
     """Federation-rounds a second, with their games, and the mean final accuracy."""
     smaller = {"alphas": 1, "seeds": 1, "replicates": 1, "local_epochs": epochs}
-    study = read_study(CONFIGS / "quickstart.yaml", smaller)
+    study = read_study(CONFIGS / "quickstart.yaml", smaller | SHAPLEY_ONLY)
     specs, cpu = [run.spec for run in study.identified()], Hardware.claim(0)
     data = ResidentData(load_builtin("digits"), cpu.device)
     network = MLP(data.dataset.shape, 10)
@@ -153,7 +154,9 @@ def named_metrics(repeats: int) -> Rates:
     smaller, cpu = {"alphas": 1, "seeds": 1, "replicates": 1}, Hardware.claim(0)
     data, paths = ResidentData(load_builtin("digits"), cpu.device), {}
     for metrics in (["accuracy"], ["f1"], ["auc"], ["f1", "auc", "average_precision"]):
-        runs = read_study(CONFIGS / "quickstart.yaml", smaller | {"metrics": metrics}).identified()
+        runs = read_study(
+            CONFIGS / "quickstart.yaml", smaller | SHAPLEY_ONLY | {"metrics": metrics}
+        ).identified()
         engine = Engine(choose_backend(MLP(data.dataset.shape, 10), data, cpu))
         paths["+".join(metrics)] = partial(engine.run, [run.spec for run in runs])
     return rates(paths, sum(run.steps for run in runs), repeats)

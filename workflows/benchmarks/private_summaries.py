@@ -45,8 +45,7 @@ def simulate(
     for site, rows in enumerate(sizes):
         x = rng.normal(size=(rows, COLUMNS))
         risk = signal * x[:, :4] @ [1, -0.7, 0.5, 0.3]
-        # More classes are compared across sites, where different base rates would be a signal.
-        base_rate = 0.0 if kind == "more classes" else -0.3 * site
+        base_rate = -0.3 * site
         noisy_risk = risk + base_rate + rng.logistic(size=rows)
         table = pl.DataFrame((x + 0.15 * site).round(4))
         if kind == "time to an event":

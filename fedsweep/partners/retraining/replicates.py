@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from fedsweep.builtin_strategies import NEUTRAL_STRATEGY
-from fedsweep.clients.by_rows import clients_with_random_labels
+from fedsweep.clients.by_rows import row_findings
 from fedsweep.clients.sites import Sites
 from fedsweep.errors import counted, duration, printable
 from fedsweep.metrics import implies_regression, title
@@ -62,8 +62,6 @@ def value_partners(
     metric = options.metric or _default_metric(sites)
 
     with record.lock(), Bars() as bars, contextlib.ExitStack() as stack:
-        if not options.method:
-            bars.say(f"Only retraining can pay on {title(metric)}, so it is used.")
         recipe = choose_recipe(sites)
         config = _sweep_config(dataset, sites, recipe, metric)
         description = _describe_training(config, sites, recipe)
@@ -138,11 +136,13 @@ def _check_for_failures(record: Record) -> None:
 def _default_metric(sites: Sites) -> str:
     """Return the metric to pay on if the user names none, given the clients' data in ``sites``.
 
-    It is "r2" for regression, "auc" for two classes, and otherwise "balanced_accuracy".
+    It is "r2" for regression, and "auc" for classes. Within one partner's rows, a model's likeliest
+    class mostly follows base rates, whereas its ranking does not. Many classes on pooled rows, as
+    with images, are scored by "balanced_accuracy".
     """
     if sites.regression:
         return "r2"
-    return "auc" if len(sites.classes) == 2 else "balanced_accuracy"
+    return "auc" if len(sites.classes) == 2 or sites.within else "balanced_accuracy"
 
 
 def _sweep_config(
@@ -161,10 +161,9 @@ def _sweep_config(
         # A GPU's worker takes longer to start than a small model takes to train.
         resources["gpus_per_task"] = 0
     metrics = [metric]
-    if metric in ("loss", "accuracy"):
-        # Accuracy and loss alone would be tallied on the device, over all the test rows at once.
-        metrics.append("r2" if sites.regression else "balanced_accuracy")
-    random_labels = clients_with_random_labels(sites) or None
+    if metric == "loss" and sites.regression:  # The loss alone would mean classification.
+        metrics.append("r2")
+    random_labels = row_findings(sites).random_labels or None
     coalitions = max(_MIN_COALITION_BUDGET, 16 * len(sites.clients))
     label = dataset.get("label")
     return {
@@ -242,7 +241,7 @@ def _note_steadiness(statement: Statement, count: int, noise: float, within: flo
     many seeds may reach it.
     """
     statement.update(replicates=len(statement["runs"]), settled=noise <= within)
-    outcome = f"After {counted(count, 'replicate')}, luck moves no share by more than ±{noise:.2%}"
+    outcome = f"After {counted(count, 'replicate')}, noise moves no share by more than ±{noise:.2%}"
     if statement["settled"]:
         if noise:
             statement["notes"].append(f"{outcome}.")
@@ -253,5 +252,6 @@ def _note_steadiness(statement: Statement, count: int, noise: float, within: flo
     else:
         advice = f"--max-replicates {needed} may reach it, and reuses these"
     statement["warnings"].append(
-        f"Could not bring every share's luck within ±{100 * within:.3g}%. {outcome}; {advice}."
+        f"Could not bring every share's run-to-run variation within ±{100 * within:.3g}%. "
+        f"{outcome}; {advice}."
     )

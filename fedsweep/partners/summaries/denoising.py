@@ -52,7 +52,7 @@ def _sums(partner: Calibration, gram: np.ndarray) -> Sums:
         cases=noisy_cases(partner),
         missing=None,
         means=np.r_[partner.feature_means, partner.outcome_means],
-        products=np.block([[gram, moment], [moment.T, np.diag(_outcome_squares(partner))]]),
+        products=np.block([[gram, moment], [moment.T, _outcome_products(partner)]]),
         noise=noise_variances(partner),
     )
 
@@ -69,17 +69,19 @@ def noisy_cases(partner: Calibration) -> int | None:
     return round(float(np.clip(partner.values("counts")[1:].sum(), 0, partner.people)))
 
 
-def _outcome_squares(partner: Calibration) -> np.ndarray:
-    """Estimate the label's sum of squared distances from its mean, from a partner's noisy sums.
+def _outcome_products(partner: Calibration) -> np.ndarray:
+    """Estimate the centred label's sums of products, from a partner's noisy sums.
 
-    The result has an entry for each class of a multi-class label, and otherwise one entry.
+    The result is (classes, classes) for a multi-class label, and otherwise (1, 1).
     """
     kind = partner.dictionary.outcome.kind
     if kind == "amounts":
-        return partner.values("outcome_squares").clip(partner.releases["outcome_squares"].noise)
+        least = partner.releases["outcome_squares"].noise
+        return np.diag(partner.values("outcome_squares").clip(least))
     if kind == "time":  # As in exact sums, each person's label is given a variance of one.
-        return np.array([partner.people - 1])
-    return partner.people * partner.outcome_means * (1 - partner.outcome_means)
+        return np.array([[partner.people - 1]])
+    rates = partner.outcome_means
+    return partner.people * (np.diag(rates) - np.outer(rates, rates))
 
 
 def denoised_grams(grams: np.ndarray, variances: np.ndarray, people: np.ndarray) -> np.ndarray:

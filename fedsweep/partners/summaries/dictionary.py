@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from fedsweep.clients.features import MAX_NONLINEAR_FEATURES, Design, Variable
+from fedsweep.clients.features import Design, Variable
 from fedsweep.clients.sums import MAX_CLASSES, Kind
 from fedsweep.errors import InputError
 from fedsweep.partners.summaries.privacy import DEFAULT_PRIVACY, Privacy
@@ -187,7 +187,7 @@ class Dictionary(Section):
     """The columns that identify a person, or ``EACH_ROW``. Earlier dictionaries have neither."""
     outcome: Outcome
     columns: dict[str, Predictor] = Field(min_length=1, max_length=MAX_FEATURES)
-    nonlinear: int = Field(0, ge=0, le=MAX_NONLINEAR_FEATURES)
+    nonlinear: int = Field(0, ge=0, le=100)
     """The number of random non-linear features. Only summaries of format 1 have any."""
 
     @model_validator(mode="after")
@@ -226,7 +226,7 @@ class Dictionary(Section):
         Numbers are standardised and get a flag for a missing value, and categories are one-hot
         encoded. Any random non-linear features follow.
         """
-        return Design([self.columns[name].variable(name) for name in self.names], self.nonlinear)
+        return Design([self.columns[name].variable(name) for name in self.names])
 
     def as_json(self) -> dict[str, Any]:
         """Return the partners' agreed columns, label and privacy settings as a dict for JSON.

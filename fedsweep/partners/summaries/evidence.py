@@ -39,8 +39,11 @@ def measure_summaries(
     partners count as well as patterns within each. The result also records the notes in ``log``,
     and the summaries' checksums, period and privacy guarantee.
     """
-    evidence = measure(consortium, pooled, log)
     ordered = sorted(summaries, key=lambda summary: summary.name)
+    for summary in ordered:
+        for key in summary.overrides:
+            log.add("partner's override", partner=summary.name, option=key.replace("_", "-"))
+    evidence = measure(consortium, pooled, log)
     privacy = ordered[0].privacy
     source = {
         "summaries": {summary.name: summary.checksum for summary in ordered},

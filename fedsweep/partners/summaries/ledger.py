@@ -39,14 +39,15 @@ class LedgerResult:
 
 
 def summarise_once(
-    rows: Rows, dictionary: Dictionary, name: str, period: str | None
+    rows: Rows, dictionary: Dictionary, name: str, period: str | None, overrides: list[str]
 ) -> LedgerResult:
     """Return the sums that a partner will send for its rows, drawing privacy noise only once.
 
     Every summary (a file of such sums) is kept in the ledger, a folder on the partner's computer.
     The same ``rows``, agreed column definitions (``dictionary``) and ``period`` get the stored
     noisy sums again, under the partner's ``name``. Otherwise a summary is made and stored. The
-    result also lists the ledger's other summaries, from which the privacy spent follows.
+    result also lists the ledger's other summaries, from which the privacy spent follows. The
+    summary names the ``overrides``, which are the options that overrode checks of the table.
     """
     folder = state_folder() / "ledger"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -56,12 +57,9 @@ def summarise_once(
         entries = {path: _read_entry(path) for path in paths}
         earlier = next((entries[path] for path in paths if path.name.startswith(key)), None)
         reused = isinstance(earlier, PrivateSummary)
-        if earlier and reused:
-            summary: Summary = PrivateSummary.model_validate(
-                earlier.as_json() | {"name": name, "period": period}
-            )
-        else:
-            summary = summarise(rows, dictionary, name, period)
+        sums = earlier if earlier and reused else summarise(rows, dictionary, name, period)
+        heading = {"name": name, "period": period, "overrides": overrides}
+        summary = type(sums).model_validate(sums.as_json() | heading)
         path = folder / f"{key}-{digest(name)[:8]}.json"
         if path not in entries or entries[path].checksum != summary.checksum:
             write_atomically(path, summary.text().encode())

@@ -214,6 +214,11 @@ def _describe_heading(page: Page, summary: Summary) -> None:
         f"({dictionary.fingerprint}), the version of the summary's format, and a checksum of "
         f"itself ({summary.checksum[:12]})."
     )
+    for key in summary.overrides:
+        page.paragraph(
+            f"It says that the option --{key.replace('_', '-')} overrode the checks of the table. "
+            "The payout statement will say so too. No noise hides that fact."
+        )
 
 
 def _describe_ledger(page: Page, recorded: LedgerResult) -> None:

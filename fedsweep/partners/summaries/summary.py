@@ -15,7 +15,7 @@ from fedsweep.partners.summaries.dictionary import Dictionary
 from fedsweep.partners.summaries.privacy import Privacy
 from fedsweep.partners.summaries.releases import private_releases
 from fedsweep.seeds import digest
-from fedsweep.tables.differences import TypicalSize, typical_size
+from fedsweep.tables.scales import TypicalSize, typical_size
 from fedsweep.yamlfile import Section
 
 FORMAT: Literal[2] = 2
@@ -33,6 +33,8 @@ class _SummaryFile(Section):
     """The version of the format."""
     name: _Label
     period: _Label | None = None
+    overrides: list[Literal["keep_columns", "keep_duplicates"]] = Field([], max_length=2)
+    """The options by which the partner overrode the checks of its table."""
     dictionary: Dictionary
 
     def as_json(self) -> dict[str, Any]:
@@ -134,7 +136,7 @@ class ExactSummary(_SummaryFile):
         dictionary = self.dictionary
         if self.summary > 1 and dictionary.privacy:
             raise InputError("products: it has exact sums, but its dictionary asks for noisy ones")
-        width = dictionary.design.width + dictionary.outcome.outputs
+        width = dictionary.design.width + dictionary.nonlinear + dictionary.outcome.outputs
         if len(self.means) != width:
             raise InputError(f"means: there must be {width:,}, for the features of its dictionary")
         if [len(row) for row in self.products] != list(range(1, width + 1)):

@@ -1,6 +1,6 @@
 """Checks of a partner's rows as a whole, which are made before any privacy is spent on them.
 
-A check that fails logs a doubt, which stops the command. None of them changes a row.
+A check that fails is logged, and stops the command. None of them changes a row.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,6 @@ from fedsweep.partners.summaries.dictionary import Dictionary
 from fedsweep.partners.summaries.people import likely_id_columns, people_by_value
 from fedsweep.tables.agreement import one_row_per_unit
 from fedsweep.tables.copies import row_keys
-from fedsweep.tables.differences import OTHER_UNIT, typical_size
 from fedsweep.tables.encoding import Column
 from fedsweep.tables.labels import Labels
 from fedsweep.tables.leaks import check_leaks
@@ -22,6 +21,7 @@ from fedsweep.tables.notices import Log
 from fedsweep.tables.options import Option
 from fedsweep.tables.people import suspected_id_column
 from fedsweep.tables.repeats import rows_without_copies, whole_row_hashes
+from fedsweep.tables.scales import OTHER_UNIT, typical_size
 from fedsweep.tables.table import Table
 
 _FAR_FROM_CENTRE = 2.5

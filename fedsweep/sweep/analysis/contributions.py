@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from fedsweep.errors import counted
+from fedsweep.games.direction import DIRECTION, MOST_OVERLAP, is_direction, solve_direction
 from fedsweep.games.shares import ROUNDING, to_shares
 from fedsweep.results.axes import DIFFER_ONLY_IN_SIZE, PARTITIONED
 from fedsweep.sweep.analysis.sample import Sample
@@ -32,6 +33,8 @@ class Contributions:
     - ``halting_round``: the strategy's halting round, from the mean of its runs' fractions.
     - ``held_out_round``: likewise, but chosen without the runs of this run's seed.
     - ``paid_round``: the last round that a payout would count.
+    - ``overlap``: for a run of the direction rule, the overlap of its clients' effects.
+    - ``adds_up``: for such a run, whether that overlap lets the rule pay.
     """
 
     def __init__(
@@ -46,7 +49,16 @@ class Contributions:
         self.sample = sample
         self.conventions = conventions
         self.paying = replace(paying or conventions, negatives="clip")
-        self.runs = self._runs_with_halting_rounds()
+        self.runs = self._with_overlap(self._runs_with_halting_rounds())
+
+    def _with_overlap(self, runs: pl.DataFrame) -> pl.DataFrame:
+        """Add the columns ``overlap`` and ``adds_up``, which only direction runs have values in."""
+        overlaps = [
+            solve_direction(run.games).overlap if is_direction(run.games) else None
+            for run in self.sample.stored
+        ]
+        overlap = pl.Series(overlaps, dtype=pl.Float64)
+        return runs.with_columns(overlap=overlap, adds_up=overlap <= MOST_OVERLAP)
 
     def _runs_with_halting_rounds(self) -> pl.DataFrame:
         """Return the table of finished runs, with columns for the last round whose values count.
@@ -57,7 +69,7 @@ class Contributions:
         and ``held_out_round`` from its mean over the other seeds. ``paid_round`` is the last round
         that a payout counts.
         """
-        can_be_fitted = PARTITIONED & (pl.col("valuation") != "retrain")
+        can_be_fitted = PARTITIONED & ~pl.col("valuation").is_in(["retrain", DIRECTION])
         optimal_rounds = [
             self._optimal_round(index) if fitted else None
             for index, fitted in self.sample.runs.select("index", can_be_fitted).iter_rows()
@@ -185,35 +197,61 @@ class Contributions:
         return self.shares_from_totals(self.paid_totals, "clip")
 
     @cached_property
-    def retrained(self) -> np.ndarray:
-        """Each client's Shapley share when a separate model is trained for each coalition.
+    def by_other_rule(self) -> np.ndarray:
+        """The shares (runs × most clients) by the rule that a recording stored beside its own.
 
-        The array has a row for each run (runs × most clients), which is NaN if that run's clients
-        were never retrained. The coalitions' scores are averaged over the retrained runs with the
-        same clients and strategy or, failing those, with any strategy.
+        A row is NaN if its run has no other rule.
         """
         shares = np.full_like(self.sample.size_shares, np.nan)
-        if "retrain" not in self.runs["valuation"]:
-            return shares
+        defaults = Conventions(self.sample.metric)
+        for row, run, last in zip(shares, self.sample.stored, self.runs["paid_round"], strict=True):
+            if run.other_games:
+                row[:] = 0
+                run_totals = totals(run.other_games, defaults, last)
+                row[: run.clients] = to_shares(run_totals, "clip", run.took_part)
+        return shares
+
+    @cached_property
+    def retrained_runs(self) -> dict[int, tuple[int, ...]]:
+        """For each run whose clients were retrained, the runs that did so. Runs go by ``index``.
+
+        They are those with the same clients and strategy or, failing those, with any strategy.
+        """
+        if not self.truth_is_retraining:
+            return {}
         same_clients = [
             column
             for column in self.sample.axes.clients
             if not column.meta.output_name().startswith("valuation")
         ]
-        is_retrained = pl.col("valuation") == "retrain"
-        shapley = Conventions(utility=self.paying.utility)
-        retrained_totals = self.totals_at("rounds", shapley, self.runs.filter(is_retrained))
+        result = {}
         # The second pass overwrites the first wherever the run's own strategy was retrained.
         for keys in (same_clients, [*same_clients, pl.col("strategy")]):
             groups = self.runs.group_by(keys).agg(
-                "index", retrained=pl.col("index").filter(is_retrained)
+                "index", retrained=pl.col("index").filter(pl.col("valuation") == "retrain")
             )
             for indices, retrained in groups.select("index", "retrained").iter_rows():
                 if retrained:
-                    clients = self.sample.stored[retrained[0]].clients
-                    mean_totals = retrained_totals[retrained, :clients].mean(axis=0)
-                    shares[indices] = 0
-                    shares[indices, :clients] = to_shares(mean_totals, "clip")
+                    result.update(dict.fromkeys(indices, tuple(retrained)))
+        return result
+
+    @cached_property
+    def retrained(self) -> np.ndarray:
+        """Each client's Shapley share when a separate model is trained for each coalition.
+
+        The array has a row for each run (runs × most clients), which is NaN if that run's clients
+        were never retrained. The coalitions' scores are averaged over its ``retrained_runs``, or
+        over the exact ones among them if there are any.
+        """
+        shares = np.full_like(self.sample.size_shares, np.nan)
+        stored = self.sample.stored
+        shapley = Conventions(utility=self.paying.utility)
+        retrained_totals = self.totals_at("rounds", shapley, self.runs.filter(valuation="retrain"))
+        for index, retrained in self.retrained_runs.items():
+            used = [other for other in retrained if not stored[other].estimator] or list(retrained)
+            clients = stored[index].clients
+            shares[index] = 0
+            shares[index, :clients] = to_shares(retrained_totals[used, :clients].mean(0), "clip")
         return shares
 
     @property

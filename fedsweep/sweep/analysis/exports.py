@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from fedsweep.errors import InputError
+from fedsweep.games.direction import is_direction
 from fedsweep.results.axes import AXES, AXIS_DEFAULTS, Axes, paid_metric
 from fedsweep.results.federations import StoredRun, final_scores, read_runs
 from fedsweep.results.record import Record, Scan
@@ -15,11 +17,15 @@ from fedsweep.statements.evidence import games_table
 from fedsweep.sweep.analysis.conditions import overall
 from fedsweep.sweep.analysis.contributions import Contributions
 from fedsweep.sweep.analysis.distances import MEASURES, distances, optimal_rounds
-from fedsweep.sweep.analysis.methods import methods
-from fedsweep.sweep.analysis.sample import apply_where, load_sample
+from fedsweep.sweep.analysis.estimators import estimator_runs
+from fedsweep.sweep.analysis.method_list import list_methods
+from fedsweep.sweep.analysis.methods import compare_methods
+from fedsweep.sweep.analysis.removal import removal_curves
+from fedsweep.sweep.analysis.sample import apply_where, as_paid, load_sample
 from fedsweep.sweep.analysis.shares import client_shares
 from fedsweep.sweep.analysis.stability import discrepancies, noise
 from fedsweep.sweep.valuation.conventions import Conventions
+from fedsweep.sweep.valuation.report_settings import ReportSettings
 from fedsweep.sweep.valuation.runs import values_table
 from fedsweep.sweep.valuation.values import why_unsupported
 
@@ -36,7 +42,11 @@ TABLES = (
     "discrepancies",
     "noise",
     "methods",
+    "removal",
+    "estimators",
 )
+_TABLES_OF_METHODS = ("methods", "removal", "estimators")
+"""The tables that compare valuation methods, and so can have several solution concepts."""
 
 _PER_RUN_SCHEMAS = {
     "clients": {"client": pl.Int64, "size": pl.Int64, "name": pl.String},
@@ -62,7 +72,8 @@ _PER_RUN_SCHEMAS = {
         "name": pl.String,
     },
 }
-"""The columns, after ``run_id``, of each table that is exported one run at a time."""
+"""The columns, after ``run_id``, of each table that is exported in pieces."""
+_RUNS_IN_A_PIECE = 128
 
 
 def export(
@@ -71,27 +82,53 @@ def export(
     """Yield the rows of one of a sweep's tables of results, in one or more frames.
 
     ``table`` is one of ``TABLES``. "runs" has each run's settings, status and final scores.
-    "clients", "utilities", "shapley" and "measures" come one run at a time, and include a diverged
+    "clients", "utilities", "shapley" and "measures" come in pieces, and include a diverged
     run's finite rounds. The others, such as "shares" and "methods", summarise all finished runs.
 
     ``record`` is the sweep's folder of stored results, and ``scan`` lists its planned runs with the
     status of each. ``options`` may select runs with ``where``, and say how scores become shares.
     """
+    if table != "runs" and table not in _PER_RUN_SCHEMAS:
+        scan = as_paid(scan, options)
     scan, options = apply_where(scan, options)
-    conventions = Conventions.of(record, options)
+    settings = ReportSettings.of(record, options)
+    conventions = settings.conventions
+    if options.get("concept") and len(settings.concepts) > 1 and table not in _TABLES_OF_METHODS:
+        raise InputError(f"the table {table} follows one concept; methods and removal take several")
     if table == "runs":
         yield _runs_table(record, scan)
     elif table in _PER_RUN_SCHEMAS:
         yield from _per_run_pieces(record, scan, table, conventions)
     else:
         sample = load_sample(record, scan, conventions)
-        if not sample.stored and table in ("shares", "methods"):
+        if not sample.stored and table in ("shares", *_TABLES_OF_METHODS):
             raise InputError(f"{record.folder} has no finished run")
-        contributions = Contributions(sample, conventions, Conventions.of_payout(record, options))
+        contributions = Contributions(sample, conventions, settings.paying)
         warning = contributions.cancellation_warning()
         if warning:
             print(f"Warning: {warning}", file=sys.stderr)
-        yield _table_across_runs(contributions, table)
+        if table in _TABLES_OF_METHODS:
+            yield _table_of_methods(contributions, settings, table)
+        else:
+            yield _table_across_runs(contributions, table)
+
+
+def _table_of_methods(
+    contributions: Contributions, settings: ReportSettings, table: str
+) -> pl.DataFrame:
+    """Return one of ``_TABLES_OF_METHODS``, or say what the sweep lacks for it."""
+    methods = list_methods(contributions, settings)
+    if table == "methods":
+        return overall(compare_methods(contributions, methods))
+    if table == "removal":
+        rows = removal_curves(contributions, methods)
+        lack = "every coalition retrained: add retrain to valuation.rule, within valuation.budget"
+    else:
+        rows = estimator_runs(contributions, methods).drop("panel")
+        lack = "sampled games: pass --estimator-budget with fewer coalitions than a round has"
+    if rows.is_empty():
+        print(f"Warning: the table {table} is empty. It needs {lack}.", file=sys.stderr)
+    return rows
 
 
 def _table_across_runs(contributions: Contributions, table: str) -> pl.DataFrame:
@@ -100,8 +137,7 @@ def _table_across_runs(contributions: Contributions, table: str) -> pl.DataFrame
     ``contributions`` holds the clients' shares in every run. ``table`` is "contributions" (shares
     per run), "shares" (pooled over runs), "distances" (from the clients' fractions of the
     examples), "noise" (differences between repeats), "optimal_rounds" (where to stop counting
-    values), "discrepancies" (differences between strategies) or "methods" (valuation methods
-    compared).
+    values) or "discrepancies" (differences between strategies).
     """
     makers: dict[str, Callable[[], pl.DataFrame]] = {
         "contributions": lambda: contribution_table(contributions),
@@ -110,7 +146,6 @@ def _table_across_runs(contributions: Contributions, table: str) -> pl.DataFrame
         "noise": lambda: noise(contributions),
         "optimal_rounds": lambda: optimal_rounds(contributions).drop("panel"),
         "discrepancies": lambda: discrepancies(contributions).drop("panel"),
-        "methods": lambda: overall(methods(contributions)),
     }
     return makers[table]()
 
@@ -156,27 +191,18 @@ def _per_run_pieces(
     """
     masks_fit_an_integer = table == "utilities" and (scan.runs["clients"] < 64).all()
     casts = {"coalition": pl.Int64} if masks_fit_an_integer else {}
-    pieces = (_rows_of_run(run, table, conventions) for run in read_runs(record, scan.runs))
+    runs = scan.runs
+    if table in ("utilities", "shapley"):
+        runs = runs.filter(pl.col("valuation") != "none")
+    if table == "shapley":
+        pieces = _value_pieces(read_runs(record, runs), conventions)
+    else:
+        rows_of = {"clients": _client_rows, "utilities": _utility_rows, "measures": _measure_rows}
+        pieces = map(rows_of[table], read_runs(record, runs))
     empty = pl.DataFrame(schema={"run_id": pl.String, **_PER_RUN_SCHEMAS[table]})
     yield next(pieces, empty).cast(casts)  # type: ignore[arg-type]
     for piece in pieces:
         yield piece.cast(casts)  # type: ignore[arg-type]
-
-
-def _rows_of_run(run: StoredRun, table: str, conventions: Conventions) -> pl.DataFrame:
-    """Return one run's rows of the table "clients", "utilities", "measures" or "shapley".
-
-    These hold the clients' sizes, the coalitions' scores, the custom contribution measures, and the
-    clients' values by round. Only the last uses ``conventions``, the choices by which scores become
-    values.
-    """
-    if table == "clients":
-        return _client_rows(run)
-    if table == "utilities":
-        return _utility_rows(run)
-    if table == "measures":
-        return _measure_rows(run)
-    return _value_rows(run, conventions)
 
 
 def _client_rows(run: StoredRun) -> pl.DataFrame:
@@ -192,7 +218,7 @@ def _utility_rows(run: StoredRun) -> pl.DataFrame:
     each metric. A coalition that was sampled twice in a round is listed once.
     """
     table = games_table(run.games, run_id=run.run_id)
-    if any(game.method != "exact" for game in run.games):
+    if any(game.sampled for game in run.games):
         # An estimator may draw a coalition twice.
         table = table.unique(["round", "coalition"], keep="first", maintain_order=True)
     return table["run_id", "round", "coalition", *run.games[0].scores]
@@ -213,20 +239,22 @@ def _measure_rows(run: StoredRun) -> pl.DataFrame:
     return pl.DataFrame(rows, {"run_id": pl.String, **_PER_RUN_SCHEMAS["measures"]}, orient="row")
 
 
-def _value_rows(run: StoredRun, conventions: Conventions) -> pl.DataFrame:
-    """Return a row with each client's value, such as its Shapley value, in each round.
+def _value_pieces(runs: Iterator[StoredRun], conventions: Conventions) -> Iterator[pl.DataFrame]:
+    """Yield each client's value, such as its Shapley value, in each round, for many runs at a time.
 
-    ``conventions`` holds the choices by which the run's scores of coalitions become values. An
-    ``InputError`` is raised if they do not suit the run, or give no values by round.
+    ``conventions`` holds the choices by which a run's scores of coalitions become values. An
+    ``InputError`` is raised if they do not suit a run, or give no values by round.
     """
-    if not conventions.solver.by_round:
-        raise InputError(
-            f"the {conventions.concept} solves a run's weighted game, so no round has values"
-        )
-    reason = why_unsupported(run.games, conventions)
-    if reason:
-        raise InputError(f"run {run.run_id}: {reason}")
-    return values_table(run.run_id, run.names, run.games, conventions)
+    while batch := list(islice(runs, _RUNS_IN_A_PIECE)):
+        for run in batch:
+            if not (conventions.solver.by_round or is_direction(run.games)):
+                raise InputError(
+                    f"the {conventions.concept} solves a run's weighted game, so no round has "
+                    "values"
+                )
+            if reason := why_unsupported(run.games, conventions):
+                raise InputError(f"run {run.run_id}: {reason}")
+        yield values_table([(run.run_id, run.names, run.games) for run in batch], conventions)
 
 
 def contribution_table(contributions: Contributions) -> pl.DataFrame:
@@ -236,8 +264,10 @@ def contribution_table(contributions: Contributions) -> pl.DataFrame:
     up to ``halting_round``), ``share`` (its fraction of the budget), ``size_share`` (of the
     examples), ``retrained_share`` (by retraining each coalition) and ``optimal_round`` (where the
     first two shares are nearest). ``equal_fallback`` marks runs with no positive total, and
-    ``nearly_cancels`` those whose totals sum to nearly zero.
+    ``nearly_cancels`` those whose totals sum to nearly zero. If some runs have the direction rule,
+    ``overlap`` has each one's, and ``adds_up`` says whether a payout would accept it.
     """
+    direction = ["overlap", "adds_up"] if contributions.runs["overlap"].count() else []
     return contributions.by_client().select(
         "run_id",
         "client",
@@ -250,6 +280,7 @@ def contribution_table(contributions: Contributions) -> pl.DataFrame:
         "name",
         "nearly_cancels",
         "retrained_share",
+        *direction,
     )
 
 

@@ -1,4 +1,4 @@
-"""This module computes means with 95% confidence intervals. See docs/method.md.
+"""This module computes means with 95% confidence intervals. See docs/explanation/statistics.md.
 
 The runs of one seed depend on each other, so each seed counts as one observation.
 """
@@ -23,6 +23,10 @@ _UPPER_BOUNDS = {
     "by_strategy": 1,
     "by_luck": 1,
     "rank_correlation": 1,
+    "detection_auroc": 1,
+    "clean_auroc": 1,
+    "estimator_error": 1,
+    "error": 1,
     "share": 1,
     "size_share": 1,
     "clean_share": 1,
@@ -33,6 +37,8 @@ _UPPER_BOUNDS = {
     "held_out": 2,
 }
 """Each column's largest possible value, where intervals stop unless unclipped shares exceed it."""
+_SIGNED = ("best_first", "worst_first")
+"""The columns that could be negative, even where no row is."""
 _SKEW_WIDENING = 2
 """The long side of a skewed sample's interval widens by this many times its mean's skewness."""
 _MOST_INDEPENDENT = 2.5
@@ -114,7 +120,7 @@ def _interval_rule(frame: pl.DataFrame, value: str) -> _IntervalRule:
     lower_bound = -np.inf
     if value == "rank_correlation":
         lower_bound = -1
-    elif (known >= 0).all():
+    elif value not in _SIGNED and (known >= 0).all():
         lower_bound = 0
     return partial(_skewed_t_interval, lower_bound=lower_bound)
 

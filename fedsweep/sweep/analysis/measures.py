@@ -13,14 +13,17 @@ from fedsweep.results.record import Record, Scan
 from fedsweep.sweep.analysis import distances, stability
 from fedsweep.sweep.analysis.conditions import means_by_condition, overall
 from fedsweep.sweep.analysis.contributions import Contributions
-from fedsweep.sweep.analysis.corruption import corrupted_clients
+from fedsweep.sweep.analysis.corruption import corrupted_clients, detection_by_scenario
 from fedsweep.sweep.analysis.effects import effects
+from fedsweep.sweep.analysis.estimators import estimator_runs
 from fedsweep.sweep.analysis.intervals import means
-from fedsweep.sweep.analysis.methods import methods
+from fedsweep.sweep.analysis.method_list import ValuationMethod, list_methods
+from fedsweep.sweep.analysis.methods import compare_methods
 from fedsweep.sweep.analysis.remedies import remedies
-from fedsweep.sweep.analysis.sample import apply_where, load_sample
+from fedsweep.sweep.analysis.removal import removal_curves
+from fedsweep.sweep.analysis.sample import apply_where, as_paid, load_sample
 from fedsweep.sweep.analysis.shares import client_shares
-from fedsweep.sweep.valuation.conventions import Conventions
+from fedsweep.sweep.valuation.report_settings import ReportSettings
 
 # These label what differs between two runs, in the column ``change`` and in the report.
 STRATEGY_CHANGE = "another strategy"
@@ -34,30 +37,21 @@ class Measures:
     value of each varied setting, which its columns ``axis`` and ``value`` name.
     """
 
-    def __init__(
-        self,
-        record: Record,
-        scan: Scan,
-        conventions: Conventions,
-        paying: Conventions | None = None,
-    ) -> None:
+    def __init__(self, record: Record, scan: Scan, settings: ReportSettings) -> None:
         """Load the finished runs, and refuse a sweep that has none.
 
-        Results about money follow the conventions in ``paying``, if given, and others follow
-        ``conventions``.
-
         ``record`` is the sweep's folder of stored results, and ``scan`` lists its planned runs with
-        the status of each. The conventions are the choices that turn coalitions' scores into
-        shares, such as the metric, the rounds' weights and the solution concept.
+        the status of each. ``settings`` say how coalitions' scores become shares.
         """
         self.record = record
         self.scan = scan
-        self.conventions = conventions
+        self.settings = settings
+        self.conventions = conventions = settings.conventions
         self.sample = load_sample(record, scan, conventions)
         if not self.sample.stored:
             why = "; ".join(f"{count:,} {reason}" for reason, count in self.sample.left_out.items())
             raise InputError(f"{record.folder} has no finished run to report on: {why}")
-        self.contributions = Contributions(self.sample, conventions, paying)
+        self.contributions = Contributions(self.sample, conventions, settings.paying)
         self.runs = self.contributions.runs
 
     @classmethod
@@ -80,9 +74,8 @@ class Measures:
         the status of each. ``options`` may select runs with ``where``, and say how scores become
         shares.
         """
-        scan, options = apply_where(scan, options)
-        conventions = Conventions.of(record, options)
-        return cls(record, scan, conventions, paying=Conventions.of_payout(record, options))
+        scan, options = apply_where(as_paid(scan, options), options)
+        return cls(record, scan, ReportSettings.of(record, options))
 
     @property
     def has_several_federations(self) -> bool:
@@ -136,33 +129,45 @@ class Measures:
         return client_shares(self.contributions)
 
     @cached_property
+    def method_list(self) -> list[ValuationMethod]:
+        """Every way of valuing clients that the sweep allows, with its shares and its cost."""
+        return list_methods(self.contributions, self.settings)
+
+    @cached_property
+    def main_methods(self) -> list[ValuationMethod]:
+        """The methods in the order of ``methods``, without estimators whose exact values are in."""
+        by_name = {method.name: method for method in self.method_list}
+        ranked = (by_name[name] for name in self.methods["method"])
+        return [method for method in ranked if not method.has_exact_version]
+
+    @cached_property
     def methods_by_condition(self) -> pl.DataFrame:
-        """A table that compares the ways of valuing clients, at each varied setting.
-
-        A row is one ``method``, such as "shapley", "size" or "equal". ``distance`` is the fraction
-        of the budget that it misplaces against the ground truth, and ``rank_correlation`` compares
-        its order of the clients with the true one. ``by_strategy`` and ``by_luck`` are the
-        fractions that change hands under another strategy and in a repeated run. ``planted_found``
-        is how often a corrupted client stands out. The costs of one run are ``federations``
-        trained, ``models_scored`` and ``seconds``.
-
-        The rows are given for the whole sweep, and again for each value of each varied setting,
-        which the columns ``axis`` and ``value`` name.
-        """
-        return methods(self.contributions)
+        """The table ``methods``, for the whole sweep and for each value of each varied setting."""
+        return compare_methods(self.contributions, self.method_list)
 
     @property
     def methods(self) -> pl.DataFrame:
-        """A table that compares the ways of valuing clients, over the whole sweep.
+        """A table with each valuation method's error, stability, detection and cost.
 
-        A row is one ``method``, such as "shapley", "size" or "equal". ``distance`` is the fraction
-        of the budget that it misplaces against the ground truth, and ``rank_correlation`` compares
-        its order of the clients with the true one. ``by_strategy`` and ``by_luck`` are the
-        fractions that change hands under another strategy and in a repeated run. ``planted_found``
-        is how often a corrupted client stands out. The costs of one run are ``federations``
-        trained, ``models_scored`` and ``seconds``.
+        A row is one ``method``, such as "shapley", "size" or "equal", and the nearest to the ground
+        truth is first. docs/reference/exports.md defines the columns.
         """
         return overall(self.methods_by_condition)
+
+    @cached_property
+    def detection(self) -> pl.DataFrame:
+        """A table of how well each method finds the corrupted clients in each scenario."""
+        return detection_by_scenario(self.sample, self.main_methods)
+
+    @cached_property
+    def removal(self) -> pl.DataFrame:
+        """A table of the retrained model's score as each method's best or worst clients leave."""
+        return removal_curves(self.contributions, self.method_list)
+
+    @cached_property
+    def estimators(self) -> pl.DataFrame:
+        """A table of each estimator's error and evaluations, at each budget and in each run."""
+        return estimator_runs(self.contributions, self.method_list)
 
     @cached_property
     def noise_sources(self) -> str:
@@ -190,10 +195,10 @@ class Measures:
         """The report's words for the difference between two runs that differ only by chance.
 
         They are "another batch order" if the order of batches is the only source of chance, and
-        otherwise "luck". They mark such pairs in the column ``change`` of the tables that compare
-        payouts.
+        otherwise "a repeated run". They mark such pairs in the column ``change`` of the tables that
+        compare payouts.
         """
-        return ORDER_CHANGE if self.noise_sources == ORDER_CHANGE else "luck"
+        return ORDER_CHANGE if self.noise_sources == ORDER_CHANGE else "a repeated run"
 
     @cached_property
     def distances(self) -> pl.DataFrame:
@@ -396,14 +401,7 @@ class Measures:
 
     @cached_property
     def planted(self) -> pl.DataFrame:
-        """A table of how a deliberately corrupted client, such as a noisy one, is paid.
-
-        There is a row for each dataset, kind of corruption, Dirichlet α and strategy. It has the
-        client's mean ``share`` of the budget, its ``size_share`` of the examples, and its
-        ``clean_share`` without corruption. ``singled_out`` is the fraction of runs that pay it the
-        least for its size or, for a copy, most like its original. ``exposed`` says that this is at
-        least 80%.
-        """
+        """A table of how payouts treat the corrupted clients, by rule, setting and strategy."""
         return corrupted_clients(self.contributions)
 
     @cached_property

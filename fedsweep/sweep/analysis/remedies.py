@@ -1,7 +1,7 @@
 """This module compares plain payouts with remedies that should make them steadier.
 
 The remedies are consensus, which averages over strategies and replicates; FedRandom; neutral
-valuation; and retraining.
+valuation; the direction rule; and retraining.
 
 An average is compared only with another that shares no run with it; otherwise it would look steady
 merely for being compared with itself. So a consensus is measured on halves of what was run, and the
@@ -24,7 +24,12 @@ from fedsweep.sweep.analysis.conditions import means_by_condition
 from fedsweep.sweep.analysis.contributions import Contributions
 
 MEASURES = ("between_replicates", "between_strategies", "distance", "score", "federations")
-_REMEDY_NAMES = {"own": "plain", "neutral": "neutral valuation", "retrain": "retraining"}
+REMEDY_NAMES = {
+    "own": "plain",
+    "neutral": "neutral valuation",
+    "direction": "direction rule",
+    "retrain": "retraining",
+}
 """For each valuation rule, the name of the remedy that pays by a single run of it."""
 # These are the first two axes of an array that is strategies × replicates × clients.
 _STRATEGY_AXIS = 0
@@ -80,20 +85,20 @@ def _judge_trial(
         draws_strategies = (
             draws_other_strategies(run["algorithm"]) and run["valuation"] != "retrain"
         )
-        rule_order = list(_REMEDY_NAMES).index(run["valuation"])
+        rule_order = list(REMEDY_NAMES).index(run["valuation"])
         families[rule_order, draws_strategies].append(run)
     for (_, draws_strategies), family in sorted(families.items()):
         grid = _run_grid(family)
         valuation = family[0]["valuation"]
         score = np.mean([run["score"] for run in family])
         if not draws_strategies:
-            yield _judge_remedy(_REMEDY_NAMES[valuation], contributions, grid, (), score)
+            yield _judge_remedy(REMEDY_NAMES[valuation], contributions, grid, (), score)
         if valuation == "retrain":
             continue
         # An average of other strategies in each replicate would differ for that reason alone. So
         # averages use only the replicates that every strategy has.
         complete = grid[:, (grid >= 0).all(axis=0)]
-        suffix = ", neutral" if valuation == "neutral" else ""
+        suffix = "" if valuation == "own" else f", {valuation}"
         if draws_strategies and complete.size > 0:
             yield _judge_remedy(
                 f"FedRandom{suffix}", contributions, complete, (_REPLICATE_AXIS,), score

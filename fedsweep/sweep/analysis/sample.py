@@ -11,13 +11,15 @@ import numpy as np
 import polars as pl
 
 from fedsweep.errors import InputError
+from fedsweep.games.direction import DIRECTION
 from fedsweep.metrics import is_fraction
 from fedsweep.results.axes import AXIS_DEFAULTS, Axes, as_text, has_recordings, paid_metric
 from fedsweep.results.federations import StoredRun, read_runs
 from fedsweep.results.record import Record, Scan
+from fedsweep.results.recordings import under_default_rule
 from fedsweep.sweep.equivalent_strategies import find_equivalent_strategies
 from fedsweep.sweep.valuation.choice import filter_runs
-from fedsweep.sweep.valuation.conventions import Conventions
+from fedsweep.sweep.valuation.conventions import Conventions, shapley_options
 from fedsweep.sweep.valuation.values import why_unsupported
 
 
@@ -36,6 +38,7 @@ class Sample:
     - ``order``: a number that sorts the strategies as the config lists them.
     - ``twin_of``: an earlier strategy that is equivalent to the run's, or null.
     - ``score``: the final model's score in ``metric``, which the sweep pays on.
+    - ``estimator`` and ``budget``: how the run sampled its coalitions, or null if it did not.
     """
 
     runs: pl.DataFrame
@@ -97,9 +100,13 @@ class Sample:
         """The valuation rule that results use unless they name another: "own", if it was run.
 
         A valuation rule says how a coalition's model is made: by the run's own strategy, by plain
-        averaging ("neutral"), or by retraining.
+        averaging ("neutral"), or by retraining. The direction rule is the main one only if it is
+        the only one.
         """
-        return "own" if "own" in self.runs["valuation"] else str(self.runs["valuation"][0])
+        rules = self.runs["valuation"].unique(maintain_order=True).to_list()
+        if "own" in rules:
+            return "own"
+        return next((rule for rule in rules if rule != DIRECTION), DIRECTION)
 
     @property
     def recorded(self) -> bool:
@@ -110,6 +117,16 @@ class Sample:
     def strategies(self) -> list[str]:
         """The names of the strategies, in the order of the config."""
         return self.runs.sort("order")["strategy"].unique(maintain_order=True).to_list()
+
+
+def as_paid(scan: Scan, options: Mapping[str, Any]) -> Scan:
+    """Return a sweep's runs, with recordings read by the rule that a payout uses by default.
+
+    They keep their Shapley games if ``options`` choose a rule, or set what only those games have.
+    """
+    if shapley_options(options) or "valuation" in (options.get("where") or {}):
+        return scan
+    return replace(scan, runs=under_default_rule(scan.runs))
 
 
 def apply_where(scan: Scan, options: Mapping[str, Any]) -> tuple[Scan, dict[str, Any]]:
@@ -123,12 +140,13 @@ def apply_where(scan: Scan, options: Mapping[str, Any]) -> tuple[Scan, dict[str,
     return replace(scan, runs=filter_runs(scan.runs, where)), other_options
 
 
-def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
+def load_sample(record: Record, scan: Scan, conventions: Conventions | None) -> Sample:
     """Read the finished runs of a sweep that can be valued under the conventions.
 
     ``record`` is the sweep's folder of stored results, and ``scan`` lists its planned runs with the
     status of each. The conventions are the choices that turn coalitions' scores into shares, such
-    as the metric, the rounds' weights and the solution concept.
+    as the metric, the rounds' weights and the solution concept. With None, no run is left out for
+    how it was valued.
     """
     usable, left_out = _read_usable_runs(record, scan, conventions)
     axes = Axes(scan.runs)
@@ -142,13 +160,18 @@ def load_sample(record: Record, scan: Scan, conventions: Conventions) -> Sample:
     runs = runs.drop("place", "shard", "status", "file", "error")
     stored = [usable[run_id] for run_id in runs["run_id"]]
     score = pl.Series("score", [run.curves[metric][-1] for run in stored], pl.Float64)
+    runs = runs.with_columns(
+        score,
+        estimator=pl.Series([run.estimator for run in stored], dtype=pl.String),
+        budget=pl.Series([run.budget for run in stored], dtype=pl.Int64),
+    )
     datasets = record.manifest.get("read", {})
     by_rows = {name: facts["by_rows"] for name, facts in datasets.items() if facts.get("by_rows")}
-    return Sample(runs.with_columns(score), stored, left_out, axes, metric, by_rows)
+    return Sample(runs, stored, left_out, axes, metric, by_rows)
 
 
 def _read_usable_runs(
-    record: Record, scan: Scan, conventions: Conventions
+    record: Record, scan: Scan, conventions: Conventions | None
 ) -> tuple[dict[str, StoredRun], dict[str, int]]:
     """Return the usable runs, keyed by id, and how many were left out for each reason.
 
@@ -167,7 +190,9 @@ def _read_usable_runs(
     usable = {}
     last_reason = None
     for run in read_runs(record, scan.runs.filter(status="done")):
-        reason = why_unsupported(run.games, conventions) if run.rounds else "no round recorded"
+        reason = None if run.rounds else "no round recorded"
+        if conventions and not reason:
+            reason = why_unsupported(run.games, conventions)
         if reason:
             left_out[reason] += 1
             last_reason = reason
@@ -188,7 +213,9 @@ def _with_grouping_columns(plan: pl.DataFrame, axes: Axes) -> pl.DataFrame:
     """
     variant = [_variant_labels(plan[name]) for name in axes.variant]
     # Recordings are of the same clients only if their names are the same.
-    names = [pl.col("names").list.sort().list.join("\n")] if has_recordings(plan) else []
+    names = (
+        [pl.col("names").list.unique().list.sort().list.join("\n")] if has_recordings(plan) else []
+    )
     return plan.with_row_index("place").with_columns(
         order=pl.col("place").min().over("strategy"),
         trial=pl.col("place").min().over(*axes.trial, *names),
@@ -225,7 +252,8 @@ def _variant_labels(axis: pl.Series) -> pl.Series:
 
 def _variant_label(axis: str, value: object) -> str | None:
     """Return one value of a setting in words, or None if it is the usual value or is missing."""
-    if value in (None, AXIS_DEFAULTS.get(axis)):
+    # Runs that only trained are never shown beside valued ones, so they need no label.
+    if value in (None, AXIS_DEFAULTS.get(axis)) or (axis, value) == ("valuation", "none"):
         return None
     if axis not in AXIS_DEFAULTS:
         return f"{axis}={as_text(value)}"

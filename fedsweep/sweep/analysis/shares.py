@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from fedsweep.games.direction import is_direction
 from fedsweep.sweep.analysis.contributions import Contributions
+from fedsweep.sweep.valuation.gain import GainTest
 from fedsweep.sweep.valuation.retraining import Retrained
 from fedsweep.sweep.valuation.stored import evidence_of
 from fedsweep.sweep.valuation.values import made_a_gain
@@ -110,12 +112,17 @@ def _pool_runs_by_round(
     """
     stored = [contributions.sample.stored[index] for index in indices]
     shares = contributions.paid[indices, : stored[0].clients]
+    games = [run.games for run in stored]
     metric = contributions.paying.utility
+    if is_direction(games[0]):
+        metric = contributions.sample.metric
     gained = np.array(
-        [made_a_gain(run.games, metric, row) for run, row in zip(stored, shares, strict=True)]
+        [made_a_gain(run, metric, row) for run, row in zip(games, shares, strict=True)]
     )
+    gain_test = GainTest.of(games, metric, contributions.sample.metric)
+    may_be_chance = gain_test.test_examples and gain_test.why_no_gain(games)
     # A payout leaves out the runs that made no gain, and without any it pays nobody.
-    if gained.any():
+    if gained.any() and not may_be_chance:
         kept = np.flatnonzero(gained)
         shares = shares[kept]
         stored = [stored[position] for position in kept]

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from fedsweep.games.direction import DIRECTION
 from fedsweep.games.money import budget_moved
 from fedsweep.games.shares import ROUNDING, to_shares
 from fedsweep.results.axes import CLIENTS_DEPEND_ON_SEED
@@ -178,7 +179,8 @@ def sensitivity(contributions: Contributions) -> pl.DataFrame:
         )
         for (option, choice), shares in _shares_under_other_conventions(contributions).items()
     )
-    moves = moves.filter(pl.col("twin_of").is_null())
+    has_options = pl.col("valuation") != DIRECTION
+    moves = moves.filter(pl.col("twin_of").is_null(), has_options)
     return means_by_condition(sample, moves, ["option", "choice"], "budget_moved")
 
 
@@ -229,7 +231,7 @@ def sampling_noise(contributions: Contributions) -> pl.DataFrame:
     for run, last, totals in zip(
         contributions.sample.stored, runs["paid_round"], contributions.paid_totals, strict=True
     ):
-        if all(game.method == "exact" for game in run.games):
+        if not any(game.sampled for game in run.games):
             moved.append(None)
             continue
         stderr = total_stderr(run.games, conventions, last)

@@ -1,24 +1,27 @@
 """This module draws the report's figures on strategies. Call it inside ``canvas.theme``."""
 
-import textwrap
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import polars as pl
 import seaborn as sns
 from matplotlib.lines import Line2D
-from matplotlib.markers import TICKDOWN
 from matplotlib.ticker import MaxNLocator
 
 from fedsweep.metrics import is_fraction, title
-from fedsweep.pages.canvas import Plot, panels, shorten_labels
+from fedsweep.pages.canvas import COLUMN_WIDTH, Plot, panels, shorten_labels
+from fedsweep.seeds import generator
 from fedsweep.sweep.analysis.intervals import means
 from fedsweep.sweep.report.facets import Facets
+from fedsweep.sweep.valuation.variation import group_means
 
 MOST_STRATEGIES = 24
 """The most strategies in one figure. The tables beside it hold all of them."""
 MOST_PAIRED = 8
-"""The most strategies in the triangle of histograms that compares them in pairs."""
+"""The most strategies in the figure that compares them in pairs."""
+FEW_POINTS = 20
+"""Fewer points than this are drawn one by one, since they say too little about a density."""
 
 
 def halting_density(facets: Facets, strategies: list[str]) -> Plot:
@@ -30,7 +33,7 @@ def halting_density(facets: Facets, strategies: list[str]) -> Plot:
     arXiv 2405.08044.
     """
     strategies = strategies[:MOST_STRATEGIES]
-    figure, drawn = facets.draw(0.9 + 0.27 * len(strategies))
+    figure, drawn = facets.draw(0.9 + 0.32 * len(strategies))
     for ax, runs in drawn:
         _draw_ridges(ax, runs, strategies)
     marks = {
@@ -43,40 +46,57 @@ def halting_density(facets: Facets, strategies: list[str]) -> Plot:
 
 
 def _draw_ridges(ax: Any, runs: pl.DataFrame, strategies: list[str]) -> None:
-    """Draw each strategy's density of optimal rounds, with its mean and its halting round.
+    """Draw each strategy's optimal rounds, with their mean and the strategy's halting round.
 
-    A run's optimal halting round is the round at which to stop counting values so that the clients'
-    shares lie nearest their fractions of the training examples. A dot marks the mean, and a line
-    marks the round that the report uses for the strategy. ``ax`` is the matplotlib axes.
+    A few runs are drawn one by one, and more as a density. ``ax`` is the matplotlib axes.
     """
-    x = np.linspace(0, 1, 201)
-    curves = {}
     for row, strategy in enumerate(strategies):
         strategy_runs = runs.filter(strategy=strategy)
         if strategy_runs.is_empty():
             continue
         fractions = strategy_runs["optimal_fraction"].to_numpy()
-        curves[row] = _density(fractions, 1 / strategy_runs["rounds"].to_numpy().min(), x)
+        if len(fractions) < FEW_POINTS:
+            _draw_stacked_points(ax, fractions, -row)
+        else:
+            _draw_density(ax, strategy_runs, -row)
         used = (strategy_runs["halting_round"] / strategy_runs["rounds"]).unique().to_numpy()
         ax.plot(100 * fractions.mean(), -row, "o", color="0.15", ms=3, clip_on=False)
         ax.vlines(100 * used, -row, 0.85 - row, color="C3", linewidth=1.4, clip_on=False)
-    for row, curve in curves.items():
-        top = 0.85 * curve / curve.max() - row
-        ax.fill_between(100 * x, -row, top, color="C0", alpha=0.45, linewidth=0)
     ax.set_yticks(0.3 - np.arange(len(strategies)), shorten_labels(strategies, 22))
     ax.tick_params(axis="y", length=0)
-    ax.set(xlim=(0, 100), ylim=(0.7 - len(strategies), 1))
+    ax.set(xlim=(-3, 103), ylim=(0.7 - len(strategies), 1))
 
 
-def _density(fractions: np.ndarray, one_round: float, x: np.ndarray) -> np.ndarray:
-    """Return an unscaled Gaussian kernel density of ``fractions`` at ``x``, reflected at 0 and 1.
+def _draw_stacked_points(ax: Any, fractions: np.ndarray, baseline: float) -> None:
+    """Draw a circle for each fraction, in percent. Equal ones are piled above the baseline."""
+    values, counts = np.unique_counts(fractions)
+    step = min(0.18, 0.6 / counts.max())
+    levels = np.concatenate([np.arange(count) for count in counts])
+    x, y = 100 * values.repeat(counts), baseline + 0.2 + step * levels
+    ax.hlines(baseline, 0, 100, color="0.85", linewidth=0.6, zorder=0)
+    ax.plot(x, y, "o", color="C0", mfc="none", ms=4, mew=0.8)
 
-    ``one_round`` is one round's length as a fraction of the run.
+
+def _draw_density(ax: Any, runs: pl.DataFrame, baseline: float) -> None:
+    """Draw the Gaussian kernel density of the runs' optimal fractions, reflected at 0 and 1.
+
+    Its band holds 95% of the densities that come from resampling the seeds.
     """
+    x = np.linspace(0, 1, 201)
+    fractions = runs["optimal_fraction"].to_numpy()
     # The width is Silverman's. Rounds are whole, so the kernel is at least half a round wide.
-    width = max(1.06 * fractions.std() * len(fractions) ** -0.2, one_round / 2)
-    values, counts = np.unique_counts(np.concatenate([-fractions, fractions, 2 - fractions]))
-    return np.exp(-0.5 * np.square((x[:, None] - values) / width)) @ counts
+    half_round = 0.5 / runs["rounds"].to_numpy().min()
+    width = max(1.06 * fractions.std() * len(fractions) ** -0.2, half_round)
+    centres = np.array([-fractions, fractions, 2 - fractions])
+    kernels = np.exp(-0.5 * np.square((x - centres[..., None]) / width)).sum(axis=0)
+    by_seed = group_means(runs["seed"].to_list(), kernels)
+    seeds = len(by_seed)
+    weights = generator("density").multinomial(seeds, np.full(seeds, 1 / seeds), 400) / seeds
+    band = np.quantile(weights @ by_seed, [0.025, 0.975], axis=0)
+    scale = 0.85 / band.max()
+    ax.fill_between(100 * x, *(baseline + scale * band), color="C0", alpha=0.3, linewidth=0)
+    ax.plot(100 * x, baseline + scale * by_seed.mean(axis=0), color="C0", linewidth=0.9)
+    ax.hlines(baseline, 0, 100, color="0.85", linewidth=0.6, zorder=0)
 
 
 def _bin_edges(discrepancies: pl.DataFrame) -> np.ndarray:
@@ -115,6 +135,8 @@ def discrepancies_by_dataset(facets: Facets) -> Plot:
             alpha=0.45,
             ax=ax,
         )
+        if len(points) < FEW_POINTS:
+            sns.rugplot(x=points, height=0.08, color="0.15", ax=ax)
         sizes = np.abs(points)
         spread = f"95% within ±{np.quantile(sizes, 0.95):.1f}\nlargest {sizes.max():.1f}"
         ax.text(1, 1, spread, ha="right", va="top", size=7.5, transform=ax.transAxes)
@@ -129,61 +151,63 @@ def discrepancies_by_pair(discrepancies: pl.DataFrame, strategies: list[str]) ->
 
     ``discrepancies`` has the columns ``strategy``, ``strategy_b``, ``discrepancy`` (a client's
     share under the first less that under the second) and ``alpha`` (the Dirichlet concentration).
-    The histograms form a triangle of the first eight ``strategies``, as in Figure 3 of arXiv
-    2405.08044. All have the same height, and each has an outline for each α.
+    This is Figure 3 of arXiv 2405.08044, for the first eight ``strategies``. The pairs stand one
+    below another, so that the figure fits a paper's column. All have the same height.
     """
     strategies = strategies[:MOST_PAIRED]
-    labels = [textwrap.fill(label, 14) for label in shorten_labels(strategies, 24)]
-    side = len(strategies) - 1
-    bins = _bin_edges(discrepancies)
-    # A column's histograms are stacked in one axes, since axes are slow to make and to draw.
-    figure, axes = panels(side, side, (max(1.5, 5.5 / side), max(2.9, 1.05 * side + 0.6)))
-    ticks = np.array(MaxNLocator(3, symmetric=True).tick_values(bins[0], bins[-1]))
-    ticks = ticks[np.abs(ticks) < 0.9 * bins[-1]]
+    names = dict(zip(strategies, shorten_labels(strategies, 18), strict=True))
     by_pair = discrepancies.partition_by("strategy", "strategy_b", as_dict=True)
+    pairs = [pair for pair in combinations(strategies, 2) if pair in by_pair]
+    row_height = 0.27 if len(pairs) > 10 else 0.42
+    figure, (ax,) = panels(1, 1, (COLUMN_WIDTH, 0.6 + row_height * len(pairs)), COLUMN_WIDTH)
+    bins = _bin_edges(discrepancies)
     alphas = discrepancies["alpha"].unique().sort().to_list()
     outlines = {}
-    for column, ax in enumerate(axes):
-        for row in range(column, side):
-            pair = by_pair.get((strategies[column], strategies[row + 1]))
-            if pair is not None:
-                outlines.update(_draw_histograms(ax, pair, row, bins, alphas))
-        baselines = -np.arange(column, side - 1)
-        ax.hlines(baselines, bins[0], bins[-1], color="0.15", linewidth=1)
-        ax.scatter(*np.meshgrid(ticks, baselines), s=20, c="0.15", marker=TICKDOWN, linewidths=1)
-        ax.set(xlim=bins[[0, -1]], xticks=ticks, xlabel=labels[column], ylim=(1 - side, 1))
-        ax.set_yticks([])
-        ax.spines["left"].set_visible(False)
-    axes[0].set_yticks(0.4 - np.arange(side), labels[1:], rotation=90, va="center", size=8)
-    axes[0].tick_params(axis="y", length=0)
+    for row, pair in enumerate(pairs):
+        outlines.update(_draw_histograms(ax, by_pair[pair], row, bins, alphas))
+    labels = [f"{names[first]}\n− {names[second]}" for first, second in pairs]
+    ax.set_yticks(0.4 - np.arange(len(pairs)), labels, size=7, linespacing=1.1)
+    ax.tick_params(axis="y", length=0)
+    ax.tick_params(axis="x", labelsize=8)
+    ax.set(xlim=1.03 * bins[[0, -1]], ylim=(0.8 - len(pairs), 1))
+    ax.set_xlabel("Difference in share, points", size=8)
+    ax.spines["left"].set_visible(False)
     if len(outlines) > 1:
         legend = {f"α = {alpha:g}": outlines[alpha] for alpha in sorted(outlines)}
-        figure.legend(legend.values(), legend, loc="outside upper center", ncol=5, frameon=False)
-    figure.supxlabel("Column's share minus row's, points", fontsize="medium")
+        figure.legend(
+            legend.values(), legend, loc="outside upper center", ncol=3, frameon=False, fontsize=7
+        )
     return figure
 
 
 def _draw_histograms(
     ax: Any, discrepancies: pl.DataFrame, row: int, bins: np.ndarray, alphas: list[Any]
 ) -> dict[Any, Line2D]:
-    """Outline a histogram for each α on the baseline y = −``row``, and return the lines by α.
+    """Draw each α's differences on the baseline y = −``row``, and return the lines by α.
 
-    ``discrepancies`` has the differences in clients' shares between two strategies, and ``bins``
-    the edges in percentage points. α is the Dirichlet concentration by which the data is
-    partitioned. ``alphas`` lists all its values, which fixes their colours.
+    ``discrepancies`` has the differences in clients' shares between two strategies. A few get a
+    tick each, and more get a histogram whose edges, in percentage points, are ``bins``. ``alphas``
+    lists all values of the Dirichlet concentration α, which fixes their colours.
     """
-    densities = {
-        alpha: np.histogram(_in_points(part), bins, density=True)[0]
+    points = {
+        alpha: _in_points(part)
         for (alpha,), part in discrepancies.partition_by("alpha", as_dict=True).items()
     }
-    scale = 0.85 / max(density.max() for density in densities.values())
+    densities = {alpha: np.histogram(points[alpha], bins, density=True)[0] for alpha in points}
+    scale = 0.8 / max(density.max() for density in densities.values())
+    ax.hlines(-row, bins[0], bins[-1], color="0.85", linewidth=0.6, zorder=0)
     outlines = {}
     for alpha, density in densities.items():
-        heights = np.pad(scale * density.repeat(2), 1) - row
-        colour = f"C{alphas.index(alpha) % 10}"
-        outlines[alpha] = ax.plot(bins.repeat(2), heights, color=colour, linewidth=0.9)[0]
+        style = {"color": f"C{alphas.index(alpha) % 10}", "linewidth": 0.8}
+        if len(points[alpha]) < FEW_POINTS:
+            height = 0.55 / len(alphas)
+            bottom = alphas.index(alpha) * height - row
+            ax.vlines(points[alpha], bottom, bottom + height, **style)
+        else:
+            ax.plot(bins.repeat(2), np.pad(scale * density.repeat(2), 1) - row, **style)
+        outlines[alpha] = Line2D([], [], **style)  # type: ignore[arg-type]
     widest = f"max {np.abs(_in_points(discrepancies)).max():.0f}"
-    ax.text(bins[-1], 0.85 - row, widest, ha="right", va="top", size=7, in_layout=False)
+    ax.text(bins[-1], 0.88 - row, widest, ha="right", va="top", size=7, in_layout=False)
     return outlines
 
 
@@ -252,19 +276,27 @@ def noise_beside_strategy(facets: Facets, order: list[str]) -> Plot:
 
 
 def learning_curves(curves: dict[str, np.ndarray], metric: str) -> Plot:
-    """Draw the model's test score after each round, given a curve for each strategy's name."""
+    """Draw the model's test score after each round, with its band, for each strategy's name.
+
+    A curve is an array (3, rounds) of the mean, and the low and high ends of its interval.
+    """
     shown = list(curves.values())[:MOST_STRATEGIES]
     scale = 100 if is_fraction(metric) else 1
     unit = ", %" if is_fraction(metric) else ""
     figure, (ax,) = panels(1, 1, (7.5, max(3.2, 0.19 * len(shown))))
     labels = shorten_labels(list(curves))
     for number, curve in enumerate(shown):
+        mean, low, high = scale * (curve.clip(max=1) if is_fraction(metric) else curve)
+        rounds = np.arange(1, len(mean) + 1)
+        colour = f"C{number % 10}"
+        ax.fill_between(rounds, low, high, color=colour, alpha=0.15, linewidth=0)
         ax.plot(
-            np.arange(1, len(curve) + 1),
-            scale * curve,
+            rounds,
+            mean,
+            color=colour,
             label=labels[number],
             linestyle=("-", "--", ":")[number // 10],  # The colours repeat after ten lines.
-            marker="." if len(curve) < 30 else "",
+            marker="." if len(mean) < 30 else "",
         )
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="Round", ylabel=f"Test {title(metric)}{unit}")

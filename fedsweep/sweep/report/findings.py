@@ -6,11 +6,13 @@ import numpy as np
 import polars as pl
 
 from fedsweep.errors import counted
+from fedsweep.games.direction import DIRECTION
 from fedsweep.games.shares import ROUNDING
 from fedsweep.metrics import is_fraction, score_text, title
 from fedsweep.sweep.analysis.conditions import by_condition, influential_axes, overall
 from fedsweep.sweep.analysis.intervals import means
 from fedsweep.sweep.analysis.measures import STRATEGY_CHANGE, Measures
+from fedsweep.sweep.analysis.remedies import REMEDY_NAMES
 from fedsweep.sweep.report.dependence import (
     Row,
     describe_dependence,
@@ -18,11 +20,15 @@ from fedsweep.sweep.report.dependence import (
     percent_with_interval,
     result_at_each_value,
 )
+from fedsweep.sweep.report.direction import overlap_warning, strategy_effect_removed
+from fedsweep.sweep.report.footnotes import paper_convention_remark, two_conventions
+from fedsweep.sweep.report.headlines import best_methods, detection_by_method, outlying_strategy
 from fedsweep.sweep.report.layouts import axis_name
 
 # These tables give the words for the names of remedies, conventions, valuation rules and verdicts.
 _REMEDY_PHRASES = {
     "neutral valuation": "valuing clients by plain averaging whatever the strategy",
+    "direction rule": "valuing clients by the direction of their updates",
     "retraining": "training a model for each group of clients",
     "consensus": "averaging over strategies and repeats",
     "FedRandom": "drawing the strategy at random each round",
@@ -39,6 +45,7 @@ _OPTION_PHRASES = {
 _VALUATION_PHRASES = {
     "own": "round by round with its own strategy",
     "neutral": "neutrally",
+    "direction": "by the direction rule",
     "retrain": "by retraining",
 }
 _VERDICT_PHRASES = {
@@ -56,7 +63,7 @@ def no_replicates_warning(measures: Measures) -> str:
         how = "run the federation again with record(…, append=True)"
     return (
         "The noise floor was not measured: nothing was repeated, so differences cannot be told "
-        f"from luck. To measure it, {how}."
+        f"from noise. To measure it, {how}."
     )
 
 
@@ -70,13 +77,18 @@ def findings(measures: Measures) -> list[str]:
     topics = (
         opening,
         _unfinished_recordings,
+        two_conventions,
         _effect_of_strategy,
+        outlying_strategy,
+        best_methods,
+        detection_by_method,
+        strategy_effect_removed,
+        overlap_warning,
         _effect_of_noise,
         _differing_pairs,
         _equivalent_strategies,
         _steadiest_remedy,
         _distance_to_truth,
-        _corrupted_client,
         _weak_strategy,
         _most_influential_convention,
         _negative_totals,
@@ -98,7 +110,7 @@ def _main_answer(measures: Measures) -> Iterator[str]:
     elif differ:
         yield (
             f"For {scope}, contributions depend on the aggregation strategy: {differ} of "
-            f"{pairs} of strategies {'differ' if differ > 1 else 'differs'} by more than luck "
+            f"{pairs} of strategies {'differ' if differ > 1 else 'differs'} by more than noise "
             "explains."
         )
     elif (verdicts == "identical").all():
@@ -111,7 +123,7 @@ def _main_answer(measures: Measures) -> Iterator[str]:
     else:
         yield (
             f"For {scope}, contributions differ between runs with different strategies, but there "
-            "are too few replicates to tell the strategy's effect from luck."
+            "are too few replicates to tell the strategy's effect from noise."
         )
 
 
@@ -230,7 +242,8 @@ def _effect_of_noise(measures: Measures) -> Iterator[str]:
         return
     amount, details = described
     yield (
-        f"Luck alone, with {measures.noise_sources}, moves {amount}: that is the noise floor of "
+        f"Run-to-run variation, from {measures.noise_sources}, moves {amount}: that is "
+        "the noise floor of "
         f"a single payout.{details}"
     )
 
@@ -262,12 +275,14 @@ def _differing_pairs(measures: Measures) -> Iterator[str]:
         return  # The first finding has said it all.
     aside = f" ({other_verdicts})" if other_verdicts else ""
     text = (
-        "Pairs of strategies that pay differently time after time, and so not by luck: "
+        "Pairs of strategies that pay differently time after time, and so not by chance: "
         f"{differing} of {len(effects)}{aside}."
     )
     for axis in uneven["axis"].unique(maintain_order=True):
         results = result_at_each_value(table, axis, "differ", _count_of_differing_pairs)
         text += f" By {axis_name(axis)}: {results}."
+    if not uneven.is_empty():
+        text += " Each of those counts rests on fewer runs, which can hide a difference."
     yield text
 
 
@@ -310,10 +325,10 @@ def _steadiest_remedy(measures: Measures) -> Iterator[str]:
     if best[column] >= plain_moved - ROUNDING:
         yield "No remedy that was tried lowers the budget that a change of strategy moves."
         return
-    remedy, _, neutral = best["remedy"].partition(", ")
+    remedy, _, rule = best["remedy"].partition(", ")
     how = _REMEDY_PHRASES[remedy]
-    if neutral:
-        how += f", and {_REMEDY_PHRASES['neutral valuation']}"
+    if rule:
+        how += f", and {_REMEDY_PHRASES[REMEDY_NAMES[rule]]}"
 
     caveats = ""
     # The plain remedy leaves FedRandom out, and is measured only where every remedy was run.
@@ -368,6 +383,7 @@ def _distance_to_retraining(measures: Measures) -> Iterator[str]:
         "size": "by size",
         concept: "round by round",
         f"{concept}, neutral": "by neutral rounds",
+        DIRECTION: "by the direction rule",
     }
     introduction = "Retraining a model for each group of clients is the ground truth. "
     for method, how in phrases.items():
@@ -410,22 +426,8 @@ def _distance_to_sizes(measures: Measures) -> Iterator[str]:
         "Where clients differ only in size, a strategy's shares at its halting round lie nearer "
         f"the size shares than an equal payout does in {whole['nearer']:,} of "
         f"{counted(whole['cells'], 'combination')} of strategy and setting{aside}.{details}"
+        + paper_convention_remark(measures)
     )
-
-
-def _corrupted_client(measures: Measures) -> Iterator[str]:
-    """Yield how often payouts expose the client that a scenario corrupted, if there is one.
-
-    A scenario corrupts one client on purpose, as by adding label noise or making it a copy of
-    another. The finding is a sentence that counts the combinations of settings in which that
-    client's share stands out.
-    """
-    table = measures.planted
-    if len(table):
-        yield (
-            f"The client that was spoilt on purpose stands out in {table['exposed'].sum()} of "
-            f"{counted(len(table), 'combination')} of scenario, setting and strategy."
-        )
 
 
 def _weak_strategy(measures: Measures) -> Iterator[str]:
@@ -459,6 +461,8 @@ def _most_influential_convention(measures: Measures) -> Iterator[str]:
     weights and the solution concept. The text names the change, such as “weights = uniform”, and
     the percentage of the budget that it gives to other clients.
     """
+    if measures.sample.valuation == DIRECTION:
+        return
     # Unclipped shares are no payout, so they are passed over.
     table = measures.sensitivity_by_condition.filter(pl.col("choice") != "raw")
     largest = overall(table).sort("budget_moved", descending=True).row(0, named=True)
@@ -472,7 +476,7 @@ def _most_influential_convention(measures: Measures) -> Iterator[str]:
     yield (
         f"Of the choices that need no new training, {_OPTION_PHRASES[option]} matters most: "
         f"“{option} = {choice}” moves {largest['budget_moved']:.1%} of the budget"
-        f"{_over_all_settings(measures)}.{details}"
+        f"{_over_all_settings(measures)}.{details}{paper_convention_remark(measures)}"
     )
 
 
@@ -484,7 +488,7 @@ def _negative_totals(measures: Measures) -> Iterator[str]:
     yielded if there are no such clients.
     """
     contributions = measures.contributions
-    valued_by_round = (contributions.runs["valuation"] != "retrain").to_numpy()
+    valued_by_round = (~contributions.runs["valuation"].is_in(["retrain", DIRECTION])).to_numpy()
     negative = (contributions.paid_totals < -ROUNDING) & valued_by_round[:, None]
     affected = int(negative.any(axis=1).sum())
     if not affected:

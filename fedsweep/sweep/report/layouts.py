@@ -29,12 +29,12 @@ def mean_cell(row: Mapping[str, Any], name: str, digits: int = 1, **style: Any) 
 
 
 def _number_text(value: float, column: str, digits: int) -> str:
-    """Return a number times 100, unless it is a correlation or a score in units of its own.
+    """Return a number times 100, unless it is a correlation, an AUROC or in units of its own.
 
     ``column`` is the name of the number's column, which tells its kind. A number that is multiplied
     by 100 gets ``digits`` decimals.
     """
-    if column == "rank_correlation":
+    if column in ("rank_correlation", "detection_auroc", "clean_auroc"):
         return f"{value:.2f}"
     if column in METRICS and not is_fraction(column):
         return score_text(column, value)
@@ -45,6 +45,27 @@ def score_heading(metric: str) -> str:
     """Return the heading for a column of final scores, such as "Final accuracy, %"."""
     unit = ", %" if is_fraction(metric) else ""
     return f"Final {title(metric)}{unit}"
+
+
+def number_texts(costs: pl.Series) -> pl.Series:
+    """Return counts or costs as text: whole from 100 up, and to three significant digits below."""
+    texts = [None if x is None else f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in costs]
+    return pl.Series(costs.name, texts, pl.String)
+
+
+def setting_headings(table: pl.DataFrame, panel_heading: str = "Dataset") -> dict[str, str]:
+    """Return the headings, by column, of the settings that label the rows of ``table``.
+
+    An example is ``{"panel": "Dataset", "alpha": "α", "local_epochs": "e"}``. ``alpha`` is included
+    if it has values, and ``local_epochs`` if it varies. ``panel_heading`` heads the column
+    ``panel``, which holds the dataset's name with any unusual settings.
+    """
+    headings = {"panel": panel_heading}
+    if table["alpha"].count():
+        headings["alpha"] = "α"
+    if "local_epochs" in table and table["local_epochs"].n_unique() > 1:
+        headings["local_epochs"] = "e"
+    return headings
 
 
 def variant_headings(frame: pl.DataFrame, axes: Axes) -> dict[str, str]:
@@ -84,7 +105,10 @@ def axis_name(axis: str) -> str:
 
 
 def across_conditions(
-    table: pl.DataFrame, labels: dict[str, str], cell: Callable[[Mapping[str, Any]], Cell]
+    table: pl.DataFrame,
+    labels: dict[str, str],
+    cell: Callable[[Mapping[str, Any]], Cell],
+    whole: str,
 ) -> DisplayTable:
     """Return a table with a column for the whole sweep, and one for each value of each setting.
 
@@ -92,6 +116,7 @@ def across_conditions(
         table: The results, from ``by_condition``.
         labels: The columns that name a row, with their headings.
         cell: Turns one row of ``table`` into the cell that shows it.
+        whole: The heading of the column for the whole sweep.
     """
     cells = {}
     for row in table.iter_rows(named=True):
@@ -109,7 +134,7 @@ def across_conditions(
     axis_header: list[Cell | str] = ["" for _ in labels]
     for axis, columns in groupby(axis for axis, _ in conditions):
         axis_header.append(Cell(axis_name(axis or ""), span=len(list(columns))))
-    value_header = [*labels.values(), *(value or "All" for _, value in conditions)]
+    value_header = [*labels.values(), *(value or whole for _, value in conditions)]
     return DisplayTable([axis_header, value_header], rows, len(labels))
 
 
@@ -132,7 +157,7 @@ def paper_table(
     by_dataset = table.group_by("dataset", maintain_order=True).agg(pl.col("alpha").unique().sort())
     alphas_by_dataset = dict(by_dataset.rows())
     equal = equal.join(table["panel", "dataset", "variant"].unique(), "panel")
-    usual_variant = "own" if table["valuation"].n_unique() > 1 else "as dealt"
+    usual_variant = "own" if table["valuation"].n_unique() > 1 else "default"
     rows: list[list[Cell | str]] = []
     breaks = []
     for (variant,), variant_rows in table.group_by("variant", maintain_order=True):

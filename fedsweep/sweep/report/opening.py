@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from fedsweep.errors import counted
+from fedsweep.games.direction import DIRECTION
 from fedsweep.games.shares import to_shares
 from fedsweep.metrics import is_fraction, title
 from fedsweep.pages.page import Page
@@ -11,7 +12,10 @@ from fedsweep.pages.tabular import DisplayTable, format_interval
 from fedsweep.results.axes import CLIENTS_DEPEND_ON_SEED, describe_axes
 from fedsweep.sweep.analysis.measures import Measures
 from fedsweep.sweep.report import figures, share_figures
+from fedsweep.sweep.report.footnotes import NO_SHARES
 from fedsweep.sweep.report.layouts import listing
+from fedsweep.sweep.report.training import CURVE_CAPTION, mean_curves
+from fedsweep.sweep.valuation.conventions import DIRECTION_OPTIONS, Conventions
 from fedsweep.sweep.valuation.values import round_values, totals_by_halting_round
 
 _MOST_FEDERATIONS = 12
@@ -25,13 +29,23 @@ def first_shares(page: Page, measures: Measures) -> None:
     strategies = counted(runs["strategy"].n_unique(), "strategy", "strategies")
     introduction = (
         "A client's share is the part of a budget that it would be paid, for what it adds to the "
-        f"model's {title(measures.contributions.paying.utility)} on test data. These are from "
-        f"{counted(len(runs), 'run')} of {strategies}."
+        f"model's {title(measures.contributions.paying.utility)} on test data."
     )
+    if runs["valuation"][0] == DIRECTION:
+        introduction = (
+            "A client's share is the part of a budget that it would be paid by the direction rule, "
+            "for its part in lowering the model's loss on test data."
+        )
+    introduction += f" These are from {counted(len(runs), 'run')} of {strategies}."
     if measures.runs["client_set"].n_unique() > 1:
         settings = table.select(measures.sample.axes.trial).row(0, named=True)
         introduction += f" They are those with {describe_axes(settings)}."
     page.paragraph(introduction)
+    if not runs["adds_up"].all():
+        page.warning(
+            "Do not rely on these shares. The clients' effects do not add up, as when they hold "
+            "very different data, so “fedsweep payout” will not pay by the direction rule."
+        )
 
     prefix = "client " if table["origin"][0] == "dealt" else ""  # Such clients have only numbers.
     bars = []
@@ -41,9 +55,11 @@ def first_shares(page: Page, measures: Measures) -> None:
     if table["share_low"].count() > 0:
         caption = "A line is the share's 95% interval over repeats of the same training."
     else:
-        caption = "Nothing was repeated, so how far luck moves these shares is unknown."
-    page.figure("client_shares", share_figures.share_bars(bars), caption)
-    ranked = table.sort("share", descending=True, maintain_order=True)
+        caption = "Nothing was repeated, so the run-to-run variation of these shares is unknown."
+    page.figure("client_shares", share_figures.share_bars(bars), caption, data="shares")
+    by_other_rule = measures.contributions.by_other_rule[runs["index"], : len(table)].mean(axis=0)
+    ranked = table.with_columns(other_share=pl.Series(by_other_rule, nan_to_null=True))
+    ranked = ranked.sort("share", descending=True, maintain_order=True)
     page.table(shares_table(ranked, {}), _shares_caption(table), "shares", measures.shares)
 
 
@@ -57,20 +73,27 @@ def shares_table(table: pl.DataFrame, labels: dict[str, str]) -> DisplayTable:
         "name",
         "share",
         "size_share",
+        "^other_share$",
         luck=_range_texts(table, "share"),
         strategies=_range_texts(table, "strategy"),
         examples=pl.Series([f"{size:,}" for size in table["size"]]),
         retrained_share=pl.when(pl.col("valuation") != "retrain").then("retrained_share"),
     )
+    by_direction = DIRECTION in table["valuation"]
     headings = {
         "share": "Share, %",
-        "luck": "Luck's range, %",
+        "luck": "Range over repeats, %",
         "strategies": "Over strategies, %",
+        "other_share": "By Shapley values, %" if by_direction else "By direction, %",
         "retrained_share": "By retraining, %",
         "size_share": "Share of examples, %",
         "examples": "Examples",
     }
-    values = {column: heading for column, heading in headings.items() if shown[column].count()}
+    values = {
+        column: heading
+        for column, heading in headings.items()
+        if column in shown and shown[column].count()
+    }
     return listing(shown, labels | {"name": "Client"}, values)
 
 
@@ -90,7 +113,7 @@ def _shares_caption(table: pl.DataFrame) -> str:
     (the share by retraining each coalition). Without any, it is empty.
     """
     meanings = {
-        "share_low": "Luck's range is the 95% interval over repeats.",
+        "share_low": "The range over repeats is a 95% confidence interval.",
         "strategy_low": "Over strategies is the least and the most that one strategy would pay.",
         "retrained_share": "Retraining trains a model for each group of clients.",
     }
@@ -110,7 +133,7 @@ def other_shares(page: Page, measures: Measures) -> None:
         labels = {"panel": "Dataset"}
         if named["local_epochs"].n_unique() > 1:
             labels["local_epochs"] = "e"
-        page.table(shares_table(named, labels), _shares_caption(named))
+        page.table(shares_table(named, labels), _shares_caption(named), "named_shares", named)
 
 
 def example_federation(page: Page, measures: Measures) -> None:
@@ -147,7 +170,11 @@ def _add_values_by_round(page: Page, measures: Measures) -> None:
     """
     paying = measures.contributions.paying
     runs = measures.runs.filter(pl.col("valuation") != "retrain")
-    if runs.is_empty() or not paying.solver.by_round:
+    if runs.is_empty():
+        return
+    if runs["valuation"][0] == DIRECTION:
+        paying = Conventions.parse(DIRECTION_OPTIONS)
+    if not paying.solver.by_round:
         return
     runs = runs.filter(client_set=runs["client_set"][0])
     runs = runs.filter(rounds=runs["rounds"].max())
@@ -160,12 +187,14 @@ def _add_values_by_round(page: Page, measures: Measures) -> None:
     else:
         heat_map = share_figures.values_by_round(names, values, f"Value, {metric}")
     averaged = f" (mean of {len(stored):,} runs)" if len(stored) > 1 else ""
+    colours = "Blue raised that round's score and red lowered it, which can be chance."
+    if runs["valuation"][0] == DIRECTION:
+        colours = "A value is the client's part of the fall in the loss."
     page.figure(
         "values_by_round",
         heat_map,
         f"What each client added in each round of training, in the first federation{averaged}. "
-        "Blue raised that round's score and red lowered it, which can be chance. The colours go by "
-        "square roots, since early rounds dwarf the rest.",
+        f"{colours} The colours go by square roots, since early rounds dwarf the rest.",
     )
     if len(measures.runs) == 1:
         running = to_shares(totals_by_halting_round(values, paying.weights), "clip")
@@ -176,20 +205,11 @@ def _add_values_by_round(page: Page, measures: Measures) -> None:
 def _add_learning_curves(page: Page, measures: Measures) -> None:
     """Add each strategy's mean test score after each round, in the first federation's settings."""
     sample = measures.sample
-    same_settings = [
-        pl.col(axis).eq_missing(measures.first_set[axis][0])
-        for axis in sample.axes.trial
-        if axis != "seed"
-    ]
-    runs = measures.runs.filter(same_settings).sort("order")
-    curves = {}
-    for (strategy,), strategy_runs in runs.group_by("strategy", maintain_order=True):
-        longest = strategy_runs.filter(rounds=strategy_runs["rounds"].max())
-        run_curves = [sample.stored[index].curves[sample.metric] for index in longest["index"]]
-        curves[str(strategy)] = np.mean(run_curves, axis=0)
-    page.figure(
-        "learning_curves",
-        figures.learning_curves(curves, sample.metric),
-        f"The model's test {title(sample.metric)} after each round, with the first federation's "
-        "settings, as the mean over seeds and repeats.",
-    )
+    curves = mean_curves(sample, measures.first_set.row(0, named=True))
+    with page.footnote(NO_SHARES):
+        page.figure(
+            "learning_curves",
+            figures.learning_curves(curves, sample.metric),
+            f"The model's test {title(sample.metric)} after each round, with the first "
+            f"federation's settings. {CURVE_CAPTION}",
+        )

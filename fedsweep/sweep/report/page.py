@@ -11,11 +11,14 @@ from fedsweep.results.axes import as_text
 from fedsweep.results.record import Record, Scan
 from fedsweep.sweep.analysis.exports import contribution_table
 from fedsweep.sweep.analysis.measures import Measures
+from fedsweep.sweep.analysis.sample import apply_where
 from fedsweep.sweep.report import sections
 from fedsweep.sweep.report.findings import findings
+from fedsweep.sweep.report.footnotes import paper_convention_remark, paper_shares, payout_shares
 from fedsweep.sweep.report.layouts import paper_table
 from fedsweep.sweep.report.opening import first_shares, shares_table
 from fedsweep.sweep.report.paper import PAPER
+from fedsweep.sweep.report.training import compose_training_report
 
 
 def compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple[Page, str]:
@@ -24,10 +27,14 @@ def compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple[Pag
     ``record`` is the sweep's folder of stored results, and ``scan`` lists its planned runs with the
     status of each. ``options`` may select runs with ``where``, and say how scores become shares.
     """
+    chosen, _ = apply_where(scan, options)
+    finished = chosen.runs.filter(status="done")
+    if len(finished) and (finished["valuation"] == "none").all():
+        return compose_training_report(record, chosen)
     measures = Measures.from_record(record, scan, options)
     several = measures.has_several_federations
     subject = "how contributions vary" if several else "who contributed how much"
-    page = Page(f"{record.manifest['name']}: {subject}")
+    page = Page(f"{record.manifest['name']}: {subject}", links_to_files=True)
     sentences = findings(measures)
     if options.get("where"):
         sentences.insert(1, _describe_selection(measures, options["where"]))
@@ -36,15 +43,19 @@ def compose(record: Record, scan: Scan, options: Mapping[str, Any]) -> tuple[Pag
             page.lead(sentences[0])
             page.bullets(sentences[1:])
         else:
-            first_shares(page, measures)
+            with page.footnote(payout_shares(measures)):
+                first_shares(page, measures)
             page.heading("What this sweep shows")
             page.bullets(sentences)
         _add_data_warnings(page, record, scan)
         page.contents()
-        for section in sections.SECTIONS:
-            section(page, measures)
-    page.data("contributions", contribution_table(measures.contributions))
+        for section, footnote in sections.SECTIONS:
+            with page.footnote(footnote(measures)):
+                section(page, measures)
     _add_closing_notes(page, scan)
+    with page.footnote(paper_shares(measures)):
+        contributions = contribution_table(measures.contributions)
+        page.download("contributions", contributions, "Every client's share in every run.")
     return page, _text_summary(measures, sentences)
 
 
@@ -82,8 +93,8 @@ def _add_closing_notes(page: Page, scan: Scan) -> None:
     if scan.superseded:
         page.paragraph(f"{scan.superseded:,} stored runs have other settings and are not used.")
     page.paragraph(
-        "Small print under a mean is its 95% interval over seeds; one seed gives none. The folders "
-        "beside this page hold each figure as PNG and PDF, and each table as CSV and LaTeX. The "
+        "Small print under a mean is its 95% interval over seeds; one seed gives none. The links "
+        "lead to the folders figures and tables beside this page, so keep the three together. The "
         f"method follows “{PAPER}”."
     )
 
@@ -100,14 +111,19 @@ def _text_summary(measures: Measures, sentences: list[str]) -> str:
         for sentence in sentences
     ]
     if measures.sample.has_partitioned_clients:
+        # Where some clients differ in more than size, those rows are left to the page.
+        distances = measures.distances
+        if distances["size_is_truth"].any():
+            distances = distances.filter("size_is_truth")
         table = paper_table(
-            measures.distances,
+            distances,
             measures.equal_payout,
             "squared_euclidean",
             measures.sample.strategies,
         )
         heading = "Squared distance to the size shares × 100 at halting round R (lower is better)"
-        lines += ["", heading, table.text()]
+        remark = paper_convention_remark(measures)
+        lines += ["", f"{heading}.{remark}" if remark else heading, table.text()]
     elif not measures.has_several_federations:
         lines += ["", shares_table(measures.first_shares, {}).text()]
     return "\n".join(lines)

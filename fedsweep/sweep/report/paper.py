@@ -12,8 +12,8 @@ from fedsweep.sweep.report.facets import Facets
 from fedsweep.sweep.report.layouts import listing, paper_table, variant_headings
 from fedsweep.sweep.valuation.conventions import CHOICES
 
-_MOST_TRIANGLES = 4
-"""Figure 3, a triangle of histograms, is drawn for up to this many datasets and variants."""
+_MOST_PAIR_FIGURES = 4
+"""Figure 3, which compares strategies in pairs, is drawn for so many datasets and variants."""
 PAPER = "On the Volatility of Shapley-Based Contribution Metrics in Federated Learning"
 
 
@@ -38,7 +38,7 @@ def distances(page: Page, measures: Measures) -> None:
     )
     if not table["size_is_truth"].all():
         page.warning(
-            "With label skew or a planted client, size is no longer the ground truth. In those "
+            "With label skew or a corrupted client, size is no longer the ground truth. In those "
             "rows a distance, and the halting round fitted to it, is no measure of error, so "
             "nothing there is marked."
         )
@@ -49,7 +49,7 @@ def distances(page: Page, measures: Measures) -> None:
     )
     for measure, (number, caption) in zip(MEASURES, captions, strict=True):
         _add_distance_table(page, measures, measure, number, caption)
-    page.data("distances", distance_table(table))
+    page.download("distances", distance_table(table), "Both tables with their intervals.")
 
 
 def _add_distance_table(
@@ -170,9 +170,12 @@ def halting(page: Page, measures: Measures) -> None:
     page.figure(
         "halting_density",
         figures.halting_density(facets, order),
-        "Figure 1. The density of the round at which a run's shares are nearest its size shares, "
-        "each scaled to the same height. The dot is the mean in that panel. The vertical line is "
-        f"the R of Tables II and III, which is {used}, in whole rounds.{facets.caption}",
+        "Figure 1. The round at which a run's shares are nearest its size shares. With fewer than "
+        f"{figures.FEW_POINTS} runs, each is a circle. Otherwise the curve is their density, at a "
+        "common height, with a 95% band from resampling the seeds. The black dot is the mean. The "
+        f"vertical line is the R of Tables II and III, which is {used}, in whole rounds."
+        f"{facets.caption}",
+        data="optimal_rounds",
     )
     table = measures.halting
     values = {
@@ -215,32 +218,34 @@ def discrepancies(page: Page, measures: Measures) -> None:
     page.figure(
         "discrepancies_by_dataset",
         figures.discrepancies_by_dataset(facets),
-        f"Figure 2. Discrepancies over all pairs of different strategies.{facets.caption}",
+        f"Figure 2. Discrepancies over all pairs of different strategies. Where there are few, "
+        f"ticks mark each.{facets.caption}",
+        data="discrepancies",
     )
-    _add_triangles(page, table, measures.sample.strategies)
+    _add_pair_figures(page, table, measures.sample.strategies)
 
 
-def _add_triangles(page: Page, table: pl.DataFrame, strategies: list[str]) -> None:
+def _add_pair_figures(page: Page, table: pl.DataFrame, strategies: list[str]) -> None:
     """Add Figure 3, which compares strategies in pairs, for the first few datasets and variants.
 
-    The figure, numbered as in arXiv 2405.08044, is a triangle of histograms. They show ``table``,
+    The figure, numbered as in arXiv 2405.08044, has a histogram for each pair. It shows ``table``,
     the differences in a client's share between two strategies. A variant is an unusual setting,
     such as label skew or a corrupted client.
     """
     panels = table.partition_by("panel")
-    for number, rows in enumerate(panels[:_MOST_TRIANGLES], start=1):
+    for number, rows in enumerate(panels[:_MOST_PAIR_FIGURES], start=1):
         present = {*rows["strategy"].unique(), *rows["strategy_b"].unique()}
         order = [name for name in strategies if name in present]
         letter = "abcd"[number - 1] if len(panels) > 1 else ""
         caption = (
             f"Figure 3{letter}. Each pair of strategies on {rows['panel'][0]}. “max” is the "
-            "largest discrepancy in points."
+            "largest discrepancy in points. Where there are few, ticks mark each."
         )
         if rows["local_epochs"].n_unique() > 1:
             caption += " Local epochs are pooled."
         if len(order) > figures.MOST_PAIRED:
             caption += f" These are the first {figures.MOST_PAIRED} strategies."
-        if number == _MOST_TRIANGLES and len(panels) > _MOST_TRIANGLES:
+        if number == _MOST_PAIR_FIGURES and len(panels) > _MOST_PAIR_FIGURES:
             caption += " For the other datasets and variants, use “--where”."
         name = "discrepancies_by_pair" if number == 1 else f"discrepancies_by_pair_{number}"
-        page.figure(name, figures.discrepancies_by_pair(rows, order), caption)
+        page.figure(name, figures.discrepancies_by_pair(rows, order), caption, data="discrepancies")

@@ -11,7 +11,9 @@ from typing import Any
 import polars as pl
 
 from fedsweep.errors import InputError, join_at_most, unknown_name_error
+from fedsweep.games.direction import DIRECTION
 from fedsweep.results.axes import Axes, as_text, has_recordings
+from fedsweep.results.recordings import under_default_rule, under_rule
 
 
 def choose_runs(
@@ -28,11 +30,20 @@ def choose_runs(
         notes: A list to which a note is appended if some chosen runs have not finished.
     """
     axes = Axes(runs)
-    matching = runs
+    runs = matching = under_rule(runs, chosen.get("valuation"))
     for axis, value in chosen.items():
         if axis not in (*axes.selectors, "run_id"):
             raise unknown_name_error("axis", axis, axes.selectors)
         matching = matching.filter(_has_value(matching[axis], value))
+    if (matching["valuation"] == "none").all():
+        raise InputError(
+            "these runs only trained, and valued no clients; add own or direction to the config's "
+            "valuation.rule, and run it again"
+        )
+    if "valuation" not in chosen:
+        matching = matching.filter(pl.col("valuation") != "none")
+        matching = _with_default_rule(matching, notes)
+        runs = under_rule(runs, matching["valuation"][0])
     clients_are_named = matching["origin"].is_in(["named", "drawn"]).all()
     needs_retraining = clients_are_named and "valuation" not in chosen
     if needs_retraining and "retrain" in matching["valuation"]:
@@ -56,6 +67,21 @@ def choose_runs(
     if has_recordings(finished):
         finished = _recordings_with_same_names(finished)
     return finished, federation
+
+
+def _with_default_rule(runs: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
+    """Return the runs to pay by when the user names no valuation rule.
+
+    Recordings are paid by the direction rule if they have it. A sweep's runs of that rule pay only
+    if it has no others, and otherwise a note on them is appended to ``notes``.
+    """
+    if has_recordings(runs):
+        return under_default_rule(runs)
+    others = runs.filter(pl.col("valuation") != DIRECTION)
+    if len(others) in (0, len(runs)):
+        return runs
+    notes.append("The sweep also has the direction rule, which --valuation direction pays by.")
+    return others
 
 
 def _only_federation(runs: pl.DataFrame, axes: Axes) -> dict[str, Any]:
@@ -102,6 +128,8 @@ def filter_runs(runs: pl.DataFrame, where: Mapping[str, Any]) -> pl.DataFrame:
         values = wanted if isinstance(wanted, list | tuple | set | range) else [wanted]
         if not values:
             raise InputError(f"no value is given for {axis}")
+        if axis == "valuation" and len(values) == 1:
+            runs = under_rule(runs, *values)
         runs = runs.filter(pl.any_horizontal(_has_value(runs[axis], value) for value in values))
     return runs
 
@@ -159,8 +187,6 @@ def _recordings_with_same_names(runs: pl.DataFrame) -> pl.DataFrame:
     payout, which the column ``pays`` marks.
     """
     first, *others = runs.filter("pays").iter_rows(named=True)
-    if any(len(set(run["names"])) < len(run["names"]) for run in (first, *others)):
-        raise InputError("two clients have come to share a name; delete names.json and rename anew")
     first_names = set(first["names"])
     for other in others:
         if set(other["names"]) != first_names:

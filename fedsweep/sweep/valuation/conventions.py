@@ -45,6 +45,14 @@ The ``utility`` is not listed, since it can be any metric that the runs have sto
 
 PAYOUT_OPTIONS = ("utility", "empty", "weights", "negatives", "concept")
 """The conventions that a payout takes. It never rescales rounds, as values must sum to the gain."""
+DIRECTION_OPTIONS = {"utility": "loss", "weights": "uniform", "negatives": "clip"}
+"""The conventions of the direction rule, which cannot be changed."""
+
+
+def shapley_options(options: Mapping[str, Any]) -> list[str]:
+    """Return the names of those given ``options`` that the direction rule cannot follow."""
+    names = ("utility", "empty", "weights", "concept", "round_scale")
+    return [name for name in names if options.get(name) not in (None, DIRECTION_OPTIONS.get(name))]
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,8 @@ class Conventions:
         """
         given = {key: value for key, value in options.items() if value is not None}
         known = ["utility", *CHOICES, "halting_round"]
+        if isinstance(given.get("concept"), list | tuple):
+            raise InputError("a payout follows one concept; a report can compare several")
         custom = _custom_concept_fields(given.get("concept"))
         for key, value in given.items():
             if key not in known:
@@ -95,17 +105,6 @@ class Conventions:
         if conflict:
             raise InputError(conflict)
         return conventions
-
-    @classmethod
-    def of(cls, record: Record, options: Mapping[str, Any]) -> "Conventions":
-        """Return the conventions of a sweep's report: ``options``, and otherwise its config's.
-
-        The conventions are the choices that turn coalitions' scores into shares, such as the
-        metric, the rounds' weights and the solution concept. ``record`` is the sweep's folder of
-        stored results, which holds its config.
-        """
-        given = {key: value for key, value in options.items() if value is not None}
-        return cls.parse(stored_report_options(record) | given, paid_metric(record.plan()))
 
     @classmethod
     def of_payout(cls, record: Record, options: Mapping[str, Any]) -> "Conventions":

@@ -1,10 +1,12 @@
 """This module refuses to pay for rounds whose games do not show who contributed what."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from fedsweep.errors import InputError
+from fedsweep.errors import InputError, counted
+from fedsweep.games.direction import MOST_OVERLAP, solve_direction
 from fedsweep.games.rounds import why_clients_look_alike
 from fedsweep.results.federations import StoredRun
 from fedsweep.sweep.valuation.conventions import Conventions
@@ -22,10 +24,57 @@ def refuse_blind_rounds(run: StoredRun, first_round: int) -> None:
     number = first_round
     for game in run.games:
         for losses in game.scores.get("loss", ()):
-            cause = why_clients_look_alike(game.coalitions, losses)
+            cause = why_clients_look_alike(game.coalitions, losses, game.method)
             if cause:
                 raise InputError(f"round {number} of run {run.run_id} cannot be paid for: {cause}")
             number += 1
+
+
+def refuse_overlap(runs: Sequence[StoredRun], recorded: bool) -> None:
+    """Refuse to pay by the direction rule if the clients' effects do not add up in some run.
+
+    ``recorded`` says that the runs are of a Flower app, which decides the alternatives to name.
+    """
+    solved = [solve_direction(run.games) for run in runs]
+    failing = [solution.overlap for solution in solved if not solution.adds_up]
+    # A run that never lowered the loss has no values, and so a payout leaves it out. That is
+    # sound for a few runs in a late period, and not for most of them.
+    only_idle = not any(map(math.isfinite, failing))
+    if not failing or (only_idle and len(failing) < len(runs) / 2):
+        return
+    where = f" in {len(failing)} of {counted(len(runs), 'run')}" if len(runs) > 1 else ""
+    if math.isfinite(max(failing)):
+        finding = (
+            f"their overlap{where} reaches {max(failing):.2f}, and must be at most "
+            f"{MOST_OVERLAP:g}. That happens when the clients hold very different data, such as "
+            "different classes or wrong labels"
+        )
+    else:
+        finding = (
+            f"together their updates never lowered the loss{where}, so their overlap has no bound. "
+            "That happens when the clients hold very different data, such as different classes, "
+            "and in rounds in which the model overfits"
+        )
+    advice = _alternatives(recorded, has_shapley_games=all(run.other_games for run in runs))
+    if len(failing) < len(runs):
+        advice += ". Or choose other runs, with --strategy or --replicate"
+    raise InputError(
+        f"the direction rule cannot pay these clients, because their effects do not add up: "
+        f"{finding}. The rule can then overpay a harmful client. {advice}"
+    )
+
+
+def _alternatives(recorded: bool, has_shapley_games: bool) -> str:
+    """Return a sentence on the other ways to pay clients whom the direction rule cannot value."""
+    if not recorded:
+        return (
+            "Pay by retraining with --valuation retrain, or by Shapley values with --valuation own "
+            "or neutral, after adding that rule to the config's valuation.rule"
+        )
+    shapley = "Record again with valuation='own', and pay by Shapley values with --valuation own"
+    if has_shapley_games:
+        shapley = "Pay by Shapley values with --valuation own (or neutral, if so recorded)"
+    return f"{shapley}; or, with the clients' data, retrain by `fedsweep value --method retrain`"
 
 
 def refuse_absences(runs: Sequence[StoredRun], conventions: Conventions) -> None:

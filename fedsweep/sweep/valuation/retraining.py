@@ -2,7 +2,7 @@
 
 It solves the mean of the runs' games, and gives two uncertainties. Run-to-run variation is what
 differs between replicates, and shrinks with more of them. The 95% confidence interval shows what
-other test rows would change, and does not shrink. See docs/partners.md.
+other test rows would change, and does not shrink. See docs/reference/partners.md.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,13 @@ from fedsweep.statements.valuation import (
     StatementColumn,
     Valuation,
 )
-from fedsweep.sweep.valuation.runs import BIT_MASK_NOTE, OVER_STRATEGIES, Run, SolvedRuns
+from fedsweep.sweep.valuation.runs import (
+    BIT_MASK_NOTE,
+    OVER_STRATEGIES,
+    RANDOM_LABELS,
+    Run,
+    SolvedRuns,
+)
 from fedsweep.sweep.valuation.values import exact_utilities, totals
 from fedsweep.sweep.valuation.variation import group_means, half_width, run_to_run_half_width
 
@@ -49,7 +55,7 @@ _COLUMNS = [
     AMOUNT,
     StatementColumn(
         "luck",
-        "Luck",
+        "Run-to-run variation",
         "±{:.2%}",
         "how far chance in training and in drawing the test rows may have moved the share, with "
         "95% confidence. More replicates shrink it",
@@ -268,7 +274,8 @@ class Retrained(SolvedRuns):
         share_changes = (changes - self.shares * changes.sum(axis=1, keepdims=True)) / self.gain
         margins = half_width_of(share_changes)
         centres = self.values / self.gain
-        return np.stack([centres - margins, centres + margins], axis=1).clip(0, 1)
+        # Adding zero turns an unpaid client's −0 into 0.
+        return np.stack([centres - margins, centres + margins], axis=1).clip(0, 1) + 0.0
 
     @cached_property
     def luck(self) -> np.ndarray | None:
@@ -367,6 +374,8 @@ class Retrained(SolvedRuns):
         the model or goes unpaid for its labels, that the test set is too small, or that a client
         would gain by joining as two.
         """
+        for client in range(len(self.names)):
+            yield from self._warn_of_unpaid(client)
         base = self.key_scores.base_rate
         gains = self.key_scores.everyone - base
         gain = self.sign * float(gains.mean())
@@ -382,7 +391,6 @@ class Retrained(SolvedRuns):
         yield from self._warn_of_small_lead(gain)
         for client in range(len(self.names)):
             yield from self._warn_of_harm(client, gain)
-            yield from self._warn_of_unpaid(client)
         yield from self._warn_of_wide_intervals()
         yield from self._warn_of_splitting()
 
@@ -434,10 +442,7 @@ class Retrained(SolvedRuns):
         if self.one_class[client]:
             yield f"All rows of {name!r} have one label, so they earn nothing."
         elif self.unpaid[client]:
-            warning = (
-                f"The labels of {name!r} look random: a model of everyone's rows predicts the "
-                "others' labels, and not these. So it gets nothing."
-            )
+            warning = RANDOM_LABELS.format(name=name)
             forfeited = max(0, self.earned[client])
             if forfeited:
                 share = forfeited / (forfeited + self.gain)
@@ -466,7 +471,8 @@ class Retrained(SolvedRuns):
             return
         client = int(extra.argmax())
         warning = (
-            f"{self.names[client]!r} would gain by entering as two: in two halves it would get "
+            f"{self.names[client]!r} would gain by splitting into two partners: in two "
+            "halves it would get "
             f"about {self.share_if_split[client]:.0%} instead of {self.shares[client]:.0%}."
         )
         others = int((extra >= _NOTABLE_SPLITTING_GAIN).sum()) - 1

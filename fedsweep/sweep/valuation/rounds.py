@@ -1,24 +1,28 @@
 """This method values clients by solving each round's game and averaging the runs' shares."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 
 from fedsweep.errors import counted
+from fedsweep.games.direction import DIRECTION, is_direction, solve_direction
 from fedsweep.games.money import budget_moved
 from fedsweep.games.shares import ROUNDING
-from fedsweep.metrics import score_text, title
 from fedsweep.statements.evidence import Evidence
 from fedsweep.statements.valuation import AMOUNT, SHARE, StatementColumn, Valuation
+from fedsweep.sweep.valuation.gain import GainTest
+from fedsweep.sweep.valuation.rule_texts import DIRECTION_CONVENTIONS, rule_texts
 from fedsweep.sweep.valuation.runs import (
-    BIT_MASK_NOTE,
     OVER_STRATEGIES,
+    RANDOM_LABELS,
     Run,
     SolvedRuns,
     run_shares,
 )
-from fedsweep.sweep.valuation.values import first_and_last_scores, made_a_gain, total_stderr
+from fedsweep.sweep.valuation.values import made_a_gain, total_stderr
 
 _COLUMNS = [
     SHARE,
@@ -37,16 +41,6 @@ _COLUMNS = [
         "the amount's standard error, since only some coalitions were tried",
     ),
 ]
-_STEPS = [
-    f"tables/utilities.csv holds each coalition's scores in each round. {BIT_MASK_NOTE} "
-    "Coalition 0 is the model before the round.",
-    "tables/values.csv holds each round's solution of that game. (A prenucleolus has none: it "
-    "solves the weighted sum of the rounds' games.)",
-    "A client's total in a run is the sum of its values times the round weights, which "
-    "statement.json lists. Totals and shares for each run are in tables/runs.csv.",
-    "Its share of a run is its total, or zero if that is negative, over the sum of those. Its "
-    "share of the budget is the mean over the runs in which the model got better.",
-]
 
 
 def solve(evidence: Evidence) -> Valuation:
@@ -57,34 +51,63 @@ def solve(evidence: Evidence) -> Valuation:
     explanation. Nobody is paid if the model did not improve.
     """
     runs = SolvedRuns(evidence)
-    metric = runs.conventions.utility
+    gain_test = _gain_test(runs)
     first, last = evidence.facts["rounds"]
     for run, games, totals in zip(runs.paying, runs.games, runs.totals, strict=True):
+        metric = gain_test.metric if is_direction(games) else runs.conventions.utility
         run["gained"] = runs.first_rules or made_a_gain(games, metric, totals)
-    why = (
-        f"In each round of training we scored, by {title(metric)} on test data, "
-        f"the model that each group of clients would have made. A client is paid by {runs.paid_by} "
-        f"in that score, over rounds {first} to {last}.{runs.scope}"
-    )
+        if is_direction(games):
+            overlap = solve_direction(games).overlap
+            run["overlap"] = overlap if math.isfinite(overlap) else None
+    texts = rule_texts(runs)
+    other_rule = evidence.facts.get("other_rule")
     explanation = runs.explanation(
         subject=f"Rounds {first} to {last}",
         averaged="shares",
-        why=[why],
-        columns=_COLUMNS,
-        steps=_STEPS,
+        why=[texts.why],
+        columns=[*_COLUMNS, _other_rule_column(other_rule["valuation"])]
+        if other_rule
+        else _COLUMNS,
+        steps=list(texts.steps),
     )
+    explanation = replace(explanation, summary=[texts.name, *explanation.summary])
+    if is_direction(runs.games[0]):
+        explanation = replace(explanation, conventions=DIRECTION_CONVENTIONS)
     valuation = Valuation(
         values=_mean_shares(runs.paying),
         explanation=explanation,
         stderr=_sampling_stderr(runs),
-        headline=_noise_warnings(runs),
+        party_figures={"other_share": _mean_shares(other_rule["runs"])} if other_rule else {},
+        headline=_noise_warnings(runs, texts.noise),
         notes=list(_notes(runs)),
+        warnings=[
+            RANDOM_LABELS.format(name=name)
+            for name, party in evidence.facts["parties"].items()
+            if party.get("like_noise")
+        ],
     )
     valuation = runs.with_run_figures(valuation, _mean_shares)
-    reason = None if runs.first_rules else _reason_to_withhold(runs)
+    reason = None if runs.first_rules else _reason_to_withhold(runs, gain_test)
     if reason:
+        valuation = replace(valuation, party_figures={"other_share": None} if other_rule else {})
         return valuation.withheld(f"over rounds {first} to {last}, {reason}")
     return valuation
+
+
+def _gain_test(runs: SolvedRuns) -> GainTest:
+    """Return the test that the evidence names, or else one that any gain in its metric passes."""
+    facts = runs.facts
+    if "gain_test" in facts:
+        return GainTest(**facts["gain_test"])
+    metric = runs.conventions.utility
+    return GainTest(metric, *runs.games[0][0].scales[metric], test_examples=None)
+
+
+def _other_rule_column(rule: str) -> StatementColumn:
+    """Return the column for the shares by ``rule``, which a recording stored and does not pay."""
+    heading = "By direction" if rule == DIRECTION else "By Shapley values"
+    meaning = f"the share that “--valuation {rule}” would pay with its defaults, for comparison"
+    return StatementColumn("other_share", heading, "{:.2%}", meaning)
 
 
 def _mean_shares(runs: Sequence[Run]) -> np.ndarray:
@@ -97,43 +120,26 @@ def _mean_shares(runs: Sequence[Run]) -> np.ndarray:
     return np.mean([run_shares(run) for run in counted_runs], axis=0)
 
 
-def _reason_to_withhold(runs: SolvedRuns) -> str | None:
+def _reason_to_withhold(runs: SolvedRuns, gain_test: GainTest) -> str | None:
     """Return a phrase that says why no client should be paid, or None if they should be.
 
-    The reason is that the model in ``runs`` got no better, that it got no better than guessing, or
-    that no client's value over the rounds is positive. An example is "the model got no better. Its
-    accuracy went from 52.0% to 51.0%".
+    The reason is that the model in ``runs`` fails the ``gain_test``, or that no client's value over
+    the rounds is positive.
     """
-    metric = runs.conventions.utility
-    scale = runs.games[0][0].scales[metric]
-    before, after = np.mean([first_and_last_scores(games, metric) for games in runs.games], axis=0)
-    change = (
-        f"{title(metric)} went from {score_text(metric, before)} to {score_text(metric, after)}"
-    )
-    # Games by round have no test rows to resample, so any gain at all counts.
-    if scale.sign * (after - before) <= ROUNDING:
-        return f"the model got no better. Its {change}"
-    if scale.chance is not None and scale.sign * (after - scale.chance) <= ROUNDING:
-        guess = score_text(metric, scale.chance)
-        return f"the model got no better than guessing, which scores {guess}. Its {change}"
-    if not any(run["gained"] for run in runs.paying):
+    reason = gain_test.why_no_gain(runs.games)
+    if not reason and not any(run["gained"] for run in runs.paying):
         return "no client's total is positive"
-    return None
+    return reason
 
 
-def _noise_warnings(runs: SolvedRuns) -> list[str]:
-    """Return a warning that amounts vary from run to run, if there are several real clients.
+def _noise_warnings(runs: SolvedRuns, warning: str) -> list[str]:
+    """Return the ``warning`` that amounts vary from run to run, if there are several real clients.
 
     The amounts are the clients' payments. The list is empty for a single client, and for clients
     that were made by partitioning one dataset.
     """
     if runs.facts.get("origin", "dealt") == "dealt" or len(runs.names) < 2:
         return []
-    # The figures are those of docs/flower.md.
-    warning = (
-        "Much of these amounts may be luck. Values by round follow the initial model: in trials, "
-        "another one moved 2% to 25% of the budget."
-    )
     shares = [run_shares(run) for run in runs.paying if run["gained"]]
     moved = [budget_moved(one, other) for one, other in combinations(shares[:100], 2)]
     if moved:
@@ -147,7 +153,7 @@ def _sampling_stderr(runs: SolvedRuns) -> np.ndarray | None:
     The share is the mean over ``runs``, and its error is estimated to first order. The result has
     shape (clients,), and is None if every coalition was scored or all errors are zero.
     """
-    if all(game.method == "exact" for games in runs.games for game in games):
+    if not any(game.sampled for games in runs.games for game in games):
         return None
     errors = np.array([total_stderr(games, runs.conventions) for games in runs.games])
     errors /= np.maximum(runs.totals.clip(min=0).sum(axis=1, keepdims=True), ROUNDING)

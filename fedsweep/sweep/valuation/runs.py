@@ -3,7 +3,7 @@
 A client's total in a run is its value summed over the run's rounds, with the rounds' weights.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -30,6 +30,10 @@ OVER_STRATEGIES = StatementColumn(
     "Over strategies",
     "{:,.2f}",
     "the least and most that one strategy would pay, on the chosen replicates",
+)
+RANDOM_LABELS = (
+    "The labels of {name!r} look random: a model of everyone's rows predicts the others' labels, "
+    "and not these. So it gets nothing."
 )
 _NO_REPLICATES = "There are no replicates, so how far chance moves these amounts is unknown."
 
@@ -177,14 +181,16 @@ class SolvedRuns:
         rows = []
         for run in runs:
             labels = {key: run[key] for key in ("run_id", "strategy", "replicate", "file", "seed")}
+            if "overlap" in run:
+                labels["overlap"] = run["overlap"]
             for client, name in enumerate(self.names):
                 figures = {"total": run["totals"][client], "share": run["shares"][client]}
                 rows.append({**labels, **figures, "client": client, "name": name})
-        tables = {"runs": pl.DataFrame(rows)}
+        tables = {"runs": pl.DataFrame(rows, infer_schema_length=None)}
         if self.conventions.solver.by_round:
-            values = pl.concat(
-                values_table(run["run_id"], self.names, games, self.conventions)
-                for run, games in zip(runs, self.games, strict=True)
+            solved = zip(runs, self.games, strict=True)
+            values = values_table(
+                [(run["run_id"], self.names, games) for run, games in solved], self.conventions
             )
             first_round = self.facts["rounds"][0]
             tables["values"] = values.with_columns(pl.col("round") + first_round - 1)
@@ -220,36 +226,50 @@ def conventions_of(evidence: Evidence) -> Conventions:
     stated = evidence.facts["conventions"]
     # The concept is set after parsing, which would import one that a statement names.
     parsed = Conventions.parse(stated | {"concept": None})
-    return replace(parsed, concept=stated["concept"], rule=evidence.rule)
+    return replace(parsed, concept=stated.get("concept", parsed.concept), rule=evidence.rule)
 
 
 def run_shares(run: Run) -> np.ndarray:
     """Return the clients' shares by one run's totals, or all zeros if the run made no gain.
 
     ``run["totals"]`` has each client's value summed over the rounds, and a negative one counts as
-    zero. A run made no gain if its model did not improve.
+    zero. So does that of a client whose labels look random. A run made no gain if its model did not
+    improve.
     """
-    took_part = np.array(run.get("took_part", True))
-    return to_shares(np.array(run["totals"]), "clip", took_part) * run.get("gained", True)
+    is_paid = ~np.array(run.get("like_noise", False))
+    took_part = np.array(run.get("took_part", True)) & is_paid
+    return to_shares(np.array(run["totals"]) * is_paid, "clip", took_part) * run.get("gained", True)
 
 
 def values_table(
-    run_id: str, names: Sequence[str], games: Sequence[Game], conventions: Conventions
+    runs: Iterable[tuple[str, Sequence[str], Sequence[Game]]], conventions: Conventions
 ) -> pl.DataFrame:
     """Return a table of each client's contribution, such as its Shapley value, in each round.
 
-    The columns are ``run_id``, ``round`` (from 1), ``client``, ``value``, its standard error
-    ``stderr``, ``method`` ("exact", or how coalitions were sampled) and ``name`` (from ``names``).
-    ``games`` hold the run's scores of coalitions, and ``conventions`` names the metric and the
-    solution concept.
+    Each of the ``runs`` is an id, the clients' names and the games, which hold the scores of
+    coalitions. ``conventions`` names the metric and the solution concept. The columns are
+    ``run_id``, ``round`` (from 1), ``client``, ``value``, its standard error ``stderr``, ``method``
+    ("exact", or how coalitions were sampled) and ``name``.
     """
-    values, stderr = round_values(games, conventions)
-    methods = [game.method for game in games for _ in range(game.rounds)]
-    round_index, client = np.divmod(np.arange(values.size), len(names))
-    table = pl.DataFrame({"run_id": run_id, "round": round_index + 1, "client": client})
-    return table.with_columns(
-        value=values.ravel(),
-        stderr=stderr.ravel(),
-        method=pl.Series(methods, dtype=pl.String).gather(round_index),
-        name=pl.Series(names, dtype=pl.String).gather(client),
-    )
+    # Text is slow to repeat, so its columns are first built as positions in one list of texts.
+    texts: list[str] = []
+    parts = []
+    for run_id, names, games in runs:
+        values, stderr = round_values(games, conventions)
+        round_index, client = np.divmod(np.arange(values.size), len(names))
+        game_of_round = np.repeat(np.arange(len(games)), [game.rounds for game in games])
+        part = {
+            "run_id": np.full(values.size, len(texts)),
+            "round": round_index + 1,
+            "client": client,
+            "value": values.ravel(),
+            "stderr": stderr.ravel(),
+            "method": len(texts) + 1 + len(names) + game_of_round[round_index],
+            "name": len(texts) + 1 + client,
+        }
+        parts.append(part)
+        texts += [run_id, *names, *(game.method for game in games)]
+    columns = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+    text_series = pl.Series(texts, dtype=pl.String)
+    as_text = {key: text_series.gather(columns[key]) for key in ("run_id", "method", "name")}
+    return pl.DataFrame(columns | as_text)

@@ -7,15 +7,23 @@ from typing import Any
 import polars as pl
 
 from fedsweep.errors import InputError
+from fedsweep.games.direction import DIRECTION, is_direction, solve_direction
 from fedsweep.games.game import between
-from fedsweep.results.axes import has_recordings
+from fedsweep.results.axes import has_recordings, paid_metric
 from fedsweep.results.federations import StoredRun, read_runs
 from fedsweep.results.record import Record
 from fedsweep.statements.evidence import RULES, Evidence
 from fedsweep.sweep.valuation.choice import choose_rounds, choose_runs
-from fedsweep.sweep.valuation.conventions import PAYOUT_OPTIONS, Conventions, stored_report_options
-from fedsweep.sweep.valuation.refusals import refuse_absences, refuse_blind_rounds
-from fedsweep.sweep.valuation.values import made_a_gain, totals, why_unsupported
+from fedsweep.sweep.valuation.conventions import (
+    DIRECTION_OPTIONS,
+    PAYOUT_OPTIONS,
+    Conventions,
+    shapley_options,
+    stored_report_options,
+)
+from fedsweep.sweep.valuation.gain import GainTest
+from fedsweep.sweep.valuation.refusals import refuse_absences, refuse_blind_rounds, refuse_overlap
+from fedsweep.sweep.valuation.values import made_a_gain, model_improved, totals, why_unsupported
 
 
 def gather_evidence(
@@ -37,8 +45,14 @@ def gather_evidence(
     ``halting_round`` counts.
     """
     conventions = _payout_conventions(record, options)
-    notes = list(_notes_on_report_options(record, options, conventions))
+    notes: list[str] = []
     plan, federation = choose_runs(record.scan().runs, chosen, notes)
+    by_direction = federation["valuation"] == DIRECTION
+    if by_direction:
+        _refuse_shapley_options(options, plan)
+        conventions = Conventions.parse(DIRECTION_OPTIONS)
+    else:
+        notes[:0] = _notes_on_report_options(record, options, conventions)
     plan_rows = {row["run_id"]: row for row in plan.iter_rows(named=True)}
     stored = sorted(read_runs(record, plan), key=lambda run: run.run_id)
     retrained = stored[0].retrained
@@ -47,14 +61,24 @@ def gather_evidence(
     runs = _cut_to_rounds(stored, first, last, conventions)
 
     paying = [run for run in runs if plan_rows[run.run_id]["pays"]]
+    gain_test = GainTest.of([run.games for run in paying], conventions.utility, paid_metric(plan))
     if not retrained:
         for run in paying:
             refuse_blind_rounds(run, first)
+    # Without a gain the budget is retained, however the clients' effects add up.
+    if by_direction and not gain_test.why_no_gain([run.games for run in paying]):
+        gaining = [run for run in paying if model_improved(run.games, gain_test.metric)]
+        refuse_overlap(gaining, has_recordings(plan))
     if has_recordings(plan) and rounds is None and conventions.solver.by_round:
         refuse_absences(paying, conventions)
 
     evidence = evidence_of(paying, conventions)
-    others = [_solved_entry(run, conventions) for run in runs if not plan_rows[run.run_id]["pays"]]
+    gain_metric = gain_test.metric if by_direction else conventions.utility
+    others = [
+        _solved_entry(run, conventions, gain_metric)
+        for run in runs
+        if not plan_rows[run.run_id]["pays"]
+    ]
     for entry in (*evidence.facts["runs"], *others):
         row = plan_rows[entry["run_id"]]
         entry.update(strategy=row["strategy"], file=row["file"])
@@ -73,7 +97,42 @@ def gather_evidence(
             *_recording_warnings(plan.filter("pays"), first, last),
         ],
     }
+    if by_direction or gain_test.test_examples:
+        facts["gain_test"] = gain_test._asdict()
+    if all(run.other_games for run in paying):
+        rule = plan_rows[paying[0].run_id]["other_valuation"]
+        facts |= _other_rule_facts(paying, rule, paid_metric(plan), facts["notes"])
     return replace(evidence, facts=facts)
+
+
+def _refuse_shapley_options(options: Mapping[str, Any], runs: pl.DataFrame) -> None:
+    """Refuse ``options`` that do not apply to the direction rule, by which ``runs`` would pay."""
+    given = shapley_options(options)
+    if not given:
+        return
+    stored_beside = runs["other_valuation"][0] if has_recordings(runs) else None
+    raise InputError(
+        f"--{given[0]} applies to Shapley values, and this payout is by the direction rule, which "
+        "always values by the loss and weights all rounds alike. Leave it out, or pass "
+        f"--valuation {stored_beside or 'own'}"
+    )
+
+
+def _other_rule_facts(
+    paying: Sequence[StoredRun], rule: str, metric: str, notes: list[str]
+) -> dict[str, Any]:
+    """Return the entry ``other_rule`` for statement.json: each recording's totals by ``rule``.
+
+    That is the rule which the recordings stored beside the one that pays, with its defaults and the
+    main ``metric``. If it cannot value them, the result is empty and ``notes`` gets a sentence.
+    """
+    conventions = Conventions(metric)
+    runs = [replace(run, games=list(run.other_games)) for run in paying]
+    if rule == DIRECTION and not all(solve_direction(run.games).adds_up for run in runs):
+        notes.append("The direction rule's shares are not shown, since its effects do not add up.")
+        return {}
+    entries = [_solved_entry(run, conventions, metric) for run in runs]
+    return {"other_rule": {"valuation": rule, "runs": entries}}
 
 
 def _payout_conventions(record: Record, options: Mapping[str, Any]) -> Conventions:
@@ -104,9 +163,10 @@ def _notes_on_report_options(
     for key, value in stored_report_options(record).items():
         if key not in PAYOUT_OPTIONS or key in options or key == "negatives":
             continue
-        if value != getattr(conventions, key):
+        used = value[0] if isinstance(value, list) else value  # Further concepts are only compared.
+        if used != getattr(conventions, key):
             yield (
-                f"The sweep's report uses {key} = {value}. A payout does so only when it is asked "
+                f"The sweep's report uses {key} = {used}. A payout does so only when it is asked "
                 "to."
             )
 
@@ -122,7 +182,13 @@ def _cut_to_rounds(
     which name the metric and the solution concept.
     """
     runs = [
-        replace(run, games=between(run.games, first, last)) for run in stored if run.rounds >= first
+        replace(
+            run,
+            games=between(run.games, first, last),
+            other_games=between(run.other_games, first, last),
+        )
+        for run in stored
+        if run.rounds >= first
     ]
     for run in runs:
         reason = why_unsupported(run.games, conventions)
@@ -139,11 +205,12 @@ def evidence_of(runs: Sequence[StoredRun], conventions: Conventions) -> Evidence
     """
     first = runs[0]
     scale = first.games[0].scales[conventions.utility]
+    stated = {key: getattr(conventions, key) for key in PAYOUT_OPTIONS}
     facts = {
         "rules": RULES,
         "method": "retrain" if first.retrained else "rounds",
         "metric": conventions.utility,
-        "conventions": {key: getattr(conventions, key) for key in PAYOUT_OPTIONS},
+        "conventions": DIRECTION_OPTIONS if is_direction(first.games) else stated,
         **scale._asdict(),
         "test_share": first.test_share,
         "parties": {name: _party_entry(first, client) for client, name in enumerate(first.names)},
@@ -161,7 +228,7 @@ def _party_entry(run: StoredRun, client: int) -> dict[str, Any]:
     entry: dict[str, Any] = {"client": client, "size": int(run.sizes[client])}
     if run.rows is not None:
         entry["rows"] = int(run.rows[client])
-    if run.retrained and run.names[client] in run.random_labels:
+    if run.names[client] in run.random_labels:
         entry["like_noise"] = True
     if run.retrained and client in run.one_class:
         entry["one_class"] = True
@@ -175,6 +242,8 @@ def _run_entry(run: StoredRun, conventions: Conventions) -> dict[str, Any]:
     half of each client's data are included, if the run has them.
     """
     entry: dict[str, Any] = {"run_id": run.run_id, "seed": run.seed, "replicate": run.replicate}
+    if run.random_labels and not run.retrained:
+        entry["like_noise"] = [name in run.random_labels for name in run.names]
     if conventions.utility in run.halves:
         entry["halves"] = run.halves[conventions.utility].tolist()
     if not run.took_part.all():
@@ -182,18 +251,19 @@ def _run_entry(run: StoredRun, conventions: Conventions) -> dict[str, Any]:
     return entry
 
 
-def _solved_entry(run: StoredRun, conventions: Conventions) -> dict[str, Any]:
+def _solved_entry(run: StoredRun, conventions: Conventions, gain_metric: str) -> dict[str, Any]:
     """Return a dict of a run's id, seed and replicate, with each client's total value.
 
     It is for a run that a payout is only compared with, so that its coalitions' scores are not
     saved. A client's total is the weighted sum of its values, such as Shapley values, over the
-    rounds. ``conventions`` says how it is computed.
+    rounds. ``conventions`` says how it is computed, and ``gain_metric`` tells whether the model
+    improved.
     """
     run_totals = totals(run.games, conventions)
     entry = _run_entry(run, conventions)
     entry["totals"] = run_totals.tolist()
     if not run.retrained:
-        entry["gained"] = made_a_gain(run.games, conventions.utility, run_totals)
+        entry["gained"] = made_a_gain(run.games, gain_metric, run_totals)
     return entry
 
 

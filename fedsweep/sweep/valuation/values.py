@@ -1,7 +1,8 @@
 """This module solves one run's games for each client's value in each round, and for its total.
 
 A total is the weighted sum of a client's values over the rounds, which is Eq. 2 of arXiv
-2405.08044.
+2405.08044. The direction rule has no conventions: it always values by the loss, and weights all
+rounds alike.
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedsweep.errors import unknown_name_error
+from fedsweep.games.direction import is_direction, solve_direction
 from fedsweep.games.game import Game
 from fedsweep.games.shares import ROUNDING, to_shares
 from fedsweep.sweep.valuation.conventions import Conventions
@@ -29,6 +31,8 @@ def why_unsupported(games: Sequence[Game], conventions: Conventions) -> str | No
     conventions are the choices that turn coalitions' scores into shares, such as the metric, the
     rounds' weights and the solution concept.
     """
+    if games[0].method == "none":
+        return "only trained, with valuation.rule none"
     utility = conventions.utility
     name = conventions.concept
     concept = conventions.solver
@@ -36,6 +40,9 @@ def why_unsupported(games: Sequence[Game], conventions: Conventions) -> str | No
     if scale is None:
         unknown = unknown_name_error("utility", utility, games[0].scales)
         return f"{unknown}. A config's `metrics` stores more"
+    if is_direction(games):
+        has_losses = all(np.isfinite(game.scores["loss"]).all() for game in games)
+        return None if has_losses else "some of the direction rule's models have no finite loss"
     conflict = conventions.conflict(scale.lower_is_better)
     if conflict:
         return conflict
@@ -45,7 +52,7 @@ def why_unsupported(games: Sequence[Game], conventions: Conventions) -> str | No
         return "chance is unknown: the number of classes, or the base rate, is not recorded"
     if not concept.by_round and not _is_one_complete_game(games):
         return f"the {name} needs every coalition of the same clients in every round"
-    if not concept.estimated and any(game.method != "exact" for game in games):
+    if not concept.estimated and any(game.sampled for game in games):
         return f"a sampled game estimates Shapley values only, not {name}"
     if concept.most_clients and games[0].players > concept.most_clients:
         return f"the {name} is limited to {concept.most_clients} clients"
@@ -136,6 +143,9 @@ def round_values(games: Sequence[Game], conventions: Conventions) -> RoundValues
     Both are rounds × clients. ``games`` hold the coalitions' scores, and ``conventions`` names the
     metric and the solution concept, such as the Shapley value.
     """
+    if is_direction(games):
+        values = solve_direction(games).values
+        return RoundValues(values, np.zeros_like(values))
     solutions = [_solve_game(game, conventions) for game in games]
     if conventions.round_scale == "unit":
         solutions = [
@@ -164,6 +174,8 @@ def totals(games: Sequence[Game], conventions: Conventions, last: int | None = N
     ``games`` hold the coalitions' scores in each round. ``conventions`` names the metric, the
     rounds' weights and the solution concept, such as the Shapley value.
     """
+    if is_direction(games):
+        return solve_direction(games).values[:last].sum(axis=0)
     concept = conventions.solver
     linear = concept.linear and conventions.round_scale == "none"
     if _is_one_complete_game(games) and (linear or not concept.by_round):
@@ -181,6 +193,15 @@ def first_and_last_scores(games: Sequence[Game], metric: str) -> tuple[float, fl
     return games[0].scores[metric][0, smallest], games[-1].scores[metric][-1, largest]
 
 
+def model_improved(games: Sequence[Game], metric: str) -> bool:
+    """Return whether a run's final model beats both its initial model and guessing in a metric."""
+    scale = games[0].scales[metric]
+    before, after = first_and_last_scores(games, metric)
+    baselines = [before] if scale.chance is None else [before, scale.chance]
+    gains = [scale.sign * (after - baseline) for baseline in baselines]
+    return bool(min(gains) > ROUNDING)
+
+
 def made_a_gain(games: Sequence[Game], metric: str, totals: np.ndarray) -> bool:
     """Return whether a run's model improved, so that there is something to pay for.
 
@@ -188,11 +209,7 @@ def made_a_gain(games: Sequence[Game], metric: str, totals: np.ndarray) -> bool:
     of ``totals``, the clients' values summed over the rounds, must also be positive. ``games`` hold
     the scores in each round.
     """
-    scale = games[0].scales[metric]
-    before, after = first_and_last_scores(games, metric)
-    baselines = [before] if scale.chance is None else [before, scale.chance]
-    gains = [scale.sign * (after - baseline) for baseline in baselines]
-    return bool(min(totals.max(), *gains) > ROUNDING)
+    return model_improved(games, metric) and bool(totals.max() > ROUNDING)
 
 
 def total_stderr(

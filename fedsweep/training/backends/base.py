@@ -27,12 +27,14 @@ class Backend(ABC):
         title: The name that the user is shown.
         reason: Why this back end was chosen, worded to follow "since".
         verdict: The outcome of testing the CUDA kernels on this GPU, or None if none were tested.
+        stacked: Whether it can compute many models at once, and so gains from being given them.
     """
 
     name: str
     title: str
     reason = ""
     verdict: str | None = None
+    stacked = True
 
     def __init__(self, network: Network, data: ResidentData, hardware: Hardware) -> None:
         """Refuse a network whose input shape or number of classes is not the dataset's."""
@@ -95,7 +97,7 @@ class Backend(ABC):
         The fused kernels index memory by rows and labels, and do not check bounds themselves.
         """
         dataset = self.data.dataset
-        row_count = len(dataset.y_train)
+        row_count = len(self.data.y_train)
         # In regression, a client's label is the index of the row that holds the number to predict.
         label_count = row_count if dataset.regression else dataset.classes
         distinct_clients = {id(job.client): job.client for job in jobs}

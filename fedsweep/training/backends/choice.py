@@ -1,14 +1,16 @@
 """Choose the back end that a model runs on, and give the user the reason."""
 
-import torch
+import contextlib
 
+from fedsweep.data.dataset import Dataset
 from fedsweep.data.resident import ResidentData
 from fedsweep.errors import explain, unknown_name_error
+from fedsweep.seeds import seeded
 from fedsweep.training.backends.base import Backend
 from fedsweep.training.backends.cuda.backend import CudaKernels
 from fedsweep.training.backends.cuda.card import Card
 from fedsweep.training.backends.cuda.trial import Trial, Workload
-from fedsweep.training.backends.cuda.verdict import verdict_on
+from fedsweep.training.backends.cuda.verdict import settle, verdict_on
 from fedsweep.training.backends.operators.backend import Operators
 from fedsweep.training.backends.tracing import Layer, trace
 from fedsweep.training.hardware import Hardware
@@ -54,16 +56,9 @@ def choose_backend(
     elif card is None:
         backend, reason = _try_cpu_kernels(network, data, hardware, layers)
     else:
-        trial = Trial(
-            network=network,
-            layers=layers,
-            dtype=data.dataset.x_train.dtype.name,
-            augment=data.augment,
-            regression=data.dataset.regression,
-            hardware=hardware,
-            card=card,
-            precision=precision,
-            workload=workload.rounded() if workload and wanted == "auto" else None,
+        timed = workload if wanted == "auto" else None
+        trial = Trial.of(
+            network, layers, data.dataset, data.augment, hardware, card, precision, timed
         )
         backend, reason, verdict = _try_cuda_kernels(trial, data)
     if backend is None:
@@ -73,10 +68,33 @@ def choose_backend(
     return backend
 
 
+def try_card_first(
+    network: Network,
+    dataset: Dataset,
+    augment: bool,
+    hardware: Hardware,
+    wanted: str,
+    precision: str,
+    workload: Workload,
+) -> None:
+    """Run the trial of the CUDA kernels that ``choose_backend`` will need, if it will need one.
+
+    This touches nothing on the card, so that the trial's process can have the card to itself.
+    """
+    card = Card.of(hardware.device)
+    if card is None or wanted == "plain" or precision == "bf16":
+        return
+    layers = _layers_or_reason(network)
+    if not isinstance(layers, str):
+        timed = workload if wanted == "auto" else None
+        with contextlib.suppress(Exception):  # choose_backend will meet it again, and explain it.
+            settle(Trial.of(network, layers, dataset, augment, hardware, card, precision, timed))
+
+
 def _layers_or_reason(network: Network) -> tuple[Layer, ...] | str:
     """Return the network's layers, or a text that says why the fused kernels cannot run it."""
     try:
-        with torch.random.fork_rng(devices=[]):
+        with seeded(0):
             return trace(network.module(), network.shape)
     except Exception as reason:  # A model that cannot be traced still runs on the PyTorch back end.
         return str(reason)

@@ -1,4 +1,4 @@
-"""Defines the config of a vertical study. docs/papers.md describes every key."""
+"""Defines the config of a vertical study. docs/reference/config.md describes every key."""
 
 from typing import Annotated, Any, Self
 
@@ -21,11 +21,17 @@ class TableConfig(LabelledReading):
     """One dataset of a vertical study: the table at ``path``, or without a path synthetic data."""
 
     path: str | None = Field(None, min_length=1)
+    """The table's file. A dataset whose name starts with synthetic needs none."""
     label: str | None = None
+    """The column to predict, which must hold classes. Default: the last."""
     ignore: Names = ()
+    """Columns to leave out."""
     rows: int | None = Field(None, ge=50, le=1_000_000)
+    """The rows of synthetic data. Default: 10,000."""
     features: int | None = Field(None, ge=4, le=200)
+    """The columns of synthetic data. Default: 20."""
     noise: float | None = Field(None, ge=0, le=1000)
+    """The standard deviation of the noise in synthetic data. Default: 1."""
 
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
@@ -57,9 +63,13 @@ class VerticalConfig(SweepConfig, Method):
     datasets: dict[Name, Annotated[TableConfig, BeforeValidator(_expand_dataset)]] = Field(
         min_length=1
     )
+    """The datasets, by name."""
     parties: Annotated[list[_Count], BeforeValidator(as_list)] = Field([3, 4, 5], min_length=1)
+    """The numbers of passive parties."""
     seeds: Seeds
+    """A count, or a list. A seed decides the partition of the columns, and the splits."""
     metric: Metric = "f1"
+    """The score to pay on: f1, accuracy or auc. All three are stored."""
 
     @model_validator(mode="after")
     def _check_grid(self) -> Self:

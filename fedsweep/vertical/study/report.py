@@ -31,7 +31,9 @@ def compose(record: Record, scan: Scan, options: dict[str, Any]) -> tuple[Page, 
     for run in outcomes.finished:
         first_runs.setdefault((run.dataset, run.parties), run)
     examples = list(first_runs.values())
-    page = Page(f"{record.manifest['name']}: nucleolus payouts in vertical federations")
+    page = Page(
+        f"{record.manifest['name']}: nucleolus payouts in vertical federations", links_to_files=True
+    )
     with theme():
         summary = _add_overview(page, outcomes)
         _add_payoff_figures(page, outcomes, examples)
@@ -70,8 +72,8 @@ def _add_overview(page: Page, outcomes: Outcomes) -> str:
         "summary",
         summary,
     )
-    page.data("runs", outcomes.runs)
-    page.data("parties", outcomes.parties)
+    page.download("runs", outcomes.runs, "Every run.")
+    page.download("parties", outcomes.parties, "Every party of every run.")
     classes = {run.dataset: ", ".join(run.positive) for run in outcomes.finished}
     positive = "; ".join(f"{dataset}: {values}" for dataset, values in classes.items() if values)
     text = f"{metric} × 100, mean over seeds\n{table.text()}"
@@ -94,7 +96,8 @@ def _add_payoff_figures(page: Page, outcomes: Outcomes, examples: list[VerticalR
     page.figure(
         "figure-1-payoffs",
         figures.plot_payoffs(drawn, outcomes.metric),
-        "Figure 1. One seed's deal of the columns per panel, among n passive parties. ΣC is the "
+        "Figure 1. One seed's partition of the columns per panel, among n passive "
+        "parties. ΣC is the "
         "sum of the claims and E the estate. A negative claim counts as zero.",
     )
     page.heading("Nucleolus beside Shapley")
@@ -154,10 +157,10 @@ def _add_data_section(page: Page, record: Record, examples: list[VerticalRun]) -
     config = record.manifest["config"]
     datasets = {run.dataset: run for run in examples}
     page.heading("Data and settings")
-    page.table(tables.dataset_table(list(datasets.values())))
+    page.table(tables.dataset_table(list(datasets.values())), name="datasets")
     page.bullets(
         [
-            "Each seed deals the columns at random and evenly among all the parties.",
+            "Each seed partitions the columns at random and evenly among all the parties.",
             f"Estate and claims are means over {config['repeats']} stratified splits, each testing "
             f"on {config['test_size']:.0%} of the rows.",
             f"The model is vertical logistic regression with C = {config['c']:g}, simulated with "

@@ -41,10 +41,20 @@ def said(found, words):
 def test_from_files_to_a_statement_that_holds(tmp_path):
     frames = partners()
     frames["c"] = frames["c"].with_columns(pl.col("blood_level").shuffle(0))
-    options = "--label", "ill", "--budget", "999.99", "--within", 0.02, "--json", "--metric", "auc"
+    options = (
+        "--label",
+        "ill",
+        "--budget",
+        "999.99",
+        "--within",
+        0.02,
+        "--json",
+        "--method",
+        "retrain",
+    )
     result = cli_in_process("value", *files(tmp_path, frames), *options, cwd=tmp_path)
     found = json.loads(result.stdout)
-    assert "Only retraining can pay on AUC" in result.stderr and "take about" in result.stderr
+    assert "take about" in result.stderr
     assert "Chose to score by AUC" in result.stderr and "After 8 replicates" in result.stderr
     parties = found["parties"]
     assert found["metric"] == "auc" and [p["rows"] for p in parties.values()] == [300] * 3
@@ -84,7 +94,27 @@ def test_an_interrupted_valuation_resumes_to_the_same_answer(tmp_path):
         json.loads(cli("value", *given, "--out", tmp_path / o).stdout) for o in ("out", "o")
     )
     assert resumed["parties"] == whole["parties"] and all(file.exists() for file in kept)
-    assert not whole["settled"] and said(whole, "Could not bring every share's luck within ±0.01%")
+    assert not whole["settled"] and said(
+        whole, "Could not bring every share's run-to-run variation within ±0.01%"
+    )
+
+
+@pytest.mark.slow
+def test_a_site_with_one_of_three_classes_earns_only_if_rows_are_pooled(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=900)
+    grade = np.array(["low", "middle", "high"])[np.digitize(x + rng.normal(size=900), [-0.6, 0.6])]
+    site = np.repeat(["a", "b", "c"], 300)
+    table = {"x": x, "scanner": site == "c", "y": np.where(site == "c", "high", grade)}
+    pl.DataFrame(table | {"site": site}).write_csv(path := tmp_path / "grades.csv")
+    options = {"by": "site", "method": "retrain", "max_replicates": 8, "out": tmp_path / "out"}
+
+    within = fedsweep.value(path, "y", **options)
+    assert within["metric"] == "auc"
+    assert shares(within)[2] == 0 and shares(within)[:2].min() > 0.3
+    assert said(within, "'c' have one label") and fedsweep.verify(within["statement"])["holds"]
+    assert not np.signbit(within["parties"]["c"]["share_interval"]).any()
+    assert shares(fedsweep.value(path, "y", pooled=True, **options))[2] > 0.1
 
 
 @pytest.mark.slow
@@ -103,7 +133,7 @@ def test_what_it_warns_of(tmp_path):
 
         halves = {"a": frames["a"][:150], "a2": frames["a"][150:]}
         split = value("split", frames | halves, 16, test=test)["parties"]
-        assert said(alike, "would gain by entering as two")
+        assert said(alike, "would gain by splitting into two")
         gained = split["a"]["share"] + split["a2"]["share"]
         assert alike["parties"]["a"]["share_as_two"] == pytest.approx(gained, abs=0.02)
 

@@ -1,7 +1,6 @@
 """From a dictionary, through each partner's summary, to a verified statement."""
 
 import json
-import re
 import shlex
 import shutil
 import subprocess
@@ -55,10 +54,13 @@ def test_summaries_pay_as_the_files_do(kind, privacy):
 
 
 @pytest.mark.slow
-def test_the_hospitals_by_the_manuals_steps_for_two_quarters(hospitals, tmp_path, monkeypatch):
-    manual = (ROOT / "docs" / "summaries.md").read_text()
-    commands = re.findall(r"(?m)^fedsweep (.*?)(?: +#.*)?$", manual)
-    draft, summary, value, check_own, check_all = commands[:5]
+def test_the_hospitals_exchange_summaries_for_two_quarters(hospitals, tmp_path, monkeypatch):
+    draft = "dictionary patients.csv --label target --positive 1,2,3,4 --ignore slope,ca,thal"
+    draft += " --out study.yaml"
+    summary = "summary patients.csv --dictionary study.yaml --name cleveland --period '2026 Q3'"
+    summary += " --out Q3/cleveland.json"
+    value = "value Q3/*.json --budget 100000 --currency EUR"
+    check_own, check_all = "verify statements Q3/cleveland.json", "verify sweeps/value Q3/*.json"
 
     def run(command, folder, quarter):
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / folder / "state"))
@@ -102,7 +104,10 @@ def test_little_of_the_hospitals_budget_moves(hospitals, seeded_noise):
     moved = []
     for period in "1234567":
         made = [
-            fedsweep.summary(path, "study.yaml", path.stem, period=period) for path in hospitals
+            fedsweep.summary(
+                path, "study.yaml", path.stem, period=period, out=f"{period}/{path.stem}.json"
+            )
+            for path in hospitals
         ]
         found = fedsweep.value([each["summary"] for each in made])
         moved.append(budget_moved(shares(found), pooled))
@@ -132,6 +137,7 @@ def test_periods_must_agree(frames):
     with pytest.raises(InputError, match="for the period '2026 Q4', and --period says '2027 Q1'"):
         fedsweep.value(files, period="2027 Q1")
     for other, words in ("2026 Q3", "is for the period '2026 Q3'"), (None, "names no period"):
+        files[2].unlink()
         summarised("c", frames["c"], period=other)
         with pytest.raises(InputError, match=f"c.json {words}, but .*a.json is for .*Q4"):
             fedsweep.value(files)
@@ -151,7 +157,9 @@ def test_summaries_are_compared_as_files_are(frames, seeded_noise, privacy, colu
     files = [summarised(n, frame, accept_weaker_privacy=True) for n, frame in frames.items()]
     with pytest.raises(InputError, match=cause):
         fedsweep.value(files)
-    assert f"'{column}' raised a doubt" in fedsweep.value(files, keep_columns=column)["notes"][0]
+    assert (
+        f"'{column}' failed a data check" in fedsweep.value(files, keep_columns=column)["notes"][0]
+    )
 
 
 def test_the_statement_holds_no_sums_and_the_summaries_check_its_values(
@@ -169,6 +177,18 @@ def test_the_statement_holds_no_sums_and_the_summaries_check_its_values(
     (found,) = fedsweep.verify(folder, summaries=files)["statements"]
     assert "the summary of 'c' is not the one" in found["differences"][0]
     assert any("the value of 'a' is" in line for line in found["differences"])
+
+
+def test_the_summaries_expose_a_halved_delta(files):
+    folder = Path(fedsweep.value(files, budget=100)["statement"])
+    stated = json.loads((folder / "statement.json").read_text())
+    (found,) = fedsweep.verify(folder, summaries=files)["statements"]
+    assert found["id"] == stated["id"] and stated["id"] in cli_in_process("verify", folder).stdout
+
+    stated["privacy"]["delta"] /= 2
+    (folder / "statement.json").write_text(json.dumps(stated))
+    (found,) = fedsweep.verify(folder, summaries=files)["statements"]
+    assert "privacy[delta]" in found["differences"][0] and found["id"] is None
 
 
 def test_a_partner_checks_that_its_own_summary_was_used(files, frames):

@@ -45,10 +45,25 @@ def test_the_same_input_gets_the_same_noise(frames):
     )
 
 
+def test_the_summary_of_another_period_is_kept_and_told_apart(frames):
+    files = [summary(frame, name, period="Q3")["summary"] for name, frame in frames.items()]
+    statement, sent = fedsweep.value(files)["statement"], Path("b.json").read_text()
+    with pytest.raises(InputError, match=r"b\.json is the summary of another period"):
+        summary(frames["b"], period="Q4")
+    assert Path("b.json").read_text() == sent
+
+    later = summary(frames["b"], period="Q4", out="Q4/b.json")
+    assert later["epsilon_spent"] == pytest.approx(7.41, abs=0.02)
+    (checked,) = fedsweep.verify(statement, summaries=[later["summary"]])["statements"]
+    assert checked["differences"] == [
+        "the summary of 'b' is for another period than this statement"
+    ]
+
+
 def test_later_summaries_are_accepted_and_add_up(frames):
     made = [
-        summary(frames["b"][:276], period="Q1"),
-        summary(frames["b"], period="Q2"),
+        summary(frames["b"][:276], period="Q1", out="Q1.json"),
+        summary(frames["b"], period="Q2", out="Q2.json"),
         # The same noise in another period would prove to the payer that nobody had been added.
         summary(frames["b"], period="Q3"),
     ]

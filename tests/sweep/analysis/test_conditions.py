@@ -114,7 +114,7 @@ def test_figure_1_marks_the_halting_round_that_the_tables_use(tmp_path):
     table = fedsweep.export(store(tmp_path, runs), "distances")
     assert table["halting_round"].to_list() == [1, 1, 4, 4]
     axes = fedsweep.figures(tmp_path)["halting_density"].axes
-    assert [ax.collections[0].get_segments()[0][0, 0] for ax in axes] == [25, 25, 100, 100]
+    assert [ax.collections[1].get_segments()[0][0, 0] for ax in axes] == [25, 25, 100, 100]
 
 
 def test_only_what_the_intervals_show_is_marked(tmp_path):

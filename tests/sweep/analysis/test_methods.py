@@ -1,13 +1,8 @@
-import ast
-import io
 import json
 import pickle
 import re
-import subprocess
-import sys
 
 import numpy as np
-import polars as pl
 import pytest
 import yaml
 from matplotlib.figure import Figure
@@ -15,7 +10,7 @@ from scipy.stats import spearmanr
 
 import fedsweep
 from fedsweep import InputError
-from tests.support import ROOT, TINY, cli, shapley_by_orders, store
+from tests.support import TINY, cli, shapley_by_orders, store
 
 
 def row(table, method):
@@ -92,32 +87,6 @@ def test_a_bad_measure_is_refused_before_training(body, cause, tmp_path):
     assert result.returncode == 2 and cause in result.stderr and not (tmp_path / "sweeps").exists()
 
 
-@pytest.mark.slow
-def test_the_worked_example_as_written(tmp_path):
-    (_, code), (_, config), (_, commands), (_, notebook) = re.findall(
-        r"```(\w+)\n(.*?)```", (ROOT / "docs" / "comparing.md").read_text(), re.DOTALL
-    )
-    (tmp_path / "mine.py").write_text(code)
-    (tmp_path / "bench.yaml").write_text(config)
-    results = [cli(*line.split()[1:], cwd=tmp_path) for line in commands.splitlines()]
-    assert all(result.returncode == 0 for result in results), results
-    table, folder = pl.read_csv(io.StringIO(results[-1].stdout)), tmp_path / "sweeps" / "bench"
-    for method in ("mine:halfway", "mine:agreement", "cosine", "shapley"):
-        found = row(table, method)
-        assert all(found[key] > 0 for key in ("distance", "by_luck", "by_strategy", "seconds"))
-        assert 0 <= found["planted_found"] <= 1 and -1 <= found["rank_correlation"] <= 1
-        assert method in (folder / "report" / "index.html").read_text()
-    assert table["method"][-1].endswith("retrained") and len(code.splitlines()) <= 20
-    printed = subprocess.check_output([sys.executable, "-c", notebook], cwd=tmp_path, text=True)
-    assert ast.literal_eval(printed) == table["method"].to_list()
-    assert b"Type3" not in (tmp_path / "values.pdf").read_bytes()
-
-    scores = fedsweep.export(folder, "measures")
-    assert len(scores) == 24 * 2 * 6 * 4 and scores["value"].abs().max() <= 1
-    (tmp_path / "mine.py").write_text(code.replace("0.5", "0.4"))
-    assert "data or code has changed" in cli("rerun", folder).stderr
-
-
 def test_in_a_notebook_results_are_tables_and_figures_are_matplotlibs(tmp_path):
     store(tmp_path, [{"values": [[0.3, 0.1]], "names": ["<b>a", "b"]}])
     paid, state = fedsweep.payout(tmp_path, 100), fedsweep.status(tmp_path)
@@ -134,3 +103,21 @@ def test_in_a_notebook_results_are_tables_and_figures_are_matplotlibs(tmp_path):
     )
     assert figures["client_shares"]._repr_png_().startswith(b"\x89PNG")
     assert not (tmp_path / "report").exists()
+
+
+def test_a_scenario_of_ones_own_reaches_the_workers_and_is_part_of_a_runs_id(tmp_path):
+    attack = "def flip(x, y, rng, by):\n    return x[::2], (y[::2] + by) % 10\n"
+    (tmp_path / "my_attacks.py").write_text(attack)
+    scenarios = ["clean", "feature_noise", {"kind": "my_attacks:flip", "by": 1, "clients": [0]}]
+    config = {"alphas": [100], "seeds": 1, "strategies": ["FedAvg"], "scenarios": scenarios}
+    (tmp_path / "s.yaml").write_text(yaml.safe_dump(TINY | config))
+    assert cli("run", "s.yaml", "--out", "out", cwd=tmp_path).returncode == 0
+    table = fedsweep.export(tmp_path / "out", "shares").filter(name="0")
+    clean, noisy, flipped = table.to_dicts()
+    assert flipped["scenario"] == "my_attacks:flip clients=0 by=1"
+    assert flipped["size"] == (clean["size"] + 1) // 2 and flipped["share"] < 0.02 < clean["share"]
+    assert noisy["share"] != clean["share"] and noisy["size"] == clean["size"]
+    (tmp_path / "my_attacks.py").write_text(attack.replace("% 10", "% 11"))
+    assert "data or code has changed" in cli("rerun", tmp_path / "out").stderr
+    refused = cli("run", "s.yaml", "--out", "out", cwd=tmp_path)
+    assert refused.returncode == 2 and "whole numbers from 0 to 9" in refused.stderr

@@ -104,18 +104,3 @@ def test_remedies_by_hand(tmp_path):
     assert rows["consensus"]["distance"] == pytest.approx(2 * 0.15**2)
     assert [rows["neutral valuation"][c] for c in columns] == pytest.approx([0, 0, 1])
     assert [rows["FedRandom"][c] for c in columns] == [pytest.approx(0.2), None, 2]
-
-
-def test_planted_clients(tmp_path):
-    rider = {"scenario": "free_rider", "planted": 0}
-    copy = {"scenario": "duplicate", "planted": 0, "copy_of": 1}
-    runs = [
-        one_round([0.3, 0.3, 0.4], strategy="A"),
-        one_round([0.0, 0.5, 0.5], strategy="A", **rider),
-        one_round([0.4, 0.2, 0.4], strategy="B", **rider),
-        one_round([0.25, 0.26, 0.49], strategy="A", **copy),
-        one_round([0.2, 0.39, 0.41], strategy="B", **copy),
-    ]
-    table = Measures.of(store(tmp_path, runs)).planted
-    assert table["exposed"].to_list() == [True, False, True, False]
-    assert table["clean_share"][0] == pytest.approx(0.3)

@@ -1,4 +1,4 @@
-"""The stored games of full Fashion-MNIST give the figures in docs/papers.md."""
+"""The stored games of full Fashion-MNIST give the figures in docs/explanation/papers.md."""
 
 import math
 
@@ -13,7 +13,7 @@ from fedsweep.sweep.analysis.measures import Measures
 from tests.support import ROOT
 
 GAMES = ROOT / "analysis" / "paper-fashion"
-MANUAL = (ROOT / "docs" / "papers.md").read_text()
+MANUAL = (ROOT / "docs" / "explanation" / "papers.md").read_text()
 READINGS = {
     "Defaults": ("previous", "none"),
     "`omit`": ("omit", "none"),

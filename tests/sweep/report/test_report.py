@@ -58,7 +58,10 @@ def full(tmp_path_factory):
 
 def test_one_self_contained_page_with_files_beside_it(full):
     folder, page, _ = full
-    assert not re.search(r'(src|href)="(?!data:|#)', page)
+    assert not re.search(r'src="(?!data:)', page)
+    linked = set(re.findall(r'href="(?!data:|#)([^"]*)"', page))
+    saved = {path.relative_to(folder).as_posix() for path in folder.glob("*/*")}
+    assert linked == saved
     for name in (
         "halting_density",
         "discrepancies_by_dataset",
@@ -96,10 +99,12 @@ def test_latex_compiles_alone_and_inside_a_paper(full, tmp_path):
     tables = sorted((full[0] / "tables").glob("*.tex"))
     inputs = "\n\n".join(rf"\input{{{table}}}" for table in tables)
     paper = tmp_path / "paper.tex"
-    paper.write_text(
-        rf"\documentclass{{article}}\begin{{document}}{inputs}\typeout{{the end}}\end{{document}}"
-    )
-    for source in (full[0] / "tables" / "squared_euclidean.tex", paper):
+    body = rf"\begin{{document}}{inputs}\typeout{{the end}}\end{{document}}"
+    paper.write_text(rf"\documentclass{{article}}{body}")
+    with_booktabs = tmp_path / "booktabs-paper.tex"
+    with_booktabs.write_text(rf"\documentclass{{article}}\usepackage{{booktabs}}{body}")
+    assert all(r"\toprule" + "\n" in table.read_text() for table in tables)
+    for source in (full[0] / "tables" / "squared_euclidean.tex", with_booktabs, paper):
         command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", source]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True)
         assert result.returncode == 0, result.stdout[-1500:]
@@ -172,7 +177,7 @@ def test_a_study_opens_with_its_findings_and_ends_with_one_federations_shares(fu
     paid = fedsweep.payout(folder.parent, 100, dataset="mnist", alpha=1, seed=0)["clients"]
     first = pl.read_csv(folder / "tables" / "shares.csv").head(5)
     assert first["share"].to_list() == pytest.approx([client["share"] for client in paid])
-    assert page.index("<li>") < page.index("<nav>") < page.index("Luck&#39;s range")
+    assert page.index("<li>") < page.index("<nav>") < page.index("Range over repeats")
     links = re.findall(r'href="#([^"]*)"', page)
     assert len(links) > 8 and all(f'id="{link}"' in page for link in links)
 

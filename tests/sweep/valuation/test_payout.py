@@ -84,7 +84,7 @@ def test_named_clients_are_paid_by_retraining_unless_rounds_are_asked_for(tmp_pa
     )
     assert amounts(fedsweep.payout(tmp_path / "both", 100)) == [50, 50]
     asked = fedsweep.payout(tmp_path / "both", 100, valuation="own")
-    assert amounts(asked) == [80, 20] and "luck" in as_text(asked).splitlines()[0]
+    assert amounts(asked) == [80, 20] and "may be noise" in as_text(asked).splitlines()[0]
 
 
 def test_a_cell_pays_mean_shares_with_ranges(tmp_path):

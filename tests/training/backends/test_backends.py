@@ -14,11 +14,11 @@ from fedsweep import InputError
 from fedsweep.results.record import Record
 from fedsweep.runner.configs import read_study
 from fedsweep.training.algorithm import Algorithm
-from fedsweep.training.backends.operators.single import train_singly
 from fedsweep.training.hardware import Hardware
 from tests.federation.test_engine import BASE
 from tests.support import cli, engine, write_config
 from tests.training.test_training import ragged_jobs
+from workflows.benchmarks.plain_training import train_plainly
 
 
 class Net(nn.Module):
@@ -80,7 +80,7 @@ def test_a_users_module_of_the_same_layers_gets_the_kernels():
     stack = engine(f"{__name__}:Net")
     assert stack.backend.name == "kernels"
     jobs, training = ragged_jobs(stack), Algorithm("sgd", 0.001, 16, 0.9, proximal_mu=0.3)
-    wanted = train_singly(stack.network, stack.data, jobs, training)
+    wanted = train_plainly(stack.network, stack.data, jobs, training)
     torch.testing.assert_close(stack.backend.train(jobs, training), wanted)
 
 

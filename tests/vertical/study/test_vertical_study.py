@@ -8,6 +8,7 @@ import pytest
 
 import fedsweep
 from fedsweep import InputError, games
+from fedsweep.games.division import divide
 from fedsweep.results.record import Record
 from fedsweep.runner.configs import read_study
 from fedsweep.tracking.store import Store
@@ -53,7 +54,7 @@ def sweep(tmp_path_factory):
     return folder / "sweep"
 
 
-def test_a_run_pays_what_the_command_pays_for_the_same_columns(sweep):
+def test_a_run_measures_what_the_command_measures_for_the_same_columns(sweep):
     rows = fedsweep.export(sweep, "parties").filter(dataset=HOSTILE, parties=3, seed=1)
     parties = dict(rows["party", "columns"].rows())
     active = sorted(set("abcde") - set(", ".join(parties.values()).split(", ")))
@@ -63,9 +64,12 @@ def test_a_run_pays_what_the_command_pays_for_the_same_columns(sweep):
         sweep.parent / "own.csv", active=active, parties=parties, **settings
     )
     assert len(active) == 2 and rows["estate"][0] == pytest.approx(statement.estate)
-    for column in "raw_claim", "award", "shapley", "retrained_shapley":
+    for column in "raw_claim", "retrained_shapley":
         expected = [getattr(party, column) for party in statement.parties.values()]
         assert rows[column].to_list() == pytest.approx(expected)
+    # The study follows its paper, and so discounts no claim.
+    undiscounted = divide(statement.estate, rows["raw_claim"].to_numpy())
+    assert rows["award"].to_list() == pytest.approx(undiscounted.awards)
 
 
 def test_another_metric_needs_no_training(sweep):

@@ -17,7 +17,7 @@ def main(grid: Grid, context: Context) -> None:
 
     def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord:
         accuracy, loss = score(arrays.to_numpy_ndarrays()[0], *test_set)
-        return MetricRecord({"accuracy": accuracy, "loss": loss})
+        return MetricRecord({"accuracy": accuracy, "loss": loss, "num-examples": len(test_set[1])})
 
     strategy = FedAvg(fraction_evaluate=0.0, min_train_nodes=len(SITES))
     strategy = record(strategy, str(context.run_config["out"]), evaluate, append=True)

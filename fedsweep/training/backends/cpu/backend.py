@@ -285,7 +285,7 @@ class CpuKernels(Backend):
         gradient = self.output.gradient_lanes
         labels = self.block.labels
         weights = self.block.weights
-        loss = Loss.of(self.data.dataset, algorithm, self.data.device)
+        loss = Loss.of(self.data, algorithm)
         calls = []
         if loss.table is not None:
             table = loss.table.numpy()
@@ -308,7 +308,7 @@ class CpuKernels(Backend):
     @cached_property
     def _forward_calls(self) -> list[KernelCall]:
         """The kernel calls that fetch 16 training examples and run the forward pass on them."""
-        calls = self._input_calls(self.data.dataset.x_train, self.data.augment)
+        calls = self._input_calls(self.data.x_train.numpy(), self.data.augment)
         for layer in self.passes:
             # The backward pass will need each layer's input in rows.
             calls.append(to_rows(layer.x.size).on(layer.x.lanes, layer.x.rows))

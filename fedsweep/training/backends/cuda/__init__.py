@@ -1,5 +1,5 @@
 """Fused CUDA kernels for models made of convolutions, pooling, ReLU and dense layers.
 
 Read ``model.cu`` first, then a layer such as ``dense.cu``, and then ``backend.py``.
-docs/backends.md explains the design.
+docs/explanation/backends.md explains the design.
 """

@@ -22,10 +22,13 @@ from fedsweep.training.jobs import Job
 from fedsweep.training.losses import Loss
 from fedsweep.training.network import Network
 
-_SCORING_BATCH_SIZE = 32
-"""How many test examples a block of threads takes at a time. They are one tile of a dense layer."""
-_MAX_BYTES = 2**30
-"""The most memory that one launch takes for its batch orders, and again for its workspaces."""
+_SCORING_BATCH_SIZE = 64
+"""How many test examples a block of threads takes at a time. They fill a dense layer's tiles."""
+_WORKSPACE_FRACTION = 0.4
+_ORDERS_FRACTION = 0.2
+"""The most of the memory that one launch takes for its workspaces, and for its batch orders."""
+_MAX_ORDER_BYTES = 2**30
+_ASSUMED_MEMORY = 2**32
 
 
 class _AlgorithmStruct(ctypes.Structure):
@@ -92,7 +95,7 @@ class CudaKernels(Backend):
         anchors = models.clone() if algorithm.proximal_mu else None
         corrections = self._corrections(jobs)
         settings = _AlgorithmStruct.of(algorithm)
-        loss_table = Loss.of(self.data.dataset, algorithm, models.device).table
+        loss_table = Loss.of(self.data, algorithm).table
         largest_batch = min(algorithm.batch_size, max(len(job.client.rows) for job in jobs))
         # A block keeps the optimiser's two moments, and a workspace for each example of a batch.
         floats_per_block = 2 * self.source.weights + self.source.workspace * largest_batch
@@ -153,13 +156,9 @@ class CudaKernels(Backend):
         return torch.cat(totals) / len(labels)
 
     @property
-    def _byte_allowance(self) -> int:
-        """The bytes of GPU memory that one kernel launch may use for each of two purposes.
-
-        One is the shuffled indices of the training examples, and the other is scratch space. Each
-        gets at most a quarter of the memory. The rest is for the dataset and the models.
-        """
-        return min(_MAX_BYTES, (self.hardware.memory or 4 * _MAX_BYTES) // 4)
+    def _memory(self) -> int:
+        """The bytes of GPU memory that this process may use."""
+        return self.hardware.memory or _ASSUMED_MEMORY
 
     def _corrections(self, jobs: Sequence[Job]) -> Tensor | None:
         """Return the vectors that the jobs add to their gradients, as in SCAFFOLD, one per row.
@@ -182,7 +181,8 @@ class CudaKernels(Backend):
         # Each example takes a 4-byte integer for its row, for its label, and for each epoch.
         job_bytes = [4 * (job.epochs + 2) * len(job.client.rows) for job in jobs]
         longest_first = sorted(range(len(jobs)), key=lambda index: -job_bytes[index])
-        launches = min(len(jobs), math.ceil(sum(job_bytes) / self._byte_allowance))
+        allowance = min(_MAX_ORDER_BYTES, _ORDERS_FRACTION * self._memory)
+        launches = min(len(jobs), math.ceil(sum(job_bytes) / allowance))
         return [longest_first[first::launches] for first in range(launches)]
 
     def _workspaces(self, tasks: int, floats_per_block: int) -> Tensor:
@@ -192,7 +192,7 @@ class CudaKernels(Backend):
         run at once, than fit in memory, or than there are ``tasks``, which are independent pieces
         of work such as one client's training.
         """
-        blocks_with_room = self._byte_allowance // (4 * floats_per_block)
+        blocks_with_room = int(_WORKSPACE_FRACTION * self._memory) // (4 * floats_per_block)
         blocks = max(1, min(self.blocks_at_once, tasks, blocks_with_room))
         return self._empty(blocks, floats_per_block)
 

@@ -25,6 +25,18 @@ struct alignas(4 * N) Floats {
     float at[N];
 };
 
+template <int N>
+struct alignas(N) Bytes {
+    unsigned char at[N];
+};
+
+// Returns the widest vector, of 4, 2 or 1 numbers, that divides all of these sizes.
+template <class... Sizes>
+constexpr int widest_vector(Sizes... sizes) {
+    const int bits = (sizes | ...);
+    return bits % 4 == 0 ? 4 : bits % 2 == 0 ? 2 : 1;
+}
+
 // Copies TOTAL floats into registers, N at a time. `from` must be aligned as Floats<N> is.
 template <int N, int TOTAL>
 void read_vectors(float (&into)[TOTAL], const float* from) {
@@ -70,16 +82,25 @@ void pipeline(int count, Load load, Store store) {
 }
 
 // Calls store(i, load(i)) for every i below count, with the work spread over the block's threads.
-template <class Load, class Store>
+template <int IN_FLIGHT = 4, class Load, class Store>
 void for_each(int count, Load load, Store store) {
     const int own = thread();
-    pipeline<4>(
+    pipeline<IN_FLIGHT>(
         ceil_div(count - own, THREADS), [&](int j) { return load(own + j * THREADS); },
         [&](int j, auto loaded) { store(own + j * THREADS, loaded); });
 }
 
+// Zeroes `count` numbers, which must be a whole number of aligned vectors of four.
 inline void clear(float* numbers, int count) {
-    for (int i = thread(); i < count; i += THREADS) numbers[i] = 0;
+    Floats<4>* vectors = reinterpret_cast<Floats<4>*>(numbers);
+    for (int i = thread(); i < count / 4; i += THREADS) vectors[i] = {};
+}
+
+// Returns how many examples to take at a time, if there is room for `most` and each makes `tasks`
+// tasks. Threads take one task each in a round, and the number leaves few of them idle.
+constexpr int filling_rounds(int most, int tasks) {
+    const int rounds = most * tasks / THREADS;
+    return rounds && tasks < THREADS / 4 ? rounds * THREADS / tasks : most;
 }
 
 // Calls body(first, size) for groups of about equal size, at most MOST, that cover count examples.

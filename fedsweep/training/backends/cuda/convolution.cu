@@ -25,6 +25,8 @@ struct alignas(16) Image {
         2 * SPAN);
     // A pixel and the one below it must lie in different banks, since lanes read both at once.
     static constexpr int LINE = L::INPUTS * COLUMNS + (L::INPUTS * COLUMNS % 32 ? 0 : 16);
+    // So many adjacent pixels can be copied at once.
+    static constexpr int VECTOR = widest_vector(L::WIDTH, L::LEFT, COLUMNS);
 
     float lines[ROWS][LINE];
 
@@ -43,9 +45,10 @@ void clear_padding(Image<L> (&images)[COUNT]) {
 
 template <class L, class Source>
 void fetch_images(const Source& source, int first, int count, Image<L>* images) {
-    source.template fetch<L>(first, count, [=](int n, int c, int y, int x) -> float& {
+    const auto place = [=](int n, int c, int y, int x) -> float& {
         return images[n].pixel(c, y, x);
-    });
+    };
+    source.template fetch<L, Image<L>::VECTOR>(first, count, place);
 }
 
 // Adds one input channel's products to a thread's sums. A row of the kernels holds, column by

@@ -4,9 +4,12 @@
 #include "block.cu"
 #include "optimiser.cu"
 
-// A block computes TILE_ROWS × TILE_COLUMNS sums at a time, and each thread 4 × 4 of them.
-constexpr int TILE_ROWS = 32, TILE_COLUMNS = 128, TILE_DEPTH = 32;
-static_assert(TILE_ROWS * TILE_COLUMNS == 16 * THREADS && TILE_ROWS == TILE_DEPTH);
+// A block computes TILE_ROWS × TILE_COLUMNS sums at a time. A thread has 4 × 4 of them in each of
+// the tile's bands of rows. Two bands need fewer loads, but would spill registers on a V100. So
+// only the larger cards since the A100, which are known by their shared memory, have two.
+constexpr int BANDS = SHARED_BYTES > 64 * 1024 ? 2 : 1;
+constexpr int BAND = 32, TILE_ROWS = BANDS * BAND, TILE_COLUMNS = 128, TILE_DEPTH = 32;
+static_assert(BAND * TILE_COLUMNS == 16 * THREADS && BAND == TILE_DEPTH);
 
 // One operand of a matrix product, in global memory. Its "depth" is the axis that the product sums
 // over, and its "side" is the other axis. It is stored in contiguous lines of `line` numbers, and
@@ -50,6 +53,27 @@ struct Slab {
     }
 };
 
+using Sums = Floats<4>[BANDS][4];
+
+// Adds the products over the first `depth` lines of two tiles to a thread's sums in USED bands.
+// `left` and `right` point to the thread's first row and column in the tiles.
+template <int USED>
+void add_products(Sums& sums, const float* left, const float* right, int depth) {
+#pragma unroll 1
+    for (int eight = 0; eight < depth; eight += 8)
+#pragma unroll
+        for (int k = 0; k < 8; k++) {
+            float a[4], b[4];
+            read_vectors<4>(b, right + (eight + k) * (TILE_COLUMNS + 4));
+#pragma unroll
+            for (int band = 0; band < USED; band++) {
+                read_vectors<4>(a, left + (eight + k) * (TILE_ROWS + 4) + band * BAND);
+#pragma unroll
+                for (int i = 0; i < 16; i++) sums[band][i / 4].at[i % 4] += a[i / 4] * b[i % 4];
+            }
+        }
+}
+
 // The matrix product. For each row and column it sums left(row, k) × right(column, k) in the order
 // of k, and then calls finish(row, column, sum, load(row, column)), with several loads in flight.
 template <Along LEFT, Along RIGHT, class Load, class Finish>
@@ -75,7 +99,7 @@ void multiply(
         next_left.load(left, top, rows, 0, depth);
         // If the whole depth fits in one slab, the right slab of the tile above can be used again.
         if (top == 0 || depth > TILE_DEPTH) next_right.load(right, start, columns, 0, depth);
-        Floats<4> sums[4] = {};
+        Sums sums = {};
 #pragma unroll 1
         for (int first = 0; first < depth; first += TILE_DEPTH) {
             next_left.store(tiles.left);
@@ -87,34 +111,36 @@ void multiply(
             }
             const int needed =
                 start + warp_column < columns ? smaller(TILE_DEPTH, depth - first) : 0;
-#pragma unroll 1
-            for (int eight = 0; eight < needed; eight += 8)
-#pragma unroll
-                for (int k = 0; k < 8; k++) {
-                    float a[4], b[4];
-                    read_vectors<4>(a, &tiles.left[eight + k][own_row]);
-                    read_vectors<4>(b, &tiles.right[eight + k][own_column]);
-#pragma unroll
-                    for (int i = 0; i < 16; i++) sums[i / 4].at[i % 4] += a[i / 4] * b[i % 4];
-                }
+            const float* own_left = &tiles.left[0][own_row];
+            const float* own_right = &tiles.right[0][own_column];
+            if (BANDS > 1 && top + BAND < rows) {
+                add_products<BANDS>(sums, own_left, own_right, needed);
+            } else {
+                add_products<1>(sums, own_left, own_right, needed);
+            }
             __syncthreads();
         }
 
         // The sums pass through shared memory, so that a warp finishes adjacent columns.
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-            *reinterpret_cast<Floats<4>*>(&tiles.right[own_row + i][own_column]) = sums[i];
-        __syncthreads();
-        constexpr int APART = THREADS / TILE_COLUMNS;
-        const int row = top + thread() / TILE_COLUMNS, column = start + thread() % TILE_COLUMNS;
-        pipeline<8>(
-            column < columns ? ceil_div(smaller(top + TILE_ROWS, rows) - row, APART) : 0,
-            [&](int j) { return load(row + j * APART, column); },
-            [&](int j, auto loaded) {
-                const float sum = tiles.right[row - top + j * APART][column - start];
-                finish(row + j * APART, column, sum, loaded);
-            });
-        __syncthreads();
+        for (int band = 0; band < BANDS; band++) {
+            const int band_top = top + band * BAND;
+            if (band_top >= rows) break;
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                reinterpret_cast<Floats<4>&>(tiles.right[own_row + i][own_column]) = sums[band][i];
+            __syncthreads();
+            constexpr int APART = THREADS / TILE_COLUMNS;
+            const int row = thread() / TILE_COLUMNS, column = start + thread() % TILE_COLUMNS;
+            pipeline<8>(
+                column < columns ? ceil_div(smaller(BAND, rows - band_top) - row, APART) : 0,
+                [&](int j) { return load(band_top + row + j * APART, column); },
+                [&](int j, auto loaded) {
+                    const float sum = tiles.right[row + j * APART][column - start];
+                    finish(band_top + row + j * APART, column, sum, loaded);
+                });
+            __syncthreads();
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 // Where a layer's input comes from: a batch of the training set, or numbers that are stored.
 //
-// Both sources have fetch<L>(first, count, place), which writes the numbers of `count` examples to
-// place(example - first, channel, y, x). The caller must follow it with a barrier.
+// Both sources have fetch<L, VECTOR>(first, count, place), which writes the numbers of `count`
+// examples to place(example - first, channel, y, x). A row's places must be adjacent, and aligned
+// for vectors of VECTOR numbers. The caller must follow it with a barrier.
 #pragma once
 #include "block.cu"
 
@@ -18,15 +19,19 @@ struct Position {
 struct Stored {
     const float* numbers;
 
-    template <class L, class Place>
+    template <class L, int VECTOR, class Place>
     void fetch(int first, int count, Place place) const {
+        using Vector = Floats<VECTOR>;
 #pragma unroll 1
-        for (int i = thread(); i < L::INPUT_SIZE; i += THREADS) {
+        for (int i = thread() * VECTOR; i < L::INPUT_SIZE; i += THREADS * VECTOR) {
             const Position<L> at(i);
             const float* from = numbers + first * L::INPUT_SIZE + i;
-            pipeline<16>(
-                count, [&](int n) { return from[n * L::INPUT_SIZE]; },
-                [&](int n, float number) { place(n, at.channel, at.y, at.x) = number; });
+            pipeline<VECTOR == 4 ? 7 : 12>(
+                count,
+                [&](int n) { return *reinterpret_cast<const Vector*>(from + n * L::INPUT_SIZE); },
+                [&](int n, Vector vector) {
+                    reinterpret_cast<Vector&>(place(n, at.channel, at.y, at.x)) = vector;
+                });
         }
     }
 };
@@ -79,10 +84,11 @@ struct Batch {
     const int *rows, *labels, *order;
     unsigned key;
     float* column_sums;  // Room for a number for each column of each image.
+    float* kept;         // Fetching also stores the examples here, for the backward pass.
 
     int label(int n) const { return labels[order[n]]; }
 
-    template <class L, class Place>
+    template <class L, int VECTOR, class Place>
     void fetch(int first, int count, Place place) const {
         if constexpr (AUGMENT) {
             crop_and_brighten<L>(first, count, place);
@@ -96,7 +102,8 @@ struct Batch {
                 pipeline<8>(
                     count, [&](int n) { return example<L>(first + n)[i]; },
                     [&](int n, Number number) {
-                        place(n, at.channel, at.y, at.x) = own.standardise(number * SCALE);
+                        place(n, at.channel, at.y, at.x) = kept[(first + n) * L::INPUT_SIZE + i] =
+                            own.standardise(number * SCALE);
                     });
             }
         }
@@ -153,11 +160,15 @@ struct Batch {
 
     template <class L, class Place>
     void recolour(int first, int count, Place place) const {
+        Moments own_moments[L::INPUTS];
+#pragma unroll
+        for (int c = 0; c < L::INPUTS; c++) own_moments[c] = moments[c];
         for (unsigned column = thread(); column < count * L::WIDTH; column += THREADS) {
             const int own = column / L::WIDTH, n = first + own, x = column % L::WIDTH;
             const float contrast = JITTER * signed_draw(n, CONTRAST);
             const float saturation = JITTER * signed_draw(n, SATURATION);
             const float turn = HUE * signed_draw(n, TURN);
+            float* kept_column = kept + n * L::INPUT_SIZE + x;
             float sum = 0;
             for (int other = 0; other < L::WIDTH; other++)
                 sum += column_sums[own * L::WIDTH + other];
@@ -173,7 +184,8 @@ struct Batch {
                 }
 #pragma unroll
                 for (int c = 0; c < L::INPUTS; c++)
-                    place(own, c, y, x) = moments[c].standardise(colour.at[c]);
+                    place(own, c, y, x) = kept_column[(c * L::HEIGHT + y) * L::WIDTH] =
+                        own_moments[c].standardise(colour.at[c]);
             }
         }
     }

@@ -61,7 +61,7 @@ class _Workspace:
         Return the array's offset in floats from the start. No memory is allocated.
         """
         offset = self.size
-        self.size += floats
+        self.size += 4 * math.ceil(floats / 4)  # Every array is aligned for vectors of four.
         return offset
 
 
@@ -77,7 +77,7 @@ def generate_source(
     """
     workspace = _Workspace()
     structs = _layer_structs(network, layers, workspace)
-    inputs_offset = workspace.reserve(0 if layers[0].kernel else math.prod(network.shape))
+    inputs_offset = workspace.reserve(math.prod(network.shape))
     column_sums_offset = workspace.reserve(network.shape[-1] if data.augment else 0)
     if network.size > _MAX_WEIGHTS or workspace.size > _MAX_WORKSPACE:
         raise Unsupported("it is too large for one block of threads")

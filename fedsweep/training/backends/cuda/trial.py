@@ -6,6 +6,7 @@ holds for any dataset of the same shape.
 
 import json
 import pickle
+import re
 import signal
 import sys
 import time
@@ -36,10 +37,15 @@ TOLERANCE = 1e-3
 Rounding alone gives errors of about 1e-5.
 """
 
+_CARD_IS_BUSY = re.compile(
+    "out.of.memory|ALLOC_FAILED|STATUS_NOT_INITIALIZED|busy or unavailable|DEVICE_UNAVAILABLE", re.I
+)
+"""How CUDA and its libraries say that other processes have left no room for a context or handle."""
+
 _DISTINCT_JOBS = 7
 # Each job has one batch that is larger than a dense layer's tile, and then a short one.
-_EXAMPLES_PER_JOB = 47
-_BATCH_SIZE = 40
+_EXAMPLES_PER_JOB = 77
+_BATCH_SIZE = 70
 _TEST_EXAMPLES = 75
 
 
@@ -47,7 +53,7 @@ class Verdict(NamedTuple):
     """The result of testing the CUDA kernels on a GPU.
 
     Attributes:
-        outcome: passed, unsupported, wrong, slower, crashed, hung or out of memory.
+        outcome: passed, unsupported, wrong, slower, crashed, hung, busy or interrupted.
         detail: An explanation for the user.
     """
 
@@ -104,6 +110,31 @@ class Trial:
     card: Card
     precision: str
     workload: Workload | None
+
+    @classmethod
+    def of(
+        cls,
+        network: Network,
+        layers: tuple[Layer, ...],
+        dataset: Dataset,
+        augment: bool,
+        hardware: Hardware,
+        card: Card,
+        precision: str,
+        workload: Workload | None,
+    ) -> "Trial":
+        """Return the trial for a model on this kind of data, with the workload rounded."""
+        return cls(
+            network=network,
+            layers=layers,
+            dtype=dataset.x_train.dtype.name,
+            augment=augment,
+            regression=dataset.regression,
+            hardware=hardware,
+            card=card,
+            precision=precision,
+            workload=workload.rounded() if workload else None,
+        )
 
     def run(self) -> Verdict:
         """Test that the CUDA kernels agree with PyTorch's own operators, and are no slower.
@@ -281,8 +312,11 @@ def main(verdict_path: str, time_limit: str) -> None:
         verdict = pickle.load(sys.stdin.buffer).run()
     except Unsupported as reason:
         verdict = Verdict("unsupported", str(reason))
-    except torch.OutOfMemoryError:
-        verdict = Verdict("out of memory", "the card had too little memory free to try them")
+    except (RuntimeError, MemoryError) as error:
+        is_full = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if not is_full and not _CARD_IS_BUSY.search(str(error)):
+            raise
+        verdict = Verdict("busy", "the card was in use, or had too little memory free to try them")
     Path(verdict_path).write_text(json.dumps(verdict), "utf-8")
 
 

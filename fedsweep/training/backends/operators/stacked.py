@@ -14,14 +14,12 @@ from torch import Tensor
 from fedsweep.data.resident import ResidentData
 from fedsweep.training.algorithm import ADAM_BETAS, ADAM_EPSILON, Algorithm
 from fedsweep.training.backends.operators.schedule import Schedule
-from fedsweep.training.hardware import captured
+from fedsweep.training.hardware import MIN_STEPS_FOR_GRAPH, captured
 from fedsweep.training.jobs import PADDING, Job
 from fedsweep.training.losses import Loss
 from fedsweep.training.network import Network
 
 _BETA_1, _BETA_2 = ADAM_BETAS
-_MIN_STEPS_FOR_GRAPH = 32
-"""With fewer steps than this, capturing a CUDA graph costs more time than it saves."""
 
 
 def train_stacked(
@@ -41,7 +39,7 @@ def train_stacked(
     stack = _ModelStack(network, data, schedule, algorithm, dtype, has_corrections)
     trained = torch.empty(len(jobs), network.size, device=data.device)
     take_step: Callable[[], None] = stack.step
-    if data.device.type == "cuda" and network.capturable and schedule.steps >= _MIN_STEPS_FOR_GRAPH:
+    if data.device.type == "cuda" and network.capturable and schedule.steps >= MIN_STEPS_FOR_GRAPH:
         take_step = captured(stack.step, stack.rewind)
     for step in range(schedule.steps):
         for lane, job in schedule.starts.get(step, ()):
@@ -75,7 +73,7 @@ class _ModelStack:
         self.data = data
         self.algorithm = algorithm
         self.dtype = dtype
-        self.loss = Loss.of(data.dataset, algorithm, data.device)
+        self.loss = Loss.of(data, algorithm)
         adam_factors = _adam_factors(algorithm.lr, schedule.step_numbers)
         self.inputs_by_step = [
             torch.from_numpy(array).to(data.device)

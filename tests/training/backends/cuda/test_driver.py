@@ -69,5 +69,5 @@ def test_a_launch_has_its_arguments_memory_and_stream(tmp_path):
         "train 2 256 115712 0xabc",
         "batch 16, rate 0.25, 2 jobs, 50 rows, no table 1",
         *loading,
-        "infer 4 256 115712 0xabc",
+        "infer 2 256 115712 0xabc",
     ]

@@ -69,9 +69,19 @@ def test_a_shard_of_the_paper_stays_within_a_quarter_of_a_v100():
     assert held + 7 * 4 * 10 * sizes.sum() < memory / 2
 
 
+@pytest.mark.parametrize(("multiprocessors", "gigabytes"), [(80, 16), (132, 80)])
+def test_a_quarter_of_a_cards_memory_fills_all_its_multiprocessors(multiprocessors, gigabytes):
+    card, (network, data) = Recorder(multiprocessors=multiprocessors), model_and_data("cifar100")
+    backend = kernels(card, network, data)
+    backend.hardware = Hardware(CPU.device, usable_memory(gigabytes * 2**30, 0.25))
+    job = Job(network.initial(0), Client(*np.zeros((2, 256), int)), 1, 0)
+    backend.train([job] * 300, Algorithm(batch_size=256))
+    assert card.printed[0][0] == 2 * multiprocessors
+
+
 @emulated
-def test_a_cifar_image_moves_under_100_kilobytes():
+def test_a_cifar_image_moves_under_125_kilobytes():
     network, data = model_and_data("cifar10")
     sgd = Algorithm("sgd", momentum=0.9, batch_size=32)
     weights_and_momentum = 6 * 4 * network.size / sgd.batch_size
-    assert weights_and_momentum < fused_bytes(network, data.dataset, True, sgd) < 100_000
+    assert weights_and_momentum < fused_bytes(network, data.dataset, True, sgd) < 125_000

@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,16 +14,18 @@ import torch
 
 from fedsweep.runner.configs import read_study
 from fedsweep.runner.worker import Note, ShardResult, run_shard
+from fedsweep.sweep import executor
 from fedsweep.training.backends import choice
 from fedsweep.training.backends.cuda import verdict
 from fedsweep.training.backends.cuda.card import Card
 from fedsweep.training.backends.cuda.trial import Verdict, Workload
 from fedsweep.training.backends.tracing import Unsupported
-from tests.support import engine, write_config
+from tests.support import CPU, engine, write_config
 from tests.training.backends.cuda.test_kernels import emulated
 from tests.training.backends.cuda.test_sanitizers import changed
 from tests.training.reference import GPU
 from tests.training.test_training import CUDA
+from workflows.benchmarks.gpu import working_sanitizer
 from workflows.emulator.card import Emulator
 
 pytestmark = pytest.mark.slow
@@ -45,6 +49,16 @@ class Faulty(Emulator):
             raise Unsupported("a layer does not fit in shared memory")
         if self.fault == "out of memory":
             raise torch.OutOfMemoryError
+        if self.fault == "no context":
+            raise RuntimeError("CUDA error: out of memory")
+        if self.fault == "exclusive":
+            raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+        if self.fault == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.fault == "crashed once":
+            if Path(self.log).read_text().count("loaded") == 1:
+                os.abort()
+            return super().load(source)
         launch = super().load(source)
 
         def racing(name, blocks, *arguments):
@@ -133,15 +147,61 @@ def test_a_card_that_fails_gets_the_operators(shard, tmp_path, monkeypatch, faul
 
 
 @emulated
-@pytest.mark.parametrize(("fault", "trials"), [("crashed", 2), ("out of memory", 3)])
-def test_a_verdict_is_kept_for_like_shards_unless_the_card_was_full(
-    tmp_path, monkeypatch, fault, trials
+@pytest.mark.parametrize(
+    ("fault", "outcome", "trials"),
+    [
+        ("unsupported", "unsupported", 2),
+        ("crashed", "crashed", 4),
+        ("out of memory", "busy", 6),
+        ("no context", "busy", 6),
+        ("exclusive", "busy", 6),
+        ("killed", "interrupted", 6),
+    ],
+)
+def test_only_a_verdict_that_would_repeat_is_kept_for_like_shards(
+    tmp_path, monkeypatch, fault, outcome, trials
 ):
     card = Faulty(fault=fault, log=str(tmp_path / "log"))
     monkeypatch.setattr(Card, "of", lambda device: card)
     for jobs in (700, 768, 12):
-        assert engine(workload=Workload(jobs, 5000, 32)).backend.verdict == fault
+        assert engine(workload=Workload(jobs, 5000, 32)).backend.verdict == outcome
     assert (tmp_path / "log").read_text().count("loaded") == trials
+
+
+@emulated
+def test_one_crash_does_not_condemn_a_card(tmp_path, monkeypatch):
+    card = Faulty(fault="crashed once", log=str(tmp_path / "log"))
+    monkeypatch.setattr(Card, "of", lambda device: card)
+    assert engine().backend.verdict == "passed"
+
+
+@emulated
+def test_the_trial_is_over_before_the_worker_takes_the_card(tmp_path, monkeypatch):
+    card = Faulty(fault="exclusive", log=str(tmp_path / "log"))
+    loads_at_claim = []
+
+    def claim(fraction):
+        loads_at_claim.append(Path(card.log).read_text())
+        return CPU
+
+    monkeypatch.setattr(Card, "of", lambda device: card)
+    monkeypatch.setattr(executor, "claim_hardware", claim)
+    monkeypatch.setattr(verdict, "_settled", {})
+    study = read_study(write_config(tmp_path))
+    runs = study.identified()
+    specs, data = [run.spec for run in runs], study.data_for(runs[0].group)
+    for shard_specs in specs, specs[:1]:
+        assert executor.FederationExecutor(shard_specs, data, 0.25).backend.verdict == "busy"
+    assert loads_at_claim == [Path(card.log).read_text()] * 2
+
+
+@pytest.mark.parametrize(("script", "works"), [("exit 0", True), ("exit 255", False)])
+def test_the_benchmark_leaves_out_a_sanitizer_that_cannot_run(tmp_path, monkeypatch, script, works):
+    sanitizer = tmp_path / "compute-sanitizer"
+    sanitizer.write_text(f"#!/bin/sh\n{script}\n")
+    sanitizer.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert working_sanitizer() == (str(sanitizer) if works else None)
 
 
 def test_missing_bindings_mean_the_operators(monkeypatch):

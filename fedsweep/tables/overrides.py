@@ -1,0 +1,27 @@
+"""This module logs the options by which a user overrode a data check, so that statements say so."""
+
+from fedsweep.tables.notices import quoted
+from fedsweep.tables.options import Option, TableFormat, TableUse
+from fedsweep.tables.table import Table
+
+
+def note_overrides(table: Table, use: TableUse) -> None:
+    """Log a warning for each option that switches a check off, and a note of the other options.
+
+    The other options go by their names alone, since a value could be a cell of the table.
+    """
+    log = table.log
+    if log.as_in_paper:
+        return
+    if use.keep_duplicates:
+        effect = "copied rows are paid like any others"
+        log.add("override", option=table.spell(Option("keep_duplicates")), effect=effect)
+    if log.vouched:
+        option = table.spell(Option("keep_columns", quoted(sorted(log.vouched), len(log.vouched))))
+        log.add("override", option=option, effect="those columns are used as they are")
+    defaults = TableFormat()
+    given = [key for key, default in defaults if getattr(table.format, key) != default]
+    given += [key for key in ("categorical", "group") if getattr(use, key)]
+    if given:
+        names = [table.spell(Option(key, "…")) for key in given]
+        log.add("reading options", options=[name.removesuffix("…").strip(": ") for name in names])
