@@ -30,18 +30,37 @@ def without_cells(notes: list[str]) -> list[str]:
 def upgraded_manifest(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Upgrade the content of an older folder's sweep.json in place, and return it.
 
-    ``manifest`` is that content, which describes the sweep in ``folder``. The stored messages about
-    reading the user's tables lose any values that they quote. The partners (data owners) whose
-    labels were found to look random are added to the config.
+    ``manifest`` is that content, which describes the sweep in ``folder``. Before format 3, the
+    stored messages about reading the user's tables could quote values, which are cut off. The
+    partners whose labels were then found to look random are added to the config.
+
+    Before format 4, the setting ``within`` had no effect on data with more than two classes. It is
+    removed there, so that the config still describes the stored runs.
     """
-    for messages in manifest.get("read", {}).values():
-        messages.update({key: without_cells(notes) for key, notes in messages.items()})
-    partners = manifest.get("config", {}).get("datasets", {}).get("partners")
-    if partners:
-        names = _partners_with_random_labels(folder)
-        if names:
-            partners["random_labels"] = names
+    datasets = manifest.get("config", {}).get("datasets", {})
+    if manifest["format"] < 3:
+        for messages in manifest.get("read", {}).values():
+            messages.update({key: without_cells(notes) for key, notes in messages.items()})
+        if datasets.get("partners"):
+            names = _partners_with_random_labels(folder)
+            if names:
+                datasets["partners"]["random_labels"] = names
+    for name, dataset in datasets.items():
+        if "within" in dataset and _stored_classes(folder, name) > 2:
+            del dataset["within"]
     return manifest
+
+
+def _stored_classes(folder: Path, dataset: str) -> int:
+    """Return the number of classes in a dataset's stored runs, or 0 if none can be read."""
+    for path in folder.glob("shards/*.parquet"):
+        with contextlib.suppress(OSError, pl.exceptions.PolarsError):
+            runs = pl.read_parquet(path.read_bytes(), columns=["run_id", "classes"])
+            plan = pl.read_parquet((folder / "plan.parquet").read_bytes())
+            classes = runs.join(plan.filter(dataset=dataset), "run_id")["classes"].drop_nulls()
+            if len(classes):
+                return int(classes[0])
+    return 0
 
 
 def _partners_with_random_labels(folder: Path) -> list[str]:

@@ -215,7 +215,7 @@ class Record:
             is_newer = manifest["format"] > FORMAT_VERSION
             if not is_newer:
                 _check_manifest(manifest)
-            if manifest["format"] < 3:
+            if manifest["format"] < FORMAT_VERSION:
                 manifest = upgraded_manifest(manifest, self.folder)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(

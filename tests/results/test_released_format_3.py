@@ -1,6 +1,7 @@
 """Dictionaries, summaries and statements that the release at f8c43a2 wrote still open.
 
-Each folder holds a drafted dictionary, three partners' summaries, and the folder of ``value``.
+Each folder of ``KINDS`` holds a drafted dictionary, three partners' summaries, and the folder of
+``value``. In retrained-classes, ``value`` retrained on a table with three classes.
 """
 
 import json
@@ -61,3 +62,14 @@ def test_its_dictionary_is_told_what_it_needs_and_then_gets_the_default_privacy(
     assert fedsweep.summary("a.csv", "study.yaml", "a")["privacy"] == {"epsilon": 5, "delta": 1e-6}
     with pytest.raises(InputError, match=r"a\.json was made with another dictionary"):
         fedsweep.value(sorted(folder.glob("*.json")))
+
+
+def test_its_pooled_retraining_on_three_classes_is_found_done_and_pays_the_same(tmp_path):
+    folder = shutil.copytree(RELEASED / "retrained-classes", tmp_path / "study") / "value"
+    stated = json.loads(next(folder.glob("payouts/*/statement.json")).read_text())
+    shards = sorted(folder.glob("shards/*"))
+    assert fedsweep.verify(folder)["holds"]
+    for _ in range(2):  # The second time, the folder has the present format.
+        assert amounts(fedsweep.payout(folder, 10_000)) == amounts(stated)
+        assert fedsweep.rerun(folder, report=False)["runs"]["done"] == 3
+        assert sorted(folder.glob("shards/*")) == shards
