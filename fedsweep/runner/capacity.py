@@ -53,10 +53,9 @@ def resource_request(
         return request
     offers = "; ".join(sorted({describe_resources(node) for node in nodes}))
     raise InputError(
-        f"each shard asks for {describe_resources(required_resources(request))}, "
-        "which no node has or can be "
-        f"started with. The cluster offers: {offers}. Change the config's resources; to run on "
-        "CPUs, --set resources.gpus_per_task=0"
+        f"each shard asks for {describe_resources(required_resources(request))}, which no node has "
+        f"or can be started with. The cluster offers: {offers}. Change the config's resources; to "
+        "run on CPUs, --set resources.gpus_per_task=0"
     )
 
 

@@ -62,9 +62,9 @@ _STEPS = (
     "tables/utilities.csv holds each model's score on each split. A coalition is a bit mask of "
     "parties, the first in the table being bit 0. The label's holder is in each, and alone in 0.",
     "The estate is the mean score of all parties less that of coalition 0, or less 0.5 if that is "
-    "an AUC below 0.5. A party's claim is the "
-    "mean score of its own coalition less that of coalition 0, or zero if that is negative. Copies "
-    "make one claim together, and divide its award in proportion to their own.",
+    "an AUC below 0.5. A party's claim is the mean score of its own coalition less that of "
+    "coalition 0, or zero if that is negative. Copies make one claim together, and divide its "
+    "award in proportion to their own.",
     "A claim whose 95% interval reaches zero is discounted. It is multiplied by (claim / margin)², "
     "where the margin is half the width of that interval.",
     "The rule turns estate and claims into awards. A party's share is its award over the estate, "

@@ -43,8 +43,8 @@ _OPTION_PHRASES = {
     "halting round": "how many rounds count",
 }
 _VALUATION_PHRASES = {
-    "own": "round by round with its own strategy",
-    "neutral": "neutrally",
+    "own": "round by round with the run's own strategy",
+    "neutral": "round by round with FedAvg",
     "direction": "by the direction rule",
     "retrain": "by retraining",
 }
@@ -187,8 +187,8 @@ def _describe_budget_moved(measures: Measures, change: str) -> tuple[str, str] |
         phrases = []
         for row in by_valuation.to_dicts():
             percent = percent_with_interval(row, "budget_moved", label_interval=False)
-            phrases.append(f"{percent} {_VALUATION_PHRASES[row['value']]}")
-        details += f" By valuation{_over_all_settings(measures)}: {', '.join(phrases)}."
+            phrases.append(f"{percent} when valued {_VALUATION_PHRASES[row['value']]}")
+        details += f" The mean{_over_all_settings(measures)} is {', and '.join(phrases)}."
     return amount, details
 
 
@@ -242,9 +242,8 @@ def _effect_of_noise(measures: Measures) -> Iterator[str]:
         return
     amount, details = described
     yield (
-        f"Run-to-run variation, from {measures.noise_sources}, moves {amount}: that is "
-        "the noise floor of "
-        f"a single payout.{details}"
+        f"Run-to-run variation, from {measures.noise_sources}, moves {amount}: that is the noise "
+        f"floor of a single payout.{details}"
     )
 
 

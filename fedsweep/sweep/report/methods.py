@@ -75,8 +75,7 @@ def _describe_ground_truth(measures: Measures) -> str:
     if measures.methods["distance"].count():
         return (
             "Where examples are partitioned at random, a client's share of them stands in for the "
-            "ground "
-            "truth, so “size” is not ranked. For the truth itself, set “valuation: "
+            "ground truth, so “size” is not ranked. For the truth itself, set “valuation: "
             "{rule: [own, retrain]}”."
         )
     return "There is no ground truth here; “valuation: {rule: [own, retrain]}” would give one."

@@ -109,10 +109,9 @@ def pairs(page: Page, measures: Measures) -> None:
         )
     caption = (
         "The budget moved, %. Two strategies differ if their difference repeats from one replicate "
-        "to the next. p is the chance of so much agreement under noise alone (a sign-flip "
-        "test over the "
-        "seeds, with Holm's correction within each column), and must be at most 5%. A real "
-        "difference can be smaller than the noise."
+        "to the next. p is the chance of so much agreement under noise alone (a sign-flip test "
+        "over the seeds, with Holm's correction within each column), and must be at most 5%. A "
+        "real difference can be smaller than the noise."
     )
     if effects["axis"].count():
         caption += " A column that pools settings shows a difference in some of them, not in each."

@@ -471,9 +471,9 @@ class Retrained(SolvedRuns):
             return
         client = int(extra.argmax())
         warning = (
-            f"{self.names[client]!r} would gain by splitting into two partners: in two "
-            "halves it would get "
-            f"about {self.share_if_split[client]:.0%} instead of {self.shares[client]:.0%}."
+            f"{self.names[client]!r} would gain by splitting into two partners: in two halves it "
+            f"would get about {self.share_if_split[client]:.0%} instead of "
+            f"{self.shares[client]:.0%}."
         )
         others = int((extra >= _NOTABLE_SPLITTING_GAIN).sum()) - 1
         if others:

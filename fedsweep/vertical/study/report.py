@@ -96,9 +96,8 @@ def _add_payoff_figures(page: Page, outcomes: Outcomes, examples: list[VerticalR
     page.figure(
         "figure-1-payoffs",
         figures.plot_payoffs(drawn, outcomes.metric),
-        "Figure 1. One seed's partition of the columns per panel, among n passive "
-        "parties. ΣC is the "
-        "sum of the claims and E the estate. A negative claim counts as zero.",
+        "Figure 1. One seed's partition of the columns per panel, among n passive parties. ΣC is "
+        "the sum of the claims and E the estate. A negative claim counts as zero.",
     )
     page.heading("Nucleolus beside Shapley")
     page.figure(
