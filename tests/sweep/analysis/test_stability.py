@@ -46,6 +46,23 @@ def test_pure_noise_is_rarely_called_an_effect():
     assert 0.02 < (p <= 0.05).mean() < 0.08
 
 
+@pytest.mark.parametrize("shape", [(3, 3), (1, 6), (4, 2), (2, 1)])
+def test_a_small_sweep_gets_the_exact_p_value(shape):
+    differences = np.random.default_rng(0).normal(0.4, 1, size=(*shape, 4))
+    unit = differences / np.linalg.norm(differences, axis=(1, 2), keepdims=True)
+    agreements = np.array(
+        [
+            np.square((unit * np.reshape(signs, (*shape, 1))).sum(axis=1)).sum()
+            for signs in product([1, -1], repeat=shape[0] * shape[1])
+        ]
+    )
+    assert sign_flip_p(differences) == np.mean(agreements >= agreements[0] - 1e-9)
+
+
+def test_three_seeds_of_three_replicates_can_show_that_three_strategies_differ():
+    assert 3 * sign_flip_p(np.ones((3, 3, 4))) == 3 / 64 < 0.05
+
+
 def test_trials_that_share_their_batches_do_not_count_twice(tmp_path):
     runs = noisy_sweep(np.random.default_rng(2), 0)
     copies = [run | {"local_epochs": epochs} for run in runs for epochs in range(1, 21)]
