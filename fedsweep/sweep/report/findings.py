@@ -89,6 +89,7 @@ def findings(measures: Measures) -> list[str]:
         _equivalent_strategies,
         _steadiest_remedy,
         _distance_to_truth,
+        _final_scores,
         _weak_strategy,
         _most_influential_convention,
         _negative_totals,
@@ -427,6 +428,27 @@ def _distance_to_sizes(measures: Measures) -> Iterator[str]:
         f"{counted(whole['cells'], 'combination')} of strategy and setting{aside}.{details}"
         + paper_convention_remark(measures)
     )
+
+
+def _final_scores(measures: Measures) -> Iterator[str]:
+    """Yield a sentence for each dataset on its models' final score, and its range by strategy."""
+    if not measures.has_several_federations:
+        return  # The first finding has given the score.
+    metric = measures.sample.metric
+    runs = measures.contributions.distinct_runs.filter(valuation=measures.sample.valuation)
+    sentences = []
+    for scores in means(runs, ["dataset", "strategy"], "score").partition_by("dataset"):
+        lowest, highest = scores.sort("score", maintain_order=True)[[0, -1]].to_dicts()
+        low, high = (score_text(metric, row["score"]) for row in (lowest, highest))
+        subject = f"On {lowest['dataset']}, the final models' mean {title(metric)}"
+        if low == high:
+            sentences.append(f"{subject} is {low}.")
+        else:
+            sentences.append(
+                f"{subject} ranges from {low} under {lowest['strategy']} to {high} under "
+                f"{highest['strategy']}."
+            )
+    yield " ".join(sentences)
 
 
 def _weak_strategy(measures: Measures) -> Iterator[str]:

@@ -47,7 +47,10 @@ def best_methods(measures: Measures) -> Iterator[str]:
     sentences = []
     if rivals["distance"].count() > 1:
         nearest = _least_two(rivals, "distance")
-        sentences.append(f"The method that did best, by its distance from {truth}, is {nearest}")
+        apart = "Retraining apart, the" if len(rivals) < len(main) else "The"
+        sentences.append(
+            f"{apart} method that did best, by its distance from {truth}, is {nearest}"
+        )
     trained = rivals.filter(pl.col("federations") > 0)
     for column, change in (("by_strategy", "another strategy"), ("by_luck", "a repeated run")):
         if trained[column].count() > 1:

@@ -56,6 +56,18 @@ def test_the_opening_names_the_outlier_and_the_best_methods_with_their_figures(f
     assert "“shapley, neutral” 1.00 (0.00 when clean); “shapley” 0.83 (0.83 when clean)" in summary
 
 
+def test_the_findings_give_each_datasets_final_scores(tmp_path):
+    gains = {("hard", "A"): [0.1, 0.2], ("hard", "B"): [0.5, 0.6], ("easy", "A"): [0.7, 0.8]}
+    runs = [
+        {"values": [[gain / 2, gain / 2]], "dataset": dataset, "strategy": strategy, "seed": seed}
+        for (dataset, strategy), by_seed in gains.items()
+        for seed, gain in enumerate(by_seed)
+    ]
+    summary = summary_of(store(tmp_path, runs))  # Every model starts at an accuracy of 10%.
+    assert "On hard, the final models' mean accuracy ranges from 25.0% under A to 65.0%" in summary
+    assert "On easy, the final models' mean accuracy is 85.0%." in summary
+
+
 @pytest.mark.parametrize(("seeds", "has_density"), [(3, False), (20, True)])
 def test_few_runs_are_points_and_many_a_density_with_a_band(tmp_path, seeds, has_density):
     rng = np.random.default_rng(0)
