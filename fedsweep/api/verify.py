@@ -57,7 +57,7 @@ def _find_statements(folder: str | Path) -> list[Path]:
         folders = sorted({path.parent for path in root.glob(pattern)})
         if folders:
             return folders
-    raise InputError(f"{folder} holds no statement; `fedsweep payout` prints where one is saved")
+    raise InputError(f"{folder} holds no statement; name the folder that has statement.json")
 
 
 def _verify_statement(

@@ -155,8 +155,8 @@ def _print_estimate(estimate: Mapping[str, Any]) -> None:
     for node in estimate["nodes"]:
         print(
             f"  {counted(node['count'], 'node')} with {node['kind']}. One such node runs "
-            f"{counted(node['slots'], 'shard')} at once, and would train everything in "
-            f"{duration(node['node_seconds'])}."
+            f"{counted(node['slots'], 'shard')} at once, and would need "
+            f"{duration(node['node_seconds'])} for all rounds, without start-up and logging."
         )
     if estimate["memory_bytes"]:
         print(f"  A worker takes up to about {byte_size(estimate['memory_bytes'])} of memory.")

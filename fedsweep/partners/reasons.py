@@ -26,16 +26,16 @@ def reasons_for_low_shares(facts: Mapping[str, Any]) -> Iterator[str]:
         if facts.get("privacy"):
             if unpaid:
                 yield (
-                    f"The summary of {name!r} does not add to the gain, so it earns nothing. Its "
+                    f"The summary of {name!r} does not add to the gain, so it earns no share. Its "
                     "outcomes may follow the common pattern only weakly, or the privacy noise may "
                     "hide what it adds; its interval shows how much that could be."
                 )
         elif unpaid and (party["cases"] in (0, party["rows"]) or party.get("one_class")):
-            yield f"All rows of {name!r} have one outcome, so they teach nothing and earn nothing."
+            yield f"All rows of {name!r} have one outcome, so they earn no share."
         elif worth < _LOW_WORTH:
             cause = _cause(party)
             if unpaid:
-                verdict = f"The rows of {name!r} do not add to the gain, so they earn nothing."
+                verdict = f"The rows of {name!r} do not add to the gain, so they earn no share."
                 yield f"{verdict} {cause}".strip()
             elif _is_explained(party):
                 yield f"A row of {name!r} earns {worth:.0%} of what the average row does. {cause}"

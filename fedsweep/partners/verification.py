@@ -51,10 +51,11 @@ def compare_with_summaries(
     if not summaries:
         if stated.get("method") == "rows":
             if stated["summaries"]:
-                how_to_check = "naming the summaries checks"
+                period = stated.get("summaries_period")
+                needed = f"their summaries of {period!r}" if period else "their summaries"
             else:
-                how_to_check = "only the partners' files can check"
-            notes.append(f"Its amounts follow from its values, which {how_to_check}.")
+                needed = "their files"
+            notes.append(f"The partners' values are taken as stated. Checking them takes {needed}.")
         return
 
     checksums = stated.get("summaries")

@@ -440,7 +440,7 @@ class Retrained(SolvedRuns):
         """
         name = self.names[client]
         if self.one_class[client]:
-            yield f"All rows of {name!r} have one label, so they earn nothing."
+            yield f"All rows of {name!r} have one label, so they earn no share."
         elif self.unpaid[client]:
             warning = RANDOM_LABELS.format(name=name)
             forfeited = max(0, self.earned[client])

@@ -115,7 +115,7 @@ class SolvedRuns:
         else:
             source = f"run {runs[0]['run_id']}"
         strategies = ", ".join(sorted({run["strategy"] for run in runs}))
-        conventions = ", ".join(f"{key} {value}" for key, value in facts["conventions"].items())
+        conventions = ", ".join(f"{key} = {value}" for key, value in facts["conventions"].items())
         if "rows" in facts["parties"][self.names[0]]:
             size_column = StatementColumn("rows", "Rows", "{:,}")
         else:
