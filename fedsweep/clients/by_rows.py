@@ -74,7 +74,7 @@ def linear_features(sites: Sites) -> tuple[np.ndarray, np.ndarray]:
     client_rows = slice(sites.rows.sum())
     fitted = [_fit_variable(column, client_rows) for column in as_columns(sites)]
     design = Design([variable for variable, _ in fitted])
-    spans = sorted(map(sites.span_of, np.unique(sites.owners)), key=lambda span: span.start)
+    spans = sorted(sites.spans().values(), key=lambda span: span.start)
     blocks = [design.features([cells[span] for _, cells in fitted]) for span in spans]
     widths = [variable.width for variable in design.variables]
     return np.concatenate(blocks), np.repeat(np.arange(len(widths)), widths)

@@ -43,7 +43,7 @@ def check_for_mistakes(sites: Sites, label: str, log: Log, spell: Spelling) -> N
     if sites.images:
         return
     sites = _sample(replace(sites, examples=as_columns(sites), draw=None))
-    if sum(max(1, column.categories) for column in sites.examples) > _MOST_FEATURES:
+    if _width(sites) > _MOST_FEATURES:
         return
     names = dict(enumerate(map(repr, sites.clients))) | {TEST: "the test set"}
     columns = dict(enumerate(column.name for column in sites.examples)) | {None: label}
@@ -77,16 +77,20 @@ def check_for_mistakes(sites: Sites, label: str, log: Log, spell: Spelling) -> N
         )
 
 
+def _width(sites: Sites) -> int:
+    """Return the number of numeric columns in the sites' table, plus that of its categories."""
+    return sum(max(1, column.categories) for column in sites.examples)
+
+
 def _sample(sites: Sites) -> Sites:
     """Return the sites, or if they are large, a sample of the rows of their largest clients."""
     if len(sites.clients) > _MOST_CLIENTS:
         sites = sites.of_clients(np.sort(np.argsort(-sites.rows, kind="stable")[:_MOST_CLIENTS]))
-    width = sum(max(1, column.categories) for column in sites.examples)
-    owners = np.unique(sites.owners)
+    width = _width(sites)
     if width * len(sites.labels) <= _MOST_CELLS:
         return sites
-    most_each = max(100, _MOST_CELLS // width // len(owners))
-    by_owner = [np.arange(len(sites.labels))[sites.span_of(owner)] for owner in owners]
+    by_owner = [np.arange(span.start, span.stop) for span in sites.spans().values()]
+    most_each = max(100, _MOST_CELLS // width // len(by_owner))
     kept = [rows[:: 1 + (len(rows) - 1) // most_each] for rows in by_owner]
     return sites.of_rows(np.sort(np.concatenate(kept)))
 
@@ -169,7 +173,7 @@ class _Fit:
         self.sites = sites
         self.x, self.columns = linear_features(sites)
         self.y = _targets(sites)
-        self.spans = {owner: sites.span_of(owner) for owner in np.unique(sites.owners).tolist()}
+        self.spans = sites.spans()
         for span in self.spans.values():
             self.x[span] -= self.x[span].mean(axis=0)
             self.y[span] -= self.y[span].mean(axis=0)

@@ -96,6 +96,10 @@ class Sites:
         first, last = np.flatnonzero(self.owners == owner)[[0, -1]]
         return slice(first, last + 1)
 
+    def spans(self) -> dict[int, slice]:
+        """Return the rows of every client and of any test set, by the owner's number."""
+        return {owner: self.span_of(owner) for owner in np.unique(self.owners).tolist()}
+
     def _select_examples(self, rows: np.ndarray) -> np.ndarray | list[Column]:
         """Return the inputs at these row numbers, as an array or as a list of a table's columns.
 

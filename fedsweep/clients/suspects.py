@@ -68,7 +68,7 @@ class Suspect:
 
 def find_suspects(sites: Sites) -> Iterator[Suspect]:
     """Yield every suspected mistake in the partners' tables, whose examples must be columns."""
-    spans = {owner: sites.span_of(owner) for owner in np.unique(sites.owners).tolist()}
+    spans = sites.spans()
     label = Column("", sites.labels, names=sites.classes)
     for position, column in [*enumerate(sites.examples), (None, label)]:
         parts = {owner: column.values[span][~column.blank(span)] for owner, span in spans.items()}

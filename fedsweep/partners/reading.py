@@ -17,8 +17,9 @@ from fedsweep.partners.summaries.receiving import read_summaries
 from fedsweep.partners.summaries.summary import period_key
 from fedsweep.progress import Bars
 from fedsweep.statements.evidence import Evidence
-from fedsweep.tables.notices import Log, quoted
-from fedsweep.tables.options import Option, as_flag
+from fedsweep.tables.notices import Log
+from fedsweep.tables.options import as_flag
+from fedsweep.tables.overrides import note_kept_columns
 from fedsweep.tables.selection import select
 from fedsweep.yamlfile import as_list, validated
 
@@ -76,9 +77,7 @@ def evidence_from_summaries(
     dictionary = summaries[0].dictionary
     columns = [*dictionary.names, dictionary.outcome.column]
     log = Log(vouched=set(select(as_list(reading.get("keep_columns", [])), columns)))
-    if log.vouched:
-        option = as_flag(Option("keep_columns", quoted(sorted(log.vouched), len(log.vouched))))
-        log.add("override", option=option, effect="those columns are used as they are")
+    note_kept_columns(log, as_flag)
     consortium = consortium_from(summaries)
     compare(summaries, consortium.partners, log)
     _print_notes(log)

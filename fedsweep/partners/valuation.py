@@ -128,17 +128,17 @@ def _why_nobody_is_paid(facts: Mapping[str, Any]) -> str | None:
     gain = facts["scores"]["everyone"]
     low, high = facts["gain_interval"]
     reason = (
-        f"what the partners' rows explain cannot be told from noise. It is {gain:.1%} of the "
-        "variation, with "
+        "what the partners' rows explain cannot be told from noise. "
+        f"It is {gain:.1%} of the variation"
     )
     if "p_value" not in facts:  # Values that were stored under the second rules have none.
         pays = min(low, _party_figures(facts, "value").max()) > ROUNDING
-        return None if pays else f"{reason}a 95% interval of {low:.1%} to {high:.1%}"
+        return None if pays else f"{reason}, with a 95% interval of {low:.1%} to {high:.1%}"
     if has_signal(facts["p_value"], gain):
         return None
     return (
-        f"{reason}p = {facts['p_value']:.2g} against no signal. Payment needs a gain above zero, "
-        f"and p ≤ {LEVEL}"
+        f"{reason}, with p = {facts['p_value']:.2g} against no signal. Payment needs a gain above "
+        f"zero, and p ≤ {LEVEL}"
     )
 
 

@@ -5,7 +5,7 @@ import polars as pl
 
 from fedsweep.games.money import budget_moved
 from fedsweep.sweep.analysis.contributions import Contributions
-from fedsweep.sweep.analysis.method_list import ValuationMethod
+from fedsweep.sweep.analysis.method_list import ValuationMethod, mean_evaluations
 
 _SCHEMA = {
     "method": pl.String,
@@ -63,7 +63,7 @@ def estimator_runs(contributions: Contributions, methods: list[ValuationMethod])
         pl.col("estimator").is_null(), pl.col("valuation").is_in(rules)
     )
     stored = [contributions.sample.stored[index] for index in exact["index"]]
-    coalitions = pl.Series([run.models_scored / run.rounds + 1 for run in stored], dtype=pl.Float64)
+    coalitions = pl.Series(mean_evaluations(stored), dtype=pl.Float64)
     tables.append(
         exact.select(settings).with_columns(
             method=pl.lit("exact"),

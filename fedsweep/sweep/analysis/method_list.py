@@ -179,7 +179,7 @@ def _sampled_runs(
         yield replace(
             _paid_method(contributions, name, group.drop("exact"), costs),
             is_truth=rule == "retrain" and exact_runs.is_empty(),
-            sampling=Sampling(estimator, budget, _evaluations(stored), exact_totals),
+            sampling=Sampling(estimator, budget, mean_evaluations(stored), exact_totals),
         )
 
 
@@ -213,7 +213,7 @@ def _replayed_estimators(
                 values[index, : run.clients] = totals(sampled.games, shapley, last)
                 costs.append(_costs(run, sampled.models_scored))
         if samples:
-            evaluations = _evaluations(list(samples.values()))
+            evaluations = mean_evaluations(list(samples.values()))
             method = ValuationMethod(
                 name=title,
                 runs=exact.runs.filter(pl.col("index").is_in(list(samples))),
@@ -226,7 +226,7 @@ def _replayed_estimators(
     return methods
 
 
-def _evaluations(stored: Sequence[StoredRun]) -> np.ndarray:
+def mean_evaluations(stored: Sequence[StoredRun]) -> np.ndarray:
     """Return each run's mean number of different coalitions in a round, with the empty one."""
     return np.array([run.models_scored / run.rounds + 1 for run in stored])
 

@@ -63,6 +63,7 @@ class ReportSettings:
 
 def _as_list(given: Any) -> list[Any]:
     """Return an option that takes one value or several as a list, which is empty for None."""
+    # yamlfile.as_list would load pydantic, which reading a folder must not do.
     if given is None:
         return []
     return list(given) if isinstance(given, list | tuple) else [given]
